@@ -1,0 +1,34 @@
+"""A network as a list of layers in evaluation order."""
+
+from dataclasses import dataclass
+
+from onnx_ops.layers import Layer, Shape
+
+INPUT = -1  # the tensor index of the graph's input; node `i` makes tensor `i`
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str  # of the ONNX node that it came from, for messages
+    layer: Layer
+    inputs: tuple[int, ...]
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The output is the last node's tensor, or the input if there is no node. Every node leads to the output."""
+
+    input_shape: Shape
+    nodes: tuple[Node, ...]
+
+    @property
+    def output(self) -> int:
+        return len(self.nodes) - 1
+
+    def shape(self, tensor: int) -> Shape:
+        return self.input_shape if tensor == INPUT else self.nodes[tensor].shape
+
+    def then(self, name: str, layer: Layer, shape: Shape, inputs: tuple[int, ...] | None = None) -> "Graph":
+        """This graph with one more node, which reads the present output unless `inputs` says otherwise."""
+        return Graph(self.input_shape, (*self.nodes, Node(name, layer, inputs or (self.output,), shape)))

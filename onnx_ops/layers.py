@@ -1,0 +1,114 @@
+"""The few layer kinds that every ONNX operator lowers to.
+
+Every tensor is `[channel, z, y, x]`, with no batch axis: an image is `[C, 1, H, W]` and a vector `[N, 1, 1, 1]`.
+Weights are float64, so that folding constants loses nothing. A layer's output shape is its node's.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+Shape = tuple[int, int, int, int]
+Triple = tuple[int, int, int]
+CurveName = Literal["sigmoid", "tanh", "elu", "gelu", "gelu_tanh", "silu"]
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """`y[o] = bias + sum_k weight[k] x[o * stride + k * dilation - pad]`, where `x` is 0 outside."""
+
+    weight: np.ndarray  # [out, in / groups, kz, ky, kx]
+    bias: np.ndarray  # [out]
+    stride: Triple = (1, 1, 1)
+    dilation: Triple = (1, 1, 1)
+    pad: Triple = (0, 0, 0)  # before each axis; the output shape implies what follows it
+    groups: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class ConvTranspose:
+    """`y[i * stride + k * dilation - pad] += weight[k] x[i]`, plus `bias` on the whole output."""
+
+    weight: np.ndarray  # [in, out / groups, kz, ky, kx]
+    bias: np.ndarray  # [out]
+    stride: Triple = (1, 1, 1)
+    dilation: Triple = (1, 1, 1)
+    pad: Triple = (0, 0, 0)  # may be negative
+    groups: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """A matrix on the flattened input."""
+
+    weight: np.ndarray  # [output size, input size], both in C order
+    bias: np.ndarray  # [output size]
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """`y = scale * x + shift`; both have four axes and broadcast to the input's shape."""
+
+    scale: np.ndarray
+    shift: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Resample:
+    """`y[o] = sum_t weight[o, t] x[index[o, t]]` along one axis: slices, pads, resizes and averages."""
+
+    axis: int  # 0 is the channel axis
+    index: np.ndarray  # [output length, taps], always inside the input
+    weight: np.ndarray  # [output length, taps]
+
+
+@dataclass(frozen=True, eq=False)
+class Reindex:
+    """`y.flat[i] = x.flat[source[i]]`, or a plain reshape. It keeps no locality, so it is the last resort."""
+
+    source: np.ndarray | None = None  # [output size]
+
+
+@dataclass(frozen=True, eq=False)
+class Add:
+    """The sum of two tensors of one shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class Concat:
+    """Any number of tensors, joined along one axis."""
+
+    axis: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Relu:
+    """`y = x` above zero and `leak * x` below. With the linear kinds it also makes Clip, Abs, Max and MaxPool."""
+
+    leak: np.ndarray | None = None  # four axes, broadcasts to the input's shape; any real value
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """A smooth activation."""
+
+    name: CurveName
+    alpha: float = 1.0  # ELU's
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """The elementwise product of two tensors of one shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class Normalise:
+    """`(x - mean) / sqrt(variance + epsilon)` over all voxels of each of `groups` runs of channels."""
+
+    groups: int
+    epsilon: float
+
+
+Linear = Conv | ConvTranspose | Dense | Affine | Resample | Reindex
+Layer = Linear | Add | Concat | Relu | Curve | Product | Normalise

@@ -1,0 +1,64 @@
+"""What the engine needs to know of a set of inputs."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+VARIES = -1  # the expected label of a voxel whose label depends on where in a box the parameters lie
+
+
+@dataclass(frozen=True, eq=False)
+class Voxels:
+    """One variable for each listed voxel, which moves that voxel alone."""
+
+    index: np.ndarray  # [variables], flat positions in the image
+    radius: np.ndarray  # [variables], the voxel's change at +1; any sign, and 0 is allowed
+
+
+@dataclass(frozen=True, eq=False)
+class Fields:
+    """Variables that each move many voxels together, all inside one box of the image."""
+
+    values: np.ndarray  # [variables, channel, z, y, x], the change at +1
+    origin: tuple[int, int, int] = (0, 0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Enclosure:
+    """Every `anchor + sum_i v_i g_i` with `v` in `[-1, 1]` and `matrix @ v <= limit`.
+
+    Variables are numbered through `terms` in order. The first ones are the set's parameters, scaled so that -1 and +1
+    are the ends of the enclosed box. Any others are error variables: for each point of the box, some value of them
+    gives exactly that point's image.
+    """
+
+    anchor: np.ndarray  # float64 [channel, z, y, x]
+    terms: tuple[Voxels | Fields, ...]
+    matrix: sparse.csr_array | None = None  # [constraints, variables]
+    limit: np.ndarray | None = None  # [constraints]
+
+
+class InputSet(ABC):
+    """Images named by parameters in `[0, 1]`. Instances are picklable."""
+
+    shape: tuple[int, int, int, int]
+    parameters: int
+    affine: bool = True  # the image is an affine function of the parameters, so enclosures are exact
+
+    @abstractmethod
+    def realise(self, point: np.ndarray) -> np.ndarray:
+        """The float64 image of one parameter vector."""
+
+    @abstractmethod
+    def enclose(self, low: np.ndarray, high: np.ndarray) -> Enclosure:
+        """An enclosure of the images of all parameters between `low` and `high`."""
+
+    def expected_labels(self, labels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """What the clean image's `[z, y, x]` labels become throughout a box, or `VARIES`. Only motion changes them."""
+        return labels
+
+    def split(self, low: np.ndarray, high: np.ndarray) -> tuple[int, float] | None:
+        """The parameter and value at which to cut a box so that enclosures gain most, if the set has a preference."""
+        return None

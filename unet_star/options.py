@@ -1,0 +1,24 @@
+"""The settings that every task shares."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+Method = Literal["exact", "star", "paper"]
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Options:
+    method: Method = "exact"
+    timeout: float = 300.0  # seconds
+    workers: int = field(default_factory=available_cores)  # cores in use, threads included
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    memory: float = 4.0  # GB for the whole process
+    solver: Literal["highs", "gurobi"] = "highs"
+    relu: Literal["triangle", "parallelogram"] = "triangle"
+    concat: Literal["preserve", "rename"] = "preserve"
+    drop_zero_generators: bool = True

@@ -1,0 +1,48 @@
+"""What the engine hands to the tasks."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+
+
+class Verdict(IntEnum):
+    ROBUST = 0
+    MISCLASSIFIED = 1
+    UNSTABLE = 2
+    UNKNOWN = 3
+
+
+@dataclass(frozen=True, eq=False)
+class VoxelVerdicts:
+    labels: np.ndarray  # uint8 [z, y, x], onnxruntime's on the clean image
+    verdicts: np.ndarray  # uint8 [z, y, x] of Verdict
+    witnesses: np.ndarray  # float64 [witnesses, parameters] in [0, 1], each replayed
+    witness_of: np.ndarray  # int32 [z, y, x], a witness that flips the voxel, or -1
+    status: Literal["complete", "timeout"]
+    initial_generators: int
+    final_generators: int  # of the largest star
+    slack: float  # how far from zero a margin had to stay for a proof
+    seconds: float  # from the reference pass to the last verdict
+    stages: dict[str, dict[str, float]] = field(default_factory=dict)  # stage -> {"decided": n, "seconds": s}
+    advice: tuple[str, ...] = ()  # why something stayed unknown, and what to try
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The bracket so far, in voxels."""
+
+    of_interest: int
+    fragile: int
+    unknown: int
+    stage: str
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """Whether some input of a set meets a condition."""
+
+    result: Literal["sat", "unsat", "unknown", "timeout"]
+    witness: np.ndarray | None = None  # parameters in [0, 1], replayed, when sat
+    bracket: tuple[int, int] | None = None  # of a count: the most seen on one input, and the most that is possible
