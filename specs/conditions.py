@@ -1,0 +1,26 @@
+"""What it means for an output to break a property."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+
+@dataclass(frozen=True, eq=False)
+class AnyOf:
+    """Some conjunction holds. Conjunction `d` is `matrix[r] @ y <= limit[r]` for `starts[d] <= r < starts[d + 1]`."""
+
+    matrix: sparse.csr_array  # [rows, outputs], over the graph's output in C order
+    limit: np.ndarray  # [rows]
+    starts: np.ndarray  # [conjunctions + 1]; a conjunction without rows always holds
+
+
+@dataclass(frozen=True, eq=False)
+class LabelsChanged:
+    """More than `allowed` voxels lose their label on one input. A classifier has one voxel."""
+
+    labels: np.ndarray  # [z, y, x]
+    allowed: int
+
+
+Condition = AnyOf | LabelsChanged
