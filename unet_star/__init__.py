@@ -1,0 +1,24 @@
+"""Proves, voxel by voxel, where a 3D U-Net's segmentation can change under scanner artefacts."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, because torch takes seconds to load and `--help` should not.
+_HOMES = {
+    "InputError": "unet_star.errors",
+    "Options": "unet_star.options",
+    "TensorStar": "unet_star.star",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

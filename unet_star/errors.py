@@ -3,3 +3,16 @@
 
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause."""
+
+
+def bad_input_errors() -> tuple[type[Exception], ...]:
+    """Every error that means bad input. A function, so that the packages load only once something has failed."""
+    from onnx_ops import ModelError
+    from specs import SpecError
+
+    return InputError, ModelError, SpecError, OSError
+
+
+def one_line(error: BaseException) -> str:
+    text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+    return " ".join(text.split())
