@@ -1,0 +1,95 @@
+"""The text of a perturbation: a word, then `key=value` settings."""
+
+import difflib
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from specs.errors import SpecError
+
+LONGEST = 1000  # characters
+LARGEST = 1e30  # float32 ends near 3e38
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """The end of a message about a misspelt word."""
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"did you mean '{close[0]}'?" if close else f"expected one of {', '.join(known)}"
+
+
+@dataclass(frozen=True)
+class Phrase:
+    word: str
+    settings: dict[str, str]
+
+    @classmethod
+    def parse(cls, text: str, words: Collection[str]) -> "Phrase":
+        if len(text) > LONGEST:
+            raise SpecError(f"a perturbation has at most {LONGEST} characters; this one has {len(text)}")
+        word, *items = re.sub(r" ?([=,]) ?", r"\1", " ".join(text.split())).split(" ")
+        if word not in words:
+            raise SpecError(f"unknown perturbation {word!r}; {suggestion(word, words)}")
+        phrase = cls(word, {})
+        for item in items:
+            key, _, value = item.partition("=")
+            if not key or not value:
+                raise phrase.error(f"expected key=value, found {item!r}")
+            if key in phrase.settings:
+                raise phrase.error(f"{key} is given twice")
+            phrase.settings[key] = value
+        return phrase
+
+    def error(self, cause: str) -> SpecError:
+        return SpecError(f"{self.word}: {cause}")
+
+    def expect(self, *required: str, optional: Collection[str] = ()) -> None:
+        """Refuse settings that are unknown or missing."""
+        known = [*required, *optional]
+        for key in self.settings:
+            if key not in known:
+                raise self.error(f"unknown setting {key!r}; {suggestion(key, known)}")
+        if missing := [f"{key}=" for key in required if key not in self.settings]:
+            raise self.error(f"needs {' and '.join(missing)}")
+
+    def numbers(self, key: str, *counts: int) -> list[float]:
+        """The finite numbers of a setting, whose count is one of `counts`."""
+        text = self.settings[key]
+        parts = text.split(",")
+        if len(parts) not in counts:
+            wanted = "one number" if counts == (1,) else f"{' or '.join(map(str, counts))} numbers with commas between"
+            raise self.error(f"{key} takes {wanted}, found {text!r}")
+        values = [float(part) if _NUMBER.fullmatch(part) else math.nan for part in parts]
+        if not all(abs(value) <= LARGEST for value in values):
+            raise self.error(f"{key} must be a finite number, at most {LARGEST:g} in size, found {text!r}")
+        return values
+
+    def number(self, key: str) -> float:
+        return self.numbers(key, 1)[0]
+
+    def magnitude(self, key: str) -> float:
+        if (value := self.number(key)) < 0:
+            raise self.error(f"{key} must not be negative, found {self.settings[key]}")
+        return value
+
+    def integers(self, key: str, *counts: int) -> list[int]:
+        values = self.numbers(key, *counts)
+        if not all(value.is_integer() for value in values):
+            raise self.error(f"{key} takes whole numbers, found {self.settings[key]!r}")
+        return [int(value) for value in values]
+
+    def interval(self) -> tuple[float, float]:
+        low, high = self.number("low"), self.number("high")
+        if low > high:
+            raise self.error(f"low={self.settings['low']} is above high={self.settings['high']}")
+        return low, high
+
+    def channels(self, count: int) -> slice:
+        """The channel that `channel=` names, or all of them."""
+        if "channel" not in self.settings:
+            return slice(0, count)
+        (channel,) = self.integers("channel", 1)
+        if not 0 <= channel < count:
+            raise self.error(f"channel={channel} is outside the image, whose channels are 0 to {count - 1}")
+        return slice(channel, channel + 1)
