@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from specs import geometry
 from specs.affine_set import AffineSet
 from specs.errors import SpecError
 from specs.input_set import InputSet
@@ -11,7 +12,7 @@ from specs.intensity import INTENSITY
 from specs.phrase import Phrase
 from specs.steps import Step
 
-WORDS = (*INTENSITY,)
+WORDS = (*INTENSITY, *geometry.WORDS)
 
 
 def parse_steps(image: np.ndarray, texts: Sequence[str]) -> list[Step | Phrase]:
@@ -27,7 +28,7 @@ def parse_steps(image: np.ndarray, texts: Sequence[str]) -> list[Step | Phrase]:
 def compose(image: np.ndarray, steps: Sequence[Step | Phrase], spacing: Sequence[float] = (1, 1, 1)) -> InputSet:
     """The set that the steps make of a clean image."""
     intensity = [step for step in steps if not isinstance(step, Phrase)]
-    return AffineSet(image, intensity)
+    return AffineSet(image, intensity) if len(intensity) == len(steps) else geometry.moved(image, steps, spacing)
 
 
 def perturb(image: np.ndarray, texts: Sequence[str], spacing: Sequence[float] = (1, 1, 1)) -> InputSet:

@@ -1,0 +1,89 @@
+"""Reading an image between its voxels and beyond its border."""
+
+import itertools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from scipy import ndimage
+
+BORDER = 2  # voxels of fill: one takes part in the interpolation, and the next shows the kink there
+PROBES = 4  # the most look-ups along one axis that finding a window's extremes takes
+
+
+class Canvas:
+    """Images `[..., z, y, x]` with a border of fill along the axes that move.
+
+    A place is `[3, ...]`, in the voxel indices of the bare image. Along the other axes it is a whole number.
+    """
+
+    def __init__(self, images: np.ndarray, axes: Sequence[int], fill: float) -> None:
+        self.axes = tuple(axes)
+        self._border = [BORDER * (axis in axes) for axis in range(3)]
+        self._size = np.array(images.shape[-3:]) + 2 * np.array(self._border)
+        self.padded = np.full((*images.shape[:-3], *self._size), fill, images.dtype)
+        self.padded[..., *(slice(b, n - b) for b, n in zip(self._border, self._size, strict=True))] = images
+
+    def clamp(self, places: np.ndarray) -> np.ndarray:
+        """The nearest places on the canvas, which read the same values."""
+        return np.stack([at.clip(-b, n - 1 - b) for at, b, n in zip(places, self._border, self._size, strict=True)])
+
+    def read(self, places: np.ndarray, cells: np.ndarray | None = None, along: Collection[int] = ()) -> np.ndarray:
+        """The multilinear interpolation in each place's cell, or its mixed derivative `along` some axes."""
+        strides = self._size[1] * self._size[2], self._size[2], 1
+        corner, shares = np.zeros(places.shape[1:]), {}
+        for axis, (border, size) in enumerate(zip(self._border, self._size, strict=True)):
+            at = cell = places[axis]
+            if axis in self.axes:
+                at = at.clip(-border, size - 1 - border)
+                cell = np.minimum(np.floor(at) if cells is None else cells[axis], size - 2 - border)
+                shares[axis] = at - cell
+            corner += (cell + border) * strides[axis]
+        index, flat = corner.astype(np.intp), self.padded.reshape(*self.padded.shape[:-3], -1)
+
+        def blend(axes: tuple[int, ...], offset: int) -> np.ndarray:
+            if not axes:
+                return flat[..., offset:].take(index, -1)
+            near, far = blend(axes[1:], offset), blend(axes[1:], offset + strides[axes[0]])
+            far -= near
+            if axes[0] not in along:
+                far *= shares[axes[0]]
+                far += near
+            return far
+
+        return blend(self.axes, 0)
+
+    def extremes(self, first: np.ndarray, last: np.ndarray, along: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds `[channel, windows]` on the voxels from `first` to `last`, or on their differences `along` some axes.
+
+        The images are `[nodes, channel, z, y, x]`, and the bounds hold for every node. A window that is too short to
+        have such a difference gets 0.
+        """
+        table = self.padded
+        for axis in along:
+            table = np.diff(table, axis=2 + axis)
+        border = np.array(self._border)[:, None]
+        first, last = first + border, last + border - np.bincount(np.array(along, int), minlength=3)[:, None]
+        least, most = np.zeros((2, table.shape[1], first.shape[1]), table.dtype)
+        (found,) = (first <= last).all(0).nonzero()
+        if len(found):
+            bounds = _window_extremes(table.min(0), table.max(0), first.take(found, 1), last.take(found, 1))
+            least[:, found], most[:, found] = bounds
+        return least, most
+
+
+def _window_extremes(
+    lower: np.ndarray, upper: np.ndarray, first: np.ndarray, last: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Long windows are read in blocks, which may reach past their end: that only widens the bounds."""
+    longest = (last - first).max(1) + 1
+    block = -(-longest // PROBES)
+    if block.max() > 1:
+        forwards = {"size": (1, *block), "origin": (0, *-(block // 2)), "mode": "nearest"}
+        lower, upper = ndimage.minimum_filter(lower, **forwards), ndimage.maximum_filter(upper, **forwards)
+    strides = lower.shape[2] * lower.shape[3], lower.shape[3], 1
+    probes = [
+        [np.minimum(start + offset, np.maximum(start, end - size + 1)) * stride for offset in range(0, length, size)]
+        for start, end, length, size, stride in zip(first, last, longest, block, strides, strict=True)
+    ]
+    index = np.array([z + y + x for z, y, x in itertools.product(*probes)])
+    return lower.reshape(len(lower), -1).take(index, 1).min(1), upper.reshape(len(upper), -1).take(index, 1).max(1)

@@ -1,0 +1,52 @@
+"""The `joint` enclosure: what the parameters leave unexplained is shared between the voxels too."""
+
+import numpy as np
+
+from specs.geometry.mesh import Mesh
+from specs.input_set import Enclosure
+
+RANK = 32  # the most shared variables for the remainder
+
+
+def least_squares(places: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The slopes `[parameters, columns]` of planes through `[nodes, columns]`. A grid's axes are orthogonal."""
+    centred = places - places.mean(0)
+    return (centred / np.maximum((centred**2).sum(0), 1)).T @ values
+
+
+def joint_enclosure(mesh: Mesh) -> Enclosure:
+    """One generator for each parameter, one for each principal component of the rest, and a box around what is left.
+
+    The components take in the products of the parameters and the kinks that many voxels share. Any components would be
+    sound: each variable's range and each voxel's remainder are measured at every node, and `Mesh` says why that is
+    enough.
+    """
+    values, places, tolerance = mesh.values.reshape(len(mesh.values), -1), mesh.places(), mesh.tolerance()
+    anchor, slopes = values.mean(0), least_squares(places, values)
+    anchor -= places.mean(0) @ slopes
+    rest = values - anchor
+    rest -= places @ slopes
+    weights, fields = _components(rest)
+    half, middle = np.ptp(weights, axis=0) / 2, (weights.max(0) + weights.min(0)) / 2
+    kept = half * abs(fields).max(1) > tolerance / RANK
+    rest -= weights[:, kept] @ fields[kept]
+    errors = mesh.shared.reshape(len(mesh.shared), values.shape[1])
+    slight = abs(errors).max(1) * len(errors) <= tolerance / 2
+    least, most = rest.min(0) + mesh.below.ravel(), rest.max(0) + mesh.above.ravel()
+    radius = (most - least) / 2 + abs(errors[slight]).sum(0)
+    return mesh.enclosure(
+        anchor + middle[kept] @ fields[kept] + (most + least) / 2,
+        slopes,
+        np.concatenate([half[kept, None] * fields[kept], errors[~slight]]),
+        radius * (radius > tolerance),
+    )
+
+
+def _components(rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`[nodes, components]` and `[components, voxels]` whose product is close to `rest`, the largest first."""
+    basis = np.eye(len(rest))
+    if len(rest) > RANK:
+        basis = np.linalg.qr(rest @ (rest.T @ np.random.default_rng(0).standard_normal((len(rest), RANK))))[0]
+    reduced = basis.T @ rest
+    turn = np.linalg.eigh(reduced @ reduced.T)[1][:, ::-1]
+    return basis @ turn, turn.T @ reduced

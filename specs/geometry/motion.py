@@ -1,0 +1,111 @@
+"""The stage that moves an image: a chain of maps, and one interpolation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from specs.errors import SpecError
+from specs.geometry.canvas import Canvas
+from specs.geometry.maps import Map, Shift, chain_matrices
+from specs.geometry.mesh import Knob, Mesh, Stage
+from specs.geometry.sweep import GRAZE, Sweep, centred_voxels, sources
+from specs.input_set import VARIES
+
+LARGE = 8192  # voxels; above it, a few more shared errors are cheaper than a variable for each voxel
+SHARED_BUDGET = 2**25  # numbers in all shared errors together
+
+
+class Motion(Stage):
+    def __init__(self, maps: Sequence[Map], shape: tuple[int, ...], channels: slice, fill: float) -> None:
+        self.maps, self.shape, self.channels, self.fill = tuple(maps), shape, channels, fill
+        self.parameters = len(maps)
+        moving = [one for one in maps if one.extent]
+        self.axes = [axis for axis in range(3) if any(one.basis[:, axis].any() for one in moving)]
+        self._only_shifts = len(moving) == len(self.axes) and all(isinstance(one, Shift) for one in moving)
+        bends = 0.0 if self._only_shifts else 1.0
+        self.knobs = [Knob(bends, one.kinks(), urgency=8.0) if one.extent else None for one in maps]
+
+    @cached_property
+    def _voxels(self) -> np.ndarray:
+        return centred_voxels(self.shape[1:])
+
+    def apply(self, image: np.ndarray, point: np.ndarray) -> np.ndarray:
+        canvas = Canvas(image[self.channels], self.axes, self.fill)
+        image[self.channels] = canvas.read(self._sources(point)).reshape(-1, *self.shape[1:])
+        return image
+
+    def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
+        """Interpolation is linear in the image, with weights of at least 0.
+
+        So the result is the same average of the moved nodes, and an earlier error lies between its moved bounds.
+        """
+        moving = np.zeros(self.shape, bool)
+        moving[self.channels] = True
+        mesh, sweep = mesh.absorb(moving), Sweep(self.maps, knots, self._voxels)
+        exact = self._only_shifts and not any(map(_passes_whole_number, self.maps, knots))
+        new = self._move(mesh.values[:, self.channels], self.fill, sweep, exact, share=moving.size > LARGE)
+        if mesh.below.any() or mesh.above.any():
+            old = self._move(np.stack([mesh.below, mesh.above])[:, self.channels], 0.0, sweep, exact, share=False)
+            least, most = old.values.min(0) + old.below, old.values.max(0) + old.above
+            new = replace(new, below=new.below + least.clip(max=0), above=new.above + most.clip(0))
+        if moving.all():
+            return replace(new, parameters=(*mesh.parameters, *knots))
+        values, shared = mesh.values.repeat(len(sweep.matrices), 0), np.zeros((len(new.shared), *self.shape))
+        values[:, self.channels], shared[:, self.channels] = new.values, new.shared
+        mesh.below[self.channels], mesh.above[self.channels] = new.below, new.above
+        return Mesh(values, (*mesh.parameters, *knots), np.concatenate([mesh.shared, shared]), mesh.below, mesh.above)
+
+    def expected_labels(self, labels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Labels follow the anatomy, so they stay when only one of several channels moves. Outside is background."""
+        if labels.size == 1 or self.channels != slice(0, self.shape[0]):
+            return labels
+        if labels.shape != self.shape[1:]:
+            raise SpecError(f"motion needs an output of the image's size, {self.shape[1:]}; this one is {labels.shape}")
+        if (low == high).all():
+            nearest = farthest = self._sources(low)
+        else:
+            sweep = Sweep(self.maps, [np.unique(ends) for ends in zip(low, high, strict=True)], self._voxels)
+            nearest, farthest = sweep.nearest, sweep.farthest
+        canvas = Canvas(labels.astype(np.int16)[None, None], self.axes, 0)
+        least, most = canvas.extremes(*(np.floor(canvas.clamp(at) + 0.5).astype(np.intp) for at in (nearest, farthest)))
+        return np.where(least == most, least, VARIES).reshape(labels.shape)
+
+    def _sources(self, point: np.ndarray) -> np.ndarray:
+        return sources(chain_matrices(self.maps, list(point[:, None])), self._voxels)[:, 0]
+
+    def _move(self, images: np.ndarray, fill: float, sweep: Sweep, exact: bool, share: bool) -> Mesh:
+        """The nodes of each image `[images, channel, z, y, x]` in turn, with errors that hold for any average."""
+        canvas, shape = Canvas(images, self.axes, fill), images.shape[1:]
+        first, last = sweep.corners(canvas)
+        least, most = canvas.extremes(first, last)
+        changes = (most > least).any(0)
+        (active,) = changes.nonzero()
+        values = np.empty((len(images), len(sweep.matrices), *least.shape))
+        values[:] = least
+        values[..., active] = canvas.read(sweep.places.take(active, 2)).swapaxes(1, 2)
+        below, above = np.zeros((2, *least.shape))
+        shared = np.zeros((0, *least.shape))
+        if not exact:
+            if (
+                share
+                and 0 < (count := len(sweep.feature_errors(self.axes)) * len(images)) <= SHARED_BUDGET / least.size
+            ):
+                (smooth,) = (changes & (last - first <= 1).all(0)).nonzero()
+                shared = np.zeros((count, *least.shape))
+                shared[..., smooth] = sweep.shared_errors(canvas, smooth)
+                changes[smooth] = False
+            (rough,) = changes.nonzero()
+            below[:, rough], above[:, rough] = sweep.voxel_errors(canvas, rough)
+            # A value and its interpolation both lie within the range of the voxels that they are read from.
+            below, above = np.maximum(below, least - most), np.minimum(above, most - least)
+        return Mesh(
+            values.reshape(-1, *shape), (), shared.reshape(-1, *shape), below.reshape(shape), above.reshape(shape)
+        )
+
+
+def _passes_whole_number(shift: Map, knots: np.ndarray) -> bool:
+    """Between whole voxels, translations along different axes are exactly multilinear."""
+    voxels = shift.value(knots)
+    return bool((np.floor(voxels[:-1] + GRAZE) + 1 < voxels[1:] - GRAZE).any())

@@ -1,0 +1,123 @@
+"""A clean image under a sequence of stages, some of which move or clip it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Literal, get_args
+
+import numpy as np
+
+from specs.errors import SpecError
+from specs.geometry.joint import joint_enclosure
+from specs.geometry.mesh import Knob, Mesh, Stage
+from specs.geometry.planes import neighbour_sums, plane_enclosure, residual_sums
+from specs.geometry.shading import VoxelStage
+from specs.input_set import Enclosure, InputSet
+
+Constraints = Literal["pixel", "neighbours", "decomposition", "joint"]
+CONSTRAINTS: tuple[Constraints, ...] = get_args(Constraints)
+DEFAULT_RANK = 10
+
+# The numbers that a mesh should hold, and the most pieces for one parameter. Sums of pixels add up the mesh's errors,
+# so planes get a finer one.
+JOINT_EFFORT, PLANE_EFFORT = (300_000, 32), (1_000_000, 128)
+LARGEST_MESH = 2**25  # numbers
+
+
+class MovedSet(InputSet):
+    affine = False
+
+    def __init__(
+        self, image: np.ndarray, stages: Sequence[Stage], constraints: Constraints = "joint", rank: int = DEFAULT_RANK
+    ) -> None:
+        if constraints not in CONSTRAINTS:
+            raise SpecError(f"unknown constraints {constraints!r}; expected one of {', '.join(CONSTRAINTS)}")
+        if constraints == "decomposition" and not 1 <= rank <= image.size:
+            raise SpecError(f"the rank must be from 1 to the image's {image.size} pixels, found {rank}")
+        self.image, self.stages, self.constraints, self.rank = image, tuple(stages), constraints, rank
+        self.shape = image.shape
+        ends = np.cumsum([0, *(stage.parameters for stage in stages)]).tolist()
+        self.parameters = ends[-1]
+        self._parts = [(stage, slice(*ends[i : i + 2])) for i, stage in enumerate(stages)]
+        self._knobs = {own.start + j: knob for stage, own in self._parts for j, knob in enumerate(stage.knobs) if knob}
+        if (corners := 2 ** len(self._knobs)) * image.size > LARGEST_MESH:
+            raise SpecError(
+                f"these perturbations need {corners:,} images of {image.size:,} voxels at once, and the limit is "
+                f"{LARGEST_MESH:,} voxels in all; crop the image or use fewer parameters"
+            )
+
+    def with_constraints(self, constraints: Constraints, rank: int = DEFAULT_RANK) -> "MovedSet":
+        return MovedSet(self.image, self.stages, constraints, rank)
+
+    def realise(self, point: np.ndarray) -> np.ndarray:
+        image, point = np.array(self.image, np.float64, order="C"), np.asarray(point, np.float64)
+        if point.shape != (self.parameters,):
+            raise ValueError(f"the set has {self.parameters} parameters, not {len(point)}")
+        for stage, own in self._parts:
+            image = stage.apply(image, point[own])
+        return image
+
+    def enclose(self, low: np.ndarray, high: np.ndarray) -> Enclosure:
+        if self.constraints == "joint":
+            return joint_enclosure(self.mesh(low, high, JOINT_EFFORT))
+        sums = {"neighbours": partial(neighbour_sums, self.shape), "decomposition": partial(residual_sums, self.rank)}
+        return plane_enclosure(self.mesh(low, high, PLANE_EFFORT), sums.get(self.constraints))
+
+    def mesh(self, low: np.ndarray, high: np.ndarray, effort: tuple[int, int]) -> Mesh:
+        low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
+        mesh, knots = Mesh.of(np.array(self.image, np.float64, order="C")), self._knots(low, high, *effort)
+        for stage, own in self._parts:
+            axes = [knots.get(j, low[j : j + 1]) for j in range(own.start, own.start + len(stage.knobs))]
+            mesh = stage.extend(mesh, low[own], high[own], axes)
+        return mesh
+
+    def expected_labels(self, labels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        for stage, own in self._parts:
+            labels = stage.expected_labels(labels, np.asarray(low[own], np.float64), np.asarray(high[own], np.float64))
+        return labels
+
+    def split(self, low: np.ndarray, high: np.ndarray) -> tuple[int, float] | None:
+        """Cut the parameter that changes the image most: at its most central kink, or else in the middle."""
+        gain, cuts = self.effects * (high - low), (low + high) / 2
+        for j, knob in self._knobs.items():
+            if len(inside := _kinks_between(knob, low[j], high[j])):
+                gain[j] *= knob.urgency
+                cuts[j] = inside[abs(inside - cuts[j]).argmin()]
+        best = int(gain.argmax())
+        return (best, float(cuts[best])) if gain[best] > 0 else None
+
+    @cached_property
+    def effects(self) -> np.ndarray:
+        """Roughly how far each parameter's whole range moves the image, as a length. 0 only if that range is 0."""
+        effects, start = np.zeros(self.parameters), np.full(self.parameters, 0.6)
+        image = self.realise(start)
+        for j in self._knobs:
+            nudged = start.copy()
+            nudged[j] += 1 / 64
+            effects[j] = 64 * np.linalg.norm(self.realise(nudged) - image)
+        effects[list(self._knobs)] = effects[list(self._knobs)].clip(effects.max() / 100 or 1)
+        for stage, own in self._parts:
+            if isinstance(stage, VoxelStage):
+                effects[own] = abs(stage.step.span)
+        return effects
+
+    def _knots(self, low: np.ndarray, high: np.ndarray, numbers: int, most_pieces: int) -> dict[int, np.ndarray]:
+        """Knots at the ends and the kinks, then evenly, with more for parameters that bend the image more."""
+        budget = numbers / self.image.size
+        live = {j: knob for j, knob in self._knobs.items() if low[j] < high[j]}
+        kinks = {j: _kinks_between(knob, low[j], high[j]) for j, knob in live.items()}
+        if math.prod(2 + len(inside) for inside in kinks.values()) > 4 * budget:
+            kinks = dict.fromkeys(live, np.zeros(0))
+        need = {j: knob.bends * self.effects[j] * (high[j] - low[j]) for j, knob in live.items() if knob.bends}
+        pieces = dict.fromkeys(live, 1)
+        while need:
+            j = max(need, key=lambda j: need[j] / pieces[j])
+            if pieces[j] == most_pieces or math.prod(pieces[i] + 1 + len(kinks[i]) + (i == j) for i in live) > budget:
+                break
+            pieces[j] += 1
+        return {j: np.union1d(np.linspace(low[j], high[j], pieces[j] + 1), kinks[j]) for j in live}
+
+
+def _kinks_between(knob: Knob, low: float, high: float) -> np.ndarray:
+    """Those that are not an end, even allowing for rounding."""
+    return np.array([kink for kink in knob.kinks if low + 1e-15 < kink < high - 1e-15])

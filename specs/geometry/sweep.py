@@ -1,0 +1,114 @@
+"""Where each voxel is read from as a motion's parameters run through a box, and how far that is from linear."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from specs.geometry.canvas import Canvas
+from specs.geometry.maps import Map, chain_bounds, chain_matrices
+
+GRAZE = 1e-12  # voxels; entering a cell by no more than this is rounding, and its effect is negligible
+
+
+def centred_voxels(shape: Sequence[int]) -> np.ndarray:
+    """`[4, voxels]`: each voxel's `(z, y, x, 1)`, counted from the centre."""
+    centred = np.indices(shape).reshape(3, -1) - (np.array(shape)[:, None] - 1) / 2
+    return np.concatenate([centred, np.ones_like(centred[:1])])
+
+
+def sources(matrices: np.ndarray, voxels: np.ndarray) -> np.ndarray:
+    """`[3, matrices, voxels]`: the places that the voxels are read from, as indices."""
+    rows = matrices[:, :3].transpose(1, 0, 2).copy()
+    rows[..., 3] -= voxels[:3, :1]  # the first voxel has index 0
+    return (rows.reshape(-1, 4) @ voxels).reshape(3, len(matrices), -1)
+
+
+class Sweep:
+    """`places` holds each voxel's source at the nodes. Throughout the box it stays from `nearest` to `farthest`."""
+
+    def __init__(self, maps: Sequence[Map], knots: Sequence[np.ndarray], voxels: np.ndarray) -> None:
+        self.voxels, self.matrices = voxels, chain_matrices(maps, knots)
+        self.bounds = bounds = chain_bounds(maps, knots)
+        self.places = sources(self.matrices, voxels)
+        # Each is [parameters, 3, voxels], for one step between knots.
+        slope, doubt = bounds.slope.centre[:, :3] @ voxels, bounds.slope.radius[:, :3] @ abs(voxels)
+        self.stride = abs(slope) + doubt  # how far a source moves
+        self.sag = bounds.bend.magnitude[:, :3] @ abs(voxels) / 8  # how far its path is from the chord
+        # A path passes its ends by no more than its sag, and only by as much as it can turn back.
+        overshoot = np.minimum(self.sag, (doubt - abs(slope)).clip(0)).sum(0)
+        self.nearest, self.farthest = self.places.min(1) - overshoot, self.places.max(1) + overshoot
+
+    def corners(self, canvas: Canvas) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last corner `[3, voxels]` of the cells that each source visits."""
+        first, last = np.floor(canvas.clamp(self.nearest) + GRAZE), np.ceil(canvas.clamp(self.farthest) - GRAZE)
+        return first.astype(np.intp), last.astype(np.intp)
+
+    def voxel_errors(self, canvas: Canvas, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds `[channel, which]` on some voxels' values less the interpolation of their values at the nodes.
+
+        That error is at most the sum, over the parameters, of the error of interpolating along one parameter alone.
+        Along one, between two knots, it has three parts:
+        - The source strays from its chord by its sag, which costs the image's steepest slope.
+        - Inside a cell the image is multilinear. Along the chord, its second derivative is the sum over pairs of axes
+          of `2 * stride * stride * mixed difference`, and costs an eighth of that.
+        - Where the chord crosses into another cell, the slope changes by a second difference. That costs at most a
+          quarter of the stride, and at most the depth by which it crosses. A convex kink lies below its chord.
+        """
+        first, last = (corner.take(which, 1) for corner in self.corners(canvas))
+        stride, sag = self.stride.take(which, 2), self.sag.take(which, 2).sum(0)
+
+        def largest(*along: int) -> np.ndarray:
+            least, most = canvas.extremes(first, last, along)
+            return np.maximum(most, -least)
+
+        above = np.zeros((canvas.padded.shape[1], len(which)))
+        for axis in canvas.axes:
+            above += sag[axis] * largest(axis)
+        for one, other in itertools.combinations(canvas.axes, 2):
+            above += (stride[:, one] * stride[:, other]).sum(0) / 4 * largest(one, other)
+        below = -above
+        depth = np.minimum(self.farthest.take(which, 1) - (first + 1), last - 1 - self.nearest.take(which, 1))
+        crossings = np.minimum(np.floor(stride) + 1, (last - first - 1).clip(0))
+        cost = (crossings * np.minimum(stride / 4, depth)).sum(0)
+        for axis in canvas.axes:
+            concave, convex = canvas.extremes(first, last, (axis, axis))
+            below -= cost[axis] * convex.clip(0)
+            above -= cost[axis] * concave.clip(max=0)
+        return below, above
+
+    def feature_errors(self, axes: Sequence[int]) -> dict[tuple[tuple[int, ...], tuple[int, ...]], float]:
+        """How far each product of the matrix's entries, at (rows, columns), can be from its own interpolation.
+
+        Entries are counted from their values at the first node. The bound is an eighth of the second derivative along
+        each parameter, by the product rule.
+        """
+        bounds, errors = self.bounds, {}
+        entry = abs(bounds.value.centre - self.matrices[0]) + bounds.value.radius
+        entry_slope, entry_bend = bounds.slope.magnitude, bounds.bend.magnitude
+        for count in range(1, len(axes) + 1):
+            for rows in itertools.combinations(axes, count):
+                for columns in itertools.product(*(np.flatnonzero(entry[row]) for row in rows)):
+                    value, slope, bend = 1.0, np.zeros(1), np.zeros(1)
+                    for at in zip(rows, columns, strict=True):
+                        bend = bend * entry[at] + 2 * slope * entry_slope[:, *at] + value * entry_bend[:, *at]
+                        slope = slope * entry[at] + value * entry_slope[:, *at]
+                        value *= entry[at]
+                    if bend.any():
+                        errors[rows, columns] = bend.sum() / 8
+        return errors
+
+    def shared_errors(self, canvas: Canvas, which: np.ndarray) -> np.ndarray:
+        """`[errors, channel, which]`: the same error for voxels that stay in one cell, with no variable for each.
+
+        Such a voxel is exactly a polynomial in the matrix's entries, whose coefficients are the cell's derivatives
+        times the voxel's coordinates. So its error is the same sum of the errors of those products, which every voxel
+        shares. Each image of the canvas gets its own errors, as the point's image is some average of them.
+        """
+        cells, start = self.corners(canvas)[0].take(which, 1), self.places[:, 0].take(which, 1)
+        errors, voxels = self.feature_errors(canvas.axes), self.voxels.take(which, 1)
+        derivatives = {rows: canvas.read(start, cells, rows) for rows in {rows for rows, _ in errors}}
+        fields = [
+            error * voxels[list(columns)].prod(0) * derivatives[rows] for (rows, columns), error in errors.items()
+        ]
+        return np.array(fields).reshape(len(fields) * len(canvas.padded), canvas.padded.shape[1], len(which))

@@ -1,0 +1,116 @@
+"""From the phrases of geometric perturbations to stages."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from specs.errors import SpecError
+from specs.geometry.maps import Map, Shift, Slide, Turn, Zoom
+from specs.geometry.mesh import Stage
+from specs.geometry.motion import Motion
+from specs.geometry.moved_set import DEFAULT_RANK, Constraints, MovedSet
+from specs.geometry.shading import Brightness, FieldStage, VoxelStage
+from specs.phrase import Phrase
+from specs.steps import FieldStep, Step
+
+Z, Y, X, ONE = range(4)
+TURNS = {"z": (X, Y), "x": (Y, Z), "y": (Z, X)}  # a positive angle turns the first axis towards the second
+COMMON = ("fill", "channel")
+
+
+def rotation(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+    phrase.expect("degrees", *(() if flat else ("axis",)), optional=["axis", *COMMON])
+    axis, degrees = phrase.settings.get("axis", "z"), phrase.magnitude("degrees")
+    if axis not in (["z"] if flat else TURNS):
+        raise phrase.error(f"axis must be {'z in a 2D image' if flat else 'z, y or x'}, found {axis!r}")
+    if degrees > 360:
+        raise phrase.error(f"degrees must be at most 360, found {phrase.settings['degrees']}")
+    one, other = TURNS[axis]
+    ratio = spacing[other] / spacing[one]
+    basis = [_entry(one, one) + _entry(other, other), ratio * _entry(one, other) - _entry(other, one) / ratio]
+    return [Turn(math.radians(degrees), np.array(basis))]
+
+
+def translation(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+    phrase.expect("pixels", optional=COMMON)
+    axes, pixels = (X, Y) if flat else (Z, Y, X), phrase.numbers("pixels", 2, 3)
+    if len(pixels) != len(axes):
+        wanted = "X,Y in a 2D image" if flat else "Z,Y,X in a volume"
+        raise phrase.error(f"pixels takes {wanted}, found {phrase.settings['pixels']!r}")
+    if min(pixels) < 0:
+        raise phrase.error(f"pixels must not be negative, found {phrase.settings['pixels']}")
+    return [Shift(extent, _entry(axis, ONE)[None]) for axis, extent in zip(axes, pixels, strict=True)]
+
+
+def scale(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+    phrase.expect("percent", optional=COMMON)
+    if (percent := phrase.magnitude("percent")) >= 100:
+        raise phrase.error(f"percent must be below 100, which shrinks the image to nothing; found {percent:g}")
+    return [Zoom(percent / 100, np.diag([float(not flat), 1, 1, 0])[None])]
+
+
+def shear(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+    phrase.expect("percent", optional=COMMON)
+    return [Slide(phrase.magnitude("percent") / 100, spacing[Y] / spacing[X] * _entry(X, Y)[None])]
+
+
+MOTIONS: dict[str, Callable[[Phrase, Sequence[float], bool], list[Map]]] = {
+    "rotation": rotation,
+    "translation": translation,
+    "scale": scale,
+    "shear": shear,
+}
+WORDS = (*MOTIONS, "brightness")
+
+
+def moved(
+    image: np.ndarray,
+    steps: Sequence[Step | Phrase],
+    spacing: Sequence[float] = (1, 1, 1),
+    constraints: Constraints = "joint",
+    rank: int = DEFAULT_RANK,
+) -> MovedSet:
+    """The set that steps and geometric phrases make of a clean image. Motions in a row share one interpolation."""
+    if len(spacing) != 3 or not all(0 < length < math.inf for length in spacing):
+        raise SpecError(f"the voxel spacing must be three positive numbers, found {tuple(spacing)}")
+
+    def moved_channels(step: Step | Phrase) -> slice | None:
+        return step.channels(len(image)) if isinstance(step, Phrase) and step.word in MOTIONS else None
+
+    stages: list[Stage] = []
+    for channels, run in itertools.groupby(steps, moved_channels):
+        if channels is None:
+            stages.extend(_shading(step, image) for step in run)
+        else:
+            stages.append(_motion([step for step in run if isinstance(step, Phrase)], image, spacing, channels))
+    return MovedSet(image, stages, constraints, rank)
+
+
+def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Sequence[float], channels: slice) -> Motion:
+    flat = image.shape[1] == 1
+    maps = [one for phrase in phrases for one in MOTIONS[phrase.word](phrase, spacing, flat)]
+    fills = {phrase.number("fill") for phrase in phrases if "fill" in phrase.settings}
+    if len(fills) > 1:
+        raise phrases[-1].error("motions in a row are interpolated once, so they need the same fill")
+    return Motion(maps, image.shape, channels, fills.pop() if fills else 0.0 if flat else float(image.min()))
+
+
+def _shading(step: Step | Phrase, image: np.ndarray) -> Stage:
+    if not isinstance(step, Phrase):
+        return FieldStage(step) if isinstance(step, FieldStep) else VoxelStage(step)
+    step.expect("contrast", "offset", optional=["channel"])
+    contrast, channels, clips = step.magnitude("contrast"), step.channels(len(image)), image.shape[1] == 1
+    if contrast > 100:
+        raise step.error(f"contrast must be at most 100, beyond which the image is inverted; found {contrast:g}")
+    least, most = image[channels].min(), image[channels].max()
+    if clips and (least < 0 or most > 1):
+        raise step.error(f"a 2D image is clipped to the range 0 to 1, but this one runs from {least:g} to {most:g}")
+    return Brightness(contrast / 100, step.magnitude("offset"), channels, clips)
+
+
+def _entry(row: int, column: int) -> np.ndarray:
+    matrix = np.zeros((4, 4))
+    matrix[row, column] = 1
+    return matrix
