@@ -5,6 +5,7 @@ Weights are float64, so that folding constants loses nothing. A layer's output s
 """
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -61,6 +62,7 @@ class Resample:
     axis: int  # 0 is the channel axis
     index: np.ndarray  # [output length, taps], always inside the input
     weight: np.ndarray  # [output length, taps]
+    step: Fraction | None = None  # how far the taps move for each output, if one pattern repeats along the axis
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""From ONNX nodes to a graph of layers."""

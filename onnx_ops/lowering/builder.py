@@ -1,0 +1,159 @@
+"""The graph under construction, and the steps that operators are made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import accumulate
+from math import prod
+from operator import mul
+
+import numpy as np
+from onnx import NodeProto
+
+from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.layers import Add, Affine, Concat, Layer, Product, Reindex, Relu, Resample, Shape
+from onnx_ops.lowering.variable import Dims, Variable, four, image_shape, replaced
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """A step that no layer expresses. The model is refused if an output still needs it in the end."""
+
+    reason: str
+    axes: Dims = ()  # of the ONNX operand, for a Softmax or ArgMax, which can be peeled off an output
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    origin: NodeProto
+    layer: Layer | Blocked
+    inputs: tuple[int, ...]
+    shape: Shape
+
+
+class Builder:
+    def __init__(self, opset: int, precision: type[np.floating]) -> None:
+        self.opset, self.precision = opset, precision
+        self.steps: list[Step] = []
+        self.node = NodeProto()  # the one being lowered
+
+    def add(self, layer: Layer | Blocked, inputs: Sequence[Variable], stored: Sequence[int]) -> int:
+        if min(stored) < 1:
+            raise SizeError("its output would be empty")
+        self.steps.append(Step(self.node, layer, tuple(x.tensor for x in inputs), four(stored)))
+        return len(self.steps) - 1
+
+    def apply(self, layer: Layer | Blocked, x: Variable, *others: Variable) -> Variable:
+        """A layer that keeps its first input's shape and layout."""
+        return replace(x, tensor=self.add(layer, (x, *others), x.stored))
+
+    def fresh(self, layer: Layer | Blocked, inputs: Sequence[Variable], shape: Dims) -> Variable:
+        """A layer whose output lies in C order: as an image if it has an image's shape, or else as a vector."""
+        is_image = 3 <= len(shape) <= 5 and shape[0] == 1
+        stored = image_shape(shape[1], shape[2:]) if is_image else (prod(shape), 1, 1, 1)
+        return Variable(self.add(layer, inputs, stored), stored, shape, tuple(range(len(shape))))
+
+    def affine(self, x: Variable, scale: np.ndarray | float = 1.0, shift: np.ndarray | float = 0.0) -> Variable:
+        x = self.expand(x, broadcast(x.shape, np.shape(scale), np.shape(shift)))
+        scale, shift = x.spread(scale), x.spread(shift)
+        return x if (scale == 1).all() and not shift.any() else self.apply(Affine(scale, shift), x)
+
+    def combine(self, layer: Add | Product, a: Variable, b: Variable) -> Variable:
+        shape = broadcast(a.shape, b.shape)
+        larger, smaller = (a, b) if a.size >= b.size else (b, a)
+        larger = self.expand(larger, shape)
+        smaller = self.arrange(self.expand(smaller, shape, like=larger), larger.order, larger.stored)
+        return self.apply(layer, larger, smaller)
+
+    def maximum(self, a: Variable, b: Variable) -> Variable:
+        return self.combine(Add(), a, self.apply(Relu(), self.combine(Add(), b, self.affine(a, -1.0))))
+
+    def arrange(self, x: Variable, order: Sequence[int], stored: Sequence[int]) -> Variable:
+        """The same ONNX tensor with this storage. It adds a Reindex unless it is stored so already."""
+        wanted = replace(x, order=tuple(order), stored=four(stored))
+        if x.lies_in(order) and x.stored == wanted.stored:
+            return wanted
+        source = None if x.lies_in(order) else wanted.store(x.view(np.arange(x.size))).ravel()
+        return replace(wanted, tensor=self.add(Reindex(source), [x], stored))
+
+    def image(self, x: Variable) -> Variable:
+        """`[1, C, ...]`, stored as convolutions need it."""
+        if not 3 <= x.ndim <= 5 or x.shape[0] != 1:
+            raise Unsupported(f"it needs one image of 1 to 3 dimensions, not the shape {list(x.shape)}")
+        return self.arrange(x, range(x.ndim), image_shape(x.shape[1], x.shape[2:]))
+
+    def reshape(self, x: Variable, shape: Sequence[int]) -> Variable:
+        shape = tuple(map(int, shape))
+        if prod(shape) != x.size or min(shape, default=1) < 1:
+            raise SizeError(f"the shape {list(x.shape)} cannot become {list(shape)}")
+        if view := x.reshaped(shape):
+            return view
+        x = self.arrange(x, range(x.ndim), (x.size, 1, 1, 1))
+        return replace(x, shape=shape, order=tuple(range(len(shape))))
+
+    def along(self, x: Variable, axis: int, home: int | None = None) -> tuple[Variable, int]:
+        """`x` stored so that an ONNX axis is a stored axis, and which. An axis of length 1 goes to `home` if it can."""
+        if (found := x.home(axis)) is not None:
+            return x, found
+        if x.shape[axis] == 1:
+            others = [a for a in x.order if a != axis]
+            outers = list(accumulate((x.shape[a] for a in others), mul, initial=1))
+            usual = max(axis + 4 - x.ndim, 0) if axis > 1 else 0
+            for k in (usual if home is None else home, *range(4)):
+                if x.stored[k] == 1 and prod(x.stored[:k]) in outers:
+                    others.insert(outers.index(prod(x.stored[:k])), axis)
+                    return replace(x, order=tuple(others)), k
+        outer, length = x.outer(axis), x.shape[axis]
+        return self.arrange(x, x.order, (outer, length, x.size // (outer * length), 1)), 1
+
+    def resample(
+        self,
+        x: Variable,
+        axis: int,
+        index: np.ndarray,
+        weight: np.ndarray | float = 1.0,
+        step: Fraction | None = None,
+        home: int | None = None,
+    ) -> Variable:
+        """Weighted sums along an ONNX axis. `index` and `weight` are `[output length]` or `[output length, taps]`."""
+        if not len(index):
+            raise SizeError("its output would be empty")
+        weight = np.broadcast_to(weight, index.shape).astype(np.float64).reshape(len(index), -1)
+        index = index.astype(np.int64).reshape(weight.shape)
+        used = weight.any(axis=0) if weight.any() else [0]
+        index, weight = index[:, used], weight[:, used]
+        if np.array_equal(index, np.arange(x.shape[axis])[:, None]) and (weight == 1).all():
+            return x
+        x, home = self.along(x, axis, home)
+        return self.resized(Resample(home, index, weight, step), [x], axis, home, len(index))
+
+    def resized(self, layer: Layer, inputs: Sequence[Variable], axis: int, home: int, length: int) -> Variable:
+        """A layer that changes the length of one ONNX axis of its first input, which is the stored axis `home`."""
+        x = inputs[0]
+        stored = four(replaced(x.stored, home, length))
+        return Variable(self.add(layer, inputs, stored), stored, replaced(x.shape, axis, length), x.order)
+
+    def expand(self, x: Variable, shape: Dims, like: Variable | None = None) -> Variable:
+        x = self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+        for axis, length in enumerate(shape):
+            if x.shape[axis] != length:
+                x = self.resample(x, axis, np.zeros(length), home=like.home(axis) if like else None)
+        return x
+
+    def concat(self, parts: Sequence[Variable], axis: int) -> Variable:
+        if len(parts) == 1:
+            return parts[0]
+        longest = max(parts, key=lambda part: part.shape[axis])
+        layout, home = self.along(longest, axis)
+        parts = [
+            layout if x is longest else self.arrange(x, layout.order, replaced(layout.stored, home, x.shape[axis]))
+            for x in parts
+        ]
+        return self.resized(Concat(home), parts, axis, home, sum(part.shape[axis] for part in parts))
+
+
+def broadcast(*shapes: Dims) -> Dims:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise SizeError(f"the shapes {' and '.join(str(list(s)) for s in shapes if s)} do not match") from None

@@ -1,0 +1,77 @@
+"""The table from ONNX operator to the function that lowers it.
+
+A function's signature is its contract. After the builder come the node's inputs, annotated `np.ndarray` if they must be
+constants and `Variable` if they must not. Keyword-only parameters are the attributes, and any other is refused.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from onnx import AttributeProto, NodeProto, helper, numpy_helper
+
+from onnx_ops.errors import Unsupported
+from onnx_ops.lowering.builder import Builder
+from onnx_ops.lowering.variable import Value
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Value | list[Value]])
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Value | list[Value]]
+    inputs: tuple[inspect.Parameter, ...]
+    attributes: tuple[str, ...]
+
+    def lower(self, builder: Builder, inputs: Sequence[Value | None]) -> list[Value]:
+        attributes = attributes_of(builder.node)
+        if unknown := sorted(attributes.keys() - self.attributes):
+            raise Unsupported(f"the attribute {unknown[0]} is not supported")
+        for parameter, value in zip(self.inputs, inputs, strict=False):
+            if not isinstance(value, parameter.annotation):
+                fault = "must depend on" if isinstance(value, np.ndarray) else "must not depend on"
+                raise Unsupported(f"its {parameter.name} {'is missing from' if value is None else fault} the input")
+        result = self.function(builder, *inputs, **attributes)
+        return result if isinstance(result, list) else [result]
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str) -> Callable[[Lowering], Lowering]:
+    """Register a lowering. The first line of its docstring goes into the manual."""
+
+    def register(function: Lowering) -> Lowering:
+        _, *parameters = inspect.signature(function).parameters.values()
+        inputs = tuple(p for p in parameters if p.kind != p.KEYWORD_ONLY)
+        attributes = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
+        OPERATORS.update(dict.fromkeys(names, Operator(function, inputs, attributes)))
+        return function
+
+    return register
+
+
+def kind_of(node: NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def name_of(node: NodeProto) -> str:
+    return node.name or next(iter(node.output), "")
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    def decode(attribute: AttributeProto) -> Any:
+        if attribute.type == AttributeProto.TENSOR:
+            return numpy_helper.to_array(attribute.t)
+        return (
+            attribute.s.decode() if attribute.type == AttributeProto.STRING else helper.get_attribute_value(attribute)
+        )
+
+    return {attribute.name: decode(attribute) for attribute in node.attribute}
+
+
+def choose(attribute: str, value: Any, *supported: Any) -> None:
+    if value not in supported:
+        raise Unsupported(f"{attribute}={value} is not supported")

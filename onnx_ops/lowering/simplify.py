@@ -1,0 +1,119 @@
+"""Shorter graphs with the same function: constant scalings and reshapes go into the weights beside them."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_ops.errors import ModelError
+from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.layers import Affine, Conv, ConvTranspose, Dense, Layer, Reindex, Resample, Shape
+
+
+def simplify(input_shape: Shape, nodes: dict[int, Node]) -> Graph:
+    """`nodes` maps tensor to node in evaluation order, and all lead to the last one. It is used up."""
+    with np.errstate(all="ignore"):
+        _fold_backward(nodes)
+        _fold_forward(nodes, input_shape)
+    for node in nodes.values():
+        if not all(
+            np.isfinite(value).all() for value in vars(node.layer).values() if isinstance(value, np.ndarray | float)
+        ):
+            raise ModelError(f"node {node.name!r} has a weight that is NaN or infinite")
+    position = {INPUT: INPUT} | {tensor: i for i, tensor in enumerate(nodes)}
+    return Graph(input_shape, tuple(replace(n, inputs=tuple(position[t] for t in n.inputs)) for n in nodes.values()))
+
+
+def _readers(nodes: dict[int, Node]) -> dict[int, list[int]]:
+    readers = defaultdict(list)
+    for tensor, node in nodes.items():
+        for source in node.inputs:
+            readers[source].append(tensor)
+    return readers
+
+
+def _fold_backward(nodes: dict[int, Node]) -> None:
+    readers = _readers(nodes)
+    for tensor, node in list(nodes.items()):
+        source = node.inputs[0]
+        if source != INPUT and len(readers[source]) == 1 and (layer := _absorb_next(nodes[source], node)):
+            nodes[tensor] = replace(nodes.pop(source), layer=layer, shape=node.shape)
+
+
+def _fold_forward(nodes: dict[int, Node], input_shape: Shape) -> None:
+    readers = _readers(nodes)
+    for tensor in reversed(list(nodes)):
+        node, source = nodes[tensor], nodes[tensor].inputs[0]
+        shape = input_shape if source == INPUT else nodes[source].shape
+        layers = {reader: _absorb_previous(node, shape, nodes[reader]) for reader in readers[tensor]}
+        if layers and all(layers.values()):
+            for reader, layer in layers.items():
+                assert layer
+                nodes[reader] = replace(nodes[reader], layer=layer, inputs=(source,))
+            readers[source].remove(tensor)
+            readers[source] += layers
+            del nodes[tensor]
+
+
+def _absorb_next(first: Node, second: Node) -> Layer | None:
+    match first.layer, second.layer:
+        case Affine() as a, Affine(scale, shift):
+            return Affine(a.scale * scale, a.shift * scale + shift)
+        case Dense(weight, bias), Affine() as affine:
+            scale, shift = _flat(affine, first.shape)
+            return Dense(weight * scale[:, None], bias * scale + shift)
+        case Dense() | Reindex() as layer, Reindex(None):
+            return layer
+        case Dense(weight, bias), Reindex(source):
+            return Dense(weight[source], bias[source])
+        case Conv() | ConvTranspose() as conv, Affine() as affine if _is_per_channel(affine):
+            scale, shift = _flat(affine, (first.shape[0], 1, 1, 1))
+            weight = _scale_channels(conv, scale, leading=isinstance(conv, Conv))
+            return replace(conv, weight=weight, bias=conv.bias * scale + shift)
+        case Conv(groups=1) as conv, Resample(0, index, mix) if len(index) <= first.shape[0] + 1:
+            weight = np.einsum("ot,ot...->o...", mix, conv.weight[index])
+            return replace(conv, weight=weight, bias=(mix * conv.bias[index]).sum(axis=1))
+    return None
+
+
+def _absorb_previous(first: Node, shape: Shape, second: Node) -> Layer | None:
+    """`shape` is that of the first node's input."""
+    match first.layer, second.layer:
+        case Reindex(None), Dense() as dense:
+            return dense
+        case Reindex(source), Dense(weight, bias):
+            moved = np.zeros((len(weight), np.prod(shape)))
+            np.add.at(moved.T, source, weight.T)
+            return Dense(moved, bias)
+        case Affine() as affine, Dense(weight, bias):
+            scale, shift = _flat(affine, shape)
+            return Dense(weight * scale, bias + weight @ shift)
+        case Affine() as affine, Conv() | ConvTranspose() as conv if _is_per_channel(affine):
+            scale, shift = _flat(affine, (shape[0], 1, 1, 1))
+            weight = _scale_channels(conv, scale, leading=isinstance(conv, ConvTranspose))
+            if not shift.any():
+                return replace(conv, weight=weight)
+            if isinstance(conv, Conv) and not _reads_padding(conv, shape, second.shape):  # padding is not shifted
+                gain = _scale_channels(conv, shift, leading=False).sum(axis=(1, 2, 3, 4))
+                return replace(conv, weight=weight, bias=conv.bias + gain)
+    return None
+
+
+def _flat(affine: Affine, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    return np.broadcast_to(affine.scale, shape).ravel(), np.broadcast_to(affine.shift, shape).ravel()
+
+
+def _is_per_channel(affine: Affine) -> bool:
+    return affine.scale.shape[1:] == affine.shift.shape[1:] == (1, 1, 1)
+
+
+def _scale_channels(conv: Conv | ConvTranspose, scale: np.ndarray, leading: bool) -> np.ndarray:
+    """The weight times a factor for each channel of its first axis, or of its second, which counts within groups."""
+    if not leading:
+        scale = scale.reshape(conv.groups, -1).repeat(len(conv.weight) // conv.groups, axis=0)
+    return conv.weight * scale.reshape(len(conv.weight), -1, 1, 1, 1)
+
+
+def _reads_padding(conv: Conv, shape: Shape, output: Shape) -> bool:
+    last = (np.array(output[1:]) - 1) * conv.stride + (np.array(conv.weight.shape[2:]) - 1) * conv.dilation
+    return any(conv.pad) or bool((last >= shape[1:]).any())

@@ -1,0 +1,152 @@
+"""One walk over the ONNX nodes at one input size."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+from onnx import NodeProto, numpy_helper
+
+import onnx_ops.operators  # noqa: F401  (fills the registry)
+from onnx_ops.errors import ModelError, SizeError, Unsupported, one_line
+from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.lowering.builder import Blocked, Builder, Step
+from onnx_ops.lowering.constants import fold
+from onnx_ops.lowering.registry import OPERATORS, kind_of, name_of
+from onnx_ops.lowering.simplify import simplify
+from onnx_ops.lowering.variable import Dims, Value, Variable
+from onnx_ops.ports import Inputs
+
+NAMED = 3  # unsupported nodes in one message
+
+
+class Walk:
+    """Lowers the nodes that lead to `wanted`. It goes on past those that it cannot lower, so as to name them all."""
+
+    def __init__(self, proto: onnx.ModelProto, inputs: Inputs, wanted: Sequence[str]) -> None:
+        self.proto, self.inputs = proto, inputs
+        opset = next(opset.version for opset in proto.opset_import if opset.domain in ("", "ai.onnx"))
+        self.builder = Builder(opset, inputs.ports[0].precision)
+        self.values: dict[str, Value] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
+        self.values.update(inputs.variables(self.builder))
+        self.producers = {name: node for node in proto.graph.node for name in node.output if name}
+        self._shapeless: list[str] = []  # problems after which not even a shape is known
+        for node in self.ancestors(wanted):
+            self._visit(node)
+
+    def ancestors(self, names: Iterable[str]) -> list[NodeProto]:
+        needed, nodes = set(names), []
+        for node in reversed(self.proto.graph.node):
+            if needed.intersection(node.output):
+                nodes.append(node)
+                needed.update(filter(None, node.input))
+        return nodes[::-1]
+
+    def variable(self, name: str) -> Variable:
+        if name not in self.values:
+            raise refusal(self.problems(range(len(self.builder.steps))))
+        if not isinstance(value := self.values[name], Variable):
+            raise ModelError(f"the output '{name}' does not depend on the model's input")
+        return value
+
+    def step(self, x: Variable) -> Step | None:
+        return None if x.tensor == INPUT else self.builder.steps[x.tensor]
+
+    def live(self, tensors: Iterable[int]) -> list[int]:
+        needed = set(tensors)
+        for tensor in reversed(range(len(self.builder.steps))):
+            if tensor in needed:
+                needed.update(self.builder.steps[tensor].inputs)
+        return sorted(needed - {INPUT})
+
+    def problems(self, tensors: Iterable[int]) -> list[str]:
+        """Every node that keeps these tensors from being computed, and why."""
+        steps = [self.builder.steps[tensor] for tensor in self.live(tensors)]
+        found = [_problem(step.origin, step.layer.reason) for step in steps if isinstance(step.layer, Blocked)]
+        return list(dict.fromkeys(found + self._shapeless))
+
+    def graph(self, output: Variable) -> Graph:
+        if problems := self.problems([output.tensor]):
+            raise refusal(problems)
+        nodes = {}
+        for tensor in self.live([output.tensor]):
+            step = self.builder.steps[tensor]
+            assert not isinstance(step.layer, Blocked)
+            nodes[tensor] = Node(name_of(step.origin), step.layer, step.inputs, step.shape)
+        return simplify(self.inputs.shape, nodes)
+
+    def _visit(self, node: NodeProto) -> None:
+        self.builder.node = node
+        if any(name and name not in self.values for name in node.input):
+            if kind_of(node) not in OPERATORS and self._is_computed_from_input(node):
+                self._shapeless.append(_problem(node, "this operator is not supported"))
+            return
+        inputs = [self.values[name] if name else None for name in node.input]
+        try:
+            with np.errstate(all="ignore"):  # the finished graph is checked for NaN and infinity
+                outputs = self._lower(node, inputs)
+        except SizeError as error:
+            raise SizeError(_problem(node, str(error))) from None
+        except Unsupported as error:
+            self._block(node, str(error), inputs, node.output)
+        except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+            self._block(node, f"it is malformed ({one_line(error)})", inputs, node.output)
+        else:
+            self.values.update(zip(node.output, outputs, strict=False))
+            for name in node.output[len(outputs) :]:
+                if name and any(name in other.input for other in self.proto.graph.node) or name in self._outputs:
+                    self._block(node, f"its output '{name}' is not supported", inputs, [name])
+
+    def _lower(self, node: NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+        if not any(isinstance(value, Variable) for value in inputs):
+            return fold(node, [value if isinstance(value, np.ndarray) else None for value in inputs], self.proto)
+        if kind_of(node) not in OPERATORS:
+            raise Unsupported("this operator is not supported")
+        return OPERATORS[kind_of(node)].lower(self.builder, inputs)
+
+    def _block(self, node: NodeProto, reason: str, inputs: list[Value | None], outputs: Sequence[str]) -> None:
+        variables = [value for value in inputs if isinstance(value, Variable)]
+        for name in filter(None, outputs):
+            if not variables or name not in self._inferred_shapes:
+                self._shapeless.append(_problem(node, reason))
+            elif (shape := self._inferred_shapes[name]) == variables[0].shape:
+                self.values[name] = self.builder.apply(Blocked(reason), *variables)
+            else:
+                self.values[name] = self.builder.fresh(Blocked(reason), variables, shape)
+
+    def _is_computed_from_input(self, node: NodeProto) -> bool:
+        """Whether the node sees more of the input than its shape."""
+        varying = set(self.inputs.names)
+        for other in self.ancestors(node.output):
+            if kind_of(other) not in ("Shape", "Size") and varying.intersection(other.input):
+                varying.update(other.output)
+        return node.output[0] in varying
+
+    @cached_property
+    def _outputs(self) -> set[str]:
+        return {output.name for output in self.proto.graph.output}
+
+    @cached_property
+    def _inferred_shapes(self) -> dict[str, Dims]:
+        sized = onnx.ModelProto()
+        sized.CopyFrom(self.proto)
+        for declared in sized.graph.input:
+            if declared.name in self.inputs.names:
+                shape = self.variable(declared.name).shape
+                declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(declared.type.tensor_type.elem_type, shape))
+        try:
+            graph = onnx.shape_inference.infer_shapes(sized, data_prop=True).graph
+        except onnx.shape_inference.InferenceError:
+            return {}
+        types = {v.name: v.type.tensor_type for v in (*graph.value_info, *graph.output)}
+        shapes = {name: tuple(d.dim_value for d in t.shape.dim) for name, t in types.items() if t.HasField("shape")}
+        return {name: shape for name, shape in shapes.items() if min(shape, default=1) > 0}
+
+
+def refusal(problems: Sequence[str]) -> ModelError:
+    more = f"; and {len(problems) - NAMED} more, which inspect lists" if len(problems) > NAMED else ""
+    return ModelError("; ".join(problems[:NAMED]) + more)
+
+
+def _problem(node: NodeProto, reason: str) -> str:
+    return f"node {name_of(node)!r} ({kind_of(node)}): {reason}"

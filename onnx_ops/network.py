@@ -1,0 +1,73 @@
+"""A model at one input size: its graph, and onnxruntime's values in the graph's layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnx_ops.graph import Graph
+from onnx_ops.outputs import Head, Labels, Tap
+from onnx_ops.ports import Inputs
+
+if TYPE_CHECKING:
+    from onnx_ops.model import Model
+
+LARGE = 2**19  # input elements past which onnxruntime's arena, which never shrinks, would hold too much memory
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    model: "Model"
+    graph: Graph
+    inputs: Inputs
+    taps: tuple[Tap, ...]  # joined along the channels, they are the graph's output
+    threads: int = 1
+    labels: Labels | None = None  # of a graph that ends at class scores
+    head: Head | None = None  # of a graph that ends at the logits of the model's outputs
+
+    @property
+    def precision(self) -> type[np.floating]:
+        return self.model.precision
+
+    @cached_property
+    def input_order(self) -> np.ndarray:
+        """Where each element of the model's inputs, flattened and joined, lies in the graph's flat input."""
+        positions = np.arange(prod(self.inputs.shape)).reshape(self.inputs.shape)
+        return np.concatenate([part.ravel() for part in self.inputs.split(positions)])
+
+    @cached_property
+    def output_order(self) -> np.ndarray:
+        """Where each element of the model's outputs, flattened and joined, lies in the graph's flat output."""
+        sizes = [tap.target.size for tap in self.taps]
+        end = prod(self.graph.shape(self.graph.output))
+        runs = np.split(np.arange(end - sum(sizes), end), np.cumsum(sizes)[:-1])
+        return np.concatenate([tap.target.view(run).ravel() for tap, run in zip(self.taps, runs, strict=True)])
+
+    def run(self, image: np.ndarray) -> np.ndarray:
+        """onnxruntime's value of the graph's output."""
+        return self._graph_output(self.tensors(image, [tap.name for tap in self.taps]))
+
+    def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Labels `[z, y, x]` from the model's real output, and the scores, in one run."""
+        assert self.labels, "only a segmenter has labels"
+        tensors = self.tensors(image, [self.labels.tap.name, self.taps[0].name])
+        return self.labels.read(tensors), self._graph_output(tensors)
+
+    def outputs(self, image: np.ndarray) -> np.ndarray:
+        """The model's real outputs, flattened and joined."""
+        return np.concatenate([array.ravel() for array in self.tensors(image, self.model.outputs).values()])
+
+    def tensors(self, image: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Any ONNX tensors, in their own layout."""
+        exposed = frozenset(names).union(tap.name for tap in self.taps)
+        session = self.model.session(exposed, self.threads, arena=image.size <= LARGE)
+        return session.run(names, self.inputs.feed(image))
+
+    def _graph_output(self, tensors: dict[str, np.ndarray]) -> np.ndarray:
+        parts = [tap.read(tensors) for tap in self.taps]
+        if self.labels and len(parts[0]) == 1:
+            parts.insert(0, np.zeros_like(parts[0]))
+        return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)

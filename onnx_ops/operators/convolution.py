@@ -1,0 +1,133 @@
+"""Convolutions in one to three dimensions."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.layers import Add, Conv, ConvTranspose, Triple
+from onnx_ops.lowering.builder import Builder
+from onnx_ops.lowering.registry import choose, operator
+from onnx_ops.lowering.variable import Variable
+from onnx_ops.operators.activations import fused_activation
+from onnx_ops.operators.windows import Ints, Window, leading_half, windows
+
+
+@operator("Conv")
+def conv(
+    b: Builder,
+    x: Variable,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Variable:
+    """In 1 to 3 dimensions, with constant weights."""
+    x = _operand(b, x, weight, kernel_shape, weight.shape[1] * group)
+    axes = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    layer = _layer(Conv, weight, bias, len(weight), axes, [axis.before for axis in axes], group)
+    return b.fresh(layer, [x], (1, len(weight), *(axis.count() for axis in axes)))
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    b: Builder,
+    x: Variable,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Variable:
+    """In 1 to 3 dimensions, with constant weights."""
+    x = _operand(b, x, weight, kernel_shape, len(weight))
+    axes = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    before, lengths = [], []
+    for i, (axis, extra) in enumerate(zip(axes, output_padding or [0] * len(axes), strict=True)):
+        full = (axis.length - 1) * axis.stride + axis.span + extra
+        if output_shape or auto_pad.startswith("SAME"):
+            lengths.append(output_shape[i - len(axes)] if output_shape else min(axis.length * axis.stride, full))
+            before.append(leading_half(max(full - lengths[-1], 0), auto_pad))
+        else:
+            lengths.append(full - axis.before - axis.after)
+            before.append(axis.before)
+    channels = weight.shape[1] * group
+    return b.fresh(_layer(ConvTranspose, weight, bias, channels, axes, before, group), [x], (1, channels, *lengths))
+
+
+@operator("com.microsoft.FusedConv")
+def fused_conv(
+    b: Builder,
+    x: Variable,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    residual: Variable | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Variable:
+    """Conv, an optional sum and an activation, as onnxruntime's optimiser saves them."""
+    y = conv(
+        b,
+        x,
+        weight,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return fused_activation(b, b.combine(Add(), y, residual) if residual else y, activation, activation_params)
+
+
+def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, channels: int) -> Variable:
+    choose("kernel_shape", kernel_shape, None, list(weight.shape[2:]))
+    x = b.image(x)
+    if x.shape[1] != channels:
+        raise SizeError(f"it takes {channels} channel{'s' * (channels > 1)}, not {x.shape[1]}")
+    return x
+
+
+def _layer(
+    kind: type[Conv] | type[ConvTranspose],
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    channels: int,
+    axes: Sequence[Window],
+    before: Sequence[int],
+    groups: int,
+) -> Conv | ConvTranspose:
+    if len(weight) % groups:
+        raise Unsupported(f"group={groups} does not divide its channels")
+    return kind(
+        weight.astype(np.float64).reshape(*weight.shape[:2], *_triple(weight.shape[2:], 1)),
+        np.zeros(channels) if bias is None else bias.astype(np.float64).reshape(channels),
+        _triple((axis.stride for axis in axes), 1),
+        _triple((axis.dilation for axis in axes), 1),
+        _triple(before, 0),
+        groups,
+    )
+
+
+def _triple(values: Iterable[int], fill: int) -> Triple:
+    *_, z, y, x = fill, fill, *values
+    return z, y, x

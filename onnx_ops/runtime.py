@@ -1,0 +1,34 @@
+"""onnxruntime, the judge of every label and witness."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from onnx_ops.errors import ModelError, one_line
+
+
+class Session:
+    """Gives the named tensors of a model, which need not be its outputs."""
+
+    def __init__(self, proto: onnx.ModelProto, tensors: Sequence[str], threads: int = 1, arena: bool = True) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores between runs
+        declared = {output.name for output in proto.graph.output}
+        extra = [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(tensors) if name not in declared]
+        # Protobuf merges messages that are joined, which spares a copy of the weights.
+        data = proto.SerializeToString() + onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString()
+        try:
+            self._session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise ModelError(f"onnxruntime cannot load the model: {one_line(error)}") from None
+
+    def run(self, tensors: Sequence[str], feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        names = list(dict.fromkeys(tensors))
+        try:
+            return dict(zip(names, self._session.run(names, feed), strict=True))
+        except Exception as error:
+            raise ModelError(f"onnxruntime cannot run the model: {one_line(error)}") from None
