@@ -9,7 +9,21 @@ class SizeError(ModelError):
     """Tensors do not fit each other at this input size."""
 
 
-class Unsupported(Exception):
+class UnsupportedError(ModelError):
+    """The model may well run, but some of its nodes cannot be lowered."""
+
+    NAMED = 3  # in the message
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self.args
+
+    def __str__(self) -> str:
+        rest = len(self.problems) - self.NAMED
+        return "; ".join(self.problems[: self.NAMED]) + (f"; and {rest} more, which inspect lists" if rest > 0 else "")
+
+
+class Refusal(Exception):
     """Raised while one node is lowered, with the reason alone: the walker adds the node's name."""
 
 

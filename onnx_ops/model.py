@@ -1,38 +1,34 @@
 """An ONNX model, which is lowered to a network for each use and input size."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
+from onnx_ops.counter import Counter, find_tail
 from onnx_ops.errors import ModelError, SizeError
 from onnx_ops.layers import Shape
-from onnx_ops.loading import parse_proto, read_proto
 from onnx_ops.lowering.registry import attributes_of
-from onnx_ops.lowering.variable import Variable, four
+from onnx_ops.lowering.variable import four
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
-from onnx_ops.outputs import end_at_outputs, end_at_scores
+from onnx_ops.outputs import end_at_outputs, end_at_scores, finest_output
 from onnx_ops.ports import Inputs, Port, declared_ports
 from onnx_ops.runtime import Session
+from onnx_ops.sizes import nearest_size
 
 CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is checked at the first that it takes
 
 
 class Model:
-    """Picklable. `output` names the one to segment by; the default is the first of the largest."""
+    """Picklable. `output` names the one to segment by; the default is the first of those with most voxels."""
 
     def __init__(self, proto: onnx.ModelProto, output: str | None = None) -> None:
         self.proto, self.output = proto, output
         self.ports: tuple[Port, ...] = declared_ports(proto.graph)
-        self.outputs = [declared.name for declared in proto.graph.output]
-        if output is not None and output not in self.outputs:
-            raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, self.outputs))}")
+        self.outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         self._checked: set[tuple[str, ...]] = set()
         self._sessions: dict[tuple[frozenset[str], int, bool], Session] = {}
 
@@ -54,60 +50,74 @@ class Model:
 
     def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> Network:
         """The network from an image `[channel, z, y, x]` to class scores `[classes, z, y, x]`."""
-        image = four(shape)
-
-        def lower(shape: Shape) -> Network:
-            return self._segmenter(Inputs.of_image(self.ports, shape), threads, output or self.output)
-
-        network = lower(image)
-        self._check(network, lower)
+        image, output = four(shape), output or self.output
+        if output and output not in self.outputs:
+            raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, self.outputs))}")
+        try:
+            network = self._segmenter(Inputs.of_image(self.ports, image), threads, output)
+        except SizeError as error:
+            raise self._with_advice(error, image, output) from None
+        if network.key not in self._checked:
+            small = (four((image[0], *np.minimum(image[1:], length))) for length in CHECKED_LENGTHS)
+            size = next((size for size in small if size == image or self.takes(size, output)), image)
+            self._check(
+                network if size == image else self._segmenter(Inputs.of_image(self.ports, size), threads, output)
+            )
+            self._checked.add(network.key)
         return network
 
-    def function(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None) -> Network:
-        """The network from all inputs to all outputs. `shapes`, one for each input, fixes dynamic axes."""
+    def function(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None, peel: bool = True) -> Network:
+        """The network from all inputs to all outputs, or to the logits of a final Softmax if `peel` is set.
+
+        `shapes`, one for each input, fixes dynamic axes. Only a Softmax of two classes can do without peeling.
+        """
         inputs = Inputs.of_shapes(self.ports, shapes)
         walk = Walk(self.proto, inputs, self.outputs)
-        end, taps, head = end_at_outputs(walk, self.outputs)
-        network = Network(self, walk.graph(end), inputs, tuple(taps), threads, head=head)
-        self._check(network)
-        return network
+        end, taps, head = end_at_outputs(walk, self.outputs, peel)
+        return self._check(Network(self, walk.graph(end), inputs, tuple(taps), threads, head=head))
 
-    def _segmenter(self, inputs: Inputs, threads: int, output: str | None) -> Network:
-        walk = Walk(self.proto, inputs, [output] if output else self.outputs)
-        end, tap, labels = end_at_scores(walk, output or max(self.outputs, key=lambda name: _voxels(walk, name)))
-        return Network(self, walk.graph(end), inputs, (tap,), threads, labels)
+    def counter(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None) -> Counter | None:
+        """The parts of a model whose one output counts correctly labelled pixels; None for any other model."""
+        if len(self.outputs) > 1 or not any(node.op_type == "Equal" for node in self.proto.graph.node):
+            return None
+        inputs = Inputs.of_shapes(self.ports, shapes)
+        if not (tail := find_tail(Walk(self.proto, inputs, self.outputs), self.outputs[0])):
+            return None
+        also = [tail.mask] if isinstance(tail.mask, str) else []
+        counter = Counter(self._check(self._segmenter(inputs, threads, tail.labels, also)), tail.mask, tail.reads)
+        counter.check()
+        return counter
 
-    def _check(self, network: Network, lower: Callable[[Shape], Network] | None = None) -> None:
-        key = tuple(tap.name for tap in network.taps)
-        if key in self._checked:
-            return
+    def takes(self, image: Shape, output: str | None = None) -> bool:
+        """Whether the model's tensors fit each other for an image of this shape."""
+        try:
+            Walk(self.proto, Inputs.of_image(self.ports, image), [output] if output else self.outputs)
+        except SizeError:
+            return False
+        return True
+
+    def free_axes(self, image: Shape) -> list[int]:
+        """The spatial axes of an image, from 1 to 3, whose length the model's inputs leave open."""
+        longer = {axis: four(np.add(image, np.arange(4) == axis)) for axis in (1, 2, 3)}
+        return [axis for axis, shape in longer.items() if Inputs.accept(self.ports, shape)]
+
+    def _segmenter(self, inputs: Inputs, threads: int, output: str | None, also: Sequence[str] = ()) -> Network:
+        if not output:
+            several = len(self.outputs) > 1
+            output = finest_output(Walk(self.proto, inputs, self.outputs), self.outputs) if several else self.outputs[0]
+        walk = Walk(self.proto, inputs, [output])
+        end, tap, labels = end_at_scores(walk, output)
+        return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=(output, *also))
+
+    def _with_advice(self, error: SizeError, image: Shape, output: str | None) -> SizeError:
+        free = self.free_axes(image)
+        if not (free and (nearest := nearest_size(image, free, lambda shape: self.takes(shape, output)))):
+            return error
+        given, advised = (" x ".join(map(str, shape[1:])) for shape in (image, nearest))
+        return SizeError(f"the model cannot take {given} voxels; the nearest size that it can is {advised} ({error})")
+
+    def _check(self, network: Network) -> Network:
         from onnx_ops.check import check_against_runtime  # imports torch, which is slow
 
-        channels, *lengths = network.graph.input_shape
-        for limit in CHECKED_LENGTHS:
-            if lower and limit < max(lengths):
-                try:
-                    network = lower(four((channels, *(min(length, limit) for length in lengths))))
-                    break
-                except SizeError:
-                    continue
         check_against_runtime(network)
-        self._checked.add(key)
-
-
-def _voxels(walk: Walk, output: str) -> int:
-    value = walk.values.get(output)
-    return prod(value.stored[1:]) if isinstance(value, Variable) else 0
-
-
-def load_model(source: Any, output: str | None = None) -> Model:
-    """From a path (`.onnx` or `.onnx.gz`), bytes or a `ModelProto`."""
-    if isinstance(source, Model):
-        return source if output is None else Model(source.proto, output)
-    if isinstance(source, str | os.PathLike):
-        return Model(read_proto(Path(source)), output)
-    if isinstance(source, bytes | onnx.ModelProto):
-        return Model(parse_proto(source if isinstance(source, bytes) else source.SerializeToString()), output)
-    raise ModelError(
-        f"a model must be a path, bytes, an ONNX ModelProto or a torch module, not {type(source).__name__}"
-    )
+        return network

@@ -27,6 +27,11 @@ class Network:
     threads: int = 1
     labels: Labels | None = None  # of a graph that ends at class scores
     head: Head | None = None  # of a graph that ends at the logits of the model's outputs
+    exposed: tuple[str, ...] = ()  # other ONNX tensors that are read, so that one session serves; labels come first
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(tap.name for tap in self.taps)
 
     @property
     def precision(self) -> type[np.floating]:
@@ -48,7 +53,7 @@ class Network:
 
     def run(self, image: np.ndarray) -> np.ndarray:
         """onnxruntime's value of the graph's output."""
-        return self._graph_output(self.tensors(image, [tap.name for tap in self.taps]))
+        return self._graph_output(self.tensors(image, self.key))
 
     def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Labels `[z, y, x]` from the model's real output, and the scores, in one run."""
@@ -62,7 +67,7 @@ class Network:
 
     def tensors(self, image: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Any ONNX tensors, in their own layout."""
-        exposed = frozenset(names).union(tap.name for tap in self.taps)
+        exposed = frozenset(names).union(self.key, self.exposed)
         session = self.model.session(exposed, self.threads, arena=image.size <= LARGE)
         return session.run(names, self.inputs.feed(image))
 

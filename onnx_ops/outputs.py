@@ -6,10 +6,9 @@ from math import prod
 
 import numpy as np
 
-from onnx_ops.errors import ModelError
+from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Curve
-from onnx_ops.lowering.builder import Blocked
-from onnx_ops.lowering.registry import name_of
+from onnx_ops.lowering.registry import name_of, problem
 from onnx_ops.lowering.variable import Dims, Variable, four, image_shape
 from onnx_ops.lowering.walker import Walk
 
@@ -58,24 +57,34 @@ class Labels:
         return labels
 
 
+def finest_output(walk: Walk, outputs: Sequence[str]) -> str:
+    """The first of the outputs with most voxels. The others are taken for deep supervision or side tasks."""
+
+    def voxels(name: str) -> int:
+        if isinstance(walk.values.get(name), np.ndarray):
+            return 0
+        x = walk.variable(name)
+        return x.size if (step := walk.step(x)) and step.origin.op_type == "ArgMax" else prod(x.stored[1:])
+
+    return max(outputs, key=voxels)
+
+
 def end_at_scores(walk: Walk, output: str) -> tuple[Variable, Tap, Labels]:
     """Class scores whose largest gives the output's label. A single channel becomes `[0, logit]`."""
     real = view = walk.variable(output)
     name, argmax = output, None
-    if (step := walk.step(real)) and step.origin.op_type == "ArgMax" and isinstance(step.layer, Blocked):
-        if not (step.layer.axes and real.in_c_order):
-            raise ModelError(f"node {name_of(step.origin)!r} (ArgMax): its labels are not in the voxels' order")
-        name, argmax = step.origin.input[0], step.layer.axes[0]
+    if (step := walk.step(real)) and step.origin.op_type == "ArgMax" and real.tensor in walk.builder.heads:
+        if not real.in_c_order:
+            raise UnsupportedError(problem(step.origin, "its labels are transposed afterwards"))
+        name, argmax = step.origin.input[0], walk.builder.heads[real.tensor][0]
         view = walk.variable(name)
     axis, order, stored = _class_layout(view, walk)
     if argmax is not None and (argmax != axis or stored[0] == 1):
-        raise ModelError(
-            f"node {name_of(walk.builder.steps[real.tensor].origin)!r} (ArgMax): it is not over the classes"
-        )
+        raise UnsupportedError(problem(walk.builder.steps[real.tensor].origin, "it is not over the classes"))
     scores, threshold = name, 0.0
     while (operand := _operand_in_same_order(walk, view, axis, stored[0])) and not threshold:
         scores, threshold = operand, 0.5 * (stored[0] == 1)
-        view = replace(view, tensor=walk.variable(scores).tensor)
+        view = _moved_to(view, walk.variable(scores))
     end = walk.builder.arrange(view, order, stored)
     tap = Tap(scores, walk.variable(scores), view, end)
     if argmax is None:
@@ -88,19 +97,19 @@ def end_at_scores(walk: Walk, output: str) -> tuple[Variable, Tap, Labels]:
     return end, tap, labels
 
 
-def end_at_outputs(walk: Walk, outputs: Sequence[str]) -> tuple[Variable, list[Tap], Head | None]:
+def end_at_outputs(walk: Walk, outputs: Sequence[str], peel: bool) -> tuple[Variable, list[Tap], Head | None]:
     """All outputs, each without a final Softmax, as one tensor."""
     taps, groups, peeled, count = [], [], [], 0
     for name in outputs:
         view = walk.variable(name)
         group = np.broadcast_to(-1, view.size)
-        if (step := walk.step(view)) and (axes := _softmax_axes(walk, view)):
+        if peel and (step := walk.step(view)) and (axes := _softmax_axes(walk, view)):
             name = step.origin.input[0]
             logits = walk.variable(name)
             kept = [1 if axis in axes else length for axis, length in enumerate(logits.shape)]
             numbers = np.broadcast_to(count + np.arange(prod(kept)).reshape(kept), logits.shape)
             group, count = view.view(logits.store(numbers)).ravel(), count + prod(kept)
-            view = replace(view, tensor=logits.tensor)
+            view = _moved_to(view, logits)
             peeled.append(step.origin)
         target = view if len(outputs) == 1 else walk.builder.arrange(view, view.order, (view.size, 1, 1, 1))
         taps.append(Tap(name, walk.variable(name), view, target))
@@ -114,7 +123,12 @@ def end_at_outputs(walk: Walk, outputs: Sequence[str]) -> tuple[Variable, list[T
 
 def _softmax_axes(walk: Walk, x: Variable) -> Dims:
     step = walk.step(x)
-    return step.layer.axes if step and step.origin.op_type in SOFTMAXES and isinstance(step.layer, Blocked) else ()
+    return walk.builder.heads.get(x.tensor, ()) if step and step.origin.op_type in SOFTMAXES else ()
+
+
+def _moved_to(view: Variable, operand: Variable) -> Variable:
+    """The same view of the tensor before a step that moved no element."""
+    return replace(view, tensor=operand.tensor, stored=operand.stored)
 
 
 def _operand_in_same_order(walk: Walk, view: Variable, axis: int | None, classes: int) -> str | None:
@@ -127,7 +141,7 @@ def _operand_in_same_order(walk: Walk, view: Variable, axis: int | None, classes
     logits = walk.variable(step.origin.input[0])
     runs = [(logits.outer(a), logits.shape[a]) for a in axes if logits.shape[a] > 1]
     if axis is None or runs != [(view.outer(axis), classes)]:
-        raise ModelError(f"node {name_of(step.origin)!r} ({step.origin.op_type}): it is not over the classes")
+        raise UnsupportedError(problem(step.origin, "it is not over the classes"))
     return step.origin.input[0]
 
 

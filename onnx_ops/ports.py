@@ -14,7 +14,7 @@ from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import attributes_of
 from onnx_ops.lowering.variable import Dims, Variable, four, image_shape
 
-PRECISIONS = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
+PRECISIONS: dict[int, type[np.floating]] = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,14 @@ class Inputs:
             taken = " and ".join(map(str, ports)) + " with channels last" * ports[0].channels_last
             raise SizeError(f"the model takes the shape {taken}, but the image is {list(image)} (channel, z, y, x)")
         return cls(tuple(ports), tuple(filter(None, parts)))
+
+    @classmethod
+    def accept(cls, ports: Sequence[Port], image: Shape) -> bool:
+        try:
+            cls.of_image(ports, image)
+        except SizeError:
+            return False
+        return True
 
     @classmethod
     def of_shapes(cls, ports: Sequence[Port], shapes: Sequence[Sequence[int]] | None = None) -> "Inputs":

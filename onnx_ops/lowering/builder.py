@@ -10,7 +10,7 @@ from operator import mul
 import numpy as np
 from onnx import NodeProto
 
-from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Affine, Concat, Layer, Product, Reindex, Relu, Resample, Shape
 from onnx_ops.lowering.variable import Dims, Variable, four, image_shape, replaced
 
@@ -20,7 +20,6 @@ class Blocked:
     """A step that no layer expresses. The model is refused if an output still needs it in the end."""
 
     reason: str
-    axes: Dims = ()  # of the ONNX operand, for a Softmax or ArgMax, which can be peeled off an output
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +34,7 @@ class Builder:
     def __init__(self, opset: int, precision: type[np.floating]) -> None:
         self.opset, self.precision = opset, precision
         self.steps: list[Step] = []
+        self.heads: dict[int, Dims] = {}  # for the tensor of each Softmax or ArgMax, the ONNX axes that it compares
         self.node = NodeProto()  # the one being lowered
 
     def add(self, layer: Layer | Blocked, inputs: Sequence[Variable], stored: Sequence[int]) -> int:
@@ -79,7 +79,7 @@ class Builder:
     def image(self, x: Variable) -> Variable:
         """`[1, C, ...]`, stored as convolutions need it."""
         if not 3 <= x.ndim <= 5 or x.shape[0] != 1:
-            raise Unsupported(f"it needs one image of 1 to 3 dimensions, not the shape {list(x.shape)}")
+            raise Refusal(f"it needs one image of 1 to 3 dimensions, not the shape {list(x.shape)}")
         return self.arrange(x, range(x.ndim), image_shape(x.shape[1], x.shape[2:]))
 
     def reshape(self, x: Variable, shape: Sequence[int]) -> Variable:

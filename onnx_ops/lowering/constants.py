@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from onnx_ops.errors import ModelError, Unsupported
+from onnx_ops.errors import ModelError, Refusal
 from onnx_ops.lowering.registry import attributes_of, kind_of
 from onnx_ops.runtime import Session
 
@@ -18,7 +18,7 @@ def fold(node: NodeProto, inputs: Sequence[np.ndarray | None], proto: ModelProto
     """The node's outputs as onnxruntime computes them, so that any operator works on constants."""
     kind = kind_of(node)
     if kind in RANDOM or (kind == "Dropout" and len(inputs) > 2 and inputs[2]):
-        raise Unsupported("it is random")
+        raise Refusal("it is random")
     if kind == "Constant" and "value" in (attributes := attributes_of(node)):
         return [attributes["value"]]
     if kind == "Identity" and inputs[0] is not None:
@@ -32,7 +32,7 @@ def fold(node: NodeProto, inputs: Sequence[np.ndarray | None], proto: ModelProto
     try:
         return (_remembered if len(data) < SMALL else _run)(data, outputs)
     except ModelError as error:
-        raise Unsupported(str(error)) from None
+        raise Refusal(str(error)) from None
 
 
 def _run(data: bytes, outputs: tuple[str, ...]) -> list[np.ndarray]:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-from onnx import AttributeProto, NodeProto, helper, numpy_helper
+from onnx import AttributeProto, ModelProto, NodeProto, helper, numpy_helper
 
-from onnx_ops.errors import Unsupported
+from onnx_ops.errors import Refusal
 from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.variable import Value
+from onnx_ops.lowering.variable import Value, Variable
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Value | list[Value]])
 
@@ -28,11 +27,11 @@ class Operator:
     def lower(self, builder: Builder, inputs: Sequence[Value | None]) -> list[Value]:
         attributes = attributes_of(builder.node)
         if unknown := sorted(attributes.keys() - self.attributes):
-            raise Unsupported(f"the attribute {unknown[0]} is not supported")
+            raise Refusal(f"the attribute {unknown[0]} is not supported")
         for parameter, value in zip(self.inputs, inputs, strict=False):
             if not isinstance(value, parameter.annotation):
-                fault = "must depend on" if isinstance(value, np.ndarray) else "must not depend on"
-                raise Unsupported(f"its {parameter.name} {'is missing from' if value is None else fault} the input")
+                fault = "must be constant" if isinstance(value, Variable) else "must not be constant"
+                raise Refusal(f"its input {parameter.name!r} {'is missing' if value is None else fault}")
         result = self.function(builder, *inputs, **attributes)
         return result if isinstance(result, list) else [result]
 
@@ -53,12 +52,20 @@ def operator(*names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
+def opset_of(proto: ModelProto) -> int:
+    return next((opset.version for opset in proto.opset_import if opset.domain in ("", "ai.onnx")), 0)
+
+
 def kind_of(node: NodeProto) -> str:
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
 def name_of(node: NodeProto) -> str:
     return node.name or next(iter(node.output), "")
+
+
+def problem(node: NodeProto, reason: str) -> str:
+    return f"node {name_of(node)!r} ({kind_of(node)}): {reason}"
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
@@ -74,4 +81,4 @@ def attributes_of(node: NodeProto) -> dict[str, Any]:
 
 def choose(attribute: str, value: Any, *supported: Any) -> None:
     if value not in supported:
-        raise Unsupported(f"{attribute}={value} is not supported")
+        raise Refusal(f"{attribute}={value} is not supported")

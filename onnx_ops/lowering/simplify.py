@@ -81,7 +81,7 @@ def _absorb_previous(first: Node, shape: Shape, second: Node) -> Layer | None:
     match first.layer, second.layer:
         case Reindex(None), Dense() as dense:
             return dense
-        case Reindex(source), Dense(weight, bias):
+        case Reindex(np.ndarray() as source), Dense(weight, bias):
             moved = np.zeros((len(weight), np.prod(shape)))
             np.add.at(moved.T, source, weight.T)
             return Dense(moved, bias)

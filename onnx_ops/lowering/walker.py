@@ -8,16 +8,15 @@ import onnx
 from onnx import NodeProto, numpy_helper
 
 import onnx_ops.operators  # noqa: F401  (fills the registry)
-from onnx_ops.errors import ModelError, SizeError, Unsupported, one_line
+from onnx_ops.errors import ModelError, Refusal, SizeError, UnsupportedError, one_line
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.lowering.builder import Blocked, Builder, Step
 from onnx_ops.lowering.constants import fold
-from onnx_ops.lowering.registry import OPERATORS, kind_of, name_of
+from onnx_ops.lowering.patterns import Patterns
+from onnx_ops.lowering.registry import OPERATORS, kind_of, name_of, opset_of, problem
 from onnx_ops.lowering.simplify import simplify
 from onnx_ops.lowering.variable import Dims, Value, Variable
 from onnx_ops.ports import Inputs
-
-NAMED = 3  # unsupported nodes in one message
 
 
 class Walk:
@@ -25,14 +24,17 @@ class Walk:
 
     def __init__(self, proto: onnx.ModelProto, inputs: Inputs, wanted: Sequence[str]) -> None:
         self.proto, self.inputs = proto, inputs
-        opset = next(opset.version for opset in proto.opset_import if opset.domain in ("", "ai.onnx"))
-        self.builder = Builder(opset, inputs.ports[0].precision)
+        self.builder = Builder(opset_of(proto), inputs.ports[0].precision)
         self.values: dict[str, Value] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
         self.values.update(inputs.variables(self.builder))
         self.producers = {name: node for node in proto.graph.node for name in node.output if name}
+        self._patterns = Patterns(self.builder, self.producers, self.values)
         self._shapeless: list[str] = []  # problems after which not even a shape is known
-        for node in self.ancestors(wanted):
-            self._visit(node)
+        nodes = self.ancestors(wanted)
+        self._read = {name for node in nodes for name in node.input if name}.union(wanted)
+        with np.errstate(all="ignore"):  # the finished graph is checked for NaN and infinity
+            for node in nodes:
+                self._visit(node)
 
     def ancestors(self, names: Iterable[str]) -> list[NodeProto]:
         needed, nodes = set(names), []
@@ -44,9 +46,9 @@ class Walk:
 
     def variable(self, name: str) -> Variable:
         if name not in self.values:
-            raise refusal(self.problems(range(len(self.builder.steps))))
+            raise UnsupportedError(*self.problems(range(len(self.builder.steps))))
         if not isinstance(value := self.values[name], Variable):
-            raise ModelError(f"the output '{name}' does not depend on the model's input")
+            raise ModelError(f"the output {name!r} does not depend on the model's input")
         return value
 
     def step(self, x: Variable) -> Step | None:
@@ -62,12 +64,12 @@ class Walk:
     def problems(self, tensors: Iterable[int]) -> list[str]:
         """Every node that keeps these tensors from being computed, and why."""
         steps = [self.builder.steps[tensor] for tensor in self.live(tensors)]
-        found = [_problem(step.origin, step.layer.reason) for step in steps if isinstance(step.layer, Blocked)]
+        found = [problem(step.origin, step.layer.reason) for step in steps if isinstance(step.layer, Blocked)]
         return list(dict.fromkeys(found + self._shapeless))
 
     def graph(self, output: Variable) -> Graph:
         if problems := self.problems([output.tensor]):
-            raise refusal(problems)
+            raise UnsupportedError(*problems)
         nodes = {}
         for tensor in self.live([output.tensor]):
             step = self.builder.steps[tensor]
@@ -79,36 +81,38 @@ class Walk:
         self.builder.node = node
         if any(name and name not in self.values for name in node.input):
             if kind_of(node) not in OPERATORS and self._is_computed_from_input(node):
-                self._shapeless.append(_problem(node, "this operator is not supported"))
+                self._shapeless.append(problem(node, "this operator is not supported"))
             return
         inputs = [self.values[name] if name else None for name in node.input]
         try:
-            with np.errstate(all="ignore"):  # the finished graph is checked for NaN and infinity
-                outputs = self._lower(node, inputs)
+            outputs = self._lower(node, inputs)
         except SizeError as error:
-            raise SizeError(_problem(node, str(error))) from None
-        except Unsupported as error:
+            raise SizeError(problem(node, str(error))) from None
+        except Refusal as error:
             self._block(node, str(error), inputs, node.output)
-        except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        except (ValueError, IndexError, TypeError, KeyError, ArithmeticError) as error:
             self._block(node, f"it is malformed ({one_line(error)})", inputs, node.output)
         else:
             self.values.update(zip(node.output, outputs, strict=False))
-            for name in node.output[len(outputs) :]:
-                if name and any(name in other.input for other in self.proto.graph.node) or name in self._outputs:
-                    self._block(node, f"its output '{name}' is not supported", inputs, [name])
+            for name in self._read.intersection(node.output[len(outputs) :]):
+                self._block(node, f"its output {name!r} is not supported", inputs, [name])
+            if recognised := self._patterns.recognise(node):
+                self.values[node.output[0]] = recognised
 
     def _lower(self, node: NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+        if any(attribute.type == attribute.GRAPH for attribute in node.attribute):
+            raise Refusal("control flow is not supported")
         if not any(isinstance(value, Variable) for value in inputs):
             return fold(node, [value if isinstance(value, np.ndarray) else None for value in inputs], self.proto)
         if kind_of(node) not in OPERATORS:
-            raise Unsupported("this operator is not supported")
+            raise Refusal("this operator is not supported")
         return OPERATORS[kind_of(node)].lower(self.builder, inputs)
 
     def _block(self, node: NodeProto, reason: str, inputs: list[Value | None], outputs: Sequence[str]) -> None:
         variables = [value for value in inputs if isinstance(value, Variable)]
         for name in filter(None, outputs):
             if not variables or name not in self._inferred_shapes:
-                self._shapeless.append(_problem(node, reason))
+                self._shapeless.append(problem(node, reason))
             elif (shape := self._inferred_shapes[name]) == variables[0].shape:
                 self.values[name] = self.builder.apply(Blocked(reason), *variables)
             else:
@@ -121,10 +125,6 @@ class Walk:
             if kind_of(other) not in ("Shape", "Size") and varying.intersection(other.input):
                 varying.update(other.output)
         return node.output[0] in varying
-
-    @cached_property
-    def _outputs(self) -> set[str]:
-        return {output.name for output in self.proto.graph.output}
 
     @cached_property
     def _inferred_shapes(self) -> dict[str, Dims]:
@@ -141,12 +141,3 @@ class Walk:
         types = {v.name: v.type.tensor_type for v in (*graph.value_info, *graph.output)}
         shapes = {name: tuple(d.dim_value for d in t.shape.dim) for name, t in types.items() if t.HasField("shape")}
         return {name: shape for name, shape in shapes.items() if min(shape, default=1) > 0}
-
-
-def refusal(problems: Sequence[str]) -> ModelError:
-    more = f"; and {len(problems) - NAMED} more, which inspect lists" if len(problems) > NAMED else ""
-    return ModelError("; ".join(problems[:NAMED]) + more)
-
-
-def _problem(node: NodeProto, reason: str) -> str:
-    return f"node {name_of(node)!r} ({kind_of(node)}): {reason}"

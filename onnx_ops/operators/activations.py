@@ -1,6 +1,7 @@
 """Elementwise functions of one tensor, and the heads that turn scores into probabilities or labels."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -141,10 +142,15 @@ def erf(b: Builder, x: Variable) -> Variable:
 
 @operator("Softmax", "LogSoftmax")
 def softmax(b: Builder, x: Variable, *, axis: int | None = None) -> Variable:
-    """Only at the end, where it is peeled off."""
+    """At the end, where it is peeled off. A Softmax of two classes is a Sigmoid, and can be anywhere."""
     axis = normalize_axis_index((1 if b.opset < 13 else -1) if axis is None else axis, x.ndim)
     axes = tuple(range(axis, x.ndim)) if b.opset < 13 else (axis,)  # older opsets flatten from the axis on
-    return b.apply(Blocked("it is supported only at the end of the model", axes), x)
+    if b.node.op_type == "Softmax" and x.shape[axis] == prod(x.shape[a] for a in axes) == 2:
+        y = sigmoid(b, b.resample(x, axis, np.array([[0, 1], [1, 0]]), np.array([1.0, -1.0])))
+    else:
+        y = b.apply(Blocked("it is supported only at the end of the model"), x)
+    b.heads[y.tensor] = axes
+    return y
 
 
 @operator("ArgMax")
@@ -152,7 +158,9 @@ def argmax(b: Builder, x: Variable, *, axis: int = 0, keepdims: int = 1, select_
     """Only over the classes at the end of a segmentation model, or in a count of correct pixels."""
     axis = normalize_axis_index(axis, x.ndim)
     shape = (*x.shape[:axis], *[1] * bool(keepdims), *x.shape[axis + 1 :])
-    return b.fresh(Blocked("it is supported only at the end of a segmentation model", (axis,)), [x], shape)
+    labels = b.fresh(Blocked("it is supported only at the end of a segmentation model"), [x], shape)
+    b.heads[labels.tensor] = (axis,)
+    return labels
 
 
 def fused_activation(b: Builder, x: Variable, name: str, parameters: Sequence[float]) -> Variable:

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from onnx_ops.errors import Unsupported
+from onnx_ops.errors import Refusal
 from onnx_ops.layers import Add, Product
 from onnx_ops.lowering.builder import Blocked, Builder
 from onnx_ops.lowering.registry import operator
@@ -46,7 +46,7 @@ def divide(b: Builder, numerator: Value, denominator: Value) -> Variable:
     if isinstance(denominator, Variable):
         return multiply(b, numerator, b.apply(Blocked("it divides by a value that depends on the input"), denominator))
     if not denominator.all():
-        raise Unsupported("it divides by zero")
+        raise Refusal("it divides by zero")
     return multiply(b, numerator, np.asarray(1 / denominator.astype(np.float64)))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Conv, ConvTranspose, Triple
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import choose, operator
@@ -117,7 +117,7 @@ def _layer(
     groups: int,
 ) -> Conv | ConvTranspose:
     if len(weight) % groups:
-        raise Unsupported(f"group={groups} does not divide its channels")
+        raise Refusal(f"group={groups} does not divide its channels")
     return kind(
         weight.astype(np.float64).reshape(*weight.shape[:2], *_triple(weight.shape[2:], 1)),
         np.zeros(channels) if bias is None else bias.astype(np.float64).reshape(channels),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Conv, Dense
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import operator
@@ -21,7 +21,7 @@ def matmul(b: Builder, left: Value, right: Value) -> Variable:
         x, constant, axis = right, left, max(right.ndim - 2, 0)
         matrix = _matrix(left) if left.ndim > 1 else left[None]
     else:
-        raise Unsupported("one of its factors must be a constant")
+        raise Refusal("one of its factors must be a constant")
     y = _along(b, x, axis, np.ascontiguousarray(matrix, np.float64))
     if constant.ndim == 1:
         return b.reshape(y, y.shape[:axis] + y.shape[axis + 1 :])
@@ -47,7 +47,7 @@ def gemm(
 ) -> Variable:
     """With one constant matrix, on either side."""
     if transBatchA or transBatchB:
-        raise Unsupported("transposed batches are not supported")
+        raise Refusal("transposed batches are not supported")
     y = b.affine(matmul(b, _swapped(left) if transA else left, _swapped(right) if transB else right), alpha)
     if bias is not None:
         y = add(b, y, b.affine(bias, beta) if isinstance(bias, Variable) else beta * bias.astype(np.float64))
@@ -56,7 +56,7 @@ def gemm(
 
 def _matrix(constant: np.ndarray) -> np.ndarray:
     if any(length != 1 for length in constant.shape[:-2]):
-        raise Unsupported("a batch of constant matrices is not supported")
+        raise Refusal("a batch of constant matrices is not supported")
     return constant.reshape(constant.shape[-2:])
 
 

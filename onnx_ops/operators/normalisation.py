@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Normalise
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import choose, operator
@@ -30,7 +30,7 @@ def batch_norm(
     """In inference mode. It is folded into a convolution beside it where that is exact."""
     choose("spatial", spatial, 1)
     if training_mode or any(b.node.output[1:]):
-        raise Unsupported("it is in training mode; export the model after eval()")
+        raise Refusal("it is in training mode; export the model after eval()")
     gain = scale / np.sqrt(variance.astype(np.float64) + epsilon)
     return _per_channel(b, x, gain, bias - mean * gain)
 
@@ -77,7 +77,7 @@ def layer_norm(
 def normalise(b: Builder, x: Variable, axes: Sequence[int], epsilon: float) -> Variable:
     """Zero mean and unit variance over these ONNX axes."""
     if not epsilon > 0:
-        raise Unsupported(f"epsilon={epsilon} is not positive")
+        raise Refusal(f"epsilon={epsilon} is not positive")
     kept = [axis for axis in x.order if axis not in axes]
     order, groups = kept + [axis for axis in x.order if axis in axes], prod(x.shape[axis] for axis in kept)
     if x.lies_in(order) and x.stored[0] % groups == 0:

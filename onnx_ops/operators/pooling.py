@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from onnx_ops.errors import Unsupported
+from onnx_ops.errors import Refusal
 from onnx_ops.layers import Add, Relu
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import operator
@@ -95,7 +95,7 @@ def _taps(window: Window, ceil_mode: int) -> tuple[np.ndarray, np.ndarray]:
     index = starts[:, None] + np.arange(window.kernel) * window.dilation
     inside = (index >= 0) & (index < window.length)
     if not inside.any(axis=1).all():
-        raise Unsupported("one of its windows holds nothing but padding")
+        raise Refusal("one of its windows holds nothing but padding")
     return index, inside
 
 

@@ -1,11 +1,11 @@
 """Resize. Coordinates are float32, as in onnxruntime, so that a tie picks the same neighbour."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
 
-from onnx_ops.errors import Unsupported
+from onnx_ops.errors import Refusal
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import choose, operator
 from onnx_ops.lowering.variable import Variable
@@ -13,7 +13,7 @@ from onnx_ops.operators.shapes import given_axes
 from onnx_ops.operators.windows import Ints
 
 F = np.float32
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
@@ -91,7 +91,7 @@ def _factors_and_counts(
     if scales is not None and scales.size:
         return scales.astype(F), (scales.astype(F) * lengths).astype(int).tolist()
     if sizes is None:
-        raise Unsupported("it has neither scales nor sizes")
+        raise Refusal("it has neither scales nor sizes")
     factors = sizes.astype(F) / lengths
     if policy == "stretch":
         return factors, sizes.tolist()
@@ -120,7 +120,7 @@ def _positions(mode: str, length: int, count: int, factor: np.float32, region: S
             return region[0] * last + output * (region[1] - region[0]) * last / F(count - 1)
         case "tf_crop_and_resize":
             return output + half * (region[0] + region[1]) * last
-    raise Unsupported(f"coordinate_transformation_mode={mode} is not supported")
+    raise Refusal(f"coordinate_transformation_mode={mode} is not supported")
 
 
 def _taps(position: np.ndarray, mode: str, rounding: str, a: float) -> tuple[np.ndarray, np.ndarray]:

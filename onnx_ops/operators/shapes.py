@@ -7,14 +7,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from onnx import TensorProto
 
-from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.graph import INPUT
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import operator
 from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.windows import Ints
 
-LARGEST_LABEL = {
+FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
+LARGEST_LABEL: dict[int, int] = {
     TensorProto.INT8: 127,
     TensorProto.UINT8: 255,
     TensorProto.INT16: 2**15 - 1,
@@ -40,27 +41,27 @@ def dropout(
 ) -> Variable:
     """Dropped, unless it is in training mode."""
     if training_mode is not None and training_mode.any():
-        raise Unsupported("it is in training mode, and so random")
+        raise Refusal("it is in training mode, and so random")
     return x
 
 
 @operator("Cast")
 def cast(b: Builder, x: Variable, *, to: int, saturate: int = 1, round_mode: str = "up") -> Variable:
     """To float32 or float64. The labels of a final ArgMax may become any integer type that holds them."""
-    if to in (TensorProto.FLOAT, TensorProto.DOUBLE):
+    if to in FLOATS:
         return x
     if x.tensor != INPUT and (step := b.steps[x.tensor]).origin.op_type == "ArgMax" and step.inputs[0] != INPUT:
         classes = prod(b.steps[step.inputs[0]].shape) // x.size
         if to in (TensorProto.INT32, TensorProto.INT64) or classes - 1 <= LARGEST_LABEL.get(to, -1):
             return x
-    raise Unsupported(f"a cast to {TensorProto.DataType.Name(to).lower()} is not supported")
+    raise Refusal(f"a cast to {TensorProto.DataType.Name(to).lower()} is not supported")
 
 
 @operator("CastLike")
 def cast_like(b: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     """To float32 or float64."""
     if isinstance(like, np.ndarray) and like.dtype not in (np.float32, np.float64):
-        raise Unsupported(f"a cast to {like.dtype} is not supported")
+        raise Refusal(f"a cast to {like.dtype} is not supported")
     return x if isinstance(x, Variable) else x.astype(b.precision)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnx_ops.errors import SizeError, Unsupported
+from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.lowering.registry import choose
 
 Ints = Sequence[int] | None
@@ -41,7 +41,7 @@ def windows(
     pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     if min(*kernel, *strides, *dilations) < 1 or min(pads) < 0:
-        raise Unsupported("its kernel, strides and dilations must be positive, and its pads not negative")
+        raise Refusal("its kernel, strides and dilations must be positive, and its pads not negative")
     result = []
     for length, size, stride, dilation, *pad in zip(
         lengths, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True

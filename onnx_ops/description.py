@@ -1,0 +1,114 @@
+"""What a model is made of, and all that keeps it from being verified."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import onnx
+
+from onnx_ops import layers
+from onnx_ops.errors import UnsupportedError
+from onnx_ops.layers import Shape
+from onnx_ops.loading import load_model
+from onnx_ops.lowering.registry import opset_of
+from onnx_ops.lowering.variable import four, image_shape
+from onnx_ops.model import Model
+from onnx_ops.network import Network
+from onnx_ops.ports import Inputs
+from onnx_ops.reach import tiling
+from onnx_ops.sizes import nearest_size
+
+EXAMPLE_LENGTH = 64  # of a dynamic axis, if no shape is given
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    name: str
+    kind: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Description:
+    """The fields after `unsupported` are filled only if that is empty."""
+
+    inputs: dict[str, str]  # name -> declared shape, such as "[1, 1, any, any, any]"
+    outputs: dict[str, str]
+    opset: int
+    precision: str
+    parameters: int
+    shape: Shape  # [channel, z, y, x], at which the model was lowered
+    unsupported: tuple[str, ...] = ()  # one line for each node
+    output_shape: Shape | None = None  # of the class scores, or of the outputs if they are not scores
+    layers: tuple[LayerRow, ...] = ()
+    neurons: dict[str, int] = field(default_factory=dict)  # for each kind of layer that is not linear
+    receptive_field: tuple[int, ...] | None = None  # z, y, x; None if an output can depend on the whole input
+    alignment: tuple[int, ...] | None = None  # of tiles; None if there are obstacles
+    tiling_obstacles: tuple[str, ...] = ()
+
+
+def describe(model: Any, shape: Sequence[int] | None = None) -> Description:
+    """`model` is anything that `load_model` takes, and `shape` is an image's `[channel, z, y, x]`."""
+    loaded = load_model(model)
+    size = four(shape) if shape else _example_shape(loaded)
+    try:
+        network = _network(loaded, size)
+    except UnsupportedError as error:
+        return replace(_outline(loaded, size), unsupported=error.problems)
+    graph, found, neurons = network.graph, tiling(network), dict[str, int]()
+    for node in graph.nodes:
+        if isinstance(node.layer, layers.Relu | layers.Curve | layers.Product | layers.Normalise):
+            kind = node.layer.name if isinstance(node.layer, layers.Curve) else type(node.layer).__name__.lower()
+            neurons[kind] = neurons.get(kind, 0) + prod(node.shape)
+    return replace(
+        _outline(network.model, size),
+        output_shape=graph.shape(graph.output),
+        layers=tuple(LayerRow(node.name, type(node.layer).__name__, node.shape) for node in graph.nodes),
+        neurons=neurons,
+        receptive_field=found.field if found.is_local else None,
+        alignment=None if found.obstacles else found.alignment,
+        tiling_obstacles=found.obstacles,
+    )
+
+
+def _is_fixed(model: Model) -> bool:
+    return not any(None in port.dims for port in model.ports)
+
+
+def _example_shape(model: Model) -> Shape:
+    if _is_fixed(model):
+        return Inputs.of_shapes(model.ports).shape
+    port, shapes = model.ports[0], []
+    for channels in range(1, 5):  # tried in turn if their number is open too
+        lengths = [port.dims[axis] or EXAMPLE_LENGTH for axis in port.order[2:]]
+        shape = image_shape(sum(each.channels or channels for each in model.ports), lengths[-3:])
+        shapes.append(shape)
+        if model.takes(shape):
+            return shape
+    return nearest_size(shapes[0], model.free_axes(shapes[0]), model.takes) or shapes[0]
+
+
+def _network(model: Model, shape: Shape) -> Network:
+    """As a segmenter if the model has an image's input, or else as a plain function."""
+    if type(model) is Model and _is_fixed(model) and shape == Inputs.of_shapes(model.ports).shape:
+        if counter := model.counter():
+            return counter.network
+        if prod(shape[1:]) == 1:
+            return model.function()
+    return model.segmenter(shape)
+
+
+def _outline(model: Model, shape: Shape) -> Description:
+    def declared(output: onnx.ValueInfoProto) -> str:
+        return f"[{', '.join(str(d.dim_value or 'any') for d in output.type.tensor_type.shape.dim)}]"
+
+    graph = model.proto.graph
+    return Description(
+        {port.name: str(port) for port in model.ports},
+        {output.name: declared(output) for output in graph.output},
+        opset_of(model.proto),
+        model.precision.__name__,
+        sum(prod(tensor.dims) for tensor in graph.initializer),
+        shape,
+    )

@@ -1,0 +1,25 @@
+"""The input sizes that a model with dynamic axes can take."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnx_ops.layers import Shape
+from onnx_ops.lowering.variable import four, replaced
+
+FARTHEST = 128  # voxels from the size that was asked for
+
+
+def nearest_size(shape: Shape, free: Sequence[int], fits: Callable[[Shape], bool]) -> Shape | None:
+    """The nearest size along each free axis that fits; of two equally near, the larger, which crops nothing."""
+    # Padded U-Nets take multiples of a power of two. Others need a search, which cubes keep to one dimension.
+    multiples = [-(-np.array(shape) // 2**power) * 2**power for power in range(1, 8)]
+    cubes = [np.full(4, max(shape[1:]) + extra) for extra in range(FARTHEST)]
+    starts = dict.fromkeys(four(np.where(np.isin(range(4), free), lengths, shape)) for lengths in multiples + cubes)
+    if not (best := next(filter(fits, starts), None)):
+        return None
+    for axis in free:
+        lengths = np.arange(best[axis], 0, -1)
+        lengths = lengths[np.argsort(abs(lengths - shape[axis]), kind="stable")][: 2 * FARTHEST]
+        best = next(filter(fits, [four(replaced(best, axis, length)) for length in lengths]), best)
+    return best
