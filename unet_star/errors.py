@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""Errors that are not faults of the program."""
 
 
 class InputError(ValueError):
@@ -16,3 +16,7 @@ def bad_input_errors() -> tuple[type[Exception], ...]:
 def one_line(error: BaseException) -> str:
     text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
     return " ".join(text.split())
+
+
+class NoEnclosure(Exception):
+    """A star could not be computed. The message is advice for the user; a smaller set may succeed."""

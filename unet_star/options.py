@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 Method = Literal["exact", "star", "paper"]
@@ -22,3 +23,5 @@ class Options:
     relu: Literal["triangle", "parallelogram"] = "triangle"
     concat: Literal["preserve", "rename"] = "preserve"
     drop_zero_generators: bool = True
+    ray: str | None = None  # "local", or a cluster's address
+    checkpoint: Path | None = None  # a file that keeps finished work, and is resumed if it exists

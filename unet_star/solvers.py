@@ -1,0 +1,120 @@
+"""Linear programs by HiGHS or Gurobi. A solver only proposes multipliers: each bound is recomputed from them."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from unet_star.errors import InputError
+
+# Takes a cost; gives a multiplier for each constraint and a point, or nothing if it fails.
+Solve = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray] | None]
+
+STIFFNESS = 1e4  # how much more a constraint's excess costs than a row's in `least_excess`
+
+
+class Polytope:
+    """Every `v` between `low` and `high` with `matrix @ v <= limit`."""
+
+    def __init__(
+        self,
+        solver: str,
+        matrix: sparse.csr_array,
+        limit: np.ndarray,
+        low: np.ndarray | None = None,
+        high: np.ndarray | None = None,
+        seconds: float = np.inf,
+    ) -> None:
+        self.solver, self.matrix, self.limit, self.seconds = solver, matrix, limit, seconds
+        self.low = -np.ones(matrix.shape[1]) if low is None else low
+        self.high = np.ones(matrix.shape[1]) if high is None else high
+        self._transposed = sparse.csr_array(matrix.T)
+        self._solve: Solve | None = None
+
+    def minimum(self, cost: np.ndarray) -> tuple[float, np.ndarray | None]:
+        """A lower bound on `cost @ v`, and the solver's point.
+
+        For any `y >= 0`, `cost @ v >= (cost + y @ matrix) @ v - y @ limit`, whose least value on the box is at a corner.
+        """
+        self._solve = self._solve or SOLVERS[self.solver](self)
+        scale = np.abs(cost).max(initial=0) or 1.0  # solvers take tiny costs for zero
+        solution = self._solve(cost / scale)
+        multipliers = np.maximum(solution[0], 0) * scale if solution else np.zeros(len(self.limit))
+        reduced = cost + self._transposed @ multipliers
+        bound = np.minimum(reduced * self.low, reduced * self.high).sum() - multipliers @ self.limit
+        return float(bound), solution[1] if solution else None
+
+    def ranges(self, rows: np.ndarray) -> np.ndarray:
+        """`[2, rows]`: bounds on each `row @ v`, from below and from above."""
+        return np.array([[sign * self.minimum(sign * row.astype(np.float64))[0] for row in rows] for sign in (1, -1)])
+
+    def least_excess(self, rows: np.ndarray, limit: np.ndarray) -> tuple[float, np.ndarray | None]:
+        """A lower bound on the largest of `rows @ v - limit`, and a point. An empty polytope gives a large bound."""
+        rows = rows.astype(np.float64)
+        reach = np.abs(rows) @ np.maximum(np.abs(self.low), np.abs(self.high))
+        most = 2 * (reach + np.abs(limit)).max(initial=0) or 1.0
+        # The excess is one more variable, in units of `most`. Constraints give a little too, so a point always exists.
+        soft = sparse.hstack([self.matrix, np.full((len(self.limit), 1), -1 / STIFFNESS)])
+        matrix = sparse.csr_array(sparse.vstack([soft, np.c_[rows / most, -np.ones(len(rows))]]))
+        top = 2 * STIFFNESS * (1 + (abs(self.matrix).sum(1) + np.abs(self.limit)).max(initial=0))
+        box = np.append(self.low, -1), np.append(self.high, top)
+        excess = Polytope(self.solver, matrix, np.append(self.limit, limit / most), *box, self.seconds)
+        bound, point = excess.minimum(np.eye(1, matrix.shape[1], matrix.shape[1] - 1)[0])
+        # Below zero the constraints are tightened instead, so only a positive bound holds for the polytope itself.
+        return (bound * most if bound > 0 else -np.inf), None if point is None else point[:-1]
+
+
+def _highs(polytope: Polytope) -> Solve:
+    import highspy
+
+    matrix, (constraints, variables) = polytope.matrix, polytope.matrix.shape
+    highs = highspy.Highs()
+    for option in {"output_flag": False, "threads": 1, "presolve": "off", "time_limit": polytope.seconds}.items():
+        highs.setOptionValue(*option)
+    highs.addVars(variables, polytope.low, polytope.high)
+    unbounded = np.full(constraints, -np.inf)
+    highs.addRows(constraints, unbounded, polytope.limit, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
+    columns = np.arange(variables, dtype=np.int32)
+
+    def solve(cost: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        highs.changeColsCost(variables, columns, cost)
+        highs.run()
+        solution = highs.getSolution()
+        return (-np.array(solution.row_dual), np.array(solution.col_value)) if solution.dual_valid else None
+
+    return solve
+
+
+def _gurobi(polytope: Polytope) -> Solve:
+    try:
+        import gurobipy
+    except ImportError:
+        raise InputError("--solver gurobi needs gurobipy: install the extra `gurobi`, or use --solver highs") from None
+
+    def explained(error: gurobipy.GurobiError) -> InputError:
+        constraints, variables = polytope.matrix.shape
+        size = f"an LP of {variables} variables and {constraints} constraints"
+        if error.errno == gurobipy.GRB.Error.SIZE_LIMIT_EXCEEDED:
+            return InputError(f"{size} is too large for this Gurobi licence; use --solver highs or a full licence")
+        return InputError(f"Gurobi refused {size}: {error}; use --solver highs")
+
+    try:
+        settings = {"OutputFlag": 0, "Threads": 1, "TimeLimit": min(polytope.seconds, 1e9)}
+        model = gurobipy.Model(env=gurobipy.Env(params=settings))
+    except gurobipy.GurobiError as error:
+        raise explained(error) from None
+    v = model.addMVar(len(polytope.low), lb=polytope.low, ub=polytope.high)
+    rows = model.addMConstr(sparse.csr_matrix(polytope.matrix), v, "<", polytope.limit)
+
+    def solve(cost: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        v.Obj = cost
+        try:
+            model.optimize()
+        except gurobipy.GurobiError as error:
+            raise explained(error) from None
+        return (-rows.Pi, v.X) if model.Status == gurobipy.GRB.OPTIMAL else None
+
+    return solve
+
+
+SOLVERS = {"highs": _highs, "gurobi": _gurobi}

@@ -1,0 +1,59 @@
+"""Generators that were born together, each stored only in the window where it can be non-zero."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnx_ops.layers import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Windows have one size and lie inside the tensor, so a block whose windows are full is simply dense."""
+
+    variables: np.ndarray  # int64 [n], ascending
+    origins: np.ndarray  # int64 [n, 3], on the host, so that planning a layer never waits for a device
+    values: Tensor  # contiguous [n, channel, d, h, w]
+    shape: Shape  # of the whole tensor
+    scale: Tensor | None = None  # contiguous, of `shape`: a factor that the next kernel applies as it reads
+
+    @staticmethod
+    def whole(values: Tensor, variables: np.ndarray | None = None) -> "Block":
+        """Dense generators, `[n, channel, z, y, x]`."""
+        count, channels, depth, height, width = values.shape
+        variables = np.arange(count) if variables is None else variables
+        return Block(variables, np.zeros((count, 3), np.int64), values.contiguous(), (channels, depth, height, width))
+
+    @staticmethod
+    def points(variables: np.ndarray, neurons: np.ndarray, values: Tensor, shape: Shape) -> "Block":
+        """One generator on each of some neurons, which are flat positions."""
+        channel, *position = np.unravel_index(neurons, shape)
+        windows = values.new_zeros((len(neurons), shape[0]))
+        windows.scatter_(1, torch.as_tensor(channel.copy(), device=values.device)[:, None], values[:, None])
+        return Block(variables, np.stack(position, 1), windows[:, :, None, None, None], shape)
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(self.values.shape[2:])
+
+    @property
+    def is_dense(self) -> bool:
+        return self.size == self.shape[1:]
+
+    def take(self, which: np.ndarray | slice) -> "Block":
+        return Block(self.variables[which], self.origins[which], self.values[which], self.shape, self.scale)
+
+    def scaled(self, scale: Tensor) -> "Block":
+        return replace(self, scale=scale if self.scale is None else self.scale * scale)
+
+
+def fit_windows(start: np.ndarray, stop: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """Origins and one size for windows inside a tensor that cover what it holds of each `[start, stop)`."""
+    start = np.maximum(start, 0)
+    size = np.maximum((np.minimum(stop, lengths) - start).max(0), 1)
+    return np.minimum(start, lengths - size), size.tolist()

@@ -1,0 +1,125 @@
+"""Which values a star's variables may take: `[-1, 1]` each, cut by blocks of constraints."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Quantities that each lie within `noise` of `anchor + weights @ variables`."""
+
+    anchor: Tensor  # float64 [...]
+    weights: Tensor  # [..., variables]
+    noise: Tensor  # float64 [...]
+
+    def __len__(self) -> int:
+        return len(self.anchor)
+
+    def __getitem__(self, which: Tensor | slice | np.ndarray | None) -> "Rows":
+        return Rows(self.anchor[which], self.weights[which], self.noise[which])
+
+    def __neg__(self) -> "Rows":
+        return Rows(-self.anchor, -self.weights, self.noise)
+
+    @cached_property
+    def radius(self) -> Tensor:
+        return torch.linalg.vector_norm(self.weights, 1, -1) + self.noise
+
+
+@dataclass(frozen=True, eq=False)
+class Crossings:
+    """One layer's crossing ReLUs. Each has a variable `v` with `relu(x) = slope * x + half_gap * (1 + v)`.
+
+    `v` in `[-1, 1]` is the parallelogram; the triangle adds `relu(x) >= 0` and `relu(x) >= x`. As `v` is a function of
+    `x`, and `x` of earlier variables, the crossings are themselves a small network that is exact on the whole set.
+    """
+
+    inputs: Rows  # `x`, over all earlier variables
+    lower: Tensor  # float64, below zero
+    upper: Tensor  # float64, above zero
+
+    @property
+    def start(self) -> int:
+        return self.inputs.weights.shape[1]
+
+    @cached_property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.lower))
+
+    @cached_property
+    def slope(self) -> Tensor:
+        return self.upper / (self.upper - self.lower)
+
+    @cached_property
+    def half_gap(self) -> Tensor:
+        return -self.slope * self.lower / 2
+
+
+@dataclass(frozen=True, eq=False)
+class Halfspaces:
+    """`matrix @ v <= limit` over the first variables."""
+
+    matrix: sparse.csr_array
+    limit: np.ndarray
+
+
+@dataclass(eq=False)
+class Predicate:
+    """Variables that no crossing defines are free. Adding variables never changes what earlier ones may be."""
+
+    variables: int = 0
+    crossings: list[Crossings] = field(default_factory=list)
+    halfspaces: Halfspaces | None = None
+
+    def copy(self) -> "Predicate":
+        return replace(self, crossings=list(self.crossings))
+
+    @property
+    def crossing_count(self) -> int:
+        return sum(len(block.lower) for block in self.crossings)
+
+    def add_free(self, count: int) -> np.ndarray:
+        self.variables += count
+        return np.arange(self.variables - count, self.variables)
+
+    def add_crossings(self, block: Crossings) -> np.ndarray:
+        assert block.start == self.variables
+        if len(block.lower):
+            self.crossings.append(block)
+        return self.add_free(len(block.lower))
+
+    def add_renamed(self, count: int) -> int:
+        """Append an independent copy of the first `count` variables and their constraints; returns its offset."""
+        offset = self.variables
+        for block in [block for block in self.crossings if block.span.stop <= count]:
+            weights = torch.nn.functional.pad(block.inputs.weights, (offset, 0))
+            self.crossings.append(replace(block, inputs=replace(block.inputs, weights=weights)))
+        if self.halfspaces and self.halfspaces.matrix.shape[1] <= count:
+            matrix, limit = self.halfspaces.matrix, self.halfspaces.limit
+            gap = sparse.csr_array((0, offset - matrix.shape[1]))
+            self.halfspaces = Halfspaces(sparse.csr_array(sparse.block_diag([matrix, gap, matrix])), np.tile(limit, 2))
+        self.variables += count
+        return offset
+
+    def inequalities(self) -> tuple[sparse.csr_array, np.ndarray]:
+        """All constraints as `matrix @ v <= limit`: the halfspaces, then each triangle's two lower sides."""
+        parts = [(sparse.csr_array((0, self.variables)), np.zeros(0))]
+        if self.halfspaces:
+            parts.append((self.halfspaces.matrix, self.halfspaces.limit))
+        for block in self.crossings:
+            parts += [_lower_side(block, side) for side in (0.0, 1.0)]
+        widened = [sparse.csr_array((m.data, m.indices, m.indptr), (m.shape[0], self.variables)) for m, _ in parts]
+        return sparse.csr_array(sparse.vstack(widened)), np.concatenate([limit for _, limit in parts])
+
+
+def _lower_side(block: Crossings, side: float) -> tuple[sparse.csr_array, np.ndarray]:
+    """`relu(x) >= side * x`, divided by `half_gap`."""
+    factor = (side - block.slope) / block.half_gap
+    weights = sparse.csr_array((factor[:, None] * block.inputs.weights).numpy(force=True))
+    limit = 1 - factor * block.inputs.anchor + factor.abs() * block.inputs.noise
+    return sparse.csr_array(sparse.hstack([weights, -sparse.eye_array(len(limit))])), limit.numpy(force=True)

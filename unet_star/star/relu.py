@@ -1,0 +1,69 @@
+"""ReLU, leaky or not."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnx_ops.layers import Relu
+from unet_star.errors import NoEnclosure
+from unet_star.star.block import Block
+from unet_star.star.predicate import Crossings
+from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import TOO_WIDE, Walk, scaled
+
+
+def relu(star: TensorStar, layer: Relu, walk: Walk) -> TensorStar:
+    """Exact for every neuron that does not cross zero.
+
+    On `[l, u]`, `relu(x) - slope * x` lies in `[0, -slope * l]` for `slope = u / (u - l)`, so one new variable covers
+    it. The triangle's lower sides go into the predicate; leaving them out only enlarges the set. A leaky ReLU is
+    `leak * x + (1 - leak) * relu(x)`.
+    """
+    magnitudes = walk.magnitudes(star)
+    in_doubt = star.radius > (0 if walk.options.method == "paper" else magnitudes)
+    del magnitudes
+    slope, anchor = (star.anchor > 0).to(star.dtype), star.anchor.clamp(min=0)
+    neurons = in_doubt.flatten().nonzero()[:, 0]
+    if not len(neurons):
+        return _leaking(star, layer, slope, anchor)
+    lower, upper, variables, neurons, crossing = _ranges(star, neurons, walk)
+    chord = torch.where(crossing, upper / (upper - lower), (upper > 0).to(upper))
+    half_gap = torch.where(crossing, -chord * lower / 2, 0)
+    slope.view(-1)[neurons] = chord.to(slope)
+    anchor.view(-1)[neurons] = chord * star.anchor.view(-1)[neurons] + half_gap
+    born, heights = neurons[crossing].numpy(force=True), half_gap[crossing]
+    if layer.leak is not None:
+        heights = heights * torch.tensor(1 - np.broadcast_to(layer.leak, star.shape).flat[born]).to(heights)
+    out = _leaking(star, layer, slope, anchor)
+    return replace(out, chunks=out.chunks | walk.born(Block.points(variables, born, heights.to(slope), star.shape)))
+
+
+def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tensor, np.ndarray, Tensor, Tensor]:
+    """Ranges of the neurons in doubt, new variables for those that cross, the neurons in that order, and which cross."""
+    if star.predicate.variables + len(neurons) / 4 > walk.most_variables:
+        raise NoEnclosure(TOO_WIDE)
+    centre, radius = star.anchor.view(-1)[neurons], star.radius.view(-1)[neurons]
+    count = min(walk.rows_that_fit(star), len(neurons))
+    if count < len(neurons):  # those with the widest gaps get the rows; the others keep the parallelogram
+        order = (centre.square() / radius - radius).argsort()
+        neurons, centre, radius = neurons[order], centre[order], radius[order]
+    lower, upper, rows = centre - radius, centre + radius, star.rows(neurons[:count])
+    if walk.tighten and count:
+        least, most = walk.tighten(star.predicate, rows)
+        lower[:count], upper[:count] = lower[:count].fmax(least), upper[:count].fmin(most)
+    crossing = (lower < 0) & (upper > 0)
+    first = star.predicate.variables
+    if walk.options.relu == "triangle":
+        kept = crossing[:count]
+        star.predicate.add_crossings(Crossings(rows[kept], lower[:count][kept], upper[:count][kept]))
+    star.predicate.add_free(first + int(crossing.sum()) - star.predicate.variables)
+    return lower, upper, np.arange(first, star.predicate.variables), neurons, crossing
+
+
+def _leaking(star: TensorStar, layer: Relu, slope: Tensor, anchor: Tensor) -> TensorStar:
+    if layer.leak is not None:
+        leak = torch.tensor(layer.leak).to(anchor)
+        slope, anchor = torch.lerp(slope, slope.new_ones(()), leak.to(slope)), anchor.lerp_(star.anchor, leak)
+    return scaled(star, slope, anchor)

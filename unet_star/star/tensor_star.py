@@ -1,0 +1,149 @@
+"""The set of tensors that every transformer takes and gives."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from onnx_ops.layers import Shape
+from specs.input_set import Enclosure, Fields, Voxels
+from unet_star.clock import Clock
+from unet_star.solvers import Polytope
+from unet_star.star import kernels
+from unet_star.star.block import Block
+from unet_star.star.chunks import Chunk, Ledger
+from unet_star.star.predicate import Halfspaces, Predicate, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class TensorStar:
+    """Every `anchor + sum_i v_i generators[i] + e` where `v` meets the predicate and `|e| <= remainder`.
+
+    Tensors are `[channel, z, y, x]`, and each variable lies in `[-1, 1]`. The remainder is absent unless a smooth
+    activation, a product or a normalisation left errors too many to give each a variable.
+    """
+
+    anchor: Tensor  # float64
+    chunks: dict[int, Chunk]  # by the first variable that each was born with
+    predicate: Predicate
+    dtype: torch.dtype  # of the generators
+    remainder: Tensor | None = None
+    clock: Clock = field(default_factory=Clock)
+    drops_zeros: bool = True
+
+    @staticmethod
+    def of(
+        anchor: np.ndarray, generators: np.ndarray, matrix: np.ndarray | None = None, limit: np.ndarray | None = None
+    ) -> "TensorStar":
+        """From dense generators `[n, channel, z, y, x]` and, if given, the constraints `matrix @ v <= limit`."""
+        rows = None if matrix is None else sparse.csr_array(matrix)
+        return TensorStar.enclosing(Enclosure(np.asarray(anchor), (Fields(np.asarray(generators)),), rows, limit))
+
+    @staticmethod
+    def enclosing(enclosure: Enclosure, dtype: torch.dtype = torch.float64, device: str = "cpu") -> "TensorStar":
+        anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=device).contiguous()
+        channels, depth, height, width = anchor.shape
+        predicate, chunks, ledger = Predicate(), {}, Ledger(math.inf)
+        for term in enclosure.terms:
+            values = torch.tensor(term.radius if isinstance(term, Voxels) else term.values, dtype=dtype, device=device)
+            if len(values):
+                block = _block_of(term, predicate.add_free(len(values)), values, (channels, depth, height, width))
+                chunks[int(block.variables[0])] = Chunk(lambda _, block=block: block, ledger)  # type: ignore[misc]
+        if enclosure.matrix is not None and enclosure.matrix.shape[0]:
+            predicate.halfspaces = Halfspaces(enclosure.matrix, np.asarray(enclosure.limit, np.float64))
+        return TensorStar(anchor, chunks, predicate, dtype)
+
+    @property
+    def shape(self) -> Shape:
+        channels, depth, height, width = self.anchor.shape
+        return channels, depth, height, width
+
+    @property
+    def generators(self) -> Tensor:
+        """Dense, `[variables, channel, z, y, x]`; a dropped generator reads as zero."""
+        generators = self.anchor.new_zeros((self.predicate.variables, *self.shape), dtype=self.dtype)
+        for chunk in self.chunks.values():
+            block = chunk.get({})
+            generators[block.variables] = kernels.dense(block)
+        return generators
+
+    @property
+    def radius(self) -> Tensor:
+        """How far each entry can be from the anchor, by the variables' bounds alone."""
+        return self._measured[0]
+
+    @property
+    def generator_count(self) -> int:
+        return self._measured[1]
+
+    def ranges(self, solver: str | None = None) -> tuple[Tensor, Tensor]:
+        """Bounds on each entry: `anchor ± radius`, or exact by two LPs each if `solver` is "highs" or "gurobi"."""
+        lower, upper = self.anchor - self.radius, self.anchor + self.radius
+        if solver:
+            moving = self.radius.flatten().nonzero()[:, 0]
+            rows = self.rows(moving)
+            polytope = Polytope(solver, *self.predicate.inequalities())
+            least, most = torch.tensor(polytope.ranges(rows.weights.numpy(force=True))).to(lower)
+            lower.view(-1)[moving] = rows.anchor + least - rows.noise
+            upper.view(-1)[moving] = rows.anchor + most + rows.noise
+        return lower, upper
+
+    def contains(self, tensor: np.ndarray | Tensor, tolerance: float = 1e-6, solver: str = "highs") -> bool:
+        """Whether some member is within `tolerance` of `tensor` at every entry, by one LP."""
+        offset = torch.as_tensor(tensor).to(self.anchor).reshape(self.shape) - self.anchor
+        if not (offset.abs() <= self.radius + tolerance).all():
+            return False
+        moving = self.radius.flatten().nonzero()[:, 0]
+        rows, target = self.rows(moving), offset.flatten()[moving]
+        misses = torch.cat([rows.weights, -rows.weights]).numpy(force=True)
+        limit = torch.cat([rows.noise + target, rows.noise - target]).numpy(force=True)
+        return Polytope(solver, *self.predicate.inequalities()).least_excess(misses, limit)[0] <= tolerance
+
+    def rows(self, neurons: Tensor) -> Rows:
+        """Some entries, by flat position, as functions of the variables."""
+        weights = self.anchor.new_zeros((len(neurons), self.predicate.variables), dtype=self.dtype)
+        if len(neurons):
+            positions = np.stack(np.unravel_index(neurons.numpy(force=True), self.shape), 1)
+            self.each_block(lambda block: kernels.read_rows(block, positions, weights))
+        anchor = self.anchor.flatten()[neurons]
+        noise = torch.zeros_like(anchor) if self.remainder is None else self.remainder.flatten()[neurons]
+        return Rows(anchor, weights, noise)
+
+    def each_block(self, visit: Callable[[Block], object]) -> None:
+        for chunk in self.chunks.values():
+            self.clock.check()
+            chunk.reread = True
+            visit(chunk.get({}))
+
+    @cached_property
+    def _measured(self) -> tuple[Tensor, int]:
+        radius = torch.zeros_like(self.anchor) if self.remainder is None else self.remainder.clone()
+        count = 0
+        for key, chunk in list(self.chunks.items()):
+            self.clock.check()
+            chunk.reread = True
+            block = kernels.unscaled(chunk.get({}))
+            alive = kernels.add_magnitudes(block, radius)
+            # On a GPU, asking which generators are zero would wait for every block.
+            if self.drops_zeros and alive.is_cpu and not alive.all():
+                block = block.take(np.flatnonzero(alive.numpy()))
+            if len(block):
+                chunk.offer(block)
+            else:
+                del self.chunks[key]
+            count += len(block)
+        return radius, count
+
+
+def _block_of(term: Voxels | Fields, variables: np.ndarray, values: Tensor, shape: Shape) -> Block:
+    if isinstance(term, Voxels):
+        return Block.points(variables, term.index, values, shape)
+    origin = np.array(term.origin, np.int64)
+    if values.dim() != 5 or values.shape[1] != shape[0] or (origin < 0).any() or (origin + values.shape[2:] > shape[1:]).any():
+        raise ValueError(f"generators of shape {tuple(values.shape)} do not fit an anchor of shape {shape}")
+    return Block(variables, np.tile(origin, (len(values), 1)), values.contiguous(), shape)

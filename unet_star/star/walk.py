@@ -1,0 +1,116 @@
+"""What the transformers of one pass through a graph share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch import Tensor
+
+from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.layers import Conv, ConvTranspose, Dense, Normalise, Reindex, Resample
+from unet_star.errors import NoEnclosure
+from unet_star.options import Options
+from unet_star.star import kernels
+from unet_star.star.block import Block
+from unet_star.star.chunks import Chunk, Ledger
+from unet_star.star.predicate import Predicate, Rows
+from unet_star.star.tensor_star import TensorStar
+
+Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each row, from the predicate
+
+CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses and the last cache holds
+MOST_CHUNKS = 50_000
+ERROR_VARIABLES = 1024  # for one layer; smaller errors join the remainder
+TOO_WIDE = "the set is too wide for one star: narrow the perturbation, or raise --memory and --timeout"
+
+
+@dataclass(eq=False)
+class Walk:
+    graph: Graph
+    options: Options
+    memory: float  # bytes for blocks and predicate
+    tighten: Tighten | None = None
+    most_variables: float = math.inf
+    ceiling: float = math.inf  # the model's own arithmetic overflows here
+    tensor: int = INPUT  # the one being made
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.memory)
+
+    def magnitudes(self, star: TensorStar) -> Tensor:
+        """`|anchor|`, once the star is known to be finite."""
+        magnitudes = star.anchor.abs()
+        if not magnitudes.max() + star.radius.max() < self.ceiling:
+            raise NoEnclosure("values may overflow in this set: narrow the perturbation, or check the image's units")
+        return magnitudes
+
+    def rows_that_fit(self, star: TensorStar) -> int:
+        """How many rows over the present variables may be read; the predicate gets a part of the memory."""
+        taken = sum(block.inputs.weights.nbytes for block in star.predicate.crossings)
+        self.ledger.budget = self.memory - 2 * taken
+        return int(max(self.memory / 4 - taken, 0) / (star.dtype.itemsize * max(star.predicate.variables, 1)))
+
+    def born(self, block: Block, rule: Callable[[Block], Block] | None = None) -> dict[int, Chunk]:
+        """Chunks of new generators, or of a rule's image of them, small enough for the widest layer to come."""
+        if not len(block):
+            return {}
+        if self.options.method == "paper":
+            rule = _densely(rule)
+        peak = self._peak(block.shape[1:] if rule else block.size) * block.values.element_size()
+        step = max(int(min(CHUNK_BYTES[block.values.device.type], self.memory / 16) // peak), 1)
+        if block.variables[-1] >= self.most_variables or len(block) > step * MOST_CHUNKS:
+            raise NoEnclosure(TOO_WIDE)
+        parts = [block.take(slice(start, start + step)) for start in range(0, len(block), step)]
+        chunks = {int(part.variables[0]): Chunk(lambda _, part=part: part, self.ledger) for part in parts}  # type: ignore[misc]
+        return {key: chunk.then(rule) for key, chunk in chunks.items()} if rule else chunks
+
+    def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
+        """Let each entry stray by `error` more. The largest errors get variables, which grow far less than a box."""
+        flat = error.flatten().clone()
+        neurons = flat.topk(min(ERROR_VARIABLES, int(flat.count_nonzero())), sorted=False).indices.sort().values
+        variables = star.predicate.add_free(len(neurons))
+        block = Block.points(variables, neurons.numpy(force=True), flat[neurons].to(star.dtype), star.shape)
+        flat[neurons] = 0
+        remainder = plus(star.remainder, flat.view(star.shape) if flat.any() else None)
+        return replace(star, chunks=star.chunks | self.born(block), remainder=remainder)
+
+    def _peak(self, size: tuple[int, ...]) -> int:
+        """About the most entries that one generator, born now in a window of `size`, will ever have."""
+        sizes = {self.tensor: size}
+        for index, node in enumerate(self.graph.nodes):
+            if index > self.tensor and (reached := [sizes[t] for t in node.inputs if t in sizes]):
+                grown = _grown(node, tuple(map(max, zip(*reached, strict=True))), self.graph.shape(node.inputs[0]))
+                sizes[index] = tuple(map(min, grown, node.shape[1:]))
+        return max(self.graph.shape(tensor)[0] * math.prod(size) for tensor, size in sizes.items())
+
+
+def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The sum of two remainders."""
+    return second if first is None else first if second is None else first + second
+
+
+def scaled(star: TensorStar, slope: Tensor, anchor: Tensor) -> TensorStar:
+    """The star's deviations times `slope`, around a new anchor."""
+    factor = slope.to(star.dtype).contiguous()
+    chunks = {key: chunk.then(lambda block: block.scaled(factor)) for key, chunk in star.chunks.items()}
+    remainder = None if star.remainder is None else star.remainder * slope.abs()
+    return replace(star, anchor=anchor, chunks=chunks, remainder=remainder)
+
+
+def _densely(rule: Callable[[Block], Block] | None) -> Callable[[Block], Block]:
+    return rule or (lambda block: Block.whole(kernels.dense(block), block.variables))
+
+
+def _grown(node: Node, size: tuple[int, ...], source: tuple[int, ...]) -> tuple[int, ...]:
+    layer = node.layer
+    if isinstance(layer, Conv | ConvTranspose):
+        axes = zip(size, layer.weight.shape[2:], layer.dilation, layer.stride, strict=True)
+        if isinstance(layer, Conv):
+            return tuple((n - 1 + (k - 1) * d) // s + 1 for n, k, d, s in axes)
+        return tuple((n - 1) * s + (k - 1) * d + 1 for n, k, d, s in axes)
+    if isinstance(layer, Resample):
+        taps, ratio = layer.index.shape[1], node.shape[layer.axis] / source[layer.axis]
+        return tuple(math.ceil((n + taps - 1) * ratio) if a + 1 == layer.axis else n for a, n in enumerate(size))
+    return node.shape[1:] if isinstance(layer, Dense | Reindex | Normalise) else size
