@@ -7,9 +7,20 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, because torch takes seconds to load and `--help` should not.
 _HOMES = {
+    "analyze": "unet_star.tasks.analyze",
+    "cohort": "unet_star.tasks.cohort",
+    "demo": "unet_star.tasks.demo",
+    "replay": "unet_star.tasks.replay",
+    "report": "unet_star.tasks.report",
+    "tolerance": "unet_star.tasks.tolerance",
+    "witness": "unet_star.tasks.witness",
+    "Deployment": "unet_star.tasks.deployment",
+    "Preprocessing": "unet_star.files.preprocessing",
+    "Result": "unet_star.files.result",
     "InputError": "unet_star.errors",
     "Options": "unet_star.options",
     "TensorStar": "unet_star.star",
+    "certify": "unet_star.tasks.certify",
 }
 __all__ = list(_HOMES)
 

@@ -5,20 +5,33 @@ A command is a module of this package: its docstring is its help, `add_arguments
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import unet_star
 from unet_star.errors import bad_input_errors, one_line
 
 COMMANDS: tuple[str, ...] = (
+    "demo",
+    "analyze",
+    "tolerance",
+    "cohort",
+    "report",
+    "witness",
+    "replay",
+    "certify",
 )  # fmt: skip
 BAD_INPUT, INTERRUPTED = 2, 130
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--clip -200,800` is a value, not an option
+
     def error(self, message: str) -> NoReturn:
         self.exit(BAD_INPUT, f"{self.prog}: {message}\n")
 

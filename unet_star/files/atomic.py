@@ -12,12 +12,18 @@ _STAGING = ".unet-star-"
 _MADE_LATER = "report.html"  # would be stale beside a new result
 
 
+def check_destination(out: Path | str, force: bool = False) -> None:
+    """Refuse now what `result_folder` would refuse after the work."""
+    _replaceable(Path(out), force)
+    with _scratch(Path(out)):
+        pass
+
+
 @contextmanager
 def result_folder(out: Path | str, force: bool = False) -> Iterator[Path]:
     """Yield an empty folder whose contents appear at `out` if the block succeeds.
 
-    Enter it before the work, so that a bad destination is refused at once. `force` replaces an earlier result, and
-    never a file that someone else put there.
+    `force` replaces an earlier result, and never a file that someone else put there.
     """
     out = Path(out)
     _replaceable(out, force)

@@ -1,0 +1,19 @@
+"""Recheck every stored witness in onnxruntime; exits 1 on a contradiction."""
+
+import argparse
+from pathlib import Path
+
+import unet_star
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="written by analyze, tolerance or cohort")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    replays = unet_star.replay(arguments.folder)
+    for one in replays:
+        confirmed = f"no contradiction; {one.witnesses} witnesses flip all {one.unstable} unstable voxels"
+        for line in one.contradictions or [confirmed]:
+            print(f"{one.folder}: {line}")
+    return 1 if any(one.contradictions for one in replays) else 0

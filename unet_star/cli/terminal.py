@@ -1,0 +1,53 @@
+"""Results on standard output, and progress on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from unet_star.files import wording
+
+if TYPE_CHECKING:
+    from unet_star.search.outcomes import Progress
+
+_QUIET_START, _LOG_INTERVAL = 1.0, 5.0  # seconds
+
+
+def print_lines(lines: dict[str, str]) -> None:
+    width = max(map(len, lines))
+    for heading, text in lines.items():
+        print(f"{heading:<{width}}  {text}")
+
+
+def print_analysis(report: dict[str, Any]) -> None:
+    ending = "complete" if report["status"] == "complete" else "stopped early (timeout), with what was proved so far"
+    generators = report["generators"]
+    run = f"{ending}; {report['seconds']['analysis']:.2f} s; {generators['initial']:,} to {generators['final']:,}"
+    print_lines(wording.findings(report) | {"Analysis": f"{run} generators"})
+    for line in report["advice"]:
+        print(line)
+
+
+@contextmanager
+def bracket_display() -> Iterator[Callable[["Progress"], None]]:
+    """One line that is redrawn on a terminal; in a log, a new line now and then."""
+    live, started = sys.stderr.isatty(), time.monotonic()
+    due = started + _QUIET_START
+
+    def show(progress: "Progress") -> None:
+        nonlocal due
+        if (now := time.monotonic()) < due:
+            return
+        due = now + (0.1 if live else _LOG_INTERVAL)
+        ends = [n / max(progress.of_interest, 1) for n in (progress.fragile, progress.fragile + progress.unknown)]
+        line = (
+            f"{now - started:.0f} s: fragility {wording.between(ends)}, {progress.unknown:,} unknown ({progress.stage})"
+        )
+        print(f"\r{line}\033[K" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if live:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)

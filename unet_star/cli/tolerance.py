@@ -1,0 +1,49 @@
+"""Find how strong an artefact the model tolerates on one image."""
+
+import argparse
+import sys
+from typing import Any
+
+import unet_star
+from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, numbers, options_from
+from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
+from unet_star.cli.terminal import print_lines
+from unet_star.files import wording
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_and_image(parser)
+    add_perturb(parser, example="beam-hardening low=0 high=?")
+    parser.add_argument("--search", required=True, type=numbers, metavar="LOW,HIGH", help="the values that ? may take")
+    limit = parser.add_mutually_exclusive_group(required=True)
+    limit.add_argument("--max-fragility", type=non_negative, metavar="F", help="the most fragility to tolerate")
+    limit.add_argument("--min-dice", type=non_negative, metavar="D", help="or the least Dice with the clean result")
+    add_out(parser)
+    add_options(parser, method=True)
+    add_pipeline(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = unet_star.tolerance(
+        arguments.model,
+        arguments.image,
+        arguments.perturb,
+        arguments.search,
+        arguments.out,
+        max_fragility=arguments.max_fragility,
+        min_dice=arguments.min_dice,
+        options=options_from(arguments),
+        mask=arguments.mask,
+        force=arguments.force,
+        on_probe=_print_probe,
+        **pipeline_from(arguments),
+    )
+    ending = "complete" if report["status"] == "complete" else "stopped early (timeout)"
+    search = f"{ending}; {len(report['probes'])} strengths in {report['seconds']['analysis']:.1f} s"
+    print_lines(wording.tolerance_findings(report) | {"Search": search})
+    print(f"Wrote {arguments.out}; tolerance.png plots both bounds.")
+    return 0
+
+
+def _print_probe(probe: dict[str, Any]) -> None:
+    print(f"{probe['strength']:g}: {probe['outcome']}; {wording.probe_bounds(probe)}", file=sys.stderr)

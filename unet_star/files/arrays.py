@@ -1,0 +1,44 @@
+"""Images as `.npy` files or arrays."""
+
+from pathlib import Path
+
+import numpy as np
+
+from unet_star.errors import InputError
+
+MOST_VOXELS = 2**31
+
+
+def read_array(path: Path | str) -> np.ndarray:
+    try:
+        mapped = np.lib.format.open_memmap(path, mode="r")  # checks the size first, and never unpickles
+    except (ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is not a .npy file of numbers: {error}") from error
+    check_size(mapped.size, str(path))
+    return np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
+
+
+def check_size(voxels: int, name: str) -> None:
+    if not 0 < voxels <= MOST_VOXELS:
+        raise InputError(f"{name} has {voxels:,} voxels; an image has from 1 to {MOST_VOXELS:,}")
+
+
+def as_image(array: np.ndarray, name: str = "the image", flat: bool = False) -> np.ndarray:
+    """A checked `[channel, z, y, x]` image in the array's own dtype. `flat` says that it is 2D."""
+    if array.dtype.kind not in "buif":
+        raise InputError(f"{name} holds {array.dtype}, not real numbers")
+    check_size(array.size, name)
+    spatial = 2 if flat or array.ndim == 2 else 3
+    if array.ndim == spatial + 2 and len(array) == 1:
+        array = array[0]
+    if array.ndim not in (spatial, spatial + 1):
+        axes = "y, x" if spatial == 2 else "z, y, x"
+        raise InputError(f"{name} has shape {array.shape}; give one image, as ({axes}) or (channel, {axes})")
+    if not np.isfinite([array.min(), array.max()]).all():
+        place = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
+        raise InputError(f"{name} holds NaN or infinity, first at {place}")
+    if array.dtype.kind == "b":
+        array = array.view(np.uint8)
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(
+        -1, *(1,) * (3 - spatial), *array.shape[-spatial:]
+    )

@@ -1,0 +1,94 @@
+"""How a scan becomes the model's input, as options or a TOML file state it."""
+
+import math
+import tomllib
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from specs.phrase import suggestion
+from unet_star.errors import InputError
+
+FORMAT = 1
+_LONGEST = 65536  # bytes
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The steps run in the order of the fields. Triples are in the model's (z, y, x)."""
+
+    axes: str = "SAR"  # where z, y and x grow towards: one each of Superior/Inferior, Anterior/Posterior, Right/Left
+    clip: tuple[float, float] | None = None  # the window, in the scan's units
+    average: int = 1  # over a cube of this many of the scan's voxels a side
+    spacing: tuple[float, float, float] | None = None  # mm; for an array it only states the size of a voxel
+    size: tuple[int, int, int] | None = None  # crop or pad to this
+    centre_on_mask: str = ""  # along these axes; along the others, and without a mask, on the scan
+    fill: float | None = None  # outside the scan, in its units; by default the window's or the scan's lowest value
+    scale: tuple[float, float] | None = None  # what the window's ends map to
+    normalise: tuple[float, float] | None = None  # or a mean to subtract and a deviation to divide by
+    hounsfield: bool = False  # perturb in the scan's units, before the window
+
+    def __post_init__(self) -> None:
+        for name, length in ("clip", 2), ("spacing", 3), ("size", 3), ("scale", 2), ("normalise", 2):
+            if (value := getattr(self, name)) is not None:
+                sound = isinstance(value, list | tuple) and len(value) == length and all(map(_is_number, value))
+                self._require(sound, name, f"{length} numbers")
+                object.__setattr__(self, name, tuple(map(float, value)))
+        if self.size:
+            self._require(all(n >= 1 and n == int(n) for n in self.size), "size", "whole numbers above 0")
+            object.__setattr__(self, "size", tuple(map(int, self.size)))
+        pairs = sorted(str(self.axes).translate(str.maketrans("IPL", "SAR")))
+        self._require(self.axes == "stored" or pairs == ["A", "R", "S"], "axes", "letters such as SAR, or stored")
+        self._require(not self.clip or self.clip[0] < self.clip[1], "clip", "its low end first")
+        self._require(type(self.average) is int and self.average in range(1, 100, 2), "average", "an odd number")
+        self._require(not self.spacing or min(self.spacing) > 0, "spacing", "lengths above 0")
+        centred = isinstance(self.centre_on_mask, str) and set(self.centre_on_mask) <= set("zyx")
+        self._require(centred, "centre_on_mask", "some of the letters zyx")
+        self._require(self.fill is None or _is_number(self.fill), "fill", "a number")
+        self._require(not self.scale or self.scale[0] != self.scale[1], "scale", "two different ends")
+        self._require(not self.normalise or self.normalise[1] > 0, "normalise", "a deviation above 0")
+        self._require(isinstance(self.hounsfield, bool), "hounsfield", "true or false")
+        if self.scale and (self.normalise or not self.clip):
+            raise InputError("scale maps the ends of the window, so it needs clip and excludes normalise")
+
+    def _require(self, holds: bool, name: str, need: str) -> None:
+        if not holds:
+            raise InputError(f"{name} needs {need}, not {getattr(self, name)!r}")
+
+    @classmethod
+    def read(cls, path: Path | str) -> "Preprocessing":
+        path = Path(path)
+        if path.stat().st_size > _LONGEST:
+            raise InputError(f"{path} is not a preprocessing file, which has at most {_LONGEST:,} bytes")
+        try:
+            settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
+        if (version := settings.pop("format", FORMAT)) != FORMAT:
+            raise InputError(f"{path} has format {version!r}; this version of unet-star reads format {FORMAT}")
+        known = [field.name for field in fields(cls)]
+        for key in settings:
+            if key not in known:
+                raise InputError(f"{path}: unknown setting {key!r}; {suggestion(key, known)}")
+        try:
+            return cls(**settings)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+
+    def stated(self) -> dict[str, Any]:
+        """The settings that differ from the defaults."""
+        defaults = asdict(Preprocessing())
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
+
+    @property
+    def gain_and_offset(self) -> tuple[float, float]:
+        """The model's units are `gain * value + offset` of the scan's."""
+        if self.scale and self.clip:
+            gain = (self.scale[1] - self.scale[0]) / (self.clip[1] - self.clip[0])
+            return gain, self.scale[0] - gain * self.clip[0]
+        mean, deviation = self.normalise or (0.0, 1.0)
+        return 1 / deviation, -mean / deviation
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.fabs(value) < 1e30

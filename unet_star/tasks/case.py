@@ -1,0 +1,181 @@
+"""One model with one image: what `analyze`, `tolerance` and `cohort` share on either side of the engine."""
+
+import hashlib
+import platform
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import unet_star
+from onnx_ops import Network, load_model
+from onnx_ops.errors import SizeError
+from specs import perturb
+from specs.input_set import VARIES, InputSet
+from specs.perturbations import WORDS
+from specs.phrase import Phrase
+from unet_star.errors import InputError
+from unet_star.files.preprocessing import Preprocessing
+from unet_star.files.result import Report, Result
+from unet_star.files.subject import Source, Subject, is_flat, read_subject
+from unet_star.files.window import with_window
+from unet_star.options import Options
+from unet_star.search.outcomes import Verdict, VoxelVerdicts
+from unet_star.tasks.deployment import Deployment
+from unet_star.tasks.measures import measure
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    subject: Subject
+    network: Network
+    onnx: bytes  # the model as it is verified, with any window in front of it
+    inputs: Report  # names, hashes and settings
+    started: float = field(default_factory=time.perf_counter)
+
+    @classmethod
+    def open(
+        cls,
+        model: Any,
+        image: Source,
+        options: Options,
+        preprocessing: Preprocessing | None,
+        mask: Source | None,
+        deployment: Deployment | None,
+    ) -> "Case":
+        started, loaded = time.perf_counter(), load_model(model)
+        deployment = deployment or Deployment(loaded.output)
+        subject = read_subject(image, preprocessing, mask, loaded.ports[0])
+        if subject.preprocessing.hounsfield:
+            loaded = with_window(loaded, subject.preprocessing)
+        try:
+            network = deployment.of(loaded).segmenter(subject.image.shape, threads=options.workers)
+        except SizeError as error:
+            if subject.placement and not subject.preprocessing.size:
+                raise SizeError(f"{error}; fit the scan with --size and --spacing, or --preprocessing") from error
+            raise
+        output = network.graph.shape(network.graph.output)[1:]
+        if subject.mask is not None and subject.mask.shape != output:
+            raise InputError(f"the mask has shape {subject.mask.shape}, and the segmentation {output}")
+        onnx = loaded.proto.SerializeToString()
+        inputs = {
+            "model": identify(model) | {"verified_sha256": digest(onnx)},
+            "image": identify(image) | {"verified_sha256": digest(subject.image), "shape": subject.image.shape},
+            "mask": None if mask is None else identify(mask) | {"verified_sha256": digest(subject.mask)},
+            "preprocessing": subject.preprocessing.stated(),
+            "deployment": deployment.stated(),
+            "spacing": subject.spacing,
+        }
+        return cls(subject, network, onnx, inputs, started)
+
+    @classmethod
+    def of(cls, result: Result) -> "Case":
+        model = Deployment(**result.report["inputs"]["deployment"]).of(load_model(result.model))
+        network = model.segmenter(result.subject.image.shape, threads=Options().workers)
+        return cls(result.subject, network, result.model, result.report["inputs"])
+
+    def input_set(self, texts: Sequence[str]) -> InputSet:
+        return perturb(self.subject.image, texts, self.subject.spacing or (1, 1, 1))
+
+    def segment(self, image: np.ndarray) -> np.ndarray:
+        """onnxruntime's labels."""
+        return self.network.segment(image)[0]
+
+    def asked(self, texts: Sequence[str], options: Options) -> Report:
+        """The part of a report that says what was asked."""
+        return {"inputs": self.inputs | {"perturbations": list(texts)}, **provenance(options)}
+
+    def conclude(self, texts: Sequence[str], input_set: InputSet, found: VoxelVerdicts, options: Options) -> Result:
+        unstable = np.concatenate(
+            [np.argwhere(plane[None] == Verdict.UNSTABLE) + (z, 0, 0) for z, plane in enumerate(found.verdicts)]
+        )
+        shape = found.verdicts.shape
+        report = {
+            "task": "analyze",
+            "status": found.status,
+            **self.measure(input_set, found),
+            "generators": {"initial": int(found.initial_generators), "final": int(found.final_generators)},
+            "seconds": {"analysis": found.seconds, "total": time.perf_counter() - self.started},
+            "stages": found.stages,
+            "witnesses": len(found.witnesses),
+            "strength_range": _strength_range(texts) if input_set.parameters == 1 else None,
+            "slack": float(found.slack),
+            "advice": [*found.advice, *self._warnings(found)],
+            "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,
+            **self.asked(texts, options),
+        }
+        witnesses = found.witnesses.reshape(len(found.witnesses), input_set.parameters)
+        witness_of = found.witness_of[*unstable.T]
+        return Result(report, found.verdicts, found.labels, witnesses, unstable, witness_of, self.subject, self.onnx)
+
+    def measure(self, input_set: InputSet, found: VoxelVerdicts) -> Report:
+        ends = (np.broadcast_to(end, input_set.parameters) for end in (0.0, 1.0))
+        expected = input_set.expected_labels(found.labels, *ends)
+        classes = self.network.graph.shape(self.network.graph.output)[0]
+        return measure(found.labels, found.verdicts, classes, expected, self.subject.mask, self._output_spacing(found))
+
+    def _output_spacing(self, found: VoxelVerdicts) -> Sequence[float] | None:
+        return self.subject.spacing if found.labels.shape == self.subject.image.shape[1:] else None
+
+    def _warnings(self, found: VoxelVerdicts) -> list[str]:
+        warnings = []
+        if self.subject.placement and not found.labels.any():
+            warnings.append("The model segments nothing. Check --axes, --clip and --scale against its training.")
+        if self.subject.placement and not self._output_spacing(found):
+            warnings.append("The model's output has another size than its input, so it is not placed in the scan.")
+        return warnings
+
+
+def changed(labels: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The voxels whose label is not the one expected of them."""
+    return (labels != expected) & (expected != VARIES)
+
+
+def as_texts(perturb: str | Sequence[str]) -> list[str]:
+    return [perturb] if isinstance(perturb, str) else list(perturb)
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def identify(source: object) -> Report:
+    """A file's name, without the folders above it, and its hash."""
+    if not isinstance(source, Path | str):
+        return {"name": type(source).__name__, "sha256": None}
+    path = Path(source).absolute()
+    if path.is_dir():
+        return {"name": path.name, "sha256": None}
+    with path.open("rb") as file:
+        return {"name": path.name, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def provenance(options: Options) -> Report:
+    program = Path(sys.argv[0])
+    ours = program.stem == "unet-star" or program.parent.name == "unet_star"
+    versions = {"unet-star": unet_star.__version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("onnx", "torch", "numpy")}
+    return {
+        "options": {name: value for name, value in asdict(options).items() if name != "checkpoint"},
+        "versions": versions | {"onnxruntime": sys.modules["onnxruntime"].__version__},
+        "command": shlex.join(["unet-star", *sys.argv[1:]]) if ours else None,
+    }
+
+
+def _strength_range(texts: Sequence[str]) -> tuple[float, float] | None:
+    """The ends of a set's one parameter, in the units in which it was stated."""
+    ranges = []
+    for phrase in (Phrase.parse(text, WORDS) for text in texts):
+        if "high" in phrase.settings:
+            ranges.append(phrase.interval())
+        for key in phrase.settings.keys() & {"eps", "degrees", "pixels", "percent", "contrast", "offset"}:
+            sizes = phrase.numbers(key, 1, 2, 3)
+            ranges += [(0 if phrase.word == "darkening" else -size, size) for size in sizes]
+    moving = [(low, high) for low, high in ranges if low < high]
+    return moving[0] if len(moving) == 1 else None

@@ -1,0 +1,198 @@
+"""Many scans against one model. Each scan is a job that writes its own result folder, so a run can be resumed."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnx_ops import load_model
+from specs.perturbations import WORDS
+from specs.phrase import Phrase
+from unet_star.errors import InputError, bad_input_errors, one_line
+from unet_star.files.atomic import result_folder
+from unet_star.files.cohort import find_scans, mask_for, write_table
+from unet_star.files.preprocessing import Preprocessing
+from unet_star.files.result import Report, differences, read_report, write_report
+from unet_star.options import Options
+from unet_star.tasks.analyze import decide, save
+from unet_star.tasks.case import Case, as_texts, digest, identify, provenance
+from unet_star.tasks.deployment import Deployment
+
+_LEAST_MEMORY = 1.5  # GB that a process needs to be of use
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: bytes
+    scan: Path
+    masks: list[Path]
+    texts: list[str]
+    out: Path
+    options: Options
+    preprocessing: Preprocessing | None
+    deployment: Deployment | None
+    force: bool
+    origin: Report  # the model's name and the command, which a worker does not know
+
+    def row(self, status: str, **cells: object) -> Report:
+        return {"scan": self.scan.name, "status": status, "perturbation": ", then ".join(self.texts), **cells}
+
+
+def cohort(
+    model: Any,
+    folder: Path | str,
+    perturb: str | Sequence[str],
+    out: Path | str,
+    *,
+    separately: bool = False,
+    fail_above: float | None = None,
+    options: Options | None = None,
+    preprocessing: Preprocessing | None = None,
+    masks: Path | str | None = None,
+    deployment: Deployment | None = None,
+    force: bool = False,
+    on_row: Callable[[Report], None] | None = None,
+) -> Report:
+    """Analyse every scan in a folder, under the perturbations together or `separately`. Returns report.json's contents.
+
+    Finished scans in `out` are kept unless `force` is given. The work runs in new processes, so a script that calls
+    this needs Python's `if __name__ == "__main__":` guard.
+    """
+    started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
+    for text in texts:
+        Phrase.parse(text, WORDS)
+    onnx = load_model(model).proto.SerializeToString()
+    scans = find_scans(Path(folder).absolute())
+    truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
+    inputs = {
+        "model": identify(model) | {"verified_sha256": digest(onnx)},
+        "perturbations": texts,
+        "separately": separately,
+        "preprocessing": (preprocessing or Preprocessing()).stated(),
+        "deployment": (deployment or Deployment()).stated(),
+    }
+    report: Report = {"task": "cohort", "inputs": inputs, "fail_above": fail_above, **provenance(options)}
+    trials = {f"-{number}": [text] for number, text in enumerate(texts, 1)} if separately else {"": texts}
+    processes = max(1, min(options.workers, len(scans) * len(trials), int(options.memory / _LEAST_MEMORY)))
+    each = replace(options, ray=None, workers=options.workers // processes, memory=options.memory / processes)
+    if options.ray:
+        each = replace(options, ray=None, workers=1)
+    origin = {"model": identify(model), "command": report["command"]}
+    jobs = [
+        _Job(onnx, scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin)
+        for name, scan in scans.items()
+        for suffix, trial in trials.items()
+    ]
+    rows = [job.row("pending") for job in jobs]
+
+    def publish(replacing: bool) -> None:
+        report.update(_tally(rows, fail_above), seconds={"total": time.perf_counter() - started})
+        with result_folder(out, replacing) as staged:
+            write_table(rows, staged / "cohort.csv")
+            write_report(report, staged)
+
+    finished = _on_ray(jobs, options) if options.ray else _in_processes(jobs, processes)
+    publish(force or _is_resumable(out, report))
+    for position, row in finished:
+        rows[position] = row
+        publish(replacing=True)
+        if on_row:
+            on_row(row)
+    return report
+
+
+def _tally(rows: list[Report], fail_above: float | None) -> Report:
+    """A scan passes the gate only with a proof, so an error or an empty segmentation fails it."""
+    failing = [
+        row["scan"]
+        for row in rows
+        if fail_above is not None and (row.get("fragility_high") is None or row["fragility_high"] > fail_above)
+    ]
+    return {
+        "status": "timeout" if any(row["status"] in ("pending", "timeout") for row in rows) else "complete",
+        "rows": rows,
+        "failing": list(dict.fromkeys(failing)),
+        "parts": [row["folder"] for row in rows if "folder" in row],
+    }
+
+
+def _is_resumable(out: Path, report: Report) -> bool:
+    if not (out / "cohort.csv").is_file():
+        return False
+    if changes := differences(read_report(out), report):
+        raise InputError(f"{out} holds a cohort that differs in {' and '.join(changes)}; give --force to replace it")
+    return True
+
+
+def _in_processes(jobs: list[_Job], processes: int) -> Iterator[tuple[int, Report]]:
+    """A process that dies takes its pool with it. The jobs that were running then go again alone, to find the cause."""
+    waiting = dict(enumerate(jobs))
+    while waiting:
+        yield from _pool(waiting, list(waiting), processes)
+        for position in list(waiting)[:processes]:
+            yield from _pool(waiting, [position], 1)
+            if job := waiting.pop(position, None):
+                yield position, job.row("error", cause="its process died; it may have run out of memory")
+
+
+def _pool(waiting: dict[int, _Job], positions: list[int], processes: int) -> Iterator[tuple[int, Report]]:
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    try:
+        futures = {pool.submit(_run, waiting[position]): position for position in positions}
+        for future in as_completed(futures):
+            if not isinstance(future.exception(), BrokenProcessPool):
+                del waiting[futures[future]]
+                yield futures[future], future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _on_ray(jobs: list[_Job], options: Options) -> Iterator[tuple[int, Report]]:
+    raise NotImplementedError
+
+
+def _run(job: _Job) -> Report:
+    try:
+        report = _analyse(job)
+    except bad_input_errors() as error:
+        return job.row("error", cause=one_line(error))
+    except Exception as error:  # whatever one scan does, the others go on
+        return job.row("error", cause=f"{type(error).__name__}: {one_line(error)}")
+    low, high = report["fragility"] or (None, None)
+    return job.row(
+        report["status"],
+        **report["counts"],
+        fragility_low=low,
+        fragility_high=high,
+        dice_at_least=report["dice_at_least"],
+        dice_with_mask_low=report["dice_with_mask"]["range"][0] if "dice_with_mask" in report else None,
+        seconds=round(report["seconds"]["analysis"], 3),
+        folder=job.out.name,
+        cause=" ".join(report["advice"]),
+    )
+
+
+def _analyse(job: _Job) -> Report:
+    case = Case.open(job.model, job.scan, job.options, job.preprocessing, mask_for(job.scan, job.masks), job.deployment)
+    case.inputs["model"] |= job.origin["model"]
+    if not job.force and (earlier := _finished(job, case)):
+        return earlier
+    with result_folder(job.out, force=True) as staged:
+        result = decide(case, job.texts, job.options)
+        result.report["command"] = job.origin["command"]
+        save(result, staged)
+    return result.report
+
+
+def _finished(job: _Job, case: Case) -> Report | None:
+    """An earlier answer to the same question, unless it was interrupted or had less time than there is now."""
+    try:
+        earlier = read_report(job.out)
+    except InputError:
+        return None
+    had_its_time = earlier["status"] == "complete" or earlier["seconds"]["analysis"] >= 0.9 * job.options.timeout
+    return earlier if had_its_time and not differences(earlier, case.asked(job.texts, job.options)) else None

@@ -1,0 +1,38 @@
+"""A first analysis that needs no data: the shipped U-Net on a phantom that it was not trained on."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from unet_star.files.atomic import check_destination, result_folder
+from unet_star.files.preprocessing import Preprocessing
+from unet_star.files.result import Result
+from unet_star.options import Options
+from unet_star.search.outcomes import Progress
+from unet_star.tasks.analyze import analyze, save
+from unet_star.tasks.demo.phantom import SPACING, phantom
+from unet_star.tasks.report import report
+
+MODEL = Path(__file__).with_name("kidneys.onnx")
+PERTURBATION = "beam-hardening low=0 high=20 slices=13,16"
+
+
+def demo(
+    out: Path | str,
+    *,
+    options: Options | None = None,
+    force: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Write a result folder with its page. Its `model.onnx` and `image.npy` serve to try the other commands."""
+    image, kidneys = phantom(np.random.default_rng(1))
+    check_destination(out, force)
+    grid = Preprocessing(spacing=SPACING)
+    result = analyze(
+        MODEL, image, PERTURBATION, options=options, preprocessing=grid, mask=kidneys, on_progress=on_progress
+    )
+    with result_folder(out, force) as folder:
+        save(result, folder)
+        report(folder)
+    return result

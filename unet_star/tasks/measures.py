@@ -1,0 +1,97 @@
+"""What the verdicts prove about fragility, Dice and volume.
+
+Every bound lets each voxel that is not robust take whichever label is worst, so it holds for every single input.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from specs.input_set import VARIES
+from unet_star.search.outcomes import Verdict
+
+
+def measure(
+    reference: np.ndarray,
+    verdicts: np.ndarray,
+    classes: int,
+    expected: np.ndarray | None = None,
+    mask: np.ndarray | None = None,
+    spacing: Sequence[float] | None = None,
+) -> dict[str, Any]:
+    """The report's figures. `expected` holds the labels that all inputs should have, if motion moves the reference."""
+    table = _histogram(reference, verdicts, classes, mask)
+    foreground = np.arange(classes) > 0
+    moved = expected is not None and expected is not reference and not np.array_equal(expected, reference)
+    steady = table.sum(0)[:, Verdict.ROBUST]
+    if moved and expected is not None:
+        steady = np.bincount(expected[(verdicts == Verdict.ROBUST) & (expected != VARIES)], minlength=classes)
+    changes = int(table.sum() - table[..., Verdict.ROBUST].sum())
+
+    def figures(members: np.ndarray, counted: np.ndarray) -> dict[str, Any]:
+        size = int(table[:, members].sum())
+        counts = {verdict.name.lower(): int(table[:, counted, verdict].sum()) for verdict in Verdict}
+        fragile = counts["misclassified"] + counts["unstable"]
+        found = {
+            "counts": {"of_interest": size, **counts},
+            "fragility": [fragile / size, (fragile + counts["unknown"]) / size] if size else None,
+            "dice_at_least": dice(int(steady[members].sum()), changes),
+            "volume": None if moved else _volume(table, members, spacing),
+        }
+        if mask is not None and not moved:
+            marked = np.arange(len(table))
+            truth = marked > 0 if members is foreground else np.isin(marked, np.flatnonzero(members))
+            found["dice_with_mask"] = _dice_with_mask(table, members, truth)
+        return found
+
+    alone = np.eye(classes, dtype=bool)
+    return figures(foreground, np.ones(classes, bool)) | {
+        "classes": [{"label": label} | figures(alone[label], alone[label]) for label in range(1, classes)]
+    }
+
+
+def dice(shared: int, differing: int) -> float:
+    """Dice rises with the voxels that two sets share and falls with those in only one, so bounds carry over."""
+    return 2 * shared / (2 * shared + differing) if differing else 1.0
+
+
+def _histogram(reference: np.ndarray, verdicts: np.ndarray, classes: int, mask: np.ndarray | None) -> np.ndarray:
+    """Voxel counts `[mask label, reference label, verdict]`, slice by slice to keep the int64 copies small."""
+    shape = (1 if mask is None else int(mask.max()) + 1, classes, len(Verdict))
+    table = np.zeros(math.prod(shape), np.int64)
+    for z in range(len(reference)):
+        truth = np.zeros_like(reference[z]) if mask is None else mask[z]
+        cell = (truth.astype(np.int64) * classes + reference[z]) * len(Verdict) + verdicts[z]
+        table += np.bincount(cell.ravel(), minlength=len(table))
+    return table.reshape(shape)
+
+
+def _membership(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`[reference label, verdict]`: whether such a voxel surely, and whether it possibly, has one of these labels."""
+    surely, possibly = np.zeros((len(members), len(Verdict)), bool), np.ones((len(members), len(Verdict)), bool)
+    surely[:, Verdict.ROBUST] = possibly[:, Verdict.ROBUST] = members
+    other_members = members.sum() - members
+    surely[:, Verdict.MISCLASSIFIED] = other_members == len(members) - 1
+    possibly[:, Verdict.MISCLASSIFIED] = other_members > 0
+    return surely, possibly
+
+
+def _volume(table: np.ndarray, members: np.ndarray, spacing: Sequence[float] | None) -> dict[str, Any]:
+    clean, ends = int(table[:, members].sum()), [int(table[:, cells].sum()) for cells in _membership(members)]
+    volume: dict[str, Any] = {"clean_voxels": clean, "voxels": ends}
+    if spacing:
+        millilitres = math.prod(spacing) / 1000
+        volume |= {"clean_ml": clean * millilitres, "ml": [end * millilitres for end in ends]}
+    return volume
+
+
+def _dice_with_mask(table: np.ndarray, members: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+    inside, outside = table[truth].sum(0), table[~truth].sum(0)
+    surely, possibly = _membership(members)
+
+    def dice_of(hits: np.ndarray, strays: np.ndarray) -> float:
+        return dice(int(inside[hits].sum()), int(inside[~hits].sum() + outside[strays].sum()))
+
+    return {"clean": dice_of(members, members), "range": [dice_of(surely, possibly), dice_of(possibly, surely)]}
