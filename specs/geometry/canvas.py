@@ -21,7 +21,8 @@ class Canvas:
         self._border = [BORDER * (axis in axes) for axis in range(3)]
         self._size = np.array(images.shape[-3:]) + 2 * np.array(self._border)
         self.padded = np.full((*images.shape[:-3], *self._size), fill, images.dtype)
-        self.padded[..., *(slice(b, n - b) for b, n in zip(self._border, self._size, strict=True))] = images
+        z, y, x = (slice(b, n - b) for b, n in zip(self._border, self._size, strict=True))
+        self.padded[..., z, y, x] = images
 
     def clamp(self, places: np.ndarray) -> np.ndarray:
         """The nearest places on the canvas, which read the same values."""

@@ -80,7 +80,7 @@ class Motion(Stage):
         canvas, shape = Canvas(images, self.axes, fill), images.shape[1:]
         first, last = sweep.corners(canvas)
         least, most = canvas.extremes(first, last)
-        changes = (most > least).any(0)
+        changes = (most - least).max(0) > 0
         (active,) = changes.nonzero()
         values = np.empty((len(images), len(sweep.matrices), *least.shape))
         values[:] = least

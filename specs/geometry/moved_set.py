@@ -102,20 +102,22 @@ class MovedSet(InputSet):
         return effects
 
     def _knots(self, low: np.ndarray, high: np.ndarray, numbers: int, most_pieces: int) -> dict[int, np.ndarray]:
-        """Knots at the ends and the kinks, then evenly, with more for parameters that bend the image more."""
+        """Knots at the ends and the kinks, then evenly between them, with more where the image bends more."""
         budget = numbers / self.image.size
         live = {j: knob for j, knob in self._knobs.items() if low[j] < high[j]}
-        kinks = {j: _kinks_between(knob, low[j], high[j]) for j, knob in live.items()}
-        if math.prod(2 + len(inside) for inside in kinks.values()) > 4 * budget:
-            kinks = dict.fromkeys(live, np.zeros(0))
-        need = {j: knob.bends * self.effects[j] * (high[j] - low[j]) for j, knob in live.items() if knob.bends}
-        pieces = dict.fromkeys(live, 1)
-        while need:
-            j = max(need, key=lambda j: need[j] / pieces[j])
-            if pieces[j] == most_pieces or math.prod(pieces[i] + 1 + len(kinks[i]) + (i == j) for i in live) > budget:
+        breaks = {j: [low[j], *_kinks_between(knob, low[j], high[j]), high[j]] for j, knob in live.items()}
+        if math.prod(map(len, breaks.values())) > 4 * budget:
+            breaks = {j: [low[j], high[j]] for j in live}
+        need = {j: knob.bends * self.effects[j] * np.diff(breaks[j]) for j, knob in live.items()}
+        pieces = {j: np.ones(len(need[j]), int) for j in live}  # between each two breaks
+        counts = {j: len(breaks[j]) for j in live}
+        while growing := [j for j, knob in live.items() if knob.bends]:
+            j = max(growing, key=lambda j: (need[j] / pieces[j]).max())
+            if counts[j] > most_pieces or math.prod(counts[i] + (i == j) for i in live) > budget:
                 break
-            pieces[j] += 1
-        return {j: np.union1d(np.linspace(low[j], high[j], pieces[j] + 1), kinks[j]) for j in live}
+            pieces[j][(need[j] / pieces[j]).argmax()] += 1
+            counts[j] += 1
+        return {j: np.unique(np.interp(range(counts[j]), [0, *pieces[j].cumsum()], breaks[j])) for j in live}
 
 
 def _kinks_between(knob: Knob, low: float, high: float) -> np.ndarray:

@@ -47,16 +47,18 @@ class Sweep:
     def voxel_errors(self, canvas: Canvas, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Bounds `[channel, which]` on some voxels' values less the interpolation of their values at the nodes.
 
-        That error is at most the sum, over the parameters, of the error of interpolating along one parameter alone.
-        Along one, between two knots, it has three parts:
-        - The source strays from its chord by its sag, which costs the image's steepest slope.
-        - Inside a cell the image is multilinear. Along the chord, its second derivative is the sum over pairs of axes
-          of `2 * stride * stride * mixed difference`, and costs an eighth of that.
-        - Where the chord crosses into another cell, the slope changes by a second difference. That costs at most a
-          quarter of the stride, and at most the depth by which it crosses. A convex kink lies below its chord.
+        The interpolation is the mean of the image at a random source: that of a corner of the mesh's cell, drawn one
+        parameter at a time. By the Efron-Stein inequality, its standard deviation along an axis is at most half the
+        root of the summed squared strides. Going from the mean source to the random one an axis at a time:
+        - The mean source is within the sag of the true one, which costs the image's steepest slope.
+        - Along one axis the image is linear but for a ReLU at each whole number, weighted by the second difference.
+          A ReLU's mean exceeds its value at the mean by at most half the deviation, and by at most the depth to which
+          the source passes it.
+        - Each pair of axes costs the product of their deviations times the largest mixed difference.
         """
         first, last = (corner.take(which, 1) for corner in self.corners(canvas))
         stride, sag = self.stride.take(which, 2), self.sag.take(which, 2).sum(0)
+        deviation = np.sqrt((stride**2).sum(0)) / 2
 
         def largest(*along: int) -> np.ndarray:
             least, most = canvas.extremes(first, last, along)
@@ -66,11 +68,11 @@ class Sweep:
         for axis in canvas.axes:
             above += sag[axis] * largest(axis)
         for one, other in itertools.combinations(canvas.axes, 2):
-            above += (stride[:, one] * stride[:, other]).sum(0) / 4 * largest(one, other)
+            above += deviation[one] * deviation[other] * largest(one, other)
         below = -above
         depth = np.minimum(self.farthest.take(which, 1) - (first + 1), last - 1 - self.nearest.take(which, 1))
-        crossings = np.minimum(np.floor(stride) + 1, (last - first - 1).clip(0))
-        cost = (crossings * np.minimum(stride / 4, depth)).sum(0)
+        crossings = np.minimum(np.floor(stride.sum(0)) + 1, (last - first - 1).clip(0))
+        cost = crossings * np.minimum(deviation / 2, depth)
         for axis in canvas.axes:
             concave, convex = canvas.extremes(first, last, (axis, axis))
             below -= cost[axis] * convex.clip(0)
@@ -88,7 +90,7 @@ class Sweep:
         entry_slope, entry_bend = bounds.slope.magnitude, bounds.bend.magnitude
         for count in range(1, len(axes) + 1):
             for rows in itertools.combinations(axes, count):
-                for columns in itertools.product(*(np.flatnonzero(entry[row]) for row in rows)):
+                for columns in itertools.product(*(np.flatnonzero(entry[row]).tolist() for row in rows)):
                     value, slope, bend = 1.0, np.zeros(1), np.zeros(1)
                     for at in zip(rows, columns, strict=True):
                         bend = bend * entry[at] + 2 * slope * entry_slope[:, *at] + value * entry_bend[:, *at]

@@ -1,0 +1,44 @@
+"""A quick search for a counterexample, by inference alone."""
+
+import itertools
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnx_ops import Network
+from specs.input_set import InputSet
+
+CORNERS, SCATTERED = 32, 24  # points tried before the local steps
+STEPS = 0.2 * 0.9 ** np.arange(24)  # each as a share of the parameters' range
+
+
+@dataclass(eq=False)
+class Attack:
+    """Every point runs in onnxruntime, so a counterexample needs no further replay."""
+
+    network: Network
+    images: InputSet
+    label: int
+    points: list[np.ndarray] = field(default_factory=list)
+    margins: list[float] = field(default_factory=list)  # the label's score less its best rival's, at each point
+
+    def run(self, deadline: float) -> np.ndarray | None:
+        """Try corners, then scattered points, then random steps from the worst point so far."""
+        random, count = np.random.default_rng(0), self.images.parameters
+        corners = (
+            np.array(list(itertools.product((0.0, 1.0), repeat=count)))
+            if 2**count <= CORNERS
+            else (random.random(count).round() for _ in range(CORNERS))
+        )
+        scattered = (random.random(count) for _ in range(SCATTERED))
+        steps = ((self.points[np.argmin(self.margins)] + random.normal(0, step, count)).clip(0, 1) for step in STEPS)
+        for point in itertools.chain(corners, scattered, steps):
+            labels, scores = self.network.segment(self.images.realise(point))
+            if labels.item() != self.label:
+                return point
+            self.points.append(point)
+            self.margins.append(float(scores.flat[self.label] - np.delete(scores, self.label).max()))
+            if time.perf_counter() > deadline:
+                break
+        return None
