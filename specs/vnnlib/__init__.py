@@ -1,0 +1,23 @@
+"""Properties in VNN-LIB 1.0 and 2.0, and in our extension."""
+
+import re
+from pathlib import Path
+
+from specs.errors import SpecError
+from specs.vnnlib.extension import HEADER, ExtendedSpec, parse_extension
+from specs.vnnlib.parser import parse_property
+from specs.vnnlib.property import Property
+from specs.vnnlib.scanner import Scanner, read_text
+
+__all__ = ["ExtendedSpec", "Property", "read_spec"]
+
+
+def read_spec(path: Path | str) -> Property | ExtendedSpec:
+    path = Path(path)
+    try:
+        scanner = Scanner(read_text(path))
+        if re.match(rf"\s*\(\s*{HEADER}\s", scanner.text):
+            return parse_extension(scanner, path.parent)
+        return parse_property(scanner)
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None

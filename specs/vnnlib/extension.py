@@ -1,0 +1,114 @@
+"""Our extension of VNN-LIB: an anchor image, generators with their ranges, and a limit on the labels that change.
+
+It shares no command with VNN-LIB, so a tool that does not know it stops at the first line.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from specs.errors import SpecError
+from specs.input_set import InputSet
+from specs.perturbations import compose, parse_steps
+from specs.phrase import Phrase, suggestion
+from specs.steps import FieldStep, Step
+from specs.vnnlib.scanner import Scanner, shown
+
+HEADER, VERSION = "unet-star-spec", "1"
+MOST_STEPS = 1000
+_COMMANDS = ("anchor", "spacing", "generators", "generator", "max-changed")
+
+
+@dataclass(frozen=True, eq=False)
+class ExtendedSpec:
+    image: np.ndarray  # the anchor, [channel, z, y, x]
+    input_set: InputSet
+    share: float
+
+    def allowed(self, labels: np.ndarray) -> int:
+        """How many labels one input may change. The share counts as the decimal that was written."""
+        return math.floor(Fraction(repr(self.share)) * int(np.count_nonzero(labels)))
+
+
+def format_extension(anchor: str, spacing: Sequence[float], texts: Sequence[str], share: float) -> str:
+    lines = [
+        f"({HEADER} {VERSION})",
+        f'(anchor "{anchor}")',
+        f"(spacing {' '.join(repr(float(step)) for step in spacing)})",
+        *(f'(generators "{" ".join(text.split())}")' for text in texts),
+        f"(max-changed {float(share)!r})",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
+    for token in ("(", HEADER):
+        scanner.expect(token)
+    if (version := scanner.next()) != VERSION:
+        raise scanner.error(f"this spec has version {shown(version)}; only version {VERSION} is read")
+    for token in (")", "(", "anchor"):
+        scanner.expect(token)
+    image = _array(scanner, folder)
+    scanner.expect(")")
+
+    steps: list[Step | Phrase] = []
+    settings: dict[str, list[float]] = {}
+    while scanner.peek():
+        word, opened = scanner.command(), scanner.position
+        if word not in _COMMANDS:
+            raise scanner.error(f"unknown command {shown(word)}; {suggestion(word[:40], _COMMANDS)}")
+        if word in settings or word == "anchor":
+            raise scanner.error(f"{word} is given twice")
+        if len(steps) == MOST_STEPS and word.startswith("generator"):
+            raise scanner.error(f"a spec has at most {MOST_STEPS} lines of generators")
+        if word == "generator":
+            steps.append(_generator(scanner, folder, image))
+        elif word == "generators":
+            text = scanner.string()
+            try:
+                steps += parse_steps(image, [text])
+            except SpecError as error:
+                raise scanner.error(str(error)) from None
+        else:
+            values = settings[word] = [scanner.number(scanner.next()) for _ in range(3 if word == "spacing" else 1)]
+            if min(values) < 0 or word == "spacing" and min(values) == 0:
+                raise scanner.error(f"{word} cannot be {min(values):g}")
+        scanner.close(opened)
+    if "max-changed" not in settings:
+        raise scanner.error("the spec ends without (max-changed SHARE)")
+    return ExtendedSpec(image, compose(image, steps, settings.get("spacing", (1, 1, 1))), settings["max-changed"][0])
+
+
+def _generator(scanner: Scanner, folder: Path, image: np.ndarray) -> FieldStep:
+    pattern = _array(scanner, folder)
+    if any(own not in (1, length) for own, length in zip(pattern.shape, image.shape, strict=True)):
+        raise scanner.error(f"the generator's shape {pattern.shape} does not broadcast to the anchor's {image.shape}")
+    low, high = scanner.number(scanner.next()), scanner.number(scanner.next())
+    if low > high:
+        raise scanner.error(f"the range's low end {low:g} is above its high end {high:g}")
+    z, y, x = (slice(0, length) for length in image.shape[1:])
+    return FieldStep(image.shape, (z, y, x), pattern.astype(np.float64), low, high)
+
+
+def _array(scanner: Scanner, folder: Path) -> np.ndarray:
+    """The `.npy` file that the next string names, as `[channel, z, y, x]`."""
+    name = scanner.string()
+    try:
+        if Path(name).is_absolute() or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise scanner.error(f"{shown(name)} lies outside the spec's folder")
+        if not path.is_file():
+            raise scanner.error(f"{shown(name)} is not a file in the spec's folder")
+        array = np.array(np.lib.format.open_memmap(path, mode="r"))  # never unpickles, and checks the length first
+    except SpecError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise scanner.error(f"{shown(name)} is not a readable .npy file: {error}") from None
+    if array.dtype.kind not in "fiu" or array.ndim not in (3, 4) or not array.size:
+        raise scanner.error(f"{shown(name)} must hold numbers as (z, y, x) or (channel, z, y, x)")
+    if not np.isfinite([array.min(), array.max()]).all():
+        raise scanner.error(f"{shown(name)} holds NaN or infinity")
+    return array.reshape(-1, *array.shape[-3:])
