@@ -22,7 +22,15 @@ COMMANDS: tuple[str, ...] = (
     "report",
     "witness",
     "replay",
+    "inspect",
     "certify",
+    "verify",
+    "spec",
+    "export",
+    "generate",
+    "bench",
+    "compare",
+    "supports",
 )  # fmt: skip
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -39,6 +47,7 @@ class _Parser(argparse.ArgumentParser):
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="unet-star", description=unet_star.__doc__)
     parser.add_argument("--version", action="version", version=f"unet-star {unet_star.__version__}")
+    parser.add_argument("--name", action="version", version="unet-star", help="show the program's name and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f"{__name__}.{name}")

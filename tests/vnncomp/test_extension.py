@@ -1,0 +1,150 @@
+"""Extended specs: their format, `spec`, `export` and `generate`."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from onnx_ops import load_model
+from specs import SpecError
+from specs.vnnlib import read_spec
+from specs.vnnlib.parser import parse_property
+from specs.vnnlib.scanner import Scanner
+from unet_star import InputError, Options, export, generate, spec, verify
+from unet_star.cli import main
+from unet_star.files.tables import read_instances
+
+OPTIONS = Options(timeout=20, workers=1)
+HEADS = {  # the output's type, the last nodes, and the classes
+    "logits": ("float[1,3,2,5,5]", "y = Identity(z)", 3),
+    "softmax": ("float[1,2,2,5,5]", "y = Softmax<axis=1>(z)", 2),
+    "sigmoid": ("float[1,1,2,5,5]", "y = Sigmoid(z)", 1),
+    "argmax": ("int64[1,1,2,5,5]", "y = ArgMax<axis=1>(z)", 3),
+}
+IMAGE = np.random.default_rng(0).uniform(-1, 1, (2, 5, 5)).astype(np.float32)
+
+
+@pytest.fixture
+def segmenter(model_file):
+    def write(head="softmax"):
+        (kind, last, classes), random = HEADS[head], np.random.default_rng(3)
+        body = f"a = Conv<pads=[0,1,1,0,1,1]>(x, w) r = Relu(a) z = Conv(r, v) {last}"
+        text = f"(float[1,1,2,5,5] x) => ({kind} y) {{{body}}}"
+        return model_file(text, w=random.normal(size=(6, 1, 1, 3, 3)), v=random.normal(size=(classes, 6, 1, 1, 1)))
+
+    return write
+
+
+@pytest.fixture
+def version1(tmp_path):
+    folder = tmp_path / "own"
+    folder.mkdir()
+    np.save(folder / "anchor.npy", np.ones((1, 1, 3), np.int16))
+    np.save(folder / "ramp.npy", [[[0.0, 1, 2]]])
+    return Path(shutil.copy(Path(__file__).with_name("fixtures") / "version1.vnnlib", folder))
+
+
+def test_version_1_is_read(version1):
+    extended = read_spec(version1)
+    assert extended.input_set.realise(np.array([0.5, 1])).ravel().tolist() == [5, 3, 5]
+    assert extended.allowed(np.ones(100)) == 29  # though 0.29 * 100 < 29 in floating point
+
+
+def test_a_reader_of_plain_vnnlib_rejects_it(version1):
+    with pytest.raises(SpecError, match="line 1: unknown command"):
+        parse_property(Scanner(version1.read_text()))
+    assert "assert" not in version1.read_text()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("spec 1", "spec 2", "line 1: .*only version 1"),
+        ('"anchor.npy"', '"../outside.npy"', "line 2: .*outside the spec's folder"),
+        ('"anchor.npy"', '"{outside}"', "line 2: .*outside the spec's folder"),
+        ('"ramp.npy"', '"link.npy"', "line 6: .*outside the spec's folder"),
+        ('"ramp.npy"', '"objects.npy"', "line 6: .*not a readable .npy"),
+        ('"ramp.npy"', '"version1.vnnlib"', "line 6: .*not a readable .npy"),
+        ('"ramp.npy"', '"absent.npy"', "line 6: .*not a file"),
+        ("-1 2", "2 -1", "line 6: .*above"),
+        ("size=1", "size=2", "line 5: patch: .*outside the volume"),
+        ("0.29", "-1", "line 7: max-changed cannot be -1"),
+        ("(max-changed 0.29)", "", "without \\(max-changed"),
+        ("(spacing", "(spaceing", "line 3: .*did you mean 'spacing'"),
+    ],
+)
+def test_a_bad_spec_is_refused_with_its_line(version1, tmp_path, old, new, cause):
+    outside = shutil.copy(version1.with_name("anchor.npy"), tmp_path / "outside.npy")
+    version1.with_name("link.npy").symlink_to(outside)
+    np.save(version1.with_name("objects.npy"), np.array([[[None]]]))
+    version1.write_text(version1.read_text().replace(old, new.format(outside=outside)))
+    with pytest.raises(SpecError, match=cause):
+        read_spec(version1)
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize(("share", "dense"), [(0, True), (0, False), (0.1, True)])
+def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, monkeypatch, head, share, dense):
+    if not dense:
+        monkeypatch.setattr(importlib.import_module("unet_star.tasks.export"), "MOST_DENSE", 0)
+    model, texts = segmenter(head), ["beam-hardening low=0 high=2 slices=1,1", "noise eps=0.001"]
+    path = spec(model, IMAGE, texts, share, tmp_path / "a.vnnlib")
+    folder = export(model, path, tmp_path / "plain")
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    extended, plain = read_spec(path), read_spec(folder / "property.vnnlib")
+    network, session = (
+        load_model(model).segmenter((1, *IMAGE.shape)),
+        onnxruntime.InferenceSession(folder / "model.onnx"),
+    )
+    labels, random, seen = network.segment(IMAGE[None])[0], np.random.default_rng(0), set()
+    for strength in np.linspace(0, 1, 30) ** 2:
+        point = np.append(strength, random.random(IMAGE.size))
+        changed = (network.segment(extended.input_set.realise(point))[0] != labels).sum()
+        (output,) = session.run(None, {"parameters": point[None].astype(np.float32)})
+        seen.add(violated := changed > extended.allowed(labels))
+        assert plain.holds(point, output.ravel()) == violated
+    assert seen == {False, True}
+    kinds = {node.op_type for node in onnx.load(folder / "model.onnx").graph.node}
+    assert share or kinds <= {"Gemm", "Gather", "Reshape", "Flatten", "Conv", "Mul", "Add", "Sub", "Relu", "Identity"}
+
+
+@pytest.mark.parametrize(
+    ("high", "share", "expected"), [(0.001, 0, "unsat"), (2, 0, "sat"), (0.2, 0.5, "unsat"), (4, 0.1, "sat")]
+)
+def test_beam_hardening_gets_one_answer_extended_and_exported(segmenter, tmp_path, high, share, expected):
+    model = segmenter()
+    path = spec(model, IMAGE, f"beam-hardening low=0 high={high}", share, tmp_path / "a.vnnlib")
+    folder, found = export(model, path, tmp_path / "plain"), verify(model, path, options=OPTIONS)
+    assert found.result == verify(folder / "model.onnx", folder / "property.vnnlib", options=OPTIONS).result == expected
+    if expected == "sat":
+        assert np.allclose(found.inputs, read_spec(path).input_set.realise(found.parameters).ravel())
+
+
+def test_a_set_that_can_only_be_enclosed_is_not_exported(segmenter, tmp_path):
+    path = spec(segmenter(), IMAGE, "rotation degrees=3 axis=z", 0, tmp_path / "a.vnnlib")
+    with pytest.raises(InputError, match="only be enclosed"):
+        export(segmenter(), path, tmp_path / "plain")
+    assert not (tmp_path / "plain").exists()
+
+
+def test_the_commands_keep_what_exists_and_leave_nothing_after_bad_input(segmenter, tmp_path):
+    np.save(tmp_path / "image.npy", IMAGE)
+    out = tmp_path / "specs/a.vnnlib"
+    command = ["spec", str(segmenter()), str(tmp_path / "image.npy"), "--max-changed=0", f"--out={out}", "--perturb"]
+    assert main([*command, "nois eps=1"]) == 2 and not out.parent.exists()
+    assert [main([*command, "noise eps=1", *extra]) for extra in ([], [], ["--force"])] == [0, 2, 0]
+    assert len(out.read_text().splitlines()) == 5
+    assert main(["export", str(segmenter()), str(out), f"--out={tmp_path / 'plain'}"]) == 0
+
+
+def test_a_generated_benchmark_depends_on_its_seed_alone(tmp_path):
+    def contents(name, seed):
+        instances = read_instances(generate(tmp_path / name, seed, count=3))
+        assert len(instances) == len(read_instances(tmp_path / name / "extended.csv")) == 3
+        return [instance.path(file).read_bytes() for instance in instances for file in (instance.onnx, instance.vnnlib)]
+
+    assert contents("a", 1) == contents("b", 1) != contents("c", 2)

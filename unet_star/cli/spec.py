@@ -1,0 +1,36 @@
+"""Write an extended spec: an image, its perturbations, and a limit on the labels that one input may change."""
+
+import argparse
+
+import unet_star
+from unet_star.cli.arguments import add_out, add_perturb, non_negative
+from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
+from unet_star.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_and_image(parser)
+    add_perturb(parser)
+    parser.add_argument(
+        "--max-changed", required=True, type=non_negative, metavar="SHARE", help="of the foreground, such as 0.01"
+    )
+    add_out(parser, "FILE")
+    add_pipeline(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    pipeline = pipeline_from(arguments)
+    if stated := pipeline["deployment"].stated():
+        raise InputError(f"a spec is about the model as it is, so it takes no --{next(iter(stated))}")
+    path = unet_star.spec(
+        arguments.model,
+        arguments.image,
+        arguments.perturb,
+        arguments.max_changed,
+        arguments.out,
+        preprocessing=pipeline["preprocessing"],
+        mask=arguments.mask,
+        force=arguments.force,
+    )
+    print(f"Wrote {path}; keep it with the anchor-*.npy file that it names.")
+    return 0

@@ -1,0 +1,47 @@
+"""Decide a VNN-LIB property or an extended spec.
+
+Either `verify MODEL SPEC` or, as the VNN-LIB 2.0 standard has it, `verify QUERY --network NAME=MODEL`.
+"""
+
+import argparse
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import unet_star
+from unet_star.cli.arguments import add_options, options_from
+from unet_star.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="MODEL SPEC, or QUERY with --network")
+    parser.add_argument("--network", action="append", default=[], metavar="NAME=MODEL", help="repeats")
+    parser.add_argument("--result", type=Path, metavar="FILE", help="write the competition's result file")
+    parser.add_argument(
+        "--serialise-assignments", type=Path, metavar="DIR", help="write a VNN-LIB 2.0 witness as NAME.pb files"
+    )
+    add_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started, options = time.monotonic(), options_from(arguments)
+    networks = {name: model for name, _, model in (text.partition("=") for text in arguments.network)}
+    if len(arguments.files) != (1 if networks else 2):
+        raise InputError("give verify MODEL SPEC, or verify QUERY --network NAME=MODEL")
+    if len(networks) != len(arguments.network) or not all(networks.values()):
+        raise InputError("each --network takes NAME=MODEL, with a name of its own")
+    verify = unet_star.verify  # loading it counts towards the timeout
+    options = replace(options, timeout=max(options.timeout - (time.monotonic() - started), 1e-3))
+    found = verify(networks or arguments.files[0], arguments.files[-1], arguments.result, options=options)
+
+    print("timed-out" if networks and found.result == "timeout" else found.result)
+    if found.tensors and arguments.serialise_assignments:
+        found.serialise(arguments.serialise_assignments)
+    elif networks:
+        sys.stdout.writelines(f"{line}\n" for line in found.witness_lines())
+    if found.bracket:
+        print("the most labels that one input changes: from {} to {}".format(*found.bracket), file=sys.stderr)
+    for note in found.notes:
+        print(note, file=sys.stderr)
+    return 0

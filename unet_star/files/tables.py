@@ -1,0 +1,122 @@
+"""The competition's two tables: `instances.csv` and `results.csv`."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from unet_star.errors import InputError
+
+MOST_BYTES = 64 * 2**20
+_FORMULA = tuple("=+-@")  # a spreadsheet would run a cell that starts so
+
+Key = tuple[str, str, str]
+
+
+def key_of(category: str, onnx: str, vnnlib: str) -> Key:
+    """What identifies an instance across machines: its category and its files' names, unpacked."""
+    model, spec = (PurePosixPath(name).name.removesuffix(".gz") for name in (onnx, vnnlib))
+    return category, model, spec
+
+
+@dataclass(frozen=True)
+class Instance:
+    category: str
+    folder: Path
+    onnx: str  # relative to the folder
+    vnnlib: str
+    timeout: float
+    expected: str = ""
+
+    def path(self, name: str) -> Path:
+        """Published benchmarks list `name` and hold `name.gz`."""
+        plain, packed = self.folder / name, self.folder / f"{name}.gz"
+        return packed if packed.exists() and not plain.exists() else plain
+
+    @property
+    def key(self) -> Key:
+        return key_of(self.category, self.onnx, self.vnnlib)
+
+
+@dataclass(frozen=True)
+class Run:
+    category: str
+    onnx: str
+    vnnlib: str
+    prepare_seconds: float
+    result: str
+    seconds: float
+
+    @property
+    def key(self) -> Key:
+        return key_of(self.category, self.onnx, self.vnnlib)
+
+    def line(self) -> str:
+        names = [f"'{cell}" if cell.startswith(_FORMULA) else cell for cell in (self.category, self.onnx, self.vnnlib)]
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerow(
+            [*names, f"{self.prepare_seconds:.3f}", self.result, f"{self.seconds:.3f}"]
+        )
+        return text.getvalue()
+
+
+def witness_path(results: Path, row: int) -> Path:
+    """Where `bench` keeps the witness of a row, counted from 1."""
+    return results.with_name(f"{results.stem}-witnesses") / f"{row}.counterexample"
+
+
+def read_instances(path: Path) -> list[Instance]:
+    """Rows of `onnx,vnnlib,timeout`, or a header that names those and, if it likes, `benchmark` and `expected`."""
+    instances: list[Instance] = []
+    folder = path.absolute().parent
+    columns = needed = ["onnx", "vnnlib", "timeout"]
+    for where, cells in _rows(path):
+        if not instances and set(needed) <= {cell.lower() for cell in cells}:
+            columns = [cell.lower() for cell in cells]
+            continue
+        row = dict(zip(columns, cells, strict=False))
+        if not all(row.get(name) for name in needed) or any(cells[len(columns) :]):
+            raise InputError(f"{where}: expected {','.join(columns)} with commas between")
+        if (timeout := _number(row["timeout"], where)) <= 0:
+            raise InputError(f"{where}: a timeout must be above 0")
+        category = row.get("benchmark") or folder.resolve().name
+        instances.append(
+            Instance(category, folder, row["onnx"], row["vnnlib"], timeout, row.get("expected", "").lower())
+        )
+    if not instances:
+        raise InputError(f"{path} lists no instance")
+    return instances
+
+
+def read_results(path: Path) -> list[Run]:
+    runs = []
+    for where, cells in _rows(path):
+        if len(cells) < 6 or any(cells[6:]):
+            raise InputError(f"{where}: expected category,onnx,vnnlib,prepare_seconds,result,run_seconds")
+        category, onnx, vnnlib = (cell.removeprefix("'") for cell in cells[:3])
+        result = {"holds": "unsat", "violated": "sat"}.get(cells[4].lower(), cells[4].lower())  # the words of 2021
+        runs.append(Run(category, onnx, vnnlib, _number(cells[3], where), result, _number(cells[5], where)))
+    return runs
+
+
+def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    if path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path} is past the limit of {MOST_BYTES // 2**20} MB")
+    try:
+        reader = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")), skipinitialspace=True)
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield f"{path}: line {reader.line_num}", cells
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not CSV in UTF-8: {error}") from None
+
+
+def _number(text: str, where: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"{where}: expected a number of seconds, found {text[:40]!r}")

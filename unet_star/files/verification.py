@@ -1,0 +1,72 @@
+"""The answer to a property, in the formats of VNN-COMP and of VNN-LIB 2.0."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from specs.vnnlib.variables import MOST_VARIABLES, Tensor
+from unet_star.files.atomic import result_file
+
+_nothing = partial(np.zeros, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Verification:
+    """`sat` says that the violation which a property describes can happen, and `unsat` that it cannot."""
+
+    result: Literal["sat", "unsat", "unknown", "timeout"]
+    inputs: np.ndarray = field(default_factory=_nothing)  # the witness, flat, in the model's order
+    outputs: np.ndarray = field(default_factory=_nothing)  # onnxruntime's for it
+    parameters: np.ndarray = field(default_factory=_nothing)  # the witness of an extended spec, each in [0, 1]
+    bracket: tuple[int, int] | None = None  # of changed labels: the most seen on one input, and the most possible
+    tensors: tuple[Tensor, ...] = ()  # as a VNN-LIB 2.0 query declares them
+    notes: tuple[str, ...] = ()
+
+    def witness_lines(self) -> Iterator[str]:
+        """Numbers read back exactly. A volume too large for any VNN-LIB file is given by its parameters."""
+        if self.result != "sat":
+            return
+        for tensor, values in self._assignments():
+            yield f"{tensor.name} {tensor.element} [{','.join(map(str, tensor.shape))}]"
+            yield from map(str if "int" in tensor.element else _decimal, values.ravel().tolist())
+        if not self.tensors:
+            large = len(self.inputs) + len(self.outputs) > MOST_VARIABLES
+            opening = "("
+            for letter, values in [("P", self.parameters)] if large else [("X", self.inputs), ("Y", self.outputs)]:
+                for i, value in enumerate(values.tolist()):
+                    yield f"{opening}({letter}_{i} {_decimal(value)})"
+                    opening = " "
+            yield ")" if opening == " " else "()"
+
+    def write(self, path: Path) -> None:
+        with path.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(f"{self.result}\n")
+            file.writelines(f"{line}\n" for line in self.witness_lines())
+
+    def serialise(self, folder: Path) -> None:
+        """Write each declared tensor of a VNN-LIB 2.0 witness as a TensorProto, `NAME.pb`."""
+        for tensor, values in self._assignments():
+            with result_file(folder / f"{tensor.name}.pb") as path:
+                path.write_bytes(onnx.numpy_helper.from_array(values, tensor.name).SerializeToString())
+
+    def _assignments(self) -> Iterator[tuple[Tensor, np.ndarray]]:
+        for tensor in self.tensors:
+            values = (self.inputs if tensor.role == "input" else self.outputs)[tensor.start :][: tensor.size]
+            element = tensor.element.lower()
+            yield tensor, values.reshape(tensor.shape).astype(np.float64 if element == "real" else element)
+
+
+def read_witness_inputs(text: str) -> np.ndarray:
+    """The inputs of a witness in the competition's format, by any tool."""
+    values = {int(i): float(value) for i, value in re.findall(r"\(\s*X_(\d{1,9})\s+([^\s()]+)\s*\)", text)}
+    return np.array([values.get(i, np.nan) for i in range(len(values))])
+
+
+def _decimal(value: float) -> str:
+    return np.format_float_positional(float(value), trim="0")

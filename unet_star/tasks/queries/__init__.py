@@ -1,0 +1,1 @@
+"""Plain VNN-LIB properties, bound to their models and put to the engine."""

@@ -1,0 +1,65 @@
+"""Comparisons of a final Softmax's outputs, restated exactly on tensors that the engine can bound."""
+
+import numpy as np
+from onnx import helper, numpy_helper
+from scipy import sparse
+
+from onnx_ops import Model, Network, load_model
+from specs.vnnlib.atoms import Atoms
+from unet_star.errors import InputError
+from unet_star.tasks.queries.binding import copy_of, opset_of
+
+
+def without_softmax(network: Network, atoms: Atoms) -> tuple[Model | None, Atoms]:
+    """For atoms over the model's outputs: a model to use in its place if one is needed, and equivalent atoms over it.
+
+    Outputs of one Softmax are in the order of their logits, so plain comparisons stay as they are. Otherwise, with
+    `e = exp(z - max z)` and `p = e / sum(e)`, the atom `a @ p <= c` is `(a - c) @ e <= 0`.
+    """
+    if not (head := network.head):
+        return None, atoms
+    entries, count = atoms.matrix.tocoo(), len(atoms.limit)
+    first, last = np.full(count, np.iinfo(np.int64).max), np.full(count, -1)
+    np.minimum.at(first, entries.row, head.groups[entries.col])
+    np.maximum.at(last, entries.row, head.groups[entries.col])
+    soft, where = last >= 0, f"node {head.name!r} ({head.kind})"
+    if (first != last)[soft].any():
+        raise InputError(f"{where}: a comparison of its outputs with those of another Softmax group is not supported")
+    width, total = np.diff(atoms.matrix.indptr), atoms.matrix.sum(axis=1)
+    order = (width == 2) & (total == 0) & (atoms.limit == 0)
+    if (order if head.kind == "Softmax" else total == 0)[soft].all():
+        return None, atoms
+
+    limit = atoms.limit
+    if head.kind == "LogSoftmax":
+        if not (order | (width == 1) & (abs(total) == 1))[soft].all():
+            raise InputError(f"{where}: a bound on one output cannot be combined with sums of its outputs")
+        limit = np.where(soft & ~order, total * np.exp(np.minimum(total * limit, 1)), limit)  # a probability is under e
+    rows, members = np.flatnonzero(soft), np.flatnonzero(head.groups >= 0)
+    groups = head.groups.max() + 1
+    shift = sparse.csr_array((limit[rows], (rows, last[rows])), shape=(count, groups))
+    group = sparse.csr_array((np.ones(len(members)), (head.groups[members], members)), (groups, len(head.groups)))
+    return _unnormalised(network), Atoms(atoms.matrix - shift @ group, np.where(soft, 0, limit), atoms.strict)
+
+
+def _unnormalised(network: Network) -> Model:
+    """The model with `exp(z - max z)` for each final Softmax. Below zero, `exp` is `Elu + 1`."""
+    proto = copy_of(network.model.proto)
+    graph, opset, ranks = proto.graph, opset_of(proto), {tap.name: tap.source.ndim for tap in network.taps}
+    for node in [node for node in graph.node if node.op_type.endswith("Softmax") and node.input[0] in ranks]:
+        (logits,), (out,) = node.input, node.output
+        axis = next((given.i for given in node.attribute), 1 if opset < 13 else -1) % ranks[logits]
+        axes = list(range(axis, ranks[logits])) if opset < 13 else [axis]
+        constants = {f"{out}/one": np.ones((), network.precision), f"{out}/axes": np.array(axes, np.int64)}
+        graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
+        graph.node.remove(node)
+        graph.node.extend([
+            helper.make_node("ReduceMax", [logits], [f"{out}/max"], axes=axes)
+            if opset < 18
+            else helper.make_node("ReduceMax", [logits, f"{out}/axes"], [f"{out}/max"]),
+            helper.make_node("Sub", [logits, f"{out}/max"], [f"{out}/shifted"]),
+            helper.make_node("Elu", [f"{out}/shifted"], [f"{out}/elu"]),
+            helper.make_node("Add", [f"{out}/elu", f"{out}/one"], [out]),
+        ])  # fmt: skip
+    proto.ir_version = max(proto.ir_version, 4)  # from which weights need not be listed as inputs
+    return load_model(proto)
