@@ -39,6 +39,10 @@ class Enclosure:
     matrix: sparse.csr_array | None = None  # [constraints, variables]
     limit: np.ndarray | None = None  # [constraints]
 
+    @property
+    def variables(self) -> int:
+        return sum(len(term.index if isinstance(term, Voxels) else term.values) for term in self.terms)
+
 
 class InputSet(ABC):
     """Images named by parameters in `[0, 1]`. Instances are picklable."""

@@ -65,7 +65,9 @@ def minimise(
         last = dual.backward(multipliers)
         best = best.fmax(last)
     dual.forward()
-    return Bound(best.nan_to_num(-torch.inf, -torch.inf, -torch.inf), last, dual.cost, dual.point, dual.inputs, multipliers)
+    return Bound(
+        best.nan_to_num(-torch.inf, -torch.inf, -torch.inf), last, dual.cost, dual.point, dual.inputs, multipliers
+    )
 
 
 def bound_once(net: Relaxation, domains: Domains, goals: Rows) -> Tensor:
@@ -95,6 +97,7 @@ class _Dual:
         self.high_base = upper.where(~is_crossing, -chord * lower * unstable * inverse_gap - 1)[..., None]
         self.side = None if domains.side is None else domains.side[: self.width, :, None]
         self.cost, self.point, self.inputs, self.rate, self.pull = self.weights.new_zeros((5, *self.weights.shape[1:]))
+        self.halfspace_unit: Tensor | None = None  # the multiplier that would cancel the first cost
 
     def first_multipliers(self, start: Multipliers | None) -> Multipliers:
         if start:
@@ -155,8 +158,10 @@ class _Dual:
             splits.addcmul_(optimiser.direction(1, -self.side * self.inputs), unit, value=rate / 2).clamp_(min=0)
         if cuts := self.net.halfspaces:
             excess = cuts.matrix @ self.point[: cuts.width].flatten(1) - cuts.limit
-            unit = optimiser.remember(2, lambda: cuts.projection @ self.cost[: cuts.width].flatten(1).abs())
-            halfspaces.flatten(1).addcmul_(optimiser.direction(2, excess), unit, value=rate / 2).clamp_(min=0)
+            if self.halfspace_unit is None:
+                self.halfspace_unit = cuts.projection @ self.cost[: cuts.width].flatten(1).abs()
+            step = optimiser.direction(2, excess)
+            halfspaces.flatten(1).addcmul_(step, self.halfspace_unit, value=rate / 2).clamp_(min=0)
         if len(shares) > 1:
             values = ((self.weights * self.point).sum(1) + self.offsets).to(shares)
             shares.add_(optimiser.direction(3, values - (values * shares).sum(0)), alpha=rate / 2).clamp_(min=1e-9)
@@ -166,7 +171,6 @@ class _Dual:
 class _Adam:
     def __init__(self) -> None:
         self.moments: dict[int, tuple[Tensor, Tensor]] = {}
-        self.units: dict[int, Tensor] = {}
 
     def direction(self, name: int, gradient: Tensor) -> Tensor:
         """A step of about unit size in each coordinate."""
@@ -177,8 +181,3 @@ class _Adam:
         else:
             mean, size = self.moments[name] = gradient, gradient.abs()
         return mean / (size + torch.finfo(size.dtype).tiny)
-
-    def remember(self, name, make):
-        if name not in self.units:
-            self.units[name] = make()
-        return self.units[name]

@@ -28,6 +28,8 @@ def lower_bounds(net: Relaxation, rows: Rows, sign: Tensor, steps: int, clock: C
     batch = max(ENTRIES_AT_ONCE // max(rows.weights.shape[1], 1), 64)
     for start in range(0, len(rows), batch):
         part, by = rows[start : start + batch], sign[start : start + batch]
-        goals = Rows((by * part.anchor)[None, :, None], (by[:, None] * part.weights)[None, :, None], part.noise[None, :, None])
+        goals = Rows(
+            (by * part.anchor)[None, :, None], (by[:, None] * part.weights)[None, :, None], part.noise[None, :, None]
+        )
         bounds[start : start + batch] = minimise(net, net.root, goals, steps, clock, rate=0.6).value[0]
     return bounds

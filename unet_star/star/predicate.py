@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.anchor)
 
-    def __getitem__(self, which: Tensor | slice | np.ndarray | None) -> "Rows":
+    def __getitem__(self, which: Any) -> "Rows":
         return Rows(self.anchor[which], self.weights[which], self.noise[which])
 
     def __neg__(self) -> "Rows":

@@ -37,7 +37,9 @@ def simplified(graph: Graph) -> Graph:
                     term = emit(replace(node, layer=conv, inputs=(part,)))
                     total = term if total is None else emit(replace(node, layer=Add(), inputs=(total, term)))
                 return len(nodes) - 1
-            if type(source.layer) is ConvTranspose and _fuses(source.layer, shape_of(source.inputs[0]), source.shape, layer):
+            if type(source.layer) is ConvTranspose and _fuses(
+                source.layer, shape_of(source.inputs[0]), source.shape, layer
+            ):
                 node = replace(node, layer=_fused(source.layer, source.shape, layer), inputs=source.inputs)
         nodes.append(node)
         return len(nodes) - 1

@@ -144,6 +144,11 @@ def _block_of(term: Voxels | Fields, variables: np.ndarray, values: Tensor, shap
     if isinstance(term, Voxels):
         return Block.points(variables, term.index, values, shape)
     origin = np.array(term.origin, np.int64)
-    if values.dim() != 5 or values.shape[1] != shape[0] or (origin < 0).any() or (origin + values.shape[2:] > shape[1:]).any():
+    if (
+        values.dim() != 5
+        or values.shape[1] != shape[0]
+        or (origin < 0).any()
+        or (origin + values.shape[2:] > shape[1:]).any()
+    ):
         raise ValueError(f"generators of shape {tuple(values.shape)} do not fit an anchor of shape {shape}")
     return Block(variables, np.tile(origin, (len(values), 1)), values.contiguous(), shape)

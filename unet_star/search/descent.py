@@ -1,0 +1,37 @@
+"""Looking for witnesses on the network of crossings, which is far smaller than the model."""
+
+import torch
+from torch import Tensor
+
+from unet_star.bounds.relaxation import Relaxation
+from unet_star.clock import Clock
+from unet_star.star.predicate import Rows
+
+
+def descend(
+    net: Relaxation, rows: Rows, start: Tensor, low: Tensor, high: Tensor, steps: int, clock: Clock, guarded: bool
+) -> tuple[Tensor, Tensor]:
+    """From `[parameters, goals]`, signed gradient steps on each goal's largest row: the best points and their values.
+
+    With `guarded`, the predicate's halfspaces constrain the parameters, and a point outside them counts for nothing.
+    """
+    points = best = start
+    least = torch.full_like(rows.anchor[:, 0], torch.inf)
+    goals, momentum = torch.arange(len(rows), device=start.device), torch.zeros_like(start)
+    for step in range(steps + 1):
+        clock.check()
+        variables, inputs = net.evaluate(points)
+        value, largest = ((rows.weights @ variables.T[..., None])[..., 0] + rows.anchor).max(1)
+        cost = rows.weights[goals, largest].T.contiguous()
+        if guarded and (cuts := net.halfspaces):
+            broken = (cuts.matrix @ variables[: cuts.width] > cuts.limit).to(cost)
+            outside = broken.any(0)
+            value[outside], cost[:, outside] = torch.inf, 0
+            cost[: cuts.width] += cuts.transposed @ broken
+        best, least = torch.where(value < least, points, best), least.fmin(value)
+        if step < steps:
+            gradient = net.gradient(cost, inputs)[: len(points)]
+            momentum = momentum.lerp(gradient / gradient.abs().sum(0).clamp(min=1e-30), 0.7)
+            length = (high - low) * 0.02 ** (step / max(steps - 1, 1))
+            points = (points - length * momentum.sign()).clamp(low, high)
+    return best, least

@@ -1,0 +1,94 @@
+"""Goals: conjunctions of linear rows that some input would have to meet to answer a question with yes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from specs.conditions import AnyOf
+from unet_star.star.predicate import Rows
+from unet_star.star.tensor_star import TensorStar
+
+GENERATOR_ULPS = 64  # of a row's radius, for the rounding of generators
+
+
+@dataclass(frozen=True, eq=False)
+class OutputGoals:
+    """Goals on the graph's output. A row is refuted only if it stays above its limit by more than its slack."""
+
+    condition: AnyOf
+    slack: np.ndarray  # [rows]
+    questions: np.ndarray  # [conjunctions]
+
+
+@dataclass(frozen=True, eq=False)
+class Goals:
+    """Goals on a star's variables: every row at most zero. The noise includes the slack, so a positive bound proves."""
+
+    rows: Rows  # [goals, conjuncts]
+    slack: Tensor  # float64 [goals]
+    questions: np.ndarray  # [goals]
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def __getitem__(self, which: Tensor | np.ndarray) -> "Goals":
+        chosen = which.numpy(force=True) if isinstance(which, Tensor) else which
+        return Goals(self.rows[chosen], self.slack[chosen], self.questions[chosen])
+
+    @staticmethod
+    def joined(parts: list["Goals"]) -> "Goals":
+        fields = zip(*((p.rows.anchor, p.rows.weights, p.rows.noise, p.slack) for p in parts), strict=True)
+        anchor, weights, noise, slack = map(torch.cat, fields)
+        return Goals(Rows(anchor, weights, noise), slack, np.concatenate([part.questions for part in parts]))
+
+    def values(self, variables: Tensor) -> Tensor:
+        """`[goals, points]`: each goal's largest row at `[variables, points]`."""
+        return (self.rows.weights @ variables + self.rows.anchor[..., None]).amax(1)
+
+
+class Shortlist:
+    """The goals that intervals leave open, which are the only ones whose rows are worth reading from the star."""
+
+    def __init__(self, goals: OutputGoals, star: TensorStar) -> None:
+        self.star = star
+        matrix, limit, starts = goals.condition.matrix, goals.condition.limit, goals.condition.starts
+        # A last row that always holds stands in for a conjunction that is empty, or whose rows all hold.
+        self.matrix = sparse.csr_array(sparse.vstack([matrix, sparse.csr_array((1, matrix.shape[1]))]))
+        self.centre = np.append(matrix @ star.anchor.numpy(force=True).ravel() - limit, -1)
+        self.slack = np.append(goals.slack, 0)
+        radius = abs(matrix) @ star.radius.numpy(force=True).ravel()
+        reach = radius * (1 + GENERATOR_ULPS * torch.finfo(star.dtype).eps) + goals.slack
+        owner = np.repeat(np.arange(len(goals.questions)), np.diff(starts))
+        is_open = np.bincount(owner[self.centre[:-1] > reach], minlength=len(goals.questions)) == 0
+        rows = np.flatnonzero(is_open[owner] & ~(self.centre[:-1] < -reach))
+        goal = np.cumsum(is_open)[owner[rows]] - 1
+        place = np.arange(len(rows)) - np.searchsorted(goal, goal)
+        members = np.full((is_open.sum(), place.max(initial=0) + 1), len(limit))
+        members[goal, place] = rows
+        self.members = np.where(members == len(limit), members[:, :1], members)  # [goals, conjuncts]
+        self.questions = goals.questions[is_open]
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def goals_within(self, memory: float) -> int:
+        row_bytes = self.star.predicate.variables * self.star.dtype.itemsize + 64
+        return max(int(memory / (row_bytes * self.members.shape[1])), 1)
+
+    def read(self, part: slice) -> Goals:
+        members = self.members[part]
+        entries = sparse.coo_array(self.matrix[members.ravel()])
+        outputs, column = np.unique(entries.coords[1], return_inverse=True)
+        sources = self.star.rows(torch.tensor(outputs, dtype=torch.int64, device=self.star.anchor.device))
+        coords, shape = np.stack([entries.coords[0], column]), (members.size, len(outputs))
+        mixer = torch.sparse_coo_tensor(coords, entries.data, shape, check_invariants=False).to(sources.anchor)
+        weights = (mixer.to(sources.weights) @ sources.weights).view(*members.shape, sources.weights.shape[1])
+        noise, radius = (
+            (mixer.abs() @ torch.stack([sources.noise, sources.radius], 1)).view(*members.shape, 2).unbind(2)
+        )
+        slack = torch.tensor(self.slack[members]).to(noise) + GENERATOR_ULPS * torch.finfo(weights.dtype).eps * radius
+        rows = Rows(torch.tensor(self.centre[members]).to(noise), weights, noise + slack)
+        return Goals(rows, slack.amax(1), self.questions[part])

@@ -1,0 +1,174 @@
+"""What is asked of a network and a set of inputs, as numbered questions: can some input make this happen?"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from onnx_ops import Network
+from onnx_ops.graph import Graph
+from onnx_ops.layers import Relu
+from specs.conditions import AnyOf
+from specs.input_set import VARIES, InputSet
+from unet_star.options import Options
+from unet_star.search.goals import GENERATOR_ULPS, OutputGoals
+from unet_star.star.passes import value
+from unet_star.star.simplify import simplified
+from unet_star.star.tensor_star import TensorStar
+
+OUTPUT_ULPS = 4
+SMALLEST_SCORE = 2.0  # a final Sigmoid or Softmax rounds as if scores were at least this large
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    point: np.ndarray  # parameters in [0, 1]
+    reached: np.ndarray  # the questions that onnxruntime answered with yes on it
+
+
+class Problem(ABC):
+    """Picklable, and unchanged by the search."""
+
+    questions: int
+    allowed: int | None  # one input must reach more than this many questions; or None, to decide each by itself
+
+    def __init__(self, network: Network, input_set: InputSet, options: Options) -> None:
+        self.network, self.input_set, self.options = network, input_set, options
+
+    @cached_property
+    def graph(self) -> Graph:
+        plain = self.options.method == "paper" or self.options.concat == "rename"
+        return self.network.graph if plain else simplified(self.network.graph)
+
+    @cached_property
+    def neurons(self) -> int:
+        return sum(math.prod(node.shape) for node in self.network.graph.nodes if isinstance(node.layer, Relu))
+
+    @property
+    def centre(self) -> np.ndarray:
+        return np.full(self.input_set.parameters, 0.5)
+
+    def image(self, point: np.ndarray) -> np.ndarray:
+        """As the model gets it."""
+        with np.errstate(over="ignore"):
+            return self.input_set.realise(point).astype(self.network.precision)
+
+    def rounding(self, image: np.ndarray, output: np.ndarray, smallest: float = 0.0) -> np.ndarray:
+        """How far onnxruntime may be from real arithmetic on each output: twice what is seen here, and a few ulps."""
+        exact = value(self.graph, torch.tensor(image, dtype=torch.float64, device=self.options.device))
+        seen = (exact - torch.tensor(output, device=exact.device)).abs_()
+        ulps = exact.abs_().clamp_(min=smallest).mul_(OUTPUT_ULPS * float(np.finfo(self.network.precision).eps))
+        return ulps.add_(seen, alpha=2).nan_to_num_(torch.inf, torch.inf).numpy(force=True).ravel()
+
+    @abstractmethod
+    def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
+        """Goals for some questions on a box. A question that gets none is refuted there."""
+
+    @abstractmethod
+    def replay(self, point: np.ndarray) -> Witness:
+        """What onnxruntime says."""
+
+    @abstractmethod
+    def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
+        """`[batch, questions]`, differentiable: at most zero where an output near `point`'s reaches a question."""
+
+
+class OutputProblem(Problem):
+    """One question for each conjunction of a condition."""
+
+    allowed = 0
+
+    def __init__(self, network: Network, input_set: InputSet, options: Options, condition: AnyOf) -> None:
+        super().__init__(network, input_set, options)
+        self.condition, self.questions = condition, len(condition.starts) - 1
+        self.owner = np.repeat(np.arange(self.questions), np.diff(condition.starts))
+        image = self.image(self.centre)
+        at_limit = OUTPUT_ULPS * np.finfo(network.precision).eps * np.abs(condition.limit)
+        self.slack = abs(condition.matrix) @ self.rounding(image, network.run(image)) + at_limit
+
+    def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
+        rows = np.flatnonzero(np.isin(self.owner, questions))
+        starts = np.append(np.searchsorted(self.owner[rows], questions), len(rows))
+        return OutputGoals(
+            AnyOf(self.condition.matrix[rows], self.condition.limit[rows], starts), self.slack[rows], questions
+        )
+
+    def replay(self, point: np.ndarray) -> Witness:
+        output = self.network.run(self.image(point)).ravel().astype(np.float64)
+        fails = ~(self.condition.matrix @ output <= self.condition.limit) | ~np.isfinite(output).all()
+        return Witness(point, np.flatnonzero(np.bincount(self.owner[fails], minlength=self.questions) == 0))
+
+    def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
+        entries = sparse.coo_array(self.condition.matrix)
+        matrix = torch.sparse_coo_tensor(np.array(entries.coords), entries.data, entries.shape, check_invariants=False)
+        rows = (matrix.to(output) @ output.flatten(1).T).T - torch.tensor(self.condition.limit).to(output)
+        owner = torch.tensor(self.owner, device=output.device).expand_as(rows)
+        return rows.new_zeros((len(rows), self.questions)).scatter_reduce(1, owner, rows, "amax", include_self=False)[
+            :, questions
+        ]
+
+
+class LabelProblem(Problem):
+    """One question for each voxel: can it lose its label? For a voxel that is `lost` already: can it keep it?"""
+
+    def __init__(
+        self, network: Network, input_set: InputSet, options: Options, labels: np.ndarray, allowed: int | None
+    ) -> None:
+        super().__init__(network, input_set, options)
+        self.labels, self.allowed, self.questions = labels, allowed, labels.size
+        image = self.image(self.centre)
+        seen, scores = network.segment(image)
+        self.slack = float(self.rounding(image, scores, SMALLEST_SCORE).max())
+        self.lost = self._flipped(self.centre, seen, scores) & (allowed is None)
+
+    def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
+        expected = self.input_set.expected_labels(self.labels, low, high).ravel()[questions].astype(np.int64)
+        anchor, radius = (tensor.flatten(1).numpy(force=True) for tensor in (star.anchor, star.radius))
+        classes, voxels = anchor.shape
+        varies, questions, own = (
+            questions[expected == VARIES],
+            questions[expected != VARIES],
+            expected[expected != VARIES],
+        )
+        widening = 1 + GENERATOR_ULPS * torch.finfo(star.dtype).eps
+        worst = anchor[own, questions] - widening * radius[own, questions] - self.slack
+        # [voxel, rival]: a voxel that is lost needs all its rivals, and any other only those that may overtake it.
+        needed = (
+            ~(worst[:, None] > (anchor[:, questions] + widening * radius[:, questions]).T) | self.lost[questions, None]
+        )
+        needed[np.arange(len(own)), own] = False
+        which, rival = np.nonzero(needed)
+        voxel, lost = questions[which], self.lost[questions[which]]
+        columns = np.stack([own[which], rival], 1) * voxels + voxel[:, None]
+        signs = np.where(lost, -1.0, 1.0)[:, None] * [1, -1]
+        matrix = sparse.csr_array(
+            (signs.ravel(), columns.ravel(), 2 * np.arange(len(voxel) + 1)), (len(voxel), classes * voxels)
+        )
+        starts = np.flatnonzero(~lost | (np.diff(voxel, prepend=-1) != 0))
+        # A voxel whose expected label varies gets an empty conjunction, which nothing refutes.
+        condition = AnyOf(matrix, np.zeros(len(voxel)), np.append(starts, np.full(len(varies) + 1, len(voxel))))
+        return OutputGoals(condition, np.full(len(voxel), self.slack), np.append(voxel[starts], varies))
+
+    def replay(self, point: np.ndarray) -> Witness:
+        seen, scores = self.network.segment(self.image(point))
+        return Witness(point, np.flatnonzero((self._flipped(point, seen, scores) != self.lost) & self._finite(scores)))
+
+    def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
+        expected = self.input_set.expected_labels(self.labels, point, point).ravel()[questions].astype(np.int64)
+        scores = output.flatten(2)[:, :, questions]
+        own = torch.tensor(expected, device=output.device).clamp(min=0).expand(len(scores), 1, -1)
+        margins = scores.gather(1, own)[:, 0] - scores.scatter(1, own, -torch.inf).amax(1)
+        return margins * torch.tensor(np.where(self.lost[questions], -1, 1)).to(margins)
+
+    def _flipped(self, point: np.ndarray, seen: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        expected = self.input_set.expected_labels(self.labels, point, point)
+        return ((seen != expected) & (expected != VARIES)).ravel() & self._finite(scores)
+
+    @staticmethod
+    def _finite(scores: np.ndarray) -> np.ndarray:
+        return np.isfinite(scores).all(0).ravel()
