@@ -56,7 +56,7 @@ class SimpleForms:
         for t, tensor in enumerate(self._tensors):
             own = np.flatnonzero(kinds == _MARK + t)
             index = numbers[first[own] + np.arange(len(tensor.shape))[:, None]].astype(np.int64)
-            if (outside := (index.T >= tensor.shape).any(axis=1)).any():
+            if (outside := (np.transpose(index) >= tensor.shape).any(axis=1)).any():
                 raise OutOfShape(f"{tensor.name}[{','.join(map(str, index[:, outside.argmax()]))}]")
             codes[own] = tensor.code(np.ravel_multi_index(tuple(index), tensor.shape))
         less, strict = letters[operators] == ord("<"), letters[operators + 1] != ord("=")

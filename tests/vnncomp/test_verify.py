@@ -124,11 +124,23 @@ def test_a_final_softmax(model_file, property_file, opset, head, formula, expect
     assert answer(model, property_file(*BOX, "(<= X_1 (+ X_0 0.1))", "(>= X_0 0)", formula, outputs=3)) == expected
 
 
-def test_probabilities_of_two_voxels_are_not_compared_by_their_logits(model_file, property_file):
-    model = model_file("(float[1,2,1,2] x) => (float[1,2,1,2] y) {y = Softmax<axis=1>(x)}")
-    spec = property_file(*(f"(<= 0 X_{i} 1)" for i in range(4)), "(>= Y_0 Y_1)", inputs=4, outputs=4)
-    with pytest.raises(InputError, match="another Softmax group"):
-        verify(model, spec)
+@pytest.mark.parametrize(
+    ("classes", "rival", "expected"), [(2, 0, "unsat"), (2, 9, "sat"), (3, 0, "unknown"), (3, 9, "sat")]
+)
+def test_probabilities_of_two_voxels_are_not_compared_by_their_logits(
+    model_file, property_file, classes, rival, expected
+):
+    model = model_file(f"(float[1,{classes},1,2] x) => (float[1,{classes},1,2] y) {{y = Softmax<axis=1>(x)}}")
+    fixed = [f"(= X_{i} {rival if i == 2 else 0})" for i in range(2, 2 * classes)]
+    sizes = {"inputs": 2 * classes, "outputs": 2 * classes}
+    assert answer(model, property_file("(<= 2 X_0 3)", "(<= 0 X_1 1)", *fixed, "(<= Y_0 Y_1)", **sizes)) == expected
+
+
+def test_an_operator_that_only_onnxruntime_knows_can_be_refuted_but_not_proved(model_file, property_file):
+    model = model_file("(float[1,2] x) => (float[1,2] y) {y = Tan(x)}")
+    assert answer(model, property_file(*BOX, "(>= Y_0 1.55)")) == "sat"
+    found = verify(model, property_file(*BOX, "(>= Y_0 9)"))
+    assert found.result == "unknown" and "Tan" in found.notes[0]
 
 
 @pytest.mark.parametrize(

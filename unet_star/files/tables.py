@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -93,7 +94,7 @@ def read_instances(path: Path) -> list[Instance]:
 def read_results(path: Path) -> list[Run]:
     runs = []
     for where, cells in _rows(path):
-        if len(cells) < 6 or any(cells[6:]):
+        if len(cells) < 6 or any(cells[6:]) or not all(cells[:3]) or not re.fullmatch(r"\w*", cells[4], re.ASCII):
             raise InputError(f"{where}: expected category,onnx,vnnlib,prepare_seconds,result,run_seconds")
         category, onnx, vnnlib = (cell.removeprefix("'") for cell in cells[:3])
         result = {"holds": "unsat", "violated": "sat"}.get(cells[4].lower(), cells[4].lower())  # the words of 2021

@@ -130,14 +130,15 @@ def _scores(tools: dict[str, list[Run]], truths: dict[Key, str]) -> dict[str, Sc
 
 
 def _is_witness(path: Path, instance: Instance) -> bool:
-    from specs.vnnlib import Property, read_spec  # these take seconds to load, and disputes are rare
+    from specs.vnnlib import Property, read_spec  # these are slow to load, and disputes are rare
     from unet_star.files.verification import read_witness_inputs
-    from unet_star.tasks.queries.query import open_query
+    from unet_star.tasks.queries.binding import bind
+    from unet_star.tasks.queries.judge import Judge
 
     with suppress(OSError, ValueError):  # what cannot be read or replayed refutes nobody
         inputs = read_witness_inputs(path.read_text(encoding="utf-8"))
         if isinstance(claim := read_spec(instance.path(instance.vnnlib)), Property) and len(inputs) == claim.inputs:
-            return claim.holds(inputs, open_query(instance.path(instance.onnx), claim).replay(inputs))
+            return claim.holds(inputs, Judge(bind(instance.path(instance.onnx), claim), claim).outputs(inputs))
     return False
 
 

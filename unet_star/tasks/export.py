@@ -74,10 +74,12 @@ class _Builder:
         self.nodes.append(helper.make_node(kind, names, [name], name=name, **attributes))
         return name
 
-    def mix_channels(self, tensor: str, matrix: np.ndarray, rank: int) -> str:
-        ones, zeros = [1] * (rank - 2), np.zeros(len(matrix))
+    def mix_channels(self, tensor: str, matrix: np.ndarray, bias: float, rank: int) -> str:
+        ones = [1] * (rank - 2)
         layout = {"kernel_shape": ones, "strides": ones, "dilations": ones, "pads": [0, 0] * len(ones), "group": 1}
-        return self.add("Conv", tensor, matrix.reshape(*matrix.shape, *ones), zeros, name="", **layout)
+        return self.add(
+            "Conv", tensor, matrix.reshape(*matrix.shape, *ones), np.full(len(matrix), bias), name="", **layout
+        )
 
     def _constant(self, value: np.ndarray) -> str:
         value = value.astype(np.int64 if value.dtype.kind in "iu" else self.precision)
@@ -141,17 +143,21 @@ def _add_model(graph: _Builder, network: Network) -> tuple[str, tuple[int, ...]]
     if (np.diff(order.ravel()) != 1).any() or len(shape) < 4 or shape[:2] != (1, len(order)):
         scores, shape = graph.add("Gather", graph.add("Reshape", scores, [-1]), order[None]), (1, *order.shape)
     if len(order) == 1:
-        scores, shape = graph.mix_channels(scores, np.array([[0.0], [1.0]]), len(shape)), (1, 2, *shape[2:])
+        scores, shape = graph.mix_channels(scores, np.array([[0.0], [1.0]]), 0.0, len(shape)), (1, 2, *shape[2:])
     return scores, shape
 
 
 def _add_flips(graph: _Builder, scores: str, labels: np.ndarray, classes: int) -> onnx.ValueInfoProto:
-    """The sum over voxels and rival classes of `relu(1 + (rival - own) / TIE)`, from linear and ReLU layers alone."""
-    own = 1.0 * (labels == np.arange(classes).reshape(1, -1, *[1] * (labels.ndim - 2)))
-    own_score = graph.mix_channels(graph.add("Mul", scores, own), np.ones((classes, classes)), labels.ndim)
-    lead = graph.add("Mul", graph.add("Sub", scores, own_score), (1 - own) / TIE)
-    flips = graph.add("Flatten", graph.add("Relu", graph.add("Add", lead, 1 - 2 * own)), axis=1)
-    total = graph.add("Gemm", flips, (1 - own).reshape(1, -1), [0.0], transB=1)
+    """The sum over voxels and rival classes of `relu(1 + (rival - own) / TIE)`.
+
+    Each pair of classes gets a channel and the last layer picks each voxel's own, since some tools read no Mul.
+    """
+    own, rival = np.array([(a, b) for a in np.unique(labels) for b in range(classes) if a != b]).T
+    if 4 * len(own) * labels.size > MOST_BYTES // 2:
+        raise InputError(f"a check of {classes} classes at {labels.size:,} voxels does not fit ONNX's 2 GB")
+    behind = graph.mix_channels(scores, (np.eye(classes)[rival] - np.eye(classes)[own]) / TIE, 1.0, labels.ndim)
+    flips = graph.add("Flatten", graph.add("Relu", behind), axis=1)
+    total = graph.add("Gemm", flips, (own[:, None] == labels.ravel()).reshape(1, -1), [0.0], transB=1)
     return helper.make_tensor_value_info(total, graph.element, (1, 1))
 
 

@@ -16,8 +16,9 @@ from unet_star.files.atomic import result_file
 from unet_star.files.verification import Verification
 from unet_star.options import Options
 from unet_star.search import find_violation
-from unet_star.tasks.queries.query import open_query
-from unet_star.tasks.queries.rounds import decide_query
+from unet_star.tasks.queries.binding import bind
+from unet_star.tasks.queries.judge import Judge
+from unet_star.tasks.queries.rounds import decide_property
 
 _CAVEAT = "the query declares floating-point types, but proofs are in real arithmetic with a margin, not bit-exact"
 
@@ -55,7 +56,7 @@ def _decide(model: Any, path: Path, options: Options) -> Verification:
     deadline, claim = time.monotonic() + options.timeout, read_spec(path)
     if isinstance(claim, ExtendedSpec):
         return _decide_extended(model, claim, options, deadline)
-    found = decide_query(open_query(model, claim, options.workers), options, deadline)
+    found = decide_property(Judge(bind(model, claim), claim, options.workers), options, deadline)
     if any(tensor.element.lower() != "real" for tensor in claim.tensors):
         return replace(found, notes=(*found.notes, _CAVEAT))
     return found

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import compose, helper, version_converter
 
-from onnx_ops import Model, Network, load_model
+from onnx_ops import Model, load_model
 from specs.vnnlib import Property
 from specs.vnnlib.variables import DeclaredNetwork
 from unet_star.errors import InputError
@@ -31,28 +30,6 @@ def bind(models: Any, claim: Property) -> Model:
         network.name: _as_declared(loaded[network.equal_to or network.name], network) for network in claim.networks
     }
     return load_model(_side_by_side(parts) if len(parts) > 1 else parts[needed[0]])
-
-
-def input_shapes(model: Model, claim: Property) -> list[tuple[int, ...]]:
-    """As declared or, as the competition's checker does, with each dynamic axis at 1."""
-    declared = [tensor.shape for tensor in claim.tensors if tensor.role == "input"]
-    return declared or [tuple(length or 1 for length in port.dims) for port in model.ports]
-
-
-def check_variables(network: Network, claim: Property) -> None:
-    """Refuse a property whose variables are not the model's."""
-    image = np.zeros(network.graph.input_shape)
-    inputs = list(network.inputs.feed(image).values())
-    outputs = list(network.tensors(image, network.model.outputs).values())
-    for role, count, arrays in (("input", claim.inputs, inputs), ("output", claim.outputs, outputs)):
-        tensors = [tensor for tensor in claim.tensors if (tensor.role == "input") == (role == "input")]
-        for tensor, array in zip(tensors, arrays, strict=False):
-            element = tensor.element.lower().replace("double", "float64")
-            if element not in ("real", array.dtype.name) or tensor.shape != array.shape:
-                found = f"{array.dtype.name} {list(array.shape)}"
-                raise InputError(f"{tensor.name} is declared {element} {list(tensor.shape)}; the model's is {found}")
-        if count != (size := sum(array.size for array in arrays)):
-            raise InputError(f"the property declares {count} {role} variables, but the model has {size}")
 
 
 def with_inputs_as_outputs(model: Model) -> Model:

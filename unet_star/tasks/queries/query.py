@@ -1,29 +1,27 @@
-"""A property with its model: what the engine is asked for each case, and the replay that judges its witnesses."""
+"""What the engine is asked for each case of a property."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from onnx_ops import Model, Network
+from onnx_ops import Network
 from onnx_ops.counter import Counter
+from onnx_ops.errors import UnsupportedError
 from specs.conditions import AnyOf, Condition, LabelsChanged
 from specs.vnnlib import Property
 from specs.vnnlib.atoms import Atoms
 from specs.vnnlib.region import Region, RegionSet
 from unet_star.errors import InputError
-from unet_star.tasks.queries.binding import bind, check_variables, input_shapes, with_inputs_as_outputs
+from unet_star.tasks.queries.binding import with_inputs_as_outputs
+from unet_star.tasks.queries.judge import Judge
 from unet_star.tasks.queries.softmax import without_softmax
 
 
 class Query(ABC):
-    network: Network  # what the engine analyses
-
-    def __init__(self, claim: Property, real: Network) -> None:
-        check_variables(real, claim)
-        self.claim, self.real = claim, real
+    claim: Property
+    network: Network
 
     @abstractmethod
     def condition(self, case: np.ndarray, region: Region, margin: float) -> Condition | None:
@@ -32,25 +30,18 @@ class Query(ABC):
     def input_set(self, region: Region) -> RegionSet:
         return RegionSet(region, self.network.graph.input_shape, self.network.input_order)
 
-    def replay(self, inputs: np.ndarray) -> np.ndarray:
-        """The outputs of the user's own model in onnxruntime."""
-        image = np.empty(self.real.graph.input_shape)
-        image.reshape(-1)[self.real.input_order] = inputs
-        return self.real.outputs(image)
-
 
 class LinearQuery(Query):
-    def __init__(self, claim: Property, model: Model, threads: int) -> None:
-        shapes = input_shapes(model, claim)
-        super().__init__(claim, model.function(threads, shapes))
-        self.network, atoms = self.real, claim.atoms
-        matrix = atoms.matrix[:, claim.inputs :]
+    def __init__(self, judge: Judge) -> None:
+        claim, model = judge.claim, judge.model
+        matrix = claim.atoms.matrix[:, claim.inputs :]
         if claim.mixes:
-            self.network = with_inputs_as_outputs(model).function(threads, shapes)
-            matrix = sparse.hstack([matrix, atoms.matrix[:, : claim.inputs]], format="csr")
-        other, atoms = without_softmax(self.network, replace(atoms, matrix=matrix))
-        if other:
-            self.network = other.function(threads, shapes)
+            model = with_inputs_as_outputs(model)
+            matrix = sparse.hstack([matrix, claim.atoms.matrix[:, : claim.inputs]], format="csr")
+        self.claim = claim
+        self.network, atoms = without_softmax(
+            model.function(judge.threads, judge.shapes), replace(claim.atoms, matrix=matrix), judge.shapes
+        )
         matrix, width = atoms.matrix, np.prod(self.network.graph.shape(self.network.graph.output))
         entries = matrix.data, self.network.output_order[matrix.indices], matrix.indptr
         self._atoms = Atoms(sparse.csr_array(entries, shape=(len(atoms.limit), width)), atoms.limit, atoms.strict)
@@ -66,10 +57,9 @@ class CountQuery(Query):
     """The model's one output counts the pixels whose label is as expected, as in the Carvana benchmark."""
 
     def __init__(self, claim: Property, counter: Counter) -> None:
-        super().__init__(claim, counter.network)
-        self.network, self._expected = counter.network, counter.expected
+        self.claim, self.network, self._expected = claim, counter.network, counter.expected
         if claim.mixes:
-            raise InputError("a count of pixels can be compared with numbers, not with inputs")
+            raise UnsupportedError("a comparison of a count of pixels with inputs is not supported")
 
     def condition(self, case: np.ndarray, region: Region, margin: float) -> Condition | None:
         labels, other = (self._expected(self.input_set(region).lay_out(end)) for end in region.hull())
@@ -95,7 +85,6 @@ class CountQuery(Query):
         return range(int(low[met].min()), int(high[met].max()) + 1) if met.any() else range(0)
 
 
-def open_query(models: Any, claim: Property, threads: int = 1) -> Query:
-    model = bind(models, claim)
-    counter = model.counter(threads, input_shapes(model, claim))
-    return CountQuery(claim, counter) if counter else LinearQuery(claim, model, threads)
+def open_query(judge: Judge) -> Query:
+    counter = judge.model.counter(judge.threads, judge.shapes)
+    return CountQuery(judge.claim, counter) if counter else LinearQuery(judge)

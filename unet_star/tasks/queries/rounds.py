@@ -5,27 +5,49 @@ from dataclasses import replace
 
 import numpy as np
 
-from specs.vnnlib.region import Region, region_of
+from onnx_ops.errors import UnsupportedError
+from specs.vnnlib.region import region_of
 from unet_star.files.verification import Verification
 from unet_star.options import Options
 from unet_star.search import find_violation
-from unet_star.tasks.queries.query import Query
+from unet_star.tasks.queries.judge import Judge
+from unet_star.tasks.queries.query import Query, open_query
 
 QUICK, SHORTEST = 1.0, 0.1  # seconds for one case: at most in the first round, and at least in any
+SAMPLES = 1000  # of each case, where no proof is possible
 MARGINS = (1e-6, 1e-4, 1e-2)  # relative room to ask for, in turn, after a witness fails its replay
 
 
-def decide_query(query: Query, options: Options, deadline: float) -> Verification:
-    """Try each case's centre, then each case briefly, so that no hard case hides an easy violation."""
-    claim, cases = query.claim, []
+def decide_property(judge: Judge, options: Options, deadline: float) -> Verification:
+    try:
+        query = open_query(judge)
+    except UnsupportedError as error:  # the model runs, so it can still be caught out
+        found, _ = _sample(judge, SAMPLES, deadline)
+        return found or Verification("unknown", notes=(f"no proof was tried: {error}",))
+    found, cases = _sample(judge, 1, deadline)
+    return found or _take_turns(judge, query, cases, options, deadline)
+
+
+def _sample(judge: Judge, count: int, deadline: float) -> tuple[Verification | None, list[np.ndarray]]:
+    """Replay each case's centre, then its corners and inner points at random. Also lists the cases with any input."""
+    claim, cases, random = judge.claim, [], np.random.default_rng(0)
     for case in claim.cases():
         if time.monotonic() >= deadline:
-            return Verification("timeout")
-        if region := region_of(claim.input_atoms(case), claim.input_name):
-            if found := _replayed(query, case, region, np.full(region.generators.shape[1], 0.5)):
-                return found
-            cases.append(case)
+            return Verification("timeout"), []
+        if not (region := region_of(claim.input_atoms(case), claim.input_name)):
+            continue
+        cases.append(case)
+        for i in range(count):
+            point = random.random(region.generators.shape[1]) if i else np.full(region.generators.shape[1], 0.5)
+            if found := judge.witness(case, region, point.round() if i % 2 else point):
+                return found, cases
+            if time.monotonic() >= deadline:
+                break
+    return None, cases
 
+
+def _take_turns(judge: Judge, query: Query, cases: list[np.ndarray], options: Options, deadline: float) -> Verification:
+    """The first turns are brief, so that no hard case hides an easy violation."""
     last, undecided, quick = Verification("unsat"), None, len(cases) > 1
     while cases:
         waiting, cases = cases, []
@@ -34,8 +56,9 @@ def decide_query(query: Query, options: Options, deadline: float) -> Verificatio
                 return replace(last, result="timeout")
             share = left / (len(waiting) - done)
             seconds = min(left, max(SHORTEST, min(QUICK, share / 4) if quick else share))
-            last = _decide_case(query, case, options, started + seconds)
-            if last.result == "sat":
+            last = _decide_case(judge, query, case, options, started + seconds)
+            interrupted = last.result == "timeout" and time.monotonic() < started + seconds / 2  # by Ctrl-C
+            if last.result == "sat" or interrupted:
                 return last
             if last.result == "timeout":
                 cases.append(case)
@@ -45,7 +68,7 @@ def decide_query(query: Query, options: Options, deadline: float) -> Verificatio
     return undecided or last
 
 
-def _decide_case(query: Query, case: np.ndarray, options: Options, deadline: float) -> Verification:
+def _decide_case(judge: Judge, query: Query, case: np.ndarray, options: Options, deadline: float) -> Verification:
     region = region_of(query.claim.input_atoms(case), query.claim.input_name)
     assert region
     for margin in (0.0, *MARGINS):
@@ -54,18 +77,10 @@ def _decide_case(query: Query, case: np.ndarray, options: Options, deadline: flo
         inner = replace(region, limit=region.limit - margin * abs(region.matrix).sum(axis=1))
         timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
         answer = find_violation(query.network, query.input_set(inner), condition, timed)
-        if answer.witness is not None and (found := _replayed(query, case, region, answer.witness)):
+        if answer.witness is not None and (found := judge.witness(case, region, answer.witness)):
             return replace(found, bracket=answer.bracket)
         if answer.result == "unsat" and margin:
             break
         if answer.result != "sat":
             return Verification(answer.result, bracket=answer.bracket)
     return Verification("unknown", notes=("the only violations found are ties that fail their replay",))
-
-
-def _replayed(query: Query, case: np.ndarray, region: Region, parameters: np.ndarray) -> Verification | None:
-    for inputs in region.witnesses(parameters, query.real.precision):
-        outputs = query.replay(inputs)
-        if query.claim.holds(inputs, outputs, case):
-            return Verification("sat", inputs, outputs, tensors=query.claim.tensors)
-    return None

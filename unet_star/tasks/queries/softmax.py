@@ -1,45 +1,54 @@
 """Comparisons of a final Softmax's outputs, restated exactly on tensors that the engine can bound."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 import numpy as np
 from onnx import helper, numpy_helper
 from scipy import sparse
 
 from onnx_ops import Model, Network, load_model
+from onnx_ops.errors import UnsupportedError
 from specs.vnnlib.atoms import Atoms
-from unet_star.errors import InputError
 from unet_star.tasks.queries.binding import copy_of, opset_of
 
 
-def without_softmax(network: Network, atoms: Atoms) -> tuple[Model | None, Atoms]:
-    """For atoms over the model's outputs: a model to use in its place if one is needed, and equivalent atoms over it.
+def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[int]]) -> tuple[Network, Atoms]:
+    """For atoms over the model's outputs: the network to analyse, and equivalent atoms over its outputs.
 
-    Outputs of one Softmax are in the order of their logits, so plain comparisons stay as they are. Otherwise, with
-    `e = exp(z - max z)` and `p = e / sum(e)`, the atom `a @ p <= c` is `(a - c) @ e <= 0`.
+    Outputs of one Softmax are in the order of their logits, so plain comparisons stay as they are, and a Softmax of two
+    classes is a Sigmoid. Otherwise, with `e = exp(z - max z)` and `p = e / sum(e)`, the atom `a @ p <= c` is
+    `(a - c) @ e <= 0`.
     """
     if not (head := network.head):
-        return None, atoms
+        return network, atoms
     entries, count = atoms.matrix.tocoo(), len(atoms.limit)
     first, last = np.full(count, np.iinfo(np.int64).max), np.full(count, -1)
     np.minimum.at(first, entries.row, head.groups[entries.col])
     np.maximum.at(last, entries.row, head.groups[entries.col])
     soft, where = last >= 0, f"node {head.name!r} ({head.kind})"
-    if (first != last)[soft].any():
-        raise InputError(f"{where}: a comparison of its outputs with those of another Softmax group is not supported")
     width, total = np.diff(atoms.matrix.indptr), atoms.matrix.sum(axis=1)
     order = (width == 2) & (total == 0) & (atoms.limit == 0)
-    if (order if head.kind == "Softmax" else total == 0)[soft].all():
-        return None, atoms
+    if ((first == last) & (order if head.kind == "Softmax" else total == 0))[soft].all():
+        return network, atoms
+    with suppress(UnsupportedError):
+        return network.model.function(network.threads, shapes, peel=False), atoms
+    if (first != last)[soft].any():
+        raise UnsupportedError(
+            f"{where}: a comparison of its outputs with anything outside their group is not supported"
+        )
 
     limit = atoms.limit
     if head.kind == "LogSoftmax":
         if not (order | (width == 1) & (abs(total) == 1))[soft].all():
-            raise InputError(f"{where}: a bound on one output cannot be combined with sums of its outputs")
+            raise UnsupportedError(f"{where}: a bound on one output cannot be combined with sums of its outputs")
         limit = np.where(soft & ~order, total * np.exp(np.minimum(total * limit, 1)), limit)  # a probability is under e
     rows, members = np.flatnonzero(soft), np.flatnonzero(head.groups >= 0)
     groups = head.groups.max() + 1
     shift = sparse.csr_array((limit[rows], (rows, last[rows])), shape=(count, groups))
     group = sparse.csr_array((np.ones(len(members)), (head.groups[members], members)), (groups, len(head.groups)))
-    return _unnormalised(network), Atoms(atoms.matrix - shift @ group, np.where(soft, 0, limit), atoms.strict)
+    restated = Atoms(atoms.matrix - shift @ group, np.where(soft, 0, limit), atoms.strict)
+    return _unnormalised(network).function(network.threads, shapes), restated
 
 
 def _unnormalised(network: Network) -> Model:
