@@ -26,6 +26,10 @@ def count(text: str) -> int:
     return int(text)
 
 
+def counts(text: str) -> tuple[int, ...]:
+    return tuple(count(part.strip()) for part in text.split(","))
+
+
 def numbers(text: str) -> tuple[float, ...]:
     values = tuple(_number(part) for part in text.split(","))
     if not all(map(math.isfinite, values)):

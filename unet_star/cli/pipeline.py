@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import unet_star
-from unet_star.cli.arguments import count, numbers
+from unet_star.cli.arguments import count, counts, non_negative, numbers
 
 
 def add_model_and_image(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--clip", type=numbers, metavar="LOW,HIGH", help="the intensity window")
     add("--average", type=count, metavar="N", help="average over N x N x N voxels")
     add("--spacing", type=numbers, metavar="Z,Y,X", help="resample to these mm; for a .npy, the size of its voxels")
-    add("--size", type=numbers, metavar="Z,Y,X", help="crop or pad to this many voxels")
+    add("--size", type=counts, metavar="Z,Y,X", help="crop or pad to this many voxels")
     add("--centre-on-mask", metavar="AXES", help="centre the crop on the mask along these of zyx")
     add("--fill", type=float, metavar="VALUE", help="outside the scan; default the window's low end")
     add("--scale", type=numbers, metavar="LOW,HIGH", help="what the window's ends map to")
@@ -30,6 +30,10 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--hounsfield", action="store_true", default=None, help="perturb in the scan's units, before the window")
     add = parser.add_argument_group("how the model is run").add_argument
     add("--output", metavar="NAME", help="the output to segment by, of a model with several")
+    add("--window", type=counts, metavar="Z,Y,X", help="verify sliding-window inference with windows of this size")
+    add("--overlap", type=non_negative, metavar="SHARE", help="of neighbouring windows; default 0.25, or nnunet's 0.5")
+    add("--blend", choices=("constant", "gaussian", "nnunet"), help="MONAI's two modes or nnU-Net's; default constant")
+    add("--mirror", metavar="AXES", help="average each window over its flips along these of zyx")
 
 
 def pipeline_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -10,15 +10,19 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from unet_star.files.result import Report, Result
+from unet_star.files.subject import Subject
 from unet_star.search.outcomes import Verdict
 
 ORGAN, FLIP, UNKNOWN, BOUND = "#00c08b", "#e8290b", "#ffd21f", "#0072b2"
 _PANELS, _COLUMNS = 6, 3
+_TITLES = ("Every strength tried", "Near the limit")
 
 
-def grey_range(image: np.ndarray) -> tuple[float, float]:
+def grey_range(subject: Subject) -> tuple[float, float]:
     """The values to show as black and white. A few bright voxels, such as metal, must not darken the rest."""
-    low, high = np.percentile(image.reshape(-1)[:: image.size // 2**20 * 2 + 1], [0.5, 99.8])
+    image, steps = subject.image[0], subject.preprocessing
+    ends = np.percentile(image.reshape(-1)[:: image.size // 2**20 * 2 + 1], [0.5, 99.8])
+    low, high = ends.clip(*steps.clip) if steps.hounsfield and steps.clip else ends
     return float(low), float(high if high > low else low + 1)
 
 
@@ -35,7 +39,7 @@ def draw_slices(result: Result, path: Path) -> None:
     rows = -(-len(chosen) // columns)
     figure = Figure((max(3.4 * columns, 4.6), 3.6 * rows + 0.4))
     figure.subplots_adjust(0.01, 0.45 / figure.get_figheight(), 0.99, 1 - 0.3 / figure.get_figheight(), 0.03, 0.1)
-    black, white = grey_range(result.subject.image[0])
+    black, white = grey_range(result.subject)
     for position, z in enumerate(chosen):
         axes = figure.add_subplot(rows, columns, position + 1)
         scan = result.subject.image[0, z] if result.aligned else np.full(result.verdicts[z].shape, black)
@@ -61,15 +65,14 @@ def _draw_verdicts(axes: Axes, labels: np.ndarray, verdicts: np.ndarray) -> None
 
 
 def _orient(axes: Axes, result: Result) -> None:
-    """Show a scan's slice as radiologists do, and an array's with its first row at the top."""
+    """Show a scan's slice as radiologists do."""
     axes.set_axis_off()
     if spacing := result.subject.spacing:
         axes.set_aspect(spacing[1] / spacing[2])
-    if placement := result.subject.placement:
-        if placement.axes[1] in "SAR":
-            axes.invert_yaxis()
-        if placement.axes[2] in "SAR":
-            axes.invert_xaxis()
+    if result.subject.axes[1] in "SAR":
+        axes.invert_yaxis()
+    if result.subject.axes[2] in "SAR":
+        axes.invert_xaxis()
 
 
 def draw_tolerance(report: Report, path: Path) -> None:
@@ -97,6 +100,3 @@ def draw_tolerance(report: Report, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend()
     figure.savefig(path, dpi=100)
-
-
-_TITLES = ("Every strength tried", "Near the limit")

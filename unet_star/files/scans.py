@@ -2,7 +2,10 @@
 
 import gzip
 import math
+import os
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +18,15 @@ SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd")
 _POSITION = "0020|0032"  # Image Position (Patient)
 _NIFTI_FLOATS = ("16", "64")  # datatype codes
 _GAP_TOLERANCE = 0.05  # of the distance between slices; positions are stored as short decimals
-
-sitk.ProcessObject.SetGlobalWarningDisplay(False)
+_STANDARD_ERROR = 2
 
 
 def read_scan(path: Path) -> sitk.Image:
     """A 3D scan from a file, or from a folder that holds one DICOM series."""
     path.stat()  # a missing file gets the system's own message
     try:
-        scan = _read_series(path) if path.is_dir() else _read_file(path)
+        with _muted():
+            scan = _read_series(path) if path.is_dir() else _read_file(path)
     except RuntimeError as error:
         formats = ".npy, NIfTI, NRRD, MetaImage or a folder of DICOM slices"
         raise InputError(f"{path} is damaged, or is not {formats}") from error
@@ -37,6 +40,19 @@ def write_scan(scan: sitk.Image, path: Path) -> None:
         sitk.WriteImage(scan, str(path), useCompression=True, compressionLevel=1)
     except RuntimeError as error:
         raise InputError(f"cannot write {path.name}; is the disk full?") from error
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """The C libraries under SimpleITK print their own complaints, which may quote a header, to standard error."""
+    saved = os.dup(_STANDARD_ERROR)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), _STANDARD_ERROR)
+            yield
+    finally:
+        os.dup2(saved, _STANDARD_ERROR)
+        os.close(saved)
 
 
 def _header(path: Path | str) -> sitk.ImageFileReader:

@@ -28,6 +28,11 @@ class Subject:
     def spacing(self) -> tuple[float, ...] | None:
         return self.placement.spacing if self.placement else self.preprocessing.spacing
 
+    @property
+    def axes(self) -> str:
+        """For pictures. An array's are unknown: y is drawn upwards in a volume, and downwards in a 2D image."""
+        return self.placement.axes if self.placement else "SAL" if self.image.shape[1] > 1 else "SPL"
+
     def in_scan_units(self, image: np.ndarray) -> np.ndarray:
         gain, offset = (1, 0) if self.preprocessing.hounsfield else self.preprocessing.gain_and_offset
         return (image.astype(np.float32) - offset) / gain

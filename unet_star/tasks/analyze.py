@@ -94,5 +94,5 @@ def decide(
 def save(result: Result, folder: Path) -> None:
     result.write(folder)
     draw_slices(result, folder / "slices.png")
-    if result.subject.placement and result.main_witness is not None:
+    if result.subject.placement and len(result.witnesses):
         write_image(witness_image(result, result.main_witness), result.subject, folder / "witness.nii.gz")

@@ -6,6 +6,7 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -14,8 +15,9 @@ from typing import Any
 import numpy as np
 
 import unet_star
-from onnx_ops import Network, load_model
+from onnx_ops import Model, ModelError, Network, load_model
 from onnx_ops.errors import SizeError
+from onnx_ops.ports import Port
 from specs import perturb
 from specs.input_set import VARIES, InputSet
 from specs.perturbations import WORDS
@@ -35,7 +37,7 @@ from unet_star.tasks.measures import measure
 class Case:
     subject: Subject
     network: Network
-    onnx: bytes  # the model as it is verified, with any window in front of it
+    onnx: bytes  # the model as it is verified, with any intensity window or sliding windows built in
     inputs: Report  # names, hashes and settings
     started: float = field(default_factory=time.perf_counter)
 
@@ -51,19 +53,12 @@ class Case:
     ) -> "Case":
         started, loaded = time.perf_counter(), load_model(model)
         deployment = deployment or Deployment(loaded.output)
-        subject = read_subject(image, preprocessing, mask, loaded.ports[0])
-        if subject.preprocessing.hounsfield:
-            loaded = with_window(loaded, subject.preprocessing)
-        try:
-            network = deployment.of(loaded).segmenter(subject.image.shape, threads=options.workers)
-        except SizeError as error:
-            if subject.placement and not subject.preprocessing.size:
-                raise SizeError(f"{error}; fit the scan with --size and --spacing, or --preprocessing") from error
-            raise
+        subject = read_subject(image, preprocessing, mask, _port(loaded))
+        network = _network(deployment.applied(loaded, subject.image.shape), subject, options.workers)
         output = network.graph.shape(network.graph.output)[1:]
         if subject.mask is not None and subject.mask.shape != output:
             raise InputError(f"the mask has shape {subject.mask.shape}, and the segmentation {output}")
-        onnx = loaded.proto.SerializeToString()
+        onnx = network.model.proto.SerializeToString()
         inputs = {
             "model": identify(model) | {"verified_sha256": digest(onnx)},
             "image": identify(image) | {"verified_sha256": digest(subject.image), "shape": subject.image.shape},
@@ -76,7 +71,8 @@ class Case:
 
     @classmethod
     def of(cls, result: Result) -> "Case":
-        model = Deployment(**result.report["inputs"]["deployment"]).of(load_model(result.model))
+        deployment = Deployment(**result.report["inputs"]["deployment"])
+        model = load_model(result.model, None if deployment.window else deployment.output)
         network = model.segmenter(result.subject.image.shape, threads=Options().workers)
         return cls(result.subject, network, result.model, result.report["inputs"])
 
@@ -130,6 +126,24 @@ class Case:
         if self.subject.placement and not self._output_spacing(found):
             warnings.append("The model's output has another size than its input, so it is not placed in the scan.")
         return warnings
+
+
+def _port(model: Model) -> Port | None:
+    with suppress(ModelError):  # a torch module has none until it has seen an image
+        return model.ports[0]
+    return None
+
+
+def _network(model: Model, subject: Subject, threads: int) -> Network:
+    try:
+        network = model.segmenter(subject.image.shape, threads)
+    except SizeError as error:
+        if subject.placement and not subject.preprocessing.size:
+            raise SizeError(f"{error}; fit the scan with --size and --spacing, or --preprocessing") from error
+        raise
+    if subject.preprocessing.hounsfield:
+        return with_window(network.model, subject.preprocessing).segmenter(subject.image.shape, threads)
+    return network
 
 
 def changed(labels: np.ndarray, expected: np.ndarray) -> np.ndarray:

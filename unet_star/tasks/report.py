@@ -41,5 +41,5 @@ def _viewer(result: Result) -> Report:
         image = witness_image(result, index)
         witness = image, Case.of(result).segment(image)
     if index is not None and (strengths := result.strengths) is not None:
-        caption += f", at strength {strengths[result.witness_of == index][0]:.4g},"
+        caption += f", at strength {strengths[result.witness_of == index][0]:.4g}"
     return {"viewer": viewer_data(result, witness), "shown": result.report, "caption": caption}

@@ -1,16 +1,14 @@
 """How strong an artefact a model tolerates on one image."""
 
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from unet_star.clock import OutOfTime
 from unet_star.errors import InputError
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.pictures import draw_tolerance
@@ -19,9 +17,12 @@ from unet_star.files.result import Report, write_report
 from unet_star.files.subject import Source
 from unet_star.options import Options
 from unet_star.search import decide_voxels
+from unet_star.search.outcomes import Progress
 from unet_star.tasks.analyze import save
 from unet_star.tasks.case import Case, as_texts
 from unet_star.tasks.deployment import Deployment
+from unet_star.tasks.interrupts import until_interrupted
+from unet_star.tasks.measures import dice
 from unet_star.tasks.probe import Probe
 from unet_star.tasks.strengths import Bisection, Template
 
@@ -63,9 +64,7 @@ def tolerance(
     if max_fragility is not None and not run.reference.any():
         raise InputError("the model segments nothing in the clean image, so fragility is undefined")
     bisection = Bisection(float(search[0]), float(search[1]), template.whole)
-    for bounds in run.probes(bisection):
-        if on_probe:
-            on_probe(bounds)
+    run.close_in(bisection, on_probe)
     report = {
         "task": "tolerance",
         "status": "complete" if bisection.next() is None else "timeout",
@@ -107,20 +106,21 @@ class _Search:
     best: dict[str, Probe] = field(default_factory=dict)  # the latest "proved" and "refuted"
     history: dict[float, Report] = field(default_factory=dict)
 
-    def probes(self, bisection: Bisection) -> Iterator[Report]:
-        with suppress(KeyboardInterrupt), _interrupts() as interrupted:
-            while (strength := bisection.next()) is not None and self._time_left() > 0 and not interrupted:
+    def close_in(self, bisection: Bisection, on_probe: Callable[[Report], None] | None) -> None:
+        with until_interrupted() as interrupted:
+            while (strength := bisection.next()) is not None and self._time_left() > 0 and not interrupted.is_set():
                 texts = self.template.at(strength)
                 probe = Probe(self.case, strength, texts, self.case.input_set(texts), self.reference)
                 probe.observe(self._guesses(probe))
                 if self._judge(probe)["outcome"] != "refuted":
-                    self._analyse(probe)
+                    self._analyse(probe, hasty=True)
                 bounds = self._judge(probe)
                 if bounds["outcome"] != "undecided":
                     self.best[bounds["outcome"]] = probe
                 bisection.record(strength, bounds["outcome"])
-                yield bounds
-            if (refuted := self.best.get("refuted")) and not refuted.analysed and not interrupted:
+                if on_probe:
+                    on_probe(bounds)
+            if (refuted := self.best.get("refuted")) and not refuted.analysed and not interrupted.is_set():
                 self._analyse(refuted)  # so that its folder shows where the model fails and where it holds
                 self._judge(refuted)
 
@@ -138,6 +138,15 @@ class _Search:
         self.history[probe.strength] = bounds
         return bounds
 
+    def _stop_if_settled(self, progress: Progress) -> None:
+        size, most = progress.of_interest, progress.fragile + progress.unknown
+        if "min_dice" in self.limit:
+            settled = dice(max(size - most, 0), most) >= self.limit["min_dice"]
+        else:
+            settled = not progress.fragile / size <= self.limit["max_fragility"] < most / size
+        if settled and progress.unknown:
+            raise OutOfTime
+
     def _start(self, probe: Probe) -> float | None:
         """The low end of a set that is a line of images whose high end is the strength."""
         start = self.template.start
@@ -153,8 +162,11 @@ class _Search:
             elif other.input_set.parameters == probe.input_set.parameters:
                 yield from other.found.witnesses
 
-    def _analyse(self, probe: Probe) -> None:
-        """Run the engine; on a line of images, only on the stretch beyond the strength that is already proved."""
+    def _analyse(self, probe: Probe, hasty: bool = False) -> None:
+        """Run the engine; on a line of images, only on the stretch beyond the strength that is already proved.
+
+        A `hasty` run ends once it settles the limit. A stretch never does, since later strengths build on it.
+        """
         if self._time_left() <= 0:
             return
         options = replace(self.options, timeout=self._time_left() * _SHARE)
@@ -165,25 +177,7 @@ class _Search:
             joint = (proved.strength - start) / (probe.strength - start)
         else:
             pieces, floor, part, joint = [], 1.0, probe.input_set, 0.0
-        found = decide_voxels(self.case.network, self.case.subject.image, part, options)
+        watch = self._stop_if_settled if hasty and start is None and part.affine else None
+        found = decide_voxels(self.case.network, self.case.subject.image, part, options, watch)
         probe.learn([*pieces, found], min(floor, self.case.measure(part, found)["dice_at_least"]))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))
-
-
-@contextmanager
-def _interrupts() -> Iterator[list[int]]:
-    """Yield a list that Ctrl-C fills. The engine turns Ctrl-C into a timeout, which alone would not end the search."""
-    seen: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        seen.append(number)
-        raise KeyboardInterrupt
-
-    if threading.current_thread() is not threading.main_thread():
-        yield seen
-        return
-    before = signal.signal(signal.SIGINT, note)
-    try:
-        yield seen
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -32,7 +32,7 @@ def viewer_data(result: Result, witness: tuple[np.ndarray, np.ndarray] | None) -
     shape = result.verdicts.shape
     stride = _stride(shape)
     thinned = tuple(slice(None, None, step) for step in stride)
-    black, white = grey_range(result.subject.image[0])
+    black, white = grey_range(result.subject)
 
     def voxels(image: np.ndarray) -> np.ndarray:
         volume = image[0] if result.aligned else np.broadcast_to(black, shape)
@@ -45,8 +45,10 @@ def viewer_data(result: Result, witness: tuple[np.ndarray, np.ndarray] | None) -
     volumes = {"clean": grey(clean), "labels": result.reference[thinned], "verdicts": _gravest(result.verdicts, stride)}
     if witness:
         moved = voxels(witness[0])
-        largest = float(np.abs(moved - clean).max())
-        change = 128 + np.round((moved - clean) * (127 / (largest or 1)))
+        change = moved - clean
+        strongest = np.take_along_axis(change, np.abs(change).argmax(0)[None], 0)  # its cause may lie in another slice
+        largest = float(np.abs(strongest).max())
+        change = np.broadcast_to(128 + np.round(strongest * (127 / (largest or 1))), clean.shape)
         volumes |= {"witness": grey(moved), "witnessLabels": witness[1][thinned], "change": change}
     return {
         "shape": clean.shape,
@@ -78,8 +80,7 @@ def _gravest(verdicts: np.ndarray, stride: list[int]) -> np.ndarray:
 
 def _planes(result: Result) -> list[Report]:
     """A scan is shown as radiologists do. An array has no orientation, so it gets no anatomical names."""
-    placement = result.subject.placement
-    axes = placement.axes if placement else "SPL"
+    placement, axes = result.subject.placement, result.subject.axes
     axis_of = {letter: axis for axis, grows in enumerate(axes) for letter in (grows, _OPPOSITE[grows])}
     planes = [
         {

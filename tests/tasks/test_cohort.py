@@ -1,0 +1,89 @@
+import csv
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import unet_star
+from unet_star.errors import InputError
+from unet_star.files.cohort import find_scans, mask_for
+from unet_star.tasks import cohort
+
+BEAM = "beam-hardening low=0 high=20"
+
+
+@pytest.fixture
+def scans(tmp_path, grey):
+    folder = tmp_path / "scans"
+    folder.mkdir()
+    np.save(folder / "=1+1.npy", grey)
+    np.save(folder / "b.npy", grey[::-1])
+    (folder / "broken.nii").write_text("not a scan")
+    (folder / "notes.txt").write_text("not a scan either")
+    return folder
+
+
+def table(out):
+    with (out / "cohort.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_cohort_survives_a_bad_scan_gates_and_resumes(run, model, scans, grey, tmp_path):
+    out = tmp_path / "out"
+    command = "cohort", model, scans, "--out", out, "--workers", 2, "--perturb"
+    assert run(*command, BEAM, "--fail-above", 1).code == 1
+    first, _, broken = table(out)
+    assert [row["status"] for row in table(out)] == ["complete", "complete", "error"]
+    assert first["scan"] == "'=1+1.npy" and "damaged" in broken["cause"]
+    assert float(first["fragility_high"]) == unet_star.analyze(model, grey, BEAM).report["fragility"][1]
+
+    (scans / "broken.nii").unlink()
+    np.save(scans / "b.npy", grey[:, ::-1])
+    before = [(out / name / "report.json").read_text() for name in ("=1+1", "b")]
+    assert run(*command, BEAM, "--fail-above", 1).code == 0
+    assert [(out / name / "report.json").read_text() in before for name in ("=1+1", "b")] == [True, False]
+    run(*command, "noise eps=1").refused("differs in perturbations")
+    assert run("replay", out).code == 0
+
+
+def test_on_ray_each_perturbation_can_have_its_own_row(run, model, scans, grey, tmp_path):
+    pytest.importorskip("ray", reason="needs the ray extra")
+    options = "--separately", "--ray", "local", "--workers", 1, "--out", tmp_path / "out"
+    assert run("cohort", model, scans, "--perturb", BEAM, "noise eps=1", *options).code == 0
+    rows = table(tmp_path / "out")
+    assert [row["folder"] for row in rows] == ["'=1+1-1", "'=1+1-2", "b-1", "b-2", "", ""]
+    assert int(rows[1]["unstable"]) == unet_star.analyze(model, grey, "noise eps=1").report["counts"]["unstable"]
+
+
+def test_a_dying_process_costs_only_its_own_row(model, scans, tmp_path, monkeypatch):
+    def analyse(job):
+        if job.scan.name == "b.npy":
+            os._exit(1)
+        raise InputError("reached")
+
+    fork = cohort.multiprocessing.get_context("fork")  # so that the workers have the patch
+    monkeypatch.setattr(cohort.multiprocessing, "get_context", lambda method: fork)
+    monkeypatch.setattr(cohort, "_analyse", analyse)
+    rows = unet_star.cohort(model, scans, BEAM, tmp_path / "out")["rows"]
+    assert [row["cause"][:16] for row in rows] == ["reached", "its process died", "reached"]
+
+
+def test_a_misspelt_perturbation_stops_the_whole_run(run, model, scans, tmp_path):
+    run("cohort", model, scans, "--perturb", "noyse eps=1", "--out", tmp_path / "out").refused("noise")
+    assert not (tmp_path / "out").exists()
+
+
+def test_scans_of_one_name_get_different_folders(tmp_path):
+    for name in "a.nii", "a.nii.gz", "b.1.nrrd", "._b.nii":
+        (tmp_path / name).touch()
+    assert list(find_scans(tmp_path)) == ["a.nii", "a.nii.gz", "b.1"]
+
+
+@pytest.mark.parametrize(
+    ("scan", "mask"),
+    [("p_1.nii", "p_1.nrrd"), ("p_3.nii", None), ("p_2_0000.nii.gz", "p_2.nii.gz"), ("c1_ct.nii", "c1_kidney.nii")],
+)
+def test_masks_are_matched_by_name(scan, mask):
+    masks = [Path(name) for name in ("p_1.nrrd", "p_2.nii.gz", "c1_kidney.nii", "c11_kidney.nii")]
+    assert mask_for(Path(scan), masks) == (mask and Path(mask))

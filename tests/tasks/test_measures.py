@@ -1,0 +1,58 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from specs.input_set import VARIES
+from unet_star.files.wording import between
+from unet_star.tasks.measures import measure
+
+
+def dice(a, b):
+    return 2 * (a & b).sum() / (a.sum() + b.sum()) if (a | b).any() else 1.0
+
+
+def segmentations(reference, verdicts, classes):
+    """Every labelling that the verdicts allow."""
+    choices = [
+        [label] if verdict == 0 else [other for other in range(classes) if verdict != 1 or other != label]
+        for label, verdict in zip(reference.flat, verdicts.flat, strict=True)
+    ]
+    return np.array(list(itertools.product(*choices))).reshape(-1, *reference.shape)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_bounds_are_the_extremes_over_all_allowed_segmentations(seed):
+    random, classes = np.random.default_rng(seed), 2 + seed % 2
+    reference, mask = random.integers(0, classes, (2, 2, 2, 2), np.uint8)
+    verdicts = random.choice(4, (2, 2, 2), p=[0.4, 0.2, 0.2, 0.2]).astype(np.uint8)
+    report, allowed = (
+        measure(reference, verdicts, classes, mask=mask, spacing=(10, 10, 20)),
+        segmentations(reference, verdicts, classes),
+    )
+    groups = [range(1, classes), *([label] for label in range(1, classes))]
+    for figures, labels in zip([report, *report["classes"]], groups, strict=True):
+        found, clean, truth = (np.isin(array, labels) for array in (allowed, reference, mask))
+        sizes, overlaps = found.sum((1, 2, 3)), [dice(one, truth) for one in found]
+        assert figures["volume"]["ml"] == [2 * sizes.min(), 2 * sizes.max()]
+        assert figures["dice_with_mask"] == {"clean": dice(clean, truth), "range": [min(overlaps), max(overlaps)]}
+        worst = min(dice(one, clean) for one in found)
+        assert figures["dice_at_least"] == worst or (classes > 2 and figures["dice_at_least"] < worst)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_dice_holds_against_every_moved_reference(seed):
+    random = np.random.default_rng(seed)
+    reference, expected = np.ones((1, 2, 3), np.uint8), random.choice([VARIES, 0, 1], (1, 2, 3))
+    verdicts = random.choice([0, 0, 2], (1, 2, 3)).astype(np.uint8)
+    worst = min(
+        dice(moved > 0, found > 0)
+        for moved in segmentations(expected, 3 * (expected == VARIES), 2)
+        for found in segmentations(moved, verdicts, 2)
+    )
+    assert measure(reference, verdicts, 2, expected)["dice_at_least"] <= worst
+
+
+def test_printed_bounds_are_rounded_outwards():
+    assert between([0.12349, 0.20001]) == "0.1234 to 0.2001"
+    assert between([0.29, 0.57]) == "0.2900 to 0.5700"

@@ -1,0 +1,56 @@
+"""Show a model's shapes, neurons, receptive field and every node that is not supported."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import unet_star
+from unet_star.cli.arguments import counts
+from unet_star.cli.terminal import print_lines
+from unet_star.errors import InputError
+
+if TYPE_CHECKING:
+    from onnx_ops import Description
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument("--shape", type=counts, metavar="[C,]Z,Y,X", help="an image's, if the model takes several")
+    parser.add_argument("--output", metavar="NAME", help="the output to segment by, of a model with several")
+    parser.add_argument("--layers", action="store_true", help="also list every layer with its shape")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    model = unet_star.inspect(arguments.model, arguments.shape, output=arguments.output)
+    print_lines(_declared(model) | ({} if model.unsupported else _lowered(model)))
+    for layer in model.layers if arguments.layers else ():
+        print(f"  {layer.kind:<14}{_size(layer.shape):<24}{layer.name}")
+    for problem in model.unsupported:
+        print(f"Unsupported: {problem}")
+    if model.unsupported:
+        raise InputError(f"{arguments.model} cannot be verified; unsupported nodes: {len(model.unsupported)}")
+    return 0
+
+
+def _declared(model: "Description") -> dict[str, str]:
+    return {
+        "Inputs": "; ".join(f"{name} {shape}" for name, shape in model.inputs.items()),
+        "Outputs": "; ".join(f"{name} {shape}" for name, shape in model.outputs.items()),
+        "Weights": f"{model.parameters:,}, {model.precision}, opset {model.opset}",
+    }
+
+
+def _lowered(model: "Description") -> dict[str, str]:
+    field, alignment = model.receptive_field, model.alignment
+    return {
+        "Shapes": f"{_size(model.shape)} to {_size(model.output_shape or ())} (channel, z, y, x)",
+        "Neurons": ", ".join(f"{count:,} {kind}" for kind, count in model.neurons.items()) or "none: it is linear",
+        "Receptive field": f"{_size(field)} voxels" if field else "the whole input",
+        "Tiles": f"at multiples of {_size(alignment)}" if alignment else f"not possible: {model.tiling_obstacles[0]}",
+        "Operators": f"all supported, as {len(model.layers)} layers",
+    }
+
+
+def _size(lengths: Sequence[int]) -> str:
+    return " x ".join(map(str, lengths))

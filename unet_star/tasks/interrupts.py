@@ -1,0 +1,26 @@
+"""Ctrl-C across several analyses. The engine turns it into a timeout, which alone would not end the task."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+
+@contextmanager
+def until_interrupted() -> Iterator[threading.Event]:
+    """Ctrl-C sets the event, and ends the block quietly unless something inside it catches that."""
+    pressed = threading.Event()
+
+    def note(number: int, frame: object) -> None:
+        pressed.set()
+        raise KeyboardInterrupt
+
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield pressed
+        return
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield pressed
+    finally:
+        signal.signal(signal.SIGINT, before)
