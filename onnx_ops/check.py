@@ -1,24 +1,31 @@
 """The comparison of a lowered graph with onnxruntime, which catches a wrong reading of the model."""
 
+from math import prod
+
 import numpy as np
 import torch
 
 from onnx_ops.errors import ModelError
 from onnx_ops.evaluate import trace
+from onnx_ops.graph import INPUT
 from onnx_ops.network import LARGE, Network
 
+LARGEST_TENSOR = 2**29
 SPREADS = (200.0, 1.0)  # of the probes: Hounsfield units, and scaled intensities
 OF_OUTPUT, OF_ANY_TENSOR = 1e-3, 1e-5  # the difference allowed, as shares of the largest magnitude
 
 
 def check_against_runtime(network: Network) -> None:
-    noise = np.random.default_rng(0).standard_normal(network.graph.input_shape, np.float32).astype(network.precision)
+    graph = network.graph
+    if (size := max(prod(graph.shape(tensor)) for tensor in range(INPUT, len(graph.nodes)))) > LARGEST_TENSOR:
+        raise ModelError(f"the model has a tensor of {size:,} values, too many to check; export it with dynamic axes")
+    noise = np.random.default_rng(0).standard_normal(graph.input_shape, np.float32).astype(network.precision)
     for spread in SPREADS if noise.size <= LARGE else SPREADS[:1]:
         probe = noise * spread
         expected = network.run(probe)
         lowered, largest = torch.from_numpy(probe)[None], 0.0
         with torch.no_grad():
-            for lowered in trace(network.graph, lowered):  # noqa: B020
+            for lowered in trace(graph, lowered):  # noqa: B020
                 low, high = lowered.aminmax()
                 largest = max(largest, -float(low), float(high))
         finite = np.isfinite(expected)

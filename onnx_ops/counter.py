@@ -18,11 +18,13 @@ WIDE = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOU
 
 @dataclass(frozen=True, eq=False)
 class Counter:
-    """The model's output is `(network.segment(image)[0] == expected(image)).sum()`."""
+    """The model's output is `(network.segment(image)[0] == expected(image)).sum()`.
+
+    Each pixel of the mask is one input at most, so a label that is expected at both ends of a box is so throughout.
+    """
 
     network: Network
     mask: str | np.ndarray  # the ONNX tensor of expected labels, or their constant values
-    reads: np.ndarray  # bool [channel, z, y, x]: the inputs that `expected` depends on
 
     def expected(self, image: np.ndarray) -> np.ndarray:
         """`[z, y, x]`, with -1 where the mask holds no class's number, so that no label counts."""
@@ -31,7 +33,7 @@ class Counter:
         return np.where(np.isin(mask, range(classes)), mask, -1).astype(np.int64).reshape(voxels)
 
     def check(self) -> None:
-        image = np.random.default_rng(0).integers(0, 2, self.reads.shape).astype(self.network.precision)
+        image = np.random.default_rng(0).integers(0, 2, self.network.graph.input_shape).astype(self.network.precision)
         if self.network.outputs(image).item() != (self.network.segment(image)[0] == self.expected(image)).sum():
             raise ModelError("the model's count of correct pixels, as read, differs from onnxruntime's")
 
@@ -40,7 +42,6 @@ class Counter:
 class Tail:
     labels: str  # the output of the ArgMax
     mask: str | np.ndarray
-    reads: np.ndarray
 
 
 def find_tail(walk: Walk, output: str) -> Tail | None:
@@ -58,9 +59,9 @@ def find_tail(walk: Walk, output: str) -> Tail | None:
         if source is None or not counted.size == source.size == walk.variable(labels).size:
             continue
         if isinstance(constant := walk.values.get(mask), np.ndarray):
-            return Tail(labels, constant, np.zeros(walk.inputs.shape, bool))
-        if isinstance(source, Variable) and (reads := _selected(walk.graph(source))) is not None:
-            return Tail(labels, mask, reads)
+            return Tail(labels, constant)
+        if isinstance(source, Variable) and _only_selects(walk.graph(source)):
+            return Tail(labels, mask)
     return None
 
 
@@ -97,15 +98,6 @@ def _labels(walk: Walk, name: str) -> str | None:
     return name
 
 
-def _selected(graph: Graph) -> np.ndarray | None:
-    """Which inputs a graph hands on, if it does nothing else."""
-    positions = np.arange(np.prod(graph.input_shape)).reshape(graph.input_shape)
-    for node in graph.nodes:
-        match node.layer:
-            case Resample(axis, index) if index.shape[1] == 1:
-                positions = positions.take(index[:, 0], axis)
-            case Reindex(source):
-                positions = (positions if source is None else positions.ravel()[source]).reshape(node.shape)
-            case _:
-                return None
-    return np.isin(np.arange(np.prod(graph.input_shape)), positions).reshape(graph.input_shape)
+def _only_selects(graph: Graph) -> bool:
+    layers = [node.layer for node in graph.nodes]
+    return all(isinstance(x, Reindex) or (isinstance(x, Resample) and x.index.shape[1] == 1) for x in layers)

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from onnx_ops import layers
-from onnx_ops.errors import UnsupportedError
+from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Shape
 from onnx_ops.loading import load_model
 from onnx_ops.lowering.registry import opset_of
@@ -95,6 +95,12 @@ def _network(model: Model, shape: Shape) -> Network:
         if counter := model.counter():
             return counter.network
         if prod(shape[1:]) == 1:
+            return model.function()
+        try:
+            return model.segmenter(shape)
+        except UnsupportedError:
+            raise
+        except ModelError:  # its outputs are not class scores
             return model.function()
     return model.segmenter(shape)
 

@@ -18,8 +18,10 @@ OLDEST_OPSET = 7  # onnxruntime's
 def read_proto(path: Path) -> onnx.ModelProto:
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            data = file.read(LARGEST + 1)
-        return parse_proto(data, path.parent)
+            data = bytearray()
+            while len(data) <= LARGEST and (chunk := file.read(2**24)):
+                data += chunk
+        return parse_proto(bytes(data), path.parent)
     except (OSError, EOFError, zlib.error) as error:
         raise ModelError(f"cannot read the model {path}: {getattr(error, 'strerror', None) or error}") from None
     except ModelError as error:
@@ -41,6 +43,7 @@ def parse_proto(data: bytes, folder: Path | None = None) -> onnx.ModelProto:
     if not (proto.graph.output and opset_of(proto)):
         raise ModelError("this is not an ONNX model, or it is damaged: it has no outputs or no opset")
     _load_weights(proto, folder)
+    _check_nodes(proto.graph)
     try:
         if proto.functions:
             from onnx import inliner
@@ -74,6 +77,17 @@ def _load_weights(proto: onnx.ModelProto, folder: Path | None) -> None:
             raise
         except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
             raise ModelError(f"the weights {tensor.name!r} are damaged: {one_line(error)}") from None
+
+
+def _check_nodes(graph: onnx.GraphProto) -> None:
+    names = [tensor.name for tensor in (*graph.input, *graph.output, *graph.initializer)]
+    for node in graph.node:
+        try:
+            names += node.name, node.op_type, node.domain, *node.input, *node.output, *attributes_of(node)
+        except (ValueError, TypeError, KeyError):
+            raise ModelError(f"the model is damaged: an attribute of node {name_of(node)!r} cannot be read") from None
+    if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8
+        raise ModelError("the model is damaged: one of its names is not text")
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:

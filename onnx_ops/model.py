@@ -84,7 +84,7 @@ class Model:
         if not (tail := find_tail(Walk(self.proto, inputs, self.outputs), self.outputs[0])):
             return None
         also = [tail.mask] if isinstance(tail.mask, str) else []
-        counter = Counter(self._check(self._segmenter(inputs, threads, tail.labels, also)), tail.mask, tail.reads)
+        counter = Counter(self._check(self._segmenter(inputs, threads, tail.labels, also)), tail.mask)
         counter.check()
         return counter
 

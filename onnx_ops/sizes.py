@@ -19,7 +19,7 @@ def nearest_size(shape: Shape, free: Sequence[int], fits: Callable[[Shape], bool
     if not (best := next(filter(fits, starts), None)):
         return None
     for axis in free:
-        lengths = np.arange(best[axis], 0, -1)
-        lengths = lengths[np.argsort(abs(lengths - shape[axis]), kind="stable")][: 2 * FARTHEST]
-        best = next(filter(fits, [four(replaced(best, axis, length)) for length in lengths]), best)
+        nearby = [shape[axis] + sign * distance for distance in range(FARTHEST) for sign in (1, -1)]
+        sizes = [four(replaced(best, axis, length)) for length in dict.fromkeys(nearby) if length > 0]
+        best = next((size for size in sizes if fits(size)), best)
     return best

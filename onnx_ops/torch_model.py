@@ -33,8 +33,9 @@ class TorchModel(Model):
 
     def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> Network:
         key = tuple(shape)
-        self._exports[key] = self._exports.pop(key, None) or Model(parse_proto(self._export(key)), self.output)
-        return self._exports[key].segmenter(shape, threads, output)
+        model = self._exports.pop(key) if key in self._exports else Model(parse_proto(self._export(key)), self.output)
+        self._exports[key] = model
+        return model.segmenter(shape, threads, output)
 
     def _export(self, shape: tuple[int, ...]) -> bytes:
         is_3d = shape[1] > 1 or any(weight.ndim == 5 for weight in self._module.parameters())

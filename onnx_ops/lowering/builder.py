@@ -14,6 +14,8 @@ from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Affine, Concat, Layer, Product, Reindex, Relu, Resample, Shape
 from onnx_ops.lowering.variable import Dims, Variable, four, image_shape, replaced
 
+LONGEST_AXIS = 2**20
+
 
 @dataclass(frozen=True)
 class Blocked:
@@ -31,8 +33,8 @@ class Step:
 
 
 class Builder:
-    def __init__(self, opset: int, precision: type[np.floating]) -> None:
-        self.opset, self.precision = opset, precision
+    def __init__(self, opset: int, precision: type[np.floating], rank: int) -> None:
+        self.opset, self.precision, self.rank = opset, precision, rank  # the rank of the model's input
         self.steps: list[Step] = []
         self.heads: dict[int, Dims] = {}  # for the tensor of each Softmax or ArgMax, the ONNX axes that it compares
         self.node = NodeProto()  # the one being lowered
@@ -57,6 +59,9 @@ class Builder:
         x = self.expand(x, broadcast(x.shape, np.shape(scale), np.shape(shift)))
         scale, shift = x.spread(scale), x.spread(shift)
         return x if (scale == 1).all() and not shift.any() else self.apply(Affine(scale, shift), x)
+
+    def shift_along(self, x: Variable, axis: int, shift: np.ndarray) -> Variable:
+        return self.affine(x, 1.0, shift.reshape(-1, *[1] * (x.ndim - axis - 1)))
 
     def combine(self, layer: Add | Product, a: Variable, b: Variable) -> Variable:
         shape = broadcast(a.shape, b.shape)
@@ -135,9 +140,17 @@ class Builder:
 
     def expand(self, x: Variable, shape: Dims, like: Variable | None = None) -> Variable:
         x = self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
-        for axis, length in enumerate(shape):
-            if x.shape[axis] != length:
-                x = self.resample(x, axis, np.zeros(length), home=like.home(axis) if like else None)
+        for axis, count in enumerate(shape):
+            if x.shape[axis] == count:
+                continue
+            if like is None:
+                within_limit(count)
+            if like is None and x.ndim > self.rank and axis and x.home(axis - 1) is not None:
+                # A new axis that is filled and then merged into the one before it: upsampling, as Keras spells it.
+                index, grown = np.arange(x.shape[axis - 1]).repeat(count), replaced(x.shape, axis, count)
+                x = self.reshape(self.resample(x, axis - 1, index, step=Fraction(1, count)), grown)
+            else:
+                x = self.resample(x, axis, np.zeros(count), home=like.home(axis) if like else None)
         return x
 
     def concat(self, parts: Sequence[Variable], axis: int) -> Variable:
@@ -150,6 +163,13 @@ class Builder:
             for x in parts
         ]
         return self.resized(Concat(home), parts, axis, home, sum(part.shape[axis] for part in parts))
+
+
+def within_limit(length: int) -> int:
+    """For a length that a model states, before a table of that length is made."""
+    if length > LONGEST_AXIS:
+        raise Refusal(f"it asks for a length of {length}, past the limit of {LONGEST_AXIS}")
+    return length
 
 
 def broadcast(*shapes: Dims) -> Dims:

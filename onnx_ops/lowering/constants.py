@@ -14,7 +14,7 @@ RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rando
 SMALL = 4096  # bytes of a one-node model whose result is worth remembering
 
 
-def fold(node: NodeProto, inputs: Sequence[np.ndarray | None], proto: ModelProto) -> list[np.ndarray]:
+def fold(node: NodeProto, inputs: Sequence[np.ndarray | None], opset: int) -> list[np.ndarray]:
     """The node's outputs as onnxruntime computes them, so that any operator works on constants."""
     kind = kind_of(node)
     if kind in RANDOM or (kind == "Dropout" and len(inputs) > 2 and inputs[2]):
@@ -28,7 +28,8 @@ def fold(node: NodeProto, inputs: Sequence[np.ndarray | None], proto: ModelProto
     alone = NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute, input=names, output=outputs)
     given = [numpy_helper.from_array(v, name) for name, v in zip(names, inputs, strict=True) if v is not None]
     graph = helper.make_graph([alone], "constant", [], [], given)
-    data = ModelProto(graph=graph, opset_import=proto.opset_import, ir_version=8).SerializeToString()
+    opsets = [helper.make_opsetid(domain, version) for domain, version in {node.domain: 1, "": opset}.items()]
+    data = ModelProto(graph=graph, opset_import=opsets, ir_version=8).SerializeToString()
     try:
         return (_remembered if len(data) < SMALL else _run)(data, outputs)
     except ModelError as error:

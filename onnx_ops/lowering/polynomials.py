@@ -36,7 +36,7 @@ class Expansion:
         if name not in self._known:
             value, node = self.values[name], self.producers.get(name)
             if isinstance(value, np.ndarray):
-                terms = {ONE: value.astype(np.float64)}
+                terms: Polynomial = {ONE: value.astype(np.float64)}
             elif node is not None and kind_of(node) in ARITHMETIC and depth < DEEPEST:
                 terms = self._of_node(node, depth + 1)
             else:

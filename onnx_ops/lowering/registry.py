@@ -40,7 +40,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str) -> Callable[[Lowering], Lowering]:
-    """Register a lowering. The first line of its docstring goes into the manual."""
+    """Register a lowering. Its docstring, one line, goes into the manual."""
 
     def register(function: Lowering) -> Lowering:
         _, *parameters = inspect.signature(function).parameters.values()

@@ -7,12 +7,13 @@ import numpy as np
 
 from onnx_ops.errors import ModelError
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Affine, Conv, ConvTranspose, Dense, Layer, Reindex, Resample, Shape
+from onnx_ops.layers import Affine, Concat, Conv, ConvTranspose, Dense, Layer, Reindex, Resample, Shape
 
 
 def simplify(input_shape: Shape, nodes: dict[int, Node]) -> Graph:
     """`nodes` maps tensor to node in evaluation order, and all lead to the last one. It is used up."""
     with np.errstate(all="ignore"):
+        _merge_slices(nodes)
         _fold_backward(nodes)
         _fold_forward(nodes, input_shape)
     for node in nodes.values():
@@ -30,6 +31,24 @@ def _readers(nodes: dict[int, Node]) -> dict[int, list[int]]:
         for source in node.inputs:
             readers[source].append(tensor)
     return readers
+
+
+def _merge_slices(nodes: dict[int, Node]) -> None:
+    """Slices of one tensor that are joined again are one Resample. Older Keras upsamples so, a slice at a time."""
+    readers = _readers(nodes)
+    for tensor, node in list(nodes.items()):
+        if not isinstance(node.layer, Concat) or any(t == INPUT or set(readers[t]) != {tensor} for t in node.inputs):
+            continue
+        axis, parts = node.layer.axis, [nodes[source] for source in node.inputs]
+        slices = [part.layer for part in parts if isinstance(part.layer, Resample) and part.layer.axis == axis]
+        if (
+            len(slices) == len(parts)
+            and len({(p.inputs, s.index.shape[1]) for p, s in zip(parts, slices, strict=True)}) == 1
+        ):
+            layer = Resample(axis, np.vstack([s.index for s in slices]), np.vstack([s.weight for s in slices]))
+            nodes[tensor] = replace(node, layer=layer, inputs=parts[0].inputs)
+            for source in set(node.inputs):
+                del nodes[source]
 
 
 def _fold_backward(nodes: dict[int, Node]) -> None:

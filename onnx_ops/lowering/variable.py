@@ -1,6 +1,6 @@
 """ONNX tensors as views of the graph's tensors, so that Transpose and most reshapes cost nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -86,7 +86,7 @@ class Variable:
 Value = Variable | np.ndarray
 
 
-def four(dims: Sequence[int]) -> Shape:
+def four(dims: Iterable[int]) -> Shape:
     channels, z, y, x = map(int, dims)
     return channels, z, y, x
 

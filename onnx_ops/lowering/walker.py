@@ -24,7 +24,7 @@ class Walk:
 
     def __init__(self, proto: onnx.ModelProto, inputs: Inputs, wanted: Sequence[str]) -> None:
         self.proto, self.inputs = proto, inputs
-        self.builder = Builder(opset_of(proto), inputs.ports[0].precision)
+        self.builder = Builder(opset_of(proto), inputs.ports[0].precision, inputs.parts[0].ndim)
         self.values: dict[str, Value] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
         self.values.update(inputs.variables(self.builder))
         self.producers = {name: node for node in proto.graph.node for name in node.output if name}
@@ -103,7 +103,9 @@ class Walk:
         if any(attribute.type == attribute.GRAPH for attribute in node.attribute):
             raise Refusal("control flow is not supported")
         if not any(isinstance(value, Variable) for value in inputs):
-            return fold(node, [value if isinstance(value, np.ndarray) else None for value in inputs], self.proto)
+            return fold(
+                node, [value if isinstance(value, np.ndarray) else None for value in inputs], self.builder.opset
+            )
         if kind_of(node) not in OPERATORS:
             raise Refusal("this operator is not supported")
         return OPERATORS[kind_of(node)].lower(self.builder, inputs)

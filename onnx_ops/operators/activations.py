@@ -16,7 +16,7 @@ NO_LIMIT = float(np.finfo(np.float32).max)  # how exporters write a missing boun
 
 @operator("Relu")
 def relu(b: Builder, x: Variable) -> Variable:
-    """Exact where the sign is known."""
+    """A ReLU."""
     return b.apply(Relu(), x)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx_ops.errors import SizeError
-from onnx_ops.lowering.builder import Builder, broadcast
+from onnx_ops.lowering.builder import Builder, broadcast, within_limit
 from onnx_ops.lowering.registry import choose, operator
 from onnx_ops.lowering.variable import Value, Variable, replaced
 from onnx_ops.operators.shapes import given_axes
@@ -90,11 +90,11 @@ def pad(
         kept = np.arange(max(-before, 0), x.shape[axis] - max(-after, 0))
         if not len(kept):
             raise SizeError("it crops its whole input")
-        added = max(before, 0), max(after, 0)
+        added = within_limit(max(before, 0)), within_limit(max(after, 0))
         index = np.pad(kept, added, "edge" if mode == "constant" else mode)  # type: ignore[call-overload]
         weight = np.pad(np.ones(len(kept)), added, constant_values=mode != "constant")
         x = b.resample(x, axis, index, weight, None if mode == "wrap" else Fraction(1))
-        x = b.affine(x, 1.0, np.where(weight, 0.0, value).reshape(-1, *[1] * (x.ndim - axis - 1)))
+        x = b.shift_along(x, axis, np.where(weight, 0.0, value))
     return x
 
 
@@ -108,7 +108,11 @@ def expand(b: Builder, x: Variable, shape: np.ndarray) -> Variable:
 def tile(b: Builder, x: Variable, repeats: np.ndarray) -> Variable:
     """A constant number of times."""
     for axis, count in enumerate(repeats.tolist()):
-        x = b.resample(x, axis, np.tile(np.arange(x.shape[axis]), count))
+        if x.shape[axis] == 1:
+            x = b.expand(x, replaced(x.shape, axis, count))
+        else:
+            within_limit(x.shape[axis] * (count - 1))
+            x = b.resample(x, axis, np.tile(np.arange(x.shape[axis]), count))
     return x
 
 

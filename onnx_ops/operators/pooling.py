@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_ops.errors import Refusal
 from onnx_ops.layers import Add, Relu
-from onnx_ops.lowering.builder import Builder
+from onnx_ops.lowering.builder import Builder, within_limit
 from onnx_ops.lowering.registry import operator
 from onnx_ops.lowering.variable import Variable
 from onnx_ops.operators.shapes import given_axes
@@ -91,6 +91,7 @@ def reduce(
 
 def _taps(window: Window, ceil_mode: int) -> tuple[np.ndarray, np.ndarray]:
     """`[windows, kernel]` positions, and which of them lie inside the input."""
+    within_limit(window.count(ceil_mode) * window.kernel)
     starts = np.arange(window.count(ceil_mode)) * window.stride - window.before
     index = starts[:, None] + np.arange(window.kernel) * window.dilation
     inside = (index >= 0) & (index < window.length)

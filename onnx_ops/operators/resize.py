@@ -1,24 +1,21 @@
-"""Resize. Coordinates are float32, as in onnxruntime, so that a tie picks the same neighbour."""
+"""Resize, one axis at a time. Where onnxruntime rounds a coordinate or takes a short cut, so does this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
+from onnx import NodeProto, helper
 
 from onnx_ops.errors import Refusal
-from onnx_ops.lowering.builder import Builder
+from onnx_ops.lowering.builder import Builder, within_limit
+from onnx_ops.lowering.constants import fold
 from onnx_ops.lowering.registry import choose, operator
 from onnx_ops.lowering.variable import Variable
 from onnx_ops.operators.shapes import given_axes
 from onnx_ops.operators.windows import Ints
 
 F = np.float32
-ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
-}
+CROP = "tf_crop_and_resize"
 
 
 @operator("Resize")
@@ -40,32 +37,35 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Variable:
     """Nearest, linear or cubic, in every coordinate mode, without antialiasing."""
-    if b.opset < 11:
-        return upsample(b, x, roi, mode=mode)
+    coordinates = coordinate_transformation_mode
+    if b.opset < 11:  # the second input was the scales, and there was one way to place them
+        roi, scales, coordinates = None, roi, "asymmetric"
     choose("antialias", antialias, 0)
     choose("mode", mode, "nearest", "linear", "cubic")
-    choose("nearest_mode", nearest_mode, *ROUNDINGS)
     chosen = given_axes(None, axes, x.ndim) or range(x.ndim)
     lengths = np.array([x.shape[axis] for axis in chosen], F)
     factors, counts = _factors_and_counts(lengths, scales, sizes, keep_aspect_ratio_policy)
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    if np.array_equal(counts, lengths) and not crops:
+    if np.array_equal(counts, lengths):
         return x
-    regions = np.reshape(roi, (2, -1)).T.astype(F) if crops and roi is not None else [(F(0), F(1))] * len(lengths)
-    for axis, factor, count, region in zip(chosen, factors, counts, regions, strict=True):
-        length = x.shape[axis]
-        if factor == 1 and count == length and tuple(region) == (0, 1):
+    regions = np.reshape(roi if coordinates == CROP and roi is not None else np.repeat([0, 1], len(counts)), (2, -1))
+    for axis, factor, count, region in zip(chosen, factors, counts, regions.T.astype(F), strict=True):
+        if factor == 1:
             continue
-        position = _positions(coordinate_transformation_mode, length, count, factor, region).astype(np.float64)
-        index, weight = _taps(position, mode, nearest_mode, cubic_coeff_a)
-        if mode == "cubic" and exclude_outside:
-            weight = weight * ((index >= 0) & (index < length))
-            weight /= weight.sum(axis=1, keepdims=True)
-        outside = crops & ((position < 0) | (position > length - 1))
-        repeats = F(count / length) == factor and not crops and coordinate_transformation_mode != "align_corners"
+        length, count = x.shape[axis], within_limit(count)
+        if mode == "nearest":
+            index = _nearest(b, length, count, factor, region, coordinates, nearest_mode)
+            weight, outside = np.ones(index.shape), index[:, 0] < 0
+        else:
+            position = _positions(coordinates, length, count, factor, region).astype(np.float64)
+            index, weight = _linear(position) if mode == "linear" else _cubic(position, cubic_coeff_a)
+            outside = (coordinates == CROP) & ((position < 0) | (position > length - 1))
+            if mode == "cubic" and exclude_outside:
+                weight = np.where((index >= 0) & (index < length), weight, 0)
+                weight /= weight.sum(axis=1, keepdims=True)
+        repeats = F(count / length) == factor and coordinates not in (CROP, "align_corners")
         step = Fraction(length, count) if repeats else None
-        x = b.resample(x, axis, index.clip(0, length - 1), weight * ~outside[:, None], step)
-        x = b.affine(x, 1.0, np.where(outside, extrapolation_value, 0.0).reshape(-1, *[1] * (x.ndim - axis - 1)))
+        x = b.resample(x, axis, index.clip(0, length - 1), np.where(outside[:, None], 0, weight), step)
+        x = b.shift_along(x, axis, np.where(outside, extrapolation_value, 0.0))
     return x
 
 
@@ -73,15 +73,8 @@ def resize(
 def upsample(
     b: Builder, x: Variable, factors: np.ndarray | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
 ) -> Variable:
-    """Nearest or linear."""
-    choose("mode", mode, "nearest", "linear")
-    for axis, factor in enumerate(np.array(scales if factors is None else factors, F)):
-        length, count = x.shape[axis], int(factor * F(x.shape[axis]))
-        position = (np.arange(count, dtype=F) / factor).astype(np.float64)
-        index, weight = _taps(position, mode, "floor" if factor >= 1 else "ceil", 0.0)
-        step = Fraction(length, count) if F(count / length) == factor else None
-        x = b.resample(x, axis, index.clip(0, length - 1), weight, step)
-    return x
+    """The Resize of opsets before 10."""
+    return resize(b, x, np.array(scales) if factors is None else factors, mode=mode)
 
 
 def _factors_and_counts(
@@ -99,7 +92,29 @@ def _factors_and_counts(
     return factors, np.floor(factors * lengths + 0.5).astype(int).tolist()
 
 
-def _positions(mode: str, length: int, count: int, factor: np.float32, region: Sequence[np.float32]) -> np.ndarray:
+def _nearest(
+    b: Builder, length: int, count: int, factor: np.float32, region: np.ndarray, coordinates: str, rounding: str
+) -> np.ndarray:
+    """`[outputs, 1]` sources, or -1 outside a crop. The last bit decides a tie, so onnxruntime resizes a ruler."""
+    ruler = np.arange(length, dtype=F)[:, None]  # its second axis is doubled, which rules out a plain copy
+    scales, roi = np.array([factor, 2], F), np.array([region[0], 0, region[1], 1], F)
+    inputs: list[np.ndarray | None] = [ruler, scales]
+    node = NodeProto(op_type="Resize", output=["index"])
+    if b.opset >= 11:
+        inputs = [ruler, roi, scales[:0], np.array([count, 2])] if F(count / length) == factor else [ruler, roi, scales]
+        settings = {
+            "coordinate_transformation_mode": coordinates,
+            "nearest_mode": rounding,
+            "extrapolation_value": -1.0,
+        }
+        node.attribute.extend(helper.make_attribute(*setting) for setting in settings.items())
+    index = fold(node, inputs, max(b.opset, 10))[0][:, :1]
+    if len(index) != count:
+        raise Refusal("keep_aspect_ratio_policy is not supported where it rounds a length up")
+    return index
+
+
+def _positions(mode: str, length: int, count: int, factor: np.float32, region: np.ndarray) -> np.ndarray:
     """Where each output lies in the input."""
     output, half, last = np.arange(count, dtype=F), F(0.5), F(length - 1)
     centred = (output + half) / factor - half
@@ -109,7 +124,7 @@ def _positions(mode: str, length: int, count: int, factor: np.float32, region: S
         case "pytorch_half_pixel":
             return centred if count > 1 else output
         case "half_pixel_symmetric":
-            return F(length) / 2 * (1 - F(count) / (factor * F(length))) + (output + half) / factor - half
+            return F(length) / 2 * (1 - F(count) / (factor * F(length))) + centred
         case "tf_half_pixel_for_nn":
             return (output + half) / factor
         case "asymmetric":
@@ -123,13 +138,13 @@ def _positions(mode: str, length: int, count: int, factor: np.float32, region: S
     raise Refusal(f"coordinate_transformation_mode={mode} is not supported")
 
 
-def _taps(position: np.ndarray, mode: str, rounding: str, a: float) -> tuple[np.ndarray, np.ndarray]:
+def _linear(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`[outputs, taps]` indices, which may lie outside the input, and their weights."""
-    position = position[:, None]
-    if mode == "nearest":
-        return ROUNDINGS[rounding](position), np.ones_like(position)
-    index = np.floor(position) + (np.arange(2) if mode == "linear" else np.arange(-1, 3))
-    d = np.abs(index - position)
-    if mode == "linear":
-        return index, 1 - d
+    index = np.floor(position[:, None]) + np.arange(2)
+    return index, 1 - np.abs(index - position[:, None])
+
+
+def _cubic(position: np.ndarray, a: float) -> tuple[np.ndarray, np.ndarray]:
+    index = np.floor(position[:, None]) + np.arange(-1, 3)
+    d = np.abs(index - position[:, None])
     return index, np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
