@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from unet_star.bounds.ascent import Bound, bound_once, minimise
+from unet_star.bounds.ascent import lower_bounds
+from unet_star.bounds.dual import Bound
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
 from unet_star.star.predicate import Rows
@@ -28,7 +29,7 @@ def retighten(net: Relaxation, domains: Domains, steps: int, clock: Clock, most:
             torch.cat([rows, -rows], 1)[:, :, None],
             noise.repeat(1, 2)[..., None],
         )
-        bounds = minimise(net, domains, ends, steps, clock, rate=0.7).value if steps else bound_once(net, domains, ends)
+        bounds = lower_bounds(net, domains, ends, steps, clock)
         least, most_ = bounds.T.to(lower).chunk(2)
         lower.scatter_reduce_(0, chosen, least, "amax")
         upper.scatter_reduce_(0, chosen, -most_, "amin")

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unet_star.bounds.ascent import Bound, Multipliers, minimise
+from unet_star.bounds.ascent import minimise
+from unet_star.bounds.dual import Bound, Multipliers
 from unet_star.bounds.narrow import clip, is_empty, retighten
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock

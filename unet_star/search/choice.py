@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unet_star.bounds.ascent import Bound
+from unet_star.bounds.dual import Bound
 from unet_star.bounds.relaxation import Domains, Relaxation
 
 

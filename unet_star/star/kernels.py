@@ -8,13 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from onnx_ops.layers import Shape
+from unet_star import native
 from unet_star.star import compiled, portable
 from unet_star.star.block import Block, fit_windows
 from unet_star.star.stencil import Stencil
 
 
 def _kernels(block: Block) -> ModuleType:
-    return compiled if compiled.LIBRARY and block.values.is_cpu else portable
+    return compiled if native.serves(block.values) else portable
 
 
 def convolve(block: Block, stencil: Stencil, shape: Shape) -> Block:

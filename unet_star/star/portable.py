@@ -1,4 +1,4 @@
-"""The window kernels in batched torch: for CUDA, and for a CPU where `windows.cpp` could not be built."""
+"""The window kernels in batched torch: for CUDA, and for a CPU without the compiled ones."""
 
 import numpy as np
 import torch

@@ -26,6 +26,7 @@ def relu(star: TensorStar, layer: Relu, walk: Walk) -> TensorStar:
     del magnitudes
     slope, anchor = (star.anchor > 0).to(star.dtype), star.anchor.clamp(min=0)
     neurons = in_doubt.flatten().nonzero()[:, 0]
+    neurons = neurons[(neurons % in_doubt[0].numel()).argsort(stable=True)]  # neighbours get neighbouring variables
     if not len(neurons):
         return _leaking(star, layer, slope, anchor)
     lower, upper, variables, neurons, crossing = _ranges(star, neurons, walk)

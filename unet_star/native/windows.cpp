@@ -1,11 +1,5 @@
-// Kernels on blocks of windows, called through ctypes by compiled.py. portable.py states what each one computes.
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <vector>
-
-using Index = int64_t;
+// Kernels on blocks of windows. star/portable.py states what each one computes.
+#include "machine.h"
 
 struct Windows {
     void* values;          // [count, channels, size...]
@@ -35,8 +29,6 @@ struct Stencil {
     const void* weights;  // for each panel [taps, channels]
     Index panel_count, tap_count, step[3], spread[3], first[3], span[3];
 };
-
-#define INLINE inline __attribute__((always_inline))
 
 template <class T, int BYTES, int CHANNELS, int VECTORS>
 INLINE void multiply_tile(const T* patch, const Index* starts, const Index* offsets, const T* weights, Index taps,
@@ -195,50 +187,14 @@ INLINE void add_magnitudes_of(const Windows& in, Index c, double* radius, uint8_
 }
 
 template <class T>
-struct Routines {
-    int bytes;
-    void (*convolve_slab)(const Plan&, Index, Index, T*, T*);
-    void (*add_magnitudes)(const Windows&, Index, double*, uint8_t*);
-};
-
-#define BUILD_FOR(NAME, BYTES, TARGET)                                                                          \
-    template <class T>                                                                                          \
-    struct NAME {                                                                                               \
-        TARGET static void slab(const Plan& p, Index n, Index z, T* a, T* b) { convolve_slab<T, BYTES>(p, n, z, a, b); } \
-        TARGET static void add(const Windows& w, Index c, double* r, uint8_t* a) { add_magnitudes_of<T>(w, c, r, a); }   \
-        static Routines<T> routines() { return {BYTES, slab, add}; }                                            \
-    };
-BUILD_FOR(Baseline, 16, )
-#ifdef __x86_64__
-BUILD_FOR(Avx2, 32, __attribute__((target("avx2,fma"))))
-BUILD_FOR(Avx512, 64, __attribute__((target("avx512f,avx512vl,fma"))))
-#endif
-
-template <class T>
-Routines<T> routines(Index widest) {
-#ifdef __x86_64__
-    if (widest >= 64 && __builtin_cpu_supports("avx512vl")) return Avx512<T>::routines();
-    if (widest >= 32 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Avx2<T>::routines();
-#endif
-    return Baseline<T>::routines();
-}
-
-struct Machine {
-    Index threads, vector_bytes;
-    // Waking a thread costs more than this much work.
-    int threads_for(Index work) const { return work < 30000 ? 1 : threads; }
-};
-
-template <class T>
 void convolve(const Machine& machine, const Windows& in, const Windows& out, const Stencil& s, const Index* cells) {
-    const Routines<T> run = routines<T>(machine.vector_bytes);
     const Index plane = in.channels * s.step[0] * (cells[1] * s.step[1] + s.span[1]) * (cells[2] * s.step[2] + s.span[2]);
     const int threads = machine.threads_for(in.count * cells[0] * cells[1] * cells[2] * s.tap_count / 8);
     // Slabs keep the patch in the second-level cache, and give a lone window to all threads.
     const Index fitting = std::max<Index>(2, 400000 / (plane * sizeof(T)));
     const Index wanted = std::max((cells[0] + fitting - 1) / fitting, in.count < 4 * threads ? Index(threads) : 1);
     const Index slab = (cells[0] + wanted - 1) / wanted, slabs = (cells[0] + slab - 1) / slab;
-    const Plan plan(in, out, s, cells, slab, run.bytes / sizeof(T));
+    const Plan plan(in, out, s, cells, slab, machine.vector_bytes() / sizeof(T));
 #pragma omp parallel num_threads(threads)
     {
         static thread_local std::vector<T> scratch;
@@ -246,15 +202,17 @@ void convolve(const Machine& machine, const Windows& in, const Windows& out, con
         scratch.resize(std::max(scratch.size(), patch + 6 * plan.pitch));
 #pragma omp for schedule(dynamic)
         for (Index item = 0; item < in.count * slabs; item++)
-            run.convolve_slab(plan, item / slabs, item % slabs * slab, scratch.data(), scratch.data() + patch);
+            machine.run([&](auto bytes) INLINE_LAMBDA {
+                convolve_slab<T, bytes>(plan, item / slabs, item % slabs * slab, scratch.data(), scratch.data() + patch);
+            });
     }
 }
 
 template <class T>
 void add_magnitudes(const Machine& machine, const Windows& in, double* radius, uint8_t* alive) {
-    const Routines<T> run = routines<T>(machine.vector_bytes);
 #pragma omp parallel for num_threads(machine.threads_for(in.count * in.channels * in.volume()))
-    for (Index c = 0; c < in.channels; c++) run.add_magnitudes(in, c, radius, alive);
+    for (Index c = 0; c < in.channels; c++)
+        machine.run([&](auto) INLINE_LAMBDA { add_magnitudes_of<T>(in, c, radius, alive); });
 }
 
 template <class T>

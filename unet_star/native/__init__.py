@@ -1,0 +1,42 @@
+"""The compiled kernels. The install builds them if it finds a C++ compiler; each has a twin in torch."""
+
+import ctypes
+import importlib.util
+
+import numpy as np
+import torch
+from torch import Tensor
+
+VECTOR_BYTES = 64  # the widest instruction set to use
+
+_built = importlib.util.find_spec("unet_star.native._kernels")
+LIBRARY = ctypes.CDLL(_built.origin) if _built else None
+
+Field = int | np.ndarray | Tensor | ctypes.Array | None
+
+
+def serves(tensor: Tensor) -> bool:
+    return LIBRARY is not None and tensor.is_cpu
+
+
+def record(*fields: Field) -> ctypes.Array[ctypes.c_int64]:
+    """A C struct of 64-bit integers and pointers. The caller keeps the arrays alive."""
+    return (ctypes.c_int64 * len(fields))(*map(_word, fields))
+
+
+def call(name: str, like: Tensor, *arguments: Field) -> None:
+    """Run the kernel for `like`'s float type."""
+    words = (ctypes.c_int64(_word(argument)) for argument in arguments)
+    getattr(LIBRARY, f"{name}{8 * like.element_size()}")(record(torch.get_num_threads(), VECTOR_BYTES), *words)
+
+
+def _word(field: Field) -> int:
+    if field is None or isinstance(field, int):
+        return field or 0
+    if isinstance(field, np.ndarray):
+        assert field.flags.c_contiguous and field.dtype == np.int64
+        return field.__array_interface__["data"][0]
+    if isinstance(field, Tensor):
+        assert field.is_contiguous()
+        return field.data_ptr()
+    return ctypes.addressof(field)
