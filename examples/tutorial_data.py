@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
-from monai.losses import DiceCELoss
+from monai.losses import DiceLoss
 from monai.networks.nets import UNet
 
 from unet_star.tasks.demo.phantom import SPACING, phantom
@@ -16,13 +16,14 @@ STEPS, SCANS = 150, 2
 
 def train(random: np.random.Generator) -> None:
     torch.manual_seed(0)
-    network = UNet(3, 1, 2, channels=(8, 16), strides=(2,), norm="batch")
-    optimiser, loss = torch.optim.Adam(network.parameters(), 2e-2), DiceCELoss(to_onehot_y=True, softmax=True)
+    network = UNet(3, 1, 2, channels=(8, 8, 16), strides=(2, 2), norm="batch")
+    optimiser = torch.optim.Adam(network.parameters(), 3e-2)
+    loss = DiceLoss(include_background=False, to_onehot_y=True, softmax=True)
     images, masks = batch(random, 16)
     for step in range(STEPS):
-        pair = slice(2 * step % 16, 2 * step % 16 + 2)
+        one = [step % len(images)]
         optimiser.zero_grad()
-        loss(network(images[pair] / 255), masks[pair, None]).backward()
+        loss(network(images[one] / 255), masks[one][:, None]).backward()
         optimiser.step()
     torch.save(network.state_dict(), "weights.pt")
 

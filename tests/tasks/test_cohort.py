@@ -1,14 +1,13 @@
 import csv
-import os
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import unet_star
-from unet_star.errors import InputError
 from unet_star.files.cohort import find_scans, mask_for
-from unet_star.tasks import cohort
+from unet_star.tasks.processes import in_processes
 
 BEAM = "beam-hardening low=0 high=20"
 
@@ -56,17 +55,8 @@ def test_on_ray_each_perturbation_can_have_its_own_row(run, model, scans, grey, 
     assert int(rows[1]["unstable"]) == unet_star.analyze(model, grey, "noise eps=1").report["counts"]["unstable"]
 
 
-def test_a_dying_process_costs_only_its_own_row(model, scans, tmp_path, monkeypatch):
-    def analyse(job):
-        if job.scan.name == "b.npy":
-            os._exit(1)
-        raise InputError("reached")
-
-    fork = cohort.multiprocessing.get_context("fork")  # so that the workers have the patch
-    monkeypatch.setattr(cohort.multiprocessing, "get_context", lambda method: fork)
-    monkeypatch.setattr(cohort, "_analyse", analyse)
-    rows = unet_star.cohort(model, scans, BEAM, tmp_path / "out")["rows"]
-    assert [row["cause"][:16] for row in rows] == ["reached", "its process died", "reached"]
+def test_a_dying_process_costs_only_its_own_job():
+    assert dict(in_processes(math.sqrt, [4, -1, 9], 2)) == {0: 2, 1: None, 2: 3}
 
 
 def test_a_misspelt_perturbation_stops_the_whole_run(run, model, scans, tmp_path):

@@ -32,12 +32,14 @@ def print_analysis(report: dict[str, Any]) -> None:
 @contextmanager
 def bracket_display() -> Iterator[Callable[["Progress"], None]]:
     """One line that is redrawn on a terminal; in a log, a new line now and then."""
-    live, started = sys.stderr.isatty(), time.monotonic()
-    due = started + _QUIET_START
+    live, started, due = sys.stderr.isatty(), 0.0, 0.0
 
     def show(progress: "Progress") -> None:
-        nonlocal due
-        if (now := time.monotonic()) < due:
+        nonlocal started, due
+        now = time.monotonic()
+        if not started:
+            started, due = now, now + _QUIET_START
+        if now < due:
             return
         due = now + (0.1 if live else _LOG_INTERVAL)
         ends = [n / max(progress.of_interest, 1) for n in (progress.fragile, progress.fragile + progress.unknown)]

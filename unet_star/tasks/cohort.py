@@ -1,10 +1,8 @@
 """Many scans against one model. Each scan is a job that writes its own result folder, so a run can be resumed."""
 
-import multiprocessing
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from unet_star.options import Options
 from unet_star.tasks.analyze import decide, save
 from unet_star.tasks.case import Case, as_texts, digest, identify, provenance
 from unet_star.tasks.deployment import Deployment
+from unet_star.tasks.processes import in_processes
 
 _LEAST_MEMORY = 1.5  # GB that a process needs to be of use
 
@@ -34,7 +33,7 @@ class _Job:
     out: Path
     options: Options
     preprocessing: Preprocessing | None
-    deployment: Deployment | None
+    deployment: Deployment
     force: bool
     origin: Report  # the model's name and the command, which a worker does not know
 
@@ -65,7 +64,8 @@ def cohort(
     started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
     for text in texts:
         Phrase.parse(text, WORDS)
-    onnx = load_model(model).proto.SerializeToString()
+    loaded = load_model(model)
+    onnx, deployment = loaded.proto.SerializeToString(), deployment or Deployment(loaded.output)
     scans = find_scans(Path(folder).absolute())
     truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
     inputs = {
@@ -73,7 +73,7 @@ def cohort(
         "perturbations": texts,
         "separately": separately,
         "preprocessing": (preprocessing or Preprocessing()).stated(),
-        "deployment": (deployment or Deployment()).stated(),
+        "deployment": deployment.stated(),
     }
     report: Report = {"task": "cohort", "inputs": inputs, "fail_above": fail_above, **provenance(options)}
     trials = {f"-{number}": [text] for number, text in enumerate(texts, 1)} if separately else {"": texts}
@@ -95,13 +95,13 @@ def cohort(
             write_table(rows, staged / "cohort.csv")
             write_report(report, staged)
 
-    finished = _on_ray(jobs, options) if options.ray else _in_processes(jobs, processes)
     publish(force or _is_resumable(out, report))
-    for position, row in finished:
-        rows[position] = row
-        publish(replacing=True)
-        if on_row:
-            on_row(row)
+    with closing(_on_ray(jobs, options) if options.ray else in_processes(_run, jobs, processes)) as finished:
+        for position, row in finished:
+            rows[position] = row or jobs[position].row("error", cause="its process died, perhaps for lack of memory")
+            publish(replacing=True)
+            if on_row:
+                on_row(rows[position])
     return report
 
 
@@ -128,30 +128,7 @@ def _is_resumable(out: Path, report: Report) -> bool:
     return True
 
 
-def _in_processes(jobs: list[_Job], processes: int) -> Iterator[tuple[int, Report]]:
-    """A process that dies takes its pool with it. The jobs that were running then go again alone, to find the cause."""
-    waiting = dict(enumerate(jobs))
-    while waiting:
-        yield from _pool(waiting, list(waiting), processes)
-        for position in list(waiting)[:processes]:
-            yield from _pool(waiting, [position], 1)
-            if job := waiting.pop(position, None):
-                yield position, job.row("error", cause="its process died; it may have run out of memory")
-
-
-def _pool(waiting: dict[int, _Job], positions: list[int], processes: int) -> Iterator[tuple[int, Report]]:
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
-    try:
-        futures = {pool.submit(_run, waiting[position]): position for position in positions}
-        for future in as_completed(futures):
-            if not isinstance(future.exception(), BrokenProcessPool):
-                del waiting[futures[future]]
-                yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _on_ray(jobs: list[_Job], options: Options) -> Iterator[tuple[int, Report]]:
+def _on_ray(jobs: list[_Job], options: Options) -> Generator[tuple[int, Report | None], None, None]:
     raise NotImplementedError
 
 
@@ -181,9 +158,9 @@ def _analyse(job: _Job) -> Report:
     case.inputs["model"] |= job.origin["model"]
     if not job.force and (earlier := _finished(job, case)):
         return earlier
+    result = decide(case, job.texts, job.options)
+    result.report["command"] = job.origin["command"]
     with result_folder(job.out, force=True) as staged:
-        result = decide(case, job.texts, job.options)
-        result.report["command"] = job.origin["command"]
         save(result, staged)
     return result.report
 

@@ -15,7 +15,7 @@ from unet_star.tasks.demo.phantom import SPACING, phantom
 from unet_star.tasks.report import report
 
 MODEL = Path(__file__).with_name("kidneys.onnx")
-PERTURBATION = "beam-hardening low=0 high=20 slices=13,16"
+PERTURBATION = "beam-hardening low=0 high=10 slices=14,15"
 
 
 def demo(
