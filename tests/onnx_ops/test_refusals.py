@@ -37,6 +37,10 @@ from tests.onnx_ops.sketch import Sketch, unet
         (lambda s: s.Cast(s.MaxPool("x", kernel_shape=[2, 2], outputs=2)[1], to=1), "its output 't0_1'"),
         (lambda s: s.Resize("x", "", "", [1, 2, 4, 2**40]), "past the limit"),
         (lambda s: s.Resize("x", "", "", [1, 2, 2**15, 2**15]), "too many to check"),
+        (
+            lambda s: s.Add("x", s.If(True, then_branch=onnx.GraphProto(), else_branch=onnx.GraphProto())),
+            "control flow",
+        ),
         (lambda s: s.Add("x", "y"), "nothing makes 'y'"),
         (lambda s: s.Relu([1.0]), "does not depend on the model's input"),
     ],
@@ -90,6 +94,18 @@ def test_files_load_plain_gzipped_and_unsorted(proto, tmp_path):
     sources = [tmp_path / "plain.onnx", str(tmp_path / "packed.onnx.gz"), proto.SerializeToString()]
     first, *others = (load_model(source).function().run(np.ones((1, 4, 4, 4))) for source in sources)
     assert all((first == other).all() for other in others)
+
+
+def test_local_functions_and_opsets_before_7_are_converted():
+    old, new = Sketch(1, 3, opset=6), Sketch(1, 3)
+    new.Block("x", domain="local")
+    with_function = new.proto()
+    old.Relu("x")
+    body = onnx.helper.make_function("local", "Block", ["x"], ["t0"], old.nodes, with_function.opset_import[:1])
+    with_function.functions.append(body)
+    for proto in (old.proto(), with_function):
+        proto.graph.output[0].type.CopyFrom(proto.graph.input[0].type)
+        assert load_model(proto).function().run(np.array([-1.0, 0, 2])).ravel().tolist() == [0, 0, 2]
 
 
 @pytest.mark.parametrize(
