@@ -8,6 +8,8 @@ import math
 from collections import defaultdict
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from specs.phrase import suggestion
 from specs.vnnlib.atoms import AtomTable
 from specs.vnnlib.bulk import DECLARATION, count_comparisons
@@ -50,8 +52,9 @@ class _Parser:
         atoms, inputs = self.atoms.finish()
         common, _ = flatten([tuple(self.asserted.common)])
         mentions, starts = flatten(self.asserted.alternatives())
+        networks, outputs = tuple(self.variables.networks), atoms.matrix[:, inputs:]
         return Property(
-            inputs, atoms.matrix.shape[1] - inputs, tuple(self.variables.networks), atoms, common, mentions, starts
+            inputs, outputs.shape[1], networks, atoms, common, mentions, starts, np.diff(outputs.indptr) > 0
         )
 
     def _statements(self, run: str) -> None:

@@ -25,20 +25,16 @@ class Property:
     common: np.ndarray
     mentions: np.ndarray  # clause `c` has the atoms `mentions[starts[c] : starts[c + 1]]`
     starts: np.ndarray
+    conditions: np.ndarray  # for each atom, whether it is checked on the outputs; the others shape the input set
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(tensor for network in self.networks for tensor in network.tensors)
 
     @cached_property
-    def on_outputs(self) -> np.ndarray:
-        """Whether each atom mentions an output."""
-        return np.diff(self.atoms.matrix[:, self.inputs :].indptr) > 0
-
-    @cached_property
     def mixes(self) -> bool:
-        """Whether some atom compares inputs with outputs."""
-        return bool(self.atoms.matrix[np.flatnonzero(self.on_outputs)][:, : self.inputs].nnz)
+        """Whether some condition mentions inputs."""
+        return bool(self.atoms.matrix[np.flatnonzero(self.conditions)][:, : self.inputs].nnz)
 
     def holds(self, inputs: np.ndarray, outputs: np.ndarray, case: np.ndarray | None = None) -> bool:
         """Whether an assignment meets the assertions, in one of the clauses of `case` if that is given."""
@@ -47,7 +43,7 @@ class Property:
         rows = np.concatenate([self.common, mentions])
         atoms = self.atoms[rows]
         left = atoms.matrix @ values
-        computed = ~self.on_outputs[rows] & (np.diff(atoms.matrix.indptr) > 1)
+        computed = ~self.conditions[rows] & (np.diff(atoms.matrix.indptr) > 1)
         slack = computed * ROUNDING * (abs(atoms.matrix) @ np.abs(np.nan_to_num(values)))
         met = np.where(atoms.strict, left < atoms.limit, left <= atoms.limit + slack)
         failures = np.cumsum(np.append(0, ~met[len(self.common) :]))
@@ -55,7 +51,7 @@ class Property:
 
     def cases(self) -> list[np.ndarray]:
         """The clauses, grouped so that those of one case say the same of the inputs."""
-        on_inputs = ~self.on_outputs[self.mentions]
+        on_inputs = ~self.conditions[self.mentions]
         atoms = self.atoms[self.mentions[on_inputs]]
         rows = np.column_stack([atoms.limit, atoms.strict, np.diff(atoms.matrix.indptr)])
         entries, first = np.column_stack([atoms.matrix.indices, atoms.matrix.data]), atoms.matrix.indptr
@@ -66,17 +62,17 @@ class Property:
 
     def input_atoms(self, case: np.ndarray) -> Atoms:
         rows = np.concatenate([self.common, self._clauses(case[:1])[0]])
-        atoms = self.atoms[rows[~self.on_outputs[rows]]]
+        atoms = self.atoms[rows[~self.conditions[rows]]]
         atoms.matrix.resize(len(atoms.limit), self.inputs)
         return atoms
 
     def output_rows(self, case: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The other atoms of each clause of a case, the common ones included, and where each clause starts."""
-        common = self.common[self.on_outputs[self.common]]
+        common = self.common[self.conditions[self.common]]
         if len(common) * len(case) > MOST_MENTIONS:
             raise SpecError(f"the assertions multiply out to more than the limit of {MOST_MENTIONS:,} comparisons")
         mentions, starts = self._clauses(case)
-        kept = self.on_outputs[mentions]
+        kept = self.conditions[mentions]
         starts = np.cumsum(np.append(0, kept))[starts]
         rows = np.insert(mentions[kept], np.repeat(starts[:-1], len(common)), np.tile(common, len(case)))
         return rows, starts + len(common) * np.arange(len(starts))

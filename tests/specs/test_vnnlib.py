@@ -11,6 +11,7 @@ import pytest
 
 from specs import SpecError
 from specs.vnnlib import clauses, read_spec, scanner
+from specs.vnnlib.merging import merged
 from specs.vnnlib.parser import parse_property
 from specs.vnnlib.scanner import Scanner
 
@@ -73,6 +74,21 @@ def test_random_formulas_mean_what_they_say(header):
             values = [Fraction(pick.randint(-2, 2), 2) for _ in range(4)]
             truths.add(truth := all(meaning(values) for meaning in meanings))
             assert claim.holds(*np.array(values, float).reshape(2, 2)) == truth, texts
+    assert truths == {False, True}
+
+
+def test_a_merged_property_has_one_case_and_means_the_same():
+    random, truths = np.random.default_rng(0), set()
+    for _ in range(50):
+        atoms = [
+            f"({word} (* {k} X_{i}) {n})" for word in ("<", ">=") for k in (-2, 1) for i in (0, 1) for n in (-1, 0, 1)
+        ]
+        boxes = [f"(and {' '.join(random.choice(atoms, 3))})" for _ in range(3)]
+        claim = parse(ONE + f"(assert (or {' '.join(boxes)}))")
+        assert len((whole := merged(claim)).cases()) == 1
+        for point in random.integers(-3, 4, (10, 2, 2)) / 2:
+            truths.add(truth := claim.holds(*point))
+            assert whole.holds(*point) == truth
     assert truths == {False, True}
 
 

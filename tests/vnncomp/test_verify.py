@@ -166,6 +166,15 @@ def test_a_count_of_pixels_that_agree_with_a_mask(model_file, property_file, for
         verify(model, property_file(*box[:-1], "(<= 0 X_7 1)", "(<= Y_0 0)", inputs=8, outputs=1))
 
 
+@pytest.mark.parametrize("lucky", [None, 0, 57, 99])
+def test_many_boxes_are_one_search_in_which_each_keeps_its_own_condition(linear, property_file, monkeypatch, lucky):
+    engine, calls = rounds.find_violation, []
+    monkeypatch.setattr(rounds, "find_violation", lambda *arguments: calls.append(1) or engine(*arguments))
+    boxes = [f"(and (<= {i} X_0 {i + 0.5}) (>= Y_0 {i + (2.4 if i == lucky else 2.6)}))" for i in range(100)]
+    assert answer(linear, property_file(BOX[1], f"(or {' '.join(boxes)})")) == ("unsat" if lucky is None else "sat")
+    assert len(calls) < 5
+
+
 def test_a_hard_case_does_not_starve_an_easy_one(linear, property_file, monkeypatch):
     budgets = []
 

@@ -32,8 +32,8 @@ class Query(ABC):
 
 
 class LinearQuery(Query):
-    def __init__(self, judge: Judge) -> None:
-        claim, model = judge.claim, judge.model
+    def __init__(self, claim: Property, judge: Judge) -> None:
+        model = judge.model
         matrix = claim.atoms.matrix[:, claim.inputs :]
         if claim.mixes:
             model = with_inputs_as_outputs(model)
@@ -87,4 +87,4 @@ class CountQuery(Query):
 
 def open_query(judge: Judge) -> Query:
     counter = judge.model.counter(judge.threads, judge.shapes)
-    return CountQuery(judge.claim, counter) if counter else LinearQuery(judge)
+    return CountQuery(judge.claim, counter) if counter else LinearQuery(judge.claim, judge)

@@ -1,0 +1,40 @@
+"""Many small input sets as one, so that a single search can handle them in batches."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from specs.vnnlib.atoms import Atoms
+from specs.vnnlib.property import Property
+
+MOST_INPUTS = 8  # that differ between clauses; with more, a hull is mostly empty space
+
+
+def merged(claim: Property) -> Property | None:
+    """An equivalent property with one case: a box around all clauses, whose own bounds become conditions.
+
+    A side of an input that every clause bounds gets the loosest of those bounds, which all clauses imply.
+    """
+    clauses, own = len(claim.starts) - 1, ~claim.conditions[claim.mentions]
+    rows, clause = claim.mentions[own], np.repeat(np.arange(clauses), np.diff(claim.starts))[own]
+    atoms = claim.atoms[rows]
+    if len(np.unique(atoms.matrix.indices)) > MOST_INPUTS:
+        return None
+    simple = np.flatnonzero(np.diff(atoms.matrix.indptr) == 1)
+    bounds, clause = atoms[simple], clause[simple]
+    side, value = 2 * bounds.matrix.indices + (bounds.matrix.data > 0), bounds.limit / abs(bounds.matrix.data)
+    sides = [np.flatnonzero(side == each) for each in np.unique(side)]
+    loosest = [found[value[found].argmax()] for found in sides if len(np.unique(clause[found])) == clauses]
+    hull = bounds[np.array(loosest, int)]
+
+    conditions = claim.conditions.copy()
+    conditions[rows] = True
+    matrix = sparse.vstack([claim.atoms.matrix, hull.matrix], format="csr")
+    closed = np.zeros(len(loosest), bool)
+    return replace(
+        claim,
+        atoms=Atoms(matrix, np.append(claim.atoms.limit, hull.limit), np.append(claim.atoms.strict, closed)),
+        common=np.append(claim.common, np.arange(len(conditions), matrix.shape[0])),
+        conditions=np.append(conditions, closed),
+    )
