@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -98,6 +99,7 @@ def test_an_empty_segmentation_and_an_idle_perturbation_are_valid(run, model, tm
     ("array", "cause"),
     [
         (np.full((4, 4, 4), np.nan), "NaN"),
+        (np.full((4, 4, 4), 1e300), "too large"),
         (np.array([{}], object), "not a .npy file of numbers"),
         (np.zeros((4, 4, 4), complex), "not real numbers"),
         (np.zeros((2, 1, 4, 4, 4)), "give one image"),
@@ -138,6 +140,15 @@ def test_a_timeout_is_a_result_that_can_be_resumed(run, model, image, tmp_path):
     assert run(*command, BEAM, "--resume").code == 0
     assert Result.read(tmp_path / "out").report["counts"]["unknown"] == 0
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["image.npy", "model.onnx", "out"]
+
+
+def test_ctrl_c_writes_what_was_proved(model, grey, tmp_path):
+    def press(progress):
+        signal.raise_signal(signal.SIGINT)
+
+    unet_star.analyze(model, grey, "noise eps=9", tmp_path / "out", on_progress=press)
+    assert Result.read(tmp_path / "out").report["status"] == "timeout"
+    assert not unet_star.replay(tmp_path / "out")[0].contradictions
 
 
 def test_a_folder_of_format_1_is_still_read(run, segment, tmp_path):

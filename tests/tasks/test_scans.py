@@ -169,6 +169,7 @@ def test_a_scan_of_the_wrong_size_is_told_what_to_give(run, scan, tmp_path):
         ('axes = "SIR"', "such as SAR"),
         ("scale = [0, 1]", "needs clip"),
         ("spacing = [1e-4, 1e-4, 1e-4]", "voxels"),
+        ("", "states no preprocessing"),
         ("clip: 1", "not TOML"),
     ],
 )

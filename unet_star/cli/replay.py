@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     replays = unet_star.replay(arguments.folder)
     for one in replays:
-        confirmed = f"no contradiction; {one.witnesses} witnesses flip all {one.unstable} unstable voxels"
+        confirmed = f"no contradiction; witnesses run: {one.witnesses}; unstable voxels flipped: {one.unstable}"
         for line in one.contradictions or [confirmed]:
             print(f"{one.folder}: {line}")
     return 1 if any(one.contradictions for one in replays) else 0

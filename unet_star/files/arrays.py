@@ -7,6 +7,7 @@ import numpy as np
 from unet_star.errors import InputError
 
 MOST_VOXELS = 2**31
+_LARGEST = np.finfo(np.float32).max
 
 
 def read_array(path: Path | str) -> np.ndarray:
@@ -34,9 +35,9 @@ def as_image(array: np.ndarray, name: str = "the image", flat: bool = False) -> 
     if array.ndim not in (spatial, spatial + 1):
         axes = "y, x" if spatial == 2 else "z, y, x"
         raise InputError(f"{name} has shape {array.shape}; give one image, as ({axes}) or (channel, {axes})")
-    if not np.isfinite([array.min(), array.max()]).all():
-        place = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
-        raise InputError(f"{name} holds NaN or infinity, first at {place}")
+    if not -_LARGEST <= array.min() <= array.max() <= _LARGEST:
+        place = tuple(np.argwhere(~(np.abs(array) <= _LARGEST))[0].tolist())
+        raise InputError(f"{name} holds NaN, infinity or a value too large for float32, first at {place}")
     if array.dtype.kind == "b":
         array = array.view(np.uint8)
     return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(

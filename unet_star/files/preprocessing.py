@@ -64,6 +64,8 @@ class Preprocessing:
             settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
+        if not settings:
+            raise InputError(f"{path} states no preprocessing")
         if (version := settings.pop("format", FORMAT)) != FORMAT:
             raise InputError(f"{path} has format {version!r}; this version of unet-star reads format {FORMAT}")
         known = [field.name for field in fields(cls)]

@@ -31,7 +31,8 @@ def settings(stated: Report) -> str:
 
 def volume_range(volume: Report) -> str:
     if "ml" in volume:
-        return f"{between(volume['ml'], 1)} mL; {volume['clean_ml']:.1f} mL on the clean image"
+        places = 1 if volume["clean_ml"] >= 10 else 3
+        return f"{between(volume['ml'], places)} mL; {volume['clean_ml']:.{places}f} mL on the clean image"
     return f"{between(volume['voxels'], 0)} voxels; {volume['clean_voxels']} on the clean image"
 
 
@@ -68,11 +69,14 @@ def tolerance_findings(report: Report) -> dict[str, str]:
     goal = f"Dice stays at least {limit['min_dice']:g}" if "min_dice" in limit else None
     goal = goal or f"fragility stays at most {limit['max_fragility']:g}"
     reach = "and at every lower strength" if report["nested"] else "only: a lower strength is not a smaller set here"
-    return {
+    lines = {
         "Property": f"{goal} under {', then '.join(report['inputs']['perturbations'])}",
         "Proved": "at no strength that was tried" if proved is None else f"at {proved:g} {reach}",
         "Refuted": "at no strength that was tried" if refuted is None else f"at {refuted:g}",
     }
+    if undecided := [probe["strength"] for probe in report["probes"] if probe["outcome"] == "undecided"]:
+        lines["Undecided"] = f"at {len(undecided)} strengths from {min(undecided):g} to {max(undecided):g}"
+    return lines
 
 
 def probe_bounds(probe: Report) -> str:

@@ -101,7 +101,7 @@ class Case:
             "stages": found.stages,
             "witnesses": len(found.witnesses),
             "strength_range": _strength_range(texts) if input_set.parameters == 1 else None,
-            "slack": float(found.slack),
+            "slack": float(found.slack) if np.isfinite(found.slack) else None,
             "advice": [*found.advice, *self._warnings(found)],
             "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,
             **self.asked(texts, options),
