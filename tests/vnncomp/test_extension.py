@@ -124,8 +124,9 @@ def test_beam_hardening_gets_one_answer_extended_and_exported(segmenter, tmp_pat
         assert np.allclose(found.inputs, read_spec(path).input_set.realise(found.parameters).ravel())
 
 
-def test_a_set_that_can_only_be_enclosed_is_not_exported(segmenter, tmp_path):
-    path = spec(segmenter(), IMAGE, "rotation degrees=3 axis=z", 0, tmp_path / "a.vnnlib")
+def test_a_set_that_can_only_be_enclosed_is_verified_but_not_exported(segmenter, tmp_path):
+    path = spec(segmenter(), IMAGE, "translation pixels=0,0,0.4", 0, tmp_path / "a.vnnlib")
+    assert verify(segmenter(), path, options=OPTIONS).result == "sat"
     with pytest.raises(InputError, match="only be enclosed"):
         export(segmenter(), path, tmp_path / "plain")
     assert not (tmp_path / "plain").exists()

@@ -75,7 +75,7 @@ def test_a_witness_at_a_corner_is_a_float32_inside_the_box(linear, property_file
 @pytest.mark.parametrize(
     ("given", "body", "weights"),
     [
-        ("float[1,2,2,3]", "y = Transpose<perm=[0,3,1,2]>(x)", {}),
+        ("float[1,2,2,3]", "y = Transpose<perm=[0,2,3,1]>(x)", {}),
         ("float[N,2,3,2]", "t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w)", {"w": (3, 2, 1, 1)}),
         ("float[1,2,1,2,3]", "y = Conv<pads=[1,0,0,0,1,0]>(x, w)", {"w": (2, 2, 1, 2, 2)}),
         ("float[3,4]", "t = MatMul(w, x) y = Add(t, x)", {"w": (3, 3)}),
