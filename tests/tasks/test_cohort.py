@@ -1,5 +1,6 @@
 import csv
 import math
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -55,12 +56,24 @@ def test_on_ray_each_perturbation_can_have_its_own_row(run, model, scans, grey, 
     assert int(rows[1]["unstable"]) == unet_star.analyze(model, grey, "noise eps=1").report["counts"]["unstable"]
 
 
+def test_an_unreachable_cluster_is_refused(run, model, scans, tmp_path):
+    pytest.importorskip("ray", reason="needs the ray extra")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        run("cohort", model, scans, "--perturb", BEAM, "--ray", address, "--out", tmp_path / "out").refused(
+            "cannot reach"
+        )
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_dying_process_costs_only_its_own_job():
-    assert dict(in_processes(math.sqrt, [4, -1, 9], 2)) == {0: 2, 1: None, 2: 3}
+    assert dict(in_processes(math.fmod, 7, [4, 0, 5], 2)) == {0: 3, 1: None, 2: 2}
 
 
-def test_a_misspelt_perturbation_stops_the_whole_run(run, model, scans, tmp_path):
-    run("cohort", model, scans, "--perturb", "noyse eps=1", "--out", tmp_path / "out").refused("noise")
+@pytest.mark.parametrize(("text", "cause"), [("noyse eps=1", "noise"), (f"{BEAM} slices=7,8", "outside the volume")])
+def test_a_perturbation_that_fits_no_scan_stops_the_whole_run(run, model, scans, text, cause, tmp_path):
+    run("cohort", model, scans, "--perturb", BEAM, text, "--separately", "--out", tmp_path / "out").refused(cause)
     assert not (tmp_path / "out").exists()
 
 

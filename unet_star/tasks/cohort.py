@@ -1,17 +1,16 @@
 """Many scans against one model. Each scan is a job that writes its own result folder, so a run can be resumed."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnx_ops import load_model
-from specs.perturbations import WORDS
-from specs.phrase import Phrase
+from onnx_ops import ModelError, load_model
+from specs import SpecError
 from unet_star.errors import InputError, bad_input_errors, one_line
-from unet_star.files.atomic import result_folder
+from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.cohort import find_scans, mask_for, write_table
 from unet_star.files.preprocessing import Preprocessing
 from unet_star.files.result import Report, differences, read_report, write_report
@@ -19,14 +18,13 @@ from unet_star.options import Options
 from unet_star.tasks.analyze import decide, save
 from unet_star.tasks.case import Case, as_texts, digest, identify, provenance
 from unet_star.tasks.deployment import Deployment
-from unet_star.tasks.processes import in_processes
+from unet_star.tasks.processes import in_processes, on_ray
 
 _LEAST_MEMORY = 1.5  # GB that a process needs to be of use
 
 
 @dataclass(frozen=True)
 class _Job:
-    model: bytes
     scan: Path
     masks: list[Path]
     texts: list[str]
@@ -36,6 +34,12 @@ class _Job:
     deployment: Deployment
     force: bool
     origin: Report  # the model's name and the command, which a worker does not know
+
+    def open(self, onnx: bytes) -> Case:
+        mask = mask_for(self.scan, self.masks)
+        case = Case.open(onnx, self.scan, self.options, self.preprocessing, mask, self.deployment)
+        case.inputs["model"] |= self.origin["model"]
+        return case
 
     def row(self, status: str, **cells: object) -> Report:
         return {"scan": self.scan.name, "status": status, "perturbation": ", then ".join(self.texts), **cells}
@@ -62,8 +66,6 @@ def cohort(
     this needs Python's `if __name__ == "__main__":` guard.
     """
     started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
-    for text in texts:
-        Phrase.parse(text, WORDS)
     loaded = load_model(model)
     onnx, deployment = loaded.proto.SerializeToString(), deployment or Deployment(loaded.output)
     scans = find_scans(Path(folder).absolute())
@@ -83,23 +85,27 @@ def cohort(
         each = replace(options, ray=None, workers=1)
     origin = {"model": identify(model), "command": report["command"]}
     jobs = [
-        _Job(onnx, scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin)
+        _Job(scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin)
         for name, scan in scans.items()
         for suffix, trial in trials.items()
     ]
     rows = [job.row("pending") for job in jobs]
 
-    def publish(replacing: bool) -> None:
+    def publish() -> None:
         report.update(_tally(rows, fail_above), seconds={"total": time.perf_counter() - started})
-        with result_folder(out, replacing) as staged:
+        with result_folder(out, force=True) as staged:
             write_table(rows, staged / "cohort.csv")
             write_report(report, staged)
 
-    publish(force or _is_resumable(out, report))
-    with closing(_on_ray(jobs, options) if options.ray else in_processes(_run, jobs, processes)) as finished:
+    check_destination(out, force or _is_resumable(out, report))
+    for first in range(len(trials)):
+        _check_some_scan_fits(onnx, jobs[first :: len(trials)])
+    run = on_ray(_run, onnx, jobs, options) if options.ray else closing(in_processes(_run, onnx, jobs, processes))
+    with run as finished:
+        publish()
         for position, row in finished:
             rows[position] = row or jobs[position].row("error", cause="its process died, perhaps for lack of memory")
-            publish(replacing=True)
+            publish()
             if on_row:
                 on_row(rows[position])
     return report
@@ -128,13 +134,24 @@ def _is_resumable(out: Path, report: Report) -> bool:
     return True
 
 
-def _on_ray(jobs: list[_Job], options: Options) -> Generator[tuple[int, Report | None], None, None]:
-    raise NotImplementedError
+def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> None:
+    """A model or a perturbation that fits none of the scans is bad input, and not a table of errors."""
+    misfits = []
+    for job in jobs:
+        try:
+            job.open(onnx).input_set(job.texts)
+            return
+        except (ModelError, SpecError) as error:
+            misfits.append(f"{job.scan.name}: {error}")
+        except Exception:  # its row will give the cause
+            continue
+    if misfits:
+        raise InputError(misfits[0])
 
 
-def _run(job: _Job) -> Report:
+def _run(onnx: bytes, job: _Job) -> Report:
     try:
-        report = _analyse(job)
+        report = _analyse(onnx, job)
     except bad_input_errors() as error:
         return job.row("error", cause=one_line(error))
     except Exception as error:  # whatever one scan does, the others go on
@@ -153,9 +170,8 @@ def _run(job: _Job) -> Report:
     )
 
 
-def _analyse(job: _Job) -> Report:
-    case = Case.open(job.model, job.scan, job.options, job.preprocessing, mask_for(job.scan, job.masks), job.deployment)
-    case.inputs["model"] |= job.origin["model"]
+def _analyse(onnx: bytes, job: _Job) -> Report:
+    case = job.open(onnx)
     if not job.force and (earlier := _finished(job, case)):
         return earlier
     result = decide(case, job.texts, job.options)

@@ -5,16 +5,21 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar, cast
 
+from unet_star.options import Options
+from unet_star.ray_cluster import ray_cluster
+
+Common = TypeVar("Common")
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
 
 
 def in_processes(
-    work: Callable[[Job], Answer], jobs: Sequence[Job], at_once: int
+    work: Callable[[Common, Job], Answer], common: Common, jobs: Sequence[Job], at_once: int
 ) -> Generator[tuple[int, Answer | None], None, None]:
     """Each job's position and answer as it ends, or None if its process died."""
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
@@ -24,7 +29,7 @@ def in_processes(
         while waiting or running:
             while waiting and len(running) < at_once:
                 (position, job), (receiver, sender) = waiting.pop(0), context.Pipe(duplex=False)
-                process = context.Process(target=_serve, args=(work, job, sender))
+                process = context.Process(target=_serve, args=(work, common, job, sender))
                 process.start()
                 sender.close()
                 running[receiver] = position, process
@@ -42,10 +47,31 @@ def in_processes(
             process.join()
 
 
-def _serve(work: Callable[[Job], Answer], job: Job, sender: Connection) -> None:
+@contextmanager
+def on_ray(
+    work: Callable[[Common, Job], Answer], common: Common, jobs: Sequence[Job], options: Options
+) -> Iterator[Iterator[tuple[int, Answer | None]]]:
+    """The same as Ray tasks of one core each. Ray itself retries a task whose worker dies."""
+    with ray_cluster(options) as ray:
+        task, stored = ray.remote(num_cpus=1)(work), ray.put(common)
+        running = {task.remote(stored, job): position for position, job in enumerate(jobs)}
+
+        def answers() -> Iterator[tuple[int, Answer | None]]:
+            while running:
+                (done,), _ = ray.wait(list(running))
+                try:
+                    answer = ray.get(done)
+                except ray.exceptions.RayError:
+                    answer = None
+                yield running.pop(done), answer
+
+        yield answers()
+
+
+def _serve(work: Callable[[Common, Job], Answer], common: Common, job: Job, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    sender.send(work(job))
+    sender.send(work(common, job))
 
 
 def _end_with_parent() -> None:

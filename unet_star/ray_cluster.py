@@ -1,0 +1,40 @@
+"""Starting or joining the Ray cluster that `--ray` names."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from unet_star.errors import InputError, one_line
+from unet_star.options import Options
+
+_PATIENCE = 5  # seconds; Ray itself would retry an unreachable address for minutes
+
+
+@contextmanager
+def ray_cluster(options: Options) -> Iterator[Any]:
+    """Yields the `ray` module, connected. A connection that the caller made stays open."""
+    try:
+        import ray
+    except ImportError as error:
+        raise InputError('--ray needs Ray: install unet-star with its "ray" extra') from error
+    if ray.is_initialized():
+        yield ray
+        return
+    address = options.ray or "local"
+    own: dict[str, Any] = {"num_cpus": options.workers, "include_dashboard": False} if address == "local" else {}
+    try:
+        if address not in ("local", "auto"):
+            head = urlsplit(address if "://" in address else f"//{address}")
+            if not (head.hostname and head.port):
+                raise ValueError("an address is HOST:PORT, auto or local")
+            socket.create_connection((head.hostname, head.port), _PATIENCE).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Ray cluster at {address}: {one_line(error)}") from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
