@@ -29,12 +29,13 @@ struct Problems {
 };
 
 #define LANES _Pragma("omp simd") for (int i = 0; i < N; i++)
+#define EACH(j) _Pragma("GCC unroll 8") for (Index j = 0; j < TILE; j++)
 
 template <class T, int BYTES>
 struct Ascent {
     static constexpr int N = BYTES / sizeof(T);
     typedef T Vector __attribute__((vector_size(BYTES), may_alias));
-    struct alignas(64 < BYTES ? 64 : BYTES) Lanes {
+    struct alignas(BYTES) Lanes {
         T at[N];
         INLINE T& operator[](int i) { return at[i]; }
         INLINE Vector& vector() { return *(Vector*)at; }
@@ -80,6 +81,8 @@ struct Ascent {
         }
     }
 
+    INLINE static T positive(T x) { return x > 0 ? x : 0; }
+    INLINE static T step_at_zero(T x) { return x > 0 ? 1 : 0; }
     INLINE Index problem(int i) const { return first + std::min<Index>(i, lanes - 1); }
 
     INLINE void fetch(Moving& to, const void* from, Index row, const Lanes& otherwise) {
@@ -111,9 +114,9 @@ struct Ascent {
                 x.low_base = lower, x.high_base = upper;
             else
                 LANES {
-                    const T below = std::min<T>(lower[i], 0), above = std::max<T>(upper[i], 0);
-                    const T unstable = (below < 0) & (above > 0) ? 1 : 0;
-                    chord[i] = above / (above > 0 ? above - below : 1);
+                    const T below = -positive(-lower[i]), above = positive(upper[i]), span = above - below;
+                    const T unstable = step_at_zero(-below) * step_at_zero(above);
+                    chord[i] = above / (span + (1 - step_at_zero(span)));
                     x.chord_rate[i] = (chord[i] - slope) * scale;
                     x.flat_rate[i] = (chord[i] * (1 - unstable) - slope) * scale;
                     x.rate_per_slope[i] = unstable * scale;
@@ -145,7 +148,8 @@ struct Ascent {
 
     INLINE void pull_back(const Layer& layer, Index band) {
         const Index row = layer.start + band * TILE, rows = std::min(TILE, layer.count - band * TILE);
-        Lanes pulls[TILE] = {}, pulling = {}, costly = {};
+        Lanes pulls[TILE], pulling = {}, costly = {};
+        EACH(r) pulls[r].vector() = Vector{};
         for (Index r = 0; r < rows; r++) {
             Variable& x = variable[row + r];
             Lanes& c = cost[row + r];
@@ -164,17 +168,14 @@ struct Ascent {
         live[row] = any(costly);
         if (!any(pulling)) return;
         Vector p[TILE];
-        for (Index r = 0; r < TILE; r++) p[r] = pulls[r].vector();
+        EACH(r) p[r] = pulls[r].vector();
         for (Index t = layer.first_tile[band]; t < layer.first_tile[band + 1]; t++) {
             const T* tile = (const T*)layer.tiles + t * TILE * TILE;
             Lanes* target = cost + layer.column[t];
-#pragma GCC unroll 8
-            for (Index c = 0; c < TILE; c++) {
-                Vector sum = target[c].vector();
-#pragma GCC unroll 8
-                for (Index r = 0; r < TILE; r++) sum += tile[r * TILE + c] * p[r];
-                target[c].vector() = sum;
-            }
+            Vector sum[TILE];
+            EACH(c) sum[c] = target[c].vector();
+            EACH(r) EACH(c) sum[c] += tile[r * TILE + c] * p[r];
+            EACH(c) target[c].vector() = sum[c];
         }
     }
 
@@ -213,15 +214,11 @@ struct Ascent {
                 Vector sum[TILE] = {};
                 for (Index t = layer->first_tile[band]; t < layer->first_tile[band + 1]; t++) {
                     const T* tile = (const T*)layer->tiles + t * TILE * TILE;
-#pragma GCC unroll 8
-                    for (Index c = 0; c < TILE; c++) {
-                        const Vector source = point[layer->column[t] + c].vector();
-#pragma GCC unroll 8
-                        for (Index r = 0; r < TILE; r++) sum[r] += tile[r * TILE + c] * source;
-                    }
+                    Lanes* source = point + layer->column[t];
+                    EACH(c) EACH(r) sum[r] += tile[r * TILE + c] * source[c].vector();
                 }
                 Lanes sums[TILE];
-                for (Index r = 0; r < TILE; r++) sums[r].vector() = sum[r];
+                EACH(r) sums[r].vector() = sum[r];
                 for (Index v = row; v < std::min(row + TILE, layer->start + layer->count); v++) LANES {
                     const T stray = (pull[v][i] < 0 ? noise[v] : 0) - (pull[v][i] > 0 ? noise[v] : 0);
                     variable[v].input[i] = sums[v - row][i] + anchor[v] + stray;
@@ -238,13 +235,13 @@ struct Ascent {
             if (inverse_gap[v] == 0) continue;
             Variable& x = variable[v];
             LANES {
-                const T step = x.slope.direction(i, std::max<T>(cost[v][i], 0) * x.input[i], fresh);
-                x.slope.value[i] = std::min<T>(std::max<T>(x.slope.value[i] + rate * step, 0), 1);
+                const T step = x.slope.direction(i, positive(cost[v][i]) * x.input[i], fresh);
+                x.slope.value[i] = 1 - positive(1 - positive(x.slope.value[i] + rate * step));
             }
             if (job.side && any(side[v])) LANES {
                 const T scale = std::abs(cost[v][i]) * inverse_gap[v] + typical[i] + split[v].value[i];
                 const T step = split[v].direction(i, -side[v][i] * x.input[i], fresh);
-                split[v].value[i] = std::max<T>(split[v].value[i] + rate / 2 * scale * step, 0);
+                split[v].value[i] = positive(split[v].value[i] + rate / 2 * scale * step);
             }
         }
         for (Index h = 0; h < net.halfspaces; h++) ascend_halfspace(h, rate, fresh);
@@ -261,7 +258,7 @@ struct Ascent {
         }
         if (fresh) LANES unit[h][i] = overlap[i] / norm;
         Moving& y = halfspace[h];
-        LANES y.value[i] = std::max<T>(y.value[i] + rate / 2 * unit[h][i] * y.direction(i, excess[i] - limit[h], fresh), 0);
+        LANES y.value[i] = positive(y.value[i] + rate / 2 * unit[h][i] * y.direction(i, excess[i] - limit[h], fresh));
     }
 
     INLINE void ascend_shares(T rate, T fresh) {
@@ -273,7 +270,7 @@ struct Ascent {
         }
         for (Index k = 0; k < job.conjuncts; k++) LANES {
             const T step = share[k].direction(i, values[k][i] - mean[i], fresh);
-            sum[i] += share[k].value[i] = std::max<T>(share[k].value[i] + rate / 2 * step, 1e-9);
+            sum[i] += share[k].value[i] = positive(share[k].value[i] + rate / 2 * step) + T(1e-9);
         }
         for (Index k = 0; k < job.conjuncts; k++) LANES share[k].value[i] /= sum[i];
     }

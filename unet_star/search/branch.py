@@ -1,8 +1,5 @@
-"""Branch and bound on the network of crossings, with many domains in each batch."""
+"""Branch and bound for one goal on the network of crossings, with many domains in each batch."""
 
-from dataclasses import dataclass
-
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,126 +14,136 @@ from unet_star.search.findings import Findings
 from unet_star.search.goals import Goals
 from unet_star.search.splitting import FEW_PARAMETERS
 from unet_star.solvers import Polytope
+from unet_star.star.predicate import Rows
+import os
+E=lambda k,d: type(d)(os.environ.get(k,d))
 
 ENTRIES_AT_ONCE = 2**18
 
 
-@dataclass(frozen=True, eq=False)
-class _Batch:
-    """Domains that wait for their bound, each with one goal and its parent's multipliers."""
-
-    goal: Tensor  # [domains]
-    table: Tensor  # [lower, upper, side and the multipliers one after another, domains]
-
-    def __len__(self) -> int:
-        return len(self.goal)
-
-    def __getitem__(self, which: Tensor | slice) -> "_Batch":
-        return _Batch(self.goal[which], self.table[:, which])
-
-
-def branch_and_bound(found: Findings, net: Relaxation, goals: Goals, clock: Clock, others: np.ndarray) -> np.ndarray:
-    """Work until every goal is refuted or reached. Returns the questions that no further split can decide."""
-    return _Branching(found, net, goals, clock).run(others)
+def branch_and_bound(found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock) -> bool:
+    """Whether the goal was refuted or reached. It is complete, except where the goal is within rounding of holding."""
+    return _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock).run(memory)
 
 
 class _Branching:
-    def __init__(self, found: Findings, net: Relaxation, goals: Goals, clock: Clock) -> None:
-        self.found, self.net, self.goals, self.clock = found, net, goals, clock
+    """A table has one column for each domain: its ranges, its splits, and its parent's multipliers."""
+
+    def __init__(self, found: Findings, net: Relaxation, goal: Goals, clock: Clock) -> None:
+        self.found, self.net, self.goal, self.clock = found, net, goal, clock
         self.parameters, self.variables = found.problem.input_set.parameters, net.predicate.variables
         self.on_parameters = self.parameters <= FEW_PARAMETERS
-        self.least = torch.full_like(goals.slack, torch.inf)  # the best value met for each goal
-        self.stuck = np.zeros(len(goals), bool)
-        self.sizes = [self.variables] * 5 + [
-            len(net.halfspaces.limit) if net.halfspaces else 0,
-            goals.rows.anchor.shape[1],
-        ]
+        self.slack = float(goal.slack)
+        self.least = torch.inf  # the lowest value met
+        self.is_stuck = False
+        self.batches = 0
+        halfspaces = len(net.halfspaces.limit) if net.halfspaces else 0
+        self.sizes = [self.variables] * 5 + [halfspaces, goal.rows.anchor.shape[1]]
 
-    def run(self, others: np.ndarray) -> np.ndarray:
-        net, goals, found = self.net, self.goals, self.found
-        lower, upper = net.root.lower, net.root.upper
+    @property
+    def is_done(self) -> bool:
+        return self.found.is_settled or bool(self.found.reached[self.goal.questions[0]])
+
+    def run(self, memory: float) -> bool:
+        lower, upper = self.net.root.lower, self.net.root.upper
         shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
-        root = torch.cat(
-            [lower, upper, 0 * lower, net.slope, lower.new_zeros((self.sizes[4] + self.sizes[5], 1)), shares]
-        )
-        stack = [_Batch(torch.arange(len(goals), device=root.device), root.repeat(1, len(goals)))]
-        waiting = np.ones(len(goals), np.int64)
-        size = max(ENTRIES_AT_ONCE // (self.variables * (12 if self.on_parameters else 1)), 4)
-        while stack and not found.is_settled:
-            self.clock.check()
-            batch = _pop(stack, size)
-            waiting -= np.bincount(batch.goal.numpy(force=True), minlength=len(goals))
-            batch = batch[torch.tensor(~found.reached[goals.questions], device=root.device)[batch.goal]]
-            if len(batch) and len(children := self._examine(batch)):
-                stack.append(children)
-                waiting += np.bincount(children.goal.numpy(force=True), minlength=len(goals))
-            found.keep_only(others, goals.questions[(waiting > 0) | self.stuck])
-        return goals.questions[self.stuck]
+        stack = [torch.cat([lower, upper, 0 * lower, self.net.slope, lower.new_zeros((sum(self.sizes[4:6]), 1)), shares])]
+        size = max(ENTRIES_AT_ONCE // self.variables // 32, 1) * 32
+        n=0
+        try:
+          while stack and not self.is_done:
+            if sum(table.nbytes for table in stack) > memory:
+                return False
+            t=_pop(stack, size); n+=t.shape[1]
+            children = self._examine(t)
+            stack += [children] if children.shape[1] else []
+        finally:
+            if E('DBG',0): print('bab',self.goal.questions,self.variables,n,self.batches,round(self.clock.elapsed,2),len(stack),round(self.least,4),flush=True)
+        return not self.is_stuck
 
-    def _unpack(self, batch: _Batch) -> tuple[Domains, Multipliers]:
-        lower, upper, side, *multipliers = batch.table.split(self.sizes)
+    def _unpack(self, table: Tensor) -> tuple[Domains, Multipliers]:
+        lower, upper, side, *multipliers = table.split(self.sizes)
         return Domains(lower, upper, side), Multipliers(*(tensor[..., None] for tensor in multipliers))
 
-    def _examine(self, batch: _Batch) -> _Batch:
-        net, slack = self.net, self.goals.slack[batch.goal]
-        domains, start = self._unpack(batch)
-        if self.on_parameters:
-            retighten(net, domains, 0, self.clock)
-        bound = minimise(net, domains, self.goals.rows[batch.goal][:, None], 8, self.clock, start, 0.3)
+    def _bound(self, table: Tensor, steps: int) -> Bound:
+        domains, start = self._unpack(table)
+        rows, count = self.goal.rows, len(domains)
+        copies = Rows(*(t.expand(count, *t.shape) for t in (rows.anchor, rows.weights, rows.noise)))
+        return minimise(self.net, domains, copies, steps, self.clock, start, E('RATE',0.3))
+
+    def _examine(self, table: Tensor) -> Tensor:
+        net, (domains, _) = self.net, self._unpack(table)
+        if self.on_parameters or self.batches < E('RB',1):
+            retighten(net, domains, E('RS',1) if self.batches else 3, self.clock)
+        elif E('RM',0):
+            retighten(net, domains, 1, self.clock, E('RM',0))
+        self.batches += 1
+        bound = self._bound(table, E('STEPS',8))
         is_open = ~(bound.value[:, 0] > 0) & ~is_empty(domains)
         if not is_open.any():
-            return batch[is_open]
-        self._seek(batch, domains, bound, is_open)
-        is_tied = is_open & (self.least[batch.goal] <= slack) & (bound.value[:, 0] > -3 * slack)
-        self.stuck[batch.goal[is_tied].numpy(force=True)] = True
-        is_open &= ~is_tied
+            return table[:, is_open]
+        if self.batches % 4 == 0:
+            self._seek(domains, bound, is_open)
+        if self.least <= self.slack:
+            is_tied = is_open & (bound.value[:, 0] > -3 * self.slack)
+            self.is_stuck |= bool(is_tied.any())
+            is_open &= ~is_tied
         gap = gaps(net, domains, bound)
-        is_linear = is_open & (gap.amax(0) <= 1e-3 * slack)
+        is_linear = is_open & (gap.amax(0) <= 1e-3 * self.slack)
         for index in is_linear.nonzero()[:, 0].tolist():
-            self._solve(domains[index : index + 1], int(batch.goal[index]))
+            self._solve(domains[index : index + 1])
         is_open &= ~is_linear
-        batch.table[3 * self.variables :] = torch.cat(bound.multipliers.tensors())[..., 0]
+        table[3 * self.variables :] = torch.cat(bound.multipliers.tensors())[..., 0]
         clip(domains, bound, self.parameters)
-        chosen = gap.argmax(0)
         if self.on_parameters:
             by_parameter = parameter_scores(net, domains, bound, gap, self.parameters).argmax(0)
-            chosen = torch.where(net.unstable(domains).sum(0) > 4, by_parameter, chosen)
-        return self._split(batch[is_open], chosen[is_open])
+            chosen = torch.where(net.unstable(domains).sum(0) > 4, by_parameter, gap.argmax(0))
+            return self._split(table[:, is_open], chosen[is_open])
+        return self._best_split(table[:, is_open], gap[:, is_open], bound.value[is_open, 0])
 
-    def _seek(self, batch: _Batch, domains: Domains, bound: Bound, is_open: Tensor) -> None:
+    def _best_split(self, table: Tensor, gap: Tensor, parent: Tensor) -> Tensor:
+        """Try the few ReLUs with the largest gaps, and keep the split whose two sides gain most."""
+        count = min(E('K',3), self.variables)
+        scores, candidates = gap.topk(count, 0)
+        if count==1 or not table.shape[1]: return self._split(table, candidates[0])
+        candidates = candidates.where(scores > 0, candidates[:1])
+        children = self._split(table.repeat(1, count), candidates.flatten())
+        values = self._bound(children, E('KS',1)).value.view(count, -1, 2)
+        gains = (values.clamp(max=0) - parent[:, None]).clamp(min=0) - 1e-3 * parent[:, None]
+        best = gains.prod(2).argmax(0)
+        return children.view(len(table), count, -1, 2)[:, best, torch.arange(len(best))].flatten(1)
+
+    def _seek(self, domains: Domains, bound: Bound, is_open: Tensor) -> None:
         """Descend from the corners of the domains with the lowest bounds."""
-        count = min(int(is_open.sum()), max(len(batch) // 4, 8))
-        which = bound.value[:, 0].where(is_open, torch.inf).topk(count, largest=False).indices
-        goal, corners = batch.goal[which], bound.point[: self.parameters, which, 0]
-        low, high = domains.lower[: self.parameters, which], domains.upper[: self.parameters, which]
-        points, values = descend(self.net, self.goals.rows[goal], corners, low, high, 3, self.clock, guarded=True)
-        slack = self.goals.slack[goal]
-        better = (values <= slack) & (values < self.least[goal] - slack / 4)
-        self.least.scatter_reduce_(0, goal, values, "amin")
-        if better.any():
-            points = points[:, better]
-            self.found.cover(self.goals, points, self.goals.values(self.net.evaluate(points)[0]))
+        which = bound.value[:, 0].where(is_open, torch.inf).topk(min(len(domains), 32), largest=False).indices
+        box = domains[which]
+        low, high = box.lower[: self.parameters], box.upper[: self.parameters]
+        rows, corners = self.goal.rows[torch.zeros_like(which)], bound.point[: self.parameters, which, 0]
+        points, values = descend(self.net, rows, corners, low, high, 3, self.clock, guarded=True)
+        least = float(values.min())
+        if least <= self.slack and least < self.least - self.slack / 4:
+            self.found.cover(self.goal, points, values[None])
+        self.least = min(self.least, least)
 
-    def _solve(self, domain: Domains, goal: int) -> None:
+    def _solve(self, domain: Domains) -> None:
         """On a domain without gaps the LP is exact, so it refutes the goal or gives a witness, however thin."""
         self.clock.check()
-        if self.found.reached[self.goals.questions[goal]] or self.found.is_settled:
+        if self.is_done:
             return
-        rows = self.goals.rows[goal]
+        rows = self.goal.rows[0]
         polytope = Polytope(self.found.problem.options.solver, *self.net.inequalities(domain), self.clock.left)
-        bound, point = polytope.least_excess(
-            rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
-        )
+        bound, point = polytope.least_excess(rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True))
         if not bound > 0:
-            self.stuck[goal] = True
+            self.clock.check()
+            self.is_stuck = True
             if point is not None:
                 self.found.replay(point[: self.parameters])
 
-    def _split(self, batch: _Batch, chosen: Tensor) -> _Batch:
-        children = _Batch(batch.goal.repeat_interleave(2), batch.table.repeat_interleave(2, 1))
+    def _split(self, table: Tensor, chosen: Tensor) -> Tensor:
+        children = table.repeat_interleave(2, 1)
         domains, _ = self._unpack(children)
         assert domains.side is not None
-        below = 2 * torch.arange(len(batch), device=chosen.device)
+        below = 2 * torch.arange(len(chosen), device=chosen.device)
         is_relu = self.net.is_crossing[chosen, 0]
         at = torch.where(is_relu, 0, (domains.lower[chosen, below] + domains.upper[chosen, below]) / 2)
         domains.upper[chosen, below], domains.lower[chosen, below + 1] = at, at
@@ -144,13 +151,13 @@ class _Branching:
         return children
 
 
-def _pop(stack: list[_Batch], size: int) -> _Batch:
+def _pop(stack: list[Tensor], size: int) -> Tensor:
     """The newest domains, so that the stack stays as short as the tree is deep."""
-    parts: list[_Batch] = []
+    parts = []
     while stack and size:
         top = stack.pop()
-        if len(top) > size:
-            stack.append(top[:-size])
-        parts.append(top[-size:])
-        size -= len(parts[-1])
-    return _Batch(torch.cat([part.goal for part in parts]), torch.cat([part.table for part in parts], 1))
+        if top.shape[1] > size:
+            stack.append(top[:, :-size].clone())
+        parts.append(top[:, -size:])
+        size -= parts[-1].shape[1]
+    return torch.cat(parts, 1)

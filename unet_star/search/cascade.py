@@ -15,7 +15,7 @@ from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import NoEnclosure
 from unet_star.search import splitting
 from unet_star.search.attack import attack
-from unet_star.search.branch import branch_and_bound
+from unet_star.search.closing import close
 from unet_star.search.descent import descend
 from unet_star.search.findings import Findings
 from unet_star.search.first_star import is_precise, output_star, working_memory
@@ -76,10 +76,8 @@ class _Cascade:
         if len(goals) and self.method != "exact":
             self._solve(net, goals)
         elif len(goals) and splitting.branches_inside(self.problem, net):
-            with found.stage("branching"):
-                self.tied = np.union1d(
-                    self.tied, branch_and_bound(found, net, goals, self.clock, np.append(self.deferred, self.tied))
-                )
+            others, memory = np.append(self.deferred, self.tied), working_memory(self.problem)
+            self.tied = np.union1d(self.tied, close(found, net, goals, others, memory, self.clock))
         if not found.is_settled:
             self._divide(True)
 

@@ -1,6 +1,6 @@
 """Goals: conjunctions of linear rows that some input would have to meet to answer a question with yes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from specs.conditions import AnyOf
+from unet_star.bounds.relaxation import Relaxation
 from unet_star.star.predicate import Rows
 from unet_star.star.tensor_star import TensorStar
 
@@ -43,6 +44,14 @@ class Goals:
         fields = zip(*((p.rows.anchor, p.rows.weights, p.rows.noise, p.slack) for p in parts), strict=True)
         anchor, weights, noise, slack = map(torch.cat, fields)
         return Goals(Rows(anchor, weights, noise), slack, np.concatenate([part.questions for part in parts]))
+
+    def restricted(self, net: Relaxation, parameters: int) -> tuple[Relaxation, "Goals"]:
+        """The same goals on only the crossings that they depend on."""
+        used = self.rows.weights.flatten(0, 1).any(0)
+        used[:parameters] = True
+        predicate, kept = net.predicate.restricted(used)
+        rows = replace(self.rows, weights=self.rows.weights[..., kept])
+        return Relaxation(predicate, rows.weights), replace(self, rows=rows)
 
     def values(self, variables: Tensor) -> Tensor:
         """`[goals, points]`: each goal's largest row at `[variables, points]`."""

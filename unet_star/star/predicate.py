@@ -107,6 +107,22 @@ class Predicate:
         self.variables += count
         return offset
 
+    def restricted(self, used: Tensor) -> tuple["Predicate", Tensor]:
+        """The predicate over the `used` variables and those that they depend on, and a mask of what it kept."""
+        kept = used.clone()
+        if self.halfspaces:
+            kept[: self.halfspaces.matrix.shape[1]] = True
+        parts = []
+        for block in reversed(self.crossings):
+            if (own := kept[block.span]).any():
+                parts.append(Crossings(block.inputs[own], block.lower[own], block.upper[own]))
+                kept[: block.start] |= parts[-1].inputs.weights.any(0)
+        crossings = [
+            replace(part, inputs=replace(part.inputs, weights=part.inputs.weights[:, kept[: part.start]]))
+            for part in reversed(parts)
+        ]
+        return Predicate(int(kept.sum()), crossings, self.halfspaces), kept
+
     def inequalities(self) -> tuple[sparse.csr_array, np.ndarray]:
         """All constraints as `matrix @ v <= limit`: the halfspaces, then each triangle's two lower sides."""
         parts = [(sparse.csr_array((0, self.variables)), np.zeros(0))]
