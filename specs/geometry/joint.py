@@ -46,7 +46,12 @@ def _components(rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`[nodes, components]` and `[components, voxels]` whose product is close to `rest`, the largest first."""
     basis = np.eye(len(rest))
     if len(rest) > RANK:
-        basis = np.linalg.qr(rest @ (rest.T @ np.random.default_rng(0).standard_normal((len(rest), RANK))))[0]
+        probes = rest.T @ np.random.default_rng(0).standard_normal((len(rest), RANK))
+        sketch = rest @ probes
+        # A plain background is many equal voxels. With their course in the basis, none needs a variable of its own.
+        _, first, counts = np.unique(probes[:, 0].astype(np.float32), return_index=True, return_counts=True)
+        sketch[:, 0] = rest[:, first[counts.argmax()]]
+        basis = np.linalg.qr(sketch)[0]
     reduced = basis.T @ rest
     turn = np.linalg.eigh(reduced @ reduced.T)[1][:, ::-1]
     return basis @ turn, turn.T @ reduced

@@ -13,7 +13,7 @@ from specs.geometry.mesh import Knob, Mesh, Stage
 from specs.geometry.sweep import GRAZE, Sweep, centred_voxels, sources
 from specs.input_set import VARIES
 
-LARGE = 8192  # voxels; above it, a few more shared errors are cheaper than a variable for each voxel
+SHARED_COST = 8  # a shared error is worth having if it saves this many variables of single voxels
 SHARED_BUDGET = 2**25  # numbers in all shared errors together
 
 
@@ -45,7 +45,7 @@ class Motion(Stage):
         moving[self.channels] = True
         mesh, sweep = mesh.absorb(moving), Sweep(self.maps, knots, self._voxels)
         exact = self._only_shifts and not any(map(_passes_whole_number, self.maps, knots))
-        new = self._move(mesh.values[:, self.channels], self.fill, sweep, exact, share=moving.size > LARGE)
+        new = self._move(mesh.values[:, self.channels], self.fill, sweep, exact, share=True)
         if mesh.below.any() or mesh.above.any():
             old = self._move(np.stack([mesh.below, mesh.above])[:, self.channels], 0.0, sweep, exact, share=False)
             least, most = old.values.min(0) + old.below, old.values.max(0) + old.above
@@ -88,11 +88,9 @@ class Motion(Stage):
         below, above = np.zeros((2, *least.shape))
         shared = np.zeros((0, *least.shape))
         if not exact:
-            if (
-                share
-                and 0 < (count := len(sweep.feature_errors(self.axes)) * len(images)) <= SHARED_BUDGET / least.size
-            ):
-                (smooth,) = (changes & (last - first <= 1).all(0)).nonzero()
+            (smooth,) = (changes & (last - first <= 1).all(0) & share).nonzero()
+            count = len(sweep.feature_errors(self.axes)) * len(images)
+            if SHARED_COST * count < len(smooth) * len(least) and count * least.size <= SHARED_BUDGET:
                 shared = np.zeros((count, *least.shape))
                 shared[..., smooth] = sweep.shared_errors(canvas, smooth)
                 changes[smooth] = False

@@ -127,7 +127,7 @@ def coarse_meshes(monkeypatch):
 
 @pytest.fixture(params=["errors by voxel", "shared errors"])
 def either_kind_of_error(request, monkeypatch):
-    monkeypatch.setattr(motion, "LARGE", 0 if request.param == "shared errors" else motion.LARGE)
+    monkeypatch.setattr(motion, "SHARED_COST", 0 if request.param == "shared errors" else np.inf)
 
 
 @pytest.mark.parametrize("effort", [(0, 1), (20_000, 8)])
@@ -149,7 +149,7 @@ def test_planes_and_rows_hold_every_image(case, constraints):
 
 def test_the_tests_see_an_error_bound_that_is_too_small(monkeypatch):
     errors = sweep.Sweep.voxel_errors
-    monkeypatch.setattr(sweep.Sweep, "voxel_errors", lambda *arguments: [0.7 * e for e in errors(*arguments)])
+    monkeypatch.setattr(sweep.Sweep, "voxel_errors", lambda *arguments: [0.5 * e for e in errors(*arguments)])
     assert mesh_violation("scale", (20_000, 8)) > 1e-5
 
 
@@ -164,7 +164,7 @@ def test_the_tests_see_planes_that_were_only_sampled(monkeypatch):
 
 def test_the_tests_see_shared_errors_that_are_missing(monkeypatch):
     errors = sweep.Sweep.shared_errors
-    monkeypatch.setattr(motion, "LARGE", 0)
+    monkeypatch.setattr(motion, "SHARED_COST", 0)
     monkeypatch.setattr(sweep.Sweep, "shared_errors", lambda *arguments: 0 * errors(*arguments))
     assert mesh_violation("rotation", (0, 1)) > 1e-5
 

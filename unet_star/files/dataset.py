@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_ops.ports import Port
 from unet_star.errors import InputError
 from unet_star.files.arrays import as_image
 
@@ -17,7 +16,7 @@ LARGEST = 2**32  # bytes, once unpacked
 KEYS = ("images", "labels")
 
 
-def read_dataset(source: Dataset, port: Port, count: int | None = None) -> tuple[list[np.ndarray], list[int]]:
+def read_dataset(source: Dataset, count: int | None = None) -> tuple[list[np.ndarray], list[int]]:
     """The first `count` images, each `[channel, z, y, x]` with bytes divided by 255, and their labels."""
     name, arrays = ("the data", source) if isinstance(source, Mapping) else (str(source), _read_arrays(source))
     if missing := [key for key in KEYS if key not in arrays]:
@@ -32,7 +31,7 @@ def read_dataset(source: Dataset, port: Port, count: int | None = None) -> tuple
     if images.dtype.kind in "ui" and images.dtype != np.uint8:
         raise InputError(f"{name}: images holds {images.dtype}; give uint8, which is divided by 255, or floating point")
     scale = 255 if images.dtype == np.uint8 else 1
-    checked = [as_image(one, f"image {i} of {name}", port) for i, one in enumerate(images[:count])]
+    checked = [as_image(one, f"image {i} of {name}", flat=images.ndim < 5) for i, one in enumerate(images[:count])]
     return [one.astype(np.float64) / scale for one in checked], [int(label) for label in labels.ravel()[:count]]
 
 

@@ -1,5 +1,6 @@
 """Images spread over processes of one thread each, which suits small networks better than threads do."""
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -47,6 +48,7 @@ def _start(certifier: Certifier) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the workers
     torch.set_num_threads(1)
     threadpool_limits(1)
+    gc.freeze()  # or each full collection walks all of torch
 
 
 def _decide(image: np.ndarray, label: int) -> Outcome:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,6 +20,7 @@ from unet_star.tasks.case import as_texts, identify, provenance
 from unet_star.tasks.certify.grid import Grid
 from unet_star.tasks.certify.image import Certifier, Outcome, Word
 from unet_star.tasks.certify.pool import outcomes
+from unet_star.tasks.interrupts import until_interrupted
 
 TIMEOUT = 60.0  # seconds for each image
 
@@ -49,19 +50,20 @@ def certify(
         if value is not None and value < 1:
             raise InputError(f"--{name} must be at least 1, found {value}")
     with nullcontext() if out is None else result_folder(out, force) as folder:
-        loaded = load_model(model)
-        images, labels = read_dataset(data, loaded.ports[0], count)
-        started = time.perf_counter()
+        images, labels = read_dataset(data, count)
+        loaded, started = load_model(model), time.perf_counter()
         certifier = Certifier(loaded.segmenter(images[0].shape), as_texts(perturb), constraints, rank, splits, options)
         _check(certifier, images, labels)
         found = [Outcome("unknown", timed_out=True)] * len(images)
         counts = dict.fromkeys(get_args(Word), 0)
-        with suppress(KeyboardInterrupt), closing(outcomes(certifier, images, labels)) as decided:
+        with until_interrupted() as interrupted, closing(outcomes(certifier, images, labels)) as decided:
             for index, outcome in decided:
                 found[index] = outcome
                 counts[outcome.verdict] += 1
                 if on_progress:
                     on_progress(dict(counts), len(images))
+                if interrupted.is_set():
+                    break
         report = {
             "format": FORMAT,
             "task": "certify",
