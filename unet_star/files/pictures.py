@@ -26,10 +26,14 @@ def grey_range(subject: Subject) -> tuple[float, float]:
     return float(low), float(high if high > low else low + 1)
 
 
+def can_flip(verdicts: np.ndarray) -> np.ndarray:
+    return (verdicts == Verdict.MISCLASSIFIED.value) | (verdicts == Verdict.UNSTABLE.value)
+
+
 def slices_by_doubt(result: Result) -> list[int]:
-    """Every z, from the one with most voxels that are not robust; then by how much organ it shows."""
+    """Every z, from the one with most flips; then by its unknown voxels, and by how much organ it shows."""
     planes = zip(result.verdicts, result.reference, strict=True)
-    weights = [(np.count_nonzero(verdicts), np.count_nonzero(labels)) for verdicts, labels in planes]
+    weights = [tuple(map(np.count_nonzero, (can_flip(verdicts), verdicts, labels))) for verdicts, labels in planes]
     return sorted(range(len(weights)), key=weights.__getitem__, reverse=True)
 
 
@@ -46,8 +50,8 @@ def draw_slices(result: Result, path: Path) -> None:
         axes.imshow(scan, cmap="gray", vmin=black, vmax=white, interpolation="nearest")
         _draw_verdicts(axes, result.reference[z], result.verdicts[z])
         unknown = np.count_nonzero(result.verdicts[z] == Verdict.UNKNOWN)
-        flips = np.count_nonzero(result.verdicts[z]) - unknown
-        axes.set_title(f"z = {z}: {flips:,} can flip, {unknown:,} unknown", fontsize=10)
+        flips = np.count_nonzero(can_flip(result.verdicts[z]))
+        axes.set_title(f"z = {z}: {flips:,} can flip, {unknown:,} unknown", fontsize=10, y=1)
         _orient(axes, result)
     legend = {"organ": ORGAN, "can flip": FLIP, "unknown": UNKNOWN}
     handles = [Patch(color=colour, label=name) for name, colour in legend.items()]
@@ -56,9 +60,11 @@ def draw_slices(result: Result, path: Path) -> None:
 
 
 def _draw_verdicts(axes: Axes, labels: np.ndarray, verdicts: np.ndarray) -> None:
-    overlay = np.array([(0, 0, 0, 0), to_rgba(FLIP), to_rgba(FLIP), to_rgba(UNKNOWN)])[verdicts]
-    overlay[(labels > 0) & (verdicts == Verdict.ROBUST)] = to_rgba(ORGAN, 0.35)
-    axes.imshow(overlay, interpolation="nearest")
+    tints = np.zeros((*labels.shape, 4))
+    tints[labels > 0] = to_rgba(ORGAN, 0.35)
+    tints[verdicts == Verdict.UNKNOWN] = to_rgba(UNKNOWN, 0.7)
+    axes.imshow(tints, interpolation="nearest")
+    axes.imshow(can_flip(verdicts)[..., None] * np.array(to_rgba(FLIP)), interpolation="nearest", zorder=3)  # topmost
     edges = [[(x - 0.5, y + 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(labels[1:] != labels[:-1])]
     edges += [[(x + 0.5, y - 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(labels[:, 1:] != labels[:, :-1])]
     axes.add_collection(LineCollection(edges, colors=ORGAN, linewidths=1), autolim=False)

@@ -57,7 +57,7 @@ function paths(plane, view) {
 
 function draw(canvas) {
   const plane = data.planes[canvas.dataset.plane], transform = transformOf(plane);
-  const { pixels, outline, ...regions } = paths(plane, VIEWS[canvas.dataset.view]);
+  const { pixels, organ, unknown, flip, outline } = paths(plane, VIEWS[canvas.dataset.view]);
   const slice = new OffscreenCanvas(pixels.width, pixels.height);
   slice.getContext("2d").putImageData(pixels, 0, 0);
   canvas.width = canvas.height = SIDE;
@@ -66,13 +66,11 @@ function draw(canvas) {
   pen.setTransform(transform);
   pen.drawImage(slice, 0, 0);
   if (!overlay.checked) return;
-  for (const [name, region] of Object.entries(regions)) {
-    Object.assign(pen, { fillStyle: colour(name), globalAlpha: name === "organ" ? 0.3 : 1 }).fill(region);
-  }
+  Object.assign(pen, { fillStyle: colour("organ"), globalAlpha: 0.3 }).fill(organ);
+  Object.assign(pen, { fillStyle: colour("unknown"), globalAlpha: 0.7 }).fill(unknown);
+  Object.assign(pen, { strokeStyle: colour("organ"), lineWidth: 2 / Math.abs(transform.a), globalAlpha: 1 }).stroke(outline);
+  Object.assign(pen, { fillStyle: colour("flip") }).fill(flip);
   pen.resetTransform();
-  const edges = new Path2D();
-  edges.addPath(outline, transform);
-  Object.assign(pen, { strokeStyle: colour("organ"), lineWidth: 2, globalAlpha: 1 }).stroke(edges);
   if (canvas.dataset.view === "verdicts") annotate(pen, plane, transform);
 }
 

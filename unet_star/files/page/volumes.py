@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from unet_star.files.pictures import grey_range, slices_by_doubt
+from unet_star.files.pictures import can_flip, grey_range, slices_by_doubt
 from unet_star.files.result import Result
 from unet_star.files.wording import Report
 from unet_star.search.outcomes import Verdict
@@ -21,7 +21,8 @@ _OPPOSITE = dict(zip("SIAPRL", "ISPALR", strict=True))
 def opening_voxel(result: Result) -> tuple[int, int, int]:
     """In the worst slice, the voxel whose row and column show most."""
     z = slices_by_doubt(result)[0]
-    marked = result.verdicts[z] > 0 if result.verdicts[z].any() else result.reference[z] > 0
+    doubt, organ = result.verdicts[z] > 0, result.reference[z] > 0
+    marked = next((mask for mask in (can_flip(result.verdicts[z]), doubt & organ, doubt) if mask.any()), organ)
     score = marked * (marked.sum(0) + marked.sum(1)[:, None])
     y, x = np.unravel_index(score.argmax(), score.shape) if marked.any() else np.array(score.shape) // 2
     return z, int(y), int(x)

@@ -1,4 +1,4 @@
-"""Train the demo's U-Net on phantoms: `python -m unet_star.tasks.demo.train OUT.onnx`, two minutes on one core."""
+"""Train the demo's U-Net on phantoms: `python -m unet_star.tasks.demo.train OUT.onnx`, a minute on one core."""
 
 import sys
 
