@@ -69,10 +69,6 @@ class _Cascade:
             return
         if found.is_settled or goals is None:
             return
-        swept = self.problem.input_set.affine and self.method == "exact" and can_sweep(net.predicate)
-        if len(goals) and not swept and not unit.tight and self.method != "paper" and net.layers[1:] and not unit.depth:
-            found.outcome.children = [replace(unit, questions=found.open, tight=True)]
-            return
         if len(goals) and self.method != "exact":
             self._solve(net, goals)
         elif len(goals) and splitting.branches_inside(self.problem, net):

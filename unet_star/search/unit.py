@@ -16,7 +16,6 @@ class Unit:
     questions: np.ndarray  # ascending
     bound: float = -np.inf  # the parent's least bound; the lowest goes first, since witnesses hide there
     depth: int = 0
-    tight: bool = False  # take ranges from the predicate, because cheap ones left too much
     precise: bool = False  # use float64 generators, because a call was close
 
 

@@ -1,31 +1,19 @@
 """Smooth activations."""
 
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from onnx_ops.layers import Curve
+from unet_star.star.passes import curve_value
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk, scaled
 
-# Each curve, and a bound on its second derivative away from zero.
-CURVES = {
-    "sigmoid": (torch.sigmoid, 0.0963),
-    "tanh": (torch.tanh, 0.77),
-    "elu": (functional.elu, 1.0),
-    "gelu": (functional.gelu, 0.8),
-    "gelu_tanh": (partial(functional.gelu, approximate="tanh"), 0.8),
-    "silu": (functional.silu, 0.5),
-}
+# Bounds on each curve's second derivative, away from zero.
+CURVATURE = {"sigmoid": 0.0963, "tanh": 0.77, "elu": 1.0, "gelu": 0.8, "gelu_tanh": 0.8, "silu": 0.5}
 KNOTS = 16
 STRAIGHT_BEYOND = 30.0  # past this, every curve is within `TAIL` of a line
 TAIL = 1e-11
-
-
-def curve_value(x: Tensor, layer: Curve) -> Tensor:
-    return functional.elu(x, layer.alpha) if layer.name == "elu" else CURVES[layer.name][0](x)  # type: ignore[operator]
 
 
 def curve(star: TensorStar, layer: Curve, walk: Walk) -> TensorStar:
@@ -58,6 +46,6 @@ def _band(layer: Curve, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, T
         residual = curve_value(knot, layer) - slope * knot
         least, most = least.minimum(residual), most.maximum(residual)
     height = abs(layer.alpha) * (lower < 0).to(lower) if layer.name == "elu" else 1.0
-    between = CURVES[layer.name][1] * ((stop - start) / KNOTS).square() / 8
+    between = CURVATURE[layer.name] * ((stop - start) / KNOTS).square() / 8
     stray = height * (between + 2 * TAIL * ((start > lower) | (stop < upper)))
     return slope, least - stray, most + stray

@@ -1,17 +1,17 @@
 """Passes through a graph that carry plain tensors."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
-from unet_star.star.curves import curve_value
 from unet_star.star.linear import apply, spread
-from unet_star.star.normalise import normalise_value
 
 Value = TypeVar("Value")
 
@@ -68,6 +68,53 @@ def cone(graph: Graph, touched: Tensor) -> Tensor:
     return fold(graph, touched, step)
 
 
+def box_gains(graph: Graph, image: Tensor) -> dict[int, float]:
+    """About how much a box around each tensor grows by the output, as a share of its size. It only guides effort."""
+    factors: list[list[float]] = []
+
+    def step(_: int, node: Node, inputs: list[Tensor]) -> Tensor:
+        x = inputs[0]
+        match layer := node.layer:
+            case Add():
+                factors.append([1, 1])
+            case Concat():
+                factors.append([part.numel() / math.prod(node.shape) for part in inputs])
+            case Product():
+                factors.append([float(other.abs().mean()) for other in reversed(inputs)])
+            case Relu() | Curve():
+                factors.append([float((_value(node, inputs) / x).nan_to_num(1, 1, 1).abs().clamp(max=1).mean())])
+            case Normalise():
+                factors.append([float(standardised(x, layer)[1].mean())])
+            case _:
+                factors.append([float(spread(torch.ones_like(x), layer, node.shape).mean())])
+        return _value(node, inputs)
+
+    gains = dict.fromkeys(range(INPUT, len(graph.nodes)), 0.0)
+    gains[graph.output] = float(1 / fold(graph, image, step).abs().mean())
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        for tensor, factor in zip(node.inputs, factors[index], strict=True):
+            gains[tensor] += factor * gains[index]
+    return gains
+
+
+def standardised(x: Tensor, layer: Normalise) -> tuple[Tensor, Tensor]:
+    """The normalised groups, `[groups, entries]`, and the scale of each."""
+    groups = x.reshape(layer.groups, -1)
+    centred = groups - groups.mean(1, keepdim=True)
+    scale = (centred.square().mean(1, keepdim=True) + layer.epsilon).rsqrt()
+    return centred * scale, scale
+
+
+def curve_value(x: Tensor, layer: Curve) -> Tensor:
+    match layer.name:
+        case "elu":
+            return functional.elu(x, layer.alpha)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case name:
+            return getattr(functional, name)(x)
+
+
 def _value(node: Node, inputs: list[Tensor]) -> Tensor:
     x = inputs[0]
     match layer := node.layer:
@@ -82,6 +129,6 @@ def _value(node: Node, inputs: list[Tensor]) -> Tensor:
         case Curve():
             return curve_value(x, layer)
         case Normalise():
-            return normalise_value(x, layer)
+            return standardised(x, layer)[0].view(node.shape)
         case _:
             return apply(x, layer, node.shape)

@@ -19,7 +19,7 @@ from unet_star.star.walk import Walk
 def reach(graph: Graph, star: TensorStar, options: Options | None = None) -> TensorStar:
     """A star that holds the graph's output for every member of `star`."""
     options = options or Options()
-    return walk_graph(star, Walk(graph, options, options.memory * 1e9 / 2))
+    return walk_graph(star, Walk(graph, star.anchor, options, options.memory * 1e9 / 2))
 
 
 def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:

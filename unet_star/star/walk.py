@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
 from onnx_ops.graph import INPUT, Graph, Node
@@ -14,6 +15,7 @@ from unet_star.options import Options
 from unet_star.star import kernels
 from unet_star.star.block import Block
 from unet_star.star.chunks import Chunk, Ledger
+from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.tensor_star import TensorStar
 
@@ -21,13 +23,15 @@ Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each r
 
 CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses and the last cache holds
 MOST_CHUNKS = 50_000
-ERROR_VARIABLES = 1024  # for one layer; smaller errors join the remainder
+ERROR_VARIABLES = 1024  # for one layer
+TOLERANCE = 4e-6  # of the output's size: what one layer's remainder may add to it
 TOO_WIDE = "the set is too wide for one star: narrow the perturbation, or raise --memory and --timeout"
 
 
 @dataclass(eq=False)
 class Walk:
     graph: Graph
+    anchor: Tensor  # of the input
     options: Options
     memory: float  # bytes for blocks and predicate
     tighten: Tighten | None = None
@@ -38,6 +42,10 @@ class Walk:
     @cached_property
     def ledger(self) -> Ledger:
         return Ledger(self.memory)
+
+    @cached_property
+    def gains(self) -> dict[int, float]:
+        return box_gains(self.graph, self.anchor)
 
     def magnitudes(self, star: TensorStar) -> Tensor:
         """`|anchor|`, once the star is known to be finite."""
@@ -52,29 +60,45 @@ class Walk:
         self.ledger.budget = self.memory - 2 * taken
         return int(max(self.memory / 4 - taken, 0) / (star.dtype.itemsize * max(star.predicate.variables, 1)))
 
-    def born(self, block: Block, rule: Callable[[Block], Block] | None = None) -> dict[int, Chunk]:
-        """Chunks of new generators, or of a rule's image of them, small enough for the widest layer to come."""
-        if not len(block):
-            return {}
+    def born(self, block: Block) -> dict[int, Chunk]:
+        """Chunks of new generators, each small enough for the widest layer to come."""
         if self.options.method == "paper":
-            rule = _densely(rule)
-        peak = self._peak(block.shape[1:] if rule else block.size) * block.values.element_size()
-        step = max(int(min(CHUNK_BYTES[block.values.device.type], self.memory / 16) // peak), 1)
-        if block.variables[-1] >= self.most_variables or len(block) > step * MOST_CHUNKS:
-            raise NoEnclosure(TOO_WIDE)
-        parts = [block.take(slice(start, start + step)) for start in range(0, len(block), step)]
-        chunks = {int(part.variables[0]): Chunk(lambda _, part=part: part, self.ledger) for part in parts}  # type: ignore[misc]
-        return {key: chunk.then(rule) for key, chunk in chunks.items()} if rule else chunks
+            return self._chunks(block.variables, block.shape[1:], block.values, lambda part: _dense(block.take(part)))
+        return self._chunks(block.variables, block.size, block.values, block.take)
+
+    def born_from(self, variables: np.ndarray, star: TensorStar, make: Callable[[slice], Block]) -> dict[int, Chunk]:
+        """The same for generators that may be dense, and so are made only when needed."""
+        return self._chunks(variables, star.shape[1:], star.anchor.new_zeros((), dtype=star.dtype), make)
+
+    def worth_variables(self, errors: Tensor) -> Tensor:
+        """Of some errors, each given as its mean over the tensor, those that would grow too much in the remainder."""
+        largest, order = errors.topk(min(ERROR_VARIABLES, len(errors)))
+        left = errors.sum() - largest.cumsum(0) + largest  # if this one and all after it stay
+        matters = (left * self.gains[self.tensor] > TOLERANCE) & (largest * 4 * ERROR_VARIABLES > left)
+        return order[matters].sort().values
 
     def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
-        """Let each entry stray by `error` more. The largest errors get variables, which grow far less than a box."""
+        """Let each entry stray by `error` more."""
         flat = error.flatten().clone()
-        neurons = flat.topk(min(ERROR_VARIABLES, int(flat.count_nonzero())), sorted=False).indices.sort().values
+        neurons = self.worth_variables(flat / len(flat))
         variables = star.predicate.add_free(len(neurons))
         block = Block.points(variables, neurons.numpy(force=True), flat[neurons].to(star.dtype), star.shape)
         flat[neurons] = 0
         remainder = plus(star.remainder, flat.view(star.shape) if flat.any() else None)
         return replace(star, chunks=star.chunks | self.born(block), remainder=remainder)
+
+    def _chunks(self, variables: np.ndarray, size: tuple[int, ...], like: Tensor, make: Callable[[slice], Block]) -> dict[int, Chunk]:
+        if not len(variables):
+            return {}
+        peak = self._peak(size) * like.element_size()
+        step = max(int(min(CHUNK_BYTES[like.device.type], self.memory / 16) // peak), 1)
+        if variables[-1] >= self.most_variables or len(variables) > step * MOST_CHUNKS:
+            raise NoEnclosure(TOO_WIDE)
+
+        def chunk(part: slice) -> Chunk:
+            return Chunk(lambda _: make(part), self.ledger)
+
+        return {int(variables[start]): chunk(slice(start, start + step)) for start in range(0, len(variables), step)}
 
     def _peak(self, size: tuple[int, ...]) -> int:
         """About the most entries that one generator, born now in a window of `size`, will ever have."""
@@ -99,8 +123,8 @@ def scaled(star: TensorStar, slope: Tensor, anchor: Tensor) -> TensorStar:
     return replace(star, anchor=anchor, chunks=chunks, remainder=remainder)
 
 
-def _densely(rule: Callable[[Block], Block] | None) -> Callable[[Block], Block]:
-    return rule or (lambda block: Block.whole(kernels.dense(block), block.variables))
+def _dense(block: Block) -> Block:
+    return Block.whole(kernels.dense(block), block.variables)
 
 
 def _grown(node: Node, size: tuple[int, ...], source: tuple[int, ...]) -> tuple[int, ...]:
