@@ -109,16 +109,27 @@ def scripted(monkeypatch, proves):
 
 
 def test_rows_are_made_only_where_pixels_fail(no_attack, monkeypatch):
-    calls = scripted(monkeypatch, lambda constraints, low, high: constraints != "pixel" or low > 0)
+    calls = scripted(
+        monkeypatch, lambda constraints, low, high: high - low == 0.25 and (constraints != "pixel" or low > 0)
+    )
     report = unet_star.certify(MODEL, DATA, ROTATION, count=2, splits=4, constraints="neighbours", options=ALONE)
     assert report["verdicts"][1] == "certified"
-    assert [call for call in calls if call[0] != "pixel"] == [("neighbours", 0, 0.25)]
+    assert [call for call in calls if call[0] != "pixel" and call[2] - call[1] == 0.25] == [("neighbours", 0, 0.25)]
 
 
 def test_a_cell_that_fails_inherits_the_proof_of_a_coarser_grid(no_attack, monkeypatch):
     scripted(monkeypatch, lambda constraints, low, high: high - low == 0.5)
     verdicts = [unet_star.certify(MODEL, DATA, ROTATION, count=2, splits=n, options=ALONE)["verdicts"] for n in (6, 5)]
     assert [verdict for _, verdict in verdicts] == ["certified", "unknown"]
+
+
+@pytest.mark.parametrize("widest", [0.05, 0.2, 0.5, 1])
+def test_the_proved_blocks_cover_the_range(no_attack, monkeypatch, widest):
+    calls = scripted(monkeypatch, lambda constraints, low, high: high - low <= widest)
+    assert unet_star.certify(MODEL, DATA, ROTATION, count=2, splits=23, options=ALONE)["verdicts"][1] == "certified"
+    proved = [(low, high) for _, low, high in calls if high - low <= widest]
+    assert all(any(low <= point <= high for low, high in proved) for point in np.linspace(0, 1, 200))
+    assert len(calls) <= (24 if widest == 0.05 else 10)
 
 
 def test_ctrl_c_keeps_what_was_decided():

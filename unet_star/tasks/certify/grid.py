@@ -1,7 +1,6 @@
 """The cells of `--splits`."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,9 +41,11 @@ class Grid:
         _, nearest = KDTree(np.array(points)).query((cells + 0.5) / self.splits)
         return cells[np.argsort(np.array(margins)[nearest], kind="stable")]
 
-    def boxes_around(self, cell: np.ndarray) -> Iterator[Box]:
-        """The cell, then the cell around it in each coarser grid that this one refines."""
-        finest = int(self.splits.max(initial=1))
-        for size in (size for size in range(1, finest + 1) if finest % size == 0):
-            start = cell // size * size
-            yield tuple(start / self.splits), tuple(np.minimum(start + size, self.splits) / self.splits)
+    @property
+    def side(self) -> int:
+        return int(self.splits.max(initial=1))
+
+    def block(self, cell: np.ndarray, size: int) -> Box:
+        """The box around a cell when `size` cells along each parameter are taken together."""
+        start = cell // size * size
+        return tuple(start / self.splits), tuple(np.minimum(start + size, self.splits) / self.splits)

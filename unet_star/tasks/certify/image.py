@@ -68,22 +68,31 @@ class _Search:
         if splits is None:
             return self._ask(self.images, None)
         grid = Grid.of(self.images, splits)
-        tried: dict[Box, Answer] = {}
-        for cell in grid.cells(attack.points, attack.margins):
-            if (answer := self._settle(list(grid.boxes_around(cell)), tried)).result != "unsat":
-                return answer
-        return Answer("unsat")
+        return self._cover(grid, grid.cells(attack.points, attack.margins))
 
-    def _settle(self, boxes: list[Box], tried: dict[Box, Answer]) -> Answer:
-        """A proof on any box around a cell covers it. So a grid certifies all that a grid which it refines does."""
-        if any(box in tried and tried[box].result == "unsat" for box in boxes):
-            return Answer("unsat")
-        for box in boxes:
-            if box not in tried:
-                tried[box] = self._bound(box)
+    def _cover(self, grid: Grid, cells: np.ndarray) -> Answer:
+        """A proof on any block around a cell covers it.
+
+        Blocks double while they succeed, which saves time. A cell that fails is tried in each coarser grid that this
+        one refines, so refining never certifies less.
+        """
+        divisors = [size for size in range(1, grid.side + 1) if grid.side % size == 0]
+        tried: dict[Box, Answer] = {}
+        size, is_growing = 1, True
+        while len(cells):
+            for box in (grid.block(cells[0], each) for each in (size, *divisors)):
+                tried[box] = tried.get(box) or self._bound(box)
                 if tried[box].result != "unknown":
-                    return tried[box]
-        return Answer("unknown")
+                    break
+            if tried[box].result != "unsat":
+                return tried[box]
+            if tried[grid.block(cells[0], size)].result != "unsat":
+                size, is_growing = max(size // 2, 1), False
+            elif is_growing:
+                size *= 2
+            centres = (cells + 0.5) / grid.splits
+            cells = cells[~((box[0] < centres) & (centres < box[1])).all(1)]
+        return Answer("unsat")
 
     def _bound(self, box: Box) -> Answer:
         """Multi-pixel rows are made only where single pixels leave the box open."""
@@ -96,7 +105,7 @@ class _Search:
     def _ask(self, images: InputSet, box: Box | None) -> Answer:
         if (left := self.deadline - time.perf_counter()) <= 0:
             return Answer("timeout")
-        options = replace(self.certifier.options, method="exact" if box is None else "star", timeout=left)
+        options = replace(self.certifier.options, method="exact" if box is None else "star", timeout=left, ray=None)
         changed = LabelsChanged(np.full((1, 1, 1), self.label), allowed=0)
         ends = None if box is None else (np.array(box[0]), np.array(box[1]))
         return find_violation(self.certifier.network, images, changed, options, ends)
