@@ -50,6 +50,11 @@ class AffineSet(InputSet):
         z, y, x = (slice(*axis.indices(size)[:2]) for axis, size in zip(window, self.shape[1:], strict=True))
         return AffineSet(self.image[:, z, y, x], [step.crop((z, y, x)) for step in self.steps])
 
+    def moving(self) -> np.ndarray:
+        """Which parameters have any effect."""
+        parts = [one.radius != 0 if isinstance(one, Voxels) else [one.values.any()] for one in self._changes]
+        return np.concatenate([np.zeros(0, bool), *parts])
+
     @cached_property
     def _changes(self) -> list[Voxels | Fields]:
         changes, erased = [], np.zeros(0, np.int64)

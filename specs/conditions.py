@@ -21,6 +21,7 @@ class LabelsChanged:
 
     labels: np.ndarray  # [z, y, x]
     allowed: int
+    clean: np.ndarray | None = None  # the image that gives these labels, if any; a large one can then be tiled
 
 
 Condition = AnyOf | LabelsChanged

@@ -1,10 +1,12 @@
 """Starting or joining the Ray cluster that `--ray` names."""
 
 import logging
+import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from unet_star.errors import InputError, one_line
@@ -31,10 +33,27 @@ def ray_cluster(options: Options) -> Iterator[Any]:
             if not (head.hostname and head.port):
                 raise ValueError("an address is HOST:PORT, auto or local")
             socket.create_connection((head.hostname, head.port), _PATIENCE).close()
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        with on_loopback() if own else nullcontext():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {one_line(error)}") from error
     try:
         yield ray
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """Ray nodes that start in this block listen on loopback and contact no other host.
+
+    Ray has no setting that leaves out its API server, which asks the clouds' metadata addresses where it runs even
+    when the dashboard and usage statistics are off.
+    """
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with (
+        patch.dict(os.environ, settings),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield

@@ -36,7 +36,7 @@ class Verification:
             yield f"{tensor.name} {tensor.element} [{','.join(map(str, tensor.shape))}]"
             yield from map(str if "int" in tensor.element else _decimal, values.ravel().tolist())
         if not self.tensors:
-            large = len(self.inputs) + len(self.outputs) > MOST_VARIABLES
+            large = not 0 < len(self.inputs) + len(self.outputs) <= MOST_VARIABLES
             opening = "("
             for letter, values in [("P", self.parameters)] if large else [("X", self.inputs), ("Y", self.outputs)]:
                 for i, value in enumerate(values.tolist()):

@@ -53,7 +53,7 @@ def output_star(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock
     star = replace(TensorStar.enclosing(enclosure, dtype, options.device), clock=clock)
     walk = Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=float(np.finfo(problem.network.precision).max))
     # Past this, most neurons cross zero and the star proves nothing.
-    walk.most_variables = star.predicate.variables + max(problem.neurons / 5, 20_000)
+    walk.most_variables = star.predicate.variables + max(problem.neurons / 2, 100_000)
     with ExitStack() as stack:
         walk.tighten = (
             stack.enter_context(solver_ranges(options, clock))

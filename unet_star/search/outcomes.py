@@ -19,7 +19,7 @@ class VoxelVerdicts:
     labels: np.ndarray  # uint8 [z, y, x], onnxruntime's on the clean image
     verdicts: np.ndarray  # uint8 [z, y, x] of Verdict
     witnesses: np.ndarray  # float64 [witnesses, parameters] in [0, 1], each replayed
-    witness_of: np.ndarray  # int32 [z, y, x], a witness that flips the voxel, or -1
+    witness_of: np.ndarray  # signed [z, y, x], a witness that flips the voxel, or -1
     status: Literal["complete", "timeout"]
     initial_generators: int
     final_generators: int  # of the largest star
@@ -27,6 +27,7 @@ class VoxelVerdicts:
     seconds: float  # from the reference pass to the last verdict
     stages: dict[str, dict[str, float]] = field(default_factory=dict)  # stage -> {"decided": n, "seconds": s}
     advice: tuple[str, ...] = ()  # why something stayed unknown, and what to try
+    units: int = 0  # of work, each with a star of its own
 
 
 @dataclass(frozen=True)
@@ -46,3 +47,4 @@ class Answer:
     result: Literal["sat", "unsat", "unknown", "timeout"]
     witness: np.ndarray | None = None  # parameters in [0, 1], replayed, when sat
     bracket: tuple[int, int] | None = None  # of a count: the most seen on one input, and the most that is possible
+    advice: tuple[str, ...] = ()

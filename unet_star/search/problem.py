@@ -31,6 +31,15 @@ class Witness:
     reached: np.ndarray  # the questions that onnxruntime answered with yes on it
 
 
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """What onnxruntime's labels at a set's centre showed."""
+
+    slack: float
+    lost: np.ndarray  # the voxels that have lost their label there
+    tied: np.ndarray  # those within a few slacks of a tie
+
+
 class Problem(ABC):
     """Picklable, and unchanged by the search."""
 
@@ -47,7 +56,7 @@ class Problem(ABC):
 
     @cached_property
     def neurons(self) -> int:
-        return sum(math.prod(node.shape) for node in self.network.graph.nodes if isinstance(node.layer, Relu))
+        return sum(math.prod(node.shape) for node in self.graph.nodes if isinstance(node.layer, Relu))
 
     @property
     def centre(self) -> np.ndarray:
@@ -117,14 +126,29 @@ class LabelProblem(Problem):
     """One question for each voxel: can it lose its label? For a voxel that is `lost` already: can it keep it?"""
 
     def __init__(
-        self, network: Network, input_set: InputSet, options: Options, labels: np.ndarray, allowed: int | None
+        self,
+        network: Network,
+        input_set: InputSet,
+        options: Options,
+        labels: np.ndarray,
+        allowed: int | None,
+        baseline: Baseline | None = None,
     ) -> None:
         super().__init__(network, input_set, options)
         self.labels, self.allowed, self.questions = labels, allowed, labels.size
+        self.baseline = baseline or self._baseline()
+        self.slack, self.lost = self.baseline.slack, np.zeros(labels.size, bool)
+        self.lost[self.baseline.lost] = True
+
+    def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.network.segment(image)
+
+    def _baseline(self) -> Baseline:
         image = self.image(self.centre)
-        seen, scores = network.segment(image)
-        self.slack = float(self.rounding(image, scores, SMALLEST_SCORE).max())
-        self.lost = self._flipped(self.centre, seen, scores) & (allowed is None)
+        seen, scores = self.segment(image)
+        slack = float(self.rounding(image, scores, SMALLEST_SCORE).max())
+        lost = self._flipped(self.centre, seen, scores) & (self.allowed is None)
+        return Baseline(slack, np.flatnonzero(lost), np.flatnonzero((scores >= scores.max(0) - 4 * slack).sum(0) > 1))
 
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
         expected = self.input_set.expected_labels(self.labels, low, high).ravel()[questions].astype(np.int64)
@@ -155,7 +179,7 @@ class LabelProblem(Problem):
         return OutputGoals(condition, np.full(len(voxel), self.slack), np.append(voxel[starts], varies))
 
     def replay(self, point: np.ndarray) -> Witness:
-        seen, scores = self.network.segment(self.image(point))
+        seen, scores = self.segment(self.image(point))
         return Witness(point, np.flatnonzero((self._flipped(point, seen, scores) != self.lost) & self._finite(scores)))
 
     def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:

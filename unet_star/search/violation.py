@@ -3,15 +3,21 @@
 import numpy as np
 
 from onnx_ops import Network
-from specs.conditions import AnyOf, Condition
+from specs.conditions import AnyOf, Condition, LabelsChanged
 from specs.input_set import InputSet
-from unet_star.clock import Clock
+from unet_star.clock import Clock, OutOfTime
 from unet_star.options import Options
-from unet_star.search.frontier import Frontier, search
+from unet_star.search.cover import cover
+from unet_star.search.frontier import Frontier
 from unet_star.search.outcomes import Answer
 from unet_star.search.problem import LabelProblem, OutputProblem, Problem
-from unet_star.search.runtime import runtime
+from unet_star.search.scan import Scan
+from unet_star.search.turns import search
 from unet_star.search.unit import Unit
+from unet_star.search.voxels import bracket, frontiers_of
+from unet_star.search.workers import Workers, workers_for
+
+BY_VOXEL = "the volume takes several tiles, so each voxel was decided by itself; with more --memory it may take one"
 
 
 def find_violation(
@@ -22,22 +28,59 @@ def find_violation(
     box: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Answer:
     """Only the parameters in `box` are looked at, if one is given."""
-    clock = Clock(options.timeout)
-    low, high = box or (np.zeros(input_set.parameters), np.ones(input_set.parameters))
-    with runtime(options) as options:
+    with workers_for(options) as workers:
+        clock, options = Clock(options.timeout), workers.options
+        if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
+            scan = Scan(network, condition.clean, input_set, options)
+            if scan.misfit:
+                return Answer("unknown", advice=(scan.misfit,))
+            if scan.is_tiled:
+                return _in_tiles(scan, condition, workers, clock)
         problem: Problem = (
             OutputProblem(network, input_set, options, condition)
             if isinstance(condition, AnyOf)
             else LabelProblem(network, input_set, options, condition.labels, condition.allowed)
         )
-        frontier = Frontier(problem, Unit(low, high, np.arange(problem.questions)))
-        finished = search(problem, frontier, clock)
-    allowed = problem.allowed or 0
-    seen = max((len(witness.reached) for witness in frontier.witnesses), default=0)
-    possible = max(frontier.most_abandoned, allowed, *(len(unit.questions) for _, _, unit in frontier.waiting))
-    bracket = None if isinstance(condition, AnyOf) else (seen, possible)
+        low, high = box or (np.zeros(input_set.parameters), np.ones(input_set.parameters))
+        frontier = Frontier(problem.questions, problem.allowed, [Unit(low, high, np.arange(problem.questions))])
+        finished = search(problem, [frontier], workers, clock)
+    return _answer(frontier, finished, counts=isinstance(condition, LabelsChanged))
+
+
+def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
     if witness := frontier.violation:
         return Answer("sat", witness.point)
+    allowed = frontier.allowed or 0
+    seen = max((len(witness.reached) for witness in frontier.witnesses), default=0)
+    possible = max(frontier.most_abandoned, allowed, *(len(unit.questions) for unit in frontier.units))
+    ends = (seen, possible if frontier.is_opened else len(frontier.reached)) if counts else None
     if not finished:
-        return Answer("timeout", None, bracket)
-    return Answer("unknown" if frontier.most_abandoned > allowed else "unsat", None, bracket)
+        return Answer("timeout", None, ends)
+    return Answer("unknown" if frontier.most_abandoned > allowed else "unsat", None, ends)
+
+
+def _in_tiles(scan: Scan, condition: LabelsChanged, workers: Workers, clock: Clock) -> Answer:
+    """One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own."""
+    tiles, allowed = scan.tiles(), condition.allowed
+    frontiers = frontiers_of(scan, condition.labels, tiles, allowed if len(tiles) == 1 else None)
+    if len(tiles) == 1:
+        return _answer(frontiers[0], search(scan, frontiers, workers, clock), counts=True)
+
+    def stop_if_settled(stage: str) -> None:
+        fragile, unknown = bracket(frontiers)
+        if fragile + unknown <= allowed or (fragile > allowed and _worst(scan, frontiers)[0] > allowed):
+            raise OutOfTime
+
+    finished = search(scan, frontiers, workers, clock, stop_if_settled)
+    (seen, point), possible = _worst(scan, frontiers), sum(bracket(frontiers))
+    if seen > allowed:
+        return Answer("sat", point)
+    if possible <= allowed:
+        return Answer("unsat", None, (seen, possible))
+    return Answer("unknown" if finished else "timeout", None, (seen, possible), (BY_VOXEL,))
+
+
+def _worst(scan: Scan, frontiers: list[Frontier]) -> tuple[int, np.ndarray | None]:
+    """The most labels that one input was seen to change, and that input."""
+    worst = max(cover(scan, frontiers), key=lambda witness: witness.changed, default=None)
+    return (worst.changed, worst.point) if worst else (0, None)

@@ -28,6 +28,7 @@ from unet_star.files.result import Report, Result
 from unet_star.files.subject import Source, Subject, is_flat, read_subject
 from unet_star.files.window import with_window
 from unet_star.options import Options
+from unet_star.search import Scan
 from unet_star.search.outcomes import Verdict, VoxelVerdicts
 from unet_star.tasks.deployment import Deployment
 from unet_star.tasks.measures import measure
@@ -39,6 +40,7 @@ class Case:
     network: Network
     onnx: bytes  # the model as it is verified, with any intensity window or sliding windows built in
     inputs: Report  # names, hashes and settings
+    options: Options
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod
@@ -67,21 +69,25 @@ class Case:
             "deployment": deployment.stated(),
             "spacing": subject.spacing,
         }
-        return cls(subject, network, onnx, inputs, started)
+        return cls(subject, network, onnx, inputs, options, started)
 
     @classmethod
     def of(cls, result: Result) -> "Case":
         deployment = Deployment(**result.report["inputs"]["deployment"])
         model = load_model(result.model, None if deployment.window else deployment.output)
         network = model.segmenter(result.subject.image.shape, threads=Options().workers)
-        return cls(result.subject, network, result.model, result.report["inputs"])
+        return cls(result.subject, network, result.model, result.report["inputs"], Options())
 
     def input_set(self, texts: Sequence[str]) -> InputSet:
         return perturb(self.subject.image, texts, self.subject.spacing or (1, 1, 1))
 
-    def segment(self, image: np.ndarray) -> np.ndarray:
-        """onnxruntime's labels."""
-        return self.network.segment(image)[0]
+    def segment(self) -> np.ndarray:
+        """onnxruntime's labels of the clean image."""
+        return Scan(self.network, self.subject.image, None, self.options).segment()
+
+    def segment_at(self, input_set: InputSet, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """onnxruntime's labels of one member of a set, given those of the clean image."""
+        return Scan(self.network, self.subject.image, input_set, self.options).segment_at(point, reference)
 
     def asked(self, texts: Sequence[str], options: Options) -> Report:
         """The part of a report that says what was asked."""
@@ -99,6 +105,7 @@ class Case:
             "generators": {"initial": int(found.initial_generators), "final": int(found.final_generators)},
             "seconds": {"analysis": found.seconds, "total": time.perf_counter() - self.started},
             "stages": found.stages,
+            "units": found.units,
             "witnesses": len(found.witnesses),
             "strength_range": _strength_range(texts) if input_set.parameters == 1 else None,
             "slack": float(found.slack) if np.isfinite(found.slack) else None,
@@ -107,7 +114,7 @@ class Case:
             **self.asked(texts, options),
         }
         witnesses = found.witnesses.reshape(len(found.witnesses), input_set.parameters)
-        witness_of = found.witness_of[*unstable.T]
+        witness_of = found.witness_of[*unstable.T].astype(np.int32)
         return Result(report, found.verdicts, found.labels, witnesses, unstable, witness_of, self.subject, self.onnx)
 
     def measure(self, input_set: InputSet, found: VoxelVerdicts) -> Report:

@@ -42,7 +42,7 @@ class Probe:
     def observe(self, points: Iterable[np.ndarray]) -> None:
         """Run these inputs, and keep those that flip a new voxel or give the worst Dice so far."""
         for point in points:
-            labels = self.case.segment(self.input_set.realise(point))
+            labels = self.case.segment_at(self.input_set, point, self.reference)
             expected = self.input_set.expected_labels(self.reference, point, point)
             news = changed(labels, expected) & (self.found.verdicts == Verdict.UNKNOWN)
             truth = np.where(expected == VARIES, labels, expected) > 0

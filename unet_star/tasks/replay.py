@@ -48,7 +48,7 @@ def _check_labels(result: Result) -> Iterator[str]:
     flipped, kept = np.zeros(result.verdicts.shape, bool), np.zeros(result.verdicts.shape, bool)
     confirmed = np.zeros(result.verdicts.shape, bool)
     for index, point in enumerate(result.witnesses):
-        labels = case.segment(input_set.realise(point))
+        labels = case.segment_at(input_set, point, result.reference)
         expected = input_set.expected_labels(result.reference, point, point)
         flips = changed(labels, expected)
         flipped |= flips
@@ -56,7 +56,7 @@ def _check_labels(result: Result) -> Iterator[str]:
         own = tuple(result.unstable[result.witness_of == index].T)
         confirmed[own] = flips[own]
     faults = {
-        "have another label on the clean image": case.segment(result.subject.image) != result.reference,
+        "have another label on the clean image": case.segment() != result.reference,
         "are robust but a witness flips them": flipped & (result.verdicts == Verdict.ROBUST),
         "are misclassified but a witness keeps their label": kept & (result.verdicts == Verdict.MISCLASSIFIED),
         "are unstable but their witness does not flip them": ~confirmed & (result.verdicts == Verdict.UNSTABLE),

@@ -10,7 +10,7 @@ from unet_star.files.page.volumes import opening_voxel, viewer_data
 from unet_star.files.result import Result, intact, parts_of, read_report
 from unet_star.files.wording import Report
 from unet_star.tasks.case import Case
-from unet_star.tasks.witness import witness_image
+from unet_star.tasks.witness import input_set_of, witness_point
 
 
 def report(folder: Path | str) -> Path:
@@ -38,8 +38,9 @@ def _viewer(result: Result) -> Report:
     index = int(np.bincount(here).argmax()) if len(here) else result.main_witness
     witness, caption = None, "The centre of the set" if index is None else f"Witness {index}"
     if index is not None or result.report["counts"]["misclassified"]:
-        image = witness_image(result, index)
-        witness = image, Case.of(result).segment(image)
+        input_set, point = input_set_of(result), witness_point(result, index)
+        labels = Case.of(result).segment_at(input_set, point, result.reference)
+        witness = input_set.realise(point), labels
     if index is not None and (strengths := result.strengths) is not None:
         caption += f", at strength {strengths[result.witness_of == index][0]:.4g}"
     return {"viewer": viewer_data(result, witness), "shown": result.report, "caption": caption}

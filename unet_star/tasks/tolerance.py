@@ -16,7 +16,7 @@ from unet_star.files.preprocessing import Preprocessing
 from unet_star.files.result import Report, write_report
 from unet_star.files.subject import Source
 from unet_star.options import Options
-from unet_star.search import decide_voxels
+from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.outcomes import Progress
 from unet_star.tasks.analyze import save
 from unet_star.tasks.case import Case, as_texts
@@ -59,12 +59,13 @@ def tolerance(
     case = Case.open(model, image, options, preprocessing, mask, deployment)
     for end in search:
         case.input_set(template.at(end))
-    started = time.perf_counter()
-    run = _Search(case, template, limit, options, started + options.timeout, case.segment(case.subject.image))
-    if max_fragility is not None and not run.reference.any():
-        raise InputError("the model segments nothing in the clean image, so fragility is undefined")
-    bisection = Bisection(float(search[0]), float(search[1]), template.whole)
-    run.close_in(bisection, on_probe)
+    with staying_connected(options):
+        started = time.perf_counter()
+        run = _Search(case, template, limit, options, started + options.timeout, case.segment())
+        if max_fragility is not None and not run.reference.any():
+            raise InputError("the model segments nothing in the clean image, so fragility is undefined")
+        bisection = Bisection(float(search[0]), float(search[1]), template.whole)
+        run.close_in(bisection, on_probe)
     report = {
         "task": "tolerance",
         "status": "complete" if bisection.next() is None else "timeout",
@@ -178,6 +179,6 @@ class _Search:
         else:
             pieces, floor, part, joint = [], 1.0, probe.input_set, 0.0
         watch = self._stop_if_settled if hasty and start is None and part.affine else None
-        found = decide_voxels(self.case.network, self.case.subject.image, part, options, watch)
+        found = decide_voxels(self.case.network, self.case.subject.image, part, options, watch, self.reference)
         probe.learn([*pieces, found], min(floor, self.case.measure(part, found)["dice_at_least"]))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))

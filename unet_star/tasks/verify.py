@@ -15,7 +15,7 @@ from unet_star.errors import InputError
 from unet_star.files.atomic import result_file
 from unet_star.files.verification import Verification
 from unet_star.options import Options
-from unet_star.search import find_violation
+from unet_star.search import Scan, find_violation, staying_connected
 from unet_star.tasks.queries.binding import bind
 from unet_star.tasks.queries.judge import Judge
 from unet_star.tasks.queries.rounds import decide_property
@@ -54,9 +54,10 @@ def _write_word(result: Path | str, word: str) -> None:
 
 def _decide(model: Any, path: Path, options: Options) -> Verification:
     deadline, claim = time.monotonic() + options.timeout, read_spec(path)
-    if isinstance(claim, ExtendedSpec):
-        return _decide_extended(model, claim, options, deadline)
-    found = decide_property(Judge(bind(model, claim), claim, options.workers), options, deadline)
+    with staying_connected(options):
+        if isinstance(claim, ExtendedSpec):
+            return _decide_extended(model, claim, options, deadline)
+        found = decide_property(Judge(bind(model, claim), claim, options.workers), options, deadline)
     if any(tensor.element.lower() != "real" for tensor in claim.tensors):
         return replace(found, notes=(*found.notes, _CAVEAT))
     return found
@@ -66,11 +67,14 @@ def _decide_extended(model: Any, spec: ExtendedSpec, options: Options, deadline:
     if isinstance(model, Mapping):
         raise InputError("an extended spec names no network; give verify MODEL SPEC")
     network = load_model(model).segmenter(spec.image.shape, options.workers)
-    labels, _ = network.segment(spec.image)
+    scan = Scan(network, spec.image, None, options)
+    labels = scan.segment()
     timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
-    answer = find_violation(network, spec.input_set, LabelsChanged(labels, spec.allowed(labels)), timed)
+    answer = find_violation(network, spec.input_set, LabelsChanged(labels, spec.allowed(labels), spec.image), timed)
     if answer.witness is None:
-        return Verification(answer.result, bracket=answer.bracket)
+        return Verification(answer.result, bracket=answer.bracket, notes=answer.advice)
+    if not scan.fits_one_inference:
+        return Verification("sat", parameters=answer.witness, bracket=answer.bracket)
     image = spec.input_set.realise(answer.witness)
     inputs = np.concatenate([array.ravel() for array in network.inputs.feed(image).values()])
     return Verification("sat", inputs, network.outputs(image), answer.witness, answer.bracket)

@@ -50,10 +50,13 @@ def input_set_of(result: Result) -> InputSet:
     return perturb(result.subject.image, result.report["inputs"]["perturbations"], result.subject.spacing or (1, 1, 1))
 
 
-def witness_image(result: Result, index: int | None) -> np.ndarray:
+def witness_point(result: Result, index: int | None) -> np.ndarray:
     """Without an index, the centre of the set: like any other input, it flips every misclassified voxel."""
-    input_set = input_set_of(result)
-    return input_set.realise(np.full(input_set.parameters, 0.5) if index is None else result.witnesses[index])
+    return np.full(result.witnesses.shape[1], 0.5) if index is None else result.witnesses[index]
+
+
+def witness_image(result: Result, index: int | None) -> np.ndarray:
+    return input_set_of(result).realise(witness_point(result, index))
 
 
 def write_image(image: np.ndarray, subject: Subject, path: Path) -> None:

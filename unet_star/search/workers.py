@@ -1,0 +1,126 @@
+"""Where jobs run: in this process, or on Ray."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from unet_star.clock import Clock
+from unet_star.errors import InputError
+from unet_star.options import Options
+from unet_star.ray_cluster import ray_cluster
+from unet_star.search.runtime import runtime
+
+Common = TypeVar("Common")
+Job = TypeVar("Job")
+Answer = TypeVar("Answer")
+
+GRACE = 5.0  # seconds past the deadline for workers to hand in what they have
+WARM_UP = 60.0  # seconds at most, since a shared cluster may have no core free
+
+
+class Workers:
+    """This process alone, one job at a time with all threads."""
+
+    is_here = True
+
+    def __init__(self, options: Options) -> None:
+        self.options = options  # for one job
+
+    def each(
+        self,
+        work: Callable[[Common, Job], Answer],
+        common: Common,
+        take: Callable[[], Job | None],
+        clock: Clock | None = None,
+    ) -> Generator[tuple[Job, Answer | None], None, None]:
+        """Each job with its answer, or with None if it keeps killing its worker, until `take` has none left."""
+        while (job := take()) is not None:
+            yield job, work(common, job)
+
+
+class _RayWorkers(Workers):
+    """One task for each job. Ray places it, and runs it again if its worker or its node dies."""
+
+    is_here = False
+
+    def __init__(self, ray: Any, options: Options) -> None:
+        self.ray, self.resource = ray, "GPU" if options.device == "cuda" else "CPU"
+        if not self._slots():
+            raise InputError(f"the Ray cluster has no {self.resource}; see --device")
+        memory = options.memory / self._slots() if options.ray == "local" else options.memory
+        super().__init__(replace(options, ray=None, workers=1, memory=memory))
+        self.task = ray.remote(num_cpus=1, num_gpus=int(self.resource == "GPU"), max_calls=0)(_serve)
+        self.stored: dict[Any, Any] = {}
+
+    def _slots(self) -> int:
+        return int(self.ray.cluster_resources().get(self.resource, 0))
+
+    def warm_up(self) -> None:
+        """Have the workers import torch, which takes seconds."""
+        tasks = [self.task.remote(Clock.check, [self.ray.put(Clock())], self.options) for _ in range(self._slots())]
+        self.ray.wait(tasks, num_returns=len(tasks), timeout=WARM_UP)
+
+    def each(
+        self,
+        work: Callable[[Common, Job], Answer],
+        common: Common,
+        take: Callable[[], Job | None],
+        clock: Clock | None = None,
+    ) -> Generator[tuple[Job, Answer | None], None, None]:
+        ray, running, clock = self.ray, dict[Any, Job](), clock or Clock()
+        if common not in self.stored:
+            self.stored[common] = ray.put(common)
+        try:
+            while clock.left + GRACE > 0:
+                # A job is taken only when it can start, so that it knows all that was found before it.
+                slots = max(self._slots(), 1)
+                while len(running) < slots and (job := take()) is not None:
+                    running[self.task.remote(work, [self.stored[common]], self.options, job)] = job
+                if not running:
+                    return
+                for done in ray.wait(list(running), timeout=min(max(clock.left + GRACE, 0), GRACE))[0]:
+                    yield running.pop(done), self._answer(done)
+        finally:
+            for task in running:
+                ray.cancel(task, force=True)
+
+    def _answer(self, task: Any) -> Any:
+        try:
+            return self.ray.get(task)
+        except self.ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except self.ray.exceptions.RayError:
+            return None
+
+
+@contextmanager
+def workers_for(options: Options) -> Iterator[Workers]:
+    """Ray starts here, unless the caller is connected to it already."""
+    with runtime(options) as options:
+        if not options.ray:
+            yield Workers(options)
+            return
+        with ray_cluster(options) as ray:
+            workers = _RayWorkers(ray, options)
+            workers.warm_up()
+            yield workers
+
+
+def staying_connected(options: Options) -> AbstractContextManager[object]:
+    """For a task that searches many times, so that Ray starts once, and before the task's clock."""
+    return workers_for(options) if options.ray else nullcontext()
+
+
+def _serve(work: Callable[..., Answer], stored: list[Any], options: Options, *job: object) -> Answer:
+    """The reference comes in a list, so that Ray leaves it alone and each worker reads the object only once."""
+    with runtime(options):
+        return work(_fetch(stored[0]), *job)
+
+
+@lru_cache(maxsize=1)
+def _fetch(reference: Any) -> Any:
+    import ray
+
+    return ray.get(reference)
