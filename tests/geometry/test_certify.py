@@ -114,7 +114,7 @@ def test_rows_are_made_only_where_pixels_fail(no_attack, monkeypatch):
     )
     report = unet_star.certify(MODEL, DATA, ROTATION, count=2, splits=4, constraints="neighbours", options=ALONE)
     assert report["verdicts"][1] == "certified"
-    assert [call for call in calls if call[0] != "pixel" and call[2] - call[1] == 0.25] == [("neighbours", 0, 0.25)]
+    assert [call for call in calls if call[0] != "pixel"] == [("neighbours", 0, 0.25)]
 
 
 def test_a_cell_that_fails_inherits_the_proof_of_a_coarser_grid(no_attack, monkeypatch):

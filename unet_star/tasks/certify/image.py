@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -74,33 +75,27 @@ class _Search:
         """A proof on any block around a cell covers it.
 
         Blocks double while they succeed, which saves time. A cell that fails is tried in each coarser grid that this
-        one refines, so refining never certifies less.
+        one refines, so refining never certifies less. Multi-pixel rows are made only where single pixels fail.
         """
-        divisors = [size for size in range(1, grid.side + 1) if grid.side % size == 0]
-        tried: dict[Box, Answer] = {}
-        size, is_growing = 1, True
+        sets = [self.images]
+        if isinstance(self.images, MovedSet) and self.images.constraints in ("neighbours", "decomposition"):
+            sets.insert(0, self.images.with_constraints("pixel"))
+        fallbacks = [(images, size) for size in range(1, grid.side + 1) if grid.side % size == 0 for images in sets]
+        ask, size, is_growing = cache(self._ask), 1, True
         while len(cells):
-            for box in (grid.block(cells[0], each) for each in (size, *divisors)):
-                tried[box] = tried.get(box) or self._bound(box)
-                if tried[box].result != "unknown":
+            for images, each in (sets[0], size), *fallbacks:
+                low, high = box = grid.block(cells[0], each)
+                if (answer := ask(images, box)).result != "unknown":
                     break
-            if tried[box].result != "unsat":
-                return tried[box]
-            if tried[grid.block(cells[0], size)].result != "unsat":
+            if answer.result != "unsat":
+                return answer
+            if (images, each) != (sets[0], size):
                 size, is_growing = max(size // 2, 1), False
             elif is_growing:
                 size *= 2
             centres = (cells + 0.5) / grid.splits
-            cells = cells[~((box[0] < centres) & (centres < box[1])).all(1)]
+            cells = cells[~((low < centres) & (centres < high)).all(1)]
         return Answer("unsat")
-
-    def _bound(self, box: Box) -> Answer:
-        """Multi-pixel rows are made only where single pixels leave the box open."""
-        if isinstance(self.images, MovedSet) and self.images.constraints in ("neighbours", "decomposition"):
-            answer = self._ask(self.images.with_constraints("pixel"), box)
-            if answer.result != "unknown":
-                return answer
-        return self._ask(self.images, box)
 
     def _ask(self, images: InputSet, box: Box | None) -> Answer:
         if (left := self.deadline - time.perf_counter()) <= 0:
