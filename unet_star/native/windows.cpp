@@ -1,170 +1,5 @@
-// Kernels on blocks of windows. star/portable.py states what each one computes.
-#include "machine.h"
-
-struct Windows {
-    void* values;          // [count, channels, size...]
-    const Index* origins;  // [count, 3]
-    const void* scale;     // [channels, shape...] or null
-    Index count, channels, size[3], shape[3];
-
-    Index volume() const { return size[0] * size[1] * size[2]; }
-    // Where a row of one window starts, in `values` and in the whole tensor.
-    Index inside(Index n, Index c, Index z, Index y) const {
-        return (((n * channels + c) * size[0] + z) * size[1] + y) * size[2];
-    }
-    Index outside(Index n, Index c, Index z, Index y) const {
-        const Index* o = origins + 3 * n;
-        return ((c * shape[0] + o[0] + z) * shape[1] + o[1] + y) * shape[2] + o[2];
-    }
-};
-
-// A few output channels of one output phase, with the taps that are not zero for them.
-struct Panel {
-    Index channel, channels, phase[3], first_tap, taps, first_weight;
-};
-
-struct Stencil {
-    const Panel* panels;
-    const Index* taps;    // [tap_count, 4]: channel, then z, y, x from `first`
-    const void* weights;  // for each panel [taps, channels]
-    Index panel_count, tap_count, step[3], spread[3], first[3], span[3];
-};
-
-template <class T, int BYTES, int CHANNELS, int VECTORS>
-INLINE void multiply_tile(const T* patch, const Index* starts, const Index* offsets, const T* weights, Index taps,
-                          T* sums, Index pitch) {
-    typedef T Vector __attribute__((vector_size(BYTES), aligned(sizeof(T)), may_alias));
-    Vector sum[CHANNELS][VECTORS] = {};
-    const T* from[VECTORS];
-    for (int v = 0; v < VECTORS; v++) from[v] = patch + starts[v];
-    for (Index t = 0; t < taps; t++, weights += CHANNELS) {
-        Vector x[VECTORS];
-#pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; v++) x[v] = *(const Vector*)(from[v] + offsets[t]);
-#pragma GCC unroll 8
-        for (int c = 0; c < CHANNELS; c++)
-#pragma GCC unroll 8
-            for (int v = 0; v < VECTORS; v++) sum[c][v] += weights[c] * x[v];
-    }
-#pragma GCC unroll 8
-    for (int c = 0; c < CHANNELS; c++)
-#pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; v++) *(Vector*)(sums + c * pitch + starts[v]) = sum[c][v];
-}
-
-template <class T, int BYTES, int CHANNELS = 6>
-INLINE void multiply(Index channels, const T* patch, const std::vector<Index>& starts, const Index* offsets,
-                     const T* weights, Index taps, T* sums, Index pitch) {
-    if constexpr (CHANNELS > 1)
-        if (channels < CHANNELS)
-            return multiply<T, BYTES, CHANNELS - 1>(channels, patch, starts, offsets, weights, taps, sums, pitch);
-    const Index *at = starts.data(), *end = at + starts.size();
-    if constexpr (BYTES == 64)  // only AVX-512 has the registers for four vectors
-        for (; at + 4 <= end; at += 4) multiply_tile<T, BYTES, CHANNELS, 4>(patch, at, offsets, weights, taps, sums, pitch);
-    for (; at + 2 <= end; at += 2) multiply_tile<T, BYTES, CHANNELS, 2>(patch, at, offsets, weights, taps, sums, pitch);
-    if (at < end) multiply_tile<T, BYTES, CHANNELS, 1>(patch, at, offsets, weights, taps, sums, pitch);
-}
-
-// The input is copied into a zero-padded patch, split by phase of the step, so that each tap is one flat offset.
-struct Plan {
-    const Windows &in, &out;
-    const Stencil& stencil;
-    Index cells[3];  // output positions of each phase in one slab
-    Index grid[3], pitch, phases;
-    std::vector<Index> offsets, starts;
-
-    Plan(const Windows& in, const Windows& out, const Stencil& s, const Index* all, Index slab, Index lanes)
-        : in(in), out(out), stencil(s), cells{slab, all[1], all[2]} {
-        for (int a = 0; a < 3; a++) grid[a] = cells[a] + (s.span[a] - 1) / s.step[a];
-        pitch = grid[0] * grid[1] * grid[2] + lanes;
-        phases = s.step[0] * s.step[1] * s.step[2];
-        for (const Index* t = s.taps; t < s.taps + 4 * s.tap_count; t += 4)
-            offsets.push_back(row(t[0], t[1], t[2]) + t[3] % s.step[2] * pitch + t[3] / s.step[2]);
-        Index covered = 0;
-        for (Index z = 0; z < cells[0]; z++)
-            for (Index y = 0; y < cells[1]; y++) {
-                Index start = (z * grid[1] + y) * grid[2];
-                for (covered = std::max(covered, start); covered < start + cells[2]; covered += lanes)
-                    starts.push_back(covered);
-            }
-    }
-    Index row(Index c, Index z, Index y) const {
-        const Index* step = stencil.step;
-        if (phases == 1) return c * pitch + (z * grid[1] + y) * grid[2];
-        return (c * phases + (z % step[0] * step[1] + y % step[1]) * step[2]) * pitch +
-               (z / step[0] * grid[1] + y / step[1]) * grid[2];
-    }
-};
-
-template <class T>
-INLINE void pack(const Plan& plan, Index n, const Index* cell, T* patch) {
-    const Windows& in = plan.in;
-    const Index step = plan.stencil.step[2];
-    Index shift[3], from[3], to[3];
-    for (int a = 0; a < 3; a++) {
-        shift[a] = in.origins[3 * n + a] - cell[a] * plan.stencil.step[a] - plan.stencil.first[a];
-        from[a] = std::max<Index>(0, -shift[a]);
-        to[a] = std::min(in.size[a], plan.grid[a] * plan.stencil.step[a] - shift[a]);
-    }
-    for (Index phase = 0; phase < step; phase++) {
-        const Index x0 = from[2] + ((phase - from[2] - shift[2]) % step + step) % step;
-        const Index length = (to[2] - x0 + step - 1) / step, column = phase * plan.pitch + (x0 + shift[2]) / step;
-        for (Index z = from[0]; z < to[0]; z++)
-            for (Index y = from[1]; y < to[1]; y++) {
-                const Index row = plan.row(0, z + shift[0], y + shift[1]) + column;
-                for (Index c = 0; c < in.channels; c++) {
-                    T* __restrict target = patch + row + c * plan.phases * plan.pitch;
-                    const T* source = (const T*)in.values + in.inside(n, c, z, y) + x0;
-                    const T* scale = in.scale ? (const T*)in.scale + in.outside(n, c, z, y) + x0 : nullptr;
-                    if (!scale)
-                        for (Index x = 0; x < length; x++) target[x] = source[x * step];
-                    else if (step == 1)
-                        for (Index x = 0; x < length; x++) target[x] = source[x] * scale[x];
-                    else
-                        for (Index x = 0; x < length; x++) target[x] = source[x * step] * scale[x * step];
-                }
-            }
-    }
-}
-
-template <class T>
-INLINE void unpack(const Plan& plan, const Panel& panel, Index n, const Index* cell, const T* sums) {
-    const Windows& out = plan.out;
-    const Index* spread = plan.stencil.spread;
-    Index shift[3], from[3], to[3];
-    for (int a = 0; a < 3; a++) {
-        shift[a] = cell[a] * spread[a] + panel.phase[a] - out.origins[3 * n + a];
-        from[a] = shift[a] < 0;
-        to[a] = std::min(plan.cells[a], (out.size[a] - shift[a] + spread[a] - 1) / spread[a]);
-    }
-    const Index gap = spread[2], length = to[2] - from[2];
-    for (Index c = 0; c < panel.channels; c++)
-        for (Index z = from[0]; z < to[0]; z++)
-            for (Index y = from[1]; y < to[1]; y++) {
-                const T* source = sums + c * plan.pitch + (z * plan.grid[1] + y) * plan.grid[2] + from[2];
-                T* __restrict target = (T*)out.values + from[2] * gap + shift[2] +
-                                       out.inside(n, panel.channel + c, z * spread[0] + shift[0], y * spread[1] + shift[1]);
-                if (gap == 1)
-                    for (Index x = 0; x < length; x++) target[x] = source[x];
-                else
-                    for (Index x = 0; x < length; x++) target[x * gap] = source[x];
-            }
-}
-
-template <class T, int BYTES>
-INLINE void convolve_slab(const Plan& plan, Index n, Index z, T* patch, T* sums) {
-    const Stencil& s = plan.stencil;
-    Index cell[3];
-    for (int a = 0; a < 3; a++) cell[a] = plan.out.origins[3 * n + a] / s.spread[a];
-    cell[0] += z;
-    std::memset(patch, 0, plan.in.channels * plan.phases * plan.pitch * sizeof(T));
-    pack(plan, n, cell, patch);
-    for (const Panel* panel = s.panels; panel < s.panels + s.panel_count; panel++) {
-        multiply<T, BYTES>(panel->channels, patch, plan.starts, plan.offsets.data() + panel->first_tap,
-                           (const T*)s.weights + panel->first_weight, panel->taps, sums, plan.pitch);
-        unpack(plan, *panel, n, cell, sums);
-    }
-}
+// Sums and lookups on blocks of windows. star/portable.py states what each one computes.
+#include "windows.h"
 
 template <class T>
 INLINE void add_magnitudes_of(const Windows& in, Index c, double* radius, uint8_t* alive) {
@@ -187,28 +22,6 @@ INLINE void add_magnitudes_of(const Windows& in, Index c, double* radius, uint8_
 }
 
 template <class T>
-void convolve(const Machine& machine, const Windows& in, const Windows& out, const Stencil& s, const Index* cells) {
-    const Index plane = in.channels * s.step[0] * (cells[1] * s.step[1] + s.span[1]) * (cells[2] * s.step[2] + s.span[2]);
-    const int threads = machine.threads_for(in.count * cells[0] * cells[1] * cells[2] * s.tap_count / 8);
-    // Slabs keep the patch in the second-level cache, and give a lone window to all threads.
-    const Index fitting = std::max<Index>(2, 400000 / (plane * sizeof(T)));
-    const Index wanted = std::max((cells[0] + fitting - 1) / fitting, in.count < 4 * threads ? Index(threads) : 1);
-    const Index slab = (cells[0] + wanted - 1) / wanted, slabs = (cells[0] + slab - 1) / slab;
-    const Plan plan(in, out, s, cells, slab, machine.vector_bytes() / sizeof(T));
-#pragma omp parallel num_threads(threads)
-    {
-        static thread_local std::vector<T> scratch;
-        const size_t patch = in.channels * plan.phases * plan.pitch;
-        scratch.resize(std::max(scratch.size(), patch + 6 * plan.pitch));
-#pragma omp for schedule(dynamic)
-        for (Index item = 0; item < in.count * slabs; item++)
-            machine.run([&](auto bytes) INLINE_LAMBDA {
-                convolve_slab<T, bytes>(plan, item / slabs, item % slabs * slab, scratch.data(), scratch.data() + patch);
-            });
-    }
-}
-
-template <class T>
 void add_magnitudes(const Machine& machine, const Windows& in, double* radius, uint8_t* alive) {
 #pragma omp parallel for num_threads(machine.threads_for(in.count * in.channels * in.volume()))
     for (Index c = 0; c < in.channels; c++)
@@ -220,17 +33,20 @@ void add_into(const Machine& machine, const Windows& out, const Windows& in, con
 #pragma omp parallel for collapse(2) num_threads(machine.threads_for(in.count * in.channels * in.volume()))
     for (Index n = 0; n < in.count; n++)
         for (Index c = 0; c < in.channels; c++) {
-            const Index *own = in.origins + 3 * n, *host = out.origins + 3 * slots[n];
-            for (Index z = 0; z < in.size[0]; z++)
-                for (Index y = 0; y < in.size[1]; y++) {
+            Index shift[3], from[3], to[3];
+            for (int a = 0; a < 3; a++) {
+                shift[a] = in.origins[3 * n + a] - out.origins[3 * slots[n] + a];
+                from[a] = std::max<Index>(0, -shift[a]), to[a] = std::min(in.size[a], out.size[a] - shift[a]);
+            }
+            for (Index z = from[0]; z < to[0]; z++)
+                for (Index y = from[1]; y < to[1]; y++) {
                     const T* source = (const T*)in.values + in.inside(n, c, z, y);
                     const T* scale = in.scale ? (const T*)in.scale + in.outside(n, c, z, y) : nullptr;
-                    T* __restrict target = (T*)out.values + own[2] - host[2] +
-                                           out.inside(slots[n], c, z + own[0] - host[0], y + own[1] - host[1]);
+                    T* __restrict target = (T*)out.values + out.inside(slots[n], c, z + shift[0], y + shift[1]) + shift[2];
                     if (scale)
-                        for (Index x = 0; x < in.size[2]; x++) target[x] += source[x] * scale[x];
+                        for (Index x = from[2]; x < to[2]; x++) target[x] += source[x] * scale[x];
                     else
-                        for (Index x = 0; x < in.size[2]; x++) target[x] += source[x];
+                        for (Index x = from[2]; x < to[2]; x++) target[x] += source[x];
                 }
         }
 }
@@ -251,9 +67,6 @@ void read_rows(const Machine& machine, const Windows& in, const Index* variables
 }
 
 #define EXPORT(T, BITS)                                                                                              \
-    extern "C" void convolve##BITS(Machine& m, Windows& in, Windows& out, Stencil& s, Index* cells) {                \
-        convolve<T>(m, in, out, s, cells);                                                                           \
-    }                                                                                                                \
     extern "C" void add_magnitudes##BITS(Machine& m, Windows& in, double* radius, uint8_t* alive) {                  \
         add_magnitudes<T>(m, in, radius, alive);                                                                     \
     }                                                                                                                \

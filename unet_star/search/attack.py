@@ -19,7 +19,7 @@ def attack(
 ) -> Iterator[np.ndarray]:
     """Parameters in `[-1, 1]` that seem to reach some of the questions, by gradient steps from random starts."""
     device, count = problem.options.device, problem.input_set.parameters
-    restarts, steps = min(max(NEURONS_AT_ONCE // max(problem.neurons, 1), 1), 64), 8 if problem.allowed is None else 40
+    restarts, steps = min(max(NEURONS_AT_ONCE // max(problem.neurons, 1), 1), 64), 40 if problem.allowed == 0 else 10
     points = torch.tensor(
         np.random.default_rng(seed).uniform(-1, 1, (restarts, count)), dtype=torch.float32, device=device
     )

@@ -1,6 +1,7 @@
 """One unit, from the cheapest stage to the dearest. Each stage sees only the goals that the last left open."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,10 +16,11 @@ from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import NoEnclosure
 from unet_star.search import splitting
 from unet_star.search.attack import attack
+from unet_star.search.backward import refute_backward
 from unet_star.search.closing import close
 from unet_star.search.descent import descend
 from unet_star.search.findings import Findings
-from unet_star.search.first_star import is_precise, output_star, working_memory
+from unet_star.search.first_star import is_precise, number_like, output_star, working_memory
 from unet_star.search.goals import Goals, Shortlist
 from unet_star.search.problem import Problem
 from unet_star.search.unit import Outcome, Unit
@@ -63,9 +65,9 @@ class _Cascade:
             net, goals = self._screen(found.enclosure)
         except NoEnclosure as error:
             found.outcome.advice = str(error)
-            self._attack(found.enclosure)
-            if not found.is_settled:
-                self._divide(splitting.may_help(self.problem, unit))
+            net = None
+        if net is None:  # outside the handler, whose traceback would keep the failed star alive
+            self._without_star(found.enclosure)
             return
         if found.is_settled or goals is None:
             return
@@ -202,6 +204,15 @@ class _Cascade:
                         break
             found.keep_only(self.deferred, self.tied, goals.questions[is_open])
 
+    def _without_star(self, enclosure: Enclosure) -> None:
+        found, halving_helps = self.found, self.method == "exact" and splitting.may_help(self.problem, self.unit)
+        self._attack(enclosure)
+        if not (found.is_settled or halving_helps or self.method == "paper") and self.problem.is_shallow:
+            with found.stage("backward"), suppress(NoEnclosure):
+                refute_backward(found, enclosure, number_like(self.problem, self.unit), self.clock)
+        if not found.is_settled:
+            self._divide(halving_helps)
+
     def _attack(self, enclosure: Enclosure) -> None:
         found, unit = self.found, self.unit
         with found.stage("witness"):
@@ -211,8 +222,8 @@ class _Cascade:
                     break
                 for point in attack(self.problem, enclosure, wanted, (unit.low + unit.high) / 2, seed, self.clock):
                     found.replay(point)
-                if seed and not found.reached[wanted].any():
-                    break
+                if not found.reached[wanted].any() if self.problem.allowed is None else self.problem.allowed:
+                    break  # more starts help only while they add voxels, or where one question is enough
 
     def _divide(self, worthwhile: bool) -> None:
         """Ties get one more try in float64; the rest goes to smaller boxes, if the method allows them."""

@@ -26,11 +26,17 @@ from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 SMALL_NETWORK = 2500  # neurons: float64 costs little here, and such networks are asked about very wide sets
 FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
 MOST_TIGHTENING = 6e10  # rows times predicate entries for one layer; past it, only the goals in doubt get such work
+MANY_CROSSINGS = 10_000
 RUNTIME_BYTES = 0.6e9  # Python, torch and onnxruntime
 
 
 def is_precise(problem: Problem, unit: Unit) -> bool:
     return unit.precise or problem.neurons <= SMALL_NETWORK or problem.network.precision == np.float64
+
+
+def number_like(problem: Problem, unit: Unit) -> Tensor:
+    """A number with the type and device of this unit's generators."""
+    return torch.zeros((), dtype=torch.float64 if is_precise(problem, unit) else torch.float32, device=problem.options.device)
 
 
 def dense_bytes(graph: Graph) -> float:
@@ -48,12 +54,12 @@ def working_memory(problem: Problem) -> float:
 
 
 def output_star(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> TensorStar:
-    options = problem.options
-    dtype = torch.float64 if is_precise(problem, unit) else torch.float32
+    options, dtype = problem.options, number_like(problem, unit).dtype
     star = replace(TensorStar.enclosing(enclosure, dtype, options.device), clock=clock)
     walk = Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=float(np.finfo(problem.network.precision).max))
-    # Past this, most neurons cross zero and the star proves nothing.
-    walk.most_variables = star.predicate.variables + max(problem.neurons / 2, 100_000)
+    # Past this the star proves nothing, or another way is faster.
+    has_other_way = options.method != "paper" and problem.neurons > 8 * MANY_CROSSINGS and problem.is_shallow
+    walk.most_variables = star.predicate.variables + (MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000))
     with ExitStack() as stack:
         walk.tighten = (
             stack.enter_context(solver_ranges(options, clock))

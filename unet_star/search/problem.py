@@ -15,6 +15,7 @@ from onnx_ops.graph import Graph
 from onnx_ops.layers import Relu
 from specs.conditions import AnyOf
 from specs.input_set import VARIES, InputSet
+from unet_star.bounds.backward import is_shallow
 from unet_star.options import Options
 from unet_star.search.goals import GENERATOR_ULPS, OutputGoals
 from unet_star.star.passes import value
@@ -57,6 +58,10 @@ class Problem(ABC):
     @cached_property
     def neurons(self) -> int:
         return sum(math.prod(node.shape) for node in self.graph.nodes if isinstance(node.layer, Relu))
+
+    @cached_property
+    def is_shallow(self) -> bool:
+        return is_shallow(self.graph)
 
     @property
     def centre(self) -> np.ndarray:

@@ -1,12 +1,16 @@
 """Generators that were born together, each stored only in the window where it can be non-zero."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from onnx_ops.layers import Shape
+
+Window = tuple[np.ndarray, Sequence[int]]  # origins and size
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,20 @@ class Block:
         windows.scatter_(1, torch.as_tensor(channel.copy(), device=values.device)[:, None], values[:, None])
         return Block(variables, np.stack(position, 1), windows[:, :, None, None, None], shape)
 
+    @staticmethod
+    def of_rows(matrix: sparse.csr_array, shape: Shape, like: Tensor) -> "Block":
+        """One generator for each row of a matrix over the flat tensor."""
+        entries, count = sparse.coo_array(matrix), matrix.shape[0]
+        row, (channel, *position) = entries.coords[0], np.unravel_index(entries.coords[1], shape)
+        spots, lengths = np.stack(position, 1), np.array(shape[1:])
+        start, stop = np.tile(lengths, (count, 1)), np.zeros((count, 3), np.int64)
+        np.minimum.at(start, row, spots)
+        np.maximum.at(stop, row, spots + 1)
+        origins, size = fit_windows(start, stop, lengths)
+        values = np.zeros((count, shape[0], *size))
+        np.add.at(values, (row, channel, *(spots - origins[row]).T), entries.data)
+        return Block(np.arange(count), origins, torch.tensor(values).to(like), shape)
+
     def __len__(self) -> int:
         return len(self.variables)
 
@@ -52,7 +70,7 @@ class Block:
         return replace(self, scale=scale if self.scale is None else self.scale * scale)
 
 
-def fit_windows(start: np.ndarray, stop: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, list[int]]:
+def fit_windows(start: np.ndarray, stop: np.ndarray, lengths: np.ndarray) -> Window:
     """Origins and one size for windows inside a tensor that cover what it holds of each `[start, stop)`."""
     start = np.maximum(start, 0)
     size = np.maximum((np.minimum(stop, lengths) - start).max(0), 1)

@@ -5,12 +5,13 @@ from functools import reduce
 from types import ModuleType
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from onnx_ops.layers import Shape
 from unet_star import native
 from unet_star.star import compiled, portable
-from unet_star.star.block import Block, fit_windows
+from unet_star.star.block import Block, Window, fit_windows
 from unet_star.star.stencil import Stencil
 
 
@@ -18,10 +19,11 @@ def _kernels(block: Block) -> ModuleType:
     return compiled if native.serves(block.values) else portable
 
 
-def convolve(block: Block, stencil: Stencil, shape: Shape) -> Block:
-    origins, size, cells = stencil.windows(block, shape)
+def convolve(block: Block, stencil: Stencil, shape: Shape, window: Window | None = None) -> Block:
+    """The whole image, or only its part in `window`."""
+    origins, size = window = window or stencil.windows(block, shape)
     out = Block(block.variables, origins, block.values.new_empty((len(block), shape[0], *size)), shape)
-    _kernels(block).convolve(block, out, stencil, cells)
+    _kernels(block).convolve(block, out, stencil, stencil.cells(window))
     return out
 
 
@@ -47,13 +49,13 @@ def dense(block: Block) -> Tensor:
 
 
 def placed(block: Block, variables: np.ndarray, origins: np.ndarray, size: Sequence[int]) -> Block:
-    """A copy in larger windows, with zero generators for any further variables."""
+    """A copy in other windows, with zero generators for any further variables."""
     out = Block(variables, origins, block.values.new_zeros((len(variables), block.shape[0], *size)), block.shape)
     _kernels(block).add_into(out, block, np.searchsorted(variables, block.variables))
     return out
 
 
-def common_windows(blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+def common_windows(blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray, Sequence[int]]:
     """Variables, origins and size of the smallest block that can hold all of these."""
     variables = reduce(np.union1d, (block.variables for block in blocks))
     lengths = np.array(blocks[0].shape[1:])
@@ -73,3 +75,20 @@ def add(host: Block, guest: Block, overwrite: bool = False) -> Block:
         host = placed(host, variables, origins, size)
     _kernels(host).add_into(host, guest, np.searchsorted(variables, guest.variables))
     return host
+
+
+def cut(block: Block, window: Window) -> Block:
+    """The block's part in `window`."""
+    is_same = tuple(window[1]) == block.size and (window[0] == block.origins).all()
+    return unscaled(block) if is_same else placed(block, block.variables, *window)
+
+
+def under(tensors: Tensor, block: Block) -> Tensor:
+    """What `[k, channel, z, y, x]` holds under each window, as `[k, n or 1, channel, d, h, w]`."""
+    if block.is_dense:
+        return tensors[:, None]
+    for axis, size in enumerate(block.size):
+        tensors = tensors.unfold(2 + axis, size, 1)
+    places, which = np.unique(np.ravel_multi_index(tuple(block.origins.T), block.shape[1:]), return_inverse=True)
+    z, y, x = np.unravel_index(places, block.shape[1:])
+    return tensors[:, :, z, y, x].transpose(1, 2).contiguous().index_select(1, torch.tensor(which, device=tensors.device))

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_ops.layers import Affine, Conv, ConvTranspose, Dense, Linear, Reindex, Resample, Shape
+from onnx_ops.graph import Node
+from onnx_ops.layers import Affine, Conv, ConvTranspose, Dense, Linear, Normalise, Reindex, Resample, Shape
 from unet_star.star import kernels
-from unet_star.star.block import Block, fit_windows
+from unet_star.star.block import Block, Window, fit_windows
 from unet_star.star.simplify import UpThenConv
 from unet_star.star.stencil import stencil_of
 from unet_star.star.tensor_star import TensorStar
@@ -26,6 +27,11 @@ class LinearMap:
     push: Push
     bias: Constant | None = None  # broadcasts to the output
     fresh: bool = True  # `push` allocates its result
+    push_into: Callable[[Block, Window], Block] | None = None  # computes only a part, where that saves work
+
+
+class _Scatter(Reindex):
+    """The transpose of a Reindex: `y.flat[source[i]] += x.flat[i]`."""
 
 
 def linear(star: TensorStar, layer: Linear, shape: Shape) -> TensorStar:
@@ -52,6 +58,34 @@ def spread(radius: Tensor, layer: Linear, shape: Shape) -> Tensor:
     return kernels.dense(_map_of(layer, block.shape, shape, absolute=True).push(block))[0]
 
 
+def push_into(block: Block, layer: Linear, shape: Shape, window: Window) -> Block:
+    """A part of the block's image, without the bias."""
+    rule = _map_of(layer, block.shape, shape, absolute=False)
+    return rule.push_into(block, window) if rule.push_into else kernels.cut(rule.push(block), window)
+
+
+def pull(block: Block, layer: Linear, source: Shape) -> Block:
+    """Rows over the layer's output as rows over its input."""
+    known = _transposes.setdefault(layer, {})
+    if source not in known:
+        known[source] = _build(_transposed(layer, source), block.shape, source)
+    return known[source].push(block)
+
+
+def window_size(node: Node, size: tuple[int, ...], source: Shape, backward: bool = False) -> tuple[int, ...]:
+    """About how large a window becomes in passing a node. It only plans memory."""
+    layer, (before, after) = node.layer, (node.shape, source) if backward else (source, node.shape)
+    if isinstance(layer, Conv | ConvTranspose):
+        widens = isinstance(layer, ConvTranspose) != backward
+        axes = zip(size, layer.weight.shape[2:], layer.dilation, layer.stride, strict=True)
+        size = tuple((n - 1) * s + (k - 1) * d + 1 if widens else (n - 1 + (k - 1) * d) // s + 1 for n, k, d, s in axes)
+    elif isinstance(layer, Resample):
+        taps, ratio = layer.index.shape[1], after[layer.axis] / before[layer.axis]
+        size = tuple(math.ceil((n + taps - 1) * ratio) if a + 1 == layer.axis else n for a, n in enumerate(size))
+    return after[1:] if isinstance(layer, Dense | Reindex | Normalise) else tuple(map(min, size, after[1:]))
+
+
+_transposes: WeakKeyDictionary[Linear, dict[Shape, LinearMap]] = WeakKeyDictionary()
 _maps: WeakKeyDictionary[Linear, dict[tuple[Shape, Shape, bool], LinearMap]] = WeakKeyDictionary()
 
 
@@ -68,6 +102,33 @@ def _absolute(layer: Linear) -> Linear:
     return layer if isinstance(layer, Reindex) else replace(layer, weight=np.abs(layer.weight))
 
 
+def _transposed(layer: Linear, source: Shape) -> Linear:
+    match layer:
+        case Conv() | ConvTranspose():
+            kind = ConvTranspose if isinstance(layer, Conv) else Conv
+            return kind(layer.weight, np.zeros(source[0]), layer.stride, layer.dilation, layer.pad, layer.groups)
+        case Dense():
+            return Dense(layer.weight.T, np.zeros(layer.weight.shape[1]))
+        case Resample():
+            return _resample_transposed(layer.axis, layer.index, layer.weight, source[layer.axis])
+        case Reindex() if layer.source is not None:
+            return _Scatter(layer.source)
+        case _:
+            return layer
+
+
+def _resample_transposed(axis: int, index: np.ndarray, weight: np.ndarray, length: int) -> Resample:
+    """The transpose of a Resample with `length` inputs."""
+    source, tap = np.nonzero(weight)
+    order = np.argsort(index[source, tap], kind="stable")
+    source, tap = source[order], tap[order]
+    target = index[source, tap]
+    place = np.arange(len(target)) - np.searchsorted(target, target)
+    indices, weights = np.zeros((2, length, place.max(initial=0) + 1))
+    indices[target, place], weights[target, place] = source, weight[source, tap]
+    return Resample(axis, indices.astype(np.int64), weights)
+
+
 def _constant(array: np.ndarray) -> Constant:
     return cache(lambda dtype, device: torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=device))
 
@@ -81,7 +142,7 @@ def _build(layer: Linear, source: Shape, shape: Shape) -> LinearMap:
 def _convolution(layer: Conv | ConvTranspose, source: Shape, shape: Shape) -> LinearMap:
     stencil = stencil_of(layer)
     bias = _constant(layer.bias[:, None, None, None]) if layer.bias.any() else None
-    return LinearMap(lambda block: kernels.convolve(block, stencil, shape), bias)
+    return LinearMap(lambda block: kernels.convolve(block, stencil, shape), bias, push_into=lambda block, window: kernels.convolve(block, stencil, shape, window))
 
 
 @_build.register
@@ -111,11 +172,15 @@ def _affine(layer: Affine, source: Shape, shape: Shape) -> LinearMap:
 @_build.register
 def _reindex(layer: Reindex, source: Shape, shape: Shape) -> LinearMap:
     order = None if layer.source is None else _constant(layer.source)
+    scatters = isinstance(layer, _Scatter)
 
     def push(block: Block) -> Block:
         flat = kernels.dense(block).flatten(1)
-        moved = flat if order is None else flat[:, order(torch.int64, flat.device)]
-        return Block.whole(moved.reshape(-1, *shape), block.variables)
+        if order and scatters:
+            flat = flat.new_zeros((len(flat), math.prod(shape))).index_add_(1, order(torch.int64, flat.device), flat)
+        elif order:
+            flat = flat[:, order(torch.int64, flat.device)]
+        return Block.whole(flat.reshape(-1, *shape), block.variables)
 
     return LinearMap(push, fresh=False)
 

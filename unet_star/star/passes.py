@@ -32,7 +32,7 @@ def fold(graph: Graph, start: Value, rule: Callable[[int, Node, list[Value]], Va
 
 def value(graph: Graph, image: Tensor) -> Tensor:
     """The output for one image, by the arithmetic that anchors go through."""
-    return fold(graph, image, lambda _, node, inputs: _value(node, inputs))
+    return fold(graph, image, lambda _, node, inputs: node_value(node, inputs))
 
 
 def switches(graph: Graph, first: Tensor, second: Tensor) -> int:
@@ -43,7 +43,7 @@ def switches(graph: Graph, first: Tensor, second: Tensor) -> int:
         nonlocal count
         if isinstance(node.layer, Relu):
             count += int(((pairs[0][0] > 0) != (pairs[0][1] > 0)).count_nonzero())
-        return [_value(node, [pair[side] for pair in pairs]) for side in (0, 1)]
+        return [node_value(node, [pair[side] for pair in pairs]) for side in (0, 1)]
 
     fold(graph, [first, second], step)
     return count
@@ -82,12 +82,12 @@ def box_gains(graph: Graph, image: Tensor) -> dict[int, float]:
             case Product():
                 factors.append([float(other.abs().mean()) for other in reversed(inputs)])
             case Relu() | Curve():
-                factors.append([float((_value(node, inputs) / x).nan_to_num(1, 1, 1).abs().clamp(max=1).mean())])
+                factors.append([float((node_value(node, inputs) / x).nan_to_num(1, 1, 1).abs().clamp(max=1).mean())])
             case Normalise():
                 factors.append([float(standardised(x, layer)[1].mean())])
             case _:
                 factors.append([float(spread(torch.ones_like(x), layer, node.shape).mean())])
-        return _value(node, inputs)
+        return node_value(node, inputs)
 
     gains = dict.fromkeys(range(INPUT, len(graph.nodes)), 0.0)
     gains[graph.output] = float(1 / fold(graph, image, step).abs().mean())
@@ -115,7 +115,7 @@ def curve_value(x: Tensor, layer: Curve) -> Tensor:
             return getattr(functional, name)(x)
 
 
-def _value(node: Node, inputs: list[Tensor]) -> Tensor:
+def node_value(node: Node, inputs: list[Tensor]) -> Tensor:
     x = inputs[0]
     match layer := node.layer:
         case Add():

@@ -35,7 +35,7 @@ def add_magnitudes(block: Block, radius: Tensor) -> Tensor:
 
 
 def add_into(out: Block, block: Block, slots: np.ndarray) -> None:
-    """Add each generator to the one at its slot of `out`, whose window holds its own."""
+    """Add each generator to the one at its slot of `out`, where their windows overlap."""
     moved = _cut(_scaled(block), out.origins[slots] - block.origins, np.array(out.size))
     out.values.index_add_(0, _upload(slots, moved), moved)
 

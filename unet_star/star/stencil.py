@@ -2,12 +2,13 @@
 
 import itertools
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from onnx_ops.layers import Conv, ConvTranspose, Shape
-from unet_star.star.block import Block, fit_windows
+from unet_star.star.block import Block, Window, fit_windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,21 +22,28 @@ class Stencil:
     reach: tuple[np.ndarray, np.ndarray]  # input `i` meets output `o` only if `o * step - i * spread` is in this range
     prepared: dict[Any, Any] = field(default_factory=dict)  # the weights as each kernel wants them
 
-    @property
+    @cached_property
     def spread(self) -> np.ndarray:
         return np.array(self.weight.shape[:3])
 
-    @property
+    @cached_property
     def span(self) -> np.ndarray:
         return (np.array(self.weight.shape[5:]) - 1) * self.dilation + 1
 
-    def windows(self, block: Block, shape: Shape) -> tuple[np.ndarray, list[int], np.ndarray]:
-        """Origins and size of the output windows, and how many values of `q` cover each."""
-        spread = self.spread
-        start = -((-block.origins * spread - self.reach[0]) // self.step)
-        stop = ((block.origins + block.size - 1) * spread + self.reach[1]) // self.step + 1
-        origins, size = fit_windows(start, stop, np.array(shape[1:]))
-        return origins, size, ((origins % spread).max(0) + size - 1) // spread + 1
+    @cached_property
+    def density(self) -> float:
+        return np.count_nonzero(self.weight) / self.weight.size
+
+    def windows(self, block: Block, shape: Shape) -> Window:
+        """Where the block's image can be non-zero."""
+        first = block.origins * self.spread
+        start = -((-first - self.reach[0]) // self.step)
+        stop = (first + ((np.array(block.size) - 1) * self.spread + self.reach[1])) // self.step + 1
+        return fit_windows(start, stop, np.array(shape[1:]))
+
+    def cells(self, window: Window) -> np.ndarray:
+        """How many values of `q` cover each output window."""
+        return ((window[0] % self.spread).max(0) + window[1] - 1) // self.spread + 1
 
 
 def ungrouped(weight: np.ndarray, groups: int) -> np.ndarray:

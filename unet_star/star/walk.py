@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Conv, ConvTranspose, Dense, Normalise, Reindex, Resample
+from onnx_ops.graph import INPUT, Graph
 from unet_star.errors import NoEnclosure
 from unet_star.options import Options
 from unet_star.star import kernels
 from unet_star.star.block import Block
 from unet_star.star.chunks import Chunk, Ledger
+from unet_star.star.linear import window_size
 from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.tensor_star import TensorStar
@@ -25,6 +25,7 @@ CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses 
 MOST_CHUNKS = 50_000
 ERROR_VARIABLES = 1024  # for one layer
 TOLERANCE = 4e-6  # of the output's size: what one layer's remainder may add to it
+OVERFLOW = "values may overflow in this set: narrow the perturbation, or check the image's units"
 TOO_WIDE = "the set is too wide for one star: narrow the perturbation, or raise --memory and --timeout"
 
 
@@ -51,7 +52,7 @@ class Walk:
         """`|anchor|`, once the star is known to be finite."""
         magnitudes = star.anchor.abs()
         if not magnitudes.max() + star.radius.max() < self.ceiling:
-            raise NoEnclosure("values may overflow in this set: narrow the perturbation, or check the image's units")
+            raise NoEnclosure(OVERFLOW)
         return magnitudes
 
     def rows_that_fit(self, star: TensorStar) -> int:
@@ -105,8 +106,8 @@ class Walk:
         sizes = {self.tensor: size}
         for index, node in enumerate(self.graph.nodes):
             if index > self.tensor and (reached := [sizes[t] for t in node.inputs if t in sizes]):
-                grown = _grown(node, tuple(map(max, zip(*reached, strict=True))), self.graph.shape(node.inputs[0]))
-                sizes[index] = tuple(map(min, grown, node.shape[1:]))
+                joint = tuple(map(max, zip(*reached, strict=True)))
+                sizes[index] = window_size(node, joint, self.graph.shape(node.inputs[0]))
         return max(self.graph.shape(tensor)[0] * math.prod(size) for tensor, size in sizes.items())
 
 
@@ -125,16 +126,3 @@ def scaled(star: TensorStar, slope: Tensor, anchor: Tensor) -> TensorStar:
 
 def _dense(block: Block) -> Block:
     return Block.whole(kernels.dense(block), block.variables)
-
-
-def _grown(node: Node, size: tuple[int, ...], source: tuple[int, ...]) -> tuple[int, ...]:
-    layer = node.layer
-    if isinstance(layer, Conv | ConvTranspose):
-        axes = zip(size, layer.weight.shape[2:], layer.dilation, layer.stride, strict=True)
-        if isinstance(layer, Conv):
-            return tuple((n - 1 + (k - 1) * d) // s + 1 for n, k, d, s in axes)
-        return tuple((n - 1) * s + (k - 1) * d + 1 for n, k, d, s in axes)
-    if isinstance(layer, Resample):
-        taps, ratio = layer.index.shape[1], node.shape[layer.axis] / source[layer.axis]
-        return tuple(math.ceil((n + taps - 1) * ratio) if a + 1 == layer.axis else n for a, n in enumerate(size))
-    return node.shape[1:] if isinstance(layer, Dense | Reindex | Normalise) else size
