@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 Method = Literal["exact", "star", "paper"]
+LEAST_MEMORY = 1.5  # GB that a process needs to be of use
 
 
 def available_cores() -> int:

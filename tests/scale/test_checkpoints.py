@@ -90,16 +90,15 @@ def test_damage_is_refused_or_harmless(stopped):
     assert refusals > 20
 
 
-def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(monkeypatch, stopped):
+def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(monkeypatch, caplog, stopped):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = stopped.read_bytes()
     monkeypatch.setattr(checkpoint, "FIRST_SECONDS", 0)
     monkeypatch.setattr(checkpoint.os, "fsync", full)
-    with pytest.warns(UserWarning, match="No space left") as warned:
-        assert decide(case(), checkpoint=stopped).status == "complete"
-    assert len(warned) == 1 and stopped.read_bytes() == before and list(stopped.parent.iterdir()) == [stopped]
+    assert decide(case(), checkpoint=stopped).status == "complete" and caplog.text.count("No space left") == 1
+    assert stopped.read_bytes() == before and list(stopped.parent.iterdir()) == [stopped]
 
 
 def test_out_of_memory_gives_smaller_batches_and_then_advice(monkeypatch):

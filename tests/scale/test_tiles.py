@@ -172,3 +172,10 @@ def test_a_tiled_result_replays_and_has_a_page(monkeypatch, tmp_path):
     result = unet_star.analyze(sketch().proto(), volume(), SCATTERED, tmp_path / "out", options=OPTIONS)
     assert result.verdicts.any() and not unet_star.replay(tmp_path / "out")[0].contradictions
     assert unet_star.report(tmp_path / "out").exists()
+
+
+def test_an_extended_spec_too_large_for_one_inference_is_refuted_by_its_parameters(monkeypatch, tmp_path):
+    force_tiles(monkeypatch)
+    spec = unet_star.spec(sketch().proto(), volume(), LINE, 0, tmp_path / "spec.vnnlib")
+    unet_star.verify(sketch().proto(), spec, tmp_path / "result.txt", options=OPTIONS)
+    assert (tmp_path / "result.txt").read_text().startswith("sat\n((P_0 ")

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
+import logging
 import os
-import warnings
 import zipfile
 import zlib
 from contextlib import suppress
@@ -78,7 +78,7 @@ class Checkpoint:
             with suppress(OSError):
                 draft.unlink()
             if not self._has_failed:
-                warnings.warn(f"going on without a new checkpoint: {one_line(error)}", stacklevel=1)
+                logging.getLogger(__name__).warning("Going on without a new checkpoint: %s", one_line(error))
             self._has_failed = True
         self._due = self.clock.elapsed + max(FIRST_SECONDS, WORK_PER_SAVE * (self.clock.elapsed - started))
 

@@ -72,7 +72,7 @@ class Frontier:
 
     def narrow(self, unit: Unit, witnesses: list[Witness], questions: np.ndarray) -> None:
         """Take note of what a unit has found while it runs."""
-        self.note(witnesses)
+        self.note(witness for witness in witnesses if witness not in self.witnesses)
         self.running[unit] = self.running[unit][0], questions
 
     def note(self, witnesses: Iterable[Witness]) -> None:

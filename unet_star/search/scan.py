@@ -74,7 +74,7 @@ class Scan:
     def network_on(self, tile: Tile) -> Network:
         network, threads = self.network, self.options.workers
         if tile.crop == self.whole.crop:
-            return network if network.threads == threads or self.is_small else replace(network, threads=threads)
+            return network if network.threads == threads else replace(network, threads=threads)
         return network.model.segmenter((len(self.image), *shape_of(tile.crop)), threads, network.exposed[0])
 
     def set_on(self, tile: Tile) -> InputSet:

@@ -1,5 +1,6 @@
 """Where jobs run: in this process, or on Ray."""
 
+import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 from unet_star.clock import Clock
 from unet_star.errors import InputError
-from unet_star.options import Options
+from unet_star.options import LEAST_MEMORY, Options
 from unet_star.ray_cluster import ray_cluster
 from unet_star.search.runtime import runtime
 
@@ -47,15 +48,17 @@ class _RayWorkers(Workers):
 
     def __init__(self, ray: Any, options: Options) -> None:
         self.ray, self.resource = ray, "GPU" if options.device == "cuda" else "CPU"
+        is_local = options.ray == "local"
+        self.most = max(int(options.memory / LEAST_MEMORY), 1) if is_local else sys.maxsize
         if not self._slots():
             raise InputError(f"the Ray cluster has no {self.resource}; see --device")
-        memory = options.memory / self._slots() if options.ray == "local" else options.memory
+        memory = options.memory / self._slots() if is_local else options.memory
         super().__init__(replace(options, ray=None, workers=1, memory=memory))
         self.task = ray.remote(num_cpus=1, num_gpus=int(self.resource == "GPU"), max_calls=0)(_serve)
         self.stored: dict[Any, Any] = {}
 
     def _slots(self) -> int:
-        return int(self.ray.cluster_resources().get(self.resource, 0))
+        return min(int(self.ray.cluster_resources().get(self.resource, 0)), self.most)
 
     def warm_up(self) -> None:
         """Have the workers import torch, which takes seconds."""

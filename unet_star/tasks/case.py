@@ -75,8 +75,9 @@ class Case:
     def of(cls, result: Result) -> "Case":
         deployment = Deployment(**result.report["inputs"]["deployment"])
         model = load_model(result.model, None if deployment.window else deployment.output)
-        network = model.segmenter(result.subject.image.shape, threads=Options().workers)
-        return cls(result.subject, network, result.model, result.report["inputs"], Options())
+        options = Options(memory=result.report["options"]["memory"])
+        network = model.segmenter(result.subject.image.shape, options.workers)
+        return cls(result.subject, network, result.model, result.report["inputs"], options)
 
     def input_set(self, texts: Sequence[str]) -> InputSet:
         return perturb(self.subject.image, texts, self.subject.spacing or (1, 1, 1))

@@ -14,13 +14,11 @@ from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.cohort import find_scans, mask_for, write_table
 from unet_star.files.preprocessing import Preprocessing
 from unet_star.files.result import Report, differences, read_report, write_report
-from unet_star.options import Options
+from unet_star.options import LEAST_MEMORY, Options
 from unet_star.tasks.analyze import decide, save
 from unet_star.tasks.case import Case, as_texts, digest, identify, provenance
 from unet_star.tasks.deployment import Deployment
 from unet_star.tasks.processes import in_processes, on_ray
-
-_LEAST_MEMORY = 1.5  # GB that a process needs to be of use
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ def cohort(
     }
     report: Report = {"task": "cohort", "inputs": inputs, "fail_above": fail_above, **provenance(options)}
     trials = {f"-{number}": [text] for number, text in enumerate(texts, 1)} if separately else {"": texts}
-    processes = max(1, min(options.workers, len(scans) * len(trials), int(options.memory / _LEAST_MEMORY)))
+    processes = max(1, min(options.workers, len(scans) * len(trials), int(options.memory / LEAST_MEMORY)))
     each = replace(options, ray=None, workers=options.workers // processes, memory=options.memory / processes)
     if options.ray:
         each = replace(options, ray=None, workers=1)

@@ -45,6 +45,7 @@ def _check_files(result: Result) -> Iterator[str]:
 def _check_labels(result: Result) -> Iterator[str]:
     case = Case.of(result)
     input_set = case.input_set(result.report["inputs"]["perturbations"])
+    differs = case.segment() != result.reference  # first, while its tiles have all the memory
     flipped, kept = np.zeros(result.verdicts.shape, bool), np.zeros(result.verdicts.shape, bool)
     confirmed = np.zeros(result.verdicts.shape, bool)
     for index, point in enumerate(result.witnesses):
@@ -56,7 +57,7 @@ def _check_labels(result: Result) -> Iterator[str]:
         own = tuple(result.unstable[result.witness_of == index].T)
         confirmed[own] = flips[own]
     faults = {
-        "have another label on the clean image": case.segment() != result.reference,
+        "have another label on the clean image": differs,
         "are robust but a witness flips them": flipped & (result.verdicts == Verdict.ROBUST),
         "are misclassified but a witness keeps their label": kept & (result.verdicts == Verdict.MISCLASSIFIED),
         "are unstable but their witness does not flip them": ~confirmed & (result.verdicts == Verdict.UNSTABLE),

@@ -1,0 +1,81 @@
+"""The CUDA path without a GPU: tensors that only pretend to be on one must never meet those that do not."""
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tests.onnx_ops.sketch import unet
+from tests.scale.cases import LINE, case, decide, normalised, residual
+
+CUDA = torch.device("cuda")
+
+
+def is_far(value):
+    return isinstance(value, torch.Tensor) and "on_gpu" in vars(value)
+
+
+def names_gpu(value):
+    return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+
+class PretendedGpu(TorchFunctionMode):
+    """Computes on the CPU, and refuses what CUDA would refuse."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, function.__name__
+        leaves = tree_leaves((args, kwargs))
+        far = any(is_far(leaf) or names_gpu(leaf) for leaf in leaves)
+        if (
+            name == "__get__"
+            and far
+            and (answer := {"device": CUDA, "is_cpu": False}.get(function.__self__.__name__)) is not None
+        ):
+            return answer
+        if name in ("numpy", "__array__"):
+            assert not far or kwargs.get("force"), "a GPU tensor is read as an array"
+        elif name in ("__getitem__", "__setitem__"):
+            assert is_far(args[0]) or not any(map(is_far, tree_leaves(args[1]))), "a GPU index on a host tensor"
+        elif far and name not in ("to", "copy_", "tensor", "as_tensor", "new_tensor", "sparse_coo_tensor"):
+            near = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | np.ndarray) and not is_far(leaf)]
+            assert not any(leaf.ndim for leaf in near), f"{name} mixes devices"
+        if name == "to":
+            target = next((one for one in args[1:] if isinstance(one, torch.Tensor | str | torch.device)), args[0])
+            far = is_far(target) or names_gpu(target) or names_gpu(kwargs.get("device"))
+        far &= name != "cpu"
+        here, settings = tree_map(lambda leaf: "cpu" if names_gpu(leaf) else leaf, (args, kwargs))
+        result = function(*here, **settings)
+        if name in ("to", "cpu") and result is args[0] and far != is_far(result):
+            result = result.clone()
+        for leaf in tree_leaves(result):
+            if far and isinstance(leaf, torch.Tensor) and not (name == "copy_" and not is_far(args[0])):
+                vars(leaf)["on_gpu"] = True
+        return result
+
+
+def test_the_pretence_catches_a_tensor_on_the_wrong_device():
+    with PretendedGpu(), pytest.raises(AssertionError, match="mixes devices"):
+        torch.ones(2, device="cuda") * 2 + torch.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("text", "build", "method"),
+    [
+        (LINE, unet, "exact"),
+        ("patch corner=1,3,3 size=2 low=-1 high=1", unet, "exact"),
+        ("patch corner=1,3,3 size=3 low=-0.3 high=0.3", unet, "exact"),
+        ("patch corner=1,3,3 size=2 low=-1 high=1", unet, "star"),
+        ("patch corner=1,3,3 size=1 low=-1 high=1", unet, "paper"),
+        ("noise eps=0.01", residual, "exact"),
+        (LINE, normalised, "exact"),
+        ("rotation degrees=0.5 axis=z", unet, "star"),
+    ],
+)
+def test_no_tensor_is_on_the_wrong_device(monkeypatch, text, build, method):
+    question = case(text, build, shape=(4, 8, 8))
+    expected = decide(question, method=method, timeout=2).verdicts
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with PretendedGpu():
+        found = decide(question, method=method, timeout=3, device="cuda")
+    assert found.stages and not ((found.verdicts == 0) & np.isin(expected, (1, 2))).any()
