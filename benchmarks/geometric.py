@@ -7,10 +7,11 @@ Exits with 1 if an image with a known counterexample is certified.
 
 import argparse
 import json
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from measuring import Table, print_table
 
 import unet_star
 
@@ -18,7 +19,6 @@ PUBLISHED = ("pixel", "neighbours", "decomposition")
 MOTIONS = ("rotation degrees=1 axis=z", "translation pixels=0,0.25,0.25")
 RANKS = (1, 2, 5, 10, 20, 40, 80)
 REFINEMENTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 30, 40)
-Table = Iterator[Sequence[object]]  # its heading, then its lines
 
 
 @dataclass(frozen=True)
@@ -137,10 +137,6 @@ def motion(arguments: argparse.Namespace) -> Table:
 TABLES = {table.__name__: table for table in (adaptive, grids, ranks, equal, motion)}
 
 
-def print_line(cells: Iterable[object]) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; default all")
@@ -154,12 +150,8 @@ def main() -> None:
     if unknown := set(arguments.tables) - TABLES.keys():
         parser.error(f"unknown table {unknown.pop()!r}")
     for table in (TABLES[name] for name in arguments.tables or TABLES):
-        lines = table(arguments)
-        print(f"\n### {table.__doc__}\n")
-        print_line(heading := next(lines))
-        print_line(["---"] * len(heading))
-        for line in lines:
-            print_line(line)
+        print(f"\n### {table.__doc__}")
+        print_table(table(arguments))
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ import csv
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from measuring import Table, print_table
 
 import unet_star
 from specs.vnnlib import read_spec
@@ -28,7 +29,6 @@ ACCEPTED = {  # what is not wrong, for each word of the `expected` column
     "unknown": {"sat", "unsat", "unknown", "timeout"},
     "error": {"error"},
 }
-Table = Iterator[Sequence[object]]  # its heading, then its lines
 
 
 def judged(table: Path, out: Path, timeout: float) -> Table:
@@ -109,10 +109,9 @@ def main() -> int:
     with TemporaryDirectory() as scratch:
         (work := arguments.out or Path(scratch)).mkdir(parents=True, exist_ok=True)
         for name in arguments.parts or PARTS:
-            heading, *lines = PARTS[name](arguments.data, work, arguments.timeout)
-            table = [f"| {' | '.join(map(str, line))} |" for line in (heading, ["---"] * len(heading), *lines)]
-            print(*table, "", sep="\n", flush=True)
-            wrong |= any("WRONG" in line for line in table)
+            lines = list(PARTS[name](arguments.data, work, arguments.timeout))
+            print_table(iter(lines))
+            wrong |= "WRONG" in str(lines)
     return int(wrong)
 
 

@@ -10,12 +10,12 @@ from unet_star.clock import Clock
 from unet_star.star.predicate import Rows
 
 
-def retighten(net: Relaxation, domains: Domains, steps: int, clock: Clock, most: int = 10**9) -> None:
+def retighten(net: Relaxation, domains: Domains, steps: int, clock: Clock) -> None:
     """Bound the unstable ReLUs' inputs again on each domain, layer by layer, and keep whichever range is narrower."""
     for span, weights in net.layers:
         lower, upper = domains.lower[span], domains.upper[span]
         doubt = (-lower * upper).clamp(min=0)
-        count = min(int((doubt > 0).sum(0).max()), most)
+        count = int((doubt > 0).sum(0).max())
         if not count:
             continue
         chosen = doubt.topk(count, 0).indices  # [rows, domains]
@@ -30,9 +30,9 @@ def retighten(net: Relaxation, domains: Domains, steps: int, clock: Clock, most:
             noise.repeat(1, 2)[..., None],
         )
         bounds = lower_bounds(net, domains, ends, steps, clock)
-        least, most_ = bounds.T.to(lower).chunk(2)
+        least, most = bounds.T.to(lower).chunk(2)
         lower.scatter_reduce_(0, chosen, least, "amax")
-        upper.scatter_reduce_(0, chosen, -most_, "amin")
+        upper.scatter_reduce_(0, chosen, -most, "amin")
 
 
 def clip(domains: Domains, bound: Bound, parameters: int) -> None:

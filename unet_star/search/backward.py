@@ -1,7 +1,6 @@
 """Refuting goals by backward bounds alone, with effort only on the neurons that the nearest open goals blame."""
 
 
-import os
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from unet_star.star.block import Block
 from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
 
-E=lambda k,d: type(d)(os.environ.get(k,d))
 
 EFFORTS = (0.8, 2), (0.97, 4), (1.0, 10)  # in each of a goal's rounds: the share of its gaps to narrow, and the steps
 GOAL_STEPS = 6
@@ -46,7 +44,6 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
             margins = ranges.pull_back.bound(graph.output, rows(part), steps, needed.flatten()).view_as(needed) - needed
             bounds[part] = np.maximum(bounds[part], margins.amax(1).numpy(force=True))
         found.keep_only(goals.questions[bounds <= 0])
-        if E('DBG',0): print('open',len(found.open),round(__import__('time').process_time(),1),flush=True)
 
     bound(np.arange(len(goals)), 0)
     bound(np.flatnonzero(bounds <= 0), GOAL_STEPS)
@@ -66,7 +63,6 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
         for index, mask in wanted.items():
             mask &= spent[index] < steps
             spent[index][mask] = steps
-        if E('DBG',0): print(level,[int(w.sum()) for w in wanted.values()],bounds[nearest].round(2)[[0,len(nearest)//2,-1]])
         ranges.update(wanted, steps)
         bound(nearest, GOAL_STEPS + steps)
 

@@ -15,10 +15,9 @@ from unet_star.search.goals import Goals
 from unet_star.search.splitting import FEW_PARAMETERS
 from unet_star.solvers import Polytope
 from unet_star.star.predicate import Rows
-import os
-E=lambda k,d: type(d)(os.environ.get(k,d))
 
 ENTRIES_AT_ONCE = 2**18
+CANDIDATES = 3  # ReLUs that are tried for each split
 
 
 def branch_and_bound(found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock) -> bool:
@@ -49,16 +48,11 @@ class _Branching:
         shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
         stack = [torch.cat([lower, upper, 0 * lower, self.net.slope, lower.new_zeros((sum(self.sizes[4:6]), 1)), shares])]
         size = max(ENTRIES_AT_ONCE // self.variables // 32, 1) * 32
-        n=0
-        try:
-          while stack and not self.is_done:
+        while stack and not self.is_done:
             if sum(table.nbytes for table in stack) > memory:
                 return False
-            t=_pop(stack, size); n+=t.shape[1]
-            children = self._examine(t)
+            children = self._examine(_pop(stack, size))
             stack += [children] if children.shape[1] else []
-        finally:
-            if E('DBG',0): print('bab',self.goal.questions,self.variables,n,self.batches,round(self.clock.elapsed,2),len(stack),round(self.least,4),flush=True)
         return not self.is_stuck
 
     def _unpack(self, table: Tensor) -> tuple[Domains, Multipliers]:
@@ -69,16 +63,14 @@ class _Branching:
         domains, start = self._unpack(table)
         rows, count = self.goal.rows, len(domains)
         copies = Rows(*(t.expand(count, *t.shape) for t in (rows.anchor, rows.weights, rows.noise)))
-        return minimise(self.net, domains, copies, steps, self.clock, start, E('RATE',0.3))
+        return minimise(self.net, domains, copies, steps, self.clock, start, rate=0.3)
 
     def _examine(self, table: Tensor) -> Tensor:
         net, (domains, _) = self.net, self._unpack(table)
-        if self.on_parameters or self.batches < E('RB',1):
-            retighten(net, domains, E('RS',1) if self.batches else 3, self.clock)
-        elif E('RM',0):
-            retighten(net, domains, 1, self.clock, E('RM',0))
+        if self.on_parameters or not self.batches:
+            retighten(net, domains, 1 if self.batches else 3, self.clock)
         self.batches += 1
-        bound = self._bound(table, E('STEPS',8))
+        bound = self._bound(table, 8)
         is_open = ~(bound.value[:, 0] > 0) & ~is_empty(domains)
         if not is_open.any():
             return table[:, is_open]
@@ -103,12 +95,12 @@ class _Branching:
 
     def _best_split(self, table: Tensor, gap: Tensor, parent: Tensor) -> Tensor:
         """Try the few ReLUs with the largest gaps, and keep the split whose two sides gain most."""
-        count = min(E('K',3), self.variables)
+        count = min(CANDIDATES, self.variables)
         scores, candidates = gap.topk(count, 0)
         if count==1 or not table.shape[1]: return self._split(table, candidates[0])
         candidates = candidates.where(scores > 0, candidates[:1])
         children = self._split(table.repeat(1, count), candidates.flatten())
-        values = self._bound(children, E('KS',1)).value.view(count, -1, 2)
+        values = self._bound(children, 1).value.view(count, -1, 2)
         gains = (values.clamp(max=0) - parent[:, None]).clamp(min=0) - 1e-3 * parent[:, None]
         best = gains.prod(2).argmax(0)
         return children.view(len(table), count, -1, 2)[:, best, torch.arange(len(best))].flatten(1)

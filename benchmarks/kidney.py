@@ -1,0 +1,174 @@
+"""The kidney rows by each method, and the other networks. Each run is a process of its own. Prints Markdown tables.
+
+    python benchmarks/kidney.py star exact --rows 1 15
+
+Exits with 1 if a result contradicts the independent check or the reference verdicts.
+"""
+
+import argparse
+import csv
+import runpy
+import statistics
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+from measuring import Table, analyze, one_pass, print_table
+
+OTHER_MODELS = "classic32", "monai_unet32", "dynunet32"
+OBELISK = "patch corner=48,40,48 size=3 low=100 high=102", "beam-hardening low=0 high=1 slices=47,48"
+NOISES = 0.001, 0.002, 0.005, 0.01
+
+
+class Bench:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.arguments, self.out, self.kidney = arguments, scratch / "out", arguments.data / "kidney"
+        self.check = runpy.run_path(str(arguments.data / "check_result.py"))
+        self.expected = np.load(self.kidney / "expected.npz")
+        with (self.kidney / "rows.csv").open(encoding="utf-8") as file:
+            self.all_rows = {int(row["row"]): row for row in csv.DictReader(file)}
+        self.one_pass = one_pass(self.model("paper32"), np.load(self.image(self.all_rows[1])), 101)
+        self.reports: dict[str, list[dict]] = defaultdict(list)  # of `exact`, by set
+
+    def model(self, name: str) -> Path:
+        return self.kidney / f"models/{name}.onnx"
+
+    def image(self, row: dict) -> Path:
+        return self.kidney / f"volumes/{row['image']}_32.npy"
+
+    def rows(self, *default: int | str) -> list[dict]:
+        """The rows asked for, or else those with these numbers or sets."""
+        wanted = self.arguments.rows or default
+        return [row for number, row in self.all_rows.items() if number in wanted or row["set"] in wanted]
+
+    def run(self, model: Path, image: Path, text: str, timeout: float, *options: object) -> dict:
+        limits = "--workers", self.arguments.workers, "--timeout", self.arguments.timeout or timeout
+        report = analyze(model, image, text, self.out, *limits, *options)
+        volume = np.load(image).squeeze()
+        _insist(text, self.check["contradictions"](model, volume, text, self.out, 64 if volume.size < 1e5 else 4))
+        return report
+
+    def run_row(self, row: dict, method: str, *options: object, timeout: float = 300) -> dict:
+        text = row["perturbation"]
+        report = self.run(self.model("paper32"), self.image(row), text, timeout, "--method", method, *options)
+        _insist(text, self.check["against_reference"](np.load(self.out / "verdicts.npy"), self.expected[f"row{row['row']}"]))
+        return report
+
+    def passes(self, report: dict) -> float:
+        return report["seconds"]["analysis"] / self.one_pass
+
+    def cost(self, report: dict) -> tuple[str, str, str]:
+        return f"{report['seconds']['analysis']:.2f}", f"{self.passes(report):.0f}", f"{report['gb']:.2f}"
+
+    def summary(self, reports: list[dict]) -> tuple[str, str, str]:
+        """The median and the worst of `cost`."""
+        columns = zip(*((r["seconds"]["analysis"], self.passes(r), r["gb"]) for r in reports), strict=True)
+        seconds, passes, gb = (
+            f"{statistics.median(column):.{digits}f}, {max(column):.{digits}f}"
+            for column, digits in zip(columns, (2, 1, 2), strict=True)
+        )
+        return seconds, passes, gb
+
+
+def _insist(text: str, contradictions: list[str]) -> None:
+    if contradictions:
+        sys.exit(f"{text}: {'; '.join(contradictions)}")
+
+
+def _counts(report: dict) -> list[int]:
+    return [report["counts"][key] for key in ("of_interest", "misclassified", "unstable", "unknown")]
+
+
+def star(bench: Bench) -> Table:
+    yield "Row", "Scan", "Perturbation", "K", "U", "M", "F", "Generators", "Seconds", "Passes", "GB"
+    reports = []
+    for row in bench.rows("paper"):
+        reports.append(report := bench.run_row(row, "star"))
+        size, lost, unstable, unknown = _counts(report)
+        undecided = unstable + unknown
+        mark = " OVER" if undecided > int(row["undecided_at_most"] or undecided) else ""
+        columns = size, f"{undecided}{mark}", lost, f"{(undecided + lost) / size:.3f}"
+        generators = "{initial} → {final}".format(**report["generators"])
+        yield row["row"], row["image"], f"`{row['perturbation']}`", *columns, generators, *bench.cost(report)
+    yield "Median, worst", *[""] * 7, *bench.summary(reports)
+
+
+def paper(bench: Bench) -> Table:
+    yield "Row", "`star`", "`paper`, 2 workers", "`paper`, 1 worker", "`paper` / `star`", "1 worker / 2", "Same verdicts"
+    for row in bench.rows(1, 14):
+        seconds, verdicts = [], []
+        for method, workers in ("star", 2), ("paper", 2), ("paper", 1):
+            report = bench.run_row(row, method, "--workers", workers, timeout=1800 / workers)
+            seconds.append(report["seconds"]["analysis"])
+            verdicts.append(np.load(bench.out / "verdicts.npy"))
+        ratios = f"{seconds[1] / seconds[0]:.0f}", f"{seconds[2] / seconds[1]:.2f}"
+        yield row["row"], *(f"{s:.2f} s" for s in seconds), *ratios, "yes" if np.ptp(verdicts, 0).max() == 0 else "no"
+
+
+def exact(bench: Bench) -> Table:
+    yield "Row", "Set", "Of interest", "Misclassified", "Unstable", "Unknown", "Seconds", "Passes", "GB"
+    for row in sorted(bench.rows(*bench.all_rows), key=lambda row: row["set"] != "paper"):
+        bench.reports[row["set"]].append(report := bench.run_row(row, "exact"))
+        size, lost, unstable, unknown = _counts(report)
+        mark = " UNDER" if lost < int(row["misclassified_at_least"] or 0) else ""
+        yield row["row"], row["set"], size, f"{lost}{mark}", unstable, unknown, *bench.cost(report)
+    if reports := bench.reports.get("paper"):
+        yield "Median, worst", "paper", *[""] * 4, *bench.summary(reports)
+
+
+def stages(bench: Bench) -> Table:
+    """Of the runs that `exact` has just made. A box that is split counts a voxel once for each part."""
+    yield "Stage", *(f"`{name}` rows" for name in bench.reports)
+    totals: dict[str, Counter] = defaultdict(Counter)
+    for name, reports in bench.reports.items():
+        for stage, figures in (item for report in reports for item in report["stages"].items()):
+            totals[stage].update({(name, key): figure for key, figure in figures.items()})
+    for stage, total in totals.items():
+        yield stage, *(f"{total[name, 'decided']:,} in {total[name, 'seconds']:.1f} s" for name in bench.reports)
+
+
+def noise(bench: Bench) -> Table:
+    yield "Noise on every voxel", "Of interest", "Misclassified", "Unstable", "Unknown", "Seconds", "Passes", "GB"
+    for eps in bench.arguments.noises:
+        report = bench.run(bench.model("paper32"), bench.image(bench.all_rows[42]), f"noise eps={eps}", 300)
+        yield eps, *_counts(report), *bench.cost(report)
+
+
+def models(bench: Bench) -> Table:
+    yield "Model", "Perturbation", "Of interest", "Misclassified", "Unstable", "Unknown", "Seconds", "GB"
+    third = bench.arguments.data / "third-party"
+    cases = [
+        (bench.model(name), bench.image(row), row["perturbation"], 58)
+        for name in OTHER_MODELS
+        for row in bench.rows(6, 12, 15)
+    ] + [(third / "obelisk.onnx", third / "obelisk_input.npy", text, 120) for text in OBELISK]
+    for model, image, text, timeout in cases:
+        if model.stem in (bench.arguments.models or [model.stem]):
+            report = bench.run(model, image, text, timeout)
+            yield f"`{model.stem}`", f"`{text}`", *_counts(report), *bench.cost(report)[::2]
+
+
+TABLES = {table.__name__: table for table in (star, paper, exact, stages, noise, models)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="+", choices=TABLES)
+    parser.add_argument("--data", type=Path, default=Path("../shared"))
+    parser.add_argument("--rows", type=int, nargs="+", help="of rows.csv; each table has its own default")
+    parser.add_argument("--models", nargs="+", choices=[*OTHER_MODELS, "obelisk"])
+    parser.add_argument("--noises", type=float, nargs="+", default=NOISES, help="in grey levels")
+    parser.add_argument("--timeout", type=float, help="in place of each table's own")
+    parser.add_argument("--workers", type=int, default=2)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(arguments, Path(scratch))
+        print(f"A pass, one inference of paper32 on one thread, takes {1000 * bench.one_pass:.1f} ms.")
+        for name in arguments.tables:
+            print_table(TABLES[name](bench))
+
+
+if __name__ == "__main__":
+    main()

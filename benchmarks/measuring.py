@@ -1,0 +1,52 @@
+"""What the benchmarks share: one run of the command line, the unit of time, and Markdown tables."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+Table = Iterator[Sequence[object]]  # its heading, then its lines
+
+
+def one_pass(model: Path, image: np.ndarray, repeats: int) -> float:
+    """The median seconds of one onnxruntime inference on one thread."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, times = onnxruntime.InferenceSession(model, options), []
+    feed = {session.get_inputs()[0].name: image.astype(np.float32).reshape(1, -1, *image.shape[-3:])}
+    for _ in range(repeats):
+        started = time.perf_counter()
+        session.run(None, feed)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def analyze(model: Path, image: Path, text: str, out: Path, *options: object) -> dict:
+    """The report of a fresh process, with that process's peak GB."""
+    command = "analyze", model, image, "--perturb", text, "--out", out, "--force", *options
+    process = subprocess.Popen([sys.executable, "-m", "unet_star", *map(str, command)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"analyze failed on {text}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return json.loads((out / "report.json").read_text(encoding="utf-8")) | {"gb": peak}
+
+
+def print_table(table: Table) -> None:
+    """Line by line, since each may take minutes."""
+    print()
+    _print_line(heading := next(table))
+    _print_line(["---"] * len(heading))
+    for line in table:
+        _print_line(line)
+
+
+def _print_line(cells: Iterable[object]) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
