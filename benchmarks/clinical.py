@@ -17,7 +17,10 @@ COLUMNS = "Generators", "Fragile", "Unknown", "Seconds", "Passes", "GB"
 class Bench:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.kidney, self.scratch = arguments, arguments.data / "kidney", scratch
-        self.model, self.volume = self.kidney / "models/clinical128.onnx", np.load(self.kidney / "volumes/kits0_128.npy")
+        self.model, self.volume = (
+            self.kidney / "models/clinical128.onnx",
+            np.load(self.kidney / "volumes/kits0_128.npy"),
+        )
         self.one_pass = one_pass(self.model, self.volume, 3)
 
     def image(self, size: int) -> tuple[Path, str]:

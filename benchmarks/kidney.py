@@ -53,7 +53,9 @@ class Bench:
     def run_row(self, row: dict, method: str, *options: object, timeout: float = 300) -> dict:
         text = row["perturbation"]
         report = self.run(self.model("paper32"), self.image(row), text, timeout, "--method", method, *options)
-        _insist(text, self.check["against_reference"](np.load(self.out / "verdicts.npy"), self.expected[f"row{row['row']}"]))
+        _insist(
+            text, self.check["against_reference"](np.load(self.out / "verdicts.npy"), self.expected[f"row{row['row']}"])
+        )
         return report
 
     def passes(self, report: dict) -> float:
@@ -96,7 +98,15 @@ def star(bench: Bench) -> Table:
 
 
 def paper(bench: Bench) -> Table:
-    yield "Row", "`star`", "`paper`, 2 workers", "`paper`, 1 worker", "`paper` / `star`", "1 worker / 2", "Same verdicts"
+    yield (
+        "Row",
+        "`star`",
+        "`paper`, 2 workers",
+        "`paper`, 1 worker",
+        "`paper` / `star`",
+        "1 worker / 2",
+        "Same verdicts",
+    )
     for row in bench.rows(1, 14):
         seconds, verdicts = [], []
         for method, workers in ("star", 2), ("paper", 2), ("paper", 1):

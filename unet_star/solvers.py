@@ -34,7 +34,7 @@ class Polytope:
     def minimum(self, cost: np.ndarray) -> tuple[float, np.ndarray | None]:
         """A lower bound on `cost @ v`, and the solver's point.
 
-        For any `y >= 0`, `cost @ v >= (cost + y @ matrix) @ v - y @ limit`, whose least value on the box is at a corner.
+        For any `y >= 0`, `cost @ v >= (cost + y @ matrix) @ v - y @ limit`, which is least at a corner of the box.
         """
         self._solve = self._solve or SOLVERS[self.solver](self)
         scale = np.abs(cost).max(initial=0) or 1.0  # solvers take tiny costs for zero
@@ -69,8 +69,10 @@ def _highs(polytope: Polytope) -> Solve:
 
     matrix, (constraints, variables) = polytope.matrix, polytope.matrix.shape
     highs = highspy.Highs()
-    for option in {"output_flag": False, "threads": 1, "presolve": "off", "time_limit": polytope.seconds}.items():
-        highs.setOptionValue(*option)
+    highs.setOptionValue("output_flag", False)
+    highs.setOptionValue("threads", 1)
+    highs.setOptionValue("presolve", "off")
+    highs.setOptionValue("time_limit", polytope.seconds)
     highs.addVars(variables, polytope.low, polytope.high)
     unbounded = np.full(constraints, -np.inf)
     highs.addRows(constraints, unbounded, polytope.limit, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
@@ -107,12 +109,12 @@ def _gurobi(polytope: Polytope) -> Solve:
     rows = model.addMConstr(sparse.csr_matrix(polytope.matrix), v, "<", polytope.limit)
 
     def solve(cost: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        v.Obj = cost
+        v.setAttr("Obj", cost)
         try:
             model.optimize()
         except gurobipy.GurobiError as error:
             raise explained(error) from None
-        return (-rows.Pi, v.X) if model.Status == gurobipy.GRB.OPTIMAL else None
+        return (-np.asarray(rows.Pi), np.asarray(v.X)) if model.Status == gurobipy.GRB.OPTIMAL else None
 
     return solve
 

@@ -51,7 +51,9 @@ class Case:
         sketch.Add(scores, -clean.mean((2, 3, 4), keepdims=True))
         self.proto = sketch.proto()
         self.network = load_model(self.proto).segmenter(shape)
-        generators = rng.standard_normal((parameters, *shape)) * (rng.random((parameters, *shape)) < 2 / max(parameters, 1))
+        generators = rng.standard_normal((parameters, *shape)) * (
+            rng.random((parameters, *shape)) < 2 / max(parameters, 1)
+        )
         # The clean image lies outside the set, so that some voxels are misclassified.
         centre = self.image + 0.25 * rng.standard_normal(shape)
         self.set = Span(centre, radius * generators / max(min(parameters, 2), 1))

@@ -21,7 +21,9 @@ class Program:
         for node in proto.graph.node:
             attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
             values[node.output[0]] = self._node(node.op_type, attributes, *(values[name] for name in node.input))
-        self.scores = self._widened(values[node.output[0]]).reshape(1 + len(self.low), values[node.output[0]].shape[1], -1)
+        self.scores = self._widened(values[node.output[0]]).reshape(
+            1 + len(self.low), values[node.output[0]].shape[1], -1
+        )
 
     def _node(self, kind, attributes, x, other=None, bias=None):
         if kind == "Concat":

@@ -56,7 +56,11 @@ def _compiled(
     *batch, conjuncts, width = weights.shape
     ranges = [None if t is None else t[:width].contiguous() for t in (domains.lower, domains.upper, domains.side)]
     assert len(domains) == batch[0] and domains.lower.dtype == net.slope.dtype == weights.dtype
-    heights = [width] * 4 + [0 if domains.side is None else width, len(net.halfspaces.limit) if net.halfspaces else 0, conjuncts]
+    heights = [width] * 4 + [
+        0 if domains.side is None else width,
+        len(net.halfspaces.limit) if net.halfspaces else 0,
+        conjuncts,
+    ]
     state = [weights.new_empty((height * detailed, *batch)) for height in heights]
     if start:
         state[3:] = [tensor.clone(memory_format=torch.contiguous_format) for tensor in start.tensors()]
@@ -75,11 +79,17 @@ _tiles: WeakKeyDictionary[Crossings, tuple[Tensor, Tensor, Tensor]] = WeakKeyDic
 def _network(net: Relaxation) -> ctypes.Array:
     if net not in _networks:
         blocks, cuts = net.predicate.crossings, net.predicate.halfspaces
-        layers = native.record(*(field for block in blocks for field in (block.start, len(block.lower), *_tiled(block))))
+        layers = native.record(
+            *(field for block in blocks for field in (block.start, len(block.lower), *_tiled(block)))
+        )
         halfspaces: list[native.Field] = [0, None, None, None, None]
         if cuts:
             places = (np.array(array, np.int64) for array in (cuts.matrix.indptr, cuts.matrix.indices))
-            halfspaces = [len(cuts.limit), *places, *(torch.tensor(a).to(net.slope) for a in (cuts.matrix.data, cuts.limit))]
+            halfspaces = [
+                len(cuts.limit),
+                *places,
+                *(torch.tensor(a).to(net.slope) for a in (cuts.matrix.data, cuts.limit)),
+            ]
         columns = net.anchor, net.noise, net.slope, net.inverse_gap
         _networks[net] = native.record(layers, len(blocks), *columns, *halfspaces), (layers, halfspaces)
     return _networks[net][0]

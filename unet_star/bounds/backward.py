@@ -22,7 +22,9 @@ MOST_ENTRIES = 1e10  # in the rows of all neurons
 def is_shallow(graph: Graph) -> bool:
     """Whether every neuron can have a row of its own, each of which grows with the receptive field."""
     layers = [node.layer for node in graph.nodes]
-    if any(isinstance(layer, Curve | Normalise | Product) or (isinstance(layer, Concat) and layer.axis) for layer in layers):
+    if any(
+        isinstance(layer, Curve | Normalise | Product) or (isinstance(layer, Concat) and layer.axis) for layer in layers
+    ):
         return False
     relus = (node for node in reversed(graph.nodes) if isinstance(node.layer, Relu))
     totals = itertools.accumulate(math.prod(node.shape) * row_entries(graph, node.inputs[0]) for node in relus)
@@ -99,7 +101,9 @@ class PullBack:
         trace.backward(rows)
         for tensor, total in totals.items():
             if block := trace.weights.get(tensor):
-                kernels.add_magnitudes(replace(block, values=block.values.clamp(max=0) + 0.2 * block.values.relu()), total)
+                kernels.add_magnitudes(
+                    replace(block, values=block.values.clamp(max=0) + 0.2 * block.values.relu()), total
+                )
 
 
 class _Trace:
@@ -139,7 +143,9 @@ class _Trace:
 
     def _on_fields(self, block: Block) -> Tensor:
         fields = self.owner.fields
-        return kernels.dense(block).flatten(1) @ fields.flatten(1).T if len(fields) else fields.new_zeros((len(block), 0))
+        return (
+            kernels.dense(block).flatten(1) @ fields.flatten(1).T if len(fields) else fields.new_zeros((len(block), 0))
+        )
 
     def turn(self, rate: float) -> None:
         """Follow each row's worst input forward along its lines, and turn them towards the side that it takes."""
@@ -187,5 +193,7 @@ def _pulled(graph: Graph, node: Node, block: Block) -> list[Block]:
         return [block, block]
     if isinstance(node.layer, Concat):
         parts = block.values.split([shape[0] for shape in sources], 1)
-        return [replace(block, values=part.contiguous(), shape=shape) for part, shape in zip(parts, sources, strict=True)]
+        return [
+            replace(block, values=part.contiguous(), shape=shape) for part, shape in zip(parts, sources, strict=True)
+        ]
     return [pull(block, node.layer, sources[0])]  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import Graph, Node
-from onnx_ops.layers import Add, Concat, Relu
+from onnx_ops.layers import Add, Concat, Linear, Relu
 from specs.input_set import Enclosure
 from unet_star.bounds.backward import Lines, PullBack, row_entries
 from unet_star.clock import Clock
@@ -28,7 +28,7 @@ class BackwardRanges:
         self.ranges: dict[int, tuple[Tensor, Tensor]] = {}  # of each ReLU's input
 
     def update(self, wanted: dict[int, Tensor], steps: int) -> tuple[Tensor, Tensor, Tensor]:
-        """One pass that narrows the `wanted` neurons that still cross. Gives the output at the centre, and its range."""
+        """One pass that narrows the `wanted` neurons that still cross. Gives the centre's output, and its range."""
 
         def step(index: int, node: Node, inputs: list[Tensor]) -> Tensor:
             """Each tensor is its value at the centre, then its lower and its upper bound."""
@@ -37,15 +37,21 @@ class BackwardRanges:
                 return torch.stack([node_value(node, [x[side] for x in inputs]) for side in range(3)])
             centre, lower, upper = inputs[0]
             if not isinstance(node.layer, Relu):
-                middle, radius = apply((lower + upper) / 2, node.layer, node.shape), spread((upper - lower) / 2, node.layer, node.shape)  # type: ignore[arg-type]
+                assert isinstance(node.layer, Linear)
+                middle = apply((lower + upper) / 2, node.layer, node.shape)
+                radius = spread((upper - lower) / 2, node.layer, node.shape)
                 return torch.stack([node_value(node, [centre]), middle - radius, middle + radius])
             lower, upper = self._narrowed(index, centre, lower, upper, wanted.get(index), steps)
             self.pull_back.lines[index] = Lines.around(node.layer, centre, lower, upper).table.to(self.like)
-            ends = torch.stack([node_value(node, [x]) for x in (lower, upper, torch.zeros_like(lower).clamp(lower, upper))])
+            ends = torch.stack(
+                [node_value(node, [x]) for x in (lower, upper, torch.zeros_like(lower).clamp(lower, upper))]
+            )
             return torch.stack([node_value(node, [centre]), ends.amin(0), ends.amax(0)])
 
         radius = (self.pull_back.voxels[0] + self.pull_back.fields.abs().sum(0)).double() * (1 + 1e-6)
-        centre, lower, upper = fold(self.graph, torch.stack([self.anchor, self.anchor - radius, self.anchor + radius]), step)
+        centre, lower, upper = fold(
+            self.graph, torch.stack([self.anchor, self.anchor - radius, self.anchor + radius]), step
+        )
         self._check(lower, upper)
         return centre, lower, upper
 
@@ -62,7 +68,12 @@ class BackwardRanges:
                 for part in neurons[(neurons % positions).argsort()].split(self.rows_at_once(source, steps)):
                     if len(part):
                         self.clock.check()
-                        rows = Block.points(np.arange(len(part)), part.numpy(force=True), sign[part].to(self.like), self.graph.shape(source))
+                        rows = Block.points(
+                            np.arange(len(part)),
+                            part.numpy(force=True),
+                            sign[part].to(self.like),
+                            self.graph.shape(source),
+                        )
                         end = centre.flatten()[part] + sign[part] * self.pull_back.bound(source, rows, steps)
                         lower.view(-1)[part] = lower.view(-1)[part].fmax(end.where(sign[part] > 0, -torch.inf))
                         upper.view(-1)[part] = upper.view(-1)[part].fmin(end.where(sign[part] < 0, torch.inf))

@@ -47,7 +47,13 @@ def _ranges(pool: Pool, solver: str, clock: Clock, predicate: Predicate, rows: R
 
 
 def _solve_part(
-    solver: str, matrix: sparse.csr_array, limit: np.ndarray, name: str, shape: tuple[int, ...], dtype: type, start: int
+    solver: str,
+    matrix: sparse.csr_array,
+    limit: np.ndarray,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    start: int,
 ) -> np.ndarray:
     memory = SharedMemory(name)
     rows: np.ndarray = np.ndarray(shape, dtype, memory.buf)[start : start + ROWS_PER_TASK].copy()

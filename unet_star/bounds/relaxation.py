@@ -12,7 +12,7 @@ from unet_star.star.predicate import Predicate
 
 @dataclass(frozen=True, eq=False)
 class Domains:
-    """Each tensor is `[variables, domains]`. A range is the variable's own if it is free, and else its ReLU's input's."""
+    """Each tensor is `[variables, domains]`. A free variable's range is its own; any other's is its ReLU's input's."""
 
     lower: Tensor
     upper: Tensor
@@ -67,7 +67,7 @@ class Relaxation:
         return cost
 
     def inequalities(self, domain: Domains) -> tuple[sparse.csr_array, np.ndarray, np.ndarray, np.ndarray]:
-        """One domain as a matrix, its limit and the variables' bounds: the predicate, and a chord for each cut range."""
+        """One domain as a matrix, a limit and the variables' bounds: the predicate, and each cut range's chord."""
         matrix, limit = self.predicate.inequalities()
         matrices, limits = [matrix], [limit]
         lower, upper = domain.lower[:, 0].double(), domain.upper[:, 0].double()
@@ -103,5 +103,5 @@ def _tensor(matrix: sparse.sparray, like: Tensor) -> Tensor:
     entries = sparse.coo_array(matrix)
     if entries.nnz * 20 > np.prod(entries.shape):
         return torch.tensor(entries.toarray()).to(like)
-    coords = np.array(entries.coords)
+    coords = torch.tensor(np.array(entries.coords))
     return torch.sparse_coo_tensor(coords, entries.data, entries.shape, check_invariants=False).coalesce().to(like)

@@ -62,8 +62,8 @@ def _images(enclosure: Enclosure, points: Tensor) -> Tensor:
             )
         else:
             own, points = points[:, : len(term.values)], points[:, len(term.values) :]
-            window = (
+            z, y, x = (
                 slice(start, start + size) for start, size in zip(term.origin, term.values.shape[2:], strict=True)
             )
-            images[(..., *window)] += torch.tensordot(own, torch.tensor(term.values[: own.shape[1]]).to(own), 1)
+            images[..., z, y, x] += torch.tensordot(own, torch.tensor(term.values[: own.shape[1]]).to(own), 1)
     return images

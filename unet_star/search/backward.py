@@ -1,7 +1,5 @@
 """Refuting goals by backward bounds alone, with effort only on the neurons that the nearest open goals blame."""
 
-
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +13,6 @@ from unet_star.search.goals import Shortlist
 from unet_star.star.block import Block
 from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
-
 
 EFFORTS = (0.8, 2), (0.97, 4), (1.0, 10)  # in each of a goal's rounds: the share of its gaps to narrow, and the steps
 GOAL_STEPS = 6

@@ -46,7 +46,9 @@ class _Branching:
     def run(self, memory: float) -> bool:
         lower, upper = self.net.root.lower, self.net.root.upper
         shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
-        stack = [torch.cat([lower, upper, 0 * lower, self.net.slope, lower.new_zeros((sum(self.sizes[4:6]), 1)), shares])]
+        stack = [
+            torch.cat([lower, upper, 0 * lower, self.net.slope, lower.new_zeros((sum(self.sizes[4:6]), 1)), shares])
+        ]
         size = max(ENTRIES_AT_ONCE // self.variables // 32, 1) * 32
         while stack and not self.is_done:
             if sum(table.nbytes for table in stack) > memory:
@@ -97,7 +99,8 @@ class _Branching:
         """Try the few ReLUs with the largest gaps, and keep the split whose two sides gain most."""
         count = min(CANDIDATES, self.variables)
         scores, candidates = gap.topk(count, 0)
-        if count==1 or not table.shape[1]: return self._split(table, candidates[0])
+        if count == 1 or not table.shape[1]:
+            return self._split(table, candidates[0])
         candidates = candidates.where(scores > 0, candidates[:1])
         children = self._split(table.repeat(1, count), candidates.flatten())
         values = self._bound(children, 1).value.view(count, -1, 2)
@@ -124,7 +127,9 @@ class _Branching:
             return
         rows = self.goal.rows[0]
         polytope = Polytope(self.found.problem.options.solver, *self.net.inequalities(domain), self.clock.left)
-        bound, point = polytope.least_excess(rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True))
+        bound, point = polytope.least_excess(
+            rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
+        )
         if not bound > 0:
             self.clock.check()
             self.is_stuck = True

@@ -17,7 +17,9 @@ MOST_CORNER_PARAMETERS = 64
 ENVELOPE_COPIES = 3  # matrices of variables² entries
 
 
-def close(found: Findings, net: Relaxation, goals: Goals, others: np.ndarray, memory: float, clock: Clock) -> np.ndarray:
+def close(
+    found: Findings, net: Relaxation, goals: Goals, others: np.ndarray, memory: float, clock: Clock
+) -> np.ndarray:
     """Work until every goal is refuted or reached. Returns the questions that no further split can decide."""
     parameters = found.problem.input_set.parameters
     bounds = minimise(net, net.root, goals.rows[None], 3, clock).value[0]

@@ -31,7 +31,9 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals, is_open: np.n
     worst, _ = descend(net, rows, root.point[:parameters, 0], -one, one, 6, clock, guarded=False)
 
     def attempt(chosen: np.ndarray, reference: Tensor) -> Iterator[None]:
-        small, part = Goals(negated[chosen][:, None], goals.slack[chosen], goals.questions[chosen]).restricted(net, parameters)
+        small, part = Goals(negated[chosen][:, None], goals.slack[chosen], goals.questions[chosen]).restricted(
+            net, parameters
+        )
         envelope = Envelope.above(small, part.rows[:, 0], reference)
         yield
         corners, heights = envelope.climb(worst[:, chosen])
@@ -91,7 +93,9 @@ class _Tree:
         shares = 0.25 * (columns[:, 0] != 0).to(sizes).mean(1)
         weights = envelope.sensitivities(undecided.sum(1).to(sizes), shares)
         start = 1 + envelope.parameters
-        choice = int((weights[start:] @ sizes[start:, 1:] + 0.1 * weights[1 + free].abs() * len(columns[0, 0])).argmax())
+        choice = int(
+            (weights[start:] @ sizes[start:, 1:] + 0.1 * weights[1 + free].abs() * len(columns[0, 0])).argmax()
+        )
         matters = alive & (envelope.sensitivities(rows.to(sizes), alive.to(sizes)) != 0)
         if matters.sum() < 0.85 * len(matters):
             envelope = envelope.restricted(rows, matters)
@@ -103,7 +107,9 @@ class _Tree:
         for part in children.split(FACES_AT_ONCE, 1):
             yield from self._visit(envelope, members, part, free[free != free[choice]])
 
-    def _probe(self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, planes: Tensor, tops: Tensor) -> None:
+    def _probe(
+        self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, planes: Tensor, tops: Tensor
+    ) -> None:
         """Give up a goal whose envelope reaches zero at the corner that its highest plane points to."""
         rows = (tops.amax(1) >= 0).nonzero()[:, 0]
         face = tops[rows].argmax(1)

@@ -19,7 +19,7 @@ from unet_star.errors import NoEnclosure
 from unet_star.search.problem import Problem
 from unet_star.search.unit import Unit
 from unet_star.star.predicate import Predicate, Rows
-from unet_star.star.reach import walk_graph
+from unet_star.star.propagation import walk_graph
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 
@@ -36,7 +36,9 @@ def is_precise(problem: Problem, unit: Unit) -> bool:
 
 def number_like(problem: Problem, unit: Unit) -> Tensor:
     """A number with the type and device of this unit's generators."""
-    return torch.zeros((), dtype=torch.float64 if is_precise(problem, unit) else torch.float32, device=problem.options.device)
+    return torch.zeros(
+        (), dtype=torch.float64 if is_precise(problem, unit) else torch.float32, device=problem.options.device
+    )
 
 
 def dense_bytes(graph: Graph) -> float:
@@ -56,15 +58,21 @@ def working_memory(problem: Problem) -> float:
 def output_star(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> TensorStar:
     options, dtype = problem.options, number_like(problem, unit).dtype
     star = replace(TensorStar.enclosing(enclosure, dtype, options.device), clock=clock)
-    walk = Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=float(np.finfo(problem.network.precision).max))
+    walk = Walk(
+        problem.graph,
+        star.anchor,
+        options,
+        working_memory(problem),
+        ceiling=float(np.finfo(problem.network.precision).max),
+    )
     # Past this the star proves nothing, or another way is faster.
     has_other_way = options.method != "paper" and problem.neurons > 8 * MANY_CROSSINGS and problem.is_shallow
-    walk.most_variables = star.predicate.variables + (MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000))
+    walk.most_variables = star.predicate.variables + (
+        MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000)
+    )
     with ExitStack() as stack:
         walk.tighten = (
-            stack.enter_context(solver_ranges(options, clock))
-            if options.method == "paper"
-            else _ranges(star, clock)
+            stack.enter_context(solver_ranges(options, clock)) if options.method == "paper" else _ranges(star, clock)
         )
         try:
             return walk_graph(star, walk)

@@ -92,7 +92,7 @@ class Shortlist:
         entries = sparse.coo_array(self.matrix[members.ravel()])
         outputs, column = np.unique(entries.coords[1], return_inverse=True)
         sources = self.star.rows(torch.tensor(outputs, dtype=torch.int64, device=self.star.anchor.device))
-        coords, shape = np.stack([entries.coords[0], column]), (members.size, len(outputs))
+        coords, shape = torch.tensor(np.stack([entries.coords[0], column])), (members.size, len(outputs))
         mixer = torch.sparse_coo_tensor(coords, entries.data, shape, check_invariants=False).to(sources.anchor)
         weights = (mixer.to(sources.weights) @ sources.weights).view(*members.shape, sources.weights.shape[1])
         noise, radius = (

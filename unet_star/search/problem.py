@@ -119,7 +119,8 @@ class OutputProblem(Problem):
 
     def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
         entries = sparse.coo_array(self.condition.matrix)
-        matrix = torch.sparse_coo_tensor(np.array(entries.coords), entries.data, entries.shape, check_invariants=False)
+        coords = torch.tensor(np.array(entries.coords))
+        matrix = torch.sparse_coo_tensor(coords, entries.data, entries.shape, check_invariants=False)
         rows = (matrix.to(output) @ output.flatten(1).T).T - torch.tensor(self.condition.limit).to(output)
         owner = torch.tensor(self.owner, device=output.device).expand_as(rows)
         return rows.new_zeros((len(rows), self.questions)).scatter_reduce(1, owner, rows, "amax", include_self=False)[

@@ -19,7 +19,9 @@ def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray) -> N
     values = block.values
     across_channels = _suits_channels(block, out, stencil, cells.tolist())
     if (across_channels, values.dtype) not in stencil.prepared:
-        stencil.prepared[across_channels, values.dtype] = (_for_channels if across_channels else _for_rows)(stencil, values)
+        stencil.prepared[across_channels, values.dtype] = (_for_channels if across_channels else _for_rows)(
+            stencil, values
+        )
     name = "convolve_channels" if across_channels else "convolve_rows"
     call(name, values, _windows(block), _windows(out), stencil.prepared[across_channels, values.dtype][0], cells)
 
@@ -84,7 +86,7 @@ def _panels(stencil: Stencil) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     for phase in np.ndindex(stencil.weight.shape[:3]):
         matrix = stencil.weight[phase].reshape(channels, -1)
         for start, stop in zip(edges, edges[1:], strict=False):
-            used = matrix[start:stop].any(0).nonzero()[0]
+            used = np.flatnonzero(matrix[start:stop].any(0))
             panels.append((start, stop - start, *phase, first_tap, len(used), first_weight))
             taps.append(used)
             weights.append(matrix[start:stop, used].T.ravel())

@@ -1,6 +1,5 @@
 """Smooth activations."""
 
-
 import torch
 from torch import Tensor
 

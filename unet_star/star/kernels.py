@@ -91,4 +91,6 @@ def under(tensors: Tensor, block: Block) -> Tensor:
         tensors = tensors.unfold(2 + axis, size, 1)
     places, which = np.unique(np.ravel_multi_index(tuple(block.origins.T), block.shape[1:]), return_inverse=True)
     z, y, x = np.unravel_index(places, block.shape[1:])
-    return tensors[:, :, z, y, x].transpose(1, 2).contiguous().index_select(1, torch.tensor(which, device=tensors.device))
+    return (
+        tensors[:, :, z, y, x].transpose(1, 2).contiguous().index_select(1, torch.tensor(which, device=tensors.device))
+    )

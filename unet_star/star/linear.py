@@ -142,7 +142,11 @@ def _build(layer: Linear, source: Shape, shape: Shape) -> LinearMap:
 def _convolution(layer: Conv | ConvTranspose, source: Shape, shape: Shape) -> LinearMap:
     stencil = stencil_of(layer)
     bias = _constant(layer.bias[:, None, None, None]) if layer.bias.any() else None
-    return LinearMap(lambda block: kernels.convolve(block, stencil, shape), bias, push_into=lambda block, window: kernels.convolve(block, stencil, shape, window))
+    return LinearMap(
+        lambda block: kernels.convolve(block, stencil, shape),
+        bias,
+        push_into=lambda block, window: kernels.convolve(block, stencil, shape, window),
+    )
 
 
 @_build.register

@@ -73,13 +73,15 @@ def normalise(star: TensorStar, layer: Normalise, walk: Walk) -> TensorStar:
     return replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape))
 
 
-def _products(star: TensorStar, sizes: list[tuple[np.ndarray, Tensor]], t: Tensor, factor: Tensor, walk: Walk) -> dict[int, Chunk]:
+def _products(
+    star: TensorStar, sizes: list[tuple[np.ndarray, Tensor]], t: Tensor, factor: Tensor, walk: Walk
+) -> dict[int, Chunk]:
     """A variable for `t` times a generator's variable, in one group, wherever that product is worth one."""
     if not sizes:
         return {}
     chosen = walk.worth_variables((torch.cat([size for _, size in sizes]) * t.T / len(t)).flatten())
     position, group = np.divmod(chosen.numpy(force=True), len(t))
-    variables, chunks, start = star.predicate.add_free(len(chosen)), {}, 0
+    variables, chunks, start = star.predicate.add_free(len(chosen)), dict[int, Chunk](), 0
     for chunk, (own, _) in zip(star.chunks.values(), sizes, strict=True):
         here = (start <= position) & (position < start + len(own))
         make = partial(_restricted, chunk, factor, own[position[here] - start], group[here], variables[here])
@@ -88,7 +90,9 @@ def _products(star: TensorStar, sizes: list[tuple[np.ndarray, Tensor]], t: Tenso
     return chunks
 
 
-def _restricted(chunk: Chunk, factor: Tensor, sources: np.ndarray, groups: np.ndarray, variables: np.ndarray, part: slice) -> Block:
+def _restricted(
+    chunk: Chunk, factor: Tensor, sources: np.ndarray, groups: np.ndarray, variables: np.ndarray, part: slice
+) -> Block:
     block = chunk.get({})
     block = kernels.unscaled(block.take(np.searchsorted(block.variables, sources[part])))
     values = block.values.view(len(block), len(factor), -1) * torch.diag(factor[:, 0])[groups[part], :, None]

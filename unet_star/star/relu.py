@@ -42,8 +42,11 @@ def relu(star: TensorStar, layer: Relu, walk: Walk) -> TensorStar:
 
 
 def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tensor, np.ndarray, Tensor, Tensor]:
-    """Ranges of the neurons in doubt, new variables for those that cross, the neurons in that order, and which cross."""
-    if star.predicate.variables + len(neurons) / (4 if star.predicate.crossings else 1) > walk.most_variables and walk.options.method != "paper":
+    """Ranges of the neurons in doubt, variables for those that cross, the neurons in that order, and which cross."""
+    if (
+        star.predicate.variables + len(neurons) / (4 if star.predicate.crossings else 1) > walk.most_variables
+        and walk.options.method != "paper"
+    ):
         raise NoEnclosure(TOO_WIDE)
     centre, radius = star.anchor.view(-1)[neurons], star.radius.view(-1)[neurons]
     count = min(walk.rows_that_fit(star), len(neurons))

@@ -62,10 +62,11 @@ def _fused(up: ConvTranspose, middle: Shape, conv: Conv) -> UpThenConv:
     weight = np.zeros((len(up.weight), len(conv.weight), *(extent + up.stride)))
     flipped = conv.weight[:, :, ::-1, ::-1, ::-1]
     for tap in np.ndindex(*up.stride):
-        where = (..., *(slice(t, t + e + 1) for t, e in zip(tap, extent, strict=True)))
-        weight[where] += np.tensordot(up.weight[(..., *tap)], flipped, (1, 1))
-    z, y, x = (extent - conv.pad).tolist()
-    return UpThenConv(weight, np.zeros(len(conv.weight)), up.stride, pad=(z, y, x), up=up, middle=middle, conv=conv)
+        z, y, x = (slice(t, t + e + 1) for t, e in zip(tap, extent, strict=True))
+        weight[..., z, y, x] += np.tensordot(up.weight[:, :, *tap], flipped, (1, 1))
+    depth, height, width = (extent - conv.pad).tolist()
+    bias = np.zeros(len(conv.weight))
+    return UpThenConv(weight, bias, up.stride, pad=(depth, height, width), up=up, middle=middle, conv=conv)
 
 
 def _without_dead_nodes(graph: Graph) -> Graph:

@@ -88,7 +88,9 @@ class Walk:
         remainder = plus(star.remainder, flat.view(star.shape) if flat.any() else None)
         return replace(star, chunks=star.chunks | self.born(block), remainder=remainder)
 
-    def _chunks(self, variables: np.ndarray, size: tuple[int, ...], like: Tensor, make: Callable[[slice], Block]) -> dict[int, Chunk]:
+    def _chunks(
+        self, variables: np.ndarray, size: tuple[int, ...], like: Tensor, make: Callable[[slice], Block]
+    ) -> dict[int, Chunk]:
         if not len(variables):
             return {}
         peak = self._peak(size) * like.element_size()
