@@ -28,6 +28,7 @@ from unet_star.solvers import Polytope
 
 TIE = "some margins are within rounding of zero, where no proof is possible"
 NEAR = 0.02  # of a goal's radius: a dual bound further below zero than this is not worth a solver
+SAMPLES = 16
 SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
 
 
@@ -57,9 +58,11 @@ class _Cascade:
     def run(self) -> None:
         found, unit = self.found, self.unit
         self.clock.check()
-        if self.method == "exact" and (pieces := splitting.pieces_of_a_line(self.problem, unit)):
+        if self.method == "exact" and (pieces := splitting.pieces(self.problem, unit)):
             found.outcome.children = pieces
             return
+        if self.method == "exact" and self.problem.allowed is None and not self.problem.input_set.affine:
+            self._sample()
         found.enclosure = self.problem.input_set.enclose(unit.low, unit.high)
         try:
             net, goals = self._screen(found.enclosure)
@@ -78,6 +81,15 @@ class _Cascade:
             self.tied = np.union1d(self.tied, close(found, net, goals, others, memory, self.clock))
         if not found.is_settled:
             self._divide(True)
+
+    def _sample(self) -> None:
+        """Stars for moved volumes are slow, so real images go first: half at corners and half inside."""
+        with self.found.stage("witness"):
+            points = np.random.default_rng(self.unit.depth).uniform(-1, 1, (SAMPLES, self.parameters))
+            points[::2] = np.sign(points[::2])
+            for point in np.unique(points, axis=0):
+                self.clock.check()
+                self.found.replay(point)
 
     def _screen(self, enclosure: Enclosure) -> tuple[Relaxation, Goals | None]:
         """The stages that cost little for each goal, on as many goals at a time as memory allows."""
@@ -119,6 +131,8 @@ class _Cascade:
             self.tied = np.union1d(self.tied, tied)
             return goals[np.zeros(0, np.int64)]
         effort = 60 if net.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
+        # If one goal that is far from a proof means new stars anyway, more steps on this one are wasted.
+        needs_all = self.problem.allowed == 0 and self.method == "exact" and not self.problem.input_set.affine
         for steps, descent in ((3, 2), (effort, 12)):
             with found.stage("dual"):
                 bound = minimise(net, net.root, goals.rows[None], steps, self.clock)
@@ -138,7 +152,7 @@ class _Cascade:
             is_tied = (least <= goals.slack) & (bounds > -3 * goals.slack) & (steps == effort)
             self.tied = np.union1d(self.tied, goals[is_tied].questions)
             goals = found.wanted(goals[~is_tied])
-            if found.is_settled or not len(goals):
+            if found.is_settled or not len(goals) or (needs_all and (bounds < -least / 2).any()):
                 return goals
         return goals
 

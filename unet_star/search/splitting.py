@@ -13,6 +13,7 @@ from unet_star.star.passes import switches
 
 FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
 NARROWEST = 2.0**-26
+HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, its star seldom proves anything
 
 
 def may_help(problem: Problem, unit: Unit) -> bool:
@@ -26,12 +27,31 @@ def branches_inside(problem: Problem, net: Relaxation) -> bool:
     return problem.input_set.affine and (net.is_exact(parameters) or parameters > FEW_PARAMETERS)
 
 
-def pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
-    """A sweep costs the cube of its kinks and a star has a fixed cost, so a long line is cut where the two balance."""
-    if problem.input_set.parameters != 1 or not problem.input_set.affine or unit.depth > 1:
+def pieces(problem: Problem, unit: Unit) -> list[Unit]:
+    """Smaller boxes, if two plain passes show that a star for this one would be wasted."""
+    input_set = problem.input_set
+    if input_set.affine:
+        return _pieces_of_a_line(problem, unit) if input_set.parameters == 1 and unit.depth < 2 else []
+    if unit.bound > -np.inf or not may_help(problem, unit):
         return []
+    most = max(HOPELESS_SHARE * problem.neurons, 200)
+    if input_set.parameters == 1:  # halves then cost little more than the whole, so they are made sooner
+        most = min(most, 3 * _cheap_switches(problem))
+    return halves(problem, unit, None) if _switches(problem, unit) > most else []
+
+
+def _switches(problem: Problem, unit: Unit) -> int:
     ends = (torch.tensor(problem.image(end), device=problem.options.device) for end in (unit.low, unit.high))
-    count = math.ceil(switches(problem.graph, *ends) / max(12 * problem.neurons ** (1 / 3), 200))
+    return switches(problem.graph, *ends)
+
+
+def _cheap_switches(problem: Problem) -> float:
+    """A sweep costs the cube of its kinks and a star has a fixed cost; the two balance here."""
+    return max(12 * problem.neurons ** (1 / 3), 200)
+
+
+def _pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
+    count = math.ceil(_switches(problem, unit) / _cheap_switches(problem))
     edges = np.linspace(unit.low, unit.high, count + 1)
     return [replace(unit, low=edges[i], high=edges[i + 1], depth=2) for i in range(count if count > 1 else 0)]
 

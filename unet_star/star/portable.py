@@ -78,8 +78,7 @@ def _cut(values: Tensor, start: np.ndarray, size: np.ndarray) -> Tensor:
         values = torch.nn.functional.pad(values, np.stack([before, after], 1)[::-1].flatten().tolist())
     start = start + before
     if (start == start[0]).all():
-        z, y, x = (slice(a, a + n) for a, n in zip(start[0], size, strict=True))
-        return values[..., z, y, x]
+        return values[:, :, *(slice(a, a + n) for a, n in zip(start[0], size, strict=True))]
     for axis in range(3):
         values = values.unfold(2 + axis, int(size[axis]), 1)
     z, y, x = _upload(start, values).unbind(1)

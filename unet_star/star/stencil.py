@@ -67,6 +67,6 @@ def stencil_of(layer: Conv | ConvTranspose) -> Stencil:
     phases = np.zeros((*stride, weight.shape[1], len(weight), *(last - first + 1)))
     for tap in itertools.product(*map(range, weight.shape[2:])):
         cell, phase = np.divmod(tap * dilation - pad, stride)
-        phases[(*phase, ..., *(-cell - first))] = weight[:, :, *tap].T
+        phases[(*phase, ..., *(-cell - first))] = weight[..., tap[0], tap[1], tap[2]].T
     ones = np.ones(3, np.int64)
     return Stencil(phases, ones, first, ones, (-pad, extent - pad))
