@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import torch
 
 from unet_star.bounds.ascent import minimise
 from unet_star.bounds.relaxation import Relaxation
@@ -11,8 +12,10 @@ from unet_star.search.branch import branch_and_bound
 from unet_star.search.corners import search_corners
 from unet_star.search.findings import Findings
 from unet_star.search.goals import Goals
+from unet_star.search.scatter import scatter
 
 FIRST_SECONDS = 0.1  # for each goal; each round gives four times as long
+SCATTER_SHARE = 0.25  # of one goal's turn, for random starts
 MOST_CORNER_PARAMETERS = 64
 ENVELOPE_COPIES = 3  # matrices of variables² entries
 
@@ -29,12 +32,19 @@ def close(
     has_corners = fits and net.is_exact(parameters) and 0 < parameters <= MOST_CORNER_PARAMETERS
     corners = search_corners(found, net, goals, is_open, clock) if has_corners else None
 
+    random = torch.Generator().manual_seed(0)
+
     def pending() -> np.ndarray:
         is_open[found.reached[goals.questions]] = False
         found.keep_only(others, goals.questions[is_open | is_stuck])
         return np.flatnonzero(is_open & (not found.is_settled))
 
     for seconds in (FIRST_SECONDS * 4.0**n for n in itertools.count()):
+        if seconds > FIRST_SECONDS and parameters:
+            with found.stage("witness"):
+                turn = Clock(seconds * SCATTER_SHARE)
+                while turn.left > 0 and len(left := pending()):
+                    scatter(found, net, goals[left], random, clock)
         if corners:
             with found.stage("corners"):
                 # The tree over corners doubles with each parameter, so it gets less time as they grow.
