@@ -14,6 +14,7 @@ from specs.input_set import Enclosure, Fields
 from unet_star.star import kernels
 from unet_star.star.block import Block
 from unet_star.star.linear import pull, push_into, window_size
+from unet_star.star.portable import through_lines, under
 
 ROUNDING = 64  # ulps of the sum's size that a bound gives up
 MOST_ENTRIES = 1e10  # in the rows of all neurons
@@ -115,7 +116,7 @@ class _Trace:
 
     def backward(self, rows: Block) -> Tensor:
         graph, waiting = self.owner.graph, {self.tensor: rows}
-        total, size = rows.values.new_zeros((2, len(rows)), dtype=torch.float64)
+        total, size = sums = rows.values.new_zeros((2, len(rows)), dtype=torch.float64)
         for index in range(self.tensor, INPUT, -1):
             if (block := waiting.pop(index, None)) is None:
                 continue
@@ -123,23 +124,23 @@ class _Trace:
             if self.remembers:
                 self.weights[index] = block
             if isinstance(node.layer, Relu):
-                lines = self.lines.get(index)
-                if lines is None:
-                    lines = kernels.under(self.owner.lines[index][: None if self.remembers else 4], block)
-                    if self.remembers:
-                        lines = self.lines[index] = lines.expand(-1, *block.values.shape).clone()
-                up, down = block.values.relu(), block.values.clamp(max=0)
-                heights = (up * lines[1]).addcmul_(down, lines[3]).flatten(1)
-                total += heights.sum(1)
-                size += heights.abs_().sum(1)
-                parts = [replace(block, values=up.mul_(lines[0]).addcmul_(down, lines[2]))]
+                values, heights = self._cross(index, block)
+                sums += heights
+                parts = [replace(block, values=values)]
             else:
                 parts = _pulled(graph, node, block)
             _hand_on(waiting, node, parts)
         block = self.weights[INPUT] = waiting[INPUT]
-        reach = (block.values.abs() * kernels.under(self.owner.voxels, block)[0]).flatten(1).sum(1)
+        reach = (block.values.abs() * under(self.owner.voxels, block)[0]).flatten(1).sum(1)
         reach = reach + self._on_fields(block).abs().sum(1)
         return total - reach - ROUNDING * torch.finfo(reach.dtype).eps * (size + reach)
+
+    def _cross(self, index: int, block: Block) -> tuple[Tensor, Tensor]:
+        if not self.remembers:
+            return kernels.cross_lines(block, self.owner.lines[index][:4])
+        if index not in self.lines:
+            self.lines[index] = under(self.owner.lines[index], block).expand(-1, *block.values.shape).clone()
+        return through_lines(block.values, self.lines[index])
 
     def _on_fields(self, block: Block) -> Tensor:
         fields = self.owner.fields
@@ -150,7 +151,7 @@ class _Trace:
     def turn(self, rate: float) -> None:
         """Follow each row's worst input forward along its lines, and turn them towards the side that it takes."""
         graph, block = self.owner.graph, self.weights[INPUT]
-        moves = {INPUT: replace(block, values=-block.values.sign() * kernels.under(self.owner.voxels, block)[0])}
+        moves = {INPUT: replace(block, values=-block.values.sign() * under(self.owner.voxels, block)[0])}
         if len(self.owner.fields):
             shared = Block.whole(torch.tensordot(-self._on_fields(block).sign(), self.owner.fields, 1), block.variables)
             moves[INPUT] = kernels.add(moves[INPUT], kernels.cut(shared, (block.origins, block.size)))

@@ -66,11 +66,50 @@ void read_rows(const Machine& machine, const Windows& in, const Index* variables
     }
 }
 
+template <class T>
+INLINE void cross_lines_of(const Windows& in, const T* lines, T* out, double* sums, Index first, Index last) {
+    const Index entries = in.channels * in.volume(), whole = in.channels * in.shape[0] * in.shape[1] * in.shape[2];
+    std::vector<T> copy(4 * entries);  // of the lines under one window, which neighbouring rows tend to share
+    for (Index n = first; n < last; n++) {
+        if (n == first || !std::equal(in.origins + 3 * n, in.origins + 3 * n + 3, in.origins + 3 * n - 3))
+            for (Index k = 0; k < 4; k++)
+                for (Index c = 0; c < in.channels; c++)
+                    for (Index z = 0; z < in.size[0]; z++)
+                        for (Index y = 0; y < in.size[1]; y++) {
+                            const T* source = lines + k * whole + in.outside(n, c, z, y);
+                            std::copy_n(source, in.size[2], &copy[k * entries + in.inside(0, c, z, y)]);
+                        }
+        const T *source = (const T*)in.values + n * entries, *line = copy.data();
+        double total = 0, size = 0;
+#pragma omp simd reduction(+ : total, size)
+        for (Index i = 0; i < entries; i++) {
+            const T up = source[i] < 0 ? 0 : source[i], down = source[i] - up;
+            const T height = up * line[entries + i] + down * line[3 * entries + i];
+            out[n * entries + i] = up * line[i] + down * line[2 * entries + i];
+            total += height, size += std::abs(height);
+        }
+        sums[n] = total, sums[in.count + n] = size;
+    }
+}
+
+template <class T>
+void cross_lines(const Machine& machine, const Windows& in, const T* lines, T* out, double* sums) {
+    const int threads = machine.threads_for(in.count * in.channels * in.volume());
+#pragma omp parallel for num_threads(threads)
+    for (Index t = 0; t < threads; t++)
+        machine.run([&](auto) INLINE_LAMBDA {
+            cross_lines_of<T>(in, lines, out, sums, in.count * t / threads, in.count * (t + 1) / threads);
+        });
+}
+
 #define EXPORT(T, BITS)                                                                                              \
     extern "C" void add_magnitudes##BITS(Machine& m, Windows& in, double* radius, uint8_t* alive) {                  \
         add_magnitudes<T>(m, in, radius, alive);                                                                     \
     }                                                                                                                \
     extern "C" void add_into##BITS(Machine& m, Windows& out, Windows& in, Index* slots) { add_into<T>(m, out, in, slots); } \
+    extern "C" void cross_lines##BITS(Machine& m, Windows& in, T* lines, T* out, double* sums) {                     \
+        cross_lines<T>(m, in, lines, out, sums);                                                                     \
+    }                                                                                                                \
     extern "C" void read_rows##BITS(Machine& m, Windows& in, Index* variables, Index* neurons, Index count, T* rows, \
                                     Index width) {                                                                   \
         read_rows<T>(m, in, variables, neurons, count, rows, width);                                                 \

@@ -40,6 +40,12 @@ def read_rows(block: Block, neurons: np.ndarray, rows: Tensor) -> None:
     call("read_rows", block.values, _windows(block), block.variables, neurons, len(neurons), rows, rows.shape[1])
 
 
+def cross_lines(block: Block, lines: Tensor) -> tuple[Tensor, Tensor]:
+    out, sums = torch.empty_like(block.values), torch.empty((2, len(block)), dtype=torch.float64)
+    call("cross_lines", block.values, _windows(block), lines, out, sums)
+    return out, sums
+
+
 def _windows(block: Block) -> ctypes.Array[ctypes.c_int64]:
     assert block.scale is None or block.scale.dtype == block.values.dtype
     return record(block.values, block.origins, block.scale, *block.values.shape, *map(int, block.shape[1:]))

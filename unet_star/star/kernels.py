@@ -5,7 +5,6 @@ from functools import reduce
 from types import ModuleType
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from onnx_ops.layers import Shape
@@ -83,14 +82,5 @@ def cut(block: Block, window: Window) -> Block:
     return unscaled(block) if is_same else placed(block, block.variables, *window)
 
 
-def under(tensors: Tensor, block: Block) -> Tensor:
-    """What `[k, channel, z, y, x]` holds under each window, as `[k, n or 1, channel, d, h, w]`."""
-    if block.is_dense:
-        return tensors[:, None]
-    for axis, size in enumerate(block.size):
-        tensors = tensors.unfold(2 + axis, size, 1)
-    places, which = np.unique(np.ravel_multi_index(tuple(block.origins.T), block.shape[1:]), return_inverse=True)
-    z, y, x = np.unravel_index(places, block.shape[1:])
-    return (
-        tensors[:, :, z, y, x].transpose(1, 2).contiguous().index_select(1, torch.tensor(which, device=tensors.device))
-    )
+def cross_lines(block: Block, lines: Tensor) -> tuple[Tensor, Tensor]:
+    return _kernels(block).cross_lines(unscaled(block), lines)

@@ -62,6 +62,34 @@ def _positions(block: Block) -> Tensor:
     return corners[:, None, None, None] + _upload((z * height + y) * width + x, block.values)
 
 
+def cross_lines(block: Block, lines: Tensor) -> tuple[Tensor, Tensor]:
+    """`through_lines` for four tensors that all rows share."""
+    return through_lines(block.values, under(lines, block))
+
+
+def through_lines(values: Tensor, lines: Tensor) -> tuple[Tensor, Tensor]:
+    """`lines` holds a slope and a height for positive values, then both for negative ones.
+
+    Returns the values times their slopes, and for each row the sum of values times heights, and that sum's size.
+    """
+    up, down = values.relu(), values.clamp(max=0)
+    heights = (up * lines[1]).addcmul_(down, lines[3]).flatten(1)
+    return up.mul_(lines[0]).addcmul_(down, lines[2]), torch.stack([heights.sum(1), heights.abs_().sum(1)])
+
+
+def under(tensors: Tensor, block: Block) -> Tensor:
+    """What `[k, channel, z, y, x]` holds under each window, as `[k, n or 1, channel, d, h, w]`."""
+    if block.is_dense:
+        return tensors[:, None]
+    for axis, size in enumerate(block.size):
+        tensors = tensors.unfold(2 + axis, size, 1)
+    places, which = np.unique(np.ravel_multi_index(tuple(block.origins.T), block.shape[1:]), return_inverse=True)
+    z, y, x = np.unravel_index(places, block.shape[1:])
+    return (
+        tensors[:, :, z, y, x].transpose(1, 2).contiguous().index_select(1, torch.tensor(which, device=tensors.device))
+    )
+
+
 def _scaled(block: Block) -> Tensor:
     if block.scale is None:
         return block.values
