@@ -53,15 +53,15 @@ class Polytope:
         rows = rows.astype(np.float64)
         reach = np.abs(rows) @ np.maximum(np.abs(self.low), np.abs(self.high))
         most = 2 * (reach + np.abs(limit)).max(initial=0) or 1.0
-        # The excess is one more variable, in units of `most`. Constraints give a little too, so a point always exists.
-        soft = sparse.hstack([self.matrix, np.full((len(self.limit), 1), -1 / STIFFNESS)])
-        matrix = sparse.csr_array(sparse.vstack([soft, np.c_[rows / most, -np.ones(len(rows))]]))
+        # Two more variables: the excess, in units of `most`, and how much the constraints give, so that a point always
+        # exists. The second is zero throughout the polytope, so a bound on their sum holds for the excess there.
+        soft = sparse.hstack([self.matrix, np.tile([0, -1 / STIFFNESS], (len(self.limit), 1))])
+        matrix = sparse.csr_array(sparse.vstack([soft, np.c_[rows / most, np.tile([-1, 0], (len(rows), 1))]]))
         top = 2 * STIFFNESS * (1 + (abs(self.matrix).sum(1) + np.abs(self.limit)).max(initial=0))
-        box = np.append(self.low, -1), np.append(self.high, top)
+        box = np.append(self.low, [-1, 0]), np.append(self.high, [1, top])
         excess = Polytope(self.solver, matrix, np.append(self.limit, limit / most), *box, self.seconds)
-        bound, point = excess.minimum(np.eye(1, matrix.shape[1], matrix.shape[1] - 1)[0])
-        # Below zero the constraints are tightened instead, so only a positive bound holds for the polytope itself.
-        return (bound * most if bound > 0 else -np.inf), None if point is None else point[:-1]
+        bound, point = excess.minimum(np.append(np.zeros(len(self.low)), [1, 1]))
+        return bound * most, None if point is None else point[:-2]
 
 
 def _highs(polytope: Polytope) -> Solve:
