@@ -1,6 +1,8 @@
 """Equalities among inputs, solved so that they become generators. As constraints they would leave a set with no
 inside, in which no search finds a witness."""
 
+from collections import defaultdict
+
 import numpy as np
 from scipy import sparse
 
@@ -8,6 +10,7 @@ from specs.vnnlib.property import ROUNDING
 
 _CONSTANT = -1
 _SMALLEST_PIVOT = 1e-3  # of a row's largest weight
+_DOUBT = 1e-7  # of what was summed: a smaller sum may be rounding, which elimination amplifies
 
 Linear = dict[int, float]
 
@@ -34,22 +37,24 @@ def solve_equalities(
 
     Each solution is `basis @ x + offset`, which reads only inputs that are not dependent. Unbounded inputs are
     eliminated first, and then those that few rows mention, so that the one that many follow stays a parameter.
+    A row that cancels to within rounding is left out, which can only add solutions.
     """
     unbounded, uses = np.isinf(high - low), np.bincount(matrix.indices, minlength=len(low))
     solved: dict[int, Linear] = {int(i): {_CONSTANT: low[i]} for i in np.flatnonzero((low == high) & (uses > 0))}
     for row in range(len(limit)):
         own = slice(matrix.indptr[row], matrix.indptr[row + 1])
         zero = dict(zip(matrix.indices[own].tolist(), matrix.data[own].tolist(), strict=True))
-        zero = _substitute(zero | {_CONSTANT: -limit[row]}, solved)
-        if not (weights := {key: abs(weight) for key, weight in zero.items() if key != _CONSTANT}):
-            if zero:
+        zero, sizes = _substitute(zero | {_CONSTANT: -limit[row]}, solved)
+        clear = {key: abs(weight) for key, weight in zero.items() if abs(weight) > _DOUBT * sizes[key]}
+        if not (weights := {key: weight for key, weight in clear.items() if key != _CONSTANT}):
+            if clear and len(zero) == 1:
                 return None
             continue
         least = _SMALLEST_PIVOT * max(weights.values())
         pivot = max(weights, key=lambda i: (unbounded[i], uses[i] == 1, weights[i] >= least, -uses[i], i))
         solved[pivot] = {key: -weight / zero[pivot] for key, weight in zero.items() if key != pivot}
     for pivot in reversed(solved):  # each mentions only later pivots
-        solved[pivot] = _substitute(solved[pivot], solved)
+        solved[pivot], _ = _substitute(solved[pivot], solved)
 
     offset, dependent = np.zeros(len(low)), np.zeros(len(low), bool)
     for pivot, term in solved.items():
@@ -59,16 +64,18 @@ def solve_equalities(
     return sparse.csr_array(follows + sparse.diags_array(1.0 * ~dependent)), offset, dependent
 
 
-def _substitute(term: Linear, solved: dict[int, Linear]) -> Linear:
-    """The term without solved variables, and without weights that cancel to rounding error."""
+def _substitute(term: Linear, solved: dict[int, Linear]) -> tuple[Linear, Linear]:
+    """The term without solved variables or weights that cancel, and the size of what each weight was summed from."""
     term = {key: weight for key, weight in term.items() if weight}
+    sizes = defaultdict(float, {key: abs(weight) for key, weight in term.items()})
     waiting = [key for key in term if key in solved]
     while waiting:
         factor = term.pop(pivot := waiting.pop(), 0.0)
         for key, weight in solved[pivot].items() if factor else ():
             before = term.pop(key, 0.0)
-            if abs(after := before + factor * weight) > ROUNDING * abs(before):
+            sizes[key] += sizes[pivot] * abs(weight)
+            if abs(after := before + factor * weight) > ROUNDING * sizes[key]:
                 term[key] = after
                 if key in solved and not before:
                     waiting.append(key)
-    return term
+    return term, sizes

@@ -15,6 +15,7 @@ from specs.vnnlib.property import ROUNDING
 
 MOST_FIELD_VALUES = 2**27
 _LP_MARGIN = 1e-6  # ten times the solver's tolerance
+_LP_TINY, _LP_HUGE = 1e-8, 1e15  # the solver takes a weight not far below for 0, and a bound not far above for infinite
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,15 +149,21 @@ def _tighten(matrix: sparse.csr_array, limit: np.ndarray, low: np.ndarray, high:
     used = np.unique(matrix.indices)
     if not len(used):
         return bool((limit >= 0).all())
-    # The solver ignores tiny weights, so each row is scaled to a largest weight of 1.
     scale = abs(matrix).max(axis=1).toarray().ravel()
     scale[scale == 0] = 1
-    rows, box = sparse.diags_array(1 / scale) @ matrix[:, used], np.column_stack([low[used], high[used]])
-    if linprog(np.zeros(len(used)), rows, limit / scale, bounds=box).status == 2:
+    rows = sparse.diags_array(1 / scale) @ matrix[:, used]
+    # What the solver would misread is loosened first, so that it finds no set smaller than it is.
+    tiny = abs(rows)
+    tiny.data[tiny.data >= _LP_TINY] = 0
+    tiny.eliminate_zeros()
+    limit = (limit / scale + tiny @ np.maximum(-low, high)[used]).clip(min=-_LP_HUGE)
+    rows, limit = rows[np.isfinite(limit)], limit[np.isfinite(limit)]
+    box = np.column_stack([low[used].clip(max=_LP_HUGE), high[used].clip(min=-_LP_HUGE)])
+    if linprog(np.zeros(len(used)), rows, limit, bounds=box).status == 2:
         return False
     for sign, bound in ((1, low), (-1, high)):
         for i in used[np.isinf(bound[used])]:
-            if not (best := linprog(sign * (used == i), rows, limit / scale, bounds=box)).success:
+            if not (best := linprog(sign * (used == i), rows, limit, bounds=box)).success:
                 return True
             bound[i] = sign * (best.fun - _LP_MARGIN * (1 + abs(best.fun)))
     return True

@@ -86,6 +86,27 @@ def test_rounding_does_not_empty_a_region(formulas):
     assert region(2, *formulas)
 
 
+@pytest.mark.parametrize(
+    "formulas",
+    [
+        ["(= X_0 0.001)", "(= X_1 100)", "(= X_2 100.001)", "(= X_2 (+ X_0 X_1))"],
+        ["(= X_0 100.001)", "(= X_1 100)", "(= X_2 0.001)", "(= X_0 (+ X_1 X_2))"],
+        ["(<= 0 X_0 1)", "(<= -1e10 X_1 0)", "(= X_2 0)", "(<= (+ X_0 (* 1e-10 X_1)) -0.5)"],
+        ["(<= 1e21 X_0 2e21)", "(<= 0 X_1 1)", "(= X_2 0)", "(<= X_1 X_0)"],
+        ["(<= -1e22 X_0 0)", "(<= 0 X_1 1)", "(= X_2 0)", "(<= (+ X_0 X_1) -1e21)"],
+    ],
+)
+def test_numbers_of_unlike_sizes_do_not_empty_a_region(formulas):
+    assert region(3, *formulas)
+
+
+@pytest.mark.parametrize("factors", [(0.001, 100, 100.001), (100, 0.001, 100.001)])
+def test_a_redundant_equality_that_cancels_inexactly_pins_nothing(factors):
+    follows = [f"(= X_{i + 1} (* {factor} X_0))" for i, factor in enumerate(factors)]
+    low, high = region(4, "(<= 0 X_0 1)", *follows, "(= X_3 (+ X_1 X_2))").hull()
+    np.testing.assert_allclose([low[0], high[0]], [0, 1], atol=1e-5)
+
+
 @pytest.mark.parametrize("formula", ["(>= X_1 0)", "(>= X_1 X_0 0)"])
 def test_an_unbounded_input_is_named(formula):
     with pytest.raises(SpecError, match="X_1 has no (upper|lower) bound"):
