@@ -76,6 +76,14 @@ def test_another_question_is_refused(stopped):
     assert stopped.read_bytes() == before
 
 
+def test_a_fill_that_only_some_members_show_is_another_question(tmp_path):
+    network, image, _ = case()
+    first, second = ((network, image, perturb(image, [f"scale percent=10 fill={fill}"])) for fill in (0, 5))
+    decide(first, checkpoint=tmp_path / "checkpoint", timeout=0)
+    with pytest.raises(InputError, match="another perturbation"):
+        decide(second, checkpoint=tmp_path / "checkpoint", timeout=0)
+
+
 def test_damage_is_refused_or_harmless(stopped):
     intact, question, refusals = stopped.read_bytes(), case(), 0
     expected = decide(question, checkpoint=stopped, timeout=0).verdicts

@@ -84,16 +84,17 @@ class Checkpoint:
 
     @cached_property
     def _question(self) -> dict[str, str]:
-        """Two different sets agree on no member at random, so one member identifies the perturbation."""
+        """One member at random identifies an affine set. A fill or a clip may show only at the ends of the ranges."""
         network, image, members, options = self.scan.network, self.scan.image, self.scan.input_set, self.scan.options
         assert members
         support = members.support() if isinstance(members, AffineSet) else None
         point = np.random.RandomState(0).random_sample(members.parameters)  # the stream that NumPy keeps stable
         local = members.crop(support or (slice(0, 1),) * 3) if isinstance(members, AffineSet) else members
+        points = [point] if members.affine else [point, np.zeros_like(point), np.ones_like(point)]
         return {
             "model": _digest(network.model.proto.SerializeToString(), network.key),
             "image": _digest(np.ascontiguousarray(image), (image.shape, image.dtype.str)),
-            "perturbation": _digest(np.ascontiguousarray(local.realise(point)), (support, members.parameters)),
+            "perturbation": _digest(np.array([local.realise(one) for one in points]), (support, members.parameters)),
             "method": f"{options.method} {options.relu} {options.concat}",
         }
 
