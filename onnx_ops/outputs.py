@@ -43,6 +43,7 @@ class Labels:
 
     tap: Tap
     threshold: float | None  # for a single channel of scores; None if the output holds the labels themselves
+    saturates: bool = False  # a Sigmoid was peeled off several channels, and ties those that are far from zero
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         output = self.tap.read(tensors)
@@ -81,16 +82,17 @@ def end_at_scores(walk: Walk, output: str) -> tuple[Variable, Tap, Labels]:
     axis, order, stored = _class_layout(view, walk)
     if argmax is not None and (argmax != axis or stored[0] == 1):
         raise UnsupportedError(problem(walk.builder.steps[real.tensor].origin, "it is not over the classes"))
-    scores, threshold = name, 0.0
+    scores, threshold, saturates = name, 0.0, False
     while (operand := _operand_in_same_order(walk, view, axis, stored[0])) and not threshold:
         scores, threshold = operand, 0.5 * (stored[0] == 1)
+        saturates |= stored[0] > 1 and not _softmax_axes(walk, view)
         view = _moved_to(view, walk.variable(scores))
     end = walk.builder.arrange(view, order, stored)
     tap = Tap(scores, walk.variable(scores), view, end)
     if argmax is None:
-        labels = Labels(Tap(output, real, real, end), threshold)
+        labels = Labels(Tap(output, real, real, end), threshold, saturates)
     else:
-        labels = Labels(Tap(output, real, real, replace(real, stored=four((1, *stored[1:])))), None)
+        labels = Labels(Tap(output, real, real, replace(real, stored=four((1, *stored[1:])))), None, saturates)
     if stored[0] == 1:
         channels = Variable(end.tensor, end.stored, end.stored, (0, 1, 2, 3))
         end = walk.builder.resample(channels, 0, np.zeros(2), np.array([0.0, 1.0]))

@@ -21,8 +21,11 @@ ENTRIES_AT_ONCE = 2**21
 
 
 class BackwardRanges:
-    def __init__(self, graph: Graph, enclosure: Enclosure, like: Tensor, clock: Clock) -> None:
+    def __init__(
+        self, graph: Graph, enclosure: Enclosure, like: Tensor, clock: Clock, ceiling: float = math.inf
+    ) -> None:
         self.graph, self.like, self.clock = graph, like, clock
+        self.ceiling = min(ceiling, torch.finfo(like.dtype).max)  # the model's arithmetic overflows here, or ours
         self.pull_back = PullBack(graph, enclosure, like)
         self.anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=like.device)
         self.ranges: dict[int, tuple[Tensor, Tensor]] = {}  # of each ReLU's input
@@ -85,5 +88,5 @@ class BackwardRanges:
         return max(ENTRIES_AT_ONCE // (row_entries(self.graph, tensor) * (4 if steps else 1)), 2)
 
     def _check(self, lower: Tensor, upper: Tensor) -> None:
-        if not lower.abs().maximum(upper.abs()).max() < torch.finfo(self.like.dtype).max:
+        if not lower.abs().maximum(upper.abs()).max() < self.ceiling:
             raise NoEnclosure(OVERFLOW)

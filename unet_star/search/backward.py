@@ -20,7 +20,7 @@ GOAL_STEPS = 6
 
 def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: Clock) -> None:
     problem, unit, graph = found.problem, found.unit, found.problem.graph
-    ranges = BackwardRanges(graph, enclosure, like, clock)
+    ranges = BackwardRanges(graph, enclosure, like, clock, float(np.finfo(problem.network.precision).max))
     layers = {index: node.shape for index, node in enumerate(graph.nodes) if isinstance(node.layer, Relu)}
     centre, lower, upper = ranges.update(dict.fromkeys(layers, like.new_ones((), dtype=torch.bool)), 0)
     box = TensorStar(centre, {}, Predicate(), like.dtype, torch.maximum(upper - centre, centre - lower))

@@ -16,14 +16,13 @@ from unet_star.bounds.sweep import Sweep, can_sweep
 from unet_star.bounds.tighten import dual_ranges
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
-from unet_star.search.problem import Problem
+from unet_star.search.problem import SMALL_NETWORK, Problem
 from unet_star.search.unit import Unit
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.propagation import walk_graph
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 
-SMALL_NETWORK = 2500  # neurons: float64 costs little here, and such networks are asked about very wide sets
 FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
 MOST_TIGHTENING = 6e10  # rows times predicate entries for one layer; past it, only the goals in doubt get such work
 MANY_CROSSINGS = 10_000

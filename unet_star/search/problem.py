@@ -24,6 +24,8 @@ from unet_star.star.tensor_star import TensorStar
 
 OUTPUT_ULPS = 4
 SMALLEST_SCORE = 2.0  # a final Sigmoid or Softmax rounds as if scores were at least this large
+SMALL_NETWORK = 2500  # neurons: float64 costs little here, and such networks are asked about very wide sets
+WIDE = 4.0  # a set is wide if the images at its ends are this many times as large as its centre's
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +74,28 @@ class Problem(ABC):
         with np.errstate(over="ignore"):
             return self.input_set.realise(point).astype(self.network.precision)
 
-    def rounding(self, image: np.ndarray, output: np.ndarray, smallest: float = 0.0) -> np.ndarray:
-        """How far onnxruntime may be from real arithmetic on each output: twice what is seen here, and a few ulps."""
-        exact = value(self.graph, torch.tensor(image, dtype=torch.float64, device=self.options.device))
+    def output(self, image: np.ndarray) -> np.ndarray:
+        """onnxruntime's value of `graph`."""
+        return self.network.run(image)
+
+    def rounding(self, at_centre: np.ndarray, smallest: float = 0.0) -> np.ndarray:
+        """How far onnxruntime may be from real arithmetic on each output: twice the most seen, and a few ulps.
+
+        The centre stands for a narrow set. A few more members are run where it may not, or where they cost little.
+        """
+        rounding, count = self._rounding_at(self.centre, at_centre, smallest), self.input_set.parameters
+        if count and ((self.input_set.affine and self.neurons <= SMALL_NETWORK) or self._is_wide()):
+            inner = np.random.default_rng(0).random(count)
+            for point in (np.zeros(count), np.ones(count), inner, 1 - inner):
+                np.maximum(rounding, self._rounding_at(point, self.output(self.image(point)), smallest), out=rounding)
+        return rounding
+
+    def _is_wide(self) -> bool:
+        low, middle, high = (np.abs(self.input_set.realise(at * self.centre)).max() for at in range(3))
+        return bool(max(low, high) > WIDE * middle)
+
+    def _rounding_at(self, point: np.ndarray, output: np.ndarray, smallest: float) -> np.ndarray:
+        exact = value(self.graph, torch.tensor(self.input_set.realise(point), device=self.options.device))
         seen = (exact - torch.tensor(output, device=exact.device)).abs_()
         ulps = exact.abs_().clamp_(min=smallest).mul_(OUTPUT_ULPS * float(np.finfo(self.network.precision).eps))
         return ulps.add_(seen, alpha=2).nan_to_num_(torch.inf, torch.inf).numpy(force=True).ravel()
@@ -101,9 +122,8 @@ class OutputProblem(Problem):
         super().__init__(network, input_set, options)
         self.condition, self.questions = condition, len(condition.starts) - 1
         self.owner = np.repeat(np.arange(self.questions), np.diff(condition.starts))
-        image = self.image(self.centre)
         at_limit = OUTPUT_ULPS * np.finfo(network.precision).eps * np.abs(condition.limit)
-        self.slack = abs(condition.matrix) @ self.rounding(image, network.run(image)) + at_limit
+        self.slack = abs(condition.matrix) @ self.rounding(self.output(self.image(self.centre))) + at_limit
 
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
         rows = np.flatnonzero(np.isin(self.owner, questions))
@@ -149,12 +169,27 @@ class LabelProblem(Problem):
     def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.network.segment(image)
 
+    def output(self, image: np.ndarray) -> np.ndarray:
+        return self.segment(image)[1]
+
     def _baseline(self) -> Baseline:
-        image = self.image(self.centre)
-        seen, scores = self.segment(image)
-        slack = float(self.rounding(image, scores, SMALLEST_SCORE).max())
+        seen, scores = self.segment(self.image(self.centre))
+        slack, best = float(self.rounding(scores, SMALLEST_SCORE).max()), scores.max(0)
         lost = self._flipped(self.centre, seen, scores) & (self.allowed is None)
-        return Baseline(slack, np.flatnonzero(lost), np.flatnonzero((scores >= scores.max(0) - 4 * slack).sum(0) > 1))
+        near = scores >= best - 4 * (slack + self._blur(scores, best))
+        return Baseline(slack, np.flatnonzero(lost), np.flatnonzero(near.sum(0) > 1))
+
+    def _blur(self, lesser: np.ndarray, greater: np.ndarray) -> np.ndarray | float:
+        """The gap that a final Sigmoid needs to tell a score of at most `lesser` from one of at least `greater`.
+
+        Somewhere between them it is no further than `far` from zero, and within 1 of there its slope is above
+        `exp(-far - 1) / 4`.
+        """
+        if not (self.network.labels and self.network.labels.saturates):
+            return 0.0
+        far = np.maximum(lesser, -greater).clip(0, 50)
+        gap = OUTPUT_ULPS * float(np.finfo(self.network.precision).eps) * 4 * np.exp(far + 1)
+        return np.where(gap < 1, gap, np.inf)
 
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
         expected = self.input_set.expected_labels(self.labels, low, high).ravel()[questions].astype(np.int64)
@@ -166,11 +201,11 @@ class LabelProblem(Problem):
             expected[expected != VARIES],
         )
         widening = 1 + GENERATOR_ULPS * torch.finfo(star.dtype).eps
-        worst = anchor[own, questions] - widening * radius[own, questions] - self.slack
+        lower, upper = (anchor[:, questions] + sign * widening * radius[:, questions] for sign in (-1, 1))
+        own_lower, own_upper = (end[own, np.arange(len(own))] for end in (lower, upper))
+        slack = np.broadcast_to(self._pair_slack(lower, upper, own_lower, own_upper), lower.shape)
         # [voxel, rival]: a voxel that is lost needs all its rivals, and any other only those that may overtake it.
-        needed = (
-            ~(worst[:, None] > (anchor[:, questions] + widening * radius[:, questions]).T) | self.lost[questions, None]
-        )
+        needed = ~(own_lower - upper > slack).T | self.lost[questions, None]
         needed[np.arange(len(own)), own] = False
         which, rival = np.nonzero(needed)
         voxel, lost = questions[which], self.lost[questions[which]]
@@ -182,7 +217,16 @@ class LabelProblem(Problem):
         starts = np.flatnonzero(~lost | (np.diff(voxel, prepend=-1) != 0))
         # A voxel whose expected label varies gets an empty conjunction, which nothing refutes.
         condition = AnyOf(matrix, np.zeros(len(voxel)), np.append(starts, np.full(len(varies) + 1, len(voxel))))
-        return OutputGoals(condition, np.full(len(voxel), self.slack), np.append(voxel[starts], varies))
+        return OutputGoals(condition, slack[rival, which], np.append(voxel[starts], varies))
+
+    def _pair_slack(
+        self, lower: np.ndarray, upper: np.ndarray, own_lower: np.ndarray, own_upper: np.ndarray
+    ) -> np.ndarray | float:
+        """`[rival, voxel]`. Where no gap is enough, the widest that the two scores can have keeps the slack finite."""
+        if not (self.network.labels and self.network.labels.saturates):
+            return self.slack
+        blur = self._blur(np.minimum(upper, own_upper), np.maximum(lower, own_lower))
+        return self.slack + np.minimum(blur, np.maximum(own_upper - lower, upper - own_lower))
 
     def replay(self, point: np.ndarray) -> Witness:
         seen, scores = self.segment(self.image(point))
