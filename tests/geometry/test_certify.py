@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import unet_star
 from specs import perturb
+from tests.onnx_ops.sketch import Sketch
 from unet_star.cli import main
 from unet_star.search.outcomes import Answer
 from unet_star.tasks.certify import attack, image
@@ -200,3 +201,13 @@ def test_a_file_that_is_no_archive_is_refused(command, tmp_path, capsys):
     (tmp_path / "data.npz").write_text("images,labels")
     assert command() == 2
     assert "not an .npz file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [1, 1e30])
+def test_overflow_neither_falsifies_nor_misclassifies(size):
+    """Class 1 always wins in real arithmetic, and both scores overflow: under noise, or on the clean image too."""
+    s = Sketch(1, 1, 1, 1)
+    s.Gemm(s.Abs(s.Flatten("x")), np.array([[1e10, 2e10]]), np.array([0.0, 1]))
+    data = {"images": np.full((1, 1, 1, 1), size, np.float32), "labels": np.array([1])}
+    report = unet_star.certify(s.proto(), data, "noise eps=1e30", options=unet_star.Options(workers=1, timeout=0.5))
+    assert report["verdicts"] == ["unknown"]

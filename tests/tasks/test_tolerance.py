@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import unet_star
+from tests.onnx_ops.sketch import Sketch
 from unet_star.tasks.strengths import Bisection, Template
 
 BEAM = "beam-hardening low=0 high=?"
@@ -100,3 +101,12 @@ def test_the_bisection_closes_in_from_both_sides(holds, fails, whole):
 def test_a_bad_search_is_refused(run, model, image, text, search, cause, tmp_path):
     command = "tolerance", model, image, "--perturb", text, "--search", search, "--min-dice", 0.9
     run(*command, "--out", tmp_path / "out").refused(cause)
+
+
+def test_overflow_refutes_no_strength():
+    """Class 1 always wins in real arithmetic, and both scores overflow."""
+    s = Sketch(1, 1, 1, 1, 1)
+    s.Conv(s.Abs("x"), np.reshape([1e10, 2e10], (2, 1, 1, 1, 1)), np.array([0.0, 1]))
+    limits = {"max_fragility": 0, "options": unet_star.Options(workers=1, timeout=1)}
+    report = unet_star.tolerance(s.proto(), np.ones((1, 1, 1)), "noise eps=?", (1e30, 1e30), **limits)
+    assert report["tolerance"] == {"proved": None, "refuted": None}

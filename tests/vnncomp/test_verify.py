@@ -226,3 +226,8 @@ def test_the_result_never_replaces_an_input(linear, property_file):
     with pytest.raises(InputError, match="would replace an input"):
         verify(linear, property_file(*BOX), linear)
     onnx.load(linear)
+
+
+def test_an_output_that_overflows_is_no_witness(linear, property_file):
+    spec = property_file("(<= 3e38 X_0 3.1e38)", "(<= 3e38 X_1 3.1e38)", "(>= Y_0 1e50)")
+    assert verify(linear, spec, options=Options(timeout=0.5, workers=1)).result in ("unknown", "timeout")

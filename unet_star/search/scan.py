@@ -86,25 +86,26 @@ class Scan:
         """onnxruntime's labels of the clean image."""
         if self.fits_one_inference:
             return self._segment(self.whole)
-        needed = _inference_bytes(self.network)
-        if obstacles := self._tiling.reach.obstacles:
-            raise InputError(
-                f"one inference needs --memory {math.ceil(self.options.memory + (needed - self._spare) / 1e9)}, and "
-                f"the volume cannot be tiled exactly: {obstacles[0]}"
-            )
-        labels, tiles = np.empty(shape_of(self.output), np.uint8), iter(self._cover(self.output, needed, self._spare))
+        labels, tiles = np.empty(shape_of(self.output), np.uint8), iter(self._inference_tiles())
         for tile, part in (workers or Workers(self.options)).each(Scan._segment, self, lambda: next(tiles, None)):
             labels[tile.core] = self._segment(tile) if part is None else part
         return labels
 
     def segment_at(self, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
-        """onnxruntime's labels of one member of the set. Outside the cone they are those of the clean image."""
+        """onnxruntime's labels of one member of the set. Outside the cone, or where a score overflows, none changes."""
         assert self.input_set
-        if not self.is_tiled:
-            return replace(self, image=self.input_set.realise(point)).segment()
-        labels = reference.copy()
-        for tile in self._cone_tiles(_inference_bytes(self.network) + 8 * self.image.size):
-            labels[tile.core] = self.network_on(tile).segment(self.set_on(tile).realise(point))[0][tile.inner]
+        if self.is_tiled:
+            tiles = self._cone_tiles(_inference_bytes(self.network) + 8 * self.image.size)
+            crops = (self.set_on(tile).realise(point) for tile in tiles)
+        else:
+            member = replace(self, image=self.input_set.realise(point))
+            tiles = member._inference_tiles()
+            crops = (member.image[:, *tile.crop] for tile in tiles)
+        labels = self.input_set.expected_labels(reference, point, point).astype(reference.dtype)
+        for tile, crop in zip(tiles, crops, strict=True):
+            seen, scores = self.network_on(tile).segment(crop)
+            labels[tile.core] = np.where(np.isfinite(scores).all(0)[tile.inner], seen[tile.inner], labels[tile.core])
+            del scores, crop  # before the next tile needs the memory
         return labels
 
     def tiles(self) -> list[Tile]:
@@ -138,6 +139,17 @@ class Scan:
 
     def _segment(self, tile: Tile) -> np.ndarray:
         return self.network_on(tile).segment(self.image[:, *tile.crop])[0][tile.inner]
+
+    def _inference_tiles(self) -> list[Tile]:
+        if self.fits_one_inference:
+            return [self.whole]
+        needed = _inference_bytes(self.network)
+        if obstacles := self._tiling.reach.obstacles:
+            raise InputError(
+                f"one inference needs --memory {math.ceil(self.options.memory + (needed - self._spare) / 1e9)}, and "
+                f"the volume cannot be tiled exactly: {obstacles[0]}"
+            )
+        return self._cover(self.output, needed, self._spare)
 
     def _cover(self, region: Window, whole_bytes: float, spare: float) -> list[Tile]:
         return self._tiling.cover(region, self.image[0].size * max(spare, LEAST_BYTES) / whole_bytes)

@@ -35,10 +35,13 @@ class Attack:
         steps = ((self.points[np.argmin(self.margins)] + random.normal(0, step, count)).clip(0, 1) for step in STEPS)
         for point in itertools.chain(corners, scattered, steps):
             labels, scores = self.network.segment(self.images.realise(point))
-            if labels.item() != self.label:
+            is_finite = np.isfinite(scores).all()
+            if is_finite and labels.item() != self.label:
                 return point
             self.points.append(point)
-            self.margins.append(float(scores.flat[self.label] - np.delete(scores, self.label).max()))
+            self.margins.append(
+                float(scores.flat[self.label] - np.delete(scores, self.label).max()) if is_finite else 0
+            )
             if time.perf_counter() > deadline:
                 break
         return None

@@ -47,7 +47,10 @@ class Certifier:
 
     def decide(self, image: np.ndarray, label: int) -> Outcome:
         started = time.perf_counter()
-        if self.network.segment(image)[0].item() != label:
+        predicted, scores = self.network.segment(image)
+        if not np.isfinite(scores).all():
+            return Outcome("unknown", seconds=time.perf_counter() - started)
+        if predicted.item() != label:
             return Outcome("misclassified", seconds=time.perf_counter() - started)
         answer = _Search(self, self.input_set(image), label, started + self.options.timeout).run()
         words: dict[str, Word] = {"unsat": "certified", "sat": "falsified"}

@@ -32,7 +32,7 @@ class Judge:
     def witness(self, case: np.ndarray, region: Region, parameters: np.ndarray) -> Verification | None:
         """The answer `sat`, if a point of a case's region meets the assertions."""
         for inputs in region.witnesses(parameters, self.model.precision):
-            if self.claim.holds(inputs, outputs := self.outputs(inputs), case):
+            if np.isfinite(outputs := self.outputs(inputs)).all() and self.claim.holds(inputs, outputs, case):
                 return Verification("sat", inputs, outputs, tensors=self.claim.tensors)
         return None
 
