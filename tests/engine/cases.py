@@ -1,13 +1,18 @@
 """Seeded tiny networks and input sets."""
 
+from functools import cache
+
 import numpy as np
 from scipy import sparse
 
 from onnx_ops import load_model
 from specs.input_set import Enclosure, Fields, InputSet
+from tests.engine.milp import Program
 from tests.onnx_ops.sketch import Sketch, run
 from unet_star.options import Options
 from unet_star.search import decide_voxels
+from unet_star.search.outcomes import Verdict
+from unet_star.search.problem import LabelProblem, OutputProblem, Witness
 
 SHAPE = (1, 2, 4, 4)
 
@@ -60,3 +65,41 @@ class Case:
 
     def decide(self, **choices):
         return decide_voxels(self.network, self.image, self.set, options(**choices))
+
+
+@cache
+def solved(*arguments):
+    """A case and the MILP's flat verdicts."""
+    case = Case(*arguments)
+    return case, Program(case.proto, case.set).verdicts(case.network.segment(case.image)[0])
+
+
+def corners_and_samples(rng, variables, count=24):
+    """`[2 * count, variables]` in `[-1, 1]`."""
+    return np.concatenate([rng.choice([-1.0, 1.0], (count, variables)), rng.uniform(-1, 1, (count, variables))])
+
+
+def assert_sound(case, result, truth):
+    """No verdict contradicts `truth`, and each witness flips its voxels. A partial search may say unstable for lost."""
+    verdicts = result.verdicts.ravel()
+    both = (verdicts != Verdict.UNKNOWN) & (truth != Verdict.UNKNOWN)
+    np.testing.assert_array_equal((verdicts == Verdict.ROBUST)[both], (truth == Verdict.ROBUST)[both])
+    assert not ((verdicts == Verdict.MISCLASSIFIED) & (truth == Verdict.UNSTABLE)).any()
+    assert (result.witness_of[np.isin(result.verdicts, [Verdict.UNSTABLE, Verdict.MISCLASSIFIED])] >= 0).all()
+    for index, point in enumerate(result.witnesses):
+        assert ((point >= 0) & (point <= 1)).all()
+        (scores,) = run(case.proto, case.set.realise(point).astype(np.float32)[None])
+        assert (scores[0].argmax(0) != result.labels)[result.witness_of == index].all()
+
+
+def assert_exact(case, result, truth):
+    assert_sound(case, result, truth)
+    called = truth != Verdict.UNKNOWN
+    assert result.status == "complete" and called.mean() > 0.9
+    np.testing.assert_array_equal(result.verdicts.ravel()[called], truth[called])
+
+
+def without_witnesses(monkeypatch):
+    """A witness that comes first would hide a wrong proof of the same voxel."""
+    for kind in (LabelProblem, OutputProblem):
+        monkeypatch.setattr(kind, "replay", lambda _, point: Witness(point, np.zeros(0, np.int64)))

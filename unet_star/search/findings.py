@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import lsqr
 from torch import Tensor
 
 from specs.input_set import Enclosure
 from unet_star.search.goals import Goals
 from unet_star.search.problem import Problem
 from unet_star.search.unit import Outcome, Unit
+
+NUDGE = 1e-7  # of a constraint's range
 
 
 class Findings:
@@ -47,8 +51,10 @@ class Findings:
         """Try parameters that are scaled to `[-1, 1]` on the unit's box."""
         scaled, low, high = np.clip(np.nan_to_num(scaled), -1, 1), self.unit.low, self.unit.high
         cuts = self.enclosure if self.problem.input_set.affine else None
-        if cuts and cuts.matrix is not None and not (cuts.matrix @ scaled <= cuts.limit).all():
-            return
+        if cuts and cuts.matrix is not None and cuts.limit is not None:
+            scaled = _nudged(scaled, cuts.matrix, cuts.limit)
+            if not (cuts.matrix @ scaled <= cuts.limit).all():
+                return
         witness = self.problem.replay(np.clip(low + (scaled + 1) / 2 * (high - low), low, high))
         self.is_violated |= self.problem.allowed is not None and len(witness.reached) > self.problem.allowed
         if self.is_violated or not self.reached[witness.reached].all() or self.problem.allowed:
@@ -74,3 +80,13 @@ class Findings:
             record = self.outcome.stages.setdefault(name, {"decided": 0, "seconds": 0.0})
             record["decided"] += before - len(self.open)
             record["seconds"] += time.perf_counter() - started
+
+
+def _nudged(point: np.ndarray, matrix: sparse.csr_array, limit: np.ndarray) -> np.ndarray:
+    """A solver's point lies on the constraints, and so by rounding often just outside them."""
+    excess, margin = matrix @ point - limit, NUDGE * abs(matrix).sum(1)
+    if (excess <= 0).all() or (excess > 10 * margin).any():
+        return point
+    tight, free = excess > -margin, np.abs(point) < 1
+    step = lsqr(matrix[tight].multiply(free).tocsr(), (excess + margin)[tight])[0]
+    return np.clip(point - step, -1, 1)
