@@ -9,12 +9,14 @@ from specs.input_set import Enclosure
 from unet_star.bounds.backward_ranges import BackwardRanges
 from unet_star.clock import Clock
 from unet_star.search.findings import Findings
+from unet_star.search.first_star import parallelogram_ranges
 from unet_star.search.goals import Shortlist
 from unet_star.star.block import Block
 from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
 
-EFFORTS = (0.8, 2), (0.97, 4), (1.0, 10)  # in each of a goal's rounds: the share of its gaps to narrow, and the steps
+# In each of a goal's rounds: the share of its gaps to narrow, and the steps for each.
+EFFORTS = (0.999, 0), (0.8, 2), (0.97, 4), (1.0, 10)
 GOAL_STEPS = 6
 
 
@@ -22,7 +24,10 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
     problem, unit, graph = found.problem, found.unit, found.problem.graph
     ranges = BackwardRanges(graph, enclosure, like, clock, float(np.finfo(problem.network.precision).max))
     layers = {index: node.shape for index, node in enumerate(graph.nodes) if isinstance(node.layer, Relu)}
-    centre, lower, upper = ranges.update(dict.fromkeys(layers, like.new_ones((), dtype=torch.bool)), 0)
+    ranges.ranges |= parallelogram_ranges(problem, unit, enclosure, clock)
+    centre, lower, upper = ranges.update(
+        dict.fromkeys(layers.keys() - ranges.ranges, like.new_ones((), dtype=torch.bool)), 0
+    )
     box = TensorStar(centre, {}, Predicate(), like.dtype, torch.maximum(upper - centre, centre - lower))
     goals = Shortlist(problem.goals(box, unit.low, unit.high, unit.questions), box)
     bounds = np.full(len(goals), -np.inf)
@@ -43,12 +48,11 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
         found.keep_only(goals.questions[bounds <= 0])
 
     bound(np.arange(len(goals)), 0)
-    bound(np.flatnonzero(bounds <= 0), GOAL_STEPS)
     rounds = np.zeros(len(goals), np.int64)
     spent = {index: torch.zeros(shape, dtype=torch.int8, device=like.device) for index, shape in layers.items()}
     while not found.is_settled and len(left := np.flatnonzero((bounds <= 0) & (rounds < len(EFFORTS)))):
         # A goal that has had its turn makes way for others, unless it is very near.
-        count = min(max(len(found.open) - (problem.allowed or 0), 8), 32)
+        count = min(max(len(found.open) - (problem.allowed or 0), 8), 32) if rounds.any() else len(left)
         queue = left[np.argsort(-bounds[left] * 3.0 ** rounds[left])[:count]]
         level = np.bincount(rounds[queue]).argmax()
         nearest, (share, steps) = queue[rounds[queue] == level], EFFORTS[level]
@@ -58,8 +62,8 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
             ranges.pull_back.blame(rows(part), blame)
         wanted = _most_blamed(blame, ranges, share)
         for index, mask in wanted.items():
-            mask &= spent[index] < steps
-            spent[index][mask] = steps
+            mask &= spent[index] <= steps
+            spent[index][mask] = steps + 1
         ranges.update(wanted, steps)
         bound(nearest, GOAL_STEPS + steps)
 

@@ -1,7 +1,7 @@
 """One star for one unit: how precise, how tight, and in how much memory."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from unet_star.bounds.sweep import Sweep, can_sweep
 from unet_star.bounds.tighten import dual_ranges
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
+from unet_star.search.goals import GENERATOR_ULPS
 from unet_star.search.problem import SMALL_NETWORK, Problem
 from unet_star.search.unit import Unit
 from unet_star.star.predicate import Predicate, Rows
@@ -55,15 +56,7 @@ def working_memory(problem: Problem) -> float:
 
 
 def output_star(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> TensorStar:
-    options, dtype = problem.options, number_like(problem, unit).dtype
-    star = replace(TensorStar.enclosing(enclosure, dtype, options.device), clock=clock)
-    walk = Walk(
-        problem.graph,
-        star.anchor,
-        options,
-        working_memory(problem),
-        ceiling=float(np.finfo(problem.network.precision).max),
-    )
+    options, (star, walk) = problem.options, _start(problem, unit, enclosure, clock)
     # Past this the star proves nothing, or another way is faster.
     has_other_way = options.method != "paper" and problem.neurons > 8 * MANY_CROSSINGS and problem.is_shallow
     walk.most_variables = star.predicate.variables + (
@@ -77,6 +70,28 @@ def output_star(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock
             return walk_graph(star, walk)
         except (MemoryError, RecursionError):
             raise NoEnclosure(TOO_WIDE) from None
+
+
+def parallelogram_ranges(
+    problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """Ranges of each ReLU's input, from a star that keeps no rows and so has room for far more crossings."""
+    ranges, (star, walk) = {}, _start(problem, unit, enclosure, clock)
+
+    def note(index: int, inputs: TensorStar) -> None:
+        radius = inputs.radius * (1 + GENERATOR_ULPS * torch.finfo(inputs.dtype).eps)
+        ranges[index] = inputs.anchor - radius, inputs.anchor + radius
+
+    walk.options, walk.on_relu = replace(walk.options, relu="parallelogram", concat="preserve"), note
+    with suppress(NoEnclosure, MemoryError, RecursionError):  # the layers that were reached still count
+        walk_graph(star, walk)
+    return ranges
+
+
+def _start(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> tuple[TensorStar, Walk]:
+    options, ceiling = problem.options, float(np.finfo(problem.network.precision).max)
+    star = replace(TensorStar.enclosing(enclosure, number_like(problem, unit).dtype, options.device), clock=clock)
+    return star, Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=ceiling)
 
 
 def _ranges(star: TensorStar, clock: Clock) -> Tighten:

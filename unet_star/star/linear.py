@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, singledispatch
+from functools import cache, partial, singledispatch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,6 +17,8 @@ from unet_star.star.block import Block, Window, fit_windows
 from unet_star.star.simplify import UpThenConv
 from unet_star.star.stencil import stencil_of
 from unet_star.star.tensor_star import TensorStar
+
+SHORT_RUN = 16  # entries that lie side by side behind a resampled axis
 
 Push = Callable[[Block], Block]
 Constant = Callable[[torch.dtype, torch.device], Tensor]
@@ -196,6 +198,9 @@ def _resample(layer: Resample, source: Shape, shape: Shape) -> LinearMap:
     axis, outputs = layer.axis - 1, np.arange(shape[layer.axis])[:, None]
     matrix = np.zeros((shape[layer.axis], source[layer.axis]))
     np.add.at(matrix, (outputs, layer.index), layer.weight)
+    for offset in np.unique(np.subtract(*matrix.nonzero()))[:1].tolist():
+        if np.array_equal(matrix, np.eye(*matrix.shape, -offset)):
+            return LinearMap(partial(_shifted, offset * (np.arange(3) == axis), shape))
     first = np.where(matrix != 0, outputs, len(matrix)).min(0)  # of the outputs that each input feeds
     last = np.where(matrix != 0, outputs, -1).max(0)
     weight = _constant(matrix)
@@ -209,10 +214,21 @@ def _resample(layer: Resample, source: Shape, shape: Shape) -> LinearMap:
         targets = origins[:, axis, None] + np.arange(size[axis])
         local = weight(values.dtype, values.device)[targets[:, :, None], inputs[:, None]]  # [n, out, in]
         lines = values.view(len(block), -1, block.size[axis], math.prod(size[axis + 1 :]))
-        mixed = lines[..., 0] @ local.mT if lines.shape[3] == 1 else local[:, None] @ lines
+        if (run := lines.shape[3]) > SHORT_RUN:
+            mixed = local[:, None] @ lines
+        else:  # one matrix for each generator, though mostly zeros, beats very many tiny ones
+            wide = local[:, :, None, :, None] * torch.eye(run).to(local)[:, None]
+            mixed = lines.flatten(2) @ wide.flatten(3).flatten(1, 2).mT
         return Block(block.variables, origins, mixed.reshape(len(block), shape[0], *size).contiguous(), shape)
 
     return LinearMap(push)
+
+
+def _shifted(offset: np.ndarray, shape: Shape, block: Block) -> Block:
+    """Zero padding or cropping, which only moves windows."""
+    moved = replace(kernels.unscaled(block), origins=block.origins + offset, shape=shape)
+    window = fit_windows(moved.origins, moved.origins + block.size, np.array(shape[1:]))
+    return kernels.placed(moved, block.variables, *window)
 
 
 def _mix_channels(layer: Resample, shape: Shape) -> Push:

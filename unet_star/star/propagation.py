@@ -57,6 +57,8 @@ def _transform(node: Node, stars: list[TensorStar], walk: Walk) -> TensorStar:
         case Product():
             return joins.product(stars[0], stars[1], walk)
         case Relu():
+            if walk.on_relu:
+                walk.on_relu(walk.tensor, stars[0])
             return relu(stars[0], layer, walk)
         case Curve():
             return curve(stars[0], layer, walk)

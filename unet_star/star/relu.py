@@ -49,8 +49,9 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
     ):
         raise NoEnclosure(TOO_WIDE)
     centre, radius = star.anchor.view(-1)[neurons], star.radius.view(-1)[neurons]
-    count = min(walk.rows_that_fit(star), len(neurons))
-    if count < len(neurons):  # those with the widest gaps get the rows; the others keep the parallelogram
+    needs_rows = walk.tighten or walk.options.relu == "triangle"
+    count = min(walk.rows_that_fit(star), len(neurons)) if needs_rows else 0
+    if 0 < count < len(neurons):  # those with the widest gaps get the rows; the others keep the parallelogram
         order = (centre.square() / radius - radius).argsort()
         neurons, centre, radius = neurons[order], centre[order], radius[order]
     lower, upper, rows = centre - radius, centre + radius, star.rows(neurons[:count])

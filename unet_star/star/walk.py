@@ -36,6 +36,7 @@ class Walk:
     options: Options
     memory: float  # bytes for blocks and predicate
     tighten: Tighten | None = None
+    on_relu: Callable[[int, TensorStar], None] | None = None  # sees each ReLU's node and input
     most_variables: float = math.inf
     ceiling: float = math.inf  # the model's own arithmetic overflows here
     tensor: int = INPUT  # the one being made
