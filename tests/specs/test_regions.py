@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pytest
 from scipy.optimize import linprog
@@ -105,6 +107,24 @@ def test_a_redundant_equality_that_cancels_inexactly_pins_nothing(factors):
     follows = [f"(= X_{i + 1} (* {factor} X_0))" for i, factor in enumerate(factors)]
     low, high = region(4, "(<= 0 X_0 1)", *follows, "(= X_3 (+ X_1 X_2))").hull()
     np.testing.assert_allclose([low[0], high[0]], [0, 1], atol=1e-5)
+
+
+def test_equalities_in_decimals_keep_a_solution_on_the_edge_of_its_box():
+    random = np.random.default_rng(0)
+
+    def decimals(*shape):
+        return random.integers(-99, 99, shape).astype(object) * Decimal(10) ** random.integers(-4, 1, shape).astype(
+            object
+        )
+
+    for _ in range(60):
+        inside, rows = decimals(6), decimals(3, 6) * (random.random((3, 6)) < 0.6)
+        rows = random.permutation(np.vstack([rows, decimals(2, 3) @ rows]))
+        box = (
+            f"(<= {at - int(random.integers(2))} X_{i} {at + int(random.integers(2))})" for i, at in enumerate(inside)
+        )
+        low, high = region(6, *box, *(f"(= {weighted(row)} {row @ inside})" for row in rows)).hull()
+        assert (low - 1e-9 <= inside.astype(float)).all() and (inside.astype(float) <= high + 1e-9).all()
 
 
 @pytest.mark.parametrize("formula", ["(>= X_1 0)", "(>= X_1 X_0 0)"])
