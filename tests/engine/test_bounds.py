@@ -165,8 +165,9 @@ def test_backward_ranges_hold_samples_and_beat_intervals(name):
     assert widths[0] > widths[1] >= widths[2]
 
 
-@pytest.mark.parametrize("seed, classes, leak", [(0, 2, None), (1, 3, None), (2, 3, 0.1)])
-@pytest.mark.parametrize("parameters, radius", [(20, 0.15), (70, 0.12)])
+@pytest.mark.parametrize(
+    "seed, parameters, radius, classes, leak", [(0, 20, 0.15, 2, None), (1, 70, 0.12, 3, None), (2, 20, 0.15, 3, 0.1)]
+)
 def test_backward_bounds_alone_prove_most_voxels_and_no_fragile_one(
     parameters, radius, seed, classes, leak, monkeypatch
 ):

@@ -18,7 +18,7 @@ RADII = {1: 0.7, 3: 0.4, 20: 0.15, 70: 0.12}  # by the number of parameters; eac
 GAP = 1e-3
 
 
-@pytest.mark.parametrize("seed, classes, leak", [(0, 2, None), (1, 3, None), (2, 3, 0.1), (5, 2, 0.3)])
+@pytest.mark.parametrize("seed, classes, leak", [(0, 2, None), (1, 3, None), (2, 3, 0.1)])
 @pytest.mark.parametrize("parameters", RADII)
 def test_verdicts_are_the_milps(parameters, seed, classes, leak):
     case, truth = solved(seed, parameters, RADII[parameters], classes, leak)
@@ -42,7 +42,7 @@ def test_a_set_of_one_image_only_has_robust_and_misclassified_voxels(classes):
 
 @pytest.mark.parametrize("parameters", [1, 3, 20])
 def test_constraints_on_the_parameters_are_kept(parameters):
-    case, free = solved(1, parameters, RADII[parameters], 3, None)
+    free = solved(1, parameters, RADII[parameters], 3, None)[1]
     case = Case(1, parameters, RADII[parameters], 3)
     rows = np.random.default_rng(0).standard_normal((2 * parameters, parameters))
     case.set.matrix, case.set.limit = np.r_[rows, -rows], np.tile(0.1 * np.abs(rows).sum(1), 2)

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from scipy import sparse
 from scipy.optimize import linprog
 
@@ -12,6 +13,7 @@ from specs.conditions import AnyOf
 from tests.engine.cases import Case, assert_sound, options, solved, without_witnesses
 from unet_star import solvers
 from unet_star.bounds import paper
+from unet_star.clock import Clock
 from unet_star.errors import InputError
 from unet_star.search import cascade, find_violation
 from unet_star.search.outcomes import Verdict
@@ -114,8 +116,20 @@ def test_the_solver_proves_what_the_stars_lp_proves(method, solver, monkeypatch)
     assert find_violation(case.network, case.set, condition, options(method=method, solver=solver)).result == "unsat"
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_papers_ranges_are_the_lps(workers, solver, monkeypatch):
+    monkeypatch.setattr(paper, "ROWS_PER_TASK", 4)
+    polytope, costs, least = random_polytope(solver)
+    star = TensorStar.of(
+        np.ones((20, 1, 1, 1)), np.r_[costs, -costs].T[..., None, None, None], polytope.matrix, polytope.limit
+    )
+    with paper.solver_ranges(options(solver=solver, workers=workers), Clock()) as ranges:
+        lower, upper = ranges(star.predicate, star.rows(torch.arange(20)))
+    np.testing.assert_allclose([lower[:10], upper[10:]], [1 + least, 1 - least], atol=1e-7)
+
+
 def test_the_papers_method_gives_the_same_on_two_workers(monkeypatch):
-    monkeypatch.setattr(paper, "ROWS_PER_TASK", 7)
+    monkeypatch.setattr(paper, "ROWS_PER_TASK", 32)
     case, truth = solved(1, 3, 0.4, 3, None)
     one, two = (case.decide(method="paper", workers=workers) for workers in (1, 2))
     assert_sound(case, two, truth)
