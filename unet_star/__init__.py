@@ -28,6 +28,7 @@ _HOMES = {
     "InputError": "unet_star.errors",
     "Options": "unet_star.options",
     "TensorStar": "unet_star.star",
+    "reach": "unet_star.tasks.reach",
     "certify": "unet_star.tasks.certify",
 }
 __all__ = list(_HOMES)

@@ -1,9 +1,13 @@
 """The public class, and the user's choices in `reach`."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
+import unet_star
+from onnx_ops import load_model
 from tests.engine.cases import Case, corners_and_samples, options
 from tests.onnx_ops.sketch import Sketch
 from unet_star import TensorStar
@@ -114,3 +118,11 @@ def test_every_choice_holds_a_unets_outputs_and_the_default_is_tightest():
 def test_a_star_that_is_not_finite_gets_no_enclosure(value, either_kernels):
     with pytest.raises(NoEnclosure, match="overflow"):
         through(lambda s: s.Relu(s.conv("x", 1, 2)), TensorStar.of(line(0, 0), line(1, value)[None]))
+
+
+def test_the_public_reach_holds_a_models_scores():
+    model, random = Path(unet_star.__file__).parent / "tasks/demo/kidneys.onnx", np.random.default_rng(0)
+    anchor, generators = random.uniform(0, 100, (1, 32, 32, 32)), random.normal(0, 0.01, (2, 1, 32, 32, 32))
+    lower, upper = (end.numpy() for end in unet_star.reach(model, TensorStar.of(anchor, generators)).ranges())
+    scores = load_model(model).segmenter(anchor.shape).segment(anchor + generators[0] - generators[1])[1]
+    assert (lower - 1e-3 <= scores).all() and (scores <= upper + 1e-3).all() and (upper - lower).max() < 1
