@@ -9,8 +9,10 @@ import argparse
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from measuring import Table, print_table
 
 import unet_star
@@ -61,20 +63,34 @@ ROWS = {
 }
 
 
-def certify(arguments: argparse.Namespace, name: str, **settings: Any) -> dict[str, Any]:
+def certify(arguments: argparse.Namespace, name: str, only: list[int] | None = None, **settings: Any) -> dict[str, Any]:
     folder, row = arguments.data / "geometric", ROWS[name]
     (model,), (data,) = folder.glob(f"*{row.images}_{name}.onnx"), folder.glob(f"{row.images}_test_*.npz")
     options = unet_star.Options(timeout=arguments.timeout or 60, workers=arguments.workers)
-    report = unet_star.certify(model, data, row.perturb.split("; "), count=arguments.count, options=options, **settings)
+    chosen = only or list(range(arguments.count))
+    with np.load(data) as arrays, TemporaryDirectory() as scratch:
+        np.savez(subset := Path(scratch, "data.npz"), images=arrays["images"][chosen], labels=arrays["labels"][chosen])
+        report = unet_star.certify(model, subset, row.perturb.split("; "), options=options, **settings)
     attacks = json.loads((folder / "grid_attacks.json").read_text(encoding="utf-8"))["rows"].get(name, {})
     broken = {*attacks.get("misclassified", ()), *(attack["index"] for attack in attacks.get("counterexamples", ()))}
-    if wrong := [i for i, verdict in enumerate(report["verdicts"]) if verdict == "certified" and i in broken]:
+    if wrong := [i for i, word in zip(chosen, report["verdicts"], strict=True) if word == "certified" and i in broken]:
         raise SystemExit(f"{row.title}: images {wrong} have counterexamples, yet were certified")
     return report
 
 
 def certified_in(report: dict[str, Any]) -> str:
     return f"{report['counts']['certified']} in {report['seconds']['analysis']:.1f} s"
+
+
+def beyond(pixel: dict[str, Any], arguments: argparse.Namespace, name: str, **settings: Any) -> str:
+    """Multi-pixel rows are made only where single pixels fail, so only the images that `pixel` left open run again."""
+    left = [i for i, verdict in enumerate(pixel["verdicts"]) if verdict == "unknown"]
+    if not left:
+        return certified_in(pixel)
+    report = certify(arguments, name, left, **settings)
+    extra = (sum(report["seconds"]["images"]) - sum(pixel["seconds"]["images"][i] for i in left)) / arguments.workers
+    count = pixel["counts"]["certified"] + report["counts"]["certified"]
+    return f"{count} in {pixel['seconds']['analysis'] + extra:.1f} s"
 
 
 def adaptive(arguments: argparse.Namespace) -> Table:
@@ -91,20 +107,20 @@ def grids(arguments: argparse.Namespace) -> Table:
     yield "Row", "Splits, rank", "Paper, of 100", *PUBLISHED, "joint"
     for name in arguments.rows or ROWS:
         row = ROWS[name]
-        reports = (
-            certify(arguments, name, splits=row.splits, rank=row.rank, constraints=c) for c in (*PUBLISHED, "joint")
-        )
+        pixel, joint = (certify(arguments, name, splits=row.splits, constraints=c) for c in ("pixel", "joint"))
+        multi = (beyond(pixel, arguments, name, splits=row.splits, rank=row.rank, constraints=c) for c in PUBLISHED[1:])
         paper = ", ".join(map(str, row.paper)) if row.paper else ""
-        yield row.title, f"{row.splits}, {row.rank}", paper, *map(certified_in, reports)
+        yield row.title, f"{row.splits}, {row.rank}", paper, certified_in(pixel), *multi, certified_in(joint)
 
 
 def ranks(arguments: argparse.Namespace) -> Table:
     """Images certified by `decomposition`, by rank"""
-    yield "Row", "Splits", *RANKS
+    yield "Row", "Splits", "pixel", *RANKS
     for name in arguments.rows or ["r30"]:
         splits = arguments.splits or ROWS[name].splits
-        reports = (certify(arguments, name, splits=splits, rank=rank, constraints="decomposition") for rank in RANKS)
-        yield ROWS[name].title, splits, *map(certified_in, reports)
+        pixel = certify(arguments, name, splits=splits, constraints="pixel")
+        cells = (beyond(pixel, arguments, name, splits=splits, rank=r, constraints="decomposition") for r in RANKS)
+        yield ROWS[name].title, splits, certified_in(pixel), *cells
 
 
 def equal(arguments: argparse.Namespace) -> Table:
