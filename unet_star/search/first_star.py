@@ -52,7 +52,7 @@ def working_memory(problem: Problem) -> float:
     left = problem.options.memory * 1e9 - RUNTIME_BYTES - dense_bytes(problem.graph)
     if left <= 0:
         raise NoEnclosure("one pass of this network needs more memory: raise --memory")
-    return 0.6 * left  # the allocator's gaps and each step's temporaries take the rest
+    return 0.52 * left  # the allocator's gaps and each step's temporaries take the rest
 
 
 def output_star(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> TensorStar:

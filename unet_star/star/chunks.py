@@ -40,6 +40,10 @@ class Chunk:
         """Whether the caller of `get` may overwrite what it gets."""
         return self._fresh and not self.reread
 
+    @property
+    def is_kept(self) -> bool:
+        return isinstance(self._source, Block)
+
     def then(self, rule: Callable[[Block], Block], fresh: bool = False) -> "Chunk":
         return Chunk(lambda memo: rule(self.get(memo)), self._ledger, fresh, self)
 

@@ -23,6 +23,7 @@ Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each r
 
 CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses and the last cache holds
 MOST_CHUNKS = 50_000
+MOST_RECOMPUTED = 20_000  # generators
 ERROR_VARIABLES = 1024  # for one layer
 TOLERANCE = 4e-6  # of the output's size: what one layer's remainder may add to it
 OVERFLOW = "values may overflow in this set: narrow the perturbation, or check the image's units"
@@ -60,6 +61,8 @@ class Walk:
         """How many rows over the present variables may be read; the predicate gets a part of the memory."""
         taken = sum(block.inputs.weights.nbytes for block in star.predicate.crossings)
         self.ledger.budget = self.memory - 2 * taken
+        if star.predicate.variables > MOST_RECOMPUTED and not all(chunk.is_kept for chunk in star.chunks.values()):
+            return 0  # reading rows would compute every block a second time
         return int(max(self.memory / 4 - taken, 0) / (star.dtype.itemsize * max(star.predicate.variables, 1)))
 
     def born(self, block: Block) -> dict[int, Chunk]:
