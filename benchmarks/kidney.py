@@ -29,8 +29,11 @@ class Bench:
         self.expected = np.load(self.kidney / "expected.npz")
         with (self.kidney / "rows.csv").open(encoding="utf-8") as file:
             self.all_rows = {int(row["row"]): row for row in csv.DictReader(file)}
-        self.one_pass = one_pass(self.model("paper32"), np.load(self.image(self.all_rows[1])), 101)
+        self.one_pass = self.timed_pass()
         self.reports: dict[str, list[dict]] = defaultdict(list)  # of `exact`, by set
+
+    def timed_pass(self) -> float:
+        return one_pass(self.model("paper32"), np.load(self.image(self.all_rows[1])), 15)
 
     def model(self, name: str) -> Path:
         return self.kidney / f"models/{name}.onnx"
@@ -45,6 +48,7 @@ class Bench:
 
     def run(self, model: Path, image: Path, text: str, timeout: float, *options: object) -> dict:
         limits = "--workers", self.arguments.workers, "--timeout", self.arguments.timeout or timeout
+        self.one_pass = min(self.one_pass, self.timed_pass())  # a busy machine must not flatter the figures
         report = analyze(model, image, text, self.out, *limits, *options)
         volume = np.load(image).squeeze()
         _insist(text, self.check["contradictions"](model, volume, text, self.out, 64 if volume.size < 1e5 else 4))
@@ -175,9 +179,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments, Path(scratch))
-        print(f"A pass, one inference of paper32 on one thread, takes {1000 * bench.one_pass:.1f} ms.")
         for name in arguments.tables:
             print_table(TABLES[name](bench))
+        print(f"\nA pass, one inference of paper32 on one thread, took {1000 * bench.one_pass:.1f} ms at best.")
 
 
 if __name__ == "__main__":
