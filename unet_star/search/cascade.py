@@ -200,7 +200,11 @@ class _Cascade:
             bounds = minimise(net, net.root, goals.rows[None], 30, self.clock).value[0]
             is_open = ~(bounds > 0).numpy(force=True)
             is_small = sum(weights.numel() for _, weights in net.layers) < SOLVER_ENTRIES
-            near = (bounds > -NEAR * goals.rows.radius.amax(1)) | bool(net.halfspaces) | (self.method == "paper")
+            # A solver's point can be a witness, but not if the halfspaces only describe an enclosure.
+            always = self.method == "paper" or (bool(net.halfspaces) and self.problem.input_set.affine)
+            near = (bounds > -NEAR * goals.rows.radius.amax(1)) | always
+            if self.problem.allowed == 0 and not near.all():
+                near[:] = False  # one open goal is as bad as many
             chosen = np.flatnonzero(is_open & near.numpy(force=True) & (is_small or self.method == "paper"))
             inequalities = net.predicate.inequalities() if len(chosen) else None
             for goal in chosen:
