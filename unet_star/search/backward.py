@@ -59,6 +59,7 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
         rounds[nearest] += 1
         blame = {index: centre.new_zeros(shape) for index, shape in layers.items()}
         for part in batches(nearest, 1):
+            clock.check()
             ranges.pull_back.blame(rows(part), blame)
         wanted = _most_blamed(blame, ranges, share)
         for index, mask in wanted.items():
