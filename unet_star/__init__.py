@@ -1,9 +1,13 @@
 """Proves, voxel by voxel, where a 3D U-Net's segmentation can change under scanner artefacts."""
 
+import os
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+# Has torch ask Linux for huge pages. Without them, a step on a large tensor spends most of its time in page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Each name is imported on first use, because torch takes seconds to load and `--help` should not.
 _HOMES = {

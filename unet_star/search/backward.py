@@ -10,7 +10,6 @@ from unet_star.bounds.backward_ranges import BackwardRanges
 from unet_star.clock import Clock
 from unet_star.search.findings import Findings
 from unet_star.search.first_star import parallelogram_ranges
-from unet_star.search.goals import Shortlist
 from unet_star.star.block import Block
 from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
@@ -29,7 +28,7 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
         dict.fromkeys(layers.keys() - ranges.ranges, like.new_ones((), dtype=torch.bool)), 0
     )
     box = TensorStar(centre, {}, Predicate(), like.dtype, torch.maximum(upper - centre, centre - lower))
-    goals = Shortlist(problem.goals(box, unit.low, unit.high, unit.questions), box)
+    goals = found.shortlist(box)
     bounds = np.full(len(goals), -np.inf)
 
     def rows(chosen: np.ndarray) -> Block:

@@ -21,14 +21,14 @@ from unet_star.search.closing import close
 from unet_star.search.descent import descend
 from unet_star.search.findings import Findings
 from unet_star.search.first_star import is_precise, number_like, output_star, working_memory
-from unet_star.search.goals import Goals, Shortlist
+from unet_star.search.goals import Goals
 from unet_star.search.problem import Problem
 from unet_star.search.unit import Outcome, Unit
 from unet_star.solvers import Polytope
 
 TIE = "some margins are within rounding of zero, where no proof is possible"
 NEAR = 0.02  # of a goal's radius: a dual bound further below zero than this is not worth a solver
-SAMPLES = 16
+SAMPLES = 96
 SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
 
 
@@ -58,11 +58,17 @@ class _Cascade:
     def run(self) -> None:
         found, unit = self.found, self.unit
         self.clock.check()
-        if self.method == "exact" and (pieces := splitting.pieces(self.problem, unit)):
+        if (
+            self.method == "exact"
+            and self.problem.allowed is None
+            and not (self.problem.input_set.affine or unit.depth)
+        ):
+            self._sample()
+        if found.is_settled:
+            return
+        if self.method == "exact" and (pieces := splitting.pieces(self.problem, replace(unit, questions=found.open))):
             found.outcome.children = pieces
             return
-        if self.method == "exact" and self.problem.allowed is None and not self.problem.input_set.affine:
-            self._sample()
         found.enclosure = self.problem.input_set.enclose(unit.low, unit.high)
         try:
             net, goals = self._screen(found.enclosure)
@@ -83,21 +89,20 @@ class _Cascade:
             self._divide(True)
 
     def _sample(self) -> None:
-        """Stars for moved volumes are slow, so real images go first: half at corners and half inside."""
+        """Stars for moved volumes are slow, so real images go first: a third of their parameters at an end."""
         with self.found.stage("witness"):
-            points = np.random.default_rng(self.unit.depth).uniform(-1, 1, (SAMPLES, self.parameters))
-            points[::2] = np.sign(points[::2])
+            points = np.random.default_rng(0).uniform(-1.5, 1.5, (SAMPLES, self.parameters)).clip(-1, 1)
+            points[::3] = np.sign(points[::3])
             for point in np.unique(points, axis=0):
                 self.clock.check()
                 self.found.replay(point)
 
     def _screen(self, enclosure: Enclosure) -> tuple[Relaxation, Goals | None]:
         """The stages that cost little for each goal, on as many goals at a time as memory allows."""
-        found, unit = self.found, self.unit
+        found = self.found
         with found.stage("star"):
-            star = output_star(self.problem, unit, enclosure, self.clock)
-            found.outcome.generators = enclosure.variables, star.generator_count
-            shortlist = Shortlist(self.problem.goals(star, unit.low, unit.high, unit.questions), star)
+            star = output_star(found, enclosure, self.clock)
+            shortlist = found.shortlist(star)
             net = Relaxation(star.predicate, star.anchor.new_zeros((), dtype=star.dtype))
             found.keep_only(shortlist.questions)
         batch, left = shortlist.goals_within(working_memory(self.problem) / 24), list[Goals]()

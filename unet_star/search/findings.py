@@ -10,9 +10,10 @@ from scipy.sparse.linalg import lsqr
 from torch import Tensor
 
 from specs.input_set import Enclosure
-from unet_star.search.goals import Goals
+from unet_star.search.goals import Goals, Shortlist
 from unet_star.search.problem import Problem
 from unet_star.search.unit import Outcome, Unit
+from unet_star.star.tensor_star import TensorStar
 
 NUDGE = 1e-7  # of a constraint's range
 
@@ -35,6 +36,10 @@ class Findings:
     @property
     def is_settled(self) -> bool:
         return self.is_violated or len(self.open) <= (self.problem.allowed or 0)
+
+    def shortlist(self, star: TensorStar) -> Shortlist:
+        """The goals of the open questions that the star's ranges do not refute."""
+        return Shortlist(self.problem.goals(star, self.unit.low, self.unit.high, self.open), star)
 
     def wanted(self, goals: Goals) -> Goals:
         return goals[~self.reached[goals.questions]]

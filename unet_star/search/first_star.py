@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,9 +17,11 @@ from unet_star.bounds.sweep import Sweep, can_sweep
 from unet_star.bounds.tighten import dual_ranges
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
+from unet_star.search.findings import Findings
 from unet_star.search.goals import GENERATOR_ULPS
-from unet_star.search.problem import SMALL_NETWORK, Problem
+from unet_star.search.problem import SMALL_NETWORK, LabelProblem, Problem
 from unet_star.search.unit import Unit
+from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.propagation import walk_graph
 from unet_star.star.tensor_star import TensorStar
@@ -26,6 +29,7 @@ from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 
 FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
 MOST_TIGHTENING = 6e10  # rows times predicate entries for one layer; past it, only the goals in doubt get such work
+MOST_TIGHTENING_IF_HALVED = 3e9  # past this, halving the box gains more
 MANY_CROSSINGS = 10_000
 RUNTIME_BYTES = 0.6e9  # Python, torch and onnxruntime
 
@@ -55,21 +59,39 @@ def working_memory(problem: Problem) -> float:
     return 0.52 * left  # the allocator's gaps and each step's temporaries take the rest
 
 
-def output_star(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> TensorStar:
-    options, (star, walk) = problem.options, _start(problem, unit, enclosure, clock)
+def output_star(found: Findings, enclosure: Enclosure, clock: Clock, effort: int = 1) -> TensorStar:
+    """A star that holds at the outputs of the questions left open, which previews make fewer on the way."""
+    problem = found.problem
+    options, (star, walk) = problem.options, _start(problem, found.unit, enclosure, clock)
+    if isinstance(problem, LabelProblem) and options.method != "paper" and problem.questions > 1:
+        walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
     # Past this the star proves nothing, or another way is faster.
     has_other_way = options.method != "paper" and problem.neurons > 8 * MANY_CROSSINGS and problem.is_shallow
     walk.most_variables = star.predicate.variables + (
         MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000)
     )
     with ExitStack() as stack:
-        walk.tighten = (
-            stack.enter_context(solver_ranges(options, clock)) if options.method == "paper" else _ranges(star, clock)
-        )
+        if options.method == "paper":
+            walk.tighten = stack.enter_context(solver_ranges(options, clock))
+        else:
+            is_halved = options.method == "exact" and not problem.input_set.affine
+            walk.tighten = _ranges(star, MOST_TIGHTENING_IF_HALVED if is_halved else MOST_TIGHTENING, effort, clock)
         try:
-            return walk_graph(star, walk)
+            out = walk_graph(star, walk)
         except (MemoryError, RecursionError):
             raise NoEnclosure(TOO_WIDE) from None
+    found.outcome.generators = enclosure.variables, walk.generators
+    return out
+
+
+def _focus(found: Findings) -> Focus:
+    graph = found.problem.graph
+    return Focus.around(found.open, graph.shape(graph.output))
+
+
+def _narrowed(found: Findings, preview: TensorStar) -> Focus | None:
+    found.keep_only(found.shortlist(preview).questions)
+    return None if found.is_settled else _focus(found)
 
 
 def parallelogram_ranges(
@@ -94,7 +116,7 @@ def _start(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> 
     return star, Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=ceiling)
 
 
-def _ranges(star: TensorStar, clock: Clock) -> Tighten:
+def _ranges(star: TensorStar, most_work: float, effort: int, clock: Clock) -> Tighten:
     sweep = Sweep(star.anchor.new_zeros((), dtype=star.dtype))
 
     def ranges(predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -102,8 +124,8 @@ def _ranges(star: TensorStar, clock: Clock) -> Tighten:
             sweep.follow(predicate)
             return sweep.ranges(rows)
         work = len(rows) * sum(block.inputs.weights.numel() for block in predicate.crossings)
-        if (predicate.halfspaces or predicate.crossing_count > FEW_CROSSINGS) and work < MOST_TIGHTENING:
-            return dual_ranges(predicate, rows, 20 if predicate.halfspaces else 2, clock)
+        if (predicate.halfspaces or predicate.crossing_count > FEW_CROSSINGS) and work < most_work:
+            return dual_ranges(predicate, rows, effort * (20 if predicate.halfspaces else 2), clock)
         return rows.anchor - rows.radius, rows.anchor + rows.radius
 
     return ranges

@@ -165,6 +165,7 @@ class LabelProblem(Problem):
         self.baseline = baseline or self._baseline()
         self.slack, self.lost = self.baseline.slack, np.zeros(labels.size, bool)
         self.lost[self.baseline.lost] = True
+        self._latest_box: tuple[np.ndarray, np.ndarray] | None = None
 
     def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.network.segment(image)
@@ -192,7 +193,7 @@ class LabelProblem(Problem):
         return np.where(gap < 1, gap, np.inf)
 
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
-        expected = self.input_set.expected_labels(self.labels, low, high).ravel()[questions].astype(np.int64)
+        expected = self._expected_on(low, high)[questions].astype(np.int64)
         anchor, radius = (tensor.flatten(1).numpy(force=True) for tensor in (star.anchor, star.radius))
         classes, voxels = anchor.shape
         varies, questions, own = (
@@ -218,6 +219,12 @@ class LabelProblem(Problem):
         # A voxel whose expected label varies gets an empty conjunction, which nothing refutes.
         condition = AnyOf(matrix, np.zeros(len(voxel)), np.append(starts, np.full(len(varies) + 1, len(voxel))))
         return OutputGoals(condition, slack[rival, which], np.append(voxel[starts], varies))
+
+    def _expected_on(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """The latest box's are kept, since each preview asks again."""
+        if self._latest_box is None or not np.array_equal(self._latest_box[0], [low, high]):
+            self._latest_box = np.array([low, high]), self.input_set.expected_labels(self.labels, low, high).ravel()
+        return self._latest_box[1]
 
     def _pair_slack(
         self, lower: np.ndarray, upper: np.ndarray, own_lower: np.ndarray, own_upper: np.ndarray

@@ -34,10 +34,13 @@ def pieces(problem: Problem, unit: Unit) -> list[Unit]:
         return _pieces_of_a_line(problem, unit) if input_set.parameters == 1 and unit.depth < 2 else []
     if unit.bound > -np.inf or not may_help(problem, unit):
         return []
-    most = max(HOPELESS_SHARE * problem.neurons, 200)
-    if input_set.parameters == 1:  # halves then cost little more than the whole, so they are made sooner
-        most = min(most, 3 * _cheap_switches(problem))
-    return halves(problem, unit, None) if _switches(problem, unit) > most else []
+    # With one parameter, halves cost little more than the whole, so they are made sooner.
+    affordable = (3 if input_set.parameters == 1 else 4.5) * _cheap_switches(problem)
+    excess = _switches(problem, unit) / min(max(HOPELESS_SHARE * problem.neurons, 200), affordable)
+    parts = [unit]
+    while len(parts) < excess and all(cuts := [halves(problem, part, None) for part in parts]):
+        parts = [half for pair in cuts for half in pair]
+    return parts if len(parts) > 1 else []
 
 
 def _switches(problem: Problem, unit: Unit) -> int:

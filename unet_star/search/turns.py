@@ -2,18 +2,20 @@
 
 import copy
 import math
-from collections.abc import Callable
+import multiprocessing
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
 
 from unet_star.clock import Clock, OutOfTime
-from unet_star.options import Options
+from unet_star.options import LEAST_MEMORY, Options
 from unet_star.search.cascade import examine
 from unet_star.search.findings import Findings
+from unet_star.search.first_star import RUNTIME_BYTES
+from unet_star.search.forks import CAN_FORK, in_forks
 from unet_star.search.frontier import Frontier
 from unet_star.search.part import Part, TileProblem
 from unet_star.search.problem import Problem
@@ -21,6 +23,7 @@ from unet_star.search.scan import Scan
 from unet_star.search.unit import Outcome, Unit
 from unet_star.search.workers import Workers
 
+FORK_SECONDS = 1.5  # of waiting work, going by the last job
 DIED = "a worker died several times on the same work, perhaps for lack of memory: lower --memory"
 OUT_OF_MEMORY = "the machine ran out of memory: lower --memory"
 
@@ -62,8 +65,23 @@ def search(
         frontiers[job.frontier].narrow(job.unit, found.outcome.witnesses, found.unrefuted)
         observe(stage)
 
-    work = partial(_work, watch=watch) if workers.is_here else _work
-    with suppress(KeyboardInterrupt, OutOfTime), closing(workers.each(work, source, take, clock)) as finished:
+    def here() -> Generator[tuple[Job, Outcome | None], None, None]:
+        """One job at a time on all threads, until so many wait that a process for each core pays."""
+        count = _forks_for(source)
+        while job := take():
+            started = clock.elapsed
+            yield job, _work(source, job, watch)
+            backlog = sum(len(frontier.waiting) for frontier in frontiers)
+            if 1 < count <= backlog and backlog * (clock.elapsed - started) > FORK_SECONDS:
+                memory = (source.options.memory + (count - 1) * RUNTIME_BYTES / 1e9) / count  # forks share the runtime
+                alone = _with(source, replace(source.options, workers=1, memory=memory))
+                with closing(in_forks(_work, alone, take, count)) as done:
+                    for job, outcome in done:
+                        yield job, outcome or _work(source, replace(job, seconds=clock.left), watch)
+                count = 1  # either no work is left, or a process died
+
+    jobs = here() if workers.is_here else workers.each(_work, source, take, clock)
+    with suppress(KeyboardInterrupt, OutOfTime), closing(jobs) as finished:
         for job, outcome in finished:
             outcome = outcome or _given_up(job, DIED)
             frontiers[job.frontier].absorb(job.unit, outcome)
@@ -73,6 +91,14 @@ def search(
     for frontier in frontiers:
         frontier.note(list(frontier.witnesses))  # Ctrl-C may have come in the middle of one
     return not any(frontier.waiting or frontier.running for frontier in frontiers)
+
+
+def _forks_for(source: Problem | Scan) -> int:
+    """Large tensors keep threads busy, and need the memory. So do many cores that only a few processes would use."""
+    options = source.options
+    count = min(options.workers, int(options.memory / LEAST_MEMORY))
+    suits = CAN_FORK and options.device == "cpu" and isinstance(source, Scan) and source.is_small
+    return count if suits and 3 * count > options.workers and not multiprocessing.current_process().daemon else 1
 
 
 def _work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str], None] | None = None) -> Outcome:

@@ -14,6 +14,7 @@ from onnx_ops.graph import Node
 from onnx_ops.layers import Affine, Conv, ConvTranspose, Dense, Linear, Normalise, Reindex, Resample, Shape
 from unet_star.star import kernels
 from unet_star.star.block import Block, Window, fit_windows
+from unet_star.star.focus import Focus
 from unet_star.star.simplify import UpThenConv
 from unet_star.star.stencil import stencil_of
 from unet_star.star.tensor_star import TensorStar
@@ -30,18 +31,31 @@ class LinearMap:
     bias: Constant | None = None  # broadcasts to the output
     fresh: bool = True  # `push` allocates its result
     push_into: Callable[[Block, Window], Block] | None = None  # computes only a part, where that saves work
+    windows: Callable[[Block], Window] | None = None  # those that `push` would fill
 
 
 class _Scatter(Reindex):
     """The transpose of a Reindex: `y.flat[source[i]] += x.flat[i]`."""
 
 
-def linear(star: TensorStar, layer: Linear, shape: Shape) -> TensorStar:
-    """The remainder is a box, and the map with absolute weights takes a box to one around its image."""
+def linear(star: TensorStar, layer: Linear, shape: Shape, focus: Focus | None = None) -> TensorStar:
+    """The remainder is a box, and the map with absolute weights takes a box to one around its image.
+
+    Given a `focus`, the generators are right only there.
+    """
     rule = _map_of(layer, star.shape, shape, absolute=False)
-    chunks = {key: chunk.then(rule.push, rule.fresh) for key, chunk in star.chunks.items()}
+    push = partial(_push_within, focus, rule, shape) if focus and rule.windows else rule.push
+    chunks = {key: chunk.then(push, rule.fresh) for key, chunk in star.chunks.items()}
     remainder = None if star.remainder is None else spread(star.remainder, layer, shape)
     return replace(star, anchor=apply(star.anchor, layer, shape), chunks=chunks, remainder=remainder)
+
+
+def _push_within(focus: Focus, rule: LinearMap, shape: Shape, block: Block) -> Block:
+    assert rule.windows and rule.push_into
+    meeting, window = focus.clip(rule.windows(block))
+    if not len(meeting):  # a block is never empty, so one generator stays, as a zero
+        return Block(block.variables[:1], block.origins[:1] * 0, block.values.new_zeros((1, shape[0], 1, 1, 1)), shape)
+    return rule.push_into(block if len(meeting) == len(block) else block.take(meeting), window)
 
 
 def apply(tensor: Tensor, layer: Linear, shape: Shape) -> Tensor:
@@ -148,6 +162,7 @@ def _convolution(layer: Conv | ConvTranspose, source: Shape, shape: Shape) -> Li
         lambda block: kernels.convolve(block, stencil, shape),
         bias,
         push_into=lambda block, window: kernels.convolve(block, stencil, shape, window),
+        windows=lambda block: stencil.windows(block, shape),
     )
 
 

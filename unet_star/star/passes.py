@@ -18,10 +18,17 @@ Value = TypeVar("Value")
 
 def fold(graph: Graph, start: Value, rule: Callable[[int, Node, list[Value]], Value]) -> Value:
     """Apply a rule to each node in turn, holding each tensor's value only until its last reader."""
-    readers = Counter(tensor for node in graph.nodes for tensor in node.inputs)
     values = {INPUT: start}
     del start
-    for index, node in enumerate(graph.nodes):
+    return fold_from(graph, 0, values, rule)
+
+
+def fold_from(
+    graph: Graph, first: int, values: dict[int, Value], rule: Callable[[int, Node, list[Value]], Value]
+) -> Value:
+    """The same from node `first` on. `values` holds, at every step, the tensors that are still to be read."""
+    readers = Counter(tensor for node in graph.nodes[first:] for tensor in node.inputs)
+    for index, node in enumerate(graph.nodes[first:], first):
         values[index] = rule(index, node, [values[tensor] for tensor in node.inputs])
         readers.subtract(node.inputs)
         for tensor in set(node.inputs):

@@ -1,16 +1,22 @@
 """The walk through a graph: one rule for each layer kind."""
 
-from collections import Counter
+import copy
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
+from unet_star.errors import NoEnclosure
 from unet_star.options import Options
 from unet_star.star import joins
 from unet_star.star.curves import curve
+from unet_star.star.focus import focus_of_each
 from unet_star.star.linear import linear
 from unet_star.star.normalise import normalise
-from unet_star.star.passes import fold
+from unet_star.star.passes import fold_from
+from unet_star.star.predicate import Predicate
+from unet_star.star.preview import KEPT_VARIABLES, Schedule, boxed
 from unet_star.star.relu import relu
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
@@ -22,29 +28,64 @@ def reach(graph: Graph, star: TensorStar, options: Options | None = None) -> Ten
     return walk_graph(star, Walk(graph, star.anchor, options, options.memory * 1e9 / 2))
 
 
+class _Decided(Exception):
+    def __init__(self, preview: TensorStar) -> None:
+        self.preview = preview
+
+
 def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
-    readers = Counter(tensor for node in walk.graph.nodes for tensor in node.inputs)
-    variables_at = {INPUT: star.predicate.variables}
+    """The output's star. With a focus or previews, it holds only at the outputs that were last wanted."""
+    variables_at, schedule = {INPUT: star.predicate.variables}, Schedule(walk)
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
-        star.clock.check()
-        walk.tensor = index
+        if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):
+            with suppress(NoEnclosure):  # boxes may overflow where the star does not
+                _refocus(walk, _preview(live, index, min(variables_at[INPUT], KEPT_VARIABLES), walk))
         if isinstance(node.layer, Concat) and walk.options.concat == "rename":
             main = max(node.inputs)
             stars = [
                 s if t == main else joins.renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)
             ]
-        out = _transform(node, stars, walk)
+        out = _step(walk, index, node, stars)
         variables_at[index] = out.predicate.variables
-        if readers[index] > 1:
-            for chunk in out.chunks.values():
-                chunk.reread = True
         return out
 
     chunks = {key: part for chunk in star.chunks.values() for key, part in walk.born(chunk.get({})).items()}
-    start = replace(star, chunks=chunks, predicate=star.predicate.copy(), drops_zeros=walk.options.drop_zero_generators)
-    out = fold(walk.graph, start, step)
+    drops_zeros = walk.options.drop_zero_generators
+    live = {INPUT: replace(star, chunks=chunks, predicate=star.predicate.copy(), drops_zeros=drops_zeros)}
+    try:
+        out = fold_from(walk.graph, 0, live, step)
+    except _Decided as early:
+        return early.preview
     walk.magnitudes(out)
+    return out
+
+
+def _preview(live: dict[int, TensorStar], first: int, kept: int, walk: Walk) -> TensorStar:
+    """The output from the stars in hand, with boxes for all but the first `kept` variables."""
+    predicate = Predicate(kept)
+    stars = {tensor: boxed(star, predicate, walk) for tensor, star in live.items()}
+    loose = copy.copy(walk)
+    loose.is_preview = True
+    out = fold_from(walk.graph, first, stars, partial(_step, loose))
+    loose.magnitudes(out)
+    return out
+
+
+def _refocus(walk: Walk, preview: TensorStar) -> None:
+    assert walk.on_preview
+    if not (wanted := walk.on_preview(preview)):
+        raise _Decided(preview)
+    walk.focus = focus_of_each(walk.graph, wanted)
+
+
+def _step(walk: Walk, index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
+    stars[0].clock.check()
+    walk.tensor = index
+    out = _transform(node, stars, walk)
+    if walk.readers[index] > 1:
+        for chunk in out.chunks.values():
+            chunk.reread = True
     return out
 
 
@@ -65,4 +106,4 @@ def _transform(node: Node, stars: list[TensorStar], walk: Walk) -> TensorStar:
         case Normalise():
             return normalise(stars[0], layer, walk)
         case _:
-            return linear(stars[0], layer, node.shape)
+            return linear(stars[0], layer, node.shape, walk.focus.get(walk.tensor))

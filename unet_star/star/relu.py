@@ -19,17 +19,23 @@ def relu(star: TensorStar, layer: Relu, walk: Walk) -> TensorStar:
 
     On `[l, u]`, `relu(x) - slope * x` lies in `[0, -slope * l]` for `slope = u / (u - l)`, so one new variable covers
     it. The triangle's lower sides go into the predicate; leaving them out only enlarges the set. A leaky ReLU is
-    `leak * x + (1 - leak) * relu(x)`.
+    `leak * x + (1 - leak) * relu(x)`. In a preview the remainder takes the new variable's place.
     """
     magnitudes = walk.magnitudes(star)
     in_doubt = star.radius > (0 if walk.options.method == "paper" else magnitudes)
     del magnitudes
+    if focus := walk.focus.get(walk.tensor):
+        in_doubt &= focus.mask(in_doubt.device)
     slope, anchor = (star.anchor > 0).to(star.dtype), star.anchor.clamp(min=0)
     neurons = in_doubt.flatten().nonzero()[:, 0]
-    neurons = neurons[(neurons % in_doubt[0].numel()).argsort(stable=True)]  # neighbours get neighbouring variables
     if not len(neurons):
         return _leaking(star, layer, slope, anchor)
-    lower, upper, variables, neurons, crossing = _ranges(star, neurons, walk)
+    first = star.predicate.variables
+    if walk.is_preview:
+        lower, upper = _cheap_ranges(star, neurons)
+    else:  # neighbours get neighbouring variables
+        lower, upper, neurons = _ranges(star, neurons[(neurons % in_doubt[0].numel()).argsort(stable=True)], walk)
+    crossing = (lower < 0) & (upper > 0)
     chord = torch.where(crossing, upper / (upper - lower), (upper > 0).to(upper))
     half_gap = torch.where(crossing, -chord * lower / 2, 0)
     slope.view(-1)[neurons] = chord.to(slope)
@@ -38,23 +44,32 @@ def relu(star: TensorStar, layer: Relu, walk: Walk) -> TensorStar:
     if layer.leak is not None:
         heights = heights * torch.tensor(1 - np.broadcast_to(layer.leak, star.shape).flat[born]).to(heights)
     out = _leaking(star, layer, slope, anchor)
-    return replace(out, chunks=out.chunks | walk.born(Block.points(variables, born, heights.to(slope), star.shape)))
+    if walk.is_preview:
+        assert out.remainder is not None
+        out.remainder.view(-1)[neurons[crossing]] += heights.abs()
+        return out
+    block = Block.points(np.arange(first, star.predicate.variables), born, heights.to(slope), star.shape)
+    return replace(out, chunks=out.chunks | walk.born(block))
 
 
-def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tensor, np.ndarray, Tensor, Tensor]:
-    """Ranges of the neurons in doubt, variables for those that cross, the neurons in that order, and which cross."""
+def _cheap_ranges(star: TensorStar, neurons: Tensor) -> tuple[Tensor, Tensor]:
+    centre, radius = star.anchor.view(-1)[neurons], star.radius.view(-1)[neurons]
+    return centre - radius, centre + radius
+
+
+def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tensor, Tensor]:
+    """Ranges of the neurons in doubt, and the neurons in that order. Those that cross join the predicate in turn."""
     if (
         star.predicate.variables + len(neurons) / (4 if star.predicate.crossings else 1) > walk.most_variables
         and walk.options.method != "paper"
     ):
         raise NoEnclosure(TOO_WIDE)
-    centre, radius = star.anchor.view(-1)[neurons], star.radius.view(-1)[neurons]
     needs_rows = walk.tighten or walk.options.relu == "triangle"
     count = min(walk.rows_that_fit(star), len(neurons)) if needs_rows else 0
     if 0 < count < len(neurons):  # those with the widest gaps get the rows; the others keep the parallelogram
-        order = (centre.square() / radius - radius).argsort()
-        neurons, centre, radius = neurons[order], centre[order], radius[order]
-    lower, upper, rows = centre - radius, centre + radius, star.rows(neurons[:count])
+        lower, upper = _cheap_ranges(star, neurons)
+        neurons = neurons[(lower * upper / (upper - lower)).argsort()]
+    (lower, upper), rows = _cheap_ranges(star, neurons), star.rows(neurons[:count])
     if walk.tighten and count:
         least, most = walk.tighten(star.predicate, rows)
         lower[:count], upper[:count] = lower[:count].fmax(least), upper[:count].fmin(most)
@@ -64,7 +79,7 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
         kept = crossing[:count]
         star.predicate.add_crossings(Crossings(rows[kept], lower[:count][kept], upper[:count][kept]))
     star.predicate.add_free(first + int(crossing.sum()) - star.predicate.variables)
-    return lower, upper, np.arange(first, star.predicate.variables), neurons, crossing
+    return lower, upper, neurons
 
 
 def _leaking(star: TensorStar, layer: Relu, slope: Tensor, anchor: Tensor) -> TensorStar:

@@ -81,6 +81,11 @@ class TensorStar:
     def generator_count(self) -> int:
         return self._measured[1]
 
+    @property
+    def stored_entries(self) -> int:
+        """In the windows of all generators."""
+        return self._measured[2]
+
     def ranges(self, solver: str | None = None) -> tuple[Tensor, Tensor]:
         """Bounds on each entry: `anchor ± radius`, or exact by two LPs each if `solver` is "highs" or "gurobi"."""
         lower, upper = self.anchor - self.radius, self.anchor + self.radius
@@ -121,9 +126,9 @@ class TensorStar:
             visit(chunk.get({}))
 
     @cached_property
-    def _measured(self) -> tuple[Tensor, int]:
+    def _measured(self) -> tuple[Tensor, int, int]:
         radius = torch.zeros_like(self.anchor) if self.remainder is None else self.remainder.clone()
-        count = 0
+        count = entries = 0
         for key, chunk in list(self.chunks.items()):
             self.clock.check()
             chunk.reread = True
@@ -136,8 +141,8 @@ class TensorStar:
                 chunk.offer(block)
             else:
                 del self.chunks[key]
-            count += len(block)
-        return radius, count
+            count, entries = count + len(block), entries + block.values.numel()
+        return radius, count, entries
 
 
 def _block_of(term: Voxels | Fields, variables: np.ndarray, values: Tensor, shape: Shape) -> Block:

@@ -1,8 +1,9 @@
 """What the transformers of one pass through a graph share."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ from unet_star.options import Options
 from unet_star.star import kernels
 from unet_star.star.block import Block
 from unet_star.star.chunks import Chunk, Ledger
+from unet_star.star.focus import Focus
 from unet_star.star.linear import window_size
 from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows
@@ -40,6 +42,10 @@ class Walk:
     on_relu: Callable[[int, TensorStar], None] | None = None  # sees each ReLU's node and input
     most_variables: float = math.inf
     ceiling: float = math.inf  # the model's own arithmetic overflows here
+    focus: dict[int, Focus] = field(default_factory=dict)  # by tensor; outside it a star's entries mean nothing
+    on_preview: Callable[[TensorStar], Focus | None] | None = None  # the outputs still wanted; None ends the walk
+    is_preview: bool = False  # crossings get no variables
+    generators: int = 0  # of the last star that was measured, previews aside
     tensor: int = INPUT  # the one being made
 
     @cached_property
@@ -47,12 +53,16 @@ class Walk:
         return Ledger(self.memory)
 
     @cached_property
+    def readers(self) -> Counter[int]:
+        return Counter(tensor for node in self.graph.nodes for tensor in node.inputs)
+
+    @cached_property
     def gains(self) -> dict[int, float]:
         return box_gains(self.graph, self.anchor)
 
     def magnitudes(self, star: TensorStar) -> Tensor:
         """`|anchor|`, once the star is known to be finite."""
-        magnitudes = star.anchor.abs()
+        magnitudes, self.generators = star.anchor.abs(), star.generator_count
         if not magnitudes.max() + star.radius.max() < self.ceiling:
             raise NoEnclosure(OVERFLOW)
         return magnitudes

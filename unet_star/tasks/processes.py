@@ -1,10 +1,7 @@
 """Independent jobs, each in a process of its own, so that a crash costs one job and its memory is given back."""
 
 import multiprocessing
-import os
-import signal
 import sys
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
@@ -12,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from unet_star.options import Options
 from unet_star.ray_cluster import ray_cluster
+from unet_star.search.forks import serve_parent
 
 Common = TypeVar("Common")
 Job = TypeVar("Job")
@@ -69,12 +67,5 @@ def on_ray(
 
 
 def _serve(work: Callable[[Common, Job], Answer], common: Common, job: Job, sender: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    serve_parent()
     sender.send(work(common, job))
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

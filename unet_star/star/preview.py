@@ -1,0 +1,70 @@
+"""A quick, loose look at the output from the middle of a walk, so that the rest can leave out what that decides."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from onnx_ops.graph import Node
+from onnx_ops.layers import Conv, ConvTranspose, Relu
+from unet_star.star import kernels
+from unet_star.star.block import Block
+from unet_star.star.chunks import Chunk
+from unet_star.star.focus import is_local
+from unet_star.star.predicate import Predicate
+from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import Walk
+
+KEPT_VARIABLES = 8  # of the input's; where those are few, they move the output far more than all others
+ENTRY_COST = 100  # multiplications that take as long as writing and reading one entry
+PREVIEW_COST = 12  # dense generators that take as long as a preview
+LEAST_COST = 3e9  # multiplications that take as long as the smallest preview
+PREVIEW_BYTES = 48  # for each entry of the largest tensor ahead
+
+
+class Schedule:
+    """A preview is due once the generators would have cost as much, so useless ones at most double the time."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.nodes, self.memory, self.spent = walk.graph.nodes, walk.memory, 0.0
+
+    def is_due(self, index: int, star: TensorStar) -> bool:
+        """At the ReLU `index`, whose input is `star`."""
+        ahead = self.nodes[index + 1 :]
+        if not ahead or not all(is_local(node.layer) for node in ahead):
+            return False
+        stretch = itertools.takewhile(lambda node: not isinstance(node.layer, Relu), ahead)
+        self.spent += star.stored_entries / star.anchor.numel() * sum(map(_cost, stretch))
+        fits = PREVIEW_BYTES * max(math.prod(node.shape) for node in ahead) < self.memory
+        if is_due := fits and self.spent > PREVIEW_COST * sum(map(_cost, ahead)) + LEAST_COST:
+            self.spent = 0.0
+        return is_due
+
+
+def _cost(node: Node) -> float:
+    """Of one dense generator."""
+    match layer := node.layer:
+        case Conv():
+            taps = float(layer.weight[0].size)
+        case ConvTranspose():
+            taps = layer.weight[:, 0].size / math.prod(layer.stride)
+        case _:
+            taps = 0
+    return math.prod(node.shape) * (taps + ENTRY_COST)
+
+
+def boxed(star: TensorStar, kept: Predicate, walk: Walk) -> TensorStar:
+    """A larger set over only the first few variables: the magnitudes of all other generators join the remainder."""
+    chunks, own = dict[int, Chunk](), torch.zeros_like(star.anchor)
+    radius = star.radius
+
+    def chunk_of(block: Block) -> Chunk:
+        kernels.add_magnitudes(block, own)
+        return Chunk(lambda _: block, walk.ledger)
+
+    for key, chunk in star.chunks.items():
+        if key < kept.variables and (count := np.searchsorted((block := chunk.get({})).variables, kept.variables)):
+            chunks[key] = chunk_of(block.take(slice(count)))
+    return replace(star, chunks=chunks, predicate=kept, remainder=own.neg_().add_(radius).clamp_(min=0))
