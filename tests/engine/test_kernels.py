@@ -68,7 +68,7 @@ def test_convolutions(kind, across_channels, dtype, monkeypatch):
     assert_twins(lambda: list(images()), monkeypatch)
 
 
-def test_sums_magnitudes_and_rows(dtype, monkeypatch):
+def test_sums_products_magnitudes_and_rows(dtype, monkeypatch):
     def results():
         rng = np.random.default_rng(0)
         for _ in range(12):
@@ -77,6 +77,7 @@ def test_sums_magnitudes_and_rows(dtype, monkeypatch):
             radius, rows = torch.ones(shape, dtype=torch.float64), torch.zeros((30, 10), dtype=dtype)
             kernels.read_rows(first, rng.integers(shape, size=(30, 4)), rows)
             yield kernels.add_magnitudes(first, radius), radius, rows
+            yield kernels.multiply(first, torch.tensor(rng.standard_normal((radius.numel(), 19)), dtype=dtype))
             yield kernels.dense(kernels.add(first, second)), kernels.cut(first, (second.origins, second.size)).values
 
     assert_twins(lambda: list(results()), monkeypatch)

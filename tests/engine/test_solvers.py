@@ -15,7 +15,7 @@ from unet_star import solvers
 from unet_star.bounds import paper
 from unet_star.clock import Clock
 from unet_star.errors import InputError
-from unet_star.search import cascade, find_violation
+from unet_star.search import cascade, find_violation, solving
 from unet_star.search.outcomes import Verdict
 from unet_star.solvers import Polytope
 from unet_star.star import TensorStar, reach
@@ -105,8 +105,9 @@ def test_no_choice_proves_a_fragile_voxel(method, choices, monkeypatch):
 def test_the_solver_proves_what_the_stars_lp_proves(method, solver, monkeypatch):
     """Ascent is given no steps, so that the proof must be the solver's."""
     minimise = cascade.minimise
-    monkeypatch.setattr(cascade, "minimise", lambda net, box, rows, _, clock: minimise(net, box, rows, 0, clock))
-    monkeypatch.setattr(cascade, "NEAR", np.inf)
+    for module in cascade, solving:
+        monkeypatch.setattr(module, "minimise", lambda net, box, rows, _, clock: minimise(net, box, rows, 0, clock))
+    monkeypatch.setattr(solving, "NEAR", np.inf)
     case = Case(4, 3, 0.4)
     star = reach(case.network.graph, TensorStar.of(case.set.image, case.set.generators), options())
     row = np.random.default_rng(0).standard_normal(star.anchor.numel())

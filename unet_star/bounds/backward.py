@@ -13,7 +13,8 @@ from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
 from specs.input_set import Enclosure, Fields
 from unet_star.star import kernels
 from unet_star.star.block import Block
-from unet_star.star.linear import pull, push_into, window_size
+from unet_star.star.linear import pull, push_into
+from unet_star.star.linear_maps import window_size
 from unet_star.star.portable import through_lines, under
 
 ROUNDING = 64  # ulps of the sum's size that a bound gives up

@@ -66,6 +66,28 @@ void read_rows(const Machine& machine, const Windows& in, const Index* variables
     }
 }
 
+// Most of a window lies on inactive ReLUs, so it pays to pass over zeros.
+template <class T>
+INLINE void multiply_window(const Windows& in, Index n, const T* matrix, T* __restrict out, Index width) {
+    std::fill_n(out, width, T(0));
+    for (Index c = 0; c < in.channels; c++)
+        for (Index z = 0; z < in.size[0]; z++)
+            for (Index y = 0; y < in.size[1]; y++)
+                for (Index x = 0, from = in.inside(n, c, z, y), at = in.outside(n, c, z, y); x < in.size[2]; x++) {
+                    const T value = ((const T*)in.values)[from + x] * (in.scale ? ((const T*)in.scale)[at + x] : T(1));
+                    if (value == 0) continue;
+                    const T* row = matrix + (at + x) * width;
+                    for (Index j = 0; j < width; j++) out[j] += value * row[j];
+                }
+}
+
+template <class T>
+void multiply_windows(const Machine& machine, const Windows& in, const T* matrix, T* out, Index width) {
+#pragma omp parallel for num_threads(machine.threads_for(in.count * in.channels * in.volume()))
+    for (Index n = 0; n < in.count; n++)
+        machine.run([&](auto) INLINE_LAMBDA { multiply_window<T>(in, n, matrix, out + n * width, width); });
+}
+
 template <class T>
 INLINE void cross_lines_of(const Windows& in, const T* lines, T* out, double* sums, Index first, Index last) {
     const Index entries = in.channels * in.volume(), whole = in.channels * in.shape[0] * in.shape[1] * in.shape[2];
@@ -107,6 +129,9 @@ void cross_lines(const Machine& machine, const Windows& in, const T* lines, T* o
         add_magnitudes<T>(m, in, radius, alive);                                                                     \
     }                                                                                                                \
     extern "C" void add_into##BITS(Machine& m, Windows& out, Windows& in, Index* slots) { add_into<T>(m, out, in, slots); } \
+    extern "C" void multiply##BITS(Machine& m, Windows& in, T* matrix, T* out, Index width) {                        \
+        multiply_windows<T>(m, in, matrix, out, width);                                                              \
+    }                                                                                                                \
     extern "C" void cross_lines##BITS(Machine& m, Windows& in, T* lines, T* out, double* sums) {                     \
         cross_lines<T>(m, in, lines, out, sums);                                                                     \
     }                                                                                                                \

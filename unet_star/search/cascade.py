@@ -11,7 +11,7 @@ from torch import Tensor
 from specs.input_set import Enclosure
 from unet_star.bounds.ascent import minimise
 from unet_star.bounds.relaxation import Relaxation
-from unet_star.bounds.sweep import Sweep, can_sweep, where_all_hold
+from unet_star.bounds.sweep import can_sweep
 from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import NoEnclosure
 from unet_star.search import splitting
@@ -22,14 +22,15 @@ from unet_star.search.descent import descend
 from unet_star.search.findings import Findings
 from unet_star.search.first_star import is_precise, number_like, output_star, working_memory
 from unet_star.search.goals import Goals
+from unet_star.search.line import decide_on_line
 from unet_star.search.problem import Problem
+from unet_star.search.solving import solve
 from unet_star.search.unit import Outcome, Unit
-from unet_star.solvers import Polytope
 
 TIE = "some margins are within rounding of zero, where no proof is possible"
-NEAR = 0.02  # of a goal's radius: a dual bound further below zero than this is not worth a solver
 SAMPLES = 96
-SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
+WORTH_EFFORT = 0.25  # of a goal's radius: a bound that is no further below zero gets a tighter star
+MORE_EFFORT = 5
 
 
 def examine(
@@ -66,27 +67,42 @@ class _Cascade:
             self._sample()
         if found.is_settled:
             return
-        if self.method == "exact" and (pieces := splitting.pieces(self.problem, replace(unit, questions=found.open))):
+        left = replace(unit, questions=found.open)
+        if self.method == "exact" and (pieces := splitting.pieces(self.problem, left)):
             found.outcome.children = pieces
             return
         found.enclosure = self.problem.input_set.enclose(unit.low, unit.high)
-        try:
-            net, goals = self._screen(found.enclosure)
-        except NoEnclosure as error:
-            found.outcome.advice = str(error)
-            net = None
-        if net is None:  # outside the handler, whose traceback would keep the failed star alive
+        if self.method == "exact" and (pieces := splitting.pieces_if_crowded(self.problem, left, found.enclosure)):
+            found.outcome.children = pieces
+            return
+        if (shortfall := self._with_star(found.enclosure, 1)) is None:
             self._without_star(found.enclosure)
             return
-        if found.is_settled or goals is None:
-            return
-        if len(goals) and self.method != "exact":
-            self._solve(net, goals)
-        elif len(goals) and splitting.branches_inside(self.problem, net):
-            others, memory = np.append(self.deferred, self.tied), working_memory(self.problem)
-            self.tied = np.union1d(self.tied, close(found, net, goals, others, memory, self.clock))
+        # Ascent settles slowly on thousands of halfspaces, and these methods have nothing else to try.
+        if not found.is_settled and found.enclosure.matrix is not None and shortfall > -WORTH_EFFORT:
+            self._with_star(found.enclosure, MORE_EFFORT)
         if not found.is_settled:
             self._divide(True)
+
+    def _with_star(self, enclosure: Enclosure, effort: int) -> float | None:
+        """None if the set gets no star. Otherwise how far the LPs fell short, if nothing but those may be tried."""
+        found, self.deferred, self.tied = self.found, self.deferred[:0], self.tied[:0]
+        try:
+            net, goals = self._screen(enclosure, effort)
+        except NoEnclosure as error:
+            found.outcome.advice = str(error)
+            return None
+        if found.is_settled or goals is None or not len(goals):
+            return -np.inf
+        others = np.append(self.deferred, self.tied)
+        if self.method != "exact":
+            with found.stage("solver"):
+                shortfall = solve(found, net, goals, others, effort, self.clock)
+            return shortfall if self.method == "star" and not self.problem.input_set.affine else -np.inf
+        if splitting.branches_inside(self.problem, net):
+            memory = working_memory(self.problem)
+            self.tied = np.union1d(self.tied, close(found, net, goals, others, memory, self.clock))
+        return -np.inf
 
     def _sample(self) -> None:
         """Stars for moved volumes are slow, so real images go first: a third of their parameters at an end."""
@@ -97,11 +113,11 @@ class _Cascade:
                 self.clock.check()
                 self.found.replay(point)
 
-    def _screen(self, enclosure: Enclosure) -> tuple[Relaxation, Goals | None]:
+    def _screen(self, enclosure: Enclosure, effort: int) -> tuple[Relaxation, Goals | None]:
         """The stages that cost little for each goal, on as many goals at a time as memory allows."""
         found = self.found
         with found.stage("star"):
-            star = output_star(found, enclosure, self.clock)
+            star = output_star(found, enclosure, self.clock, effort)
             shortlist = found.shortlist(star)
             net = Relaxation(star.predicate, star.anchor.new_zeros((), dtype=star.dtype))
             found.keep_only(shortlist.questions)
@@ -131,7 +147,7 @@ class _Cascade:
             return goals
         if self.problem.input_set.affine and can_sweep(net.predicate) and self.method != "paper":
             with found.stage("sweep"):
-                tied = self._sweep(net, goals)
+                tied = decide_on_line(found, net, goals)
                 found.keep_only(others, tied)
             self.tied = np.union1d(self.tied, tied)
             return goals[np.zeros(0, np.int64)]
@@ -172,60 +188,6 @@ class _Cascade:
             # The errors that the descent took for zero may be what tips a goal.
             self.found.replay(corners[:, least.argmin()].double().numpy(force=True))
         return least
-
-    def _sweep(self, net: Relaxation, goals: Goals) -> np.ndarray:
-        """Exact: a goal can be met only on a piece where all its rows, less their noise, reach zero together."""
-        sweep = Sweep(goals.rows.weights)
-        sweep.follow(net.predicate)
-        line, values = sweep.variables[:, 0].double(), sweep.values(goals.rows)
-        eased = values - goals.rows.noise
-        if cuts := net.predicate.halfspaces:
-            outside = line[:, None] * torch.tensor(cuts.matrix.toarray()[:, 0]).to(line) - torch.tensor(cuts.limit).to(
-                line
-            )
-            eased = torch.cat([eased, outside[:, None].expand(-1, len(goals), -1)], 2)
-        start, stop = where_all_hold(eased.nan_to_num(-torch.inf))
-        possible = ~(start > stop)
-        is_open = possible.any(0)
-        goals, values = goals[is_open], values[:, is_open]
-        if len(goals):
-            # Kinks hold each row's extremes, but a conjunction may hold only between them.
-            piece = torch.where(possible, (stop - start) * line.diff()[:, None], -1).argmax(0)[is_open]
-            share = ((start + stop) / 2)[:, is_open][piece, torch.arange(len(goals))].nan_to_num()
-            self.found.cover(goals, line[None], values.amax(2).T)
-            for goal, point in enumerate(line[piece].lerp(line[piece + 1], share).tolist()):
-                if not self.found.reached[goals.questions[goal]] and not self.found.is_settled:
-                    self.found.replay(np.array([point]))
-        return self.found.wanted(goals).questions
-
-    def _solve(self, net: Relaxation, goals: Goals) -> None:
-        """The star's own LPs by a solver, for the goals that ascent leaves just short."""
-        found, options = self.found, self.problem.options
-        with found.stage("solver"):
-            bounds = minimise(net, net.root, goals.rows[None], 30, self.clock).value[0]
-            is_open = ~(bounds > 0).numpy(force=True)
-            is_small = sum(weights.numel() for _, weights in net.layers) < SOLVER_ENTRIES
-            # A solver's point can be a witness, but not if the halfspaces only describe an enclosure.
-            always = self.method == "paper" or (bool(net.halfspaces) and self.problem.input_set.affine)
-            near = (bounds > -NEAR * goals.rows.radius.amax(1)) | always
-            if self.problem.allowed == 0 and not near.all():
-                near[:] = False  # one open goal is as bad as many
-            chosen = np.flatnonzero(is_open & near.numpy(force=True) & (is_small or self.method == "paper"))
-            inequalities = net.predicate.inequalities() if len(chosen) else None
-            for goal in chosen:
-                self.clock.check()
-                assert inequalities
-                rows = goals.rows[int(goal)]
-                polytope = Polytope(options.solver, *inequalities, seconds=self.clock.left)
-                bound, point = polytope.least_excess(
-                    rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
-                )
-                is_open[goal] = not bound > 0
-                if is_open[goal] and point is not None:
-                    found.replay(point[: self.parameters])
-                    if self.problem.allowed == 0:
-                        break
-            found.keep_only(self.deferred, self.tied, goals.questions[is_open])
 
     def _without_star(self, enclosure: Enclosure) -> None:
         found, halving_helps = self.found, self.method == "exact" and splitting.may_help(self.problem, self.unit)

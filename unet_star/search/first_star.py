@@ -29,7 +29,7 @@ from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 
 FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
 MOST_TIGHTENING = 6e10  # rows times predicate entries for one layer; past it, only the goals in doubt get such work
-MOST_TIGHTENING_IF_HALVED = 3e9  # past this, halving the box gains more
+MOST_TIGHTENING_IF_HALVED = 5e8  # past this, halving the box gains more
 MANY_CROSSINGS = 10_000
 RUNTIME_BYTES = 0.6e9  # Python, torch and onnxruntime
 

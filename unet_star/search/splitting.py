@@ -1,17 +1,24 @@
 """When and where to cut a box of parameters, so that each part gets a star of its own."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from onnx_ops.graph import INPUT, Graph
+from onnx_ops.layers import Relu
+from specs.input_set import Enclosure
 from unet_star.bounds.relaxation import Relaxation
+from unet_star.errors import NoEnclosure
 from unet_star.search.problem import Problem
 from unet_star.search.unit import Unit
+from unet_star.star import TensorStar, reach
 from unet_star.star.passes import switches
 
 FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
+CROWD = 1.6  # crossings of the first ReLU that each parameter allows, in cheap switches
 NARROWEST = 2.0**-26
 HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, its star seldom proves anything
 
@@ -36,7 +43,33 @@ def pieces(problem: Problem, unit: Unit) -> list[Unit]:
         return []
     # With one parameter, halves cost little more than the whole, so they are made sooner.
     affordable = (3 if input_set.parameters == 1 else 4.5) * _cheap_switches(problem)
-    excess = _switches(problem, unit) / min(max(HOPELESS_SHARE * problem.neurons, 200), affordable)
+    return _cut(problem, unit, _switches(problem, unit) / min(max(HOPELESS_SHARE * problem.neurons, 200), affordable))
+
+
+def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> list[Unit]:
+    """Smaller boxes of a moved set, if the first ReLU alone has so many crossings that those cost less than one star.
+
+    A star's cost grows faster than its crossings. The more parameters, the fewer crossings one cut saves.
+    """
+    graph, parameters = problem.graph, problem.input_set.parameters
+    first = next((node.inputs[0] for node in graph.nodes if isinstance(node.layer, Relu)), INPUT)
+    most = CROWD * (parameters + 1) * _cheap_switches(problem)
+    if (
+        problem.input_set.affine
+        or unit.bound > -np.inf
+        or not may_help(problem, unit)
+        or math.prod(graph.shape(first)) < most
+    ):
+        return []
+    star = TensorStar.enclosing(enclosure, torch.float32, problem.options.device)
+    with suppress(NoEnclosure):
+        star = reach(Graph(graph.input_shape, graph.nodes[: first + 1]), star, problem.options)
+        return _cut(problem, unit, int((star.radius > star.anchor.abs()).count_nonzero()) / most)
+    return []
+
+
+def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
+    """A cut at best halves the crossings, so a box with `excess` times too many needs at least as many parts."""
     parts = [unit]
     while len(parts) < excess and all(cuts := [halves(problem, part, None) for part in parts]):
         parts = [half for pair in cuts for half in pair]

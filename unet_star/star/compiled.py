@@ -40,6 +40,12 @@ def read_rows(block: Block, neurons: np.ndarray, rows: Tensor) -> None:
     call("read_rows", block.values, _windows(block), block.variables, neurons, len(neurons), rows, rows.shape[1])
 
 
+def multiply(block: Block, matrix: Tensor) -> Tensor:
+    out = matrix.new_empty((len(block), matrix.shape[1]))
+    call("multiply", block.values, _windows(block), matrix, out, matrix.shape[1])
+    return out
+
+
 def cross_lines(block: Block, lines: Tensor) -> tuple[Tensor, Tensor]:
     out, sums = torch.empty_like(block.values), torch.empty((2, len(block)), dtype=torch.float64)
     call("cross_lines", block.values, _windows(block), lines, out, sums)

@@ -13,6 +13,8 @@ from unet_star.star import compiled, portable
 from unet_star.star.block import Block, Window, fit_windows
 from unet_star.star.stencil import Stencil
 
+SMALL_WINDOW = 2  # times smaller than its tensor; a larger one is faster in a dense product
+
 
 def _kernels(block: Block) -> ModuleType:
     return compiled if native.serves(block.values) else portable
@@ -45,6 +47,13 @@ def dense(block: Block) -> Tensor:
     if block.is_dense:
         return block.values if block.scale is None else block.values * block.scale
     return placed(block, block.variables, np.zeros_like(block.origins), block.shape[1:]).values
+
+
+def multiply(block: Block, matrix: Tensor) -> Tensor:
+    """Each generator, as a flat row, times a contiguous `[entries, outputs]`."""
+    if native.serves(block.values) and SMALL_WINDOW * block.values[0].numel() < len(matrix):
+        return compiled.multiply(block, matrix)
+    return dense(block).flatten(1) @ matrix
 
 
 def placed(block: Block, variables: np.ndarray, origins: np.ndarray, size: Sequence[int]) -> Block:

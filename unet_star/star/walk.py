@@ -16,7 +16,7 @@ from unet_star.star import kernels
 from unet_star.star.block import Block
 from unet_star.star.chunks import Chunk, Ledger
 from unet_star.star.focus import Focus
-from unet_star.star.linear import window_size
+from unet_star.star.linear_maps import window_size
 from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.tensor_star import TensorStar

@@ -20,6 +20,13 @@ from unet_star.tasks.certify.attack import Attack
 from unet_star.tasks.certify.grid import Box, Grid
 
 Word = Literal["certified", "falsified", "misclassified", "unknown"]
+# The enclosures that a cell gets. Planes need not be parallel, so they can beat `joint` on a cell that holds kinks.
+IN_TURN: dict[Constraints, tuple[Constraints, ...]] = {
+    "pixel": ("pixel",),
+    "neighbours": ("pixel", "neighbours"),
+    "decomposition": ("pixel", "decomposition"),
+    "joint": ("joint", "pixel", "decomposition", "neighbours"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +88,10 @@ class _Search:
         one refines, so refining never certifies less. Multi-pixel rows are made only where single pixels fail.
         """
         sets = [self.images]
-        if isinstance(self.images, MovedSet) and self.images.constraints in ("neighbours", "decomposition"):
-            sets.insert(0, self.images.with_constraints("pixel"))
+        if isinstance(moved := self.images, MovedSet):
+            sets = [
+                moved.with_constraints(one, min(moved.rank, moved.image.size)) for one in IN_TURN[moved.constraints]
+            ]
         fallbacks = [(images, size) for size in range(1, grid.side + 1) if grid.side % size == 0 for images in sets]
         ask, size, is_growing = cache(self._ask), 1, True
         while len(cells):
