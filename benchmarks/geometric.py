@@ -8,8 +8,8 @@ Exits with 1 if an image with a known counterexample is certified.
 import argparse
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ import unet_star
 
 PUBLISHED = ("pixel", "neighbours", "decomposition")
 MOTIONS = ("rotation degrees=1 axis=z", "translation pixels=0,0.25,0.25")
-RANKS = (1, 2, 5, 10, 20, 40, 80)
-REFINEMENTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 30, 40)
+RANKS = (2, 5, 10, 20, 40)
+Report = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -63,84 +63,106 @@ ROWS = {
 }
 
 
-def certify(arguments: argparse.Namespace, name: str, only: list[int] | None = None, **settings: Any) -> dict[str, Any]:
-    folder, row = arguments.data / "geometric", ROWS[name]
-    (model,), (data,) = folder.glob(f"*{row.images}_{name}.onnx"), folder.glob(f"{row.images}_test_*.npz")
-    options = unet_star.Options(timeout=arguments.timeout or 60, workers=arguments.workers)
-    chosen = only or list(range(arguments.count))
-    with np.load(data) as arrays, TemporaryDirectory() as scratch:
-        np.savez(subset := Path(scratch, "data.npz"), images=arrays["images"][chosen], labels=arrays["labels"][chosen])
-        report = unet_star.certify(model, subset, row.perturb.split("; "), options=options, **settings)
-    attacks = json.loads((folder / "grid_attacks.json").read_text(encoding="utf-8"))["rows"].get(name, {})
-    broken = {*attacks.get("misclassified", ()), *(attack["index"] for attack in attacks.get("counterexamples", ()))}
-    if wrong := [i for i, word in zip(chosen, report["verdicts"], strict=True) if word == "certified" and i in broken]:
-        raise SystemExit(f"{row.title}: images {wrong} have counterexamples, yet were certified")
-    return report
+@dataclass(frozen=True)
+class Score:
+    certified: int
+    timeouts: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.certified} in {self.seconds:.0f} s" + f", {self.timeouts} timed out" * bool(self.timeouts)
 
 
-def certified_in(report: dict[str, Any]) -> str:
-    return f"{report['counts']['certified']} in {report['seconds']['analysis']:.1f} s"
+class Bench:
+    """No run is made twice."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.timeout, self.certify = arguments, arguments.timeout or 60, cache(self._certify)
+
+    def _certify(self, name: str, splits: int | None, constraints: str, rank: int, only: tuple[int, ...]) -> Report:
+        folder, row = self.arguments.data / "geometric", ROWS[name]
+        (model,), (data,) = folder.glob(f"*{row.images}_{name}.onnx"), folder.glob(f"{row.images}_test_*.npz")
+        with np.load(data) as arrays:
+            subset = {key: arrays[key][list(only)] for key in ("images", "labels")}
+        options = unet_star.Options(timeout=self.timeout, workers=self.arguments.workers)
+        settings = {"splits": splits, "constraints": constraints, "rank": rank, "options": options}
+        report = unet_star.certify(model, subset, row.perturb.split("; "), **settings)
+        attacks = json.loads((folder / "grid_attacks.json").read_text(encoding="utf-8"))["rows"].get(name, {})
+        broken = {*attacks.get("misclassified", ()), *(one["index"] for one in attacks.get("counterexamples", ()))}
+        if wrong := [
+            i for i, word in zip(only, report["verdicts"], strict=True) if word == "certified" and i in broken
+        ]:
+            raise SystemExit(f"{row.title}: images {wrong} have counterexamples, yet were certified")
+        return report
+
+    def on_all(self, name: str, splits: int | None, constraints: str) -> Report:
+        return self.certify(name, splits, constraints, ROWS[name].rank, tuple(range(self.arguments.count)))
+
+    def left_open(self, report: Report) -> tuple[int, ...]:
+        """The images that are unknown, and not for lack of time."""
+        cases = enumerate(zip(report["verdicts"], report["seconds"]["images"], strict=True))
+        return tuple(i for i, (verdict, seconds) in cases if verdict == "unknown" and seconds < self.timeout)
+
+    def score(self, name: str, splits: int, constraints: str, rank: int | None = None) -> Score:
+        """Multi-pixel rows are made only where single pixels fail, so only what `pixel` left open runs again."""
+        first = self.on_all(name, splits, "joint" if constraints == "joint" else "pixel")
+        certified, seconds = first["counts"]["certified"], first["seconds"]["analysis"]
+        each = np.array(first["seconds"]["images"])
+        if constraints in PUBLISHED[1:] and (left := self.left_open(first)):
+            again = self.certify(name, splits, constraints, rank or ROWS[name].rank, left)
+            seconds += (sum(again["seconds"]["images"]) - each[list(left)].sum()) / self.arguments.workers
+            certified, each[list(left)] = certified + again["counts"]["certified"], again["seconds"]["images"]
+        return Score(certified, int((each >= self.timeout).sum()), seconds)
 
 
-def beyond(pixel: dict[str, Any], arguments: argparse.Namespace, name: str, **settings: Any) -> str:
-    """Multi-pixel rows are made only where single pixels fail, so only the images that `pixel` left open run again."""
-    left = [i for i, verdict in enumerate(pixel["verdicts"]) if verdict == "unknown"]
-    if not left:
-        return certified_in(pixel)
-    report = certify(arguments, name, left, **settings)
-    extra = (sum(report["seconds"]["images"]) - sum(pixel["seconds"]["images"][i] for i in left)) / arguments.workers
-    count = pixel["counts"]["certified"] + report["counts"]["certified"]
-    return f"{count} in {pixel['seconds']['analysis'] + extra:.1f} s"
-
-
-def adaptive(arguments: argparse.Namespace) -> Table:
+def adaptive(bench: Bench) -> Table:
     """Adaptive `joint`"""
     yield "Row", "Certified", "Falsified", "Misclassified", "Unknown", "Seconds an image", "Slowest image"
-    for name in arguments.rows or ROWS:
-        report = certify(arguments, name)
+    for name in bench.arguments.rows or ROWS:
+        report = bench.on_all(name, None, "joint")
         mean, slowest = report["seconds"]["analysis"] / len(report["verdicts"]), max(report["seconds"]["images"])
         yield ROWS[name].title, *report["counts"].values(), f"{mean:.2f}", f"{slowest:.1f}"
 
 
-def grids(arguments: argparse.Namespace) -> Table:
+def grids(bench: Bench) -> Table:
     """Images certified at the paper's splits"""
     yield "Row", "Splits, rank", "Paper, of 100", *PUBLISHED, "joint"
-    for name in arguments.rows or ROWS:
+    for name in bench.arguments.rows or ROWS:
         row = ROWS[name]
-        pixel, joint = (certify(arguments, name, splits=row.splits, constraints=c) for c in ("pixel", "joint"))
-        multi = (beyond(pixel, arguments, name, splits=row.splits, rank=row.rank, constraints=c) for c in PUBLISHED[1:])
-        paper = ", ".join(map(str, row.paper)) if row.paper else ""
-        yield row.title, f"{row.splits}, {row.rank}", paper, certified_in(pixel), *multi, certified_in(joint)
+        scores = (bench.score(name, row.splits, constraints) for constraints in (*PUBLISHED, "joint"))
+        yield row.title, f"{row.splits}, {row.rank}", ", ".join(map(str, row.paper or ())), *scores
 
 
-def ranks(arguments: argparse.Namespace) -> Table:
+def ranks(bench: Bench) -> Table:
     """Images certified by `decomposition`, by rank"""
     yield "Row", "Splits", "pixel", *RANKS
-    for name in arguments.rows or ["r30"]:
-        splits = arguments.splits or ROWS[name].splits
-        pixel = certify(arguments, name, splits=splits, constraints="pixel")
-        cells = (beyond(pixel, arguments, name, splits=splits, rank=r, constraints="decomposition") for r in RANKS)
-        yield ROWS[name].title, splits, certified_in(pixel), *cells
+    for name in bench.arguments.rows or ["r30"]:
+        splits = bench.arguments.splits or ROWS[name].splits
+        scores = (bench.score(name, splits, "decomposition", rank) for rank in RANKS)
+        yield ROWS[name].title, splits, bench.score(name, splits, "pixel"), *scores
 
 
-def equal(arguments: argparse.Namespace) -> Table:
-    """The coarsest grid on which each mode certifies as many images as `decomposition` does at the paper's splits"""
+def equal(bench: Bench) -> Table:
+    """The paper's grid, made finer until each mode certifies as many images as `decomposition` does on it"""
     yield "Row", "Goal", "Constraints", "Splits", "Certified"
-    for name in arguments.rows or ["r30"]:
+    for name in bench.arguments.rows or ["r30"]:
         row = ROWS[name]
-        best = certify(
-            arguments, name, splits=arguments.splits or row.splits, rank=row.rank, constraints="decomposition"
-        )
+        start = bench.arguments.splits or row.splits
+        goal, pixel = bench.score(name, start, "decomposition").certified, bench.on_all(name, start, "pixel")
+        hard, needed = bench.left_open(pixel), goal - pixel["counts"]["certified"]
         for constraints in (*PUBLISHED, "joint"):
-            for splits in REFINEMENTS:
-                report = certify(arguments, name, splits=splits, rank=row.rank, constraints=constraints)
-                if report["counts"]["certified"] >= best["counts"]["certified"]:
+            for splits in range(start, 4 * start):
+                # The hard images alone show cheaply that a grid is too coarse.
+                if hard and bench.certify(name, splits, constraints, row.rank, hard)["counts"]["certified"] < needed:
+                    continue
+                if bench.score(name, splits, constraints).certified >= goal:
                     break
-            yield row.title, best["counts"]["certified"], constraints, splits, certified_in(report)
+            yield row.title, goal, constraints, splits, bench.score(name, splits, constraints)
 
 
-def motion(arguments: argparse.Namespace) -> Table:
+def motion(bench: Bench) -> Table:
     """`paper32` on `kits0` under patient motion"""
+    arguments = bench.arguments
     yield "Motion", "Of interest", "Robust", "Misclassified", "Unstable", "Unknown", "Unknown share", "Seconds"
     model, scan = arguments.data / "kidney/models/paper32.onnx", arguments.data / "kidney/volumes/kits0_32.npy"
     for text in MOTIONS:
@@ -165,9 +187,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - TABLES.keys():
         parser.error(f"unknown table {unknown.pop()!r}")
+    bench = Bench(arguments)
     for table in (TABLES[name] for name in arguments.tables or TABLES):
         print(f"\n### {table.__doc__}")
-        print_table(table(arguments))
+        print_table(table(bench))
 
 
 if __name__ == "__main__":

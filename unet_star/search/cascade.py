@@ -19,6 +19,7 @@ from unet_star.search.attack import attack
 from unet_star.search.backward import refute_backward
 from unet_star.search.closing import close
 from unet_star.search.descent import descend
+from unet_star.search.effort import Effort, efforts
 from unet_star.search.findings import Findings
 from unet_star.search.first_star import is_precise, number_like, output_star, working_memory
 from unet_star.search.goals import Goals
@@ -29,8 +30,6 @@ from unet_star.search.unit import Outcome, Unit
 
 TIE = "some margins are within rounding of zero, where no proof is possible"
 SAMPLES = 96
-WORTH_EFFORT = 0.25  # of a goal's radius: a bound that is no further below zero gets a tighter star
-MORE_EFFORT = 5
 
 
 def examine(
@@ -75,17 +74,19 @@ class _Cascade:
         if self.method == "exact" and (pieces := splitting.pieces_if_crowded(self.problem, left, found.enclosure)):
             found.outcome.children = pieces
             return
-        if (shortfall := self._with_star(found.enclosure, 1)) is None:
-            self._without_star(found.enclosure)
-            return
-        # Ascent settles slowly on thousands of halfspaces, and these methods have nothing else to try.
-        if not found.is_settled and found.enclosure.matrix is not None and shortfall > -WORTH_EFFORT:
-            self._with_star(found.enclosure, MORE_EFFORT)
+        shortfall = -np.inf
+        for effort in efforts(self.problem, found.enclosure):
+            if found.is_settled or not shortfall < effort.within:
+                break
+            if (gap := self._with_star(found.enclosure, effort)) is None:
+                self._without_star(found.enclosure)
+                return
+            shortfall = gap
         if not found.is_settled:
             self._divide(True)
 
-    def _with_star(self, enclosure: Enclosure, effort: int) -> float | None:
-        """None if the set gets no star. Otherwise how far the LPs fell short, if nothing but those may be tried."""
+    def _with_star(self, enclosure: Enclosure, effort: Effort) -> float | None:
+        """None if the set gets no star. Otherwise how far its LPs fell short, where that is known."""
         found, self.deferred, self.tied = self.found, self.deferred[:0], self.tied[:0]
         try:
             net, goals = self._screen(enclosure, effort)
@@ -93,16 +94,15 @@ class _Cascade:
             found.outcome.advice = str(error)
             return None
         if found.is_settled or goals is None or not len(goals):
-            return -np.inf
+            return np.inf
         others = np.append(self.deferred, self.tied)
         if self.method != "exact":
             with found.stage("solver"):
-                shortfall = solve(found, net, goals, others, effort, self.clock)
-            return shortfall if self.method == "star" and not self.problem.input_set.affine else -np.inf
+                return solve(found, net, goals, others, max(3 * effort.steps, 30), self.clock)
         if splitting.branches_inside(self.problem, net):
             memory = working_memory(self.problem)
             self.tied = np.union1d(self.tied, close(found, net, goals, others, memory, self.clock))
-        return -np.inf
+        return np.inf
 
     def _sample(self) -> None:
         """Stars for moved volumes are slow, so real images go first: a third of their parameters at an end."""
@@ -113,11 +113,11 @@ class _Cascade:
                 self.clock.check()
                 self.found.replay(point)
 
-    def _screen(self, enclosure: Enclosure, effort: int) -> tuple[Relaxation, Goals | None]:
+    def _screen(self, enclosure: Enclosure, effort: Effort) -> tuple[Relaxation, Goals | None]:
         """The stages that cost little for each goal, on as many goals at a time as memory allows."""
         found = self.found
         with found.stage("star"):
-            star = output_star(found, enclosure, self.clock, effort)
+            star = output_star(found, enclosure, effort, self.clock)
             shortlist = found.shortlist(star)
             net = Relaxation(star.predicate, star.anchor.new_zeros((), dtype=star.dtype))
             found.keep_only(shortlist.questions)
@@ -151,10 +151,10 @@ class _Cascade:
                 found.keep_only(others, tied)
             self.tied = np.union1d(self.tied, tied)
             return goals[np.zeros(0, np.int64)]
-        effort = 60 if net.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
-        # If one goal that is far from a proof means new stars anyway, more steps on this one are wasted.
-        needs_all = self.problem.allowed == 0 and self.method == "exact" and not self.problem.input_set.affine
-        for steps, descent in ((3, 2), (effort, 12)):
+        most_steps = 60 if net.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
+        # If one goal that is far from a proof means new stars or defeat anyway, more steps on this one are wasted.
+        needs_all = self.problem.allowed == 0 and not self.problem.input_set.affine
+        for steps, descent in ((3, 2), (most_steps, 12)):
             with found.stage("dual"):
                 bound = minimise(net, net.root, goals.rows[None], steps, self.clock)
                 is_open = ~(bound.value[0] > 0)
@@ -170,7 +170,7 @@ class _Cascade:
             self.influence = bound.cost[: self.parameters, 0, is_open].abs().sum(1).numpy(force=True)
             with found.stage("witness"):
                 least = self._descend(net, goals, corners, descent)
-            is_tied = (least <= goals.slack) & (bounds > -3 * goals.slack) & (steps == effort)
+            is_tied = (least <= goals.slack) & (bounds > -3 * goals.slack) & (steps == most_steps)
             self.tied = np.union1d(self.tied, goals[is_tied].questions)
             goals = found.wanted(goals[~is_tied])
             if found.is_settled or not len(goals) or (needs_all and (bounds < -least / 2).any()):

@@ -17,6 +17,7 @@ from unet_star.bounds.sweep import Sweep, can_sweep
 from unet_star.bounds.tighten import dual_ranges
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
+from unet_star.search.effort import Effort
 from unet_star.search.findings import Findings
 from unet_star.search.goals import GENERATOR_ULPS
 from unet_star.search.problem import SMALL_NETWORK, LabelProblem, Problem
@@ -28,8 +29,6 @@ from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 
 FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
-MOST_TIGHTENING = 6e10  # rows times predicate entries for one layer; past it, only the goals in doubt get such work
-MOST_TIGHTENING_IF_HALVED = 5e8  # past this, halving the box gains more
 MANY_CROSSINGS = 10_000
 RUNTIME_BYTES = 0.6e9  # Python, torch and onnxruntime
 
@@ -59,7 +58,7 @@ def working_memory(problem: Problem) -> float:
     return 0.52 * left  # the allocator's gaps and each step's temporaries take the rest
 
 
-def output_star(found: Findings, enclosure: Enclosure, clock: Clock, effort: int = 1) -> TensorStar:
+def output_star(found: Findings, enclosure: Enclosure, effort: Effort, clock: Clock) -> TensorStar:
     """A star that holds at the outputs of the questions left open, which previews make fewer on the way."""
     problem = found.problem
     options, (star, walk) = problem.options, _start(problem, found.unit, enclosure, clock)
@@ -74,8 +73,7 @@ def output_star(found: Findings, enclosure: Enclosure, clock: Clock, effort: int
         if options.method == "paper":
             walk.tighten = stack.enter_context(solver_ranges(options, clock))
         else:
-            is_halved = options.method == "exact" and not problem.input_set.affine
-            walk.tighten = _ranges(star, MOST_TIGHTENING_IF_HALVED if is_halved else MOST_TIGHTENING, effort, clock)
+            walk.tighten = _ranges(star, effort, clock)
         try:
             out = walk_graph(star, walk)
         except (MemoryError, RecursionError):
@@ -116,7 +114,7 @@ def _start(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> 
     return star, Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=ceiling)
 
 
-def _ranges(star: TensorStar, most_work: float, effort: int, clock: Clock) -> Tighten:
+def _ranges(star: TensorStar, effort: Effort, clock: Clock) -> Tighten:
     sweep = Sweep(star.anchor.new_zeros((), dtype=star.dtype))
 
     def ranges(predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -124,8 +122,8 @@ def _ranges(star: TensorStar, most_work: float, effort: int, clock: Clock) -> Ti
             sweep.follow(predicate)
             return sweep.ranges(rows)
         work = len(rows) * sum(block.inputs.weights.numel() for block in predicate.crossings)
-        if (predicate.halfspaces or predicate.crossing_count > FEW_CROSSINGS) and work < most_work:
-            return dual_ranges(predicate, rows, effort * (20 if predicate.halfspaces else 2), clock)
+        if (predicate.halfspaces or predicate.crossing_count > FEW_CROSSINGS) and work < effort.most_work:
+            return dual_ranges(predicate, rows, effort.steps, clock)
         return rows.anchor - rows.radius, rows.anchor + rows.radius
 
     return ranges

@@ -13,14 +13,14 @@ NEAR = 0.02  # of a goal's radius: a dual bound further below zero than this is 
 SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
 
 
-def solve(found: Findings, net: Relaxation, goals: Goals, others: np.ndarray, effort: int, clock: Clock) -> float:
-    """More ascent, and a solver for the goals that it leaves just short. Returns the least bound, over its radius."""
+def solve(found: Findings, net: Relaxation, goals: Goals, others: np.ndarray, steps: int, clock: Clock) -> float:
+    """More ascent, and a solver for the goals that it leaves just short. Returns the largest shortfall, in radii."""
     problem, is_paper = found.problem, found.problem.options.method == "paper"
-    bounds = minimise(net, net.root, goals.rows[None], 30 * effort**2, clock).value[0]
+    bounds = minimise(net, net.root, goals.rows[None], steps, clock).value[0]
     is_open = ~(bounds > 0).numpy(force=True)
-    shortfalls = (bounds / goals.rows.radius.amax(1)).numpy(force=True)
+    shortfalls = (-bounds / goals.rows.radius.amax(1)).numpy(force=True)
     # A solver's point can be a witness, but not if the halfspaces only describe an enclosure.
-    is_worthwhile = (shortfalls > -NEAR) | is_paper | (bool(net.halfspaces) and problem.input_set.affine)
+    is_worthwhile = (shortfalls < NEAR) | is_paper | (bool(net.halfspaces) and problem.input_set.affine)
     fits = is_paper or sum(weights.numel() for _, weights in net.layers) < SOLVER_ENTRIES
     is_lost = problem.allowed == 0 and not (is_worthwhile | ~is_open).all()  # one open goal is as bad as many
     if len(chosen := np.flatnonzero(is_open & is_worthwhile)) and fits and not is_lost:
@@ -36,4 +36,4 @@ def solve(found: Findings, net: Relaxation, goals: Goals, others: np.ndarray, ef
                 if problem.allowed == 0:
                     break
     found.keep_only(others, goals.questions[is_open])
-    return float(shortfalls.min())
+    return float(shortfalls.max())
