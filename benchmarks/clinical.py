@@ -3,6 +3,7 @@
 import argparse
 import csv
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,12 @@ def cluster(bench: Bench) -> Table:
     verdicts = bench.verdicts()
     yield "Row 13 on", "Seconds", "Speed-up", "Same verdicts"
     yield "one process, one core", f"{seconds:.2f}", 1, ""
+    with ThreadPoolExecutor() as pool:  # cores that share caches or a processor slow each other down
+        copies = [
+            pool.submit(analyze, *question, row["perturbation"], bench.scratch / name, "--workers", 1) for name in "ab"
+        ]
+    each = np.mean([copy.result()["seconds"]["analysis"] for copy in copies])
+    yield "this machine's limit: two such runs at once, halved", f"{each / 2:.2f}", f"{2 * seconds / each:.2f}", ""
     with on_loopback():
         nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         try:

@@ -3,12 +3,16 @@
 import multiprocessing
 import os
 import signal
+import time
+from contextlib import closing
+from multiprocessing.connection import Connection
 
 import numpy as np
 import pytest
 
 from tests.scale.cases import case, decide
 from unet_star.search import turns
+from unet_star.search.forks import in_forks
 from unet_star.search.outcomes import Verdict
 
 pytestmark = pytest.mark.skipif(not turns.CAN_FORK, reason="only Linux forks")
@@ -62,3 +66,50 @@ def test_ctrl_c_ends_the_forks_and_proves_nothing_more(monkeypatch, alone, tmp_p
     found = decide(case(WIDE), workers=2)
     assert found.status == "timeout" and not multiprocessing.active_children()
     assert not (found.verdicts == Verdict.ROBUST).any()
+
+
+def assert_ends(action, seconds=60):
+    process = multiprocessing.get_context("fork").Process(target=action)
+    process.start()
+    process.join(seconds)
+    code = process.exitcode
+    process.kill()
+    process.join()
+    assert code == 0
+
+
+def test_closing_does_not_wait_for_the_rest_of_a_large_answer():
+    def answer_at(deadline, job):
+        time.sleep(max(deadline - time.time(), 0))
+        return np.arange(2**18)
+
+    def close_after_one():
+        for _ in range(10):
+            jobs = iter([1, 2])
+            with closing(in_forks(answer_at, time.time() + 0.15, lambda jobs=jobs: next(jobs, None), 2)) as done:
+                next(done)
+
+    assert_ends(close_after_one)
+
+
+def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
+    def search():
+        parent, send = os.getpid(), Connection._send
+
+        def send_half_and_die(self, data, *rest):
+            if os.getpid() == parent or len(data) <= 4:
+                return send(self, data, *rest)
+            send(self, data[: len(data) // 2], *rest)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        monkeypatch.setattr(Connection, "_send", send_half_and_die)
+        monkeypatch.setattr(turns, "FORK_SECONDS", 0)
+        monkeypatch.setattr(turns, "_forks_for", lambda source: 2)
+        decide(case("beam-hardening low=0 high=0.5"), timeout=2)
+
+    assert_ends(search)
+
+
+def test_an_error_in_a_fork_is_raised_here():
+    with pytest.raises(ZeroDivisionError):
+        next(in_forks(divmod, 1, lambda: 0, 1))

@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Generator
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from typing import Any, TypeVar
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar, cast
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -21,40 +21,44 @@ Answer = TypeVar("Answer")
 
 CAN_FORK = sys.platform == "linux"  # a fork starts at once, and does not run the caller's script again
 
-_task: tuple[Callable[[Any, Any], Any], Any]  # of this worker process
-
 
 def in_forks(
     work: Callable[[Common, Job], Answer], common: Common, take: Callable[[], Job | None], count: int
 ) -> Generator[tuple[Job, Answer | None], None, None]:
-    """Each job with its answer, until `take` has none left. If a process dies, the jobs in hand come back with None."""
-    context = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
-    others, running = set(multiprocessing.active_children()), dict[Future[Answer], Job]()
-    with ProcessPoolExecutor(count, context, _start, (work, common)) as pool:
-        try:
-            with suppress(BrokenProcessPool):
-                while True:
-                    # A job is taken only when it can start, so that it knows all that was found before it.
-                    while len(running) < count and (job := take()) is not None:
-                        running[_submitted(pool, job)] = job
-                    if not running:
-                        return
-                    for done in wait(running, return_when=FIRST_COMPLETED).done:
-                        answer = done.result()
-                        yield running.pop(done), answer
-            yield from ((job, None) for job in running.values())
-        finally:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.kill()
+    """Each job with its answer, or with None if its process died, until `take` has none left or all have died.
 
-
-def _submitted(pool: ProcessPoolExecutor, job: object) -> Future[Any]:
+    Each process has a pipe of its own, since one that dies while it writes would block a shared pipe for ever.
+    """
+    context: Any = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
+    processes, idle, running = [], list[Connection](), dict[Any, Job]()
     try:
-        return pool.submit(_serve, job)
-    except BrokenProcessPool as error:
-        failed = Future[Any]()
-        failed.set_exception(error)
-        return failed
+        for _ in range(count):
+            near, far = context.Pipe()
+            (process := context.Process(target=_serve, args=(work, common, far), daemon=True)).start()
+            processes.append(process)
+            idle.append(near)
+            far.close()
+        while True:
+            # A job is taken only when it can start, so that it knows all that was found before it.
+            while idle and (job := take()) is not None:
+                running[pipe := idle.pop()] = job
+                with suppress(OSError):  # a death shows when the pipe is read
+                    pipe.send(job)
+            if not running:
+                return
+            pipe = cast(Connection, wait(running)[0])
+            try:
+                answer = pipe.recv()
+                idle.append(pipe)
+            except (EOFError, OSError):
+                answer = None
+            if isinstance(answer, Exception):
+                raise answer
+            yield running.pop(pipe), answer
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
 
 
 def serve_parent() -> None:
@@ -69,15 +73,15 @@ def serve_parent() -> None:
     threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
-def _start(work: Callable[[Any, Any], Any], common: object) -> None:
-    global _task
-    _task = work, common
+def _serve(work: Callable[[Common, Job], Answer], common: Common, pipe: Connection) -> None:
     serve_parent()
     torch.set_num_threads(1)  # the parent's threads are not here
     threadpool_limits(1)
     gc.freeze()  # or each full collection walks all of torch
-
-
-def _serve(job: object) -> Any:
-    work, common = _task
-    return work(common, job)
+    while True:
+        job = pipe.recv()
+        try:
+            pipe.send(work(common, job))
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            pipe.send(error)

@@ -78,7 +78,7 @@ def search(
                 with closing(in_forks(_work, alone, take, count)) as done:
                     for job, outcome in done:
                         yield job, outcome or _work(source, replace(job, seconds=clock.left), watch)
-                count = 1  # either no work is left, or a process died
+                count = 1  # either no work is left, or every fork died
 
     jobs = here() if workers.is_here else workers.each(_work, source, take, clock)
     with suppress(KeyboardInterrupt, OutOfTime), closing(jobs) as finished:
@@ -107,7 +107,8 @@ def _work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str]
 
     def observe(found: Findings, stage: str) -> None:
         # A star that is cut short is wasted, so a share begins to bind only once there is one.
-        if clock.seconds == job.seconds:
+        is_preview = stage == "star" and not any(found.outcome.generators)
+        if clock.seconds == job.seconds and not is_preview:
             clock.seconds = min(job.seconds, max(job.share, 2 * clock.elapsed))
         if watch:
             watch(job, found, stage)

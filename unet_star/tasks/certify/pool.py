@@ -14,7 +14,7 @@ from unet_star.tasks.certify.image import Certifier, Outcome
 def outcomes(
     certifier: Certifier, images: Sequence[np.ndarray], labels: Sequence[int]
 ) -> Generator[tuple[int, Outcome], None, None]:
-    """Each image's index and outcome, as soon as it is known. A process that dies leaves the images in hand unknown."""
+    """Each image's index and outcome, as soon as it is known. A process that dies leaves its image unknown."""
     options = certifier.options
     processes = 1 if options.device == "cuda" else min(options.workers, len(images))
     if processes == 1:
