@@ -39,7 +39,10 @@ def plane_enclosure(mesh: Mesh, sums: Sums | None = None) -> Enclosure:
     chosen = sparse.vstack([sparse.eye_array(len(pixels)), *([sums(pixels, errors)] if sums else [])], format="csr")
     totals = (chosen @ errors.T).T
     rows, totals = sparse.vstack([chosen, -chosen], format="csr"), np.concatenate([totals, -totals], 1)
-    tilts = _upper_slopes(places, totals)
+    # As in DeepG, each pixel has an interval too: planes that are level once the anchor's slopes are added back.
+    own = np.r_[: len(pixels), chosen.shape[0] : chosen.shape[0] + len(pixels)]
+    tilts = np.concatenate([_upper_slopes(places, totals), -slopes[:, pixels], slopes[:, pixels]], 1)
+    rows, totals = sparse.vstack([rows, rows[own]], format="csr"), np.concatenate([totals, totals[:, own]], 1)
     limit = (totals - places @ tilts).max(0) + rows.maximum(0) @ above[pixels] + rows.minimum(0) @ below[pixels]
     matrix = sparse.hstack([sparse.csr_array(-tilts.T) @ _columns(mesh), rows * radius[pixels]], format="csr")
     reach = abs(matrix).sum(1)

@@ -1,5 +1,6 @@
 """Waiting units in copies of the process."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 import pytest
+import torch
 
 from tests.scale.cases import case, decide
 from unet_star.search import turns
@@ -68,7 +70,8 @@ def test_ctrl_c_ends_the_forks_and_proves_nothing_more(monkeypatch, alone, tmp_p
     assert not (found.verdicts == Verdict.ROBUST).any()
 
 
-def assert_ends(action, seconds=60):
+def assert_ends(action, seconds=30):
+    gc.collect()  # sessions with threads cannot be freed in a fork
     process = multiprocessing.get_context("fork").Process(target=action)
     process.start()
     process.join(seconds)
@@ -94,13 +97,14 @@ def test_closing_does_not_wait_for_the_rest_of_a_large_answer():
 
 def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
     def search():
+        torch.set_num_threads(1)  # this is a fork too
         parent, send = os.getpid(), Connection._send
 
         def send_half_and_die(self, data, *rest):
             if os.getpid() == parent or len(data) <= 4:
                 return send(self, data, *rest)
             send(self, data[: len(data) // 2], *rest)
-            os.kill(os.getpid(), signal.SIGKILL)
+            return os.kill(os.getpid(), signal.SIGKILL)
 
         monkeypatch.setattr(Connection, "_send", send_half_and_die)
         monkeypatch.setattr(turns, "FORK_SECONDS", 0)

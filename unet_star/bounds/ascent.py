@@ -58,7 +58,7 @@ def _compiled(
     assert len(domains) == batch[0] and domains.lower.dtype == net.slope.dtype == weights.dtype
     heights = [width] * 4 + [
         0 if domains.side is None else width,
-        len(net.halfspaces.limit) if net.halfspaces else 0,
+        len(net.predicate.halfspaces.limit) if net.predicate.halfspaces else 0,
         conjuncts,
     ]
     state = [weights.new_empty((height * detailed, *batch)) for height in heights]
@@ -82,13 +82,13 @@ def _network(net: Relaxation) -> ctypes.Array:
         layers = native.record(
             *(field for block in blocks for field in (block.start, len(block.lower), *_tiled(block)))
         )
-        halfspaces: list[native.Field] = [0, None, None, None, None]
+        halfspaces: list[native.Field] = [0, None, None, None, None, None]
         if cuts:
             places = (np.array(array, np.int64) for array in (cuts.matrix.indptr, cuts.matrix.indices))
             halfspaces = [
                 len(cuts.limit),
                 *places,
-                *(torch.tensor(a).to(net.slope) for a in (cuts.matrix.data, cuts.limit)),
+                *(torch.tensor(a).to(net.slope) for a in (cuts.matrix.data, cuts.limit, cuts.projection.data)),
             ]
         columns = net.anchor, net.noise, net.slope, net.inverse_gap
         _networks[net] = native.record(layers, len(blocks), *columns, *halfspaces), (layers, halfspaces)

@@ -1,6 +1,7 @@
 """A predicate laid out for batched work, and the domains that branching cuts it into."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -40,7 +41,10 @@ class Relaxation:
         self.root = Domains(table[4], table[5])
         self.is_crossing = self.inverse_gap > 0
         self.is_noisy = bool(self.noise.any())
-        self.halfspaces = _HalfspaceTensors(predicate, like) if predicate.halfspaces else None
+
+    @cached_property
+    def halfspaces(self) -> "_HalfspaceTensors | None":
+        return _HalfspaceTensors(self.predicate, self.slope) if self.predicate.halfspaces else None
 
     def is_exact(self, parameters: int) -> bool:
         """Whether the parameters fix every variable."""
@@ -95,8 +99,7 @@ class _HalfspaceTensors:
         self.width = matrix.shape[1]
         self.limit = torch.tensor(limit).to(like)[:, None]
         self.matrix, self.transposed = _tensor(matrix, like), _tensor(matrix.T, like)
-        norms = np.maximum(matrix.multiply(matrix).sum(1), 1e-300)
-        self.projection = _tensor(sparse.diags_array(1 / norms) @ abs(matrix), like)
+        self.projection = _tensor(predicate.halfspaces.projection, like)
 
 
 def _tensor(matrix: sparse.sparray, like: Tensor) -> Tensor:

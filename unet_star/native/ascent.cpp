@@ -16,7 +16,7 @@ struct Network {
     const void *anchor, *noise, *slope, *inverse_gap;  // [variables]; `inverse_gap` is 0 for a free variable
     Index halfspaces;
     const Index *first_entry, *entry_column;
-    const void *entry, *limit;
+    const void *entry, *limit, *projection;  // `projection` has the layout of `entry`
 };
 
 struct Problems {
@@ -250,13 +250,11 @@ struct Ascent {
 
     INLINE void ascend_halfspace(Index h, T rate, T fresh) {
         Lanes excess = {}, overlap = {};
-        T norm = std::numeric_limits<T>::min();
         for (Index e = net.first_entry[h]; e < net.first_entry[h + 1]; e++) {
             excess.vector() += entry[e] * point[net.entry_column[e]].vector();
-            if (fresh) LANES overlap[i] += std::abs(entry[e] * cost[net.entry_column[e]][i]);
-            norm += entry[e] * entry[e];
+            if (fresh) LANES overlap[i] += ((const T*)net.projection)[e] * std::abs(cost[net.entry_column[e]][i]);
         }
-        if (fresh) LANES unit[h][i] = overlap[i] / norm;
+        if (fresh) unit[h] = overlap;
         Moving& y = halfspace[h];
         LANES y.value[i] = positive(y.value[i] + rate / 2 * unit[h][i] * y.direction(i, excess[i] - limit[h], fresh));
     }

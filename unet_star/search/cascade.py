@@ -151,7 +151,7 @@ class _Cascade:
                 found.keep_only(others, tied)
             self.tied = np.union1d(self.tied, tied)
             return goals[np.zeros(0, np.int64)]
-        most_steps = 60 if net.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
+        most_steps = 60 if net.predicate.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
         # If one goal that is far from a proof means new stars or defeat anyway, more steps on this one are wasted.
         needs_all = self.problem.allowed == 0 and not self.problem.input_set.affine
         for steps, descent in ((3, 2), (most_steps, 12)):

@@ -23,4 +23,4 @@ def efforts(problem: Problem, enclosure: Enclosure) -> tuple[Effort, ...]:
     if method == "exact":  # halving the box gains more than tightening
         return (light,)
     # Ascent settles slowly on thousands of halfspaces, yet most cells of a grid need few steps.
-    return (light, Effort(20, within=0.55), Effort(100, within=0.1)) if has_rows else (light, Effort(4, within=0.2))
+    return (light, Effort(20, within=0.55), Effort(100, within=0.12)) if has_rows else (light, Effort(4, within=0.2))

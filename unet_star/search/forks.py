@@ -31,6 +31,8 @@ def in_forks(
     """
     context: Any = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
     processes, idle, running = [], list[Connection](), dict[Any, Job]()
+    # A fork must not collect the parent's garbage: an onnxruntime session would wait for threads that are not there.
+    gc.freeze()
     try:
         for _ in range(count):
             near, far = context.Pipe()
@@ -56,6 +58,7 @@ def in_forks(
                 raise answer
             yield running.pop(pipe), answer
     finally:
+        gc.unfreeze()
         for process in processes:
             process.kill()
             process.join()
@@ -77,7 +80,6 @@ def _serve(work: Callable[[Common, Job], Answer], common: Common, pipe: Connecti
     serve_parent()
     torch.set_num_threads(1)  # the parent's threads are not here
     threadpool_limits(1)
-    gc.freeze()  # or each full collection walks all of torch
     while True:
         job = pipe.recv()
         try:

@@ -20,7 +20,7 @@ def solve(found: Findings, net: Relaxation, goals: Goals, others: np.ndarray, st
     is_open = ~(bounds > 0).numpy(force=True)
     shortfalls = (-bounds / goals.rows.radius.amax(1)).numpy(force=True)
     # A solver's point can be a witness, but not if the halfspaces only describe an enclosure.
-    is_worthwhile = (shortfalls < NEAR) | is_paper | (bool(net.halfspaces) and problem.input_set.affine)
+    is_worthwhile = (shortfalls < NEAR) | is_paper | (bool(net.predicate.halfspaces) and problem.input_set.affine)
     fits = is_paper or sum(weights.numel() for _, weights in net.layers) < SOLVER_ENTRIES
     is_lost = problem.allowed == 0 and not (is_worthwhile | ~is_open).all()  # one open goal is as bad as many
     if len(chosen := np.flatnonzero(is_open & is_worthwhile)) and fits and not is_lost:

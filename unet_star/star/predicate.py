@@ -68,6 +68,19 @@ class Halfspaces:
     matrix: sparse.csr_array
     limit: np.ndarray
 
+    @cached_property
+    def projection(self) -> sparse.csr_array:
+        """From the sizes of costs to a step for each row's multiplier, with the matrix's own entries.
+
+        Alone, a row would step as far as cancels its variables' costs. The steps of rows that share a variable add up
+        like noise, so each is divided by the root of their number.
+        """
+        entries, columns, starts = self.matrix.data, self.matrix.indices, self.matrix.indptr
+        rows = np.arange(len(self.limit)).repeat(np.diff(starts))
+        norms = np.maximum(np.bincount(rows, entries**2)[rows], 1e-300)
+        steps = abs(entries) / norms / np.sqrt(np.bincount(columns)[columns])
+        return sparse.csr_array((steps, columns.copy(), starts.copy()), self.matrix.shape)
+
 
 @dataclass(eq=False)
 class Predicate:
