@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -68,6 +68,21 @@ def test_ctrl_c_ends_the_forks_and_proves_nothing_more(monkeypatch, alone, tmp_p
     found = decide(case(WIDE), workers=2)
     assert found.status == "timeout" and not multiprocessing.active_children()
     assert not (found.verdicts == Verdict.ROBUST).any()
+
+
+def test_ctrl_c_is_not_lost_while_the_forks_start(monkeypatch):
+    fork = os.fork
+
+    def interrupted_fork():
+        if child := fork():
+            with suppress(KeyboardInterrupt):  # as in a hook of `register_at_fork`
+                signal.raise_signal(signal.SIGINT)
+        return child
+
+    monkeypatch.setattr(os, "fork", interrupted_fork)
+    monkeypatch.setattr(turns, "FORK_SECONDS", 0)
+    assert decide(case(WIDE), workers=2).status == "timeout"
+    assert not multiprocessing.active_children()
 
 
 def assert_ends(action, seconds=30):

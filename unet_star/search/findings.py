@@ -63,8 +63,8 @@ class Findings:
         witness = self.problem.replay(np.clip(low + (scaled + 1) / 2 * (high - low), low, high))
         self.is_violated |= self.problem.allowed is not None and len(witness.reached) > self.problem.allowed
         if self.is_violated or not self.reached[witness.reached].all() or self.problem.allowed:
+            self.outcome.witnesses.append(witness)  # first, so that Ctrl-C cannot leave a voxel closed without it
             self.reached[witness.reached] = True
-            self.outcome.witnesses.append(witness)
 
     def cover(self, goals: Goals, points: Tensor, values: Tensor) -> None:
         """Replay few of `[parameters, points]` that together seem to meet all goals, given `[goals, points]` values."""

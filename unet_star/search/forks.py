@@ -7,8 +7,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar, cast
 
@@ -34,12 +34,13 @@ def in_forks(
     # A fork must not collect the parent's garbage: an onnxruntime session would wait for threads that are not there.
     gc.freeze()
     try:
-        for _ in range(count):
-            near, far = context.Pipe()
-            (process := context.Process(target=_serve, args=(work, common, far), daemon=True)).start()
-            processes.append(process)
-            idle.append(near)
-            far.close()
+        with _interrupts_held():
+            for _ in range(count):
+                near, far = context.Pipe()
+                (process := context.Process(target=_serve, args=(work, common, far), daemon=True)).start()
+                processes.append(process)
+                idle.append(near)
+                far.close()
         while True:
             # A job is taken only when it can start, so that it knows all that was found before it.
             while idle and (job := take()) is not None:
@@ -62,6 +63,22 @@ def in_forks(
         for process in processes:
             process.kill()
             process.join()
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Python discards a KeyboardInterrupt inside the hooks that a fork runs, so Ctrl-C waits for the block's end."""
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield
+        return
+    held = list[int]()
+    before = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 def serve_parent() -> None:
