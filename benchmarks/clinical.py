@@ -3,7 +3,9 @@
 import argparse
 import csv
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from unet_star.ray_cluster import on_loopback
 
 PATCH = "patch corner={} size={} low=100 high=102"
 COLUMNS = "Generators", "Fragile", "Unknown", "Seconds", "Passes", "GB"
+CLUSTER_ROUNDS = 5
 
 
 class Bench:
@@ -35,9 +38,6 @@ class Bench:
     def analyze(self, model: Path, image: Path, text: str, *options: object, timeout: float = 600) -> dict:
         limits = "--workers", self.arguments.workers, "--timeout", min(timeout, self.arguments.timeout)
         return analyze(model, image, text, self.scratch / "out", *limits, *options)
-
-    def verdicts(self) -> np.ndarray:
-        return np.load(self.scratch / "out/verdicts.npy")
 
     def cells(self, report: dict) -> tuple[object, ...]:
         counts, seconds = report["counts"], report["seconds"]["analysis"]
@@ -79,30 +79,43 @@ def generators(bench: Bench) -> Table:
 
 
 def cluster(bench: Bench) -> Table:
-    from ray.cluster_utils import Cluster
-
+    """Runs this short are noisy, so the three ways take turns."""
     with (bench.kidney / "rows.csv").open(encoding="utf-8") as file:
         row = next(row for row in csv.DictReader(file) if row["row"] == "13")
     question = bench.kidney / "models/paper32.onnx", bench.kidney / f"volumes/{row['image']}_32.npy"
-    seconds = bench.analyze(*question, row["perturbation"], "--workers", 1)["seconds"]["analysis"]
-    verdicts = bench.verdicts()
-    yield "Row 13 on", "Seconds", "Speed-up", "Same verdicts"
-    yield "one process, one core", f"{seconds:.2f}", 1, ""
-    with ThreadPoolExecutor() as pool:  # cores that share caches or a processor slow each other down
-        copies = [
-            pool.submit(analyze, *question, row["perturbation"], bench.scratch / name, "--workers", 1) for name in "ab"
-        ]
-    each = np.mean([copy.result()["seconds"]["analysis"] for copy in copies])
-    yield "this machine's limit: two such runs at once, halved", f"{each / 2:.2f}", f"{2 * seconds / each:.2f}", ""
+
+    def seconds(name: str, *options: object) -> float:
+        return analyze(*question, row["perturbation"], bench.scratch / name, *options)["seconds"]["analysis"]
+
+    alone, paired, spread, same = [], [], [], True
+    for _ in range(CLUSTER_ROUNDS):
+        alone.append(seconds("alone", "--workers", 1))
+        with ThreadPoolExecutor() as pool:  # cores that share caches or a processor slow each other down
+            paired.append(np.mean(list(pool.map(lambda name: seconds(name, "--workers", 1), "ab"))) / 2)
+        with two_nodes() as address:
+            spread.append(seconds("spread", "--ray", address))
+        same &= np.array_equal(*(np.load(bench.scratch / name / "verdicts.npy") for name in ("alone", "spread")))
+    yield "Row 13 on", "Median seconds", "Range", "Speed-up", "Same verdicts"
+    for title, times, verdict in (
+        ("one process, one core", alone, ""),
+        ("this machine's limit: two such runs at once, halved", paired, ""),
+        ("two Ray nodes, one core each", spread, "yes" if same else "NO"),
+    ):
+        median, extent = np.median(times), f"{min(times):.2f} to {max(times):.2f}"
+        yield title, f"{median:.2f}", extent, f"{np.median(alone) / median:.2f}", verdict
+
+
+@contextmanager
+def two_nodes() -> Iterator[str]:
+    from ray.cluster_utils import Cluster
+
     with on_loopback():
         nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         try:
             nodes.add_node(num_cpus=1)
-            took = bench.analyze(*question, row["perturbation"], "--ray", nodes.address)["seconds"]["analysis"]
+            yield nodes.address
         finally:
             nodes.shutdown()
-    same = "yes" if np.array_equal(bench.verdicts(), verdicts) else "NO"
-    yield "two Ray nodes, one core each", f"{took:.2f}", f"{seconds / took:.2f}", same
 
 
 def units(bench: Bench) -> Table:
