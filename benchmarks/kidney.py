@@ -29,8 +29,13 @@ class Bench:
         self.expected = np.load(self.kidney / "expected.npz")
         with (self.kidney / "rows.csv").open(encoding="utf-8") as file:
             self.all_rows = {int(row["row"]): row for row in csv.DictReader(file)}
-        self.one_pass = self.timed_pass()
+        self.pass_times = [self.timed_pass()]
         self.reports: dict[str, list[dict]] = defaultdict(list)  # of `exact`, by set
+
+    @property
+    def one_pass(self) -> float:
+        """The fastest, since a busy machine must not flatter the figures."""
+        return min(self.pass_times)
 
     def timed_pass(self) -> float:
         return one_pass(self.model("paper32"), np.load(self.image(self.all_rows[1])), 15)
@@ -48,7 +53,7 @@ class Bench:
 
     def run(self, model: Path, image: Path, text: str, timeout: float, *options: object) -> dict:
         limits = "--workers", self.arguments.workers, "--timeout", self.arguments.timeout or timeout
-        self.one_pass = min(self.one_pass, self.timed_pass())  # a busy machine must not flatter the figures
+        self.pass_times.append(self.timed_pass())
         report = analyze(model, image, text, self.out, *limits, *options)
         volume = np.load(image).squeeze()
         _insist(text, self.check["contradictions"](model, volume, text, self.out, 64 if volume.size < 1e5 else 4))
@@ -181,7 +186,8 @@ def main() -> None:
         bench = Bench(arguments, Path(scratch))
         for name in arguments.tables:
             print_table(TABLES[name](bench))
-        print(f"\nA pass, one inference of paper32 on one thread, took {1000 * bench.one_pass:.1f} ms at best.")
+        best, median = 1000 * bench.one_pass, 1000 * statistics.median(bench.pass_times)
+        print(f"\nA pass, one inference of paper32 on one thread, took {best:.1f} ms at best; median {median:.1f}.")
 
 
 if __name__ == "__main__":
