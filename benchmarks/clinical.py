@@ -15,7 +15,7 @@ from unet_star.ray_cluster import on_loopback
 
 PATCH = "patch corner={} size={} low=100 high=102"
 COLUMNS = "Generators", "Fragile", "Unknown", "Seconds", "Passes", "GB"
-CLUSTER_ROUNDS = 5
+CLUSTER_ROUNDS = 11
 
 
 class Bench:

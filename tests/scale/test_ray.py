@@ -3,6 +3,9 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,11 +15,38 @@ from tests.scale.cases import case, decide, force_tiles
 from unet_star.errors import InputError
 from unet_star.options import Options
 from unet_star.ray_cluster import on_loopback
-from unet_star.search import find_violation, turns
+from unet_star.search import find_violation, turns, workers
 from unet_star.search.outcomes import Verdict
 
 ray = pytest.importorskip("ray", reason="needs the ray extra")
 WIDE = "beam-hardening low=0 high=0.5"
+ROOT = Path(__file__).parents[2]
+# The line's first piece kills its worker once, and its last never ends. The driver dies when only that one is left.
+DYING = """
+import os, pathlib, signal, sys, time
+from tests.scale.cases import case, decide
+from unet_star.search import checkpoint, turns
+
+text, address, stored = sys.argv[1:]
+work, offer, mark = turns._work, checkpoint.Checkpoint.offer, pathlib.Path(stored).with_name("killed")
+
+def dying_work(source, job):
+    if job.unit.depth and not job.unit.low.any() and not mark.exists():
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if job.unit.depth and job.unit.high == 1:
+        time.sleep(600)
+    return work(source, job)
+
+def dying_offer(self, labels, frontiers):
+    offer(self, labels, frontiers)
+    if all(unit.depth and unit.high == 1 for unit in frontiers[0].units):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+turns._work, checkpoint.Checkpoint.offer = dying_work, dying_offer
+checkpoint.FIRST_SECONDS = checkpoint.WORK_PER_SAVE = 0
+decide(case(text), ray=address, checkpoint=pathlib.Path(stored))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +92,36 @@ def test_two_nodes_give_the_verdicts_of_one_process_though_a_worker_is_killed(mo
     np.testing.assert_array_equal(found.verdicts, alone.verdicts)
 
 
+def test_nothing_is_lost_when_a_worker_is_killed_and_then_the_driver(address, tmp_path):
+    stored, alone = tmp_path / "checkpoint", decide(case(WIDE))
+    driver = subprocess.run([sys.executable, "-c", DYING, WIDE, address, stored], cwd=ROOT, check=False)
+    assert driver.returncode == -signal.SIGKILL and (tmp_path / "killed").exists()
+
+    kept = decide(case(WIDE), checkpoint=stored, timeout=0).verdicts
+    is_decided = kept != Verdict.UNKNOWN
+    assert (kept == Verdict.UNSTABLE).any() and not is_decided.all()
+    np.testing.assert_array_equal(kept[is_decided], alone.verdicts[is_decided])
+    resumed = decide(case(WIDE), checkpoint=stored, ray=address)
+    assert resumed.status == "complete"
+    np.testing.assert_array_equal(resumed.verdicts, alone.verdicts)
+
+
+@pytest.mark.parametrize("trouble", ["busy", "gone"])
+def test_a_job_does_not_wait_for_the_node_that_it_prefers(monkeypatch, address, trouble):
+    @ray.remote(num_cpus=1)
+    class Tenant:
+        def node(self):
+            return ray.get_runtime_context().get_node_id()
+
+    tenant, answer = Tenant.remote(), workers._RayWorkers._answer
+    node = ray.get(tenant.node.remote()) if trouble == "busy" else ray.NodeID.from_random().hex()
+    monkeypatch.setattr(workers._RayWorkers, "_answer", lambda self, task: (answer(self, task)[0], node))
+    try:
+        assert decide(case(), ray=address, timeout=60).status == "complete"
+    finally:
+        ray.kill(tenant)
+
+
 def test_tiles_and_their_reference_pass_run_on_the_cluster(monkeypatch, address):
     alone = decide(case())
     force_tiles(monkeypatch)
@@ -78,7 +138,7 @@ def test_a_property_is_decided_on_the_cluster(address):
 
 
 def test_work_that_no_worker_survives_stays_unknown(monkeypatch, address):
-    monkeypatch.setattr("unet_star.search.workers._RayWorkers._answer", lambda self, task: None)
+    monkeypatch.setattr(workers._RayWorkers, "_answer", lambda self, task: None)
     found = decide(case(), ray=address)
     assert (found.verdicts == Verdict.UNKNOWN).all() and found.advice == (turns.DIED,)
 

@@ -75,19 +75,29 @@ class _RayWorkers(Workers):
         ray, running, clock = self.ray, dict[Any, Job](), clock or Clock()
         if common not in self.stored:
             self.stored[common] = ray.put(common)
+        slots, freed = self._slots(), None
         try:
             while clock.left + GRACE > 0:
                 # A job is taken only when it can start, so that it knows all that was found before it.
-                slots = max(self._slots(), 1)
-                while len(running) < slots and (job := take()) is not None:
-                    running[self.task.remote(work, [self.stored[common]], self.options, job)] = job
+                while len(running) < max(slots, 1) and (job := take()) is not None:
+                    running[self._preferring(freed).remote(work, [self.stored[common]], self.options, job)] = job
+                    freed = None
                 if not running:
                     return
+                slots = self._slots()  # nodes come and go; asked now, while no worker waits
                 for done in ray.wait(list(running), timeout=min(max(clock.left + GRACE, 0), GRACE))[0]:
-                    yield running.pop(done), self._answer(done)
+                    answer, freed = self._answer(done) or (None, None)
+                    yield running.pop(done), answer
         finally:
             for task in running:
                 ray.cancel(task, force=True)
+
+    def _preferring(self, node: str | None) -> Any:
+        """Ray hears up to 100 ms late that another node has come free. If it is busy or gone, any node will do."""
+        if not node:
+            return self.task
+        affinity = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        return self.task.options(scheduling_strategy=affinity(node, soft=True, _spill_on_unavailable=True))
 
     def _answer(self, task: Any) -> Any:
         try:
@@ -116,10 +126,15 @@ def staying_connected(options: Options) -> AbstractContextManager[object]:
     return workers_for(options) if options.ray else nullcontext()
 
 
-def _serve(work: Callable[..., Answer], stored: list[Any], options: Options, *job: object) -> Answer:
-    """The reference comes in a list, so that Ray leaves it alone and each worker reads the object only once."""
+def _serve(work: Callable[..., Answer], stored: list[Any], options: Options, *job: object) -> tuple[Answer, str]:
+    """The answer, and the node that it frees.
+
+    The reference comes in a list, so that Ray leaves it alone and each worker reads the object only once.
+    """
+    import ray
+
     with runtime(options):
-        return work(_fetch(stored[0]), *job)
+        return work(_fetch(stored[0]), *job), ray.get_runtime_context().get_node_id()
 
 
 @lru_cache(maxsize=1)
