@@ -45,7 +45,7 @@ def ray_cluster(options: Options) -> Iterator[Any]:
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Ray nodes that start in this block listen on loopback and contact no other host.
+    """Ray nodes that start in this block listen on loopback. Only on a TPU host does one contact another address.
 
     Ray has no setting that leaves out its API server, which asks the clouds' metadata addresses where it runs even
     when the dashboard and usage statistics are off.

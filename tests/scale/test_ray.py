@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +121,25 @@ def test_a_job_does_not_wait_for_the_node_that_it_prefers(monkeypatch, address, 
         assert decide(case(), ray=address, timeout=60).status == "complete"
     finally:
         ray.kill(tenant)
+
+
+def test_ctrl_c_cancels_only_the_jobs_that_still_run(monkeypatch, address):
+    cancel, cancelled = ray.cancel, []
+    monkeypatch.setattr(ray, "cancel", lambda task, force: (cancelled.append(task), cancel(task, force=force)))
+    with workers.workers_for(Options(ray=address, device="cpu")) as pool:
+        wait, jobs = ray.wait, iter([0, 600])
+
+        def interrupted_as_one_finishes(tasks, timeout):
+            monkeypatch.setattr(ray, "wait", wait)
+            wait(tasks)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(ray, "wait", interrupted_as_one_finishes)
+        with pytest.raises(KeyboardInterrupt):
+            list(pool.each(lambda _, seconds: time.sleep(seconds), None, lambda: next(jobs, None)))
+    assert len(cancelled) == 1
+    with pytest.raises((ray.exceptions.TaskCancelledError, ray.exceptions.WorkerCrashedError)):
+        ray.get(cancelled[0], timeout=60)
 
 
 def test_tiles_and_their_reference_pass_run_on_the_cluster(monkeypatch, address):

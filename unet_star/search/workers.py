@@ -89,8 +89,10 @@ class _RayWorkers(Workers):
                     answer, freed = self._answer(done) or (None, None)
                     yield running.pop(done), answer
         finally:
+            # Ctrl-C tends to surface just as a task ends, and Ray can abort this process if that task is cancelled.
             for task in running:
-                ray.cancel(task, force=True)
+                if not ray.wait([task], timeout=0)[0]:
+                    ray.cancel(task, force=True)
 
     def _preferring(self, node: str | None) -> Any:
         """Ray hears up to 100 ms late that another node has come free. If it is busy or gone, any node will do."""
