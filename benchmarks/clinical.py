@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from measuring import Table, analyze, one_pass, print_table
 
-from unet_star.ray_cluster import on_loopback
+from unet_star.execution.ray_cluster import on_loopback
 
 PATCH = "patch corner={} size={} low=100 high=102"
 COLUMNS = "Generators", "Fragile", "Unknown", "Seconds", "Passes", "GB"

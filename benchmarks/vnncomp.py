@@ -19,7 +19,7 @@ from measuring import Table, print_table
 
 import unet_star
 from specs.vnnlib import read_spec
-from unet_star.files.tables import read_instances
+from unet_star.files.competition.tables import read_instances
 
 ACCEPTED = {  # what is not wrong, for each word of the `expected` column
     "sat": {"sat", "unknown", "timeout"},

@@ -1,6 +1,12 @@
+import signal
 from pathlib import Path
 
 import pytest
+
+
+def pytest_configure():
+    """A shell's background job starts with Ctrl-C ignored, and so would every process that a test sends it to."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ from specs.input_set import Enclosure, Fields, InputSet
 from tests.engine.milp import Program
 from tests.onnx_ops.sketch import Sketch, run
 from unet_star.options import Options
+from unet_star.properties.problem import LabelProblem, OutputProblem, Witness
 from unet_star.search import decide_voxels
 from unet_star.search.outcomes import Verdict
-from unet_star.search.problem import LabelProblem, OutputProblem, Witness
 
 SHAPE = (1, 2, 4, 4)
 

@@ -11,11 +11,11 @@ from tests.engine.cases import Case, corners_and_samples, options, solved, witho
 from tests.engine.test_transformers import KINKED, LINEAR, windows
 from tests.onnx_ops.sketch import Sketch
 from unet_star import native
-from unet_star.bounds.ascent import minimise
-from unet_star.bounds.backward_ranges import BackwardRanges
-from unet_star.bounds.envelope import Envelope
+from unet_star.bounds.convex_envelope import Envelope
+from unet_star.bounds.crown_ranges import BackwardRanges
+from unet_star.bounds.dual_ascent import minimise
+from unet_star.bounds.line_sweep import Sweep
 from unet_star.bounds.relaxation import Domains, Relaxation
-from unet_star.bounds.sweep import Sweep
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
 from unet_star.search import cascade

@@ -11,8 +11,9 @@ from specs.conditions import AnyOf, LabelsChanged
 from tests.engine.cases import Case, Span, assert_exact, options, solved, without_witnesses
 from tests.engine.milp import Program
 from tests.onnx_ops.sketch import Sketch
-from unet_star.search import decide_voxels, find_violation, first_star
+from unet_star.search import decide_voxels, find_violation
 from unet_star.search.outcomes import Verdict
+from unet_star.search.stages import star as first_star
 
 RADII = {1: 0.7, 3: 0.4, 20: 0.15, 70: 0.12}  # by the number of parameters; each takes another route
 GAP = 1e-3

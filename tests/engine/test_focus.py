@@ -10,11 +10,11 @@ from tests.engine.cases import assert_exact, assert_sound, corners_and_samples, 
 from tests.engine.test_transformers import windows
 from tests.onnx_ops.sketch import Sketch, unet
 from tests.scale.cases import coarse, normalised, residual, unpadded
-from unet_star.search import first_star
+from unet_star.graph.rewrite import simplified
+from unet_star.search.stages import star as first_star
 from unet_star.star import TensorStar, preview, propagation
 from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.propagation import walk_graph
-from unet_star.star.simplify import simplified
 from unet_star.star.walk import Walk
 
 

@@ -6,9 +6,9 @@ import torch
 
 from onnx_ops.layers import Conv, ConvTranspose
 from unet_star import native
-from unet_star.star import compiled, kernels
-from unet_star.star.block import Block
-from unet_star.star.stencil import stencil_of
+from unet_star.star.generators import compiled, kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.generators.stencil import stencil_of
 
 pytestmark = [
     pytest.mark.usefixtures("library", "vector_width"),

@@ -7,8 +7,8 @@ import torch
 from onnx_ops.layers import Relu
 from tests.engine.cases import Case, Span, options
 from unet_star.clock import Clock
-from unet_star.search.first_star import parallelogram_ranges
-from unet_star.search.problem import LabelProblem
+from unet_star.properties.problem import LabelProblem
+from unet_star.search.stages.star import parallelogram_ranges
 from unet_star.search.unit import Unit
 from unet_star.star.passes import fold, node_value
 

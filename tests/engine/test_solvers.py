@@ -11,13 +11,14 @@ from scipy.optimize import linprog
 
 from specs.conditions import AnyOf
 from tests.engine.cases import Case, assert_sound, options, solved, without_witnesses
-from unet_star import solvers
-from unet_star.bounds import paper
+from unet_star import lp
+from unet_star.bounds import lp_ranges
 from unet_star.clock import Clock
 from unet_star.errors import InputError
-from unet_star.search import cascade, find_violation, solving
+from unet_star.lp import Polytope
+from unet_star.search import cascade, find_violation
 from unet_star.search.outcomes import Verdict
-from unet_star.solvers import Polytope
+from unet_star.search.stages import solver as solver_stage
 from unet_star.star import TensorStar, reach
 
 
@@ -57,7 +58,7 @@ def test_a_minimum_is_the_lps_at_any_scale(solver, scale):
 
 @pytest.mark.parametrize("answer", [None, (np.linspace(-1, 1, 9), np.zeros(6))])
 def test_a_solver_that_fails_or_errs_only_loosens_a_bound(answer, monkeypatch):
-    monkeypatch.setitem(solvers.SOLVERS, "highs", lambda _: lambda cost: answer)
+    monkeypatch.setitem(lp.SOLVERS, "highs", lambda _: lambda cost: answer)
     polytope, costs, least = random_polytope("highs")
     assert ([polytope.minimum(cost)[0] for cost in costs] <= least).all()
 
@@ -105,9 +106,9 @@ def test_no_choice_proves_a_fragile_voxel(method, choices, monkeypatch):
 def test_the_solver_proves_what_the_stars_lp_proves(method, solver, monkeypatch):
     """Ascent is given no steps, so that the proof must be the solver's."""
     minimise = cascade.minimise
-    for module in cascade, solving:
+    for module in cascade, solver_stage:
         monkeypatch.setattr(module, "minimise", lambda net, box, rows, _, clock: minimise(net, box, rows, 0, clock))
-    monkeypatch.setattr(solving, "NEAR", np.inf)
+    monkeypatch.setattr(solver_stage, "NEAR", np.inf)
     case = Case(4, 3, 0.4)
     star = reach(case.network.graph, TensorStar.of(case.set.image, case.set.generators), options())
     row = np.random.default_rng(0).standard_normal(star.anchor.numel())
@@ -119,18 +120,19 @@ def test_the_solver_proves_what_the_stars_lp_proves(method, solver, monkeypatch)
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_papers_ranges_are_the_lps(workers, solver, monkeypatch):
-    monkeypatch.setattr(paper, "ROWS_PER_TASK", 4)
+    monkeypatch.setattr(lp_ranges, "ROWS_PER_JOB", 4)
     polytope, costs, least = random_polytope(solver)
     star = TensorStar.of(
         np.ones((20, 1, 1, 1)), np.r_[costs, -costs].T[..., None, None, None], polytope.matrix, polytope.limit
     )
-    with paper.solver_ranges(options(solver=solver, workers=workers), Clock()) as ranges:
-        lower, upper = ranges(star.predicate, star.rows(torch.arange(20)))
+    lower, upper = lp_ranges.lp_ranges(
+        options(solver=solver, workers=workers), Clock(), star.predicate, star.rows(torch.arange(20))
+    )
     np.testing.assert_allclose([lower[:10], upper[10:]], [1 + least, 1 - least], atol=1e-7)
 
 
 def test_the_papers_method_gives_the_same_on_two_workers(monkeypatch):
-    monkeypatch.setattr(paper, "ROWS_PER_TASK", 32)
+    monkeypatch.setattr(lp_ranges, "ROWS_PER_JOB", 32)
     case, truth = solved(1, 3, 0.4, 3, None)
     one, two = (case.decide(method="paper", workers=workers) for workers in (1, 2))
     assert_sound(case, two, truth)

@@ -10,8 +10,8 @@ import torch
 from specs.input_set import Enclosure, Fields, Voxels
 from tests.engine.cases import corners_and_samples, options
 from tests.onnx_ops.sketch import Sketch, unet
+from unet_star.graph.rewrite import UpThenConv, simplified
 from unet_star.star import TensorStar, reach, walk
-from unet_star.star.simplify import UpThenConv, simplified
 
 
 def windows(rng, shape, radius):

@@ -12,7 +12,7 @@ from specs import perturb
 from tests.onnx_ops.sketch import Sketch
 from unet_star.cli import main
 from unet_star.search.outcomes import Answer
-from unet_star.tasks.certify import attack, image
+from unet_star.tasks.classification import attack, image
 
 ROTATION = "rotation degrees=25"
 ALONE = unet_star.Options(workers=1, timeout=20)

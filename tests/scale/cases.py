@@ -5,7 +5,8 @@ import numpy as np
 from specs import perturb
 from tests.onnx_ops.sketch import Sketch, unet
 from unet_star.options import Options
-from unet_star.search import decide_voxels, scan
+from unet_star.search import decide_voxels
+from unet_star.tiling import memory, scan
 
 LINE = "beam-hardening low=0.02 high=0.06"
 PATCH = "patch corner=2,15,21 size=2 low=0.4 high=0.6"
@@ -53,4 +54,4 @@ def decide(question, **settings):
 def force_tiles(monkeypatch):
     """As if nothing but the smallest tile fitted, for a star or for onnxruntime."""
     monkeypatch.setattr(scan, "SMALL", 0)
-    monkeypatch.setattr(scan, "LIVE_TENSORS", 10**9)
+    monkeypatch.setattr(memory, "LIVE_TENSORS", 10**9)

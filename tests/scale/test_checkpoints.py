@@ -16,7 +16,7 @@ from specs import perturb
 from tests.scale.cases import LINE, case, decide, force_tiles, sketch, volume
 from unet_star.cli import main
 from unet_star.errors import InputError
-from unet_star.search import checkpoint, turns
+from unet_star.search import checkpoint, scheduler
 from unet_star.search.outcomes import Verdict
 
 FIXTURE = Path(__file__).parent / "fixtures"
@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def count_units(monkeypatch, stop_after=None):
-    examine, calls = turns.examine, []
+    examine, calls = scheduler.examine, []
 
     def counted(*arguments):
         if len(calls) == stop_after:
@@ -33,7 +33,7 @@ def count_units(monkeypatch, stop_after=None):
         calls.append("examined")
         return examine(*arguments)
 
-    monkeypatch.setattr(turns, "examine", counted)
+    monkeypatch.setattr(scheduler, "examine", counted)
     return calls
 
 
@@ -110,18 +110,18 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(monkeypatch, 
 
 
 def test_out_of_memory_gives_smaller_batches_and_then_advice(monkeypatch):
-    examine, exact, room = turns.examine, decide(case()).verdicts, 3.0
+    examine, exact, room = scheduler.examine, decide(case()).verdicts, 3.0
 
     def cramped(problem, *rest):
         if problem.options.memory > room:
             raise torch.OutOfMemoryError
         return examine(problem, *rest)
 
-    monkeypatch.setattr(turns, "examine", cramped)
+    monkeypatch.setattr(scheduler, "examine", cramped)
     np.testing.assert_array_equal(decide(case(), memory=4).verdicts, exact)
     room = 0.0
     found = decide(case())
-    assert found.advice == (turns.OUT_OF_MEMORY,) and (found.verdicts >= Verdict.UNSTABLE).all()
+    assert found.advice == (scheduler.OUT_OF_MEMORY,) and (found.verdicts >= Verdict.UNSTABLE).all()
 
 
 def test_format_1_is_read(monkeypatch, tmp_path):
@@ -140,8 +140,8 @@ def test_a_killed_command_resumes(tmp_path):
     # It saves after every unit, and hangs in its third.
     hanging = (
         "import sys, time; from unet_star import cli; from unet_star.search import checkpoint, turns\n"
-        "checkpoint.FIRST_SECONDS = checkpoint.WORK_PER_SAVE = 0; steps = iter([turns.examine] * 2)\n"
-        "turns.examine = lambda *a: next(steps, lambda *_: (print(flush=True), time.sleep(600)))(*a)\n"
+        "checkpoint.FIRST_SECONDS = checkpoint.WORK_PER_SAVE = 0; steps = iter([scheduler.examine] * 2)\n"
+        "scheduler.examine = lambda *a: next(steps, lambda *_: (print(flush=True), time.sleep(600)))(*a)\n"
         "cli.main(sys.argv[1:])"
     )
     with subprocess.Popen([sys.executable, "-c", hanging, *command], stdout=subprocess.PIPE, cwd=ROOT) as process:

@@ -13,11 +13,13 @@ import pytest
 import torch
 
 from tests.scale.cases import case, decide
-from unet_star.search import turns
-from unet_star.search.forks import in_forks
+from unet_star.execution.pool import one_by_one
+from unet_star.execution.processes import Processes
+from unet_star.options import Options
+from unet_star.search import scheduler
 from unet_star.search.outcomes import Verdict
 
-pytestmark = pytest.mark.skipif(not turns.CAN_FORK, reason="only Linux forks")
+pytestmark = pytest.mark.skipif(not scheduler.CAN_FORK, reason="only Linux forks")
 WIDE = "beam-hardening low=0 high=0.5"
 
 
@@ -27,15 +29,15 @@ def alone():
 
 
 def in_each_fork(monkeypatch, action):
-    work, parent = turns._work, os.getpid()
+    work, parent = scheduler._work, os.getpid()
 
     def run(source, job, *rest):
         if os.getpid() != parent:
             action(source, job)
         return work(source, job, *rest)
 
-    monkeypatch.setattr(turns, "_work", run)
-    monkeypatch.setattr(turns, "FORK_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "_work", run)
+    monkeypatch.setattr(scheduler, "FORK_SECONDS", 0)
 
 
 def test_forks_share_the_memory_and_give_the_verdicts_of_one_process(monkeypatch, alone, tmp_path):
@@ -80,7 +82,7 @@ def test_ctrl_c_is_not_lost_while_the_forks_start(monkeypatch):
         return child
 
     monkeypatch.setattr(os, "fork", interrupted_fork)
-    monkeypatch.setattr(turns, "FORK_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "FORK_SECONDS", 0)
     assert decide(case(WIDE), workers=2).status == "timeout"
     assert not multiprocessing.active_children()
 
@@ -103,8 +105,7 @@ def test_closing_does_not_wait_for_the_rest_of_a_large_answer():
 
     def close_after_one():
         for _ in range(10):
-            jobs = iter([1, 2])
-            with closing(in_forks(answer_at, time.time() + 0.15, lambda jobs=jobs: next(jobs, None), 2)) as done:
+            with closing(Processes(Options(), 2).each(answer_at, time.time() + 0.15, one_by_one([1, 2]))) as done:
                 next(done)
 
     assert_ends(close_after_one)
@@ -122,8 +123,8 @@ def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
             return os.kill(os.getpid(), signal.SIGKILL)
 
         monkeypatch.setattr(Connection, "_send", send_half_and_die)
-        monkeypatch.setattr(turns, "FORK_SECONDS", 0)
-        monkeypatch.setattr(turns, "_forks_for", lambda source: 2)
+        monkeypatch.setattr(scheduler, "FORK_SECONDS", 0)
+        monkeypatch.setattr(scheduler, "_forks_for", lambda source: 2)
         decide(case("beam-hardening low=0 high=0.5"), timeout=2)
 
     assert_ends(search)
@@ -131,4 +132,4 @@ def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
 
 def test_an_error_in_a_fork_is_raised_here():
     with pytest.raises(ZeroDivisionError):
-        next(in_forks(divmod, 1, lambda: 0, 1))
+        next(Processes(Options(), 1).each(divmod, 1, lambda: 0))

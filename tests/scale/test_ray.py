@@ -14,9 +14,11 @@ import pytest
 from specs.conditions import LabelsChanged
 from tests.scale.cases import case, decide, force_tiles
 from unet_star.errors import InputError
+from unet_star.execution.pool import pool_for
+from unet_star.execution.ray_cluster import on_loopback
+from unet_star.execution.ray_pool import RayPool
 from unet_star.options import Options
-from unet_star.ray_cluster import on_loopback
-from unet_star.search import find_violation, turns, workers
+from unet_star.search import find_violation, scheduler
 from unet_star.search.outcomes import Verdict
 
 ray = pytest.importorskip("ray", reason="needs the ray extra")
@@ -26,10 +28,11 @@ ROOT = Path(__file__).parents[2]
 DYING = """
 import os, pathlib, signal, sys, time
 from tests.scale.cases import case, decide
-from unet_star.search import checkpoint, turns
+from unet_star.search import scheduler
+from unet_star.search import checkpoint
 
 text, address, stored = sys.argv[1:]
-work, offer, mark = turns._work, checkpoint.Checkpoint.offer, pathlib.Path(stored).with_name("killed")
+work, offer, mark = scheduler._work, checkpoint.Checkpoint.offer, pathlib.Path(stored).with_name("killed")
 
 def dying_work(source, job):
     if job.unit.depth and not job.unit.low.any() and not mark.exists():
@@ -44,7 +47,7 @@ def dying_offer(self, labels, frontiers):
     if all(unit.depth and unit.high == 1 for unit in frontiers[0].units):
         os.kill(os.getpid(), signal.SIGKILL)
 
-turns._work, checkpoint.Checkpoint.offer = dying_work, dying_offer
+scheduler._work, checkpoint.Checkpoint.offer = dying_work, dying_offer
 checkpoint.FIRST_SECONDS = checkpoint.WORK_PER_SAVE = 0
 decide(case(text), ray=address, checkpoint=pathlib.Path(stored))
 """
@@ -68,13 +71,13 @@ def address():
 
 def sabotaged(monkeypatch, before):
     """Have each worker call `before` with the job that it is about to run."""
-    work = turns._work
+    work = scheduler._work
 
     def run(source, job):
         before(job)
         return work(source, job)
 
-    monkeypatch.setattr(turns, "_work", run)
+    monkeypatch.setattr(scheduler, "_work", run)
 
 
 def test_two_nodes_give_the_verdicts_of_one_process_though_a_worker_is_killed(monkeypatch, address, tmp_path):
@@ -114,9 +117,9 @@ def test_a_job_does_not_wait_for_the_node_that_it_prefers(monkeypatch, address, 
         def node(self):
             return ray.get_runtime_context().get_node_id()
 
-    tenant, answer = Tenant.remote(), workers._RayWorkers._answer
+    tenant, answer = Tenant.remote(), RayPool._answer
     node = ray.get(tenant.node.remote()) if trouble == "busy" else ray.NodeID.from_random().hex()
-    monkeypatch.setattr(workers._RayWorkers, "_answer", lambda self, task: (answer(self, task)[0], node))
+    monkeypatch.setattr(RayPool, "_answer", lambda self, task: (answer(self, task)[0], node))
     try:
         assert decide(case(), ray=address, timeout=60).status == "complete"
     finally:
@@ -126,7 +129,7 @@ def test_a_job_does_not_wait_for_the_node_that_it_prefers(monkeypatch, address, 
 def test_ctrl_c_cancels_only_the_jobs_that_still_run(monkeypatch, address):
     cancel, cancelled = ray.cancel, []
     monkeypatch.setattr(ray, "cancel", lambda task, force: (cancelled.append(task), cancel(task, force=force)))
-    with workers.workers_for(Options(ray=address, device="cpu")) as pool:
+    with pool_for(Options(ray=address, device="cpu")) as pool:
         wait, jobs = ray.wait, iter([0, 600])
 
         def interrupted_as_one_finishes(tasks, timeout):
@@ -158,9 +161,9 @@ def test_a_property_is_decided_on_the_cluster(address):
 
 
 def test_work_that_no_worker_survives_stays_unknown(monkeypatch, address):
-    monkeypatch.setattr(workers._RayWorkers, "_answer", lambda self, task: None)
+    monkeypatch.setattr(RayPool, "_answer", lambda self, task: None)
     found = decide(case(), ray=address)
-    assert (found.verdicts == Verdict.UNKNOWN).all() and found.advice == (turns.DIED,)
+    assert (found.verdicts == Verdict.UNKNOWN).all() and found.advice == (scheduler.DIED,)
 
 
 def test_an_unreachable_cluster_is_bad_input(monkeypatch):

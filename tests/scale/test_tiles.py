@@ -26,13 +26,14 @@ from tests.scale.cases import (
     volume,
 )
 from unet_star.errors import InputError
+from unet_star.graph.crop import trimmed
+from unet_star.graph.rewrite import simplified
 from unet_star.options import Options
-from unet_star.search import Scan, find_violation, scan, turns
+from unet_star.search import Scan, find_violation, scheduler
 from unet_star.search.outcomes import Verdict
-from unet_star.search.tiles import Tiling, shape_of
 from unet_star.star.passes import value
-from unet_star.star.simplify import simplified
-from unet_star.star.trim import trimmed
+from unet_star.tiling import scan
+from unet_star.tiling.tiles import Tiling, shape_of
 
 OPTIONS = Options(workers=1, device="cpu")
 NETWORKS = [(unet, (6, 38, 46)), (residual, (5, 34, 42)), (unpadded, (7, 31, 45)), (coarse, (5, 33, 47))]
@@ -111,7 +112,7 @@ def test_a_network_that_cannot_be_tiled_is_told_so_when_it_does_not_fit(monkeypa
 
 def test_a_run_that_stops_early_is_sound(monkeypatch):
     force_tiles(monkeypatch)
-    question, examine, calls = case(), turns.examine, []
+    question, examine, calls = case(), scheduler.examine, []
     exact = decide(question).verdicts
 
     def interrupted(*arguments):
@@ -120,7 +121,7 @@ def test_a_run_that_stops_early_is_sound(monkeypatch):
             raise KeyboardInterrupt
         return examine(*arguments)
 
-    monkeypatch.setattr(turns, "examine", interrupted)
+    monkeypatch.setattr(scheduler, "examine", interrupted)
     found = decide(question)
     assert found.status == "timeout" and 0 < (found.verdicts == Verdict.UNKNOWN).mean() < 1
     proved = found.verdicts <= Verdict.MISCLASSIFIED
@@ -129,15 +130,15 @@ def test_a_run_that_stops_early_is_sound(monkeypatch):
 
 def test_every_tile_gets_a_star_before_any_gets_a_second(monkeypatch):
     force_tiles(monkeypatch)
-    question, examine, visited = case(SCATTERED), turns.examine, []
+    question, examine, visited = case(SCATTERED), scheduler.examine, []
 
     def twice(problem, unit, *rest):
         visited.append(unit.depth)
         if unit.depth:
             return examine(problem, unit, *rest)
-        return turns.Outcome([replace(unit, depth=1)], stages={"star": {"decided": 0, "seconds": 0.0}})
+        return scheduler.Outcome([replace(unit, depth=1)], stages={"star": {"decided": 0, "seconds": 0.0}})
 
-    monkeypatch.setattr(turns, "examine", twice)
+    monkeypatch.setattr(scheduler, "examine", twice)
     decide(question)
     assert visited.count(0) > 1 and visited == sorted(visited)
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import unet_star
-from unet_star.files.cohort import find_scans, mask_for
-from unet_star.tasks.processes import in_processes
+from unet_star.execution.pool import one_by_one
+from unet_star.execution.processes import Processes
+from unet_star.files.results.cohort import find_scans, mask_for
 
 BEAM = "beam-hardening low=0 high=20"
 
@@ -68,7 +69,11 @@ def test_an_unreachable_cluster_is_refused(run, model, scans, tmp_path):
 
 
 def test_a_dying_process_costs_only_its_own_job():
-    assert dict(in_processes(math.fmod, 7, [4, 0, 5], 2)) == {0: 3, 1: None, 2: 2}
+    assert dict(Processes(unet_star.Options(), 2, isolated=True).each(math.fmod, 7, one_by_one([4, 0, 5]))) == {
+        0: 3,
+        1: None,
+        2: 2,
+    }
 
 
 @pytest.mark.parametrize(("text", "cause"), [("noyse eps=1", "noise"), (f"{BEAM} slices=7,8", "outside the volume")])

@@ -6,7 +6,7 @@ import pytest
 import SimpleITK as sitk
 
 import unet_star
-from unet_star.files.page import volumes, write_page
+from unet_star.files.pages import volumes, write_page
 
 BEAM = "beam-hardening low=0 high=20"
 RED = [0xE8, 0x29, 0x0B, 255]

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 
 import unet_star
 from unet_star import Preprocessing
-from unet_star.files.subject import read_subject
+from unet_star.files.scans.subject import read_subject
 
 BEAM = "beam-hardening low=0 high=20"
 WINDOW = Preprocessing(clip=(-200, 820), scale=(0, 255))  # 4 HU to a grey level

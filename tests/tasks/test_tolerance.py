@@ -6,7 +6,7 @@ import torch
 
 import unet_star
 from tests.onnx_ops.sketch import Sketch
-from unet_star.tasks.strengths import Bisection, Template
+from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 BEAM = "beam-hardening low=0 high=?"
 

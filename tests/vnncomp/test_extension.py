@@ -16,7 +16,7 @@ from specs.vnnlib.parser import parse_property
 from specs.vnnlib.scanner import Scanner
 from unet_star import InputError, Options, export, generate, spec, verify
 from unet_star.cli import main
-from unet_star.files.tables import read_instances
+from unet_star.files.competition.tables import read_instances
 
 OPTIONS = Options(timeout=20, workers=1)
 HEADS = {  # the output's type, the last nodes, and the classes
@@ -90,7 +90,7 @@ def test_a_bad_spec_is_refused_with_its_line(version1, tmp_path, old, new, cause
 @pytest.mark.parametrize(("share", "dense"), [(0, True), (0, False), (0.1, True)])
 def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, monkeypatch, head, share, dense):
     if not dense:
-        monkeypatch.setattr(importlib.import_module("unet_star.tasks.export"), "MOST_DENSE", 0)
+        monkeypatch.setattr(importlib.import_module("unet_star.tasks.competition.export"), "MOST_DENSE", 0)
     model, texts = segmenter(head), ["beam-hardening low=0 high=2 slices=1,1", "noise eps=0.001"]
     path = spec(model, IMAGE, texts, share, tmp_path / "a.vnnlib")
     folder = export(model, path, tmp_path / "plain")

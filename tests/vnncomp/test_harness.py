@@ -11,7 +11,7 @@ import pytest
 
 from unet_star import InputError, bench, compare
 from unet_star.cli import main
-from unet_star.files.tables import read_instances, read_results, witness_path
+from unet_star.files.competition.tables import read_instances, read_results, witness_path
 
 SCRIPTS = Path(__file__).parents[2] / "vnncomp_scripts"
 BOX = "(<= 0 X_0 1)", "(<= 0 X_1 1)"
@@ -78,7 +78,7 @@ def other_tool(tmp_path):
 
 
 def test_bench_records_each_way_to_fail_as_the_competition_does(other_tool, tmp_path, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("unet_star.tasks.bench"), "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(importlib.import_module("unet_star.tasks.competition.bench"), "GRACE_SECONDS", 0.5)
     runs = other_tool(unprepared="", silent="", crashes="exit 7", hangs=f"sleep 60 & echo $! > {tmp_path}/pid; wait")
     expected = ["prepare_instance_error_3", "no_result_in_file", "error_exit_code_7", "run_instance_timeout"]
     assert [run.result for run in runs] == [run.result for run in read_results(tmp_path / "results.csv")] == expected

@@ -9,7 +9,7 @@ import pytest
 from unet_star import InputError, Options, verify
 from unet_star.cli import main
 from unet_star.search.outcomes import Answer
-from unet_star.tasks.queries import rounds
+from unet_star.tasks.competition.queries import rounds
 
 BOX = "(<= 0 X_0 1)", "(<= 0 X_1 1)"
 OPTIONS = Options(timeout=20, workers=1)

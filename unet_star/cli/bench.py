@@ -6,7 +6,7 @@ from pathlib import Path
 
 import unet_star
 from unet_star.cli.arguments import positive
-from unet_star.files.tables import Run
+from unet_star.files.competition.tables import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

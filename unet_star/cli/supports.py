@@ -3,7 +3,7 @@
 import argparse
 
 import unet_star
-from unet_star.tasks.supports import CAPABILITIES
+from unet_star.tasks.competition.supports import CAPABILITIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

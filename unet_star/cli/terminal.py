@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from unet_star.files import wording
+from unet_star.files.results import wording
 
 if TYPE_CHECKING:
     from unet_star.search.outcomes import Progress

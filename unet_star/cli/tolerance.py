@@ -8,7 +8,7 @@ import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, numbers, options_from
 from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
 from unet_star.cli.terminal import print_lines
-from unet_star.files import wording
+from unet_star.files.results import wording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from specs.input_set import Enclosure
-from unet_star.bounds.ascent import minimise
+from unet_star.bounds.dual_ascent import minimise
+from unet_star.bounds.line_sweep import can_sweep
 from unet_star.bounds.relaxation import Relaxation
-from unet_star.bounds.sweep import can_sweep
 from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import NoEnclosure
-from unet_star.search import splitting
-from unet_star.search.attack import attack
-from unet_star.search.backward import refute_backward
-from unet_star.search.closing import close
-from unet_star.search.descent import descend
-from unet_star.search.effort import Effort, efforts
+from unet_star.properties.goals import Goals
+from unet_star.properties.problem import Problem
+from unet_star.search.branching import input_splitting
+from unet_star.search.branching.portfolio import close
+from unet_star.search.falsify.descent import descend
+from unet_star.search.falsify.pgd import attack
 from unet_star.search.findings import Findings
-from unet_star.search.first_star import is_precise, number_like, output_star, working_memory
-from unet_star.search.goals import Goals
-from unet_star.search.line import decide_on_line
-from unet_star.search.problem import Problem
-from unet_star.search.solving import solve
+from unet_star.search.stages.crown import refute_backward
+from unet_star.search.stages.effort import Effort, efforts
+from unet_star.search.stages.solver import solve
+from unet_star.search.stages.star import is_precise, number_like, output_star, working_memory
+from unet_star.search.stages.sweep import decide_on_line
 from unet_star.search.unit import Outcome, Unit
 
 TIE = "some margins are within rounding of zero, where no proof is possible"
@@ -67,11 +67,13 @@ class _Cascade:
         if found.is_settled:
             return
         left = replace(unit, questions=found.open)
-        if self.method == "exact" and (pieces := splitting.pieces(self.problem, left)):
+        if self.method == "exact" and (pieces := input_splitting.pieces(self.problem, left)):
             found.outcome.children = pieces
             return
         found.enclosure = self.problem.input_set.enclose(unit.low, unit.high)
-        if self.method == "exact" and (pieces := splitting.pieces_if_crowded(self.problem, left, found.enclosure)):
+        if self.method == "exact" and (
+            pieces := input_splitting.pieces_if_crowded(self.problem, left, found.enclosure)
+        ):
             found.outcome.children = pieces
             return
         shortfall = -np.inf
@@ -99,7 +101,7 @@ class _Cascade:
         if self.method != "exact":
             with found.stage("solver"):
                 return solve(found, net, goals, others, max(3 * effort.steps, 30), self.clock)
-        if splitting.branches_inside(self.problem, net):
+        if input_splitting.branches_inside(self.problem, net):
             memory = working_memory(self.problem)
             self.tied = np.union1d(self.tied, close(found, net, goals, others, memory, self.clock))
         return np.inf
@@ -190,7 +192,7 @@ class _Cascade:
         return least
 
     def _without_star(self, enclosure: Enclosure) -> None:
-        found, halving_helps = self.found, self.method == "exact" and splitting.may_help(self.problem, self.unit)
+        found, halving_helps = self.found, self.method == "exact" and input_splitting.may_help(self.problem, self.unit)
         self._attack(enclosure)
         if not (found.is_settled or halving_helps or self.method == "paper") and self.problem.is_shallow:
             with found.stage("backward"), suppress(NoEnclosure):
@@ -221,7 +223,9 @@ class _Cascade:
         elif len(tied):
             outcome.abandoned, outcome.advice = tied, TIE
         child = replace(unit, questions=rest, bound=self.bound)
-        halves = splitting.halves(self.problem, child, self.influence) if worthwhile and self.method == "exact" else []
+        halves = (
+            input_splitting.halves(self.problem, child, self.influence) if worthwhile and self.method == "exact" else []
+        )
         if len(rest) and halves:
             outcome.children += halves
         else:

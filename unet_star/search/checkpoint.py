@@ -17,12 +17,12 @@ import numpy as np
 from specs.affine_set import AffineSet
 from unet_star.clock import Clock
 from unet_star.errors import InputError, one_line
+from unet_star.properties.problem import Baseline, Witness
 from unet_star.search.frontier import Frontier
 from unet_star.search.part import Part
-from unet_star.search.problem import Baseline, Witness
-from unet_star.search.scan import Scan
-from unet_star.search.tiles import Tile
 from unet_star.search.unit import Unit
+from unet_star.tiling.scan import Scan
+from unet_star.tiling.tiles import Tile
 
 FORMAT = 1
 FIRST_SECONDS = 2.0  # a shorter run that finishes writes nothing

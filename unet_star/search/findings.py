@@ -10,8 +10,8 @@ from scipy.sparse.linalg import lsqr
 from torch import Tensor
 
 from specs.input_set import Enclosure
-from unet_star.search.goals import Goals, Shortlist
-from unet_star.search.problem import Problem
+from unet_star.properties.goals import Goals, Shortlist
+from unet_star.properties.problem import Problem
 from unet_star.search.unit import Outcome, Unit
 from unet_star.star.tensor_star import TensorStar
 

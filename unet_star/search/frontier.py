@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from unet_star.properties.problem import Witness
 from unet_star.search.part import Opening, Part
-from unet_star.search.problem import Witness
 from unet_star.search.unit import Outcome, Unit
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import Graph
-from unet_star.search.problem import Baseline, LabelProblem
-from unet_star.search.scan import Scan
-from unet_star.search.tiles import Tile
+from unet_star.graph.crop import trimmed
+from unet_star.properties.problem import Baseline, LabelProblem
 from unet_star.search.unit import Outcome, Unit
 from unet_star.star.passes import cone
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.trim import trimmed
+from unet_star.tiling.scan import Scan
+from unet_star.tiling.tiles import Tile
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from unet_star.search.problem import Witness
+from unet_star.properties.problem import Witness
 
 
 @dataclass(frozen=True, eq=False)

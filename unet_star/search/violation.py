@@ -6,16 +6,16 @@ from onnx_ops import Network
 from specs.conditions import AnyOf, Condition, LabelsChanged
 from specs.input_set import InputSet
 from unet_star.clock import Clock, OutOfTime
+from unet_star.execution.pool import Pool, pool_for
 from unet_star.options import Options
-from unet_star.search.cover import cover
+from unet_star.properties.problem import LabelProblem, OutputProblem, Problem
 from unet_star.search.frontier import Frontier
 from unet_star.search.outcomes import Answer
-from unet_star.search.problem import LabelProblem, OutputProblem, Problem
-from unet_star.search.scan import Scan
-from unet_star.search.turns import search
+from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
 from unet_star.search.voxels import bracket, frontiers_of
-from unet_star.search.workers import Workers, workers_for
+from unet_star.search.witness_cover import cover
+from unet_star.tiling.scan import Scan
 
 BY_VOXEL = "the volume takes several tiles, so each voxel was decided by itself; with more --memory it may take one"
 
@@ -28,14 +28,14 @@ def find_violation(
     box: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Answer:
     """Only the parameters in `box` are looked at, if one is given."""
-    with workers_for(options) as workers:
-        clock, options = Clock(options.timeout), workers.options
+    with pool_for(options) as pool:
+        clock, options = Clock(options.timeout), pool.options
         if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
             scan = Scan(network, condition.clean, input_set, options)
             if scan.misfit:
                 return Answer("unknown", advice=(scan.misfit,))
             if scan.is_tiled:
-                return _in_tiles(scan, condition, workers, clock)
+                return _in_tiles(scan, condition, pool, clock)
         problem: Problem = (
             OutputProblem(network, input_set, options, condition)
             if isinstance(condition, AnyOf)
@@ -43,7 +43,7 @@ def find_violation(
         )
         low, high = box or (np.zeros(input_set.parameters), np.ones(input_set.parameters))
         frontier = Frontier(problem.questions, problem.allowed, [Unit(low, high, np.arange(problem.questions))])
-        finished = search(problem, [frontier], workers, clock)
+        finished = search(problem, [frontier], pool, clock)
     return _answer(frontier, finished, counts=isinstance(condition, LabelsChanged))
 
 
@@ -59,19 +59,19 @@ def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
     return Answer("unknown" if frontier.most_abandoned > allowed else "unsat", None, ends)
 
 
-def _in_tiles(scan: Scan, condition: LabelsChanged, workers: Workers, clock: Clock) -> Answer:
+def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) -> Answer:
     """One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own."""
     tiles, allowed = scan.tiles(), condition.allowed
     frontiers = frontiers_of(scan, condition.labels, tiles, allowed if len(tiles) == 1 else None)
     if len(tiles) == 1:
-        return _answer(frontiers[0], search(scan, frontiers, workers, clock), counts=True)
+        return _answer(frontiers[0], search(scan, frontiers, pool, clock), counts=True)
 
     def stop_if_settled(stage: str) -> None:
         fragile, unknown = bracket(frontiers)
         if fragile + unknown <= allowed or (fragile > allowed and _worst(scan, frontiers)[0] > allowed):
             raise OutOfTime
 
-    finished = search(scan, frontiers, workers, clock, stop_if_settled)
+    finished = search(scan, frontiers, pool, clock, stop_if_settled)
     (seen, point), possible = _worst(scan, frontiers), sum(bracket(frontiers))
     if seen > allowed:
         return Answer("sat", point)

@@ -7,17 +7,17 @@ import numpy as np
 from onnx_ops import Network
 from specs.input_set import InputSet
 from unet_star.clock import Clock
+from unet_star.execution.pool import pool_for
 from unet_star.options import Options
 from unet_star.search.checkpoint import Checkpoint
-from unet_star.search.cover import cover
 from unet_star.search.frontier import Frontier, add_stages
 from unet_star.search.outcomes import Progress, Verdict, VoxelVerdicts
 from unet_star.search.part import Part
-from unet_star.search.scan import Scan
-from unet_star.search.tiles import Tile
-from unet_star.search.turns import search
+from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
-from unet_star.search.workers import workers_for
+from unet_star.search.witness_cover import cover
+from unet_star.tiling.scan import Scan
+from unet_star.tiling.tiles import Tile
 
 SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -35,13 +35,13 @@ def decide_voxels(
     A voxel in no tile lies outside the perturbation's cone, and is robust because none of its inputs changes.
     `reference` spares the pass over the clean image, if its labels are known.
     """
-    with workers_for(options) as workers:
-        clock, scan = Clock(options.timeout), Scan(network, image, input_set, workers.options)
+    with pool_for(options) as pool:
+        clock, scan = Clock(options.timeout), Scan(network, image, input_set, pool.options)
         checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint else None
         if resumed := checkpoint and checkpoint.load():
             labels, frontiers = resumed
         else:
-            labels = scan.segment(workers) if reference is None else reference
+            labels = scan.segment(pool) if reference is None else reference
             frontiers = frontiers_of(scan, labels, scan.tiles())
         of_interest, due = int(np.count_nonzero(labels)), 0.0
 
@@ -53,7 +53,7 @@ def decide_voxels(
                 on_progress(Progress(of_interest, *bracket(frontiers), stage))
                 due = clock.elapsed + max(SECONDS_BETWEEN_REPORTS, 50 * (clock.elapsed - started))
 
-        finished = search(scan, frontiers, workers, clock, observe)
+        finished = search(scan, frontiers, pool, clock, observe)
         if checkpoint and (not finished or checkpoint.is_worthwhile):
             checkpoint.save(labels, frontiers)  # writing the result can still fail
         scan.latest = None

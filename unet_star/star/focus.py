@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onnx_ops.graph import Graph, Node
 from onnx_ops.layers import Concat, Conv, ConvTranspose, Dense, Layer, Normalise, Reindex, Resample, Shape
-from unet_star.star.block import Window, fit_windows
+from unet_star.star.generators.block import Window, fit_windows
 
 
 @dataclass(frozen=True, eq=False)

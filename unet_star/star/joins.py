@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from onnx_ops.layers import Shape
-from unet_star.star import kernels
-from unet_star.star.block import Block
-from unet_star.star.chunks import Chunk
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.generators.chunks import Chunk
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk, plus, scaled
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from onnx_ops.graph import Node
 from onnx_ops.layers import Affine, Conv, ConvTranspose, Dense, Linear, Normalise, Reindex, Resample, Shape
-from unet_star.star import kernels
-from unet_star.star.block import Block, Window, fit_windows
-from unet_star.star.stencil import stencil_of
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block, Window, fit_windows
+from unet_star.star.generators.stencil import stencil_of
 
 SHORT_RUN = 16  # entries that lie side by side behind a resampled axis
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
-from unet_star.star.linear import apply, spread
+from unet_star.star.layers.linear import apply, spread
 
 Value = TypeVar("Value")
 

@@ -9,10 +9,10 @@ import torch
 
 from onnx_ops.graph import Node
 from onnx_ops.layers import Conv, ConvTranspose, Relu
-from unet_star.star import kernels
-from unet_star.star.block import Block
-from unet_star.star.chunks import Chunk
 from unet_star.star.focus import is_local
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.generators.chunks import Chunk
 from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk

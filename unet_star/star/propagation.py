@@ -10,14 +10,14 @@ from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
 from unet_star.errors import NoEnclosure
 from unet_star.options import Options
 from unet_star.star import joins
-from unet_star.star.curves import curve
 from unet_star.star.focus import focus_of_each
-from unet_star.star.linear import linear
-from unet_star.star.normalise import normalise
+from unet_star.star.layers.curve import curve
+from unet_star.star.layers.linear import linear
+from unet_star.star.layers.normalise import normalise
+from unet_star.star.layers.relu import relu
 from unet_star.star.passes import fold_from
 from unet_star.star.predicate import Predicate
 from unet_star.star.preview import KEPT_VARIABLES, Schedule, boxed
-from unet_star.star.relu import relu
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 

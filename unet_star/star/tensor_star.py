@@ -13,10 +13,10 @@ from torch import Tensor
 from onnx_ops.layers import Shape
 from specs.input_set import Enclosure, Fields, Voxels
 from unet_star.clock import Clock
-from unet_star.solvers import Polytope
-from unet_star.star import kernels
-from unet_star.star.block import Block
-from unet_star.star.chunks import Chunk, Ledger
+from unet_star.lp import Polytope
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.generators.chunks import Chunk, Ledger
 from unet_star.star.predicate import Halfspaces, Predicate, Rows
 
 

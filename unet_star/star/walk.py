@@ -12,10 +12,10 @@ from torch import Tensor
 from onnx_ops.graph import INPUT, Graph
 from unet_star.errors import NoEnclosure
 from unet_star.options import Options
-from unet_star.star import kernels
-from unet_star.star.block import Block
-from unet_star.star.chunks import Chunk, Ledger
 from unet_star.star.focus import Focus
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.generators.chunks import Chunk, Ledger
 from unet_star.star.linear_maps import window_size
 from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows

@@ -1,0 +1,201 @@
+"""Rows pulled back through the graph in windows, for sets whose crossings are too many to carry forward."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
+from specs.input_set import Enclosure, Fields
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.generators.portable import through_lines, under
+from unet_star.star.layers.linear import pull, push_into
+from unet_star.star.linear_maps import window_size
+
+ROUNDING = 64  # ulps of the sum's size that a bound gives up
+MOST_ENTRIES = 1e10  # in the rows of all neurons
+
+
+def is_shallow(graph: Graph) -> bool:
+    """Whether every neuron can have a row of its own, each of which grows with the receptive field."""
+    layers = [node.layer for node in graph.nodes]
+    if any(
+        isinstance(layer, Curve | Normalise | Product) or (isinstance(layer, Concat) and layer.axis) for layer in layers
+    ):
+        return False
+    relus = (node for node in reversed(graph.nodes) if isinstance(node.layer, Relu))
+    totals = itertools.accumulate(math.prod(node.shape) * row_entries(graph, node.inputs[0]) for node in relus)
+    return all(total < MOST_ENTRIES for total in totals)
+
+
+def row_entries(graph: Graph, tensor: int) -> int:
+    """About how many entries one neuron's row has, in all its windows together."""
+    sizes: dict[int, tuple[int, ...]] = {tensor: (1, 1, 1)}
+    for index in range(tensor, INPUT, -1):
+        for source in graph.nodes[index].inputs if index in sizes else ():
+            size = window_size(graph.nodes[index], sizes[index], graph.shape(source), backward=True)
+            sizes[source] = tuple(map(max, size, sizes.get(source, size)))
+    return sum(graph.shape(index)[0] * math.prod(size) for index, size in sizes.items())
+
+
+@dataclass(frozen=True, eq=False)
+class Lines:
+    """Lines around one ReLU layer, in deviations from the centre's values. All tensors have the layer's shape."""
+
+    table: Tensor  # slope and height of the line under the ReLU, the same of the line over it, and then three more:
+    # how the first slope and height change as that line turns from flat to steep, and how far it is turned at first
+
+    @staticmethod
+    def around(layer: Relu, centre: Tensor, lower: Tensor, upper: Tensor) -> "Lines":
+        """`relu(x)` is under its chord and over `s x` for any `s` in `[0, 1]`; a leak above 1 swaps the two."""
+        leak = torch.zeros_like(centre) if layer.leak is None else torch.tensor(layer.leak).to(centre).expand_as(centre)
+        crossing = (lower < 0) & (upper > 0)
+        chord = torch.where(crossing, upper / (upper - lower), upper > 0)
+        turn = torch.where(crossing, upper > -lower, chord)
+
+        def line(slope: Tensor, lift: Tensor | float) -> Tensor:
+            return torch.stack([leak + (1 - leak) * slope, (1 - leak) * (slope * centre + lift - centre.relu())])
+
+        tangent, over = line(turn, 0), line(chord, -chord * lower * crossing)
+        turning = (1 - leak) * (crossing & (leak < 1))
+        pair = torch.where(leak > 1, torch.cat([over, tangent]), torch.cat([tangent, over]))
+        return Lines(torch.cat([pair, torch.stack([turning, turning * centre, turn])]))
+
+
+class PullBack:
+    """Lower bounds on rows over one tensor's deviation from its value at the set's centre.
+
+    Linear layers are exact. At a ReLU, a positive weight takes the line under it and a negative one the line over it.
+    At the input each variable goes to its worse end; constraints on the variables are left out, which is only looser.
+    """
+
+    def __init__(self, graph: Graph, enclosure: Enclosure, like: Tensor) -> None:
+        self.graph, self.lines = graph, dict[int, Tensor]()
+        radius, fields = np.zeros(enclosure.anchor.size), [np.zeros((0, *enclosure.anchor.shape))]
+        for term in enclosure.terms:
+            if isinstance(term, Fields):
+                after = np.array(enclosure.anchor.shape[1:]) - term.origin - term.values.shape[2:]
+                fields.append(np.pad(term.values, [(0, 0), (0, 0), *zip(term.origin, after, strict=True)]))
+            else:
+                np.add.at(radius, term.index, np.abs(term.radius))
+        self.voxels = torch.tensor(radius.reshape(1, *enclosure.anchor.shape)).to(like)
+        self.fields = torch.tensor(np.concatenate(fields)).to(like)
+
+    def bound(self, tensor: int, rows: Block, steps: int = 0, needed: Tensor | None = None) -> Tensor:
+        """With `steps`, each row turns its own lines under the ReLUs. That stops once all bounds pass `needed`."""
+        trace = _Trace(self, tensor, steps > 0)
+        best = trace.backward(rows)
+        for step in range(steps):
+            if needed is not None and (best > needed).all():
+                break
+            trace.turn(0.7 * (1 - step / steps))
+            best = best.fmax(trace.backward(rows))
+        return best.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def blame(self, rows: Block, totals: dict[int, Tensor]) -> None:
+        """Add the size of the rows' negative weights on each ReLU of the graph to `totals`."""
+        trace = _Trace(self, self.graph.output, True)
+        trace.backward(rows)
+        for tensor, total in totals.items():
+            if block := trace.weights.get(tensor):
+                kernels.add_magnitudes(
+                    replace(block, values=block.values.clamp(max=0) + 0.2 * block.values.relu()), total
+                )
+
+
+class _Trace:
+    def __init__(self, owner: PullBack, tensor: int, remembers: bool) -> None:
+        self.owner, self.tensor, self.remembers = owner, tensor, remembers
+        self.weights: dict[int, Block] = {}
+        self.lines: dict[int, Tensor] = {}  # each row's own copy, under its window
+        self.momentum: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def backward(self, rows: Block) -> Tensor:
+        graph, waiting = self.owner.graph, {self.tensor: rows}
+        total, size = sums = rows.values.new_zeros((2, len(rows)), dtype=torch.float64)
+        for index in range(self.tensor, INPUT, -1):
+            if (block := waiting.pop(index, None)) is None:
+                continue
+            node = graph.nodes[index]
+            if self.remembers:
+                self.weights[index] = block
+            if isinstance(node.layer, Relu):
+                values, heights = self._cross(index, block)
+                sums += heights
+                parts = [replace(block, values=values)]
+            else:
+                parts = _pulled(graph, node, block)
+            _hand_on(waiting, node, parts)
+        block = self.weights[INPUT] = waiting[INPUT]
+        reach = (block.values.abs() * under(self.owner.voxels, block)[0]).flatten(1).sum(1)
+        reach = reach + self._on_fields(block).abs().sum(1)
+        return total - reach - ROUNDING * torch.finfo(reach.dtype).eps * (size + reach)
+
+    def _cross(self, index: int, block: Block) -> tuple[Tensor, Tensor]:
+        if not self.remembers:
+            return kernels.cross_lines(block, self.owner.lines[index][:4])
+        if index not in self.lines:
+            self.lines[index] = under(self.owner.lines[index], block).expand(-1, *block.values.shape).clone()
+        return through_lines(block.values, self.lines[index])
+
+    def _on_fields(self, block: Block) -> Tensor:
+        fields = self.owner.fields
+        return (
+            kernels.dense(block).flatten(1) @ fields.flatten(1).T if len(fields) else fields.new_zeros((len(block), 0))
+        )
+
+    def turn(self, rate: float) -> None:
+        """Follow each row's worst input forward along its lines, and turn them towards the side that it takes."""
+        graph, block = self.owner.graph, self.weights[INPUT]
+        moves = {INPUT: replace(block, values=-block.values.sign() * under(self.owner.voxels, block)[0])}
+        if len(self.owner.fields):
+            shared = Block.whole(torch.tensordot(-self._on_fields(block).sign(), self.owner.fields, 1), block.variables)
+            moves[INPUT] = kernels.add(moves[INPUT], kernels.cut(shared, (block.origins, block.size)))
+        for index in sorted(self.weights)[1:]:
+            node, block = graph.nodes[index], self.weights[index]
+            window = block.origins, block.size
+            if index > max(self.lines, default=INPUT):
+                break
+            if not isinstance(node.layer, Relu | Add | Concat):
+                moves[index] = push_into(moves[node.inputs[0]], node.layer, node.shape, window)  # type: ignore[arg-type]
+                continue
+            inputs = [kernels.cut(moves[source], window).values for source in node.inputs]
+            if isinstance(node.layer, Relu):
+                values = self._turn_lines(index, block.values, inputs[0], rate)
+            else:
+                values = torch.cat(inputs, 1) if isinstance(node.layer, Concat) else inputs[0] + inputs[1]
+            moves[index] = replace(block, values=values)
+
+    def _turn_lines(self, index: int, weights: Tensor, x: Tensor, rate: float) -> Tensor:
+        slope, height, over_slope, over_height, slope_rate, height_rate, turned = self.lines[index]
+        moved = torch.where(weights < 0, over_height.addcmul(over_slope, x), height.addcmul(slope, x))
+        gradient = height_rate.addcmul(slope_rate, x).mul_(weights.relu())
+        mean, size = self.momentum.setdefault(index, (gradient.clone(), gradient.abs()))
+        step = mean.lerp_(gradient, 0.5) / (size.lerp_(gradient.abs_(), 0.2) + torch.finfo(size.dtype).tiny)
+        change = step.mul_(rate).add_(turned).clamp_(0, 1).sub_(turned)
+        turned += change
+        slope.addcmul_(change, slope_rate)
+        height.addcmul_(change, height_rate)
+        return moved
+
+
+def _hand_on(waiting: dict[int, Block], node: Node, parts: list[Block]) -> None:
+    for source, part in zip(node.inputs, parts, strict=True):
+        waiting[source] = kernels.add(waiting[source], part) if source in waiting else part
+
+
+def _pulled(graph: Graph, node: Node, block: Block) -> list[Block]:
+    sources = [graph.shape(source) for source in node.inputs]
+    if isinstance(node.layer, Add):
+        return [block, block]
+    if isinstance(node.layer, Concat):
+        parts = block.values.split([shape[0] for shape in sources], 1)
+        return [
+            replace(block, values=part.contiguous(), shape=shape) for part, shape in zip(parts, sources, strict=True)
+        ]
+    return [pull(block, node.layer, sources[0])]  # type: ignore[arg-type]

@@ -1,0 +1,51 @@
+"""Narrower ranges for the domains of a branching."""
+
+import torch
+from torch import Tensor
+
+from unet_star.bounds.dual_ascent import lower_bounds
+from unet_star.bounds.lagrangian import Bound
+from unet_star.bounds.relaxation import Domains, Relaxation
+from unet_star.clock import Clock
+from unet_star.star.predicate import Rows
+
+
+def retighten(net: Relaxation, domains: Domains, steps: int, clock: Clock) -> None:
+    """Bound the unstable ReLUs' inputs again on each domain, layer by layer, and keep whichever range is narrower."""
+    for span, weights in net.layers:
+        lower, upper = domains.lower[span], domains.upper[span]
+        doubt = (-lower * upper).clamp(min=0)
+        count = int((doubt > 0).sum(0).max())
+        if not count:
+            continue
+        chosen = doubt.topk(count, 0).indices  # [rows, domains]
+        anchor, noise, rows = (
+            net.anchor[span, 0][chosen.T].double(),
+            net.noise[span, 0][chosen.T].double(),
+            weights[chosen.T],
+        )
+        ends = Rows(
+            torch.cat([anchor, -anchor], 1)[..., None],
+            torch.cat([rows, -rows], 1)[:, :, None],
+            noise.repeat(1, 2)[..., None],
+        )
+        bounds = lower_bounds(net, domains, ends, steps, clock)
+        least, most = bounds.T.to(lower).chunk(2)
+        lower.scatter_reduce_(0, chosen, least, "amax")
+        upper.scatter_reduce_(0, chosen, -most, "amin")
+
+
+def clip(domains: Domains, bound: Bound, parameters: int) -> None:
+    """Drop the part of each box where the last step's linear bound is positive, since no goal is met there."""
+    cost, room = bound.cost[:parameters, :, 0], (-bound.last[:, 0]).to(bound.cost).nan_to_num(torch.inf)
+    lower, upper = domains.lower[:parameters], domains.upper[:parameters]
+    reach = room / cost.abs() * 1.0001 + 4 * torch.finfo(cost.dtype).eps
+    lower, upper = (
+        torch.where(cost < 0, lower.fmax(upper - reach), lower),
+        torch.where(cost > 0, upper.fmin(lower + reach), upper),
+    )
+    domains.lower[:parameters], domains.upper[:parameters] = lower, upper
+
+
+def is_empty(domains: Domains) -> Tensor:
+    return (domains.lower > domains.upper + 4 * torch.finfo(domains.lower.dtype).eps * domains.upper.abs()).any(0)

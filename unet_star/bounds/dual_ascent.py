@@ -1,0 +1,108 @@
+"""Many LPs over one predicate at once, by ascent on their duals."""
+
+import ctypes
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unet_star import native
+from unet_star.bounds import lagrangian
+from unet_star.bounds.lagrangian import ROUNDING, Bound, Multipliers
+from unet_star.bounds.relaxation import Domains, Relaxation
+from unet_star.clock import Clock
+from unet_star.star.predicate import Crossings, Rows
+
+TILE = 8
+
+
+def minimise(
+    net: Relaxation,
+    domains: Domains,
+    goals: Rows,
+    steps: int,
+    clock: Clock,
+    start: Multipliers | None = None,
+    rate: float = 0.4,
+) -> Bound:
+    """Bound the largest of `goals[d, r, :]` from below on domain `d`. Ascent stops where the bounds are positive."""
+    clock.check()
+    if native.serves(goals.weights):
+        bound = _compiled(net, domains, goals, steps, rate, start, detailed=True)
+    else:
+        bound = lagrangian.ascend(net, domains, goals, steps, rate, start, clock)
+    return replace(bound, value=_finite(bound.value), last=_finite(bound.last))
+
+
+def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int, clock: Clock) -> Tensor:
+    """The values of `minimise` alone, with the long strides that suit a few steps."""
+    if not native.serves(goals.weights):
+        return minimise(net, domains, goals, steps, clock, rate=0.7).value
+    clock.check()
+    return _finite(_compiled(net, domains, goals, steps, 0.7, None, detailed=False).value)
+
+
+def _finite(bounds: Tensor) -> Tensor:
+    """Overflow proves nothing."""
+    return bounds.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+
+def _compiled(
+    net: Relaxation, domains: Domains, goals: Rows, steps: int, rate: float, start: Multipliers | None, detailed: bool
+) -> Bound:
+    weights = goals.weights.contiguous()
+    *batch, conjuncts, width = weights.shape
+    ranges = [None if t is None else t[:width].contiguous() for t in (domains.lower, domains.upper, domains.side)]
+    assert len(domains) == batch[0] and domains.lower.dtype == net.slope.dtype == weights.dtype
+    heights = [width] * 4 + [
+        0 if domains.side is None else width,
+        len(net.predicate.halfspaces.limit) if net.predicate.halfspaces else 0,
+        conjuncts,
+    ]
+    state = [weights.new_empty((height * detailed, *batch)) for height in heights]
+    if start:
+        state[3:] = [tensor.clone(memory_format=torch.contiguous_format) for tensor in start.tensors()]
+    offsets = (goals.anchor - goals.noise).double().contiguous()
+    best, last = offsets.new_empty((2, *batch))
+    sizes = (*batch, conjuncts, width, steps, start is not None, round(1000 * rate), ROUNDING)
+    job = native.record(*sizes, *ranges, weights, offsets, best, last, *(t if t.numel() else None for t in state))
+    native.call("minimise", weights, _network(net), job)
+    return Bound(best, last, state[0], state[1], state[2], Multipliers(*state[3:]))
+
+
+_networks: WeakKeyDictionary[Relaxation, tuple[ctypes.Array, object]] = WeakKeyDictionary()
+_tiles: WeakKeyDictionary[Crossings, tuple[Tensor, Tensor, Tensor]] = WeakKeyDictionary()
+
+
+def _network(net: Relaxation) -> ctypes.Array:
+    if net not in _networks:
+        blocks, cuts = net.predicate.crossings, net.predicate.halfspaces
+        layers = native.record(
+            *(field for block in blocks for field in (block.start, len(block.lower), *_tiled(block)))
+        )
+        halfspaces: list[native.Field] = [0, None, None, None, None, None]
+        if cuts:
+            places = (np.array(array, np.int64) for array in (cuts.matrix.indptr, cuts.matrix.indices))
+            halfspaces = [
+                len(cuts.limit),
+                *places,
+                *(torch.tensor(a).to(net.slope) for a in (cuts.matrix.data, cuts.limit, cuts.projection.data)),
+            ]
+        columns = net.anchor, net.noise, net.slope, net.inverse_gap
+        _networks[net] = native.record(layers, len(blocks), *columns, *halfspaces), (layers, halfspaces)
+    return _networks[net][0]
+
+
+def _tiled(block: Crossings) -> tuple[Tensor, Tensor, Tensor]:
+    """Neurons far apart do not touch, so in a large predicate most tiles are zero."""
+    if block not in _tiles:
+        rows, columns = block.inputs.weights.shape
+        padded = torch.nn.functional.pad(block.inputs.weights, (0, -columns % TILE, 0, -rows % TILE))
+        bands = padded.view(-1, TILE, padded.shape[1])
+        used = bands.abs().amax(1).view(len(bands), -1, TILE).amax(2) != 0
+        first = torch.nn.functional.pad(used.sum(1).cumsum(0), (1, 0))
+        tiles = bands.view(len(bands), TILE, -1, TILE).transpose(1, 2)[used]
+        _tiles[block] = first, TILE * used.nonzero()[:, 1].contiguous(), tiles.contiguous()
+    return _tiles[block]

@@ -1,0 +1,63 @@
+"""The one interface through which jobs run: in this process, in others on this machine, or on Ray."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import TypeVar
+
+from unet_star.clock import Clock
+from unet_star.execution.torch_settings import torch_settings
+from unet_star.options import Options
+
+Common = TypeVar("Common")
+Job = TypeVar("Job")
+Answer = TypeVar("Answer")
+
+GRACE = 5.0  # seconds past the deadline for workers to hand in what they have
+
+
+class Pool:
+    """This process alone, one job at a time with all threads."""
+
+    is_here = True
+
+    def __init__(self, options: Options) -> None:
+        self.options = options  # for one job
+
+    def each(
+        self,
+        work: Callable[[Common, Job], Answer],
+        common: Common,
+        take: Callable[[], Job | None],
+        clock: Clock | None = None,
+    ) -> Generator[tuple[Job, Answer | None], None, None]:
+        """Each job with its answer as it ends, or with None if it killed its worker, until `take` has none left.
+
+        A job is taken only when it can start, so that it knows all that was found before it. Work that runs elsewhere
+        is given up a little after the `clock` runs out.
+        """
+        while (job := take()) is not None:
+            yield job, work(common, job)
+
+
+def one_by_one(jobs: Iterable[Job]) -> Callable[[], Job | None]:
+    """A `take` for jobs that are known beforehand."""
+    return partial(next, iter(jobs), None)
+
+
+@contextmanager
+def pool_for(options: Options) -> Iterator[Pool]:
+    """Ray starts here if the options name it, unless the caller is connected to it already."""
+    with torch_settings(options) as options:
+        if not options.ray:
+            yield Pool(options)
+            return
+        from unet_star.execution.ray_pool import ray_pool
+
+        with ray_pool(options) as pool:
+            yield pool
+
+
+def staying_connected(options: Options) -> AbstractContextManager[object]:
+    """For a task that searches many times, so that Ray starts once, and before the task's clock."""
+    return pool_for(options) if options.ray else nullcontext()

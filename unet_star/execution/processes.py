@@ -1,0 +1,129 @@
+"""Jobs in other processes on this machine."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any, cast
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from unet_star.clock import Clock
+from unet_star.execution.pool import GRACE, Answer, Common, Job, Pool
+from unet_star.options import Options
+
+CAN_FORK = sys.platform == "linux"  # a fork starts at once, and does not run the caller's script again
+
+
+class Processes(Pool):
+    """Forks of one thread each, which on small tensors are far faster than threads within a job.
+
+    If `isolated`, each job gets a new process with its own threads instead, which gives its memory back at the end.
+    Each process has a pipe of its own, since one that dies while it writes would block a shared pipe for ever.
+    """
+
+    is_here = False
+
+    def __init__(self, options: Options, count: int, isolated: bool = False) -> None:
+        super().__init__(options)
+        self.count, self.isolated = count, isolated
+
+    def each(
+        self,
+        work: Callable[[Common, Job], Answer],
+        common: Common,
+        take: Callable[[], Job | None],
+        clock: Clock | None = None,
+    ) -> Generator[tuple[Job, Answer | None], None, None]:
+        context: Any = multiprocessing.get_context(
+            "spawn" if not CAN_FORK else "forkserver" if self.isolated else "fork"
+        )
+        if self.isolated:
+            context.set_forkserver_preload([work.__module__])  # torch is imported once, not for every job
+        processes, idle, running = dict[Connection, Any](), list[Connection](), dict[Any, Job]()
+        clock = clock or Clock()
+
+        def start() -> Connection:
+            gc.freeze()  # a fork that collected an onnxruntime session would wait for threads that are not there
+            with _interrupts_held():
+                near, far = context.Pipe()
+                arguments = work, common, far, self.isolated
+                (process := context.Process(target=_serve, args=arguments, daemon=not self.isolated)).start()
+                processes[near] = process
+                far.close()
+            return near
+
+        try:
+            while True:
+                while len(running) < self.count and (job := take()) is not None:
+                    running[pipe := idle.pop() if idle else start()] = job
+                    with suppress(OSError):  # a death shows when the pipe is read
+                        pipe.send(job)
+                if not (running and (ready := wait(running, min(max(clock.left + GRACE, 0), 1e6)))):
+                    return
+                pipe = cast(Connection, ready[0])
+                try:
+                    answer, goes_on = pipe.recv(), not self.isolated
+                except (EOFError, OSError):
+                    answer, goes_on = None, False
+                if goes_on:
+                    idle.append(pipe)
+                else:
+                    _end(processes.pop(pipe))
+                if isinstance(answer, Exception):
+                    raise answer
+                yield running.pop(pipe), answer
+        finally:
+            gc.unfreeze()
+            for process in processes.values():
+                _end(process)
+
+
+def _end(process: Any) -> None:
+    process.kill()
+    process.join()
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Python discards a KeyboardInterrupt inside the hooks that a fork runs, so Ctrl-C waits for the block's end."""
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield
+        return
+    held = list[int]()
+    before = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if held:
+            signal.raise_signal(signal.SIGINT)
+
+
+def _serve(work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool) -> None:
+    """Leaves Ctrl-C to the parent, which ends its workers, and ends with the parent if that is killed."""
+
+    def wait_for_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait_for_parent, daemon=True).start()
+    if not isolated:  # the parent's threads are not here
+        torch.set_num_threads(1)
+        threadpool_limits(1)
+    while True:
+        job = pipe.recv()
+        try:
+            pipe.send(work(common, job))
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            pipe.send(error)

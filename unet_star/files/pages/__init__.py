@@ -1,0 +1,34 @@
+"""report.html: one file that needs no network. Everything that a user named is escaped by the templates."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from unet_star.files.atomic import result_file
+from unet_star.files.results import pictures, wording
+from unet_star.files.results.wording import Report
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__name__, "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {
+    "wording": wording,
+    "colours": {"organ": pictures.ORGAN, "flip": pictures.FLIP, "unknown": pictures.UNKNOWN},
+}
+
+
+def write_page(folder: Path, report: Report, **content: object) -> Path:
+    """Fill the template of the report's task."""
+    html = _TEMPLATES.get_template(f"{report['task']}.html").render(report=report, **content)
+    with result_file(folder / "report.html") as staged:
+        staged.write_text(html, encoding="utf-8", errors="replace")
+    return folder / "report.html"
+
+
+def embedded(png: Path) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png.read_bytes()).decode()}"

@@ -1,0 +1,1 @@
+"""Images in: file formats, preprocessing and geometry."""

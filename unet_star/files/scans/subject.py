@@ -1,0 +1,117 @@
+"""From an array or a scan, with its ground truth, to the image that is perturbed."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from onnx_ops.ports import Port
+from unet_star.errors import InputError
+from unet_star.files.scans.arrays import as_image, read_array
+from unet_star.files.scans.formats import read_scan
+from unet_star.files.scans.placement import Placement, orientation_of, turned
+from unet_star.files.scans.preprocessing import Preprocessing
+
+Source = np.ndarray | Path | str
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    image: np.ndarray  # [channel, z, y, x], in the units of the perturbations
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    placement: Placement | None = None  # None for an array
+    mask: np.ndarray | None = None  # uint8 [z, y, x], the ground truth on the model's grid
+
+    @property
+    def spacing(self) -> tuple[float, ...] | None:
+        return self.placement.spacing if self.placement else self.preprocessing.spacing
+
+    @property
+    def axes(self) -> str:
+        """For pictures. An array's are unknown: y is drawn upwards in a volume, and downwards in a 2D image."""
+        return self.placement.axes if self.placement else "SAL" if self.image.shape[1] > 1 else "SPL"
+
+    def in_scan_units(self, image: np.ndarray) -> np.ndarray:
+        gain, offset = (1, 0) if self.preprocessing.hounsfield else self.preprocessing.gain_and_offset
+        return (image.astype(np.float32) - offset) / gain
+
+
+def read_subject(
+    image: Source, preprocessing: Preprocessing | None = None, mask: Source | None = None, port: Port | None = None
+) -> Subject:
+    """`port` is the model's input."""
+    steps = preprocessing or Preprocessing()
+    if mask is not None and _is_array(mask) != _is_array(image):
+        raise InputError("the mask and the image must both be arrays or both be scans")
+    if not _is_array(image):
+        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)))
+    if needless := sorted(steps.stated().keys() - {"spacing"}):
+        raise InputError(f"an array is already the model's input, so it takes no {', '.join(needless)}; a scan does")
+    truth = None if mask is None else _as_labels(_load(mask, port))
+    return Subject(_load(image, port), steps, mask=truth)
+
+
+def is_flat(port: Port) -> bool:
+    """Whether a model takes 2D images."""
+    return len(port.dims) == 4
+
+
+def _is_array(source: Source) -> bool:
+    return not isinstance(source, Path | str) or Path(source).suffix.lower() == ".npy"
+
+
+def _load(source: Source, port: Port | None) -> np.ndarray:
+    name, array = (str(source), read_array(source)) if isinstance(source, Path | str) else ("the image", source)
+    array = np.asarray(array)
+    if port and port.channels_last and array.ndim >= len(port.dims) - 1:
+        first = 1 - len(port.dims)  # where the channels belong, counted from the end
+        array = np.moveaxis(array, -1, first) if array.shape[-1] == port.channels != array.shape[first] else array
+    return as_image(array, name, flat=port is not None and is_flat(port) and array.shape[1:-2] != (1,))
+
+
+def _as_labels(mask: np.ndarray) -> np.ndarray:
+    labels = mask.astype(np.uint8, copy=False)
+    if len(mask) > 1 or not np.array_equal(labels, mask):
+        raise InputError("the mask must be one channel of whole labels from 0 to 255")
+    return labels[0]
+
+
+def _voxels(scan: sitk.Image, path: Path) -> np.ndarray:
+    array = sitk.GetArrayFromImage(scan)
+    return as_image(np.moveaxis(array, -1, 0) if array.ndim == 4 else array, str(path))
+
+
+def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None) -> Subject:
+    scan = read_scan(path)
+    stored_axes, scan = orientation_of(scan), turned(scan, steps.axes)
+    channels, mask = _voxels(scan, path), None
+    if mask_path:
+        mask = _as_labels(
+            _voxels(sitk.Resample(read_scan(mask_path), scan, interpolator=sitk.sitkNearestNeighbor), mask_path)
+        )
+        if not mask.any():
+            raise InputError(f"{mask_path} marks no voxel inside {path}; is it that scan's mask?")
+    placement = Placement.plan(scan, stored_axes, steps, mask)
+    image = np.stack([_preprocess(volume, steps, placement) for volume in channels])
+    return Subject(image, steps, placement, None if mask is None else placement.to_model(mask, 0, smooth=False))
+
+
+def _preprocess(volume: np.ndarray, steps: Preprocessing, placement: Placement) -> np.ndarray:
+    def resampled(values: np.ndarray) -> np.ndarray:
+        values = ndimage.uniform_filter(values, steps.average) if steps.average > 1 else values
+        return placement.to_model(values, placement.fill, smooth=True)
+
+    volume = volume.astype(np.float32, copy=False)
+    image = resampled(volume.clip(*steps.clip) if steps.clip else volume)
+    if not steps.hounsfield:
+        gain, offset = steps.gain_and_offset
+        image *= gain
+        image += offset
+    elif steps.clip:
+        # A voxel beyond the window gets its real value back, so that the clipping in the model meets it there.
+        low, high = steps.clip
+        rounding = 1e-6 * (high - low)
+        np.copyto(image, resampled(volume), where=(image <= low + rounding) | (image >= high - rounding))
+    return image

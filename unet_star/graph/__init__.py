@@ -1,0 +1,1 @@
+"""Exact rewrites of a lowered graph, and the order in which its nodes are visited."""

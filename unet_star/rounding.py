@@ -1,0 +1,1 @@
+"""Every allowance for rounding, each with its derivation."""

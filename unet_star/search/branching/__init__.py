@@ -1,0 +1,1 @@
+"""Branch and bound: on parameters, on ReLUs and on corners."""

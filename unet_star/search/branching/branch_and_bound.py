@@ -1,0 +1,160 @@
+"""Branch and bound for one goal on the network of crossings, with many domains in each batch."""
+
+import torch
+from torch import Tensor
+
+from unet_star.bounds.domain_ranges import clip, is_empty, retighten
+from unet_star.bounds.dual_ascent import minimise
+from unet_star.bounds.lagrangian import Bound, Multipliers
+from unet_star.bounds.relaxation import Domains, Relaxation
+from unet_star.clock import Clock
+from unet_star.lp import Polytope
+from unet_star.properties.goals import Goals
+from unet_star.search.branching.input_splitting import FEW_PARAMETERS
+from unet_star.search.branching.scores import gaps, parameter_scores
+from unet_star.search.falsify.descent import descend
+from unet_star.search.findings import Findings
+from unet_star.star.predicate import Rows
+
+ENTRIES_AT_ONCE = 2**18
+CANDIDATES = 3  # ReLUs that are tried for each split
+
+
+def branch_and_bound(found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock) -> bool:
+    """Whether the goal was refuted or reached. It is complete, except where the goal is within rounding of holding."""
+    return _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock).run(memory)
+
+
+class _Branching:
+    """A table has one column for each domain: its ranges, its splits, and its parent's multipliers."""
+
+    def __init__(self, found: Findings, net: Relaxation, goal: Goals, clock: Clock) -> None:
+        self.found, self.net, self.goal, self.clock = found, net, goal, clock
+        self.parameters, self.variables = found.problem.input_set.parameters, net.predicate.variables
+        self.on_parameters = self.parameters <= FEW_PARAMETERS
+        self.slack = float(goal.slack)
+        self.least = torch.inf  # the lowest value met
+        self.is_stuck = False
+        self.batches = 0
+        halfspaces = len(net.halfspaces.limit) if net.halfspaces else 0
+        self.sizes = [self.variables] * 5 + [halfspaces, goal.rows.anchor.shape[1]]
+
+    @property
+    def is_done(self) -> bool:
+        return self.found.is_settled or bool(self.found.reached[self.goal.questions[0]])
+
+    def run(self, memory: float) -> bool:
+        lower, upper = self.net.root.lower, self.net.root.upper
+        shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
+        stack = [
+            torch.cat([lower, upper, 0 * lower, self.net.slope, lower.new_zeros((sum(self.sizes[4:6]), 1)), shares])
+        ]
+        size = max(ENTRIES_AT_ONCE // self.variables // 32, 1) * 32
+        while stack and not self.is_done:
+            if sum(table.nbytes for table in stack) > memory:
+                return False
+            children = self._examine(_pop(stack, size))
+            stack += [children] if children.shape[1] else []
+        return not self.is_stuck
+
+    def _unpack(self, table: Tensor) -> tuple[Domains, Multipliers]:
+        lower, upper, side, *multipliers = table.split(self.sizes)
+        return Domains(lower, upper, side), Multipliers(*(tensor[..., None] for tensor in multipliers))
+
+    def _bound(self, table: Tensor, steps: int) -> Bound:
+        domains, start = self._unpack(table)
+        rows, count = self.goal.rows, len(domains)
+        copies = Rows(*(t.expand(count, *t.shape) for t in (rows.anchor, rows.weights, rows.noise)))
+        return minimise(self.net, domains, copies, steps, self.clock, start, rate=0.3)
+
+    def _examine(self, table: Tensor) -> Tensor:
+        net, (domains, _) = self.net, self._unpack(table)
+        if self.on_parameters or not self.batches:
+            retighten(net, domains, 1 if self.batches else 3, self.clock)
+        self.batches += 1
+        bound = self._bound(table, 8)
+        is_open = ~(bound.value[:, 0] > 0) & ~is_empty(domains)
+        if not is_open.any():
+            return table[:, is_open]
+        if self.batches % 4 == 0:
+            self._seek(domains, bound, is_open)
+        if self.least <= self.slack:
+            is_tied = is_open & (bound.value[:, 0] > -3 * self.slack)
+            self.is_stuck |= bool(is_tied.any())
+            is_open &= ~is_tied
+        gap = gaps(net, domains, bound)
+        is_linear = is_open & (gap.amax(0) <= 1e-3 * self.slack)
+        for index in is_linear.nonzero()[:, 0].tolist():
+            self._solve(domains[index : index + 1])
+        is_open &= ~is_linear
+        table[3 * self.variables :] = torch.cat(bound.multipliers.tensors())[..., 0]
+        clip(domains, bound, self.parameters)
+        if self.on_parameters:
+            by_parameter = parameter_scores(net, domains, bound, gap, self.parameters).argmax(0)
+            chosen = torch.where(net.unstable(domains).sum(0) > 4, by_parameter, gap.argmax(0))
+            return self._split(table[:, is_open], chosen[is_open])
+        return self._best_split(table[:, is_open], gap[:, is_open], bound.value[is_open, 0])
+
+    def _best_split(self, table: Tensor, gap: Tensor, parent: Tensor) -> Tensor:
+        """Try the few ReLUs with the largest gaps, and keep the split whose two sides gain most."""
+        count = min(CANDIDATES, self.variables)
+        scores, candidates = gap.topk(count, 0)
+        if count == 1 or not table.shape[1]:
+            return self._split(table, candidates[0])
+        candidates = candidates.where(scores > 0, candidates[:1])
+        children = self._split(table.repeat(1, count), candidates.flatten())
+        values = self._bound(children, 1).value.view(count, -1, 2)
+        gains = (values.clamp(max=0) - parent[:, None]).clamp(min=0) - 1e-3 * parent[:, None]
+        best = gains.prod(2).argmax(0)
+        return children.view(len(table), count, -1, 2)[:, best, torch.arange(len(best))].flatten(1)
+
+    def _seek(self, domains: Domains, bound: Bound, is_open: Tensor) -> None:
+        """Descend from the corners of the domains with the lowest bounds."""
+        which = bound.value[:, 0].where(is_open, torch.inf).topk(min(len(domains), 32), largest=False).indices
+        box = domains[which]
+        low, high = box.lower[: self.parameters], box.upper[: self.parameters]
+        rows, corners = self.goal.rows[torch.zeros_like(which)], bound.point[: self.parameters, which, 0]
+        points, values = descend(self.net, rows, corners, low, high, 3, self.clock, guarded=True)
+        least = float(values.min())
+        if least <= self.slack and least < self.least - self.slack / 4:
+            self.found.cover(self.goal, points, values[None])
+        self.least = min(self.least, least)
+
+    def _solve(self, domain: Domains) -> None:
+        """On a domain without gaps the LP is exact, so it refutes the goal or gives a witness, however thin."""
+        self.clock.check()
+        if self.is_done:
+            return
+        rows = self.goal.rows[0]
+        polytope = Polytope(self.found.problem.options.solver, *self.net.inequalities(domain), self.clock.left)
+        bound, point = polytope.least_excess(
+            rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
+        )
+        if not bound > 0:
+            self.clock.check()
+            self.is_stuck = True
+            if point is not None:
+                self.found.replay(point[: self.parameters])
+
+    def _split(self, table: Tensor, chosen: Tensor) -> Tensor:
+        children = table.repeat_interleave(2, 1)
+        domains, _ = self._unpack(children)
+        assert domains.side is not None
+        below = 2 * torch.arange(len(chosen), device=chosen.device)
+        is_relu = self.net.is_crossing[chosen, 0]
+        at = torch.where(is_relu, 0, (domains.lower[chosen, below] + domains.upper[chosen, below]) / 2)
+        domains.upper[chosen, below], domains.lower[chosen, below + 1] = at, at
+        domains.side[chosen, below], domains.side[chosen, below + 1] = -is_relu.to(at), is_relu.to(at)
+        return children
+
+
+def _pop(stack: list[Tensor], size: int) -> Tensor:
+    """The newest domains, so that the stack stays as short as the tree is deep."""
+    parts = []
+    while stack and size:
+        top = stack.pop()
+        if top.shape[1] > size:
+            stack.append(top[:, :-size].clone())
+        parts.append(top[:, -size:])
+        size -= parts[-1].shape[1]
+    return torch.cat(parts, 1)

@@ -1,0 +1,120 @@
+"""Refuting goals on the corners of the box. A split fixes a parameter, where a halving would only narrow it."""
+
+from collections.abc import Generator, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unet_star.bounds.convex_envelope import Envelope
+from unet_star.bounds.dual_ascent import minimise
+from unet_star.bounds.relaxation import Relaxation
+from unet_star.clock import Clock
+from unet_star.properties.goals import Goals
+from unet_star.search.falsify.descent import descend
+from unet_star.search.findings import Findings
+from unet_star.star.predicate import Rows
+
+FACES_AT_ONCE = 16
+
+
+def search_corners(found: Findings, net: Relaxation, goals: Goals, is_open: np.ndarray, clock: Clock) -> Iterator[None]:
+    """Clears `is_open` for each goal that it refutes, and yields often, so that it can share time with branching."""
+    parameters = found.problem.input_set.parameters
+    net, goals = goals.restricted(net, parameters)
+    root = minimise(net, net.root, goals.rows[None], 12, clock)
+    # Where all of a conjunction's rows are at most zero, so is their average.
+    shares, rows = root.multipliers.shares[:, 0].T, goals.rows
+    weights = (shares[:, None] @ rows.weights)[:, 0]
+    negated = Rows(-(shares * rows.anchor).sum(1), -weights, (shares * rows.noise).sum(1))
+    one = weights.new_ones(())
+    worst, _ = descend(net, rows, root.point[:parameters, 0], -one, one, 6, clock, guarded=False)
+
+    def attempt(chosen: np.ndarray, reference: Tensor) -> Iterator[None]:
+        small, part = Goals(negated[chosen][:, None], goals.slack[chosen], goals.questions[chosen]).restricted(
+            net, parameters
+        )
+        envelope = Envelope.above(small, part.rows[:, 0], reference)
+        yield
+        corners, heights = envelope.climb(worst[:, chosen])
+        # The gap that splits must close, in margins. Alike goals share a tree, and easy ones go first.
+        hardness = (root.value[0, chosen] / heights).log1p().div(1.5).floor().numpy(force=True)
+        hardness[~(heights < 0).numpy(force=True)] = np.inf
+        failures = [corners[:, ~(heights < 0)]]
+        for level in np.unique(hardness[np.isfinite(hardness)]):
+            group = np.flatnonzero((hardness == level) & is_open[chosen])
+            tree = _Tree(is_open, chosen[group], failures, clock)
+            is_open[(yield from tree.search(envelope, torch.tensor(group, device=one.device)))] = False
+        if (points := torch.cat(failures, 1)).shape[1]:
+            found.cover(goals, points, goals.values(net.evaluate(points)[0]))
+
+    yield from attempt(np.arange(len(goals)), torch.zeros_like(worst[:, 0]))
+    # The envelope is exact at its reference, so a goal with little margin gets one near its own worst point.
+    for towards in (0.5, 1.0):
+        for goal in range(len(goals)):
+            if is_open[goal] and not found.reached[goals.questions[goal]]:
+                yield from attempt(np.array([goal]), towards * worst[:, goal])
+
+
+class _Tree:
+    """Faces of the box, depth first, for a group of goals that all must stay below zero on all corners."""
+
+    def __init__(self, is_open: np.ndarray, goals: np.ndarray, failures: list[Tensor], clock: Clock) -> None:
+        self.is_open, self.goals, self.failures, self.clock = is_open, goals, failures, clock
+        self.failed = np.zeros(len(goals), bool)
+
+    def search(self, envelope: Envelope, rows: Tensor) -> Generator[None, None, np.ndarray]:
+        """The goals that are refuted."""
+        everything = torch.ones_like(envelope.outputs[0], dtype=torch.bool)
+        whole = envelope.outputs.new_zeros((envelope.parameters, 1))
+        if len(rows):
+            free = torch.arange(envelope.parameters, device=rows.device)
+            yield from self._visit(envelope.restricted(rows, everything), np.arange(len(rows)), whole, free)
+        return self.goals[~self.failed]
+
+    def _visit(self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor) -> Iterator[None]:
+        yield
+        self.clock.check()
+        planes, columns = envelope.planes(faces, free)
+        tops = (planes[:, 0] + planes[:, 1:].abs().sum(1)).nan_to_num(torch.inf)  # [rows, faces]
+        if len(free) % 2 == 0:
+            self._probe(envelope, members, faces, free, planes, tops)
+        wanted = torch.tensor(self.is_open[self.goals[members]] & ~self.failed[members], device=tops.device)
+        undecided = (tops >= 0) & wanted[:, None]
+        rows, kept = undecided.any(1), undecided.any(0)
+        members = members[rows.numpy(force=True)]
+        if not len(free):
+            self.failed[members] = True
+        if not len(free) or not len(members):
+            return
+        columns = columns[..., kept]
+        sizes = columns.abs().sum(2)  # [columns, 1 + free]
+        alive = sizes.sum(1) != 0
+        shares = 0.25 * (columns[:, 0] != 0).to(sizes).mean(1)
+        weights = envelope.sensitivities(undecided.sum(1).to(sizes), shares)
+        start = 1 + envelope.parameters
+        choice = int(
+            (weights[start:] @ sizes[start:, 1:] + 0.1 * weights[1 + free].abs() * len(columns[0, 0])).argmax()
+        )
+        matters = alive & (envelope.sensitivities(rows.to(sizes), alive.to(sizes)) != 0)
+        if matters.sum() < 0.85 * len(matters):
+            envelope = envelope.restricted(rows, matters)
+        else:
+            envelope = Envelope(envelope.parameters, envelope.layers, envelope.outputs[rows])
+        del planes, columns
+        children = faces[:, kept].repeat_interleave(2, 1)
+        children[free[choice], 0::2], children[free[choice], 1::2] = -1, 1
+        for part in children.split(FACES_AT_ONCE, 1):
+            yield from self._visit(envelope, members, part, free[free != free[choice]])
+
+    def _probe(
+        self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, planes: Tensor, tops: Tensor
+    ) -> None:
+        """Give up a goal whose envelope reaches zero at the corner that its highest plane points to."""
+        rows = (tops.amax(1) >= 0).nonzero()[:, 0]
+        face = tops[rows].argmax(1)
+        corners = faces[:, face]
+        corners[free] = torch.where(planes[rows, 1:, face] < 0, -1, 1).T.to(corners)
+        fails = ~(envelope.values(corners)[rows].diagonal() < 0)
+        self.failures.append(corners[:, fails & ~torch.tensor(self.failed[members], device=rows.device)[rows]])
+        self.failed[members[rows[fails].numpy(force=True)]] = True

@@ -1,0 +1,110 @@
+"""When and where to cut a box of parameters, so that each part gets a star of its own."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from onnx_ops.graph import INPUT, Graph
+from onnx_ops.layers import Relu
+from specs.input_set import Enclosure
+from unet_star.bounds.relaxation import Relaxation
+from unet_star.errors import NoEnclosure
+from unet_star.properties.problem import Problem
+from unet_star.search.unit import Unit
+from unet_star.star import TensorStar, reach
+from unet_star.star.passes import switches
+
+FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
+CROWD = 1.6  # crossings of the first ReLU that each parameter allows, in cheap switches
+NARROWEST = 2.0**-26
+HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, its star seldom proves anything
+
+
+def may_help(problem: Problem, unit: Unit) -> bool:
+    """Whether smaller boxes might get a star where this one got none."""
+    return problem.input_set.parameters <= FEW_PARAMETERS and unit.depth < 12 * problem.input_set.parameters
+
+
+def branches_inside(problem: Problem, net: Relaxation) -> bool:
+    """Error variables shrink only with a new star, so with few parameters new stars beat branching on the old one."""
+    parameters = problem.input_set.parameters
+    return problem.input_set.affine and (net.is_exact(parameters) or parameters > FEW_PARAMETERS)
+
+
+def pieces(problem: Problem, unit: Unit) -> list[Unit]:
+    """Smaller boxes, if two plain passes show that a star for this one would be wasted."""
+    input_set = problem.input_set
+    if input_set.affine:
+        return _pieces_of_a_line(problem, unit) if input_set.parameters == 1 and unit.depth < 2 else []
+    if unit.bound > -np.inf or not may_help(problem, unit):
+        return []
+    # With one parameter, halves cost little more than the whole, so they are made sooner.
+    affordable = (3 if input_set.parameters == 1 else 4.5) * _cheap_switches(problem)
+    return _cut(problem, unit, _switches(problem, unit) / min(max(HOPELESS_SHARE * problem.neurons, 200), affordable))
+
+
+def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> list[Unit]:
+    """Smaller boxes of a moved set, if the first ReLU alone has so many crossings that those cost less than one star.
+
+    A star's cost grows faster than its crossings. The more parameters, the fewer crossings one cut saves.
+    """
+    graph, parameters = problem.graph, problem.input_set.parameters
+    first = next((node.inputs[0] for node in graph.nodes if isinstance(node.layer, Relu)), INPUT)
+    most = CROWD * (parameters + 1) * _cheap_switches(problem)
+    if (
+        problem.input_set.affine
+        or unit.bound > -np.inf
+        or not may_help(problem, unit)
+        or math.prod(graph.shape(first)) < most
+    ):
+        return []
+    star = TensorStar.enclosing(enclosure, torch.float32, problem.options.device)
+    with suppress(NoEnclosure):
+        star = reach(Graph(graph.input_shape, graph.nodes[: first + 1]), star, problem.options)
+        return _cut(problem, unit, int((star.radius > star.anchor.abs()).count_nonzero()) / most)
+    return []
+
+
+def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
+    """A cut at best halves the crossings, so a box with `excess` times too many needs at least as many parts."""
+    parts = [unit]
+    while len(parts) < excess and all(cuts := [halves(problem, part, None) for part in parts]):
+        parts = [half for pair in cuts for half in pair]
+    return parts if len(parts) > 1 else []
+
+
+def _switches(problem: Problem, unit: Unit) -> int:
+    ends = (torch.tensor(problem.image(end), device=problem.options.device) for end in (unit.low, unit.high))
+    return switches(problem.graph, *ends)
+
+
+def _cheap_switches(problem: Problem) -> float:
+    """A sweep costs the cube of its kinks and a star has a fixed cost; the two balance here."""
+    return max(12 * problem.neurons ** (1 / 3), 200)
+
+
+def _pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
+    count = math.ceil(_switches(problem, unit) / _cheap_switches(problem))
+    edges = np.linspace(unit.low, unit.high, count + 1)
+    return [replace(unit, low=edges[i], high=edges[i + 1], depth=2) for i in range(count if count > 1 else 0)]
+
+
+def halves(problem: Problem, unit: Unit, influence: np.ndarray | None) -> list[Unit]:
+    width = unit.high - unit.low
+    if not (width > NARROWEST).any():
+        return []
+    cut = problem.input_set.split(unit.low, unit.high)
+    if cut is None:
+        # Width counts too, so that no parameter is left whole for ever.
+        weight = width if influence is None else width * (influence + 0.1 * influence.mean() + 1e-30)
+        parameter = int(np.where(width > NARROWEST, weight, -1).argmax())
+        cut = parameter, (unit.low[parameter] + unit.high[parameter]) / 2
+    parameter, at = cut
+    if not unit.low[parameter] < at < unit.high[parameter] or width[parameter] <= NARROWEST:
+        return []
+    middle = np.arange(len(width)) == parameter
+    child = replace(unit, depth=unit.depth + 1)
+    return [replace(child, high=np.where(middle, at, unit.high)), replace(child, low=np.where(middle, at, unit.low))]

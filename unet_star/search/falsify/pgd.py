@@ -1,0 +1,69 @@
+"""Looking for witnesses on the model itself, for sets that no star encloses."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnx_ops.evaluate import evaluate
+from specs.input_set import Enclosure, Voxels
+from unet_star.clock import Clock
+from unet_star.properties.problem import Problem
+
+NEURONS_AT_ONCE = 500_000  # over all restarts
+
+
+def attack(
+    problem: Problem, enclosure: Enclosure, questions: np.ndarray, middle: np.ndarray, seed: int, clock: Clock
+) -> Iterator[np.ndarray]:
+    """Parameters in `[-1, 1]` that seem to reach some of the questions, by gradient steps from random starts."""
+    device, count = problem.options.device, problem.input_set.parameters
+    restarts, steps = min(max(NEURONS_AT_ONCE // max(problem.neurons, 1), 1), 64), 40 if problem.allowed == 0 else 10
+    points = torch.tensor(
+        np.random.default_rng(seed).uniform(-1, 1, (restarts, count)), dtype=torch.float32, device=device
+    )
+    record, best = (0, 0.0), None
+    for step in range(steps):
+        clock.check()
+        points.requires_grad_()
+        with torch.enable_grad():
+            distances = problem.distances(
+                evaluate(problem.network.graph, _images(enclosure, points)), middle, questions
+            )
+            if problem.allowed == 0:  # one question is enough, so each restart follows one of the nearest
+                nearest = distances.topk(min(4, len(questions)), 1, largest=False).values
+                loss = nearest[torch.arange(restarts), torch.arange(restarts) % nearest.shape[1]].sum()
+            else:
+                scale = distances.detach().abs().flatten().kthvalue(max(distances.numel() // 200, 1)).values
+                loss = torch.sigmoid(distances / scale.clamp(min=1e-12)).sum()
+            (gradient,) = torch.autograd.grad(loss, points)
+        points, distances = points.detach(), distances.detach()
+        reached, depth = (distances <= 0).sum(1).tolist(), (-distances.amin(1)).tolist()
+        leader = max(range(restarts), key=lambda restart: (reached[restart], depth[restart]))  # noqa: B023
+        if (reached[leader], depth[leader]) > record:
+            record, best = (reached[leader], depth[leader]), points[leader]
+        points = (points - 0.05 ** (step / steps) * gradient.nan_to_num().sign()).clamp(-1, 1)
+    if best is not None:
+        yield best.double().numpy(force=True)
+
+
+def _images(enclosure: Enclosure, points: Tensor) -> Tensor:
+    """The enclosure's members at `[batch, parameters]`, with any error variables at zero."""
+    images = torch.tensor(enclosure.anchor).to(points).repeat(len(points), 1, 1, 1, 1)
+    for term in enclosure.terms:
+        if isinstance(term, Voxels):
+            own, points = points[:, : len(term.index)], points[:, len(term.index) :]
+            index = torch.tensor(term.index[: own.shape[1]], device=points.device)
+            images = (
+                images.flatten(1)
+                .index_add(1, index, own * torch.tensor(term.radius[: own.shape[1]]).to(own))
+                .view_as(images)
+            )
+        else:
+            own, points = points[:, : len(term.values)], points[:, len(term.values) :]
+            z, y, x = (
+                slice(start, start + size) for start, size in zip(term.origin, term.values.shape[2:], strict=True)
+            )
+            images[..., z, y, x] += torch.tensordot(own, torch.tensor(term.values[: own.shape[1]]).to(own), 1)
+    return images

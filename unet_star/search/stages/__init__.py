@@ -1,0 +1,1 @@
+"""The stages of the cascade that bound goals without branching."""

@@ -1,0 +1,116 @@
+"""One star for one unit: how precise, how tight, and in how much memory."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specs.input_set import Enclosure
+from unet_star.bounds.dual_ranges import dual_ranges
+from unet_star.bounds.line_sweep import Sweep, can_sweep
+from unet_star.bounds.lp_ranges import lp_ranges
+from unet_star.clock import Clock
+from unet_star.errors import NoEnclosure
+from unet_star.properties.goals import GENERATOR_ULPS
+from unet_star.properties.problem import SMALL_NETWORK, LabelProblem, Problem
+from unet_star.search.findings import Findings
+from unet_star.search.stages.effort import Effort
+from unet_star.search.unit import Unit
+from unet_star.star.focus import Focus, focus_of_each
+from unet_star.star.predicate import Predicate, Rows
+from unet_star.star.propagation import walk_graph
+from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import TOO_WIDE, Tighten, Walk
+from unet_star.tiling.memory import RUNTIME_BYTES, dense_bytes
+
+FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
+MANY_CROSSINGS = 10_000
+
+
+def is_precise(problem: Problem, unit: Unit) -> bool:
+    return unit.precise or problem.neurons <= SMALL_NETWORK or problem.network.precision == np.float64
+
+
+def number_like(problem: Problem, unit: Unit) -> Tensor:
+    """A number with the type and device of this unit's generators."""
+    return torch.zeros(
+        (), dtype=torch.float64 if is_precise(problem, unit) else torch.float32, device=problem.options.device
+    )
+
+
+def working_memory(problem: Problem) -> float:
+    """The bytes left for blocks and rows."""
+    left = problem.options.memory * 1e9 - RUNTIME_BYTES - dense_bytes(problem.graph)
+    if left <= 0:
+        raise NoEnclosure("one pass of this network needs more memory: raise --memory")
+    return 0.52 * left  # the allocator's gaps and each step's temporaries take the rest
+
+
+def output_star(found: Findings, enclosure: Enclosure, effort: Effort, clock: Clock) -> TensorStar:
+    """A star that holds at the outputs of the questions left open, which previews make fewer on the way."""
+    problem = found.problem
+    options, (star, walk) = problem.options, _start(problem, found.unit, enclosure, clock)
+    if isinstance(problem, LabelProblem) and options.method != "paper" and problem.questions > 1:
+        walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
+    # Past this the star proves nothing, or another way is faster.
+    has_other_way = options.method != "paper" and problem.neurons > 8 * MANY_CROSSINGS and problem.is_shallow
+    walk.most_variables = star.predicate.variables + (
+        MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000)
+    )
+    walk.tighten = partial(lp_ranges, options, clock) if options.method == "paper" else _ranges(star, effort, clock)
+    try:
+        out = walk_graph(star, walk)
+    except (MemoryError, RecursionError):
+        raise NoEnclosure(TOO_WIDE) from None
+    found.outcome.generators = enclosure.variables, walk.generators
+    return out
+
+
+def _focus(found: Findings) -> Focus:
+    graph = found.problem.graph
+    return Focus.around(found.open, graph.shape(graph.output))
+
+
+def _narrowed(found: Findings, preview: TensorStar) -> Focus | None:
+    found.keep_only(found.shortlist(preview).questions)
+    return None if found.is_settled else _focus(found)
+
+
+def parallelogram_ranges(
+    problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """Ranges of each ReLU's input, from a star that keeps no rows and so has room for far more crossings."""
+    ranges, (star, walk) = {}, _start(problem, unit, enclosure, clock)
+
+    def note(index: int, inputs: TensorStar) -> None:
+        radius = inputs.radius * (1 + GENERATOR_ULPS * torch.finfo(inputs.dtype).eps)
+        ranges[index] = inputs.anchor - radius, inputs.anchor + radius
+
+    walk.options, walk.on_relu = replace(walk.options, relu="parallelogram", concat="preserve"), note
+    with suppress(NoEnclosure, MemoryError, RecursionError):  # the layers that were reached still count
+        walk_graph(star, walk)
+    return ranges
+
+
+def _start(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> tuple[TensorStar, Walk]:
+    options, ceiling = problem.options, float(np.finfo(problem.network.precision).max)
+    star = replace(TensorStar.enclosing(enclosure, number_like(problem, unit).dtype, options.device), clock=clock)
+    return star, Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=ceiling)
+
+
+def _ranges(star: TensorStar, effort: Effort, clock: Clock) -> Tighten:
+    sweep = Sweep(star.anchor.new_zeros((), dtype=star.dtype))
+
+    def ranges(predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:
+        if predicate.crossings and can_sweep(predicate):
+            sweep.follow(predicate)
+            return sweep.ranges(rows)
+        work = len(rows) * sum(block.inputs.weights.numel() for block in predicate.crossings)
+        if (predicate.halfspaces or predicate.crossing_count > FEW_CROSSINGS) and work < effort.most_work:
+            return dual_ranges(predicate, rows, effort.steps, clock)
+        return rows.anchor - rows.radius, rows.anchor + rows.radius
+
+    return ranges

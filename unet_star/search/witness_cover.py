@@ -1,0 +1,52 @@
+"""Few witnesses that together flip every fragile voxel of a scan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from specs.affine_set import AffineSet
+from unet_star.search.frontier import Frontier
+from unet_star.tiling.scan import Scan
+from unet_star.tiling.tiles import Tile
+
+
+@dataclass(eq=False)
+class Shared:
+    """A tile sees only the parameters in its crop, so witnesses that agree on those can be one."""
+
+    point: np.ndarray
+    is_fixed: np.ndarray  # [parameters]
+    flips: list[tuple[Tile, np.ndarray]]  # the voxels that it is the witness of, flat in each core
+    changed: int  # labels that it is known to change
+
+
+def cover(scan: Scan, frontiers: list[Frontier]) -> list[Shared]:
+    shared: list[Shared] = []
+    for frontier in frontiers:
+        assert frontier.part
+        local, tile = scan.set_on(frontier.part.tile), frontier.part.tile
+        is_cut = isinstance(local, AffineSet) and len(frontiers) > 1
+        matters = local.moving() if isinstance(local, AffineSet) and is_cut else np.ones(local.parameters, bool)
+        for point, voxels, changed in _greedy(frontier, local.parameters):
+            host = next((one for one in shared if (one.point == point)[one.is_fixed & matters].all()), None)
+            if host is None:
+                shared.append(host := Shared(point.copy(), matters.copy(), [], 0))
+            host.point[matters], host.is_fixed[matters] = point[matters], True
+            host.changed += changed * all(other != tile for other, _ in host.flips)
+            host.flips.append((tile, voxels))
+    return shared
+
+
+def _greedy(frontier: Frontier, parameters: int) -> list[tuple[np.ndarray, np.ndarray, int]]:
+    """Points, each with the voxels that no earlier one flips, and the number of all that it flips."""
+    fragile = np.union1d(frontier.lost, np.flatnonzero(frontier.reached))
+    points = [np.full(parameters, 0.5), *(witness.point for witness in frontier.witnesses)]
+    flips = np.tile(np.isin(fragile, frontier.lost), (len(points), 1))
+    for row, witness in zip(flips[1:], frontier.witnesses, strict=True):
+        row[np.searchsorted(fragile, witness.reached)] ^= True
+    chosen, changed = [], flips.sum(1)
+    while flips.any():
+        best = int(flips.sum(1).argmax())
+        chosen.append((points[best], fragile[flips[best]], int(changed[best])))
+        flips &= ~flips[best]
+    return chosen

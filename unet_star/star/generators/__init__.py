@@ -1,0 +1,1 @@
+"""How generators are stored, and the kernels that compute on them."""

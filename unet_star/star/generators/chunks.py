@@ -1,0 +1,70 @@
+"""Blocks on demand: kept while memory lasts, and otherwise recomputed from the nearest layer that was kept."""
+
+from collections.abc import Callable
+
+from unet_star.star.generators.block import Block
+
+Memo = dict["Chunk", Block]
+
+
+class Ledger:
+    """The bytes that kept blocks may take."""
+
+    def __init__(self, budget: float) -> None:
+        self.budget = budget
+        self.used = 0
+
+    def admits(self, size: int, replaces: int) -> bool:
+        # The last fifth is for blocks that free as much as they take, so that a full ledger still moves forward.
+        return self.used + size <= self.budget * (1.0 if size <= replaces else 0.8)
+
+
+class Chunk:
+    """A recipe for a block. Keeping the block forgets the recipe, which frees the layers before it."""
+
+    def __init__(
+        self, make: Callable[[Memo], Block], ledger: Ledger, fresh: bool = False, parent: "Chunk | None" = None
+    ) -> None:
+        self.reread = False
+        self._source: Callable[[Memo], Block] | Block = make
+        self._ledger = ledger
+        self._fresh = fresh  # the recipe allocates its result
+        self._bytes = 0
+        self._upstream_bytes: int = (parent._bytes or parent._upstream_bytes) if parent else 0
+
+    def __del__(self) -> None:
+        self._ledger.used -= self._bytes
+
+    @property
+    def disposable(self) -> bool:
+        """Whether the caller of `get` may overwrite what it gets."""
+        return self._fresh and not self.reread
+
+    @property
+    def is_kept(self) -> bool:
+        return isinstance(self._source, Block)
+
+    def then(self, rule: Callable[[Block], Block], fresh: bool = False) -> "Chunk":
+        return Chunk(lambda memo: rule(self.get(memo)), self._ledger, fresh, self)
+
+    def joined(self, others: list["Chunk"], rule: Callable[..., Block]) -> "Chunk":
+        return Chunk(lambda memo: rule(*(chunk.get(memo) for chunk in (self, *others))), self._ledger, True, self)
+
+    def get(self, memo: Memo) -> Block:
+        """The block. `memo` lives for one request, so that a fork and a join compute their stem once."""
+        if isinstance(self._source, Block):
+            return self._source
+        if self in memo:
+            return memo[self]
+        block = self._source(memo)
+        if self.reread:
+            memo[self] = block
+            self.offer(block)
+        return block
+
+    def offer(self, block: Block) -> None:
+        """Keep `block`, which has this chunk's non-zero generators, if there is room."""
+        size = block.values.nbytes
+        if self._ledger.admits(size - self._bytes, self._upstream_bytes):
+            self._ledger.used += size - self._bytes
+            self._source, self._bytes = block, size

@@ -1,0 +1,1 @@
+"""A file for each layer kind, with all of its rules."""

@@ -1,0 +1,104 @@
+"""InstanceNorm and GroupNorm."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnx_ops.layers import Normalise, Shape
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.generators.chunks import Chunk
+from unet_star.star.passes import standardised
+from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import Walk
+
+KEPT_SHARE = 1e-6  # of an error that stays in the remainder when variables take it over, for their rounding
+
+
+def normalise(star: TensorStar, layer: Normalise, walk: Walk) -> TensorStar:
+    """Each generator goes through the exact derivative, and the second-order terms are enclosed.
+
+    In a group, let `y` be the normalised anchor, `s` its scale and `u` the deviation times `s`. The output is
+    `(y + u - mean(u))(1 + t)`, where `1 + t = (1 + 2m + q)^(-1/2)`, `m = mean(y u)` and `0 <= q <= mean(u²)`. To first
+    order `t = -m`; by convexity `t + m` lies between `-q/2` and its largest value at the ends of the range of `2m + q`.
+    That leaves `y (t + m)`, `t mean(u)`, `t u`, and the old remainder's part in `m` and the mean. Each is a sum of
+    fixed tensors times numbers of known size: the terms that matter get a variable, and the rest join the remainder.
+    """
+    walk.magnitudes(star)
+    y, scale = standardised(star.anchor, layer)  # [groups, entries], [groups, 1]
+    factor, direction = scale.to(star.dtype), y.to(star.dtype)
+    mean_radius, m_radius, sizes = torch.zeros_like(scale), torch.zeros_like(scale), list[tuple[np.ndarray, Tensor]]()
+
+    probes = torch.stack([factor.expand_as(y), factor * direction], 1) / y.shape[1]
+
+    def moments(block: Block) -> tuple[Tensor, ...]:
+        """The generators as `[n, groups, entries]`, and the mean and `m` of each."""
+        generators = kernels.dense(block).view(len(block), layer.groups, -1)
+        return generators, *(probes @ generators.permute(1, 2, 0)).permute(2, 0, 1).split(1, 2)
+
+    def measure(block: Block) -> None:
+        generators, mean, m = moments(block)
+        mean_radius.add_(mean.abs().sum(0))
+        m_radius.add_(m.abs().sum(0))
+        sizes.append((block.variables, generators.abs().mean(2) * factor.T))
+
+    def derivative(block: Block) -> Block:
+        generators, mean, m = moments(block)
+        moved = (generators * factor).sub_(mean).addcmul_(m, direction, value=-1)
+        return Block.whole(moved.view(-1, *star.shape), block.variables)
+
+    u_radius = star.radius.view_as(y) * scale
+    star.each_block(measure)
+    remainder = torch.zeros_like(y) if star.remainder is None else star.remainder.view_as(y) * scale
+    box_mean, box_m = remainder.mean(1, keepdim=True), (remainder * y.abs()).mean(1, keepdim=True)
+    mean_radius, m_radius = mean_radius + box_mean, m_radius + box_m
+    q = u_radius.square().mean(1, keepdim=True)
+    ends = torch.stack([(-2 * m_radius).maximum(layer.epsilon * scale.square() - 1), 2 * m_radius + q])
+    t_ends = (1 + ends).rsqrt() - 1
+    least, most, t = -q / 2, (t_ends + ends / 2).amax(0), t_ends.abs().amax(0)
+
+    products = _products(star, sizes, t, (t * scale).to(factor), walk)
+    covered = replace(star, chunks=products, remainder=None).radius.view_as(y)
+    remainder += (t * u_radius - (1 - KEPT_SHARE) * covered).clamp(min=0)
+    chunks = {key: chunk.then(derivative, fresh=True) for key, chunk in star.chunks.items()} | products
+    for error in (y * ((most - least) / 2 + box_m), (t * mean_radius + box_mean).expand_as(y)):
+        groups = walk.worth_variables(error.abs().mean(1) / layer.groups)
+        variables = star.predicate.add_free(len(groups))
+        chunks |= walk.born_from(variables, star, partial(_of_groups, error.to(factor), groups, variables, star.shape))
+        remainder += error.abs().index_fill(0, groups, 0)
+    anchor = (y * (1 + (least + most) / 2)).view(star.shape)
+    return replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape))
+
+
+def _products(
+    star: TensorStar, sizes: list[tuple[np.ndarray, Tensor]], t: Tensor, factor: Tensor, walk: Walk
+) -> dict[int, Chunk]:
+    """A variable for `t` times a generator's variable, in one group, wherever that product is worth one."""
+    if not sizes:
+        return {}
+    chosen = walk.worth_variables((torch.cat([size for _, size in sizes]) * t.T / len(t)).flatten())
+    position, group = np.divmod(chosen.numpy(force=True), len(t))
+    variables, chunks, start = star.predicate.add_free(len(chosen)), dict[int, Chunk](), 0
+    for chunk, (own, _) in zip(star.chunks.values(), sizes, strict=True):
+        here = (start <= position) & (position < start + len(own))
+        make = partial(_restricted, chunk, factor, own[position[here] - start], group[here], variables[here])
+        chunks |= walk.born_from(variables[here], star, make)
+        start += len(own)
+    return chunks
+
+
+def _restricted(
+    chunk: Chunk, factor: Tensor, sources: np.ndarray, groups: np.ndarray, variables: np.ndarray, part: slice
+) -> Block:
+    block = chunk.get({})
+    block = kernels.unscaled(block.take(np.searchsorted(block.variables, sources[part])))
+    values = block.values.view(len(block), len(factor), -1) * torch.diag(factor[:, 0])[groups[part], :, None]
+    return replace(block, variables=variables[part], values=values.view_as(block.values))
+
+
+def _of_groups(error: Tensor, groups: Tensor, variables: np.ndarray, shape: Shape, part: slice) -> Block:
+    only = torch.nn.functional.one_hot(groups[part], len(error)).to(error)
+    return Block.whole((only[..., None] * error).view(-1, *shape), variables[part])

@@ -1,5 +1,0 @@
-"""Which images of a test set a classifier labels correctly under every perturbation."""
-
-from unet_star.tasks.certify.task import certify
-
-__all__ = ["certify"]

@@ -1,0 +1,112 @@
+"""The `certify` task: its checks, and its report."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from onnx_ops import load_model
+from specs.geometry import DEFAULT_RANK, Constraints, describe
+from specs.perturbations import parse_steps
+from unet_star.errors import InputError
+from unet_star.execution.interrupts import until_interrupted
+from unet_star.files.atomic import result_folder
+from unet_star.files.results.result import FORMAT, Report, write_report
+from unet_star.files.scans.dataset import Dataset, read_dataset
+from unet_star.options import Options
+from unet_star.tasks.classification.grid import Grid
+from unet_star.tasks.classification.image import Certifier, Outcome, Word
+from unet_star.tasks.classification.pool import outcomes
+from unet_star.tasks.segmentation.case import as_texts, identify, provenance
+
+TIMEOUT = 60.0  # seconds for each image
+
+
+def certify(
+    model: Any,
+    data: Dataset,
+    perturb: str | Sequence[str],
+    out: Path | str | None = None,
+    *,
+    count: int | None = None,
+    splits: int | None = None,
+    constraints: Constraints = "joint",
+    rank: int = DEFAULT_RANK,
+    options: Options | None = None,
+    force: bool = False,
+    on_progress: Callable[[dict[str, int], int], None] | None = None,
+) -> Report:
+    """Prove for each of the first `count` images that no perturbation changes its class, or find one that does.
+
+    `data` is an `.npz` file or a mapping with `images` and `labels`. `splits` cuts every parameter into that many
+    parts and branches no further; without it, splitting is adaptive. The timeout is for each image. `on_progress` gets
+    the counts so far and the number of images. Returns the contents of report.json, even after Ctrl-C.
+    """
+    begun, options = time.perf_counter(), options or Options(timeout=TIMEOUT)
+    for name, value in ("count", count), ("splits", splits):
+        if value is not None and value < 1:
+            raise InputError(f"--{name} must be at least 1, found {value}")
+    with nullcontext() if out is None else result_folder(out, force) as folder:
+        images, labels = read_dataset(data, count)
+        loaded, started = load_model(model), time.perf_counter()
+        certifier = Certifier(loaded.segmenter(images[0].shape), as_texts(perturb), constraints, rank, splits, options)
+        _check(certifier, images, labels)
+        found = [Outcome("unknown", timed_out=True)] * len(images)
+        counts = dict.fromkeys(get_args(Word), 0)
+        with until_interrupted() as interrupted, closing(outcomes(certifier, images, labels)) as decided:
+            for index, outcome in decided:
+                found[index] = outcome
+                counts[outcome.verdict] += 1
+                if on_progress:
+                    on_progress(dict(counts), len(images))
+                if interrupted.is_set():
+                    break
+        report = {
+            "format": FORMAT,
+            "task": "certify",
+            **_findings(found, images, certifier.texts),
+            "seconds": {
+                "analysis": time.perf_counter() - started,
+                "total": time.perf_counter() - begun,
+                "images": [round(outcome.seconds, 4) for outcome in found],
+            },
+            "constraints": constraints,
+            "rank": rank if constraints == "decomposition" else None,
+            "splits": splits,
+            "inputs": {"model": identify(model), "data": identify(data), "perturbations": certifier.texts},
+            **provenance(options),
+        }
+        if folder:
+            write_report(report, folder)
+    return report
+
+
+def _check(certifier: Certifier, images: Sequence[np.ndarray], labels: Sequence[int]) -> None:
+    """Refuse bad input before any image is worked on."""
+    graph = certifier.network.graph
+    classes, *extent = graph.shape(graph.output)
+    if extent != [1, 1, 1]:
+        raise InputError("certify takes a classifier, and this model labels each voxel; use analyze")
+    for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+        if not 0 <= label < classes:
+            raise InputError(f"image {index} has the label {label}, but the model's classes are 0 to {classes - 1}")
+        input_set = certifier.input_set(image)
+        if certifier.splits:
+            Grid.of(input_set, certifier.splits)
+
+
+def _findings(found: Sequence[Outcome], images: Sequence[np.ndarray], texts: Sequence[str]) -> Report:
+    points = {i: outcome.counterexample for i, outcome in enumerate(found) if outcome.counterexample is not None}
+    verdicts = [outcome.verdict for outcome in found]
+    return {
+        "status": "timeout" if any(outcome.timed_out for outcome in found) else "complete",
+        "counts": {word: verdicts.count(word) for word in get_args(Word)},
+        "verdicts": verdicts,
+        "counterexamples": {str(i): point.tolist() for i, point in points.items()},
+        "counterexample_values": {
+            str(i): describe(parse_steps(images[i], texts), point) for i, point in points.items()
+        },
+    }

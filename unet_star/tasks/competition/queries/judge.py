@@ -1,0 +1,53 @@
+"""The replay of witnesses: the user's own model in onnxruntime, against the property as it was written."""
+
+import math
+
+import numpy as np
+
+from onnx_ops import Model
+from onnx_ops.ports import Inputs
+from specs.vnnlib import Property
+from specs.vnnlib.region import Region
+from unet_star.errors import InputError
+from unet_star.files.competition.verification import Verification
+
+
+class Judge:
+    def __init__(self, model: Model, claim: Property, threads: int = 1) -> None:
+        """Refuses a property whose variables are not the model's."""
+        self.model, self.claim, self.threads = model, claim, threads
+        declared = [tensor.shape for tensor in claim.tensors if tensor.role == "input"]
+        # Where no shape is declared, dynamic axes are 1, as for the competition's checker.
+        self.shapes = declared or [tuple(length or 1 for length in port.dims) for port in model.ports]
+        Inputs.of_shapes(model.ports, self.shapes)
+        self._session = model.session(frozenset(), threads, arena=True)
+        feed = self._feed(np.ones(sum(map(math.prod, self.shapes))))
+        self._check("input", claim.inputs, list(feed.values()))
+        self._check("output", claim.outputs, list(self._session.run(model.outputs, feed).values()))
+
+    def outputs(self, inputs: np.ndarray) -> np.ndarray:
+        arrays = self._session.run(self.model.outputs, self._feed(inputs))
+        return np.concatenate([array.ravel() for array in arrays.values()])
+
+    def witness(self, case: np.ndarray, region: Region, parameters: np.ndarray) -> Verification | None:
+        """The answer `sat`, if a point of a case's region meets the assertions."""
+        for inputs in region.witnesses(parameters, self.model.precision):
+            if np.isfinite(outputs := self.outputs(inputs)).all() and self.claim.holds(inputs, outputs, case):
+                return Verification("sat", inputs, outputs, tensors=self.claim.tensors)
+        return None
+
+    def _feed(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        parts = np.split(inputs, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
+        ports = zip(self.model.ports, parts, self.shapes, strict=True)
+        with np.errstate(over="ignore"):
+            return {port.name: part.reshape(shape).astype(port.precision) for port, part, shape in ports}
+
+    def _check(self, role: str, count: int, arrays: list[np.ndarray]) -> None:
+        tensors = [tensor for tensor in self.claim.tensors if (tensor.role == "input") == (role == "input")]
+        for tensor, array in zip(tensors, arrays, strict=False):
+            element = tensor.element.lower().replace("double", "float64")
+            if element not in ("real", array.dtype.name) or tensor.shape != array.shape:
+                found = f"{array.dtype.name} {list(array.shape)}"
+                raise InputError(f"{tensor.name} is declared {element} {list(tensor.shape)}; the model's is {found}")
+        if count != (size := sum(array.size for array in arrays)):
+            raise InputError(f"the property declares {count} {role} variables, but the model has {size}")

@@ -1,0 +1,74 @@
+"""Comparisons of a final Softmax's outputs, restated exactly on tensors that the engine can bound."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+from onnx import helper, numpy_helper
+from scipy import sparse
+
+from onnx_ops import Model, Network, load_model
+from onnx_ops.errors import UnsupportedError
+from specs.vnnlib.atoms import Atoms
+from unet_star.tasks.competition.queries.binding import copy_of, opset_of
+
+
+def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[int]]) -> tuple[Network, Atoms]:
+    """For atoms over the model's outputs: the network to analyse, and equivalent atoms over its outputs.
+
+    Outputs of one Softmax are in the order of their logits, so plain comparisons stay as they are, and a Softmax of two
+    classes is a Sigmoid. Otherwise, with `e = exp(z - max z)` and `p = e / sum(e)`, the atom `a @ p <= c` is
+    `(a - c) @ e <= 0`.
+    """
+    if not (head := network.head):
+        return network, atoms
+    entries, count = atoms.matrix.tocoo(), len(atoms.limit)
+    first, last = np.full(count, np.iinfo(np.int64).max), np.full(count, -1)
+    np.minimum.at(first, entries.row, head.groups[entries.col])
+    np.maximum.at(last, entries.row, head.groups[entries.col])
+    soft, where = last >= 0, f"node {head.name!r} ({head.kind})"
+    width, total = np.diff(atoms.matrix.indptr), atoms.matrix.sum(axis=1)
+    order = (width == 2) & (total == 0) & (atoms.limit == 0)
+    if ((first == last) & (order if head.kind == "Softmax" else total == 0))[soft].all():
+        return network, atoms
+    with suppress(UnsupportedError):
+        return network.model.function(network.threads, shapes, peel=False), atoms
+    if (first != last)[soft].any():
+        raise UnsupportedError(
+            f"{where}: a comparison of its outputs with anything outside their group is not supported"
+        )
+
+    limit = atoms.limit
+    if head.kind == "LogSoftmax":
+        if not (order | (width == 1) & (abs(total) == 1))[soft].all():
+            raise UnsupportedError(f"{where}: a bound on one output cannot be combined with sums of its outputs")
+        limit = np.where(soft & ~order, total * np.exp(np.minimum(total * limit, 1)), limit)  # a probability is under e
+    rows, members = np.flatnonzero(soft), np.flatnonzero(head.groups >= 0)
+    groups = head.groups.max() + 1
+    shift = sparse.csr_array((limit[rows], (rows, last[rows])), shape=(count, groups))
+    group = sparse.csr_array((np.ones(len(members)), (head.groups[members], members)), (groups, len(head.groups)))
+    restated = Atoms(atoms.matrix - shift @ group, np.where(soft, 0, limit), atoms.strict)
+    return _unnormalised(network).function(network.threads, shapes), restated
+
+
+def _unnormalised(network: Network) -> Model:
+    """The model with `exp(z - max z)` for each final Softmax. Below zero, `exp` is `Elu + 1`."""
+    proto = copy_of(network.model.proto)
+    graph, opset, ranks = proto.graph, opset_of(proto), {tap.name: tap.source.ndim for tap in network.taps}
+    for node in [node for node in graph.node if node.op_type.endswith("Softmax") and node.input[0] in ranks]:
+        (logits,), (out,) = node.input, node.output
+        axis = next((given.i for given in node.attribute), 1 if opset < 13 else -1) % ranks[logits]
+        axes = list(range(axis, ranks[logits])) if opset < 13 else [axis]
+        constants = {f"{out}/one": np.ones((), network.precision), f"{out}/axes": np.array(axes, np.int64)}
+        graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
+        graph.node.remove(node)
+        graph.node.extend([
+            helper.make_node("ReduceMax", [logits], [f"{out}/max"], axes=axes)
+            if opset < 18
+            else helper.make_node("ReduceMax", [logits, f"{out}/axes"], [f"{out}/max"]),
+            helper.make_node("Sub", [logits, f"{out}/max"], [f"{out}/shifted"]),
+            helper.make_node("Elu", [f"{out}/shifted"], [f"{out}/elu"]),
+            helper.make_node("Add", [f"{out}/elu", f"{out}/one"], [out]),
+        ])  # fmt: skip
+    proto.ir_version = max(proto.ir_version, 4)  # from which weights need not be listed as inputs
+    return load_model(proto)

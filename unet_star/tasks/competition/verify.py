@@ -1,0 +1,80 @@
+"""Whether the violation that a VNN-LIB property, or an extended spec, describes can happen."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx_ops import load_model
+from specs.conditions import LabelsChanged
+from specs.vnnlib import ExtendedSpec, read_spec
+from unet_star.errors import InputError
+from unet_star.files.atomic import result_file
+from unet_star.files.competition.verification import Verification
+from unet_star.options import Options
+from unet_star.search import Scan, find_violation, staying_connected
+from unet_star.tasks.competition.queries.binding import bind
+from unet_star.tasks.competition.queries.judge import Judge
+from unet_star.tasks.competition.queries.rounds import decide_property
+
+_CAVEAT = "the query declares floating-point types, but proofs are in real arithmetic with a margin, not bit-exact"
+
+
+def verify(
+    model: Any, spec: Path | str, result: Path | str | None = None, *, options: Options | None = None
+) -> Verification:
+    """Decide a spec, and write the competition's result file to `result`; after a failure that file says `error`.
+
+    `model` is one model or, for VNN-LIB 2.0, a mapping from the query's network names to models.
+    """
+    options = options or Options()
+    if result is None:
+        return _decide(model, Path(spec), options)
+    sources = [spec, *(model.values() if isinstance(model, Mapping) else [model])]
+    if any(isinstance(source, Path | str) and Path(source).resolve() == Path(result).resolve() for source in sources):
+        raise InputError(f"the result file {result} would replace an input")
+    _write_word(result, "timeout")  # what is left if the process is killed
+    try:
+        found = _decide(model, Path(spec), options)
+    except Exception:
+        _write_word(result, "error")
+        raise
+    with result_file(result) as path:
+        found.write(path)
+    return found
+
+
+def _write_word(result: Path | str, word: str) -> None:
+    with result_file(result) as path:
+        path.write_text(f"{word}\n", encoding="utf-8")
+
+
+def _decide(model: Any, path: Path, options: Options) -> Verification:
+    deadline, claim = time.monotonic() + options.timeout, read_spec(path)
+    with staying_connected(options):
+        if isinstance(claim, ExtendedSpec):
+            return _decide_extended(model, claim, options, deadline)
+        found = decide_property(Judge(bind(model, claim), claim, options.workers), options, deadline)
+    if any(tensor.element.lower() != "real" for tensor in claim.tensors):
+        return replace(found, notes=(*found.notes, _CAVEAT))
+    return found
+
+
+def _decide_extended(model: Any, spec: ExtendedSpec, options: Options, deadline: float) -> Verification:
+    if isinstance(model, Mapping):
+        raise InputError("an extended spec names no network; give verify MODEL SPEC")
+    network = load_model(model).segmenter(spec.image.shape, options.workers)
+    scan = Scan(network, spec.image, None, options)
+    labels = scan.segment()
+    timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
+    answer = find_violation(network, spec.input_set, LabelsChanged(labels, spec.allowed(labels), spec.image), timed)
+    if answer.witness is None:
+        return Verification(answer.result, bracket=answer.bracket, notes=answer.advice)
+    if not scan.fits_one_inference:
+        return Verification("sat", parameters=answer.witness, bracket=answer.bracket)
+    image = spec.input_set.realise(answer.witness)
+    inputs = np.concatenate([array.ravel() for array in network.inputs.feed(image).values()])
+    return Verification("sat", inputs, network.outputs(image), answer.witness, answer.bracket)

@@ -1,0 +1,98 @@
+"""A verdict for every voxel of one image."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from unet_star.errors import InputError
+from unet_star.files.atomic import check_destination, result_folder
+from unet_star.files.results.pictures import draw_slices
+from unet_star.files.results.result import Report, Result, differences, read_report
+from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.subject import Source
+from unet_star.options import Options
+from unet_star.search import decide_voxels
+from unet_star.search.outcomes import Progress
+from unet_star.tasks.segmentation.case import Case, as_texts
+from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.tasks.segmentation.witness import witness_image, write_image
+
+_CHECKPOINT = "checkpoint"
+
+
+def analyze(
+    model: Any,
+    image: Source,
+    perturb: str | Sequence[str],
+    out: Path | str | None = None,
+    *,
+    options: Options | None = None,
+    preprocessing: Preprocessing | None = None,
+    mask: Source | None = None,
+    deployment: Deployment | None = None,
+    force: bool = False,
+    resume: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Prove for each voxel whether the perturbations can change its label, and write a result folder to `out`.
+
+    `model` is an ONNX file, its bytes, a `ModelProto` or a `torch.nn.Module`. `image` is an array, a `.npy` file or a
+    scan, and `mask` its ground truth. After a timeout or Ctrl-C the result is still sound, with more voxels unknown.
+    `resume` continues such a run, or one that was killed.
+    """
+    options, texts = options or Options(), as_texts(perturb)
+    if out is None:
+        return decide(Case.open(model, image, options, preprocessing, mask, deployment), texts, options, on_progress)
+    out = Path(out).resolve()
+    check_destination(out, force or resume)
+    case = Case.open(model, image, options, preprocessing, mask, deployment)
+    if resume and not force and (out / "report.json").exists():
+        _check_resumable(out, case.asked(texts, options))
+    checkpoint = options.checkpoint or _checkpoint_beside(out, resume)
+    result = decide(case, texts, replace(options, checkpoint=checkpoint), on_progress)
+    with result_folder(out, force or resume) as folder:
+        save(result, folder)
+        if checkpoint and checkpoint.exists() and result.report["status"] != "complete":
+            shutil.copy(checkpoint, folder / _CHECKPOINT)
+    if checkpoint and not options.checkpoint:
+        checkpoint.unlink(missing_ok=True)
+    return result
+
+
+def _check_resumable(out: Path, asked: Report) -> None:
+    if changes := differences(read_report(out), asked):
+        raise InputError(f"cannot resume {out}, which differs in {' and '.join(changes)}")
+
+
+def _checkpoint_beside(out: Path, resume: bool) -> Path | None:
+    """It lies outside the folder while the analysis runs, so that a killed run leaves no half-written result."""
+    home = next(folder for folder in out.parents if folder.exists())
+    if not os.access(home, os.W_OK):
+        return None
+    checkpoint = home / f".{'-'.join(out.relative_to(home).parts)}.{_CHECKPOINT}"
+    if not resume:
+        checkpoint.unlink(missing_ok=True)
+    elif not checkpoint.exists() and (out / _CHECKPOINT).exists():
+        shutil.copy(out / _CHECKPOINT, checkpoint)
+    return checkpoint
+
+
+def decide(
+    case: Case, texts: Sequence[str], options: Options, on_progress: Callable[[Progress], None] | None = None
+) -> Result:
+    started = time.perf_counter()
+    input_set = case.input_set(texts)
+    building = time.perf_counter() - started
+    found = decide_voxels(case.network, case.subject.image, input_set, options, on_progress)
+    return case.conclude(texts, input_set, replace(found, seconds=building + found.seconds), options)
+
+
+def save(result: Result, folder: Path) -> None:
+    result.write(folder)
+    draw_slices(result, folder / "slices.png")
+    if result.subject.placement and len(result.witnesses):
+        write_image(witness_image(result, result.main_witness), result.subject, folder / "witness.nii.gz")

@@ -1,0 +1,191 @@
+"""Many scans against one model. Each scan is a job that writes its own result folder, so a run can be resumed."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnx_ops import ModelError, load_model
+from specs import SpecError
+from unet_star.errors import InputError, bad_input_errors, one_line
+from unet_star.execution.pool import one_by_one, pool_for
+from unet_star.execution.processes import Processes
+from unet_star.files.atomic import check_destination, result_folder
+from unet_star.files.results.cohort import find_scans, mask_for, write_table
+from unet_star.files.results.result import Report, differences, read_report, write_report
+from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.options import LEAST_MEMORY, Options
+from unet_star.tasks.segmentation.analyze import decide, save
+from unet_star.tasks.segmentation.case import Case, as_texts, digest, identify, provenance
+from unet_star.tasks.segmentation.deployment import Deployment
+
+
+@dataclass(frozen=True)
+class _Job:
+    scan: Path
+    masks: list[Path]
+    texts: list[str]
+    out: Path
+    options: Options
+    preprocessing: Preprocessing | None
+    deployment: Deployment
+    force: bool
+    origin: Report  # the model's name and the command, which a worker does not know
+
+    def open(self, onnx: bytes) -> Case:
+        mask = mask_for(self.scan, self.masks)
+        case = Case.open(onnx, self.scan, self.options, self.preprocessing, mask, self.deployment)
+        case.inputs["model"] |= self.origin["model"]
+        return case
+
+    def row(self, status: str, **cells: object) -> Report:
+        return {"scan": self.scan.name, "status": status, "perturbation": ", then ".join(self.texts), **cells}
+
+
+def cohort(
+    model: Any,
+    folder: Path | str,
+    perturb: str | Sequence[str],
+    out: Path | str,
+    *,
+    separately: bool = False,
+    fail_above: float | None = None,
+    options: Options | None = None,
+    preprocessing: Preprocessing | None = None,
+    masks: Path | str | None = None,
+    deployment: Deployment | None = None,
+    force: bool = False,
+    on_row: Callable[[Report], None] | None = None,
+) -> Report:
+    """Analyse every scan in a folder, under the perturbations together or `separately`. Returns report.json's contents.
+
+    Finished scans in `out` are kept unless `force` is given. The work runs in new processes, so a script that calls
+    this needs Python's `if __name__ == "__main__":` guard.
+    """
+    started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
+    loaded = load_model(model)
+    onnx, deployment = loaded.proto.SerializeToString(), deployment or Deployment(loaded.output)
+    scans = find_scans(Path(folder).absolute())
+    truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
+    inputs = {
+        "model": identify(model) | {"verified_sha256": digest(onnx)},
+        "perturbations": texts,
+        "separately": separately,
+        "preprocessing": (preprocessing or Preprocessing()).stated(),
+        "deployment": deployment.stated(),
+    }
+    report: Report = {"task": "cohort", "inputs": inputs, "fail_above": fail_above, **provenance(options)}
+    trials = {f"-{number}": [text] for number, text in enumerate(texts, 1)} if separately else {"": texts}
+    processes = max(1, min(options.workers, len(scans) * len(trials), int(options.memory / LEAST_MEMORY)))
+    each = replace(options, ray=None, workers=options.workers // processes, memory=options.memory / processes)
+    if options.ray:
+        each = replace(options, ray=None, workers=1)
+    origin = {"model": identify(model), "command": report["command"]}
+    jobs = [
+        _Job(scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin)
+        for name, scan in scans.items()
+        for suffix, trial in trials.items()
+    ]
+    rows = [job.row("pending") for job in jobs]
+
+    def publish() -> None:
+        report.update(_tally(rows, fail_above), seconds={"total": time.perf_counter() - started})
+        with result_folder(out, force=True) as staged:
+            write_table(rows, staged / "cohort.csv")
+            write_report(report, staged)
+
+    check_destination(out, force or _is_resumable(out, report))
+    for first in range(len(trials)):
+        _check_some_scan_fits(onnx, jobs[first :: len(trials)])
+    where = pool_for(options) if options.ray else nullcontext(Processes(each, processes, isolated=True))
+    with where as pool, closing(pool.each(_run, onnx, one_by_one(jobs))) as finished:
+        publish()
+        for job, row in finished:
+            position = jobs.index(job)
+            rows[position] = row or job.row("error", cause="its process died, perhaps for lack of memory")
+            publish()
+            if on_row:
+                on_row(rows[position])
+    return report
+
+
+def _tally(rows: list[Report], fail_above: float | None) -> Report:
+    """A scan passes the gate only with a proof, so an error or an empty segmentation fails it."""
+    failing = [
+        row["scan"]
+        for row in rows
+        if fail_above is not None and (row.get("fragility_high") is None or row["fragility_high"] > fail_above)
+    ]
+    return {
+        "status": "timeout" if any(row["status"] in ("pending", "timeout") for row in rows) else "complete",
+        "rows": rows,
+        "failing": list(dict.fromkeys(failing)),
+        "parts": [row["folder"] for row in rows if "folder" in row],
+    }
+
+
+def _is_resumable(out: Path, report: Report) -> bool:
+    if not (out / "cohort.csv").is_file():
+        return False
+    if changes := differences(read_report(out), report):
+        raise InputError(f"{out} holds a cohort that differs in {' and '.join(changes)}; give --force to replace it")
+    return True
+
+
+def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> None:
+    """A model or a perturbation that fits none of the scans is bad input, and not a table of errors."""
+    misfits = []
+    for job in jobs:
+        try:
+            job.open(onnx).input_set(job.texts)
+            return
+        except (ModelError, SpecError) as error:
+            misfits.append(f"{job.scan.name}: {error}")
+        except Exception:  # its row will give the cause
+            continue
+    if misfits:
+        raise InputError(misfits[0])
+
+
+def _run(onnx: bytes, job: _Job) -> Report:
+    try:
+        report = _analyse(onnx, job)
+    except bad_input_errors() as error:
+        return job.row("error", cause=one_line(error))
+    except Exception as error:  # whatever one scan does, the others go on
+        return job.row("error", cause=f"{type(error).__name__}: {one_line(error)}")
+    low, high = report["fragility"] or (None, None)
+    return job.row(
+        report["status"],
+        **report["counts"],
+        fragility_low=low,
+        fragility_high=high,
+        dice_at_least=report["dice_at_least"],
+        dice_with_mask_low=report["dice_with_mask"]["range"][0] if "dice_with_mask" in report else None,
+        seconds=round(report["seconds"]["analysis"], 3),
+        folder=job.out.name,
+        cause=" ".join(report["advice"]),
+    )
+
+
+def _analyse(onnx: bytes, job: _Job) -> Report:
+    case = job.open(onnx)
+    if not job.force and (earlier := _finished(job, case)):
+        return earlier
+    result = decide(case, job.texts, job.options)
+    result.report["command"] = job.origin["command"]
+    with result_folder(job.out, force=True) as staged:
+        save(result, staged)
+    return result.report
+
+
+def _finished(job: _Job, case: Case) -> Report | None:
+    """An earlier answer to the same question, unless it was interrupted or had less time than there is now."""
+    try:
+        earlier = read_report(job.out)
+    except InputError:
+        return None
+    had_its_time = earlier["status"] == "complete" or earlier["seconds"]["analysis"] >= 0.9 * job.options.timeout
+    return earlier if had_its_time and not differences(earlier, case.asked(job.texts, job.options)) else None

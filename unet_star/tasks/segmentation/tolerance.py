@@ -1,0 +1,184 @@
+"""How strong an artefact a model tolerates on one image."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unet_star.clock import OutOfTime
+from unet_star.errors import InputError
+from unet_star.execution.interrupts import until_interrupted
+from unet_star.files.atomic import check_destination, result_folder
+from unet_star.files.results.pictures import draw_tolerance
+from unet_star.files.results.result import Report, write_report
+from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.subject import Source
+from unet_star.options import Options
+from unet_star.search import decide_voxels, staying_connected
+from unet_star.search.outcomes import Progress
+from unet_star.tasks.segmentation.analyze import save
+from unet_star.tasks.segmentation.case import Case, as_texts
+from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.tasks.segmentation.measures import dice
+from unet_star.tasks.segmentation.probe import Probe
+from unet_star.tasks.segmentation.strengths import Bisection, Template
+
+_SAMPLES = 5  # plain inferences along the diagonal of each set, which refute most strengths without the engine
+_SHARE = 0.25  # of the time left, for one strength
+
+
+def tolerance(
+    model: Any,
+    image: Source,
+    perturb: str | Sequence[str],
+    search: Sequence[float],
+    out: Path | str | None = None,
+    *,
+    max_fragility: float | None = None,
+    min_dice: float | None = None,
+    options: Options | None = None,
+    preprocessing: Preprocessing | None = None,
+    mask: Source | None = None,
+    deployment: Deployment | None = None,
+    force: bool = False,
+    on_probe: Callable[[Report], None] | None = None,
+) -> Report:
+    """Search the value written `?` for the largest strength proved to keep a limit and the smallest shown to break it.
+
+    Returns the contents of report.json. The timeout covers the whole search.
+    """
+    options, template = options or Options(), Template(as_texts(perturb))
+    limit = _limit(max_fragility, min_dice)
+    if len(search) != 2 or not search[0] <= search[1]:
+        raise InputError("--search takes LOW,HIGH, with the lower strength first")
+    if out is not None:
+        check_destination(out, force)
+    case = Case.open(model, image, options, preprocessing, mask, deployment)
+    for end in search:
+        case.input_set(template.at(end))
+    with staying_connected(options):
+        started = time.perf_counter()
+        run = _Search(case, template, limit, options, started + options.timeout, case.segment())
+        if max_fragility is not None and not run.reference.any():
+            raise InputError("the model segments nothing in the clean image, so fragility is undefined")
+        bisection = Bisection(float(search[0]), float(search[1]), template.whole)
+        run.close_in(bisection, on_probe)
+    report = {
+        "task": "tolerance",
+        "status": "complete" if bisection.next() is None else "timeout",
+        "tolerance": {"proved": bisection.proved, "refuted": bisection.refuted},
+        "nested": template.nested,
+        "limit": limit,
+        "search": [bisection.low, bisection.high],
+        "probes": list(run.history.values()),
+        "parts": list(run.best),
+        "seconds": {"analysis": time.perf_counter() - started, "total": time.perf_counter() - case.started},
+        **case.asked(template.texts, options),
+    }
+    if out is not None:
+        with result_folder(out, force) as folder:
+            for name, probe in run.best.items():
+                (folder / name).mkdir()
+                save(case.conclude(probe.texts, probe.input_set, probe.found, options), folder / name)
+            draw_tolerance(report, folder / "tolerance.png")
+            write_report(report, folder)
+    return report
+
+
+def _limit(max_fragility: float | None, min_dice: float | None) -> dict[str, float]:
+    if max_fragility is not None and min_dice is None and max_fragility >= 0:
+        return {"max_fragility": max_fragility}
+    if min_dice is not None and max_fragility is None and 0 <= min_dice <= 1:
+        return {"min_dice": min_dice}
+    raise InputError("give either --max-fragility, of 0 or more, or --min-dice, from 0 to 1")
+
+
+@dataclass(eq=False)
+class _Search:
+    case: Case
+    template: Template
+    limit: dict[str, float]
+    options: Options
+    deadline: float
+    reference: np.ndarray
+    best: dict[str, Probe] = field(default_factory=dict)  # the latest "proved" and "refuted"
+    history: dict[float, Report] = field(default_factory=dict)
+
+    def close_in(self, bisection: Bisection, on_probe: Callable[[Report], None] | None) -> None:
+        with until_interrupted() as interrupted:
+            while (strength := bisection.next()) is not None and self._time_left() > 0 and not interrupted.is_set():
+                texts = self.template.at(strength)
+                probe = Probe(self.case, strength, texts, self.case.input_set(texts), self.reference)
+                probe.observe(self._guesses(probe))
+                if self._judge(probe)["outcome"] != "refuted":
+                    self._analyse(probe, hasty=True)
+                bounds = self._judge(probe)
+                if bounds["outcome"] != "undecided":
+                    self.best[bounds["outcome"]] = probe
+                bisection.record(strength, bounds["outcome"])
+                if on_probe:
+                    on_probe(bounds)
+            if (refuted := self.best.get("refuted")) and not refuted.analysed and not interrupted.is_set():
+                self._analyse(refuted)  # so that its folder shows where the model fails and where it holds
+                self._judge(refuted)
+
+    def _time_left(self) -> float:
+        return self.deadline - time.perf_counter()
+
+    def _judge(self, probe: Probe) -> Report:
+        bounds = probe.bounds()
+        if "min_dice" in self.limit:
+            holds, fails = bounds["dice"][0] >= self.limit["min_dice"], bounds["dice"][1] < self.limit["min_dice"]
+        else:
+            most = self.limit["max_fragility"]
+            holds, fails = bounds["fragility"][1] <= most, bounds["fragility"][0] > most
+        bounds["outcome"] = "refuted" if fails else "proved" if holds and probe.analysed else "undecided"
+        self.history[probe.strength] = bounds
+        return bounds
+
+    def _stop_if_settled(self, progress: Progress) -> None:
+        size, most = progress.of_interest, progress.fragile + progress.unknown
+        if "min_dice" in self.limit:
+            settled = dice(max(size - most, 0), most) >= self.limit["min_dice"]
+        else:
+            settled = not progress.fragile / size <= self.limit["max_fragility"] < most / size
+        if settled and progress.unknown:
+            raise OutOfTime
+
+    def _start(self, probe: Probe) -> float | None:
+        """The low end of a set that is a line of images whose high end is the strength."""
+        start = self.template.start
+        return start if probe.input_set.parameters == 1 and start is not None and start < probe.strength else None
+
+    def _guesses(self, probe: Probe) -> Iterator[np.ndarray]:
+        """The diagonal, and the witnesses of the strengths on either side."""
+        yield from (np.full(probe.input_set.parameters, at) for at in np.linspace(1, 0, _SAMPLES))
+        for other in self.best.values():
+            if (start := self._start(probe)) is not None and other.input_set.parameters == 1:
+                points = other.found.witnesses * (other.strength - start) / (probe.strength - start)
+                yield from points[points[:, 0] <= 1]
+            elif other.input_set.parameters == probe.input_set.parameters:
+                yield from other.found.witnesses
+
+    def _analyse(self, probe: Probe, hasty: bool = False) -> None:
+        """Run the engine; on a line of images, only on the stretch beyond the strength that is already proved.
+
+        A `hasty` run ends once it settles the limit. A stretch never does, since later strengths build on it.
+        """
+        if self._time_left() <= 0:
+            return
+        options = replace(self.options, timeout=self._time_left() * _SHARE)
+        proved, start = self.best.get("proved"), self._start(probe)
+        if proved and start is not None:
+            pieces, floor = [proved.found], proved.bounds()["dice"][0]
+            part = self.case.input_set(self.template.between(proved.strength, probe.strength))
+            joint = (proved.strength - start) / (probe.strength - start)
+        else:
+            pieces, floor, part, joint = [], 1.0, probe.input_set, 0.0
+        watch = self._stop_if_settled if hasty and start is None and part.affine else None
+        found = decide_voxels(self.case.network, self.case.subject.image, part, options, watch, self.reference)
+        probe.learn([*pieces, found], min(floor, self.case.measure(part, found)["dice_at_least"]))
+        probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))

@@ -1,0 +1,1 @@
+"""Large volumes, a tile at a time."""
