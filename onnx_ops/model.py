@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ from onnx_ops.lowering.registry import attributes_of
 from onnx_ops.lowering.variable import four
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
-from onnx_ops.outputs import end_at_outputs, end_at_scores, finest_output
+from onnx_ops.outputs import LabelRule, end_at_outputs, end_at_scores, finest_output
 from onnx_ops.ports import Inputs, Port, declared_ports
 from onnx_ops.runtime import Session
 from onnx_ops.sizes import nearest_size
@@ -22,11 +22,20 @@ from onnx_ops.sizes import nearest_size
 CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is checked at the first that it takes
 
 
-class Model:
-    """Picklable. `output` names the one to segment by; the default is the first of those with most voxels."""
+def checked_rule(labels: LabelRule) -> LabelRule:
+    if labels not in get_args(LabelRule):
+        raise ModelError(f"labels must be {' or '.join(get_args(LabelRule))}, not {labels!r}")
+    return labels
 
-    def __init__(self, proto: onnx.ModelProto, output: str | None = None) -> None:
-        self.proto, self.output = proto, output
+
+class Model:
+    """Picklable. `output` names the one to segment by; the default is the first of those with most voxels.
+
+    With `labels="regions"` each of its channels is a mask of its own; otherwise the largest channel is the label.
+    """
+
+    def __init__(self, proto: onnx.ModelProto, output: str | None = None, labels: LabelRule = "largest") -> None:
+        self.proto, self.output, self.labels = proto, output, checked_rule(labels)
         self.ports: tuple[Port, ...] = declared_ports(proto.graph)
         self.outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         self._checked: set[tuple[str, ...]] = set()
@@ -34,6 +43,10 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sessions": {}}
+
+    def read_as(self, output: str | None, labels: LabelRule) -> "Model":
+        """The same network, segmented by another output or rule."""
+        return Model(self.proto, output, labels)
 
     @cached_property
     def precision(self) -> type[np.floating]:
@@ -106,7 +119,7 @@ class Model:
             several = len(self.outputs) > 1
             output = finest_output(Walk(self.proto, inputs, self.outputs), self.outputs) if several else self.outputs[0]
         walk = Walk(self.proto, inputs, [output])
-        end, tap, labels = end_at_scores(walk, output)
+        end, tap, labels = end_at_scores(walk, output, self.labels)
         return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=(output, *also))
 
     def _with_advice(self, error: SizeError, image: Shape, output: str | None) -> SizeError:

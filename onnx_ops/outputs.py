@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from onnx_ops.lowering.variable import Dims, Variable, four, image_shape
 from onnx_ops.lowering.walker import Walk
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
+LabelRule = Literal["largest", "regions"]
+MOST_REGIONS = 15  # a mask must fit the int16 in which motion carries labels beside its -1
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,20 @@ class Labels:
     """How the model's real output gives labels."""
 
     tap: Tap
-    threshold: float | None  # for a single channel of scores; None if the output holds the labels themselves
+    threshold: float | None  # for a single channel or for regions; None if the output holds the labels themselves
     saturates: bool = False  # a Sigmoid was peeled off several channels, and ties those that are far from zero
+    regions: bool = False  # a label is a mask, whose bit c is set where channel c exceeds the threshold
+    suggests_regions: bool = False  # the real output is a Sigmoid over several channels, yet the largest is taken
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         output = self.tap.read(tensors)
         if self.threshold is None:
             return output[0].astype(np.min_scalar_type(int(output.max())))
+        if self.regions:
+            masks = np.zeros(output.shape[1:], np.min_scalar_type(2 ** len(output) - 1))
+            for region, channel in enumerate(output):
+                masks |= (channel > self.threshold).astype(masks.dtype) << region
+            return masks
         if len(output) <= 2:
             return (output[-1] > (output[0] if len(output) == 2 else self.threshold)).view(np.uint8)
         labels, best = np.zeros(output.shape[1:], np.min_scalar_type(len(output) - 1)), output[0].copy()
@@ -70,8 +80,11 @@ def finest_output(walk: Walk, outputs: Sequence[str]) -> str:
     return max(outputs, key=voxels)
 
 
-def end_at_scores(walk: Walk, output: str) -> tuple[Variable, Tap, Labels]:
-    """Class scores whose largest gives the output's label. A single channel becomes `[0, logit]`."""
+def end_at_scores(walk: Walk, output: str, rule: LabelRule = "largest") -> tuple[Variable, Tap, Labels]:
+    """Class scores whose largest gives the output's label, or the logits of regions, each of which is cut at 0.
+
+    Under either rule a single channel becomes the class scores `[0, logit]`.
+    """
     real = view = walk.variable(output)
     name, argmax = output, None
     if (step := walk.step(real)) and step.origin.op_type == "ArgMax" and real.tensor in walk.builder.heads:
@@ -82,15 +95,19 @@ def end_at_scores(walk: Walk, output: str) -> tuple[Variable, Tap, Labels]:
     axis, order, stored = _class_layout(view, walk)
     if argmax is not None and (argmax != axis or stored[0] == 1):
         raise UnsupportedError(problem(walk.builder.steps[real.tensor].origin, "it is not over the classes"))
-    scores, threshold, saturates = name, 0.0, False
+    regions = rule == "regions" and stored[0] > 1
+    if regions:
+        _check_regions(walk, real, stored[0], argmax is not None)
+    scores, threshold, saturates, is_cut = name, 0.0, False, regions or stored[0] == 1
     while (operand := _operand_in_same_order(walk, view, axis, stored[0])) and not threshold:
-        scores, threshold = operand, 0.5 * (stored[0] == 1)
-        saturates |= stored[0] > 1 and not _softmax_axes(walk, view)
+        scores, threshold = operand, 0.5 * is_cut
+        saturates |= not is_cut and not _softmax_axes(walk, view)
         view = _moved_to(view, walk.variable(scores))
     end = walk.builder.arrange(view, order, stored)
     tap = Tap(scores, walk.variable(scores), view, end)
     if argmax is None:
-        labels = Labels(Tap(output, real, real, end), threshold, saturates)
+        suggests_regions = saturates and not _softmax_axes(walk, real)
+        labels = Labels(Tap(output, real, real, end), threshold, saturates, regions, suggests_regions)
     else:
         labels = Labels(Tap(output, real, real, replace(real, stored=four((1, *stored[1:])))), None, saturates)
     if stored[0] == 1:
@@ -121,6 +138,17 @@ def end_at_outputs(walk: Walk, outputs: Sequence[str], peel: bool) -> tuple[Vari
     head = Head(name_of(peeled[0]), peeled[0].op_type, np.concatenate(groups)) if peeled else None
     parts = [Variable(tap.target.tensor, tap.target.stored, tap.target.stored, (0, 1, 2, 3)) for tap in taps]
     return walk.builder.concat(parts, 0), taps, head
+
+
+def _check_regions(walk: Walk, output: Variable, channels: int, is_argmax: bool) -> None:
+    if is_argmax or _softmax_axes(walk, output):
+        node = walk.builder.steps[output.tensor].origin
+        raise ModelError(
+            f"regions need one Sigmoid or logit each, but the model ends in {node.op_type} {name_of(node)!r}, "
+            "which picks one class; leave out --labels regions"
+        )
+    if channels > MOST_REGIONS:
+        raise ModelError(f"the model has {channels} channels, and --labels regions takes at most {MOST_REGIONS}")
 
 
 def _softmax_axes(walk: Walk, x: Variable) -> Dims:

@@ -33,7 +33,7 @@ def sliding_window(
 
     `constant` and `gaussian` follow MONAI's `sliding_window_inference`, whose default overlap is 0.25. `nnunet` follows
     nnU-Net's predictor, whose default is 0.5. Each window is averaged over its flips along the `mirror` axes (0 is z).
-    A lone Sigmoid channel ends with 0.5 taken off, so that its label is still whether it exceeds 0.
+    A lone Sigmoid channel, or each Sigmoid of a region, ends with 0.5 taken off, so that it is still cut at 0.
     """
     overlap = (0.5 if blending == "nnunet" else 0.25) if overlap is None else overlap
     _check_settings(window, overlap, blending, mirror)
@@ -144,7 +144,8 @@ class _Assembly:
         self.graph.input.append(helper.make_tensor_value_info("image", kind, [1, *map(int, shape)]))
         self.graph.output.append(helper.make_tensor_value_info(scores, kind, [1, classes, *map(int, shape[1:])]))
         version = max(self.source.ir_version, 4)  # from which weights need not be inputs
-        return Model(onnx.ModelProto(graph=self.graph, opset_import=self.source.opset_import, ir_version=version))
+        proto = onnx.ModelProto(graph=self.graph, opset_import=self.source.opset_import, ir_version=version)
+        return Model(proto, labels=self.network.model.labels)
 
     def _flip(self, x: str, axes: np.ndarray) -> str:
         ones = np.ones(len(axes), int)

@@ -10,15 +10,17 @@ import torch
 
 from onnx_ops.errors import ModelError, one_line
 from onnx_ops.files import parse_proto
-from onnx_ops.model import Model
+from onnx_ops.model import Model, checked_rule
 from onnx_ops.network import Network
+from onnx_ops.outputs import LabelRule
 
 
 class TorchModel(Model):
     """Stands for its latest export. Each size is exported anew, since a trace holds only for the size that it saw."""
 
-    def __init__(self, module: torch.nn.Module, output: str | None = None) -> None:
+    def __init__(self, module: torch.nn.Module, output: str | None = None, labels: LabelRule = "largest") -> None:
         self._module, self.output = copy.deepcopy(module).cpu().float().eval(), output
+        self.labels = checked_rule(labels)
         self._exports: dict[tuple[int, ...], Model] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -31,9 +33,12 @@ class TorchModel(Model):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
+    def read_as(self, output: str | None, labels: LabelRule) -> Model:
+        return TorchModel(self._module, output, labels)
+
     def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> Network:
         key = tuple(shape)
-        model = self._exports.pop(key) if key in self._exports else Model(parse_proto(self._export(key)), self.output)
+        model = self._exports.pop(key, None) or Model(parse_proto(self._export(key)), self.output, self.labels)
         self._exports[key] = model
         return model.segmenter(shape, threads, output)
 
