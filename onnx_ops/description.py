@@ -46,6 +46,7 @@ class Description:
     receptive_field: tuple[int, ...] | None = None  # z, y, x; None if an output can depend on the whole input
     alignment: tuple[int, ...] | None = None  # of tiles; None if there are obstacles
     tiling_obstacles: tuple[str, ...] = ()
+    suggests_regions: bool = False  # it ends in a Sigmoid over several channels, and is not read as regions
 
 
 def describe(model: Any, shape: Sequence[int] | None = None) -> Description:
@@ -69,6 +70,7 @@ def describe(model: Any, shape: Sequence[int] | None = None) -> Description:
         receptive_field=found.field if found.is_local else None,
         alignment=None if found.obstacles else found.alignment,
         tiling_obstacles=found.obstacles,
+        suggests_regions=bool(network.labels and network.labels.suggests_regions),
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -18,9 +19,10 @@ from specs.phrase import Phrase, suggestion
 from specs.steps import FieldStep, Step
 from specs.vnnlib.scanner import Scanner, shown
 
-HEADER, VERSION = "unet-star-spec", "1"
+HEADER = "unet-star-spec"
 MOST_STEPS = 1000
-_COMMANDS = ("anchor", "spacing", "generators", "generator", "max-changed")
+_FIRST_COMMANDS = ("anchor", "spacing", "generators", "generator", "max-changed")
+_COMMANDS = {"1": _FIRST_COMMANDS, "2": (*_FIRST_COMMANDS, "labels")}  # by version
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +30,21 @@ class ExtendedSpec:
     image: np.ndarray  # the anchor, [channel, z, y, x]
     input_set: InputSet
     share: float
+    labels: Literal["largest", "regions"] = "largest"
 
     def allowed(self, labels: np.ndarray) -> int:
         """How many labels one input may change. The share counts as the decimal that was written."""
         return math.floor(Fraction(repr(self.share)) * int(np.count_nonzero(labels)))
 
 
-def format_extension(anchor: str, spacing: Sequence[float], texts: Sequence[str], share: float) -> str:
+def format_extension(
+    anchor: str, spacing: Sequence[float], texts: Sequence[str], share: float, regions: bool = False
+) -> str:
+    """In the oldest version that can say it."""
     lines = [
-        f"({HEADER} {VERSION})",
+        f"({HEADER} {2 if regions else 1})",
         f'(anchor "{anchor}")',
+        *(["(labels regions)"] if regions else []),
         f"(spacing {' '.join(repr(float(step)) for step in spacing)})",
         *(f'(generators "{" ".join(text.split())}")' for text in texts),
         f"(max-changed {float(share)!r})",
@@ -48,8 +55,8 @@ def format_extension(anchor: str, spacing: Sequence[float], texts: Sequence[str]
 def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
     for token in ("(", HEADER):
         scanner.expect(token)
-    if (version := scanner.next()) != VERSION:
-        raise scanner.error(f"this spec has version {shown(version)}; only version {VERSION} is read")
+    if (version := scanner.next()) not in _COMMANDS:
+        raise scanner.error(f"this spec has version {shown(version)}; only versions {' and '.join(_COMMANDS)} are read")
     for token in (")", "(", "anchor"):
         scanner.expect(token)
     image = _array(scanner, folder)
@@ -57,16 +64,20 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
 
     steps: list[Step | Phrase] = []
     settings: dict[str, list[float]] = {}
+    labels: Literal["largest", "regions"] | None = None
     while scanner.peek():
         word, opened = scanner.command(), scanner.position
-        if word not in _COMMANDS:
-            raise scanner.error(f"unknown command {shown(word)}; {suggestion(word[:40], _COMMANDS)}")
-        if word in settings or word == "anchor":
+        if word not in _COMMANDS[version]:
+            hint = "it needs version 2" if word in _COMMANDS["2"] else suggestion(word[:40], _COMMANDS[version])
+            raise scanner.error(f"unknown command {shown(word)}; {hint}")
+        if word in settings or word == "anchor" or word == "labels" and labels:
             raise scanner.error(f"{word} is given twice")
         if len(steps) == MOST_STEPS and word.startswith("generator"):
             raise scanner.error(f"a spec has at most {MOST_STEPS} lines of generators")
         if word == "generator":
             steps.append(_generator(scanner, folder, image))
+        elif word == "labels":
+            labels = _labels(scanner)
         elif word == "generators":
             text = scanner.string()
             try:
@@ -80,7 +91,14 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
         scanner.close(opened)
     if "max-changed" not in settings:
         raise scanner.error("the spec ends without (max-changed SHARE)")
-    return ExtendedSpec(image, compose(image, steps, settings.get("spacing", (1, 1, 1))), settings["max-changed"][0])
+    input_set = compose(image, steps, settings.get("spacing", (1, 1, 1)))
+    return ExtendedSpec(image, input_set, settings["max-changed"][0], labels or "largest")
+
+
+def _labels(scanner: Scanner) -> Literal["largest", "regions"]:
+    if (rule := scanner.next()) not in ("largest", "regions"):
+        raise scanner.error(f"labels must be largest or regions, not {shown(rule)}")
+    return "regions" if rule == "regions" else "largest"
 
 
 def _generator(scanner: Scanner, folder: Path, image: np.ndarray) -> FieldStep:

@@ -41,6 +41,23 @@ def test_bounds_are_the_extremes_over_all_allowed_segmentations(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
+def test_bounds_of_regions_hold_for_all_allowed_masks(seed):
+    random, regions = np.random.default_rng(seed), 2 + seed % 2
+    reference, mask = random.integers(0, 2**regions, (2, 1, 2, 2), np.uint8)
+    verdicts = random.choice(4, (1, 2, 2), p=[0.4, 0.3, 0.2, 0.1]).astype(np.uint8)
+    report = measure(reference, verdicts, regions, mask=mask, regions=True)
+    allowed = segmentations(reference, verdicts, 2**regions)
+    for figures, bits in zip([report, *report["regions"]], [255, *2 ** np.arange(regions)], strict=True):
+        found, clean = allowed & bits > 0, reference & bits > 0
+        assert figures["counts"]["of_interest"] == clean.sum()
+        assert figures["volume"]["voxels"] == [found.sum((1, 2, 3)).min(), found.sum((1, 2, 3)).max()]
+        assert figures["dice_at_least"] <= min(dice(one, clean) for one in found)
+        assert ("dice_with_mask" in figures) == (figures is report)
+    overlaps = [dice(one > 0, mask > 0) for one in allowed]
+    assert report["dice_with_mask"]["range"] == [min(overlaps), max(overlaps)]
+
+
+@pytest.mark.parametrize("seed", range(20))
 def test_dice_holds_against_every_moved_reference(seed):
     random = np.random.default_rng(seed)
     reference, expected = np.ones((1, 2, 3), np.uint8), random.choice([VARIES, 0, 1], (1, 2, 3))

@@ -23,6 +23,7 @@ HEADS = {  # the output's type, the last nodes, and the classes
     "logits": ("float[1,3,2,5,5]", "y = Identity(z)", 3),
     "softmax": ("float[1,2,2,5,5]", "y = Softmax<axis=1>(z)", 2),
     "sigmoid": ("float[1,1,2,5,5]", "y = Sigmoid(z)", 1),
+    "regions": ("float[1,3,2,5,5]", "y = Sigmoid(z)", 3),
     "argmax": ("int64[1,1,2,5,5]", "y = ArgMax<axis=1>(z)", 3),
 }
 IMAGE = np.random.default_rng(0).uniform(-1, 1, (2, 5, 5)).astype(np.float32)
@@ -54,6 +55,16 @@ def test_version_1_is_read(version1):
     assert extended.allowed(np.ones(100)) == 29  # though 0.29 * 100 < 29 in floating point
 
 
+def test_version_2_is_read(version1):
+    path = Path(shutil.copy(Path(__file__).with_name("fixtures") / "version2.vnnlib", version1.parent))
+    assert (read_spec(path).labels, read_spec(version1).labels) == ("regions", "largest")
+    text = path.read_text()
+    for wrong, cause in ("regions) (labels regions)", "given twice"), ("all)", "largest or regions"):
+        path.write_text(text.replace("regions)", wrong))
+        with pytest.raises(SpecError, match=cause):
+            read_spec(path)
+
+
 def test_a_reader_of_plain_vnnlib_rejects_it(version1):
     with pytest.raises(SpecError, match="line 1: unknown command"):
         parse_property(Scanner(version1.read_text()))
@@ -63,7 +74,8 @@ def test_a_reader_of_plain_vnnlib_rejects_it(version1):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("spec 1", "spec 2", "line 1: .*only version 1"),
+        ("spec 1", "spec 3", "line 1: .*only versions 1 and 2"),
+        ("(spacing", "(labels regions) (spacing", "line 3: .*needs version 2"),
         ('"anchor.npy"', '"../outside.npy"', "line 2: .*outside the spec's folder"),
         ('"anchor.npy"', '"{outside}"', "line 2: .*outside the spec's folder"),
         ('"ramp.npy"', '"link.npy"', "line 6: .*outside the spec's folder"),
@@ -92,12 +104,14 @@ def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, mo
     if not dense:
         monkeypatch.setattr(importlib.import_module("unet_star.tasks.competition.export"), "MOST_DENSE", 0)
     model, texts = segmenter(head), ["beam-hardening low=0 high=2 slices=1,1", "noise eps=0.001"]
-    path = spec(model, IMAGE, texts, share, tmp_path / "a.vnnlib")
+    rule = "regions" if head in ("regions", "sigmoid") else "largest"
+    path = spec(model, IMAGE, texts, share, tmp_path / "a.vnnlib", labels=rule)
+    assert path.read_text().startswith(f"(unet-star-spec {2 if head == 'regions' else 1})")
     folder = export(model, path, tmp_path / "plain")
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     extended, plain = read_spec(path), read_spec(folder / "property.vnnlib")
     network, session = (
-        load_model(model).segmenter((1, *IMAGE.shape)),
+        load_model(model, labels=rule).segmenter((1, *IMAGE.shape)),
         onnxruntime.InferenceSession(folder / "model.onnx"),
     )
     labels, random, seen = network.segment(IMAGE[None])[0], np.random.default_rng(0), set()

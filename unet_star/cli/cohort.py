@@ -8,7 +8,7 @@ from typing import Any
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, options_from
 from unet_star.cli.pipeline import add_pipeline, pipeline_from
-from unet_star.cli.terminal import print_lines
+from unet_star.cli.terminal import print_lines, print_warnings
 from unet_star.files.results import wording
 
 
@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         **pipeline_from(arguments),
     )
     print_lines(wording.cohort_findings(report))
+    print_warnings(report)
     print(f"Wrote {arguments.out / 'cohort.csv'}.")
     return 1 if report["failing"] else 0
 

@@ -43,13 +43,14 @@ def _declared(model: "Description") -> dict[str, str]:
 
 def _lowered(model: "Description") -> dict[str, str]:
     field, alignment = model.receptive_field, model.alignment
+    hint = {"Labels": "a Sigmoid for each channel: if they are masks of their own, use --labels regions"}
     return {
         "Shapes": f"{_size(model.shape)} to {_size(model.output_shape or ())} (channel, z, y, x)",
         "Neurons": ", ".join(f"{count:,} {kind}" for kind, count in model.neurons.items()) or "none: it is linear",
         "Receptive field": f"{_size(field)} voxels" if field else "the whole input",
         "Tiles": f"at multiples of {_size(alignment)}" if alignment else f"not possible: {model.tiling_obstacles[0]}",
         "Operators": f"all supported, as {len(model.layers)} layers",
-    }
+    } | (hint if model.suggests_regions else {})
 
 
 def _size(lengths: Sequence[int]) -> str:

@@ -30,6 +30,11 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--hounsfield", action="store_true", default=None, help="perturb in the scan's units, before the window")
     add = parser.add_argument_group("how the model is run").add_argument
     add("--output", metavar="NAME", help="the output to segment by, of a model with several")
+    add(
+        "--labels",
+        choices=("largest", "regions"),
+        help="a voxel's label is its largest channel (default), or each channel is a mask of its own, cut at 0.5",
+    )
     add("--window", type=counts, metavar="Z,Y,X", help="verify sliding-window inference with windows of this size")
     add("--overlap", type=non_negative, metavar="SHARE", help="of neighbouring windows; default 0.25, or nnunet's 0.5")
     add("--blend", choices=("constant", "gaussian", "nnunet"), help="MONAI's two modes or nnU-Net's; default constant")

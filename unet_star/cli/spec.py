@@ -5,6 +5,7 @@ import argparse
 import unet_star
 from unet_star.cli.arguments import add_out, add_perturb, non_negative
 from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
+from unet_star.cli.terminal import print_warning
 from unet_star.errors import InputError
 
 
@@ -20,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     pipeline = pipeline_from(arguments)
-    if stated := pipeline["deployment"].stated():
-        raise InputError(f"a spec is about the model as it is, so it takes no --{next(iter(stated))}")
+    if stated := [name for name in pipeline["deployment"].stated() if name != "labels"]:
+        raise InputError(f"a spec is about the model as it is, so it takes no --{stated[0]}")
     path = unet_star.spec(
         arguments.model,
         arguments.image,
@@ -30,7 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out,
         preprocessing=pipeline["preprocessing"],
         mask=arguments.mask,
+        labels=arguments.labels,
         force=arguments.force,
+        on_warning=print_warning,
     )
     print(f"Wrote {path}; keep it with the anchor-*.npy file that it names.")
     return 0

@@ -20,6 +20,16 @@ def print_lines(lines: dict[str, str]) -> None:
         print(f"{heading:<{width}}  {text}")
 
 
+def print_warning(text: str) -> None:
+    """With the results, so that it is filed with them."""
+    print(f"Warning: {text}")
+
+
+def print_warnings(report: dict[str, Any]) -> None:
+    for text in report.get("warnings", ()):
+        print_warning(text)
+
+
 def print_analysis(report: dict[str, Any]) -> None:
     ending = "complete" if report["status"] == "complete" else "stopped early (timeout), with what was proved so far"
     generators = report["generators"]
@@ -27,6 +37,7 @@ def print_analysis(report: dict[str, Any]) -> None:
     print_lines(wording.findings(report) | {"Analysis": f"{run} generators"})
     for line in report["advice"]:
         print(line)
+    print_warnings(report)
 
 
 @contextmanager

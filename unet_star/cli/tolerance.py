@@ -7,7 +7,7 @@ from typing import Any
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, numbers, options_from
 from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
-from unet_star.cli.terminal import print_lines
+from unet_star.cli.terminal import print_lines, print_warnings
 from unet_star.files.results import wording
 
 
@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     ending = "complete" if report["status"] == "complete" else "stopped early (timeout)"
     search = f"{ending}; {len(report['probes'])} strengths in {report['seconds']['analysis']:.1f} s"
     print_lines(wording.tolerance_findings(report) | {"Search": search})
+    print_warnings(report)
     print(f"Wrote {arguments.out}; tolerance.png plots both bounds.")
     return 0
 

@@ -3,27 +3,29 @@ const SIDE = 640; // of a canvas, in pixels
 const VERDICTS = ["robust", "misclassified", "unstable", "unknown"];
 const data = JSON.parse(document.getElementById("data").textContent);
 const { shape, spacing, cursor } = data;
-const [overlay, zoom, next, readout] = ["overlay", "zoom", "next", "readout"].map((id) => document.getElementById(id));
+const [overlay, zoom, next, readout, region] = ["overlay", "zoom", "next", "readout", "region"].map((id) => document.getElementById(id));
 const canvases = document.querySelectorAll("canvas");
 const sliders = document.querySelectorAll("[data-axis]");
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 const offset = ([z, y, x]) => (z * shape[1] + y) * shape[2] + x;
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const volumes = {};
+let bits = -1; // of a label, those that are drawn: all, or one region's
 
 // For each view: its grey levels, its labels, and the colour of a marked voxel.
 const VIEWS = {
   verdicts: { grey: "clean", labels: "labels", mark: (i) => [null, "flip", "flip", "unknown"][volumes.verdicts[i]] },
   clean: { grey: "clean", labels: "labels" },
-  witness: { grey: "witness", labels: "witnessLabels", mark: (i) => volumes.labels[i] !== volumes.witnessLabels[i] && "flip" },
+  witness: { grey: "witness", labels: "witnessLabels", mark: (i) => (volumes.labels[i] ^ volumes.witnessLabels[i]) & bits && "flip" },
   change: { grey: "change" },
 };
 
-async function unpack(text) {
+async function unpack(name, text) {
   const binary = atob(text), bytes = new Uint8Array(binary.length);
   for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Uint8Array(await new Response(stream).arrayBuffer());
+  const Values = /labels/i.test(name) && data.labelBytes === 2 ? Uint16Array : Uint8Array;
+  return new Values(await new Response(stream).arrayBuffer());
 }
 
 // From a plane's (column, row) to canvas pixels: true to the spacing, and zoomed about the cursor.
@@ -47,9 +49,9 @@ function paths(plane, view) {
       const i = cursor[plane.normal] * strides[plane.normal] + row * strides[plane.row] + column * strides[plane.column];
       pixels.data.set([grey[i], grey[i], grey[i], 255], 4 * (row * columns + column));
       if (!labels) continue;
-      found[view.mark?.(i) || (labels[i] && "organ")]?.rect(column, row, 1, 1);
-      if (row && labels[i] !== labels[i - strides[plane.row]]) found.outline.rect(column, row, 1, 0);
-      if (column && labels[i] !== labels[i - strides[plane.column]]) found.outline.rect(column, row, 0, 1);
+      found[view.mark?.(i) || (labels[i] & bits && "organ")]?.rect(column, row, 1, 1);
+      if (row && (labels[i] ^ labels[i - strides[plane.row]]) & bits) found.outline.rect(column, row, 1, 0);
+      if (column && (labels[i] ^ labels[i - strides[plane.column]]) & bits) found.outline.rect(column, row, 0, 1);
     }
   }
   return { pixels, ...found };
@@ -83,11 +85,18 @@ function annotate(pen, plane, transform) {
   pen.fillText(plane.edges[1] ?? "", 10, SIDE / 2 + 8);
 }
 
+function nameOf(label) {
+  if (!data.regions) return `label ${label}`;
+  const inside = [...Array(data.regions).keys()].filter((bit) => (label >> bit) & 1);
+  return inside.length ? `region${inside.length > 1 ? "s" : ""} ${inside.join(" + ")}` : "no region";
+}
+
 function refresh() {
+  if (region) bits = Number(region.value);
   canvases.forEach(draw);
   for (const slider of sliders) slider.value = cursor[slider.dataset.axis];
   const i = offset(cursor), place = cursor.map((at, axis) => at * data.stride[axis]).join(", ");
-  readout.textContent = `Voxel (z, y, x) = (${place}): label ${volumes.labels[i]}, ${VERDICTS[volumes.verdicts[i]]}`;
+  readout.textContent = `Voxel (z, y, x) = (${place}): ${nameOf(volumes.labels[i])}, ${VERDICTS[volumes.verdicts[i]]}`;
 }
 
 function pick(event) {
@@ -108,7 +117,7 @@ function goToNextFlip() {
 
 const isFlip = (verdict) => verdict === 1 || verdict === 2;
 
-Promise.all(Object.entries(data.volumes).map(async ([name, text]) => (volumes[name] = await unpack(text)))).then(() => {
+Promise.all(Object.entries(data.volumes).map(async ([name, text]) => (volumes[name] = await unpack(name, text)))).then(() => {
   for (const canvas of canvases) canvas.onclick = pick;
   for (const slider of sliders) {
     slider.oninput = () => {
@@ -117,6 +126,7 @@ Promise.all(Object.entries(data.volumes).map(async ([name, text]) => (volumes[na
     };
   }
   overlay.onchange = zoom.oninput = refresh;
+  if (region) region.onchange = refresh;
   next.onclick = goToNextFlip;
   next.disabled = !volumes.verdicts.some(isFlip);
   refresh();

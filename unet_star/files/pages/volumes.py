@@ -43,6 +43,8 @@ def viewer_data(result: Result, witness: tuple[np.ndarray, np.ndarray] | None) -
         return ((values - black) * (255 / (white - black))).clip(0, 255).round()
 
     clean, largest = voxels(result.subject.image), 0.0
+    regions = len(result.report.get("regions", ()))
+    label_type = np.dtype("<u2" if regions > 8 else "u1")
     volumes = {"clean": grey(clean), "labels": result.reference[thinned], "verdicts": _gravest(result.verdicts, stride)}
     if witness:
         moved = voxels(witness[0])
@@ -58,7 +60,12 @@ def viewer_data(result: Result, witness: tuple[np.ndarray, np.ndarray] | None) -
         "cursor": [at // step for at, step in zip(opening_voxel(result), stride, strict=True)],
         "planes": _planes(result),
         "largestChange": largest,
-        "volumes": {name: _packed(volume) for name, volume in volumes.items()},
+        "regions": regions,
+        "labelBytes": label_type.itemsize,
+        "volumes": {
+            name: _packed(volume.astype(label_type if name in ("labels", "witnessLabels") else np.uint8))
+            for name, volume in volumes.items()
+        },
     }
 
 
@@ -99,4 +106,4 @@ def _planes(result: Result) -> list[Report]:
 
 
 def _packed(volume: np.ndarray) -> str:
-    return base64.b64encode(gzip.compress(volume.astype(np.uint8).tobytes(), 6, mtime=0)).decode()
+    return base64.b64encode(gzip.compress(volume.tobytes(), 6, mtime=0)).decode()

@@ -52,7 +52,7 @@ def findings(report: Report) -> dict[str, str]:
         lines["Dice with the mask"] = f"{between(truth['range'])}; {truth['clean']:.4f} on the clean image"
     if len(report["classes"]) > 1:
         lines |= {f"Class {one['label']}": _class_line(one) for one in report["classes"] if one["fragility"]}
-    return lines
+    return lines | {f"Region {one['region']}": _class_line(one) for one in report.get("regions", ())}
 
 
 def _class_line(figures: Report) -> str:

@@ -16,6 +16,7 @@ from unet_star.files.atomic import result_folder
 
 TIE = 2.0**-14  # a label that leads by less than this is partly counted as changed
 MOST_DENSE = 2**24  # weights in a first layer that is one matrix
+MOST_COUNTED_REGIONS = 8  # a count takes a channel for each combination of them
 MOST_BYTES = 2**31 - 2**27  # of constants, within ONNX's 2 GB
 
 
@@ -33,18 +34,21 @@ def export(model: Any, spec: Path | str, out: Path | str, *, force: bool = False
 def exported(model: Any, spec: ExtendedSpec) -> tuple[onnx.ModelProto, str]:
     if not spec.input_set.affine:
         raise InputError("a geometric perturbation can only be enclosed, not written as a layer, so it has no export")
-    network = load_model(model).segmenter(spec.image.shape)
+    network = load_model(model, labels=spec.labels).segmenter(spec.image.shape)
     labels, _ = network.segment(spec.image)
     allowed, inputs = spec.allowed(labels), max(spec.input_set.parameters, 1)
     graph = _Builder(network.precision)
     _add_generators(graph, network, spec.input_set, inputs)
     scores, shape = _add_model(graph, network)
     labels = labels.reshape(1, 1, *shape[2:])
+    regions = bool(network.labels and network.labels.regions)
     if spec.share:
+        scores = _add_combinations(graph, scores, shape) if regions else scores
         output, violation = _add_count(graph, scores, labels), f"(<= Y_0 {labels.size - allowed - 1})"
         meaning = f"Y_0 counts the voxels that keep their label; {allowed} of {labels.size} may lose it."
     else:
-        output, violation = _add_flips(graph, scores, labels, shape[1]), "(>= Y_0 1.0)"
+        rivalries = (_region_rivalries if regions else _class_rivalries)(labels.ravel(), shape[1])
+        output, violation = _add_flips(graph, scores, labels.ndim, *rivalries), "(>= Y_0 1.0)"
         meaning = "Each voxel that loses its label adds at least 1 to Y_0."
 
     declared = helper.make_tensor_value_info("parameters", graph.element, (1, inputs))
@@ -147,18 +151,42 @@ def _add_model(graph: _Builder, network: Network) -> tuple[str, tuple[int, ...]]
     return scores, shape
 
 
-def _add_flips(graph: _Builder, scores: str, labels: np.ndarray, classes: int) -> onnx.ValueInfoProto:
-    """The sum over voxels and rival classes of `relu(1 + (rival - own) / TIE)`.
-
-    Each pair of classes gets a channel and the last layer picks each voxel's own, since some tools read no Mul.
-    """
+def _class_rivalries(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """`[rivalry, channel]`, whose product with the scores is a lead, and `[rivalry, voxel]`: who must keep it."""
     own, rival = np.array([(a, b) for a in np.unique(labels) for b in range(classes) if a != b]).T
-    if 4 * len(own) * labels.size > MOST_BYTES // 2:
-        raise InputError(f"a check of {classes} classes at {labels.size:,} voxels does not fit ONNX's 2 GB")
-    behind = graph.mix_channels(scores, (np.eye(classes)[rival] - np.eye(classes)[own]) / TIE, 1.0, labels.ndim)
+    _check_fits(len(own), labels.size, f"{classes} classes")
+    return np.eye(classes)[own] - np.eye(classes)[rival], own[:, None] == labels
+
+
+def _region_rivalries(labels: np.ndarray, regions: int) -> tuple[np.ndarray, np.ndarray]:
+    """Likewise. A logit must stay above 0 inside its region, and below outside."""
+    _check_fits(2 * regions, labels.size, f"{regions} regions")
+    inside = np.array([labels >> region & 1 for region in range(regions)], bool)
+    return np.vstack([np.eye(regions), -np.eye(regions)]), np.vstack([inside, ~inside])
+
+
+def _check_fits(rivalries: int, voxels: int, subject: str) -> None:
+    if 4 * rivalries * voxels > MOST_BYTES // 2:
+        raise InputError(f"a check of {subject} at {voxels:,} voxels does not fit ONNX's 2 GB")
+
+
+def _add_flips(graph: _Builder, scores: str, rank: int, leads: np.ndarray, voxels: np.ndarray) -> onnx.ValueInfoProto:
+    """The sum over voxels and their rivalries of `relu(1 - lead / TIE)`.
+
+    Each rivalry gets a channel and the last layer picks each voxel's own, since some tools read no Mul.
+    """
+    behind = graph.mix_channels(scores, (0 - leads) / TIE, 1.0, rank)
     flips = graph.add("Flatten", graph.add("Relu", behind), axis=1)
-    total = graph.add("Gemm", flips, (own[:, None] == labels.ravel()).reshape(1, -1), [0.0], transB=1)
+    total = graph.add("Gemm", flips, voxels.reshape(1, -1), [0.0], transB=1)
     return helper.make_tensor_value_info(total, graph.element, (1, 1))
+
+
+def _add_combinations(graph: _Builder, logits: str, shape: tuple[int, ...]) -> str:
+    """A score for each mask: the sum of its regions' logits. The largest is the mask of those that exceed 0."""
+    if (regions := shape[1]) > MOST_COUNTED_REGIONS:
+        raise InputError(f"a share above 0 is exported for at most {MOST_COUNTED_REGIONS} regions, not {regions}")
+    members = np.arange(2**regions)[:, None] >> np.arange(regions) & 1
+    return graph.mix_channels(logits, members.astype(float), 0.0, len(shape))
 
 
 def _add_count(graph: _Builder, scores: str, labels: np.ndarray) -> onnx.ValueInfoProto:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_ops import load_model
+from onnx_ops import Network, load_model
 from specs.conditions import LabelsChanged
 from specs.vnnlib import ExtendedSpec, read_spec
 from unet_star.errors import InputError
@@ -19,6 +19,7 @@ from unet_star.search import Scan, find_violation, staying_connected
 from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.rounds import decide_property
+from unet_star.tasks.segmentation.deployment import label_warnings
 
 _CAVEAT = "the query declares floating-point types, but proofs are in real arithmetic with a margin, not bit-exact"
 
@@ -66,7 +67,13 @@ def _decide(model: Any, path: Path, options: Options) -> Verification:
 def _decide_extended(model: Any, spec: ExtendedSpec, options: Options, deadline: float) -> Verification:
     if isinstance(model, Mapping):
         raise InputError("an extended spec names no network; give verify MODEL SPEC")
-    network = load_model(model).segmenter(spec.image.shape, options.workers)
+    network = load_model(model, labels=spec.labels).segmenter(spec.image.shape, options.workers)
+    found = _decide_labels(network, spec, options, deadline)
+    warnings = (f"Warning: {text} That is an option of `unet-star spec`." for text in label_warnings(network))
+    return replace(found, notes=(*found.notes, *warnings))
+
+
+def _decide_labels(network: Network, spec: ExtendedSpec, options: Options, deadline: float) -> Verification:
     scan = Scan(network, spec.image, None, options)
     labels = scan.segment()
     timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))

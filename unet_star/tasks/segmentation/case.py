@@ -30,7 +30,7 @@ from unet_star.files.scans.window import with_window
 from unet_star.options import Options
 from unet_star.search import Scan
 from unet_star.search.outcomes import Verdict, VoxelVerdicts
-from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.tasks.segmentation.deployment import Deployment, label_warnings
 from unet_star.tasks.segmentation.measures import measure
 
 
@@ -42,6 +42,7 @@ class Case:
     inputs: Report  # names, hashes and settings
     options: Options
     started: float = field(default_factory=time.perf_counter)
+    warnings: tuple[str, ...] = ()  # that the question may not be the one that was meant
 
     @classmethod
     def open(
@@ -54,7 +55,8 @@ class Case:
         deployment: Deployment | None,
     ) -> "Case":
         started, loaded = time.perf_counter(), load_model(model)
-        deployment = deployment or Deployment(loaded.output)
+        deployment = (deployment or Deployment()).completed_by(loaded)
+        loaded = load_model(loaded, deployment.output, deployment.labels)
         subject = read_subject(image, preprocessing, mask, _port(loaded))
         network = _network(deployment.applied(loaded, subject.image.shape), subject, options.workers)
         output = network.graph.shape(network.graph.output)[1:]
@@ -69,15 +71,22 @@ class Case:
             "deployment": deployment.stated(),
             "spacing": subject.spacing,
         }
-        return cls(subject, network, onnx, inputs, options, started)
+        # Blending hides how the model itself ends.
+        own = loaded.segmenter((len(subject.image), *deployment.window)) if deployment.window else network
+        return cls(subject, network, onnx, inputs, options, started, label_warnings(own))
 
     @classmethod
     def of(cls, result: Result) -> "Case":
         deployment = Deployment(**result.report["inputs"]["deployment"])
-        model = load_model(result.model, None if deployment.window else deployment.output)
+        model = load_model(result.model, None if deployment.window else deployment.output, deployment.labels)
         options = Options(memory=result.report["options"]["memory"])
         network = model.segmenter(result.subject.image.shape, options.workers)
         return cls(result.subject, network, result.model, result.report["inputs"], options)
+
+    @property
+    def has_regions(self) -> bool:
+        """Whether a label is a mask with one bit for each channel."""
+        return bool(self.network.labels and self.network.labels.regions)
 
     def input_set(self, texts: Sequence[str]) -> InputSet:
         return perturb(self.subject.image, texts, self.subject.spacing or (1, 1, 1))
@@ -92,7 +101,8 @@ class Case:
 
     def asked(self, texts: Sequence[str], options: Options) -> Report:
         """The part of a report that says what was asked."""
-        return {"inputs": self.inputs | {"perturbations": list(texts)}, **provenance(options)}
+        inputs = self.inputs | {"perturbations": list(texts)}
+        return {"warnings": list(self.warnings), "inputs": inputs, **provenance(options)}
 
     def conclude(self, texts: Sequence[str], input_set: InputSet, found: VoxelVerdicts, options: Options) -> Result:
         unstable = np.concatenate(
@@ -110,7 +120,7 @@ class Case:
             "witnesses": len(found.witnesses),
             "strength_range": _strength_range(texts) if input_set.parameters == 1 else None,
             "slack": float(found.slack) if np.isfinite(found.slack) else None,
-            "advice": [*found.advice, *self._warnings(found)],
+            "advice": [*found.advice, *self._placement_advice(found)],
             "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,
             **self.asked(texts, options),
         }
@@ -121,19 +131,19 @@ class Case:
     def measure(self, input_set: InputSet, found: VoxelVerdicts) -> Report:
         ends = (np.broadcast_to(end, input_set.parameters) for end in (0.0, 1.0))
         expected = input_set.expected_labels(found.labels, *ends)
-        classes = self.network.graph.shape(self.network.graph.output)[0]
-        return measure(found.labels, found.verdicts, classes, expected, self.subject.mask, self._output_spacing(found))
+        channels, spacing = self.network.graph.shape(self.network.graph.output)[0], self._output_spacing(found)
+        return measure(found.labels, found.verdicts, channels, expected, self.subject.mask, spacing, self.has_regions)
 
     def _output_spacing(self, found: VoxelVerdicts) -> Sequence[float] | None:
         return self.subject.spacing if found.labels.shape == self.subject.image.shape[1:] else None
 
-    def _warnings(self, found: VoxelVerdicts) -> list[str]:
-        warnings = []
+    def _placement_advice(self, found: VoxelVerdicts) -> list[str]:
+        advice = []
         if self.subject.placement and not found.labels.any():
-            warnings.append("The model segments nothing. Check --axes, --clip and --scale against its training.")
+            advice.append("The model segments nothing. Check --axes, --clip and --scale against its training.")
         if self.subject.placement and not self._output_spacing(found):
-            warnings.append("The model's output has another size than its input, so it is not placed in the scan.")
-        return warnings
+            advice.append("The model's output has another size than its input, so it is not placed in the scan.")
+        return advice
 
 
 def _port(model: Model) -> Port | None:

@@ -66,7 +66,7 @@ def cohort(
     """
     started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
     loaded = load_model(model)
-    onnx, deployment = loaded.proto.SerializeToString(), deployment or Deployment(loaded.output)
+    onnx, deployment = loaded.proto.SerializeToString(), (deployment or Deployment()).completed_by(loaded)
     scans = find_scans(Path(folder).absolute())
     truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
     inputs = {
@@ -98,7 +98,7 @@ def cohort(
 
     check_destination(out, force or _is_resumable(out, report))
     for first in range(len(trials)):
-        _check_some_scan_fits(onnx, jobs[first :: len(trials)])
+        report["warnings"] = _check_some_scan_fits(onnx, jobs[first :: len(trials)])
     where = pool_for(options) if options.ray else nullcontext(Processes(each, processes, isolated=True))
     with where as pool, closing(pool.each(_run, onnx, one_by_one(jobs))) as finished:
         publish()
@@ -134,19 +134,24 @@ def _is_resumable(out: Path, report: Report) -> bool:
     return True
 
 
-def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> None:
-    """A model or a perturbation that fits none of the scans is bad input, and not a table of errors."""
+def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
+    """A model or a perturbation that fits none of the scans is bad input, and not a table of errors.
+
+    Returns the warnings of the first scan that fits: they are about the model, so all scans share them.
+    """
     misfits = []
     for job in jobs:
         try:
-            job.open(onnx).input_set(job.texts)
-            return
+            case = job.open(onnx)
+            case.input_set(job.texts)
+            return list(case.warnings)
         except (ModelError, SpecError) as error:
             misfits.append(f"{job.scan.name}: {error}")
         except Exception:  # its row will give the cause
             continue
     if misfits:
         raise InputError(misfits[0])
+    return []
 
 
 def _run(onnx: bytes, job: _Job) -> Report:

@@ -1,10 +1,11 @@
 """How a model is run in the clinic, which is what has to be verified."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, get_args
 
-from onnx_ops import Model, load_model
+from onnx_ops import Model, Network, load_model
+from onnx_ops.outputs import LabelRule
 from onnx_ops.sliding import Blending, sliding_window
 from unet_star.errors import InputError
 
@@ -16,12 +17,20 @@ class Deployment:
     overlap: float | None = None  # by default MONAI's 0.25, or nnU-Net's 0.5 with its blending
     blend: Blending = "constant"
     mirror: str = ""  # those of the axes zyx over whose flips each window is averaged
+    labels: LabelRule = "largest"  # or "regions", if each channel is a mask of its own
 
     def __post_init__(self) -> None:
-        if not self.window and (needless := sorted(self.stated().keys() - {"output"})):
+        if not self.window and (needless := sorted(self.stated().keys() - {"output", "labels"})):
             raise InputError(f"{needless[0]} belongs to sliding-window inference, so it needs a window")
         if not set(self.mirror) <= set("zyx"):
             raise InputError(f"mirror needs some of the letters zyx, not {self.mirror!r}")
+        if self.labels not in get_args(LabelRule):
+            raise InputError(f"labels must be largest or regions, not {self.labels!r}")
+
+    def completed_by(self, model: Model) -> "Deployment":
+        """With the settings that the model was loaded with, where these state none, so that a report records them."""
+        labels = self.labels if "labels" in self.stated() else model.labels
+        return replace(self, output=self.output or model.output, labels=labels)
 
     def stated(self) -> dict[str, Any]:
         """The settings that differ from the defaults."""
@@ -29,8 +38,19 @@ class Deployment:
 
     def applied(self, model: Model, shape: Sequence[int]) -> Model:
         """One model that does all of this to an image of that shape."""
-        model = load_model(model, self.output)
+        model = load_model(model, self.output, self.completed_by(model).labels)
         if not self.window:
             return model
         mirrored = ["zyx".index(axis) for axis in self.mirror]
         return sliding_window(model, shape, self.window, self.overlap, self.blend, mirrored)
+
+
+def label_warnings(network: Network) -> tuple[str, ...]:
+    """The largest of several Sigmoids is seldom what their makers meant, and a proof about it would mislead."""
+    if not (network.labels and network.labels.suggests_regions):
+        return ()
+    return (
+        f"The model ends in a Sigmoid over {network.graph.shape(network.graph.output)[0]} channels, and only the "
+        "largest is read as the label. If each channel is a mask of its own, this says nothing about those masks: "
+        "use --labels regions.",
+    )

@@ -16,12 +16,20 @@ from unet_star.search.outcomes import Verdict
 def measure(
     reference: np.ndarray,
     verdicts: np.ndarray,
-    classes: int,
+    channels: int,
     expected: np.ndarray | None = None,
     mask: np.ndarray | None = None,
     spacing: Sequence[float] | None = None,
+    regions: bool = False,
 ) -> dict[str, Any]:
-    """The report's figures. `expected` holds the labels that all inputs should have, if motion moves the reference."""
+    """The report's figures. `expected` holds the labels that all inputs should have, if motion moves the reference.
+
+    With `regions` each of the 2^channels masks counts as a class, and a region is the classes that have its bit. A
+    ground truth's labels do not say which regions they stand for, so only its foreground is compared.
+    """
+    classes = 2**channels if regions else channels
+    if regions and mask is not None:
+        mask = (mask > 0).view(np.uint8)
     table = _histogram(reference, verdicts, classes, mask)
     foreground = np.arange(classes) > 0
     moved = expected is not None and expected is not reference and not np.array_equal(expected, reference)
@@ -40,16 +48,18 @@ def measure(
             "dice_at_least": dice(int(steady[members].sum()), changes),
             "volume": None if moved else _volume(table, members, spacing),
         }
-        if mask is not None and not moved:
+        if mask is not None and not moved and (members is foreground or not regions):
             marked = np.arange(len(table))
             truth = marked > 0 if members is foreground else np.isin(marked, np.flatnonzero(members))
             found["dice_with_mask"] = _dice_with_mask(table, members, truth)
         return found
 
-    alone = np.eye(classes, dtype=bool)
-    return figures(foreground, np.ones(classes, bool)) | {
-        "classes": [{"label": label} | figures(alone[label], alone[label]) for label in range(1, classes)]
-    }
+    whole, labels = figures(foreground, np.ones(classes, bool)), np.arange(classes)
+    if regions:
+        inside = [labels >> region & 1 == 1 for region in range(channels)]
+        return whole | {"classes": [], "regions": [{"region": c} | figures(own, own) for c, own in enumerate(inside)]}
+    each = [{"label": label} | figures(labels == label, labels == label) for label in range(1, classes)]
+    return whole | {"classes": each}
 
 
 def dice(shared: int, differing: int) -> float:
