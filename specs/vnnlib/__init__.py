@@ -1,5 +1,6 @@
 """Properties in VNN-LIB 1.0 and 2.0, and in our extension."""
 
+import math
 import re
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from specs.vnnlib.scanner import Scanner, read_text
 __all__ = ["ExtendedSpec", "Property", "read_spec"]
 
 
-def read_spec(path: Path | str) -> Property | ExtendedSpec:
+def read_spec(path: Path | str, deadline: float = math.inf) -> Property | ExtendedSpec:
+    """Raises `Expired` once `time.monotonic` passes the deadline."""
     path = Path(path)
     try:
         scanner = Scanner(read_text(path))
         if re.match(rf"\s*\(\s*{HEADER}\s", scanner.text):
             return parse_extension(scanner, path.parent)
-        return parse_property(scanner)
+        return parse_property(scanner, deadline)
     except SpecError as error:
         raise SpecError(f"{path}: {error}") from None

@@ -16,14 +16,18 @@ _BATCH = 1 << 18  # characters that wait to be converted together
 
 @dataclass(frozen=True, eq=False)
 class Atoms:
-    """Atom `r` is `matrix[r] @ v <= limit[r]`, or `<` where it is strict."""
+    """Atom `r` is `matrix[r] @ v <= limit[r]`, or `<` where it is strict.
+
+    Each number is the float64 nearest to its exact value. An atom of one variable has the weight 1 or -1.
+    """
 
     matrix: sparse.csr_array  # [atoms, variables]
     limit: np.ndarray
     strict: np.ndarray
+    faithful: np.ndarray  # its numbers are the shortest decimals that read so: two such are equal if they read alike
 
     def __getitem__(self, rows: np.ndarray) -> "Atoms":
-        return Atoms(self.matrix[rows], self.limit[rows], self.strict[rows])
+        return Atoms(self.matrix[rows], self.limit[rows], self.strict[rows], self.faithful[rows])
 
 
 class AtomTable:
@@ -35,7 +39,7 @@ class AtomTable:
         self._waiting: dict[range, str] = {}
         self._since = self._count = 0  # the position at which `_waiting` begins; the atoms so far
         self._rows, self._codes, self._weights = array("q"), array("q"), array("d")
-        self._ids, self._limit, self._strict = array("q"), array("d"), array("B")
+        self._ids, self._limit, self._strict, self._faithful = array("q"), array("d"), array("B"), array("B")
 
     def adopt_networks(self) -> None:
         """From here on, variables are elements of the declared networks' tensors."""
@@ -50,13 +54,14 @@ class AtomTable:
             self._convert()
         return ids
 
-    def add_linear(self, weights: dict[int, float], limit: float, strict: bool) -> range:
+    def add_linear(self, weights: dict[int, float], limit: float, strict: bool, faithful: bool) -> range:
         self._rows.extend([self._count] * len(weights))
         self._codes.extend(weights)
         self._weights.extend(weights.values())
         self._ids.append(self._count)
         self._limit.append(limit)
         self._strict.append(strict)
+        self._faithful.append(faithful)
         self._count += 1
         return range(self._count - 1, self._count)
 
@@ -68,14 +73,14 @@ class AtomTable:
         entries = np.asarray(self._weights), (np.asarray(self._rows), (codes >> 1) + inputs * (codes & 1))
         matrix = sparse.csr_array(entries, shape=(self._count, inputs + outputs))
         matrix.eliminate_zeros()
-        limit, strict = np.empty(self._count), np.empty(self._count, bool)
-        limit[self._ids], strict[self._ids] = self._limit, self._strict
-        return Atoms(matrix, limit, strict), inputs
+        limit, strict, faithful = np.empty(self._count), np.empty(self._count, bool), np.empty(self._count, bool)
+        limit[self._ids], strict[self._ids], faithful[self._ids] = self._limit, self._strict, self._faithful
+        return Atoms(matrix, limit, strict, faithful), inputs
 
     def _convert(self) -> None:
         if self._waiting:
             try:
-                less, strict, codes, values = self.forms.convert("".join(self._waiting.values()))
+                less, strict, short, codes, values = self.forms.convert("".join(self._waiting.values()))
             except OutOfShape as error:
                 self._scanner.seek(str(error), self._since)
                 raise self._scanner.error(f"{error} is outside its tensor's shape") from None
@@ -88,4 +93,5 @@ class AtomTable:
             self._ids.frombytes(ids.tobytes())
             self._limit.frombytes((signs[:, 0] * (values[:, 1] - values[:, 0])).tobytes())
             self._strict.frombytes(strict.tobytes())
+            self._faithful.frombytes(short.tobytes())
         self._waiting, self._since = {}, self._scanner.position

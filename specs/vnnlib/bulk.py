@@ -1,6 +1,6 @@
 """The forms that fill large files, converted without a Python object for each word.
 
-A simple comparison has two operands, each a number or a variable. The patterns here accept only what is certainly
+A simple comparison has two operands, of which one may be a number. The patterns here accept only what is certainly
 well formed, so conversion is arithmetic on bytes. Anything else is left to the parser's descent.
 """
 
@@ -12,7 +12,8 @@ import numpy as np
 from specs.vnnlib.variables import INDEX, Tensor
 
 _MARK = 128  # byte `_MARK + t` stands for the name of tensor `t`
-_UNSIGNED = r"[0-9]{1,99}+(?:\.[0-9]*+|)(?:[eE][+-]?+[0-9]{1,2}+|)"  # too short to overflow
+_UNSIGNED = r"[0-9]{1,99}+(?:\.[0-9]{0,199}+|)(?:[eE][+-]?+[0-9]{1,2}+|)"  # too short to overflow or underflow
+_SHORT = 15  # characters: no two decimals of so few digits read as the same float64
 _SPACES = bytes.maketrans(b"\t\n\r\f\v", b"     ")
 _NUMERIC = bytes(byte if byte in b"0123456789.eE+-" else ord(" ") for byte in range(256))
 
@@ -33,21 +34,24 @@ class SimpleForms:
             for t in self._tensors
         ]
         operand = "|".join([*names, f"-?+{_UNSIGNED}", rf"\(- {_UNSIGNED}\)"])
-        simple = rf"\s*+\([<>]=?+\s++(?:{operand})\s++(?:{operand})\s*+\)"
+        variable = "|".join(names) or "(?!)"
+        simple = rf"\s*+\([<>]=?+\s++(?:(?:{variable})\s++(?:{operand})|(?:{operand})\s++(?:{variable}))\s*+\)"
         statement = rf"assert{simple}\s*+" + (rf"|declare-const\s++[XY]_{INDEX}\s++Real\s*+" if scalars else "")
         self.comparisons = re.compile(rf"(?:{simple}){{1,1000}}", re.ASCII)
         self.clauses = re.compile(rf"(?:\s*+\(and(?:{simple}){{1,1000}}\s*+\)){{1,100}}", re.ASCII)
         self.statements = re.compile(rf"(?:\s*+\((?:{statement})\)){{1,1000}}", re.ASCII)
 
-    def convert(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """For `n` comparisons: is it `<` or `<=`, is it strict, and the `[n, 2]` operands' codes (or -1) and values."""
+    def convert(self, text: str) -> tuple[np.ndarray, ...]:
+        """For `n` comparisons: is it `<` or `<=`, strict, short; and `[n, 2]` operands' codes (or -1) and values."""
         data = text.encode().translate(_SPACES).replace(b"(assert", b"").replace(b"(- ", b"-").replace(b", ", b",")
         for t, tensor in enumerate(self._tensors):
             data = data.replace(f" {tensor.name}{self._opener}".encode(), bytes([ord(" "), _MARK + t]))
         letters = np.frombuffer(data, np.uint8)
         operators = np.flatnonzero((letters == ord("<")) | (letters == ord(">")))
         kinds = letters[1:][(letters[:-1] == ord(" ")) & (letters[1:] > ord(")"))]  # the first byte of each operand
-        numbers = np.fromstring(data.translate(_NUMERIC), sep=" ")
+        numbers = np.fromstring(digits := data.translate(_NUMERIC), sep=" ")
+        blank = np.frombuffer(digits, np.uint8) == ord(" ")
+        lengths = np.diff(np.flatnonzero(blank[1:] != blank[:-1]))[::2]
 
         widths = np.ones(256, np.int64)
         widths[_MARK : _MARK + len(self._tensors)] = [len(tensor.shape) for tensor in self._tensors]
@@ -60,7 +64,8 @@ class SimpleForms:
                 raise OutOfShape(f"{tensor.name}[{','.join(map(str, index[:, outside.argmax()]))}]")
             codes[own] = tensor.code(np.ravel_multi_index(tuple(index), tensor.shape))
         less, strict = letters[operators] == ord("<"), letters[operators + 1] != ord("=")
-        return less, strict, codes.reshape(-1, 2), np.where(codes < 0, numbers[first], 0).reshape(-1, 2)
+        short = (lengths[first] <= _SHORT).reshape(-1, 2).all(axis=1)
+        return less, strict, short, codes.reshape(-1, 2), np.where(codes < 0, numbers[first], 0).reshape(-1, 2)
 
 
 def count_comparisons(text: str) -> int:

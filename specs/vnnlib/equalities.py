@@ -1,18 +1,39 @@
 """Equalities among inputs, solved so that they become generators. As constraints they would leave a set with no
-inside, in which no search finds a witness."""
+inside, in which no search finds a witness.
 
-from collections import defaultdict
+No solution is lost: whatever reading, elimination and rounding may have moved an input by is kept as its width.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
 from decimal import Context, Decimal, localcontext
 
 import numpy as np
 from scipy import sparse
 
-_CONSTANT = -1
-_SMALLEST_PIVOT = Decimal("1e-3")  # of a row's largest weight
-_DIGITS = 80  # in float64, elimination amplifies the rounding of decimals until it loses solutions
-_ZERO, _DOUBT = Decimal("1e-40"), Decimal("1e-7")  # shares of a sum's terms: rounding here, and perhaps in the file
+from specs.vnnlib import allowances
+from specs.vnnlib.deadline import seconds_left
 
+MOST_ENTRIES = 2**21  # of the rows that are solved together, and of the solution
+
+# These choose among solutions that are all sound.
+_SMALLEST_PIVOT = 1e-6  # of a row's largest weight
+_RANK, _NOISE = 1e-11, 1e-14  # shares under which a pivot, and a weight of the solution, are taken for zero
+_DIGITS = 80  # so that the middle of each width is a witness, even at the end of a long chain
+
+_CONSTANT = -1
 Linear = dict[int, Decimal]
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """Each solution `x` is within `width` of `basis @ x + offset` on the dependent inputs, which the basis ignores."""
+
+    basis: sparse.csr_array  # [inputs, inputs]
+    offset: np.ndarray
+    width: np.ndarray
+    dependent: np.ndarray
+    unused: np.ndarray  # the rows that may say more than this
 
 
 def find_equalities(matrix: sparse.csr_array, limit: np.ndarray) -> list[tuple[int, int]]:
@@ -31,63 +52,111 @@ def find_equalities(matrix: sparse.csr_array, limit: np.ndarray) -> list[tuple[i
 
 
 def solve_equalities(
-    matrix: sparse.csr_array, limit: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> tuple[sparse.csr_array, np.ndarray, np.ndarray] | None:
-    """Gaussian elimination of `matrix @ x == limit`, as `(basis, offset, dependent)`; None if nothing solves it.
-
-    Each solution is `basis @ x + offset`, which reads only inputs that are not dependent. Unbounded inputs are
-    eliminated first, and then those that few rows mention, so that the one that many follow stays a parameter.
-    A row that cancels to within rounding is left out, which can only add solutions.
-    """
-    with localcontext(Context(prec=_DIGITS)):
-        if (solved := _eliminate(matrix, limit, low, high)) is None:
-            return None
-    offset, dependent = np.zeros(len(low)), np.zeros(len(low), bool)
-    for pivot, term in solved.items():
-        offset[pivot], dependent[pivot] = float(term.pop(_CONSTANT, 0)), True
-    entries = np.array([(float(w), i, j) for i, term in solved.items() for j, w in term.items()]).reshape(-1, 3)
-    follows = sparse.csr_array((entries[:, 0], tuple(entries[:, 1:].T.astype(int))), shape=(len(low), len(low)))
-    return sparse.csr_array(follows + sparse.diags_array(1.0 * ~dependent)), offset, dependent
-
-
-def _eliminate(
-    matrix: sparse.csr_array, limit: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> dict[int, Linear] | None:
-    unbounded, uses = np.isinf(high - low), np.bincount(matrix.indices, minlength=len(low))
-    solved = {int(i): {_CONSTANT: _as_written(low[i])} for i in np.flatnonzero((low == high) & (uses > 0))}
-    for row in range(len(limit)):
-        own = slice(matrix.indptr[row], matrix.indptr[row + 1])
-        zero = dict(zip(matrix.indices[own].tolist(), map(_as_written, matrix.data[own].tolist()), strict=True))
-        zero, sizes = _substitute(zero | {_CONSTANT: _as_written(-limit[row])}, solved)
-        clear = {key: abs(weight) for key, weight in zero.items() if abs(weight) > _DOUBT * sizes[key]}
-        if not (weights := {key: weight for key, weight in clear.items() if key != _CONSTANT}):
-            if clear and len(zero) == 1:
+    matrix: sparse.csr_array, limit: np.ndarray, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, deadline: float
+) -> Solution | None:
+    """`matrix @ x == limit` in a finite box, for the `wanted` inputs first. None if it is too large to solve."""
+    reach, count = np.maximum(-low, high), len(low)
+    pivots = _peel(matrix, high - low, wanted, deadline)
+    core = np.setdiff1d(np.arange(len(limit)), list(pivots))
+    used = np.unique(matrix[core].indices)
+    if len(core) * len(used) > MOST_ENTRIES:
+        return None
+    width, size, unused = np.zeros(count), reach.copy(), core
+    with localcontext(Context(prec=_DIGITS, traps=[])), np.errstate(all="ignore"):
+        terms = {
+            int(i): {_CONSTANT: _shortest(low[i])} for i in np.intersect1d(np.flatnonzero(low == high), matrix.indices)
+        }
+        dependent = list(pivots.values())
+        if (low < high)[used].any():
+            ranges = (high - low)[used]
+            typical = np.median(ranges[ranges > 0])
+            preference = np.where(wanted[used], 1e3, (ranges / typical).clip(1e-2, 1e2)) * (ranges > 0)
+            chosen, rows, spread = _solve_together(
+                matrix[core][:, used].toarray(), limit[core], reach[used], preference
+            )
+            keys = np.append(used, _CONSTANT)
+            for i, row in zip(used[chosen].tolist(), rows, strict=True):
+                seconds_left(deadline)
+                terms[i] = dict(zip(keys[row != 0].tolist(), map(_shortest, row[row != 0].tolist()), strict=True))
+            width[used[chosen]], size[used[chosen]] = spread, abs(rows) @ np.append(reach[used], 1) + spread
+            dependent, unused = dependent + used[chosen].tolist(), core if len(chosen) < len(core) else core[:0]
+        entries = sum(map(len, terms.values()))
+        for row, pivot in reversed(pivots.items()):  # each mentions only later pivots
+            own = slice(matrix.indptr[row], matrix.indptr[row + 1])
+            others = matrix.indices[own] != pivot
+            columns, weights, (lead,) = matrix.indices[own][others], matrix.data[own][others], matrix.data[own][~others]
+            term: Linear = defaultdict(Decimal, {_CONSTANT: _shortest(limit[row])})
+            for column, weight in zip(columns.tolist(), map(_shortest, weights.tolist()), strict=True):
+                seconds_left(deadline)
+                for key, factor in terms.get(column, {column: Decimal(1)}).items():
+                    term[key] -= weight * factor
+            divisor = _shortest(lead)
+            terms[pivot] = {key: weight / divisor for key, weight in term.items() if weight}
+            total = (abs(limit[row]) + abs(weights) @ size[columns]) / abs(lead)
+            width[pivot] = abs(weights) @ width[columns] / abs(lead) + allowances.sum_room(len(columns), total)
+            size[pivot] = total + width[pivot]
+            if (entries := entries + len(term)) > MOST_ENTRIES:
                 return None
-            continue
-        least = _SMALLEST_PIVOT * max(weights.values())
-        pivot = max(weights, key=lambda i: (unbounded[i], uses[i] == 1, weights[i] >= least, -uses[i], i))
-        solved[pivot] = {key: -weight / zero[pivot] for key, weight in zero.items() if key != pivot}
-    for pivot in reversed(solved):  # each mentions only later pivots
-        solved[pivot], _ = _substitute(solved[pivot], solved)
-    return solved
+    offset = np.zeros(count)
+    offset[dependent] = [float(terms[i].pop(_CONSTANT, 0)) for i in dependent]
+    found = np.array([(float(w), i, j) for i in dependent for j, w in terms[i].items()]).reshape(-1, 3)
+    basis = sparse.csr_array((found[:, 0], tuple(found[:, 1:].T.astype(int))), shape=(count, count))
+    # The basis and offset are rounded to float64 here, and again when they are scaled to parameters.
+    width[dependent] += allowances.sum_room(np.diff(basis.indptr), size)[dependent]
+    if not (width < 1e15 * np.maximum(reach, 1)).all():
+        return None
+    return Solution(basis, offset, width, np.isin(np.arange(count), dependent), unused)
 
 
-def _as_written(number: float) -> Decimal:
-    return Decimal(repr(float(number)))
-
-
-def _substitute(term: Linear, solved: dict[int, Linear]) -> tuple[Linear, Linear]:
-    """The term without solved variables or weights that cancel, and the size of what each weight was summed from."""
-    term = {key: weight for key, weight in term.items() if weight}
-    sizes = defaultdict(Decimal, {key: abs(weight) for key, weight in term.items()})
-    waiting = [key for key in term if key in solved]
+def _peel(matrix: sparse.csr_array, ranges: np.ndarray, wanted: np.ndarray, deadline: float) -> dict[int, int]:
+    """Rows in turn, each with an input that no later row mentions. These need no elimination, and keep a sparse
+    system sparse. The input that many follow is mentioned to the last, so it stays a parameter."""
+    uses, by_column = np.bincount(matrix.indices, minlength=len(ranges)), sparse.csc_array(matrix)
+    left, waiting = uses.copy(), deque(range(matrix.shape[0]))
+    pivots: dict[int, int] = {}
     while waiting:
-        factor = term.pop(pivot := waiting.pop(), 0)
-        for key, weight in solved[pivot].items() if factor else ():
-            before = term.pop(key, Decimal())
-            sizes[key] += abs(factor * weight)
-            if abs(after := before + factor * weight) > _ZERO * sizes[key]:
-                term[key] = after
-                if key in solved and not before:
-                    waiting.append(key)
-    return term, sizes
+        seconds_left(deadline)
+        if (row := waiting.popleft()) in pivots:
+            continue
+        own = slice(matrix.indptr[row], matrix.indptr[row + 1])
+        columns, weights = matrix.indices[own], abs(matrix.data[own])
+        large = wanted[columns] | (weights >= _SMALLEST_PIVOT * weights.max())
+        if not (able := (left[columns] == 1) & (ranges[columns] > 0) & large).any():
+            continue
+        order = np.lexsort((columns, weights * ranges[columns], uses[columns] == 1, wanted[columns], able))
+        pivots[row] = int(columns[order[-1]])
+        left[columns] -= 1
+        for column in columns[left[columns] == 1]:
+            waiting += by_column.indices[by_column.indptr[column] : by_column.indptr[column + 1]].tolist()
+    return pivots
+
+
+def _solve_together(
+    matrix: np.ndarray, limit: np.ndarray, reach: np.ndarray, preference: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`(chosen, rows, width)`: `x[chosen]` is within `width` of `rows @ [x, 1]`.
+
+    For any matrix `R`, a solution has `R @ (matrix @ x - limit) == 0`. So `R` need only be near an inverse: what it
+    leaves beside `x[chosen] - rows @ [x, 1]` is bounded over the box (Krawczyk 1969).
+    """
+    from scipy.linalg import qr  # slow to import, and boxes do without
+
+    scale = abs(matrix * preference).max(axis=1, keepdims=True)
+    scale[scale == 0] = np.inf
+    triangle, order = qr(matrix * preference / scale, mode="r", pivoting=True, check_finite=False)
+    chosen = order[: (abs(triangle.diagonal()) > _RANK * abs(triangle[0, 0])).sum()]
+    inverse = preference[chosen, None] * np.linalg.pinv((matrix * preference / scale)[:, chosen]) / scale.T
+    whole, reach = np.column_stack([matrix, -limit]), np.append(reach, 1)
+    product, sizes = inverse @ whole, abs(inverse) @ abs(whole)
+    product[np.arange(len(chosen)), chosen] -= 1
+    kept = abs(product) > _NOISE * sizes
+    kept[:, chosen] = False
+    rows, rest = np.where(kept, -product, 0), np.where(kept, 0, abs(product))
+    for _ in range(4):  # a stated bound may be far looser than the solution's own
+        width = rest @ reach + allowances.sum_room(len(limit), sizes @ reach)
+        reach[chosen] = np.fmin(reach[chosen], 2 * (abs(rows) @ reach + width))
+    return chosen, rows, width
+
+
+def _shortest(number: float) -> Decimal:
+    return Decimal(repr(float(number)))

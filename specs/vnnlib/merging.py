@@ -23,7 +23,7 @@ def merged(claim: Property) -> Property | None:
         return None
     simple = np.flatnonzero(np.diff(atoms.matrix.indptr) == 1)
     bounds, clause = atoms[simple], clause[simple]
-    side, value = 2 * bounds.matrix.indices + (bounds.matrix.data > 0), bounds.limit / abs(bounds.matrix.data)
+    side, value = 2 * bounds.matrix.indices + (bounds.matrix.data > 0), bounds.limit
     sides = [np.flatnonzero(side == each) for each in np.unique(side)]
     loosest = [found[value[found].argmax()] for found in sides if len(np.unique(clause[found])) == clauses]
     hull = bounds[np.array(loosest, int)]
@@ -31,10 +31,10 @@ def merged(claim: Property) -> Property | None:
     conditions = claim.conditions.copy()
     conditions[rows] = True
     matrix = sparse.vstack([claim.atoms.matrix, hull.matrix], format="csr")
-    closed = np.zeros(len(loosest), bool)
+    limit, closed = np.append(claim.atoms.limit, hull.limit), np.zeros(len(loosest), bool)
     return replace(
         claim,
-        atoms=Atoms(matrix, np.append(claim.atoms.limit, hull.limit), np.append(claim.atoms.strict, closed)),
+        atoms=Atoms(matrix, limit, np.append(claim.atoms.strict, closed), np.append(claim.atoms.faithful, closed)),
         common=np.append(claim.common, np.arange(len(conditions), matrix.shape[0])),
         conditions=np.append(conditions, closed),
     )

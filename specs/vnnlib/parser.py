@@ -1,11 +1,14 @@
 """VNN-LIB 1.0 and 2.0, in time that is linear in the text.
 
 Nearly all of a large file is declarations and comparisons of two words. Runs of those are read in bulk;
-recursive descent reads the rest, and finds every fault of syntax.
+recursive descent reads the rest, and finds every fault of syntax. Arithmetic is exact, and each comparison's
+numbers are rounded once, at the end.
 """
 
 import math
-from collections import defaultdict
+import sys
+from decimal import Decimal
+from fractions import Fraction
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -14,30 +17,33 @@ from specs.phrase import suggestion
 from specs.vnnlib.atoms import AtomTable
 from specs.vnnlib.bulk import DECLARATION, count_comparisons
 from specs.vnnlib.clauses import Conjunction, Formula, TooLarge, check_size, flatten
+from specs.vnnlib.deadline import seconds_left
 from specs.vnnlib.property import Property
 from specs.vnnlib.scanner import Scanner, shown
 from specs.vnnlib.variables import SCALAR, Variables
 
 DEEPEST = 200
+MOST_DIGITS = 5000  # of an exact number; any float64 has fewer
 
 _COMMANDS = ("assert", "declare-const", "declare-network", "vnnlib-version")
 _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<=", "=": "!=", "==": "!=", "!=": "=="}
 _CONSTANT = -1  # its key in a linear term, beside the codes of variables
 
-Linear = dict[int, float]
+Linear = dict[int, Fraction]
+_ZERO, _ONE = Fraction(0), Fraction(1)
 
 
-def parse_property(scanner: Scanner) -> Property:
+def parse_property(scanner: Scanner, deadline: float = math.inf) -> Property:
     try:
-        return _Parser(scanner).read()
+        return _Parser(scanner, deadline).read()
     except TooLarge as error:
         raise scanner.error(str(error)) from None
 
 
 class _Parser:
-    def __init__(self, scanner: Scanner) -> None:
-        self.scanner = scanner
+    def __init__(self, scanner: Scanner, deadline: float) -> None:
+        self.scanner, self.deadline = scanner, deadline
         self.variables = Variables(scanner)
         self.atoms = AtomTable(scanner, self.variables)
         self.asserted = Conjunction()
@@ -45,6 +51,7 @@ class _Parser:
     def read(self) -> Property:
         scanner = self.scanner
         while scanner.peek():
+            seconds_left(self.deadline)
             if run := scanner.take(self.atoms.forms.statements):
                 self._statements(run)
             else:
@@ -104,6 +111,7 @@ class _Parser:
             raise scanner.error(f"{word} needs a formula, found {shown(scanner.next())}")
         elif (word == "and") != negated:
             while scanner.peek() == "(":
+                seconds_left(self.deadline)
                 if not negated and (run := scanner.take(self.atoms.forms.comparisons)):
                     whole.common.append(self.atoms.add_simple(run))
                 else:
@@ -116,6 +124,7 @@ class _Parser:
         scanner, runs = self.scanner, 0
         clauses: Formula = []
         while True:
+            seconds_left(self.deadline)
             if not negated and (run := scanner.take(self.atoms.forms.clauses)):
                 parts = run.split("(and")
                 first = self.atoms.add_simple("".join(parts)).start
@@ -138,14 +147,31 @@ class _Parser:
         word = _OPPOSITE[word] if negated else word
         strict = word in ("<", ">", "!=")
         signs = (1,) if word[0] == "<" else (-1,) if word[0] == ">" else (1, -1)
-        atoms = [self._atom(_sum((sign, a), (-sign, b)), strict) for a, b in pairwise(terms) for sign in signs]
+        atoms = [atom for a, b in pairwise(terms) for atom in self._atoms(self._sum([a, _negated(b)]), signs, strict)]
         return [(atom,) for atom in atoms] if word == "!=" else [tuple(atoms)]
 
-    def _atom(self, at_most_zero: Linear, strict: bool) -> range:
-        if not all(map(math.isfinite, at_most_zero.values())):
-            raise self.scanner.error("the arithmetic overflows")
-        limit = -at_most_zero.pop(_CONSTANT, 0.0)
-        return self.atoms.add_linear(at_most_zero, limit, strict)
+    def _atoms(self, term: Linear, signs: tuple[int, ...], strict: bool) -> list[range]:
+        """That the term, times each sign, is at most zero."""
+        limit, weights = -term.pop(_CONSTANT, _ZERO), {code: weight for code, weight in term.items() if weight}
+        if len(weights) == 1:
+            ((code, weight),) = weights.items()
+            limit, weights = limit / abs(weight), {code: weight / abs(weight)}
+        exact = [limit, *weights.values()]
+        try:
+            read = list(map(float, exact))
+        except OverflowError:
+            raise self.scanner.error("the arithmetic overflows") from None
+        if any(abs(weight) < sys.float_info.min for weight in read[1:]):
+            raise self.scanner.error("the arithmetic underflows")
+        if not weights:  # only its sign matters, and that must not round away
+            read = [(limit > 0) - (limit < 0)]
+        faithful = all(
+            Decimal(repr(a)).as_integer_ratio() == b.as_integer_ratio() for a, b in zip(read, exact, strict=True)
+        )
+        rows = ([sign * number for number in read] for sign in signs)
+        return [
+            self.atoms.add_linear(dict(zip(weights, row[1:], strict=True)), row[0], strict, faithful) for row in rows
+        ]
 
     def _terms(self, depth: int) -> list[Linear]:
         """The arithmetic terms up to a closing parenthesis."""
@@ -153,6 +179,7 @@ class _Parser:
         self._check_depth(depth)
         terms: list[Linear] = []
         while True:
+            seconds_left(self.deadline)
             before, token = scanner.position, scanner.next()
             if token in (")", "") or token == "(" and scanner.peek() in (*_COMMANDS, *_OPPOSITE):
                 scanner.position = before
@@ -164,36 +191,53 @@ class _Parser:
                 terms.append(self._arithmetic(operator, self._terms(depth + 1)))
                 scanner.close(opened)
             elif token[0].isalpha():
-                terms.append({self.variables.code(token): 1.0})
+                terms.append({self.variables.code(token): _ONE})
             else:
-                terms.append({_CONSTANT: scanner.number(token)})
+                terms.append({_CONSTANT: self._number(token)})
+
+    def _number(self, token: str) -> Fraction:
+        self.scanner.number(token)
+        exponent = token.lower().partition("e")[2]
+        if len(token) > MOST_DIGITS or exponent and abs(float(exponent)) > MOST_DIGITS:
+            raise self.scanner.error(f"the number {shown(token)} has more than the limit of {MOST_DIGITS:,} digits")
+        return Fraction(*Decimal(token).as_integer_ratio())
 
     def _arithmetic(self, operator: str, terms: list[Linear]) -> Linear:
         if not terms:
             raise self.scanner.error(f"{operator} needs a term")
         if operator == "+":
-            return _sum(*((1, term) for term in terms))
+            return self._sum(terms)
         if operator == "-":
-            return _sum((1 if len(terms) > 1 else -1, terms[0]), *((-1, term) for term in terms[1:]))
+            return self._sum([terms[0], *map(_negated, terms[1:])]) if len(terms) > 1 else _negated(terms[0])
         if operator == "*":
             terms.sort(key=lambda term: term.keys() == {_CONSTANT})
         if any(term.keys() != {_CONSTANT} for term in terms[1:]):
             raise self.scanner.error("a product or quotient of variables is not linear")
-        factor = math.prod(term[_CONSTANT] for term in terms[1:])
-        if operator == "*":
-            return _sum((factor, terms[0]))
-        if not factor or len(terms) < 2:
+        product, factors = terms[0], [term[_CONSTANT] for term in terms[1:]]
+        if operator == "/" and not (factors and all(factors)):
             raise self.scanner.error("/ needs a divisor other than zero")
-        return {key: weight / factor for key, weight in terms[0].items()}
+        for factor in factors if operator == "*" else [1 / factor for factor in factors]:
+            seconds_left(self.deadline)
+            product = {key: factor if w is _ONE else self._checked(w * factor) for key, w in product.items()}
+        return product
+
+    def _sum(self, terms: list[Linear]) -> Linear:
+        total: Linear = {}
+        for term in terms:
+            seconds_left(self.deadline)
+            for key, weight in term.items():
+                total[key] = self._checked(total[key] + weight) if key in total else weight
+        return total
+
+    def _checked(self, number: Fraction) -> Fraction:
+        if max(number.numerator.bit_length(), number.denominator.bit_length()) > MOST_DIGITS * math.log2(10):
+            raise self.scanner.error(f"the arithmetic needs more than the limit of {MOST_DIGITS:,} digits")
+        return number
 
     def _check_depth(self, depth: int) -> None:
         if depth > DEEPEST:
             raise self.scanner.error(f"parentheses nest deeper than the limit of {DEEPEST}")
 
 
-def _sum(*scaled: tuple[float, Linear]) -> Linear:
-    total: Linear = defaultdict(float)
-    for factor, term in scaled:
-        for key, weight in term.items():
-            total[key] += factor * weight
-    return total
+def _negated(term: Linear) -> Linear:
+    return {key: -weight for key, weight in term.items()}

@@ -7,11 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from specs.errors import SpecError
+from specs.vnnlib import allowances
 from specs.vnnlib.atoms import Atoms
 from specs.vnnlib.clauses import MOST_MENTIONS, spans
 from specs.vnnlib.variables import DeclaredNetwork, Tensor
-
-ROUNDING = 1e-12  # relative; by this much, float64 arithmetic may miss an equality between inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +43,7 @@ class Property:
         atoms = self.atoms[rows]
         left = atoms.matrix @ values
         computed = ~self.conditions[rows] & (np.diff(atoms.matrix.indptr) > 1)
-        slack = computed * ROUNDING * (abs(atoms.matrix) @ np.abs(np.nan_to_num(values)))
+        slack = computed * allowances.WITNESS_SHARE * (abs(atoms.matrix) @ np.abs(np.nan_to_num(values)))
         met = np.where(atoms.strict, left < atoms.limit, left <= atoms.limit + slack)
         failures = np.cumsum(np.append(0, ~met[len(self.common) :]))
         return bool(met[: len(self.common)].all() and (np.diff(failures[starts]) == 0).any())
@@ -53,7 +52,7 @@ class Property:
         """The clauses, grouped so that those of one case say the same of the inputs."""
         on_inputs = ~self.conditions[self.mentions]
         atoms = self.atoms[self.mentions[on_inputs]]
-        rows = np.column_stack([atoms.limit, atoms.strict, np.diff(atoms.matrix.indptr)])
+        rows = np.column_stack([atoms.limit, atoms.strict, atoms.faithful, np.diff(atoms.matrix.indptr)])
         entries, first = np.column_stack([atoms.matrix.indices, atoms.matrix.data]), atoms.matrix.indptr
         groups: dict[tuple[bytes, bytes], list[int]] = {}
         for clause, (a, b) in enumerate(pairwise(np.cumsum(np.append(0, on_inputs))[self.starts].tolist())):

@@ -3,6 +3,7 @@ import gzip
 import operator
 import random
 import re
+import time
 from fractions import Fraction
 from functools import reduce
 
@@ -11,6 +12,7 @@ import pytest
 
 from specs import SpecError
 from specs.vnnlib import clauses, read_spec, scanner
+from specs.vnnlib.deadline import Expired
 from specs.vnnlib.merging import merged
 from specs.vnnlib.parser import parse_property
 from specs.vnnlib.scanner import Scanner
@@ -134,7 +136,10 @@ def test_files_as_other_systems_save_them(tmp_path, name, newline):
         (ONE, "(assert (<= X_0))", "two terms"),
         (ONE, "(assert (<= (* X_0 X_1) 1))", "not linear"),
         (ONE, "(assert (<= (/ X_0 0) 1))", "divisor"),
-        (ONE, "(assert (<= (* 1e300 1e300 X_0) 1))", "overflows"),
+        (ONE, "(assert (<= (* 1e300 1e300 X_0) X_1))", "overflows"),
+        (ONE, "(assert (<= (* 1e-300 1e-300 X_0) X_1))", "underflows"),
+        (ONE, "(assert (<= X_0 1e-999999999))", "limit of 5,000 digits"),
+        (ONE, "(assert (<= X_0 (* " + "1e-300 " * 99 + ")))", "limit of 5,000 digits"),
         (ONE, "(assert (or))", "needs a formula"),
         (ONE, "(assert (xor (<= X_0 1)))", "expected and, or"),
         (ONE, "(declare-const X_1 Real)", "declared twice"),
@@ -207,3 +212,22 @@ def test_damaged_text_is_refused_or_read_alike_in_bulk_and_by_descent(monkeypatc
     for text, found in zip(texts, in_bulk, strict=True):
         assert outcome(text) == found, re.sub("9{99,}", "9...", text)
     assert 100 < sum(found is not None for found in in_bulk) < 1900
+
+
+@pytest.mark.parametrize(
+    ("formula", "row"),
+    [
+        ("(<= (- (+ X_0 1e30 0.1) 1e30) X_1)", [1, -1, 0, 0, -0.1]),
+        ("(<= (- (* 1.00000000000000000001 X_0) X_0) Y_0)", [1e-20, 0, -1, 0, 0]),
+        ("(<= (* 3 X_0) 0.3)", [1, 0, 0, 0, 0.1]),
+        ("(< 0.1 0.10000000000000000001)", [0, 0, 0, 0, 1]),
+    ],
+)
+def test_arithmetic_is_exact_and_rounded_once(formula, row):
+    atoms = parse(ONE + f"(assert {formula})").atoms
+    assert [*atoms.matrix.toarray()[0], *atoms.limit] == row
+
+
+def test_reading_stops_at_a_deadline():
+    with pytest.raises(Expired):
+        parse_property(Scanner(ONE), time.monotonic())

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from scipy.optimize import linprog
 
 from unet_star import InputError, Options, verify
 from unet_star.cli import main
@@ -151,6 +152,7 @@ def test_an_operator_that_only_onnxruntime_knows_can_be_refuted_but_not_proved(m
         ("(<= Y_0 0.5)", "unsat"),
         ("(>= Y_0 3)", "sat"),
         ("(> Y_0 3)", "unsat"),
+        ("(< Y_0 1.00000000000000000001)", "unknown"),  # it holds, but not for the number as read
     ],
 )
 def test_a_count_of_pixels_that_agree_with_a_mask(model_file, property_file, formula, expected):
@@ -186,6 +188,7 @@ def test_a_hard_case_does_not_starve_an_easy_one(linear, property_file, monkeypa
         return Answer("sat", np.ones(2))
 
     monkeypatch.setattr(rounds, "find_violation", engine)
+    monkeypatch.setattr(rounds, "GLANCE", 1)
     monkeypatch.setattr(rounds, "QUICK", 0.2)
     assert answer(linear, property_file(*BOX, "(or (<= X_0 0.5) (>= X_0 0.6))", "(>= Y_0 2.9)")) == "sat"
     assert max(budgets) <= 0.2
@@ -198,6 +201,7 @@ def test_a_hard_case_does_not_starve_an_easy_one(linear, property_file, monkeypa
 def test_only_proofs_of_every_case_give_unsat(linear, property_file, monkeypatch, answers, expected):
     script = (Answer(word, np.zeros(2) if word == "sat" else None) for word in answers)
     monkeypatch.setattr(rounds, "find_violation", lambda *_: next(script))
+    monkeypatch.setattr(rounds, "GLANCE", 1)
     assert answer(linear, property_file(*BOX, "(or (<= X_0 0.5) (>= X_0 0.6))", "(>= Y_0 2.9)")) == expected
 
 
@@ -231,3 +235,44 @@ def test_the_result_never_replaces_an_input(linear, property_file):
 def test_an_output_that_overflows_is_no_witness(linear, property_file):
     spec = property_file("(<= 3e38 X_0 3.1e38)", "(<= 3e38 X_1 3.1e38)", "(>= Y_0 1e50)")
     assert verify(linear, spec, options=Options(timeout=0.5, workers=1)).result in ("unknown", "timeout")
+
+
+@pytest.mark.parametrize("formula", ["(>= Y_0 3)", "(<= Y_0 0)", "(>= Y_1 1)", "(<= 0.55 Y_0 1.4)"])
+def test_ends_corners_and_members_are_tried_before_any_proof(linear, property_file, monkeypatch, formula):
+    monkeypatch.delattr(rounds, "open_query")
+    monkeypatch.setattr(rounds, "GLANCE_SECONDS", 60)
+    found = verify(linear, property_file(*BOX, formula), options=Options(timeout=3000, workers=1))
+    assert found.result == "sat"
+
+
+def test_a_region_that_runs_out_of_time_is_a_timeout(linear, property_file):
+    spec = property_file(*BOX, "(= X_0 X_1)", "(>= Y_0 4)")
+    assert verify(linear, spec, options=Options(timeout=1e-9, workers=1)).result == "timeout"
+
+
+def test_halfspaces_that_leave_one_point_keep_it(linear, property_file):
+    meet = "(<= (+ (* 4 X_0) X_1) 1.5)", "(>= (- (* 6 X_0) X_1) 1.0)"
+    assert answer(linear, property_file("(<= 0 X_0 0.7)", "(= X_1 0.5)", *meet, "(>= Y_0 0)")) == "sat"
+
+
+@pytest.mark.parametrize(("beyond", "expected"), [(-0.01, "sat"), (0.01, "unsat")])
+def test_dense_equalities_have_witnesses_and_proofs(model_file, property_file, beyond, expected):
+    random = np.random.default_rng(0)
+    rows, point = random.integers(-99, 99, (20, 30)), random.integers(2, 8, 30)
+    sums = (" ".join(f"(* {weight}e-2 X_{i})" for i, weight in enumerate(row)) for row in rows)
+    formulas = [f"(= (+ {terms}) {value}e-3)" for terms, value in zip(sums, rows @ point, strict=True)]
+    top = -linprog(-np.ones(30), A_eq=rows, b_eq=rows @ point / 10, bounds=(0, 1)).fun
+    model = model_file("(float[1,30] x) => (float[1,1] y) {y = MatMul(x, w)}", w=np.ones((30, 1)))
+    box = [f"(<= 0 X_{i} 1)" for i in range(30)]
+    assert answer(model, property_file(*box, *formulas, f"(>= Y_0 {top + beyond})", inputs=30, outputs=1)) == expected
+
+
+@pytest.mark.parametrize("head", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize(
+    "formula",
+    ["(or (>= Y_1 Y_0) (>= Y_2 Y_0) (>= Y_3 Y_0))", "(and (>= Y_2 Y_0) (>= Y_2 Y_1) (>= Y_2 Y_3))", "(>= Y_3 Y_0)"],
+)
+def test_a_classifier_whose_rivals_underflow_is_still_proved(model_file, property_file, head, formula):
+    text = f"(float[1,2] x) => (float[1,4] y) {{z = Gemm(x, w, b) y = {head}(z)}}"
+    model = model_file(text, w=[[500.0, 0, 0, 0], [0, 0.999, -300, 1]], b=[1.0, 0, 0, -1])
+    assert answer(model, property_file(*BOX, formula, outputs=4)) == "unsat"

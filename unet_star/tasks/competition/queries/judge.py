@@ -31,8 +31,12 @@ class Judge:
 
     def witness(self, case: np.ndarray, region: Region, parameters: np.ndarray) -> Verification | None:
         """The answer `sat`, if a point of a case's region meets the assertions."""
+        latest = outputs = np.zeros(0)
         for inputs in region.witnesses(parameters, self.model.precision):
-            if np.isfinite(outputs := self.outputs(inputs)).all() and self.claim.holds(inputs, outputs, case):
+            fed = np.concatenate([array.ravel() for array in self._feed(inputs).values()])
+            if not np.array_equal(fed, latest):  # most ways to state a point round to the same one
+                latest, outputs = fed, self.outputs(inputs)
+            if np.isfinite(outputs).all() and self.claim.holds(inputs, outputs, case):
                 return Verification("sat", inputs, outputs, tensors=self.claim.tensors)
         return None
 

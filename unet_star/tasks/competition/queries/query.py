@@ -11,21 +11,27 @@ from onnx_ops.counter import Counter
 from onnx_ops.errors import UnsupportedError
 from specs.conditions import AnyOf, Condition, LabelsChanged
 from specs.vnnlib import Property
-from specs.vnnlib.atoms import Atoms
 from specs.vnnlib.region import Region, RegionSet
 from unet_star.errors import InputError
 from unet_star.tasks.competition.queries.binding import with_inputs_as_outputs
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.softmax import without_softmax
+from unet_star.tasks.competition.queries.ties import with_ties
+
+MARGINS = (1e-6, 1e-4, 1e-2)  # relative room to ask for, in turn, after a witness fails its replay
 
 
 class Query(ABC):
     claim: Property
     network: Network
+    margins: tuple[float, ...] = MARGINS
 
     @abstractmethod
-    def condition(self, case: np.ndarray, region: Region, margin: float) -> Condition | None:
-        """What every violation in a case meets, or None if there is none. A margin asks for more, to find witnesses."""
+    def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> Condition | None:
+        """What every violation in a case meets, or None if there is none.
+
+        A margin, even of 0, asks for more, to find witnesses. Nothing is proved with one.
+        """
 
     def input_set(self, region: Region) -> RegionSet:
         return RegionSet(region, self.network.graph.input_shape, self.network.input_order)
@@ -39,18 +45,24 @@ class LinearQuery(Query):
             model = with_inputs_as_outputs(model)
             matrix = sparse.hstack([matrix, claim.atoms.matrix[:, : claim.inputs]], format="csr")
         self.claim = claim
-        self.network, atoms = without_softmax(
+        self.network, self._stated, self._eased = without_softmax(
             model.function(judge.threads, judge.shapes), replace(claim.atoms, matrix=matrix), judge.shapes
         )
-        matrix, width = atoms.matrix, np.prod(self.network.graph.shape(self.network.graph.output))
-        entries = matrix.data, self.network.output_order[matrix.indices], matrix.indptr
-        self._atoms = Atoms(sparse.csr_array(entries, shape=(len(atoms.limit), width)), atoms.limit, atoms.strict)
+        if self.network.head or self._eased is not self._stated:
+            self.margins = (0.0, *MARGINS)
 
-    def condition(self, case: np.ndarray, region: Region, margin: float) -> Condition:
+    def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> Condition:
         """A strict comparison is widened to its closure, which is sound for a proof; the replay is strict."""
-        rows, starts = self.claim.output_rows(case)
-        atoms = self._atoms[rows]
-        return AnyOf(atoms.matrix, atoms.limit - margin * (1 + np.abs(atoms.limit)), starts)
+        network, (rows, starts) = self.network, self.claim.output_rows(case)
+        atoms = (self._eased if margin is None else self._stated)[rows]
+        found = AnyOf(atoms.matrix, atoms.limit, starts)
+        if network.head:
+            found = with_ties(found, network.head, network.precision, margin is not None, deadline)
+        limit = found.limit.copy()
+        limit[: len(rows)] -= (margin or 0) * (1 + np.abs(atoms.limit))
+        entries = found.matrix.data, network.output_order[found.matrix.indices], found.matrix.indptr
+        width = np.prod(network.graph.shape(network.graph.output))
+        return AnyOf(sparse.csr_array(entries, shape=(len(limit), width)), limit, found.starts)
 
 
 class CountQuery(Query):
@@ -61,11 +73,13 @@ class CountQuery(Query):
         if claim.mixes:
             raise UnsupportedError("a comparison of a count of pixels with inputs is not supported")
 
-    def condition(self, case: np.ndarray, region: Region, margin: float) -> Condition | None:
+    def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> Condition | None:
         labels, other = (self._expected(self.input_set(region).lay_out(end)) for end in region.hull())
         classes = self.network.graph.shape(self.network.graph.output)[0]
         if not np.array_equal(labels, other) or labels.min() < 0:
             raise InputError(f"the property must fix each pixel's expected label, to one of 0 to {classes - 1}")
+        if labels.size > 2**24:
+            raise UnsupportedError("a count of more than 2^24 pixels may be rounded")
         if not (counts := self._counts(case, labels.size)):
             return None
         if counts.stop > labels.size and classes == 2:  # a pixel that agrees is one that loses the other label
@@ -76,8 +90,9 @@ class CountQuery(Query):
         """The least range that holds every count that some clause accepts."""
         rows, starts = self.claim.output_rows(case)
         atoms, clause = self.claim.atoms[rows], np.repeat(np.arange(len(case)), np.diff(starts))
-        sign, bound = np.sign(atoms.matrix.data), atoms.limit / np.abs(atoms.matrix.data)
-        bound = np.where(atoms.strict, np.ceil(bound) - 1, np.floor(bound + 1e-9))
+        # Reading keeps a number's order with every integer. It can make them equal, which only `<` would notice.
+        sign, strict = atoms.matrix.data, atoms.strict & atoms.faithful
+        bound = np.where(strict, np.ceil(atoms.limit) - 1, np.floor(atoms.limit))
         low, high = np.zeros(len(case)), np.full(len(case), float(pixels))
         np.minimum.at(high, clause[sign > 0], bound[sign > 0])
         np.maximum.at(low, clause[sign < 0], -bound[sign < 0])

@@ -1,15 +1,20 @@
 """Sharing the time among a property's cases, each with an input set of its own."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from onnx_ops.errors import UnsupportedError
 from specs import SpecError
+from specs.vnnlib import Property
+from specs.vnnlib.constraints import region_of
+from specs.vnnlib.deadline import Expired, seconds_left
 from specs.vnnlib.merging import merged
-from specs.vnnlib.region import region_of
+from specs.vnnlib.region import Region
 from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
 from unet_star.search import find_violation
@@ -18,88 +23,116 @@ from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_q
 
 QUICK, SHORTEST = 1.0, 0.1  # seconds for one case: at most in the first round, and at least in any
 MANY = 32  # cases, past which they are first tried as one
+GLANCE, GLANCE_SECONDS = 32, 0.05  # inputs of each case that are tried before any proof, and the time for them all
 SAMPLES = 1000  # of each case, where no proof is possible
-MARGINS = (1e-6, 1e-4, 1e-2)  # relative room to ask for, in turn, after a witness fails its replay
+
+
+class Cases:
+    """A property's cases by number. The latest regions are kept, since one can take seconds to work out."""
+
+    def __init__(self, judge: Judge, claim: Property, clauses: list[np.ndarray], deadline: float) -> None:
+        self.judge, self.clauses = judge, clauses
+        self.region: Callable[[int], Region | None] = lru_cache(MANY)(
+            lambda case: region_of(claim.input_atoms(clauses[case]), claim.input_name, judge.model.precision, deadline)
+        )
 
 
 def decide_property(judge: Judge, options: Options, deadline: float) -> Verification:
-    cases = judge.claim.cases()
+    cases = Cases(judge, judge.claim, judge.claim.cases(), deadline)
     try:
-        query = open_query(judge)
-    except UnsupportedError as error:  # the model runs, so it can still be caught out
-        found, _ = _sample(judge, cases, SAMPLES, deadline)
-        return found or Verification("unknown", notes=(f"no proof was tried: {error}",))
-    if len(cases) > MANY and isinstance(query, LinearQuery) and (found := _all_at_once(judge, options, deadline)):
+        return _decide(cases, options, deadline)
+    except Expired:
+        return Verification("timeout")
+
+
+def _decide(cases: Cases, options: Options, deadline: float) -> Verification:
+    many = len(cases.clauses) > MANY
+    if not many and (found := _observe(cases, range(1), deadline)):
         return found
-    found, cases = _sample(judge, cases, 1, deadline)
-    return found or _take_turns(judge, query, cases, options, deadline)
+    until = time.monotonic() + min(GLANCE_SECONDS, seconds_left(deadline) / 50)
+    if found := _observe(cases, range(0 if many else 1, GLANCE), until):
+        return found
+    try:
+        query = open_query(cases.judge)
+        if many and isinstance(query, LinearQuery) and (found := _all_at_once(cases.judge, options, deadline)):
+            return found
+        return (_observe(cases, range(1), deadline) if many else None) or _take_turns(cases, query, options, deadline)
+    except UnsupportedError as error:  # the model runs, so it can still be caught out
+        found = _observe(cases, range(SAMPLES), deadline)
+        return found or Verification("unknown", notes=(f"no proof was tried: {error}",))
+
+
+def _observe(cases: Cases, draws: range, until: float) -> Verification | None:
+    """Replay real inputs, one of each case in turn: draw 0 is its middle, 1 and 2 its ends, and the rest are corners
+    and inner points at random."""
+    for draw in draws:
+        random = np.random.default_rng(draw)
+        for case, clauses in enumerate(cases.clauses):
+            if time.monotonic() >= until:
+                return None
+            if region := cases.region(case):
+                point = random.random(len(region.middle)) if draw > 2 else np.full(len(region.middle), draw - 1.0)
+                point = region.towards(point.round() if draw % 2 else point) if draw else region.middle
+                if found := cases.judge.witness(clauses, region, point):
+                    return found
+    return None
 
 
 def _all_at_once(judge: Judge, options: Options, deadline: float) -> Verification | None:
     """Spend up to a third of the time on the hull of all cases."""
     if not (whole := merged(judge.claim)):
         return None
-    with suppress(SpecError, UnsupportedError):  # the hull may be unbounded where no case is
-        case, now = np.arange(len(whole.starts) - 1), time.monotonic()
-        found = _decide_case(judge, LinearQuery(whole, judge), case, options, now + (deadline - now) / 3)
+    until = time.monotonic() + seconds_left(deadline) / 3
+    with suppress(SpecError, UnsupportedError, Expired):  # the hull may be unbounded where no case is
+        hull = Cases(judge, whole, [np.arange(len(whole.starts) - 1)], until)
+        found = _decide_case(hull, 0, LinearQuery(whole, judge), options, until)
         if found.result in ("sat", "unsat"):
             return found
     return None
 
 
-def _sample(
-    judge: Judge, cases: list[np.ndarray], count: int, deadline: float
-) -> tuple[Verification | None, list[np.ndarray]]:
-    """Replay each case's centre, then its corners and inner points at random. Also lists the cases with any input."""
-    claim, inhabited, random = judge.claim, [], np.random.default_rng(0)
-    for case in cases:
-        if time.monotonic() >= deadline:
-            return Verification("timeout"), []
-        if not (region := region_of(claim.input_atoms(case), claim.input_name)):
-            continue
-        inhabited.append(case)
-        for i in range(count):
-            point = random.random(region.generators.shape[1]) if i else np.full(region.generators.shape[1], 0.5)
-            if found := judge.witness(case, region, point.round() if i % 2 else point):
-                return found, []
-            if time.monotonic() >= deadline:
-                break
-    return None, inhabited
-
-
-def _take_turns(judge: Judge, query: Query, cases: list[np.ndarray], options: Options, deadline: float) -> Verification:
-    """The first turns are brief, so that no hard case hides an easy violation."""
-    last, undecided, quick = Verification("unsat"), None, len(cases) > 1
-    while cases:
-        waiting, cases = cases, []
+def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -> Verification:
+    """The first turns are brief, so that no hard case hides an easy violation. Only a proof closes a case."""
+    proved, last = np.zeros(len(cases.clauses), bool), Verification("unknown")
+    again, undecided, quick = list(range(len(proved))), last, len(proved) > 1
+    while again:
+        waiting, again = again, []
         for done, case in enumerate(waiting):
             if (left := deadline - (started := time.monotonic())) <= 0:
                 return replace(last, result="timeout")
             share = left / (len(waiting) - done)
             seconds = min(left, max(SHORTEST, min(QUICK, share / 4) if quick else share))
-            last = _decide_case(judge, query, case, options, started + seconds)
+            last = _decide_case(cases, case, query, options, started + seconds)
             interrupted = last.result == "timeout" and time.monotonic() < started + seconds / 2  # by Ctrl-C
             if last.result == "sat" or interrupted:
                 return last
+            proved[case] = last.result == "unsat"
             if last.result == "timeout":
-                cases.append(case)
+                again.append(case)
             elif last.result == "unknown":
                 undecided = last
         quick = False
-    return undecided or last
+    return last if proved.all() else undecided
 
 
-def _decide_case(judge: Judge, query: Query, case: np.ndarray, options: Options, deadline: float) -> Verification:
-    region = region_of(query.claim.input_atoms(case), query.claim.input_name)
-    for margin in (0.0, *MARGINS):
-        if not region or not (condition := query.condition(case, region, margin)):
+def _decide_case(cases: Cases, case: int, query: Query, options: Options, deadline: float) -> Verification:
+    """`unsat` rests on an empty region, on no count that is accepted, or on the engine; and never on a margin."""
+    if (region := cases.region(case)) is None:
+        return Verification("unsat")
+    for margin in (None, *query.margins):
+        try:
+            condition = query.condition(cases.clauses[case], region, margin, deadline)
+        except Expired:
+            return Verification("timeout")
+        if condition is None and margin is None:
             return Verification("unsat")
-        inner = replace(region, limit=region.limit - margin * abs(region.matrix).sum(axis=1))
+        if condition is None:
+            break
         timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
-        answer = find_violation(query.network, query.input_set(inner), condition, timed)
-        if answer.witness is not None and (found := judge.witness(case, region, answer.witness)):
+        answer = find_violation(query.network, query.input_set(region.shrunk(margin or 0)), condition, timed)
+        if answer.witness is not None and (found := cases.judge.witness(cases.clauses[case], region, answer.witness)):
             return replace(found, bracket=answer.bracket)
-        if answer.result == "unsat" and margin:
+        if answer.result == "unsat" and margin is not None:
             break
         if answer.result != "sat":
             return Verification(answer.result, bracket=answer.bracket)

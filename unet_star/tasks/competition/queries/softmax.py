@@ -1,7 +1,8 @@
-"""Comparisons of a final Softmax's outputs, restated exactly on tensors that the engine can bound."""
+"""Comparisons of a final Softmax's outputs, restated on tensors that the engine can bound."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from onnx import helper, numpy_helper
@@ -9,19 +10,21 @@ from scipy import sparse
 
 from onnx_ops import Model, Network, load_model
 from onnx_ops.errors import UnsupportedError
+from specs.vnnlib import allowances
 from specs.vnnlib.atoms import Atoms
 from unet_star.tasks.competition.queries.binding import copy_of, opset_of
 
 
-def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[int]]) -> tuple[Network, Atoms]:
-    """For atoms over the model's outputs: the network to analyse, and equivalent atoms over its outputs.
+def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[int]]) -> tuple[Network, Atoms, Atoms]:
+    """For atoms over the model's outputs: the network to analyse, atoms over its outputs that are equivalent in real
+    arithmetic, and the same eased by the Softmax's rounding. A network that keeps its head needs `with_ties` too.
 
     Outputs of one Softmax are in the order of their logits, so plain comparisons stay as they are, and a Softmax of two
     classes is a Sigmoid. Otherwise, with `e = exp(z - max z)` and `p = e / sum(e)`, the atom `a @ p <= c` is
     `(a - c) @ e <= 0`.
     """
     if not (head := network.head):
-        return network, atoms
+        return network, atoms, atoms
     entries, count = atoms.matrix.tocoo(), len(atoms.limit)
     first, last = np.full(count, np.iinfo(np.int64).max), np.full(count, -1)
     np.minimum.at(first, entries.row, head.groups[entries.col])
@@ -30,9 +33,17 @@ def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[in
     width, total = np.diff(atoms.matrix.indptr), atoms.matrix.sum(axis=1)
     order = (width == 2) & (total == 0) & (atoms.limit == 0)
     if ((first == last) & (order if head.kind == "Softmax" else total == 0))[soft].all():
-        return network, atoms
+        return network, atoms, atoms
+    # The probabilities add up to 1, and weighted by them, the depths to at most `log n`. Underflow is far below that.
+    sizes, classes = (
+        abs(atoms.matrix) @ sparse.diags_array(1.0 * (head.groups >= 0)),
+        np.bincount(head.groups + 1)[1:].max(),
+    )
+    own, slope, shared = allowances.softmax_error(network.precision, classes, head.kind == "LogSoftmax")
+    error = own + slope * np.log(classes) + shared
     with suppress(UnsupportedError):
-        return network.model.function(network.threads, shapes, peel=False), atoms
+        whole = network.model.function(network.threads, shapes, peel=False)
+        return whole, atoms, replace(atoms, limit=atoms.limit + error * sizes.sum(axis=1))
     if (first != last)[soft].any():
         raise UnsupportedError(
             f"{where}: a comparison of its outputs with anything outside their group is not supported"
@@ -45,10 +56,14 @@ def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[in
         limit = np.where(soft & ~order, total * np.exp(np.minimum(total * limit, 1)), limit)  # a probability is under e
     rows, members = np.flatnonzero(soft), np.flatnonzero(head.groups >= 0)
     groups = head.groups.max() + 1
-    shift = sparse.csr_array((limit[rows], (rows, last[rows])), shape=(count, groups))
     group = sparse.csr_array((np.ones(len(members)), (head.groups[members], members)), (groups, len(head.groups)))
-    restated = Atoms(atoms.matrix - shift @ group, np.where(soft, 0, limit), atoms.strict)
-    return _unnormalised(network).function(network.threads, shapes), restated
+
+    def restated(limit: np.ndarray) -> Atoms:
+        shift = sparse.csr_array((limit[rows], (rows, last[rows])), shape=(count, groups))
+        return replace(atoms, matrix=atoms.matrix - shift @ group, limit=np.where(soft, 0, limit))
+
+    room = error * sizes.max(axis=1).toarray().ravel()
+    return _unnormalised(network).function(network.threads, shapes), restated(limit), restated(limit + room)
 
 
 def _unnormalised(network: Network) -> Model:

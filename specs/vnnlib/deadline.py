@@ -1,0 +1,14 @@
+"""A deadline on `time.monotonic`, which long loops look at."""
+
+import time
+
+
+class Expired(Exception):
+    pass
+
+
+def seconds_left(deadline: float) -> float:
+    """Raises `Expired` if there are none."""
+    if (left := deadline - time.monotonic()) <= 0:
+        raise Expired
+    return left
