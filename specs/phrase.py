@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from specs.errors import SpecError
@@ -72,6 +72,16 @@ class Phrase:
         if (value := self.number(key)) < 0:
             raise self.error(f"{key} must not be negative, found {self.settings[key]}")
         return value
+
+    def lengths(self, key: str, spacing: Sequence[float] | None) -> tuple[float, ...]:
+        """One length, in voxels or ending in `mm`, as voxels along z, y and x."""
+        text = self.settings[key]
+        length = Phrase(self.word, {key: text.removesuffix("mm")}).magnitude(key)
+        if not text.endswith("mm"):
+            return (length,) * 3
+        if not spacing:
+            raise self.error(f"{key}={text} needs the size of a voxel; give --spacing, or a length in voxels")
+        return tuple(length / size for size in spacing)
 
     def integers(self, key: str, *counts: int) -> list[int]:
         values = self.numbers(key, *counts)

@@ -72,7 +72,12 @@ def moved(
     constraints: Constraints = "joint",
     rank: int = DEFAULT_RANK,
 ) -> MovedSet:
-    """The set that steps and geometric phrases make of a clean image. Motions in a row share one interpolation."""
+    """The set that steps and geometric phrases make of a clean image."""
+    return MovedSet(image, stages_of(image, steps, spacing), constraints, rank)
+
+
+def stages_of(image: np.ndarray, steps: Sequence[Step | Phrase], spacing: Sequence[float]) -> list[Stage]:
+    """Motions in a row share one interpolation."""
     if len(spacing) != 3 or not all(0 < length < math.inf for length in spacing):
         raise SpecError(f"the voxel spacing must be three positive numbers, found {tuple(spacing)}")
 
@@ -85,7 +90,7 @@ def moved(
             stages.extend(_shading(step, image) for step in run)
         else:
             stages.append(_motion([step for step in run if isinstance(step, Phrase)], image, spacing, channels))
-    return MovedSet(image, stages, constraints, rank)
+    return stages
 
 
 def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Sequence[float], channels: slice) -> Motion:

@@ -1,0 +1,52 @@
+"""Perturbations as a distribution: bounded parameters are uniform and independent, and noise follows its own law."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from specs.geometry.mesh import Stage
+from specs.geometry.motion import Motion
+from specs.geometry.words import stages_of
+from specs.perturbations import parse_phrases, step_of
+from specs.random_noise import UNBOUNDED, Noise
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    image: np.ndarray  # float64 [channel, z, y, x]
+    motions: tuple[tuple[Motion, np.ndarray], ...]  # each with its parameters
+
+    def moved(self, labels: np.ndarray) -> np.ndarray:
+        """The clean image's `[z, y, x]` labels, carried along with the anatomy."""
+        for motion, point in self.motions:
+            labels = motion.expected_labels(labels, point, point).astype(labels.dtype)
+        return labels
+
+
+class Distribution:
+    """Picklable. Unlike an `InputSet` it needs no enclosure, so the image may have any size."""
+
+    def __init__(self, image: np.ndarray, texts: Sequence[str], spacing: Sequence[float] | None = None) -> None:
+        self.image, self.stages = image, list[Stage | Noise]()
+        for unbounded, run in itertools.groupby(parse_phrases(image, texts), lambda one: one.word in UNBOUNDED):
+            if unbounded:
+                self.stages += [UNBOUNDED[phrase.word](phrase, image, spacing) for phrase in run]
+            else:
+                self.stages += stages_of(image, [step_of(phrase, image) for phrase in run], spacing or (1, 1, 1))
+
+    @property
+    def moves(self) -> bool:
+        return any(isinstance(stage, Motion) for stage in self.stages)
+
+    def draw(self, random: np.random.Generator) -> Member:
+        image, motions = np.array(self.image, np.float64, order="C"), []
+        for stage in self.stages:
+            if isinstance(stage, Noise):
+                stage.apply(image, random)
+                continue
+            image = stage.apply(image, point := random.random(stage.parameters))
+            if isinstance(stage, Motion):
+                motions.append((stage, point))
+        return Member(image, tuple(motions))
