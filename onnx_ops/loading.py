@@ -22,14 +22,25 @@ def load_model(source: Any, output: str | None = None, labels: LabelRule | None 
         settings = output or source.output, labels or source.labels
         return source if settings == (source.output, source.labels) else source.read_as(*settings)
     labels = labels or "largest"
-    if isinstance(source, str | os.PathLike):
-        return Model(read_proto(Path(source)), output, labels)
-    if isinstance(source, bytes | onnx.ModelProto):
-        return Model(parse_proto(source if isinstance(source, bytes) else source.SerializeToString()), output, labels)
-    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+    if is_module(source):
         from onnx_ops.torch_model import TorchModel
 
         return TorchModel(source, output, labels)
+    return Model(load_proto(source), output, labels)
+
+
+def is_module(source: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(source, torch.nn.Module)
+
+
+def load_proto(source: Any) -> onnx.ModelProto:
+    """The file alone, whatever its operators and types."""
+    if isinstance(source, Model):
+        return source.proto
+    if isinstance(source, str | os.PathLike):
+        return read_proto(Path(source))
+    if isinstance(source, bytes | onnx.ModelProto):
+        return parse_proto(source if isinstance(source, bytes) else source.SerializeToString())
     raise ModelError(
         f"a model must be a path, bytes, an ONNX ModelProto or a torch module, not {type(source).__name__}"
     )

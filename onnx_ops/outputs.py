@@ -6,6 +6,7 @@ from math import prod
 from typing import Literal
 
 import numpy as np
+import onnx
 
 from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Curve
@@ -51,21 +52,25 @@ class Labels:
     suggests_regions: bool = False  # the real output is a Sigmoid over several channels, yet the largest is taken
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        output = self.tap.read(tensors)
-        if self.threshold is None:
-            return output[0].astype(np.min_scalar_type(int(output.max())))
-        if self.regions:
-            masks = np.zeros(output.shape[1:], np.min_scalar_type(2 ** len(output) - 1))
-            for region, channel in enumerate(output):
-                masks |= (channel > self.threshold).astype(masks.dtype) << region
-            return masks
-        if len(output) <= 2:
-            return (output[-1] > (output[0] if len(output) == 2 else self.threshold)).view(np.uint8)
-        labels, best = np.zeros(output.shape[1:], np.min_scalar_type(len(output) - 1)), output[0].copy()
-        for label in range(1, len(output)):  # argmax over the outermost axis would copy the volume
-            labels[output[label] > best] = label
-            np.maximum(best, output[label], out=best)
-        return labels
+        return labels_of(self.tap.read(tensors), self.threshold, self.regions)
+
+
+def labels_of(output: np.ndarray, threshold: float | None, regions: bool) -> np.ndarray:
+    """The labels of a real output `[channel, z, y, x]`; `Labels` explains the settings."""
+    if threshold is None:
+        return output[0].astype(np.min_scalar_type(int(output.max())))
+    if regions:
+        masks = np.zeros(output.shape[1:], np.min_scalar_type(2 ** len(output) - 1))
+        for region, channel in enumerate(output):
+            masks |= (channel > threshold).astype(masks.dtype) << region
+        return masks
+    if len(output) <= 2:
+        return (output[-1] > (output[0] if len(output) == 2 else threshold)).view(np.uint8)
+    labels, best = np.zeros(output.shape[1:], np.min_scalar_type(len(output) - 1)), output[0].copy()
+    for label in range(1, len(output)):  # argmax over the outermost axis would copy the volume
+        labels[output[label] > best] = label
+        np.maximum(best, output[label], out=best)
+    return labels
 
 
 def finest_output(walk: Walk, outputs: Sequence[str]) -> str:
@@ -97,7 +102,8 @@ def end_at_scores(walk: Walk, output: str, rule: LabelRule = "largest") -> tuple
         raise UnsupportedError(problem(walk.builder.steps[real.tensor].origin, "it is not over the classes"))
     regions = rule == "regions" and stored[0] > 1
     if regions:
-        _check_regions(walk, real, stored[0], argmax is not None)
+        picks = argmax is not None or _softmax_axes(walk, real)
+        check_regions(walk.builder.steps[real.tensor].origin if picks else None, stored[0])
     scores, threshold, saturates, is_cut = name, 0.0, False, regions or stored[0] == 1
     while (operand := _operand_in_same_order(walk, view, axis, stored[0])) and not threshold:
         scores, threshold = operand, 0.5 * is_cut
@@ -140,11 +146,11 @@ def end_at_outputs(walk: Walk, outputs: Sequence[str], peel: bool) -> tuple[Vari
     return walk.builder.concat(parts, 0), taps, head
 
 
-def _check_regions(walk: Walk, output: Variable, channels: int, is_argmax: bool) -> None:
-    if is_argmax or _softmax_axes(walk, output):
-        node = walk.builder.steps[output.tensor].origin
+def check_regions(picker: onnx.NodeProto | None, channels: int) -> None:
+    """`picker` is the model's final ArgMax or Softmax, if it has one."""
+    if picker is not None:
         raise ModelError(
-            f"regions need one Sigmoid or logit each, but the model ends in {node.op_type} {name_of(node)!r}, "
+            f"regions need one Sigmoid or logit each, but the model ends in {picker.op_type} {name_of(picker)!r}, "
             "which picks one class; leave out --labels regions"
         )
     if channels > MOST_REGIONS:

@@ -125,20 +125,21 @@ class Inputs:
         return variables
 
 
-def declared_ports(graph: onnx.GraphProto) -> tuple[Port, ...]:
+def declared_ports(graph: onnx.GraphProto, precisions: dict[int, type[np.floating]] = PRECISIONS) -> tuple[Port, ...]:
+    """`precisions` has the types that an input may have, each with the one in which its values are prepared."""
     weights, ports = {tensor.name for tensor in graph.initializer}, []
     for declared in graph.input:
         if declared.name in weights:
             continue
         tensor = declared.type.tensor_type
-        if tensor.elem_type not in PRECISIONS:
+        if tensor.elem_type not in precisions:
             kind = {number: name for name, number in onnx.TensorProto.DataType.items()}.get(tensor.elem_type, "unknown")
             raise ModelError(f"the input {declared.name!r} has the type {kind.lower()}, not float32 or float64")
         if not tensor.HasField("shape"):
             raise ModelError(f"the input {declared.name!r} has no declared shape")
         dims = tuple(d.dim_value if d.dim_value > 0 else None if i else 1 for i, d in enumerate(tensor.shape.dim))
         ports.append(
-            Port(declared.name, PRECISIONS[tensor.elem_type], dims, _is_channels_last(graph, declared.name, dims))
+            Port(declared.name, precisions[tensor.elem_type], dims, _is_channels_last(graph, declared.name, dims))
         )
     if not ports:
         raise ModelError("the model has no input")

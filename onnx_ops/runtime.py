@@ -8,11 +8,19 @@ import onnxruntime
 
 from onnx_ops.errors import ModelError, one_line
 
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+def has_cuda() -> bool:
+    return CUDA in onnxruntime.get_available_providers()
+
 
 class Session:
     """Gives the named tensors of a model, which need not be its outputs."""
 
-    def __init__(self, proto: onnx.ModelProto, tensors: Sequence[str], threads: int = 1, arena: bool = True) -> None:
+    def __init__(
+        self, proto: onnx.ModelProto, tensors: Sequence[str], threads: int = 1, arena: bool = True, cuda: bool = False
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
         options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
@@ -21,14 +29,24 @@ class Session:
         extra = [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(tensors) if name not in declared]
         # Protobuf merges messages that are joined, which spares a copy of the weights.
         data = proto.SerializeToString() + onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString()
+        # Timing the convolution algorithms, as cuDNN does by default, could round one run differently from the next.
+        gpu = [(CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})] * cuda
         try:
-            self._session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(data, options, providers=[*gpu, CPU])
         except Exception as error:  # onnxruntime's errors share no base class
             raise ModelError(f"onnxruntime cannot load the model: {one_line(error)}") from None
 
-    def run(self, tensors: Sequence[str], feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    @property
+    def device(self) -> str:
+        """onnxruntime falls back to the CPU if it cannot load CUDA's libraries."""
+        return "cuda" if CUDA in self._session.get_providers() else "cpu"
+
+    def run(
+        self, tensors: Sequence[str], feed: Mapping[str, np.ndarray], switch: onnxruntime.RunOptions | None = None
+    ) -> dict[str, np.ndarray]:
+        """Setting `switch.terminate` from another thread ends the run with an error, at its next node."""
         names = list(dict.fromkeys(tensors))
         try:
-            return dict(zip(names, self._session.run(names, feed), strict=True))
+            return dict(zip(names, self._session.run(names, feed, switch), strict=True))
         except Exception as error:
             raise ModelError(f"onnxruntime cannot run the model: {one_line(error)}") from None

@@ -1,9 +1,9 @@
 """Sliding-window inference as one ONNX model, so that the deployed procedure can be verified as it is."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, reduce
 from itertools import product
-from math import ceil
+from math import ceil, prod
 from typing import Any, Literal
 
 import numpy as np
@@ -35,24 +35,14 @@ def sliding_window(
     nnU-Net's predictor, whose default is 0.5. Each window is averaged over its flips along the `mirror` axes (0 is z).
     A lone Sigmoid channel, or each Sigmoid of a region, ends with 0.5 taken off, so that it is still cut at 0.
     """
-    overlap = (0.5 if blending == "nnunet" else 0.25) if overlap is None else overlap
-    _check_settings(window, overlap, blending, mirror)
+    windows = Windows(shape[1:], window, overlap, blending, mirror)
     network = model.segmenter((shape[0], *window))
     assert network.labels
-    if network.labels.threshold is None:
-        raise ModelError("sliding windows blend scores, but the model ends in an ArgMax; export it without that")
-    if network.labels.tap.target.stored[1:] != tuple(window):
-        raise ModelError("sliding windows need a model whose output has the size of its input")
-    padded = np.maximum(shape[1:], window)
-    starts = [window_starts(length, size, overlap, blending) for length, size in zip(padded, window, strict=True)]
-    if (count := np.prod([len(axis) for axis in starts]) * 2 ** len(mirror)) > MOST_WINDOWS:
-        raise ModelError(f"{count} windows are more than the limit of {MOST_WINDOWS}; crop the volume")
-    weights, total = window_weights(window, blending), np.zeros(padded)
-    for corner in product(*starts):
-        total[tuple(map(slice, corner, np.add(corner, window)))] += weights
-    graph = _Assembly(network, mirror)
-    before, weight = (padded - shape[1:]) // 2, graph.constant(weights)
-    volume = graph.pad("image", before, padded - shape[1:] - before)
+    check_blendable(network.labels.threshold is None, network.labels.tap.target.stored[1:], window)
+    if windows.count > MOST_WINDOWS:
+        raise ModelError(f"{windows.count} windows are more than the limit of {MOST_WINDOWS}; crop the volume")
+    graph, padded, before, starts = _Assembly(network, mirror), windows.padded, windows.before, windows.starts
+    weight, volume = graph.constant(windows.weights), graph.pad("image", before, padded - shape[1:] - before)
 
     def blend(corner: tuple[int, ...]) -> str:
         """The sum of the windows that share these first coordinates. Axis by axis, few tensors are volume-sized."""
@@ -62,10 +52,72 @@ def sliding_window(
         parts = (graph.pad(blend((*corner, start)), unit * start, unit * (room - start)) for start in starts[axis])
         return reduce(lambda a, b: graph.node("Add", a, b), parts)
 
-    scores = graph.crop(graph.node("Div", blend(()), graph.constant(total)), before, shape[1:])
+    scores = graph.crop(graph.node("Div", blend(()), graph.constant(windows.total)), before, shape[1:])
     if network.labels.threshold:
         scores = graph.node("Sub", scores, graph.constant(np.array(network.labels.threshold)))
     return graph.finish(scores, shape)
+
+
+class Windows:
+    """Where the windows of a `[z, y, x]` volume lie, and what each of their voxels weighs."""
+
+    def __init__(
+        self,
+        size: Sequence[int],
+        window: Sequence[int],
+        overlap: float | None,
+        blending: Blending,
+        mirror: Sequence[int],
+    ) -> None:
+        overlap = (0.5 if blending == "nnunet" else 0.25) if overlap is None else overlap
+        _check_settings(window, overlap, blending, mirror)
+        self.window, self.blending, self.flips = tuple(window), blending, _flips(mirror)
+        self.padded = np.maximum(size, window)
+        self.before = (self.padded - size) // 2
+        self.inside = tuple(map(slice, self.before, self.before + size))
+        self.starts = [
+            window_starts(n, length, overlap, blending) for n, length in zip(self.padded, window, strict=True)
+        ]
+        self.count = prod(map(len, self.starts)) * len(self.flips)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return window_weights(self.window, self.blending)
+
+    @cached_property
+    def total(self) -> np.ndarray:
+        total = np.zeros(self.padded)
+        for place in self._places():
+            total[place] += self.weights
+        return total
+
+    def blend(self, predict: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
+        """What `sliding_window` builds into a graph, done one window at a time. All arrays are `[channel, z, y, x]`."""
+        volume, scores = np.zeros((len(image), *self.padded), image.dtype), None
+        volume[:, *self.inside] = image
+        for place in self._places():
+            turned = (np.flip(predict(np.flip(volume[:, *place], axes + 1)), axes + 1) for axes in self.flips)
+            mean = reduce(np.add, turned) / len(self.flips)
+            scores = np.zeros((len(mean), *self.padded), mean.dtype) if scores is None else scores
+            scores[:, *place] += mean * self.weights.astype(mean.dtype)
+        assert scores is not None
+        scores /= self.total.astype(scores.dtype)
+        return scores[:, *self.inside]
+
+    def _places(self) -> Iterator[tuple[slice, ...]]:
+        return (tuple(map(slice, corner, np.add(corner, self.window))) for corner in product(*self.starts))
+
+
+def check_blendable(holds_labels: bool, size: Sequence[int], window: Sequence[int]) -> None:
+    """Of a model's output on one window."""
+    if holds_labels:
+        raise ModelError("sliding windows blend scores, but the model ends in an ArgMax; export it without that")
+    if tuple(size) != tuple(window):
+        raise ModelError("sliding windows need a model whose output has the size of its input")
+
+
+def _flips(mirror: Sequence[int]) -> list[np.ndarray]:
+    return [np.compress(chosen, np.array(mirror, int)) for chosen in product((False, True), repeat=len(mirror))]
 
 
 def window_starts(length: int, size: int, overlap: float, blending: Blending) -> list[int]:
@@ -131,7 +183,7 @@ class _Assembly:
         return self.node("Slice", x, *map(self.constant, (corner, np.add(corner, size), axes)))
 
     def predict(self, window: str) -> str:
-        flips = [np.compress(chosen, self.mirror) for chosen in product((False, True), repeat=len(self.mirror))]
+        flips = _flips(self.mirror)
         total = self.node("Sum", *(self._flip(self._copy(self._flip(window, axes)), axes) for axes in flips))
         return self.node("Div", total, self.constant(float(len(flips))))
 

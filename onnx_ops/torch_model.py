@@ -37,10 +37,13 @@ class TorchModel(Model):
         return TorchModel(self._module, output, labels)
 
     def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> Network:
+        return self.exported(shape).segmenter(shape, threads, output)
+
+    def exported(self, shape: Sequence[int]) -> Model:
         key = tuple(shape)
         model = self._exports.pop(key, None) or Model(parse_proto(self._export(key)), self.output, self.labels)
         self._exports[key] = model
-        return model.segmenter(shape, threads, output)
+        return model
 
     def _export(self, shape: tuple[int, ...]) -> bytes:
         is_3d = shape[1] > 1 or any(weight.ndim == 5 for weight in self._module.parameters())
