@@ -29,12 +29,16 @@ def one_pass(model: Path, image: np.ndarray, repeats: int) -> float:
 
 
 def analyze(model: Path, image: Path, text: str, out: Path, *options: object) -> dict:
+    return measured("analyze", model, image, text, out, *options)
+
+
+def measured(task: str, model: Path, image: Path, text: str, out: Path, *options: object) -> dict:
     """The report of a fresh process, with that process's peak GB."""
-    command = "analyze", model, image, "--perturb", text, "--out", out, "--force", *options
+    command = task, model, image, "--perturb", text, "--out", out, "--force", *options
     process = subprocess.Popen([sys.executable, "-m", "unet_star", *map(str, command)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"analyze failed on {text}")
+        sys.exit(f"{task} failed on {text}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     return json.loads((out / "report.json").read_text(encoding="utf-8")) | {"gb": peak}
 

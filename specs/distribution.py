@@ -40,7 +40,9 @@ class Distribution:
     def moves(self) -> bool:
         return any(isinstance(stage, Motion) for stage in self.stages)
 
-    def draw(self, random: np.random.Generator) -> Member:
+    def draw(self, seed: int, index: int) -> Member:
+        """Each index has a stream of its own, which is independent of all others."""
+        random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))
         image, motions = np.array(self.image, np.float64, order="C"), []
         for stage in self.stages:
             if isinstance(stage, Noise):

@@ -12,6 +12,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # Each name is imported on first use, because torch takes seconds to load and `--help` should not.
 _HOMES = {
     "analyze": "unet_star.tasks.segmentation.analyze",
+    "assess": "unet_star.tasks.segmentation.assessment.assess",
     "cohort": "unet_star.tasks.segmentation.cohort",
     "demo": "unet_star.tasks.demo",
     "inspect": "unet_star.tasks.segmentation.inspect",
@@ -29,6 +30,8 @@ _HOMES = {
     "Deployment": "unet_star.tasks.segmentation.deployment",
     "Preprocessing": "unet_star.files.scans.preprocessing",
     "Result": "unet_star.files.results.result",
+    "Assessment": "unet_star.files.results.assessment",
+    "Sampling": "unet_star.tasks.segmentation.assessment.guarantee",
     "InputError": "unet_star.errors",
     "Options": "unet_star.options",
     "TensorStar": "unet_star.star",

@@ -17,6 +17,7 @@ from unet_star.errors import bad_input_errors, one_line
 COMMANDS: tuple[str, ...] = (
     "demo",
     "analyze",
+    "assess",
     "tolerance",
     "cohort",
     "report",

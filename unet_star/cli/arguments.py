@@ -55,8 +55,18 @@ def add_out(parser: argparse.ArgumentParser, metavar: str = "DIR") -> None:
     parser.add_argument("--force", action="store_true", help="replace an earlier result there")
 
 
+def add_limits(parser: argparse.ArgumentParser, timeout: float = Options.timeout) -> None:
+    group = parser.add_argument_group("time, memory and machines")
+    group.add_argument("--timeout", type=positive, default=timeout, metavar="SECONDS", help=f"default {timeout:g}")
+    group.add_argument("--workers", type=count, metavar="N", help="cores to use, threads included; default all")
+    group.add_argument("--device", choices=("auto", "cpu", "cuda"), help=f"default {Options.device}")
+    group.add_argument("--memory", type=positive, metavar="GB", help=f"default {Options.memory:g}")
+    group.add_argument("--ray", metavar="ADDRESS|local", help="spread the work over a Ray cluster")
+
+
 def add_options(parser: argparse.ArgumentParser, timeout: float = Options.timeout, method: bool = False) -> None:
     """Declare the engine's settings; `options_from` collects them."""
+    add_limits(parser, timeout)
     group = parser.add_argument_group("engine")
     if method:
         group.add_argument(
@@ -64,11 +74,6 @@ def add_options(parser: argparse.ArgumentParser, timeout: float = Options.timeou
             choices=("exact", "star", "paper"),
             help="decide every voxel (default), make one pass without branching, or run the published algorithm",
         )
-    group.add_argument("--timeout", type=positive, default=timeout, metavar="SECONDS", help=f"default {timeout:g}")
-    group.add_argument("--workers", type=count, metavar="N", help="cores to use, threads included; default all")
-    group.add_argument("--device", choices=("auto", "cpu", "cuda"), help=f"default {Options.device}")
-    group.add_argument("--memory", type=positive, metavar="GB", help=f"default {Options.memory:g}")
-    group.add_argument("--ray", metavar="ADDRESS|local", help="spread the work over a Ray cluster")
     group.add_argument("--solver", choices=("highs", "gurobi"), help=f"for LPs; default {Options.solver}")
     group.add_argument("--relu", choices=("triangle", "parallelogram"), help=f"enclosure; default {Options.relu}")
     group.add_argument("--concat", choices=("preserve", "rename"), help=f"of variables; default {Options.concat}")

@@ -8,8 +8,9 @@ from typing import Any
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, options_from
 from unet_star.cli.pipeline import add_pipeline, pipeline_from
+from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
-from unet_star.files.results import wording
+from unet_star.files.results import likely, wording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-above", type=non_negative, metavar="F", help="exit 1 unless every fragility is proved to be at most F"
     )
     add_out(parser)
+    add_sampling(parser, optional=True)
     add_options(parser, method=True)
     add_pipeline(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    words = likely if arguments.assess else wording
+
+    def print_row(row: dict[str, Any]) -> None:
+        print(f"{row.get('folder', row['scan'])}: {row['status']}; {words.row_outcome(row)}", file=sys.stderr)
+
     report = unet_star.cohort(
         arguments.model,
         arguments.folder,
@@ -34,17 +41,14 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out,
         separately=arguments.separately,
         fail_above=arguments.fail_above,
+        assess=optional_sampling(arguments),
         options=options_from(arguments),
         masks=arguments.masks,
         force=arguments.force,
-        on_row=_print_row,
+        on_row=print_row,
         **pipeline_from(arguments),
     )
-    print_lines(wording.cohort_findings(report))
+    print_lines(words.cohort_findings(report))
     print_warnings(report)
     print(f"Wrote {arguments.out / 'cohort.csv'}.")
     return 1 if report["failing"] else 0
-
-
-def _print_row(row: dict[str, Any]) -> None:
-    print(f"{row.get('folder', row['scan'])}: {row['status']}; {wording.row_outcome(row)}", file=sys.stderr)

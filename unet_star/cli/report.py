@@ -7,7 +7,7 @@ import unet_star
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="written by analyze, tolerance or cohort")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="written by analyze, assess, tolerance or cohort")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -42,21 +42,27 @@ def print_analysis(report: dict[str, Any]) -> None:
 
 @contextmanager
 def bracket_display() -> Iterator[Callable[["Progress"], None]]:
+    def show(progress: "Progress") -> None:
+        ends = [n / max(progress.of_interest, 1) for n in (progress.fragile, progress.fragile + progress.unknown)]
+        show_line(f"fragility {wording.between(ends)}, {progress.unknown:,} unknown ({progress.stage})")
+
+    with progress_line() as show_line:
+        yield show
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
     """One line that is redrawn on a terminal; in a log, a new line now and then."""
     live, started, due = sys.stderr.isatty(), 0.0, 0.0
 
-    def show(progress: "Progress") -> None:
+    def show(text: str) -> None:
         nonlocal started, due
         now = time.monotonic()
         if not started:
             started, due = now, now + _QUIET_START
         if now < due:
             return
-        due = now + (0.1 if live else _LOG_INTERVAL)
-        ends = [n / max(progress.of_interest, 1) for n in (progress.fragile, progress.fragile + progress.unknown)]
-        line = (
-            f"{now - started:.0f} s: fragility {wording.between(ends)}, {progress.unknown:,} unknown ({progress.stage})"
-        )
+        due, line = now + (0.1 if live else _LOG_INTERVAL), f"{now - started:.0f} s: {text}"
         print(f"\r{line}\033[K" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
 
     try:

@@ -7,8 +7,9 @@ from typing import Any
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, numbers, options_from
 from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
+from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
-from unet_star.files.results import wording
+from unet_star.files.results import likely, wording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limit.add_argument("--max-fragility", type=non_negative, metavar="F", help="the most fragility to tolerate")
     limit.add_argument("--min-dice", type=non_negative, metavar="D", help="or the least Dice with the clean result")
     add_out(parser)
+    add_sampling(parser, optional=True)
     add_options(parser, method=True)
     add_pipeline(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    words = likely if arguments.assess else wording
+
+    def print_probe(probe: dict[str, Any]) -> None:
+        print(f"{probe['strength']:g}: {probe['outcome']}; {words.probe_bounds(probe)}", file=sys.stderr)
+
     report = unet_star.tolerance(
         arguments.model,
         arguments.image,
@@ -32,19 +39,16 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out,
         max_fragility=arguments.max_fragility,
         min_dice=arguments.min_dice,
+        assess=optional_sampling(arguments),
         options=options_from(arguments),
         mask=arguments.mask,
         force=arguments.force,
-        on_probe=_print_probe,
+        on_probe=print_probe,
         **pipeline_from(arguments),
     )
     ending = "complete" if report["status"] == "complete" else "stopped early (timeout)"
     search = f"{ending}; {len(report['probes'])} strengths in {report['seconds']['analysis']:.1f} s"
-    print_lines(wording.tolerance_findings(report) | {"Search": search})
+    print_lines(words.tolerance_findings(report) | {"Search": search})
     print_warnings(report)
-    print(f"Wrote {arguments.out}; tolerance.png plots both bounds.")
+    print(f"Wrote {arguments.out}{'' if arguments.assess else '; tolerance.png plots both bounds'}.")
     return 0
-
-
-def _print_probe(probe: dict[str, Any]) -> None:
-    print(f"{probe['strength']:g}: {probe['outcome']}; {wording.probe_bounds(probe)}", file=sys.stderr)

@@ -7,8 +7,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from unet_star.clock import Clock
+from unet_star.execution.interrupts import interrupts_held
 from unet_star.execution.pool import GRACE, Answer, Common, Job, Pool
 from unet_star.options import Options
 
@@ -52,7 +53,7 @@ class Processes(Pool):
 
         def start() -> Connection:
             gc.freeze()  # a fork that collected an onnxruntime session would wait for threads that are not there
-            with _interrupts_held():
+            with interrupts_held():  # Python discards a KeyboardInterrupt inside the hooks that a fork runs
                 near, far = context.Pipe()
                 arguments = work, common, far, self.isolated
                 (process := context.Process(target=_serve, args=arguments, daemon=not self.isolated)).start()
@@ -89,22 +90,6 @@ class Processes(Pool):
 def _end(process: Any) -> None:
     process.kill()
     process.join()
-
-
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Python discards a KeyboardInterrupt inside the hooks that a fork runs, so Ctrl-C waits for the block's end."""
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
-        yield
-        return
-    held = list[int]()
-    before = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-        if held:
-            signal.raise_signal(signal.SIGINT)
 
 
 def _serve(work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool) -> None:

@@ -17,4 +17,4 @@ function sortBy(heading, order) {
 for (const heading of headings) {
   heading.onclick = () => sortBy(heading, heading.getAttribute("aria-sort") === "ascending" ? "descending" : "ascending");
 }
-sortBy(headings.find((heading) => heading.textContent === "Fragility"), "descending");
+sortBy(headings.find((heading) => heading.textContent === table.dataset.sort), "descending");

@@ -1,6 +1,5 @@
 "use strict";
 const SIDE = 640; // of a canvas, in pixels
-const VERDICTS = ["robust", "misclassified", "unstable", "unknown"];
 const data = JSON.parse(document.getElementById("data").textContent);
 const { shape, spacing, cursor } = data;
 const [overlay, zoom, next, readout, region] = ["overlay", "zoom", "next", "readout", "region"].map((id) => document.getElementById(id));
@@ -14,7 +13,7 @@ let bits = -1; // of a label, those that are drawn: all, or one region's
 
 // For each view: its grey levels, its labels, and the colour of a marked voxel.
 const VIEWS = {
-  verdicts: { grey: "clean", labels: "labels", mark: (i) => [null, "flip", "flip", "unknown"][volumes.verdicts[i]] },
+  verdicts: { grey: "clean", labels: "labels", mark: (i) => data.marks[volumes.verdicts[i]].paint },
   clean: { grey: "clean", labels: "labels" },
   witness: { grey: "witness", labels: "witnessLabels", mark: (i) => (volumes.labels[i] ^ volumes.witnessLabels[i]) & bits && "flip" },
   change: { grey: "change" },
@@ -43,7 +42,7 @@ function transformOf(plane) {
 function paths(plane, view) {
   const [rows, columns] = [shape[plane.row], shape[plane.column]], strides = [shape[1] * shape[2], shape[2], 1];
   const grey = volumes[view.grey], labels = volumes[view.labels], pixels = new ImageData(columns, rows);
-  const found = { organ: new Path2D(), flip: new Path2D(), unknown: new Path2D(), outline: new Path2D() };
+  const found = { organ: new Path2D(), flip: new Path2D(), rare: new Path2D(), unknown: new Path2D(), outline: new Path2D() };
   for (let row = 0; row < rows; row++) {
     for (let column = 0; column < columns; column++) {
       const i = cursor[plane.normal] * strides[plane.normal] + row * strides[plane.row] + column * strides[plane.column];
@@ -59,7 +58,7 @@ function paths(plane, view) {
 
 function draw(canvas) {
   const plane = data.planes[canvas.dataset.plane], transform = transformOf(plane);
-  const { pixels, organ, unknown, flip, outline } = paths(plane, VIEWS[canvas.dataset.view]);
+  const { pixels, organ, unknown, rare, flip, outline } = paths(plane, VIEWS[canvas.dataset.view]);
   const slice = new OffscreenCanvas(pixels.width, pixels.height);
   slice.getContext("2d").putImageData(pixels, 0, 0);
   canvas.width = canvas.height = SIDE;
@@ -71,6 +70,7 @@ function draw(canvas) {
   Object.assign(pen, { fillStyle: colour("organ"), globalAlpha: 0.3 }).fill(organ);
   Object.assign(pen, { fillStyle: colour("unknown"), globalAlpha: 0.7 }).fill(unknown);
   Object.assign(pen, { strokeStyle: colour("organ"), lineWidth: 2 / Math.abs(transform.a), globalAlpha: 1 }).stroke(outline);
+  Object.assign(pen, { fillStyle: colour("rare") }).fill(rare);
   Object.assign(pen, { fillStyle: colour("flip") }).fill(flip);
   pen.resetTransform();
   if (canvas.dataset.view === "verdicts") annotate(pen, plane, transform);
@@ -96,7 +96,7 @@ function refresh() {
   canvases.forEach(draw);
   for (const slider of sliders) slider.value = cursor[slider.dataset.axis];
   const i = offset(cursor), place = cursor.map((at, axis) => at * data.stride[axis]).join(", ");
-  readout.textContent = `Voxel (z, y, x) = (${place}): ${nameOf(volumes.labels[i])}, ${VERDICTS[volumes.verdicts[i]]}`;
+  readout.textContent = `Voxel (z, y, x) = (${place}): ${nameOf(volumes.labels[i])}, ${data.marks[volumes.verdicts[i]].name}`;
 }
 
 function pick(event) {
@@ -115,7 +115,7 @@ function goToNextFlip() {
   refresh();
 }
 
-const isFlip = (verdict) => verdict === 1 || verdict === 2;
+const isFlip = (mark) => ["flip", "rare"].includes(data.marks[mark].paint);
 
 Promise.all(Object.entries(data.volumes).map(async ([name, text]) => (volumes[name] = await unpack(name, text)))).then(() => {
   for (const canvas of canvases) canvas.onclick = pick;

@@ -52,7 +52,6 @@ class Result:
         subject, shape = self.subject, self.report["output_shape"]
         np.save(folder / "verdicts.npy", self.verdicts.reshape(shape))
         np.save(folder / "reference.npy", self.reference.reshape(shape))
-        np.save(folder / "image.npy", subject.image)
         np.savez_compressed(
             folder / "witnesses.npz", parameters=self.witnesses, voxels=self.unstable, witness_of=self.witness_of
         )
@@ -61,7 +60,7 @@ class Result:
         if subject.placement and self.aligned:
             write_scan(subject.placement.to_scan(self.verdicts[None]), folder / "verdicts.nii.gz")
             write_scan(subject.placement.to_scan(self.reference[None]), folder / "reference.nii.gz")
-        write_report(self.report | {"placement": subject.placement and asdict(subject.placement)}, folder)
+        write_stored_subject(subject, self.report, folder)
 
     def _write_unstable(self, path: Path) -> None:
         columns = dict(zip("zyx", self.unstable.T, strict=True))
@@ -77,12 +76,7 @@ class Result:
         if report.get("task") != "analyze":
             raise InputError(f"{folder} is not the result of one analysis; give a folder that holds verdicts.npy")
         with intact(folder), np.load(folder / "witnesses.npz") as stored:
-            placement = report.pop("placement")
-            subject = Subject(
-                read_array(folder / "image.npy"),
-                Preprocessing(**report["inputs"]["preprocessing"]),
-                placement and Placement(**placement),
-            )
+            subject = read_stored_subject(folder, report)
             shape = (1, 1, 1, *report["output_shape"])[-3:]
             return cls(
                 report,
@@ -94,6 +88,18 @@ class Result:
                 subject,
                 (folder / "model.onnx").read_bytes(),
             )
+
+
+def write_stored_subject(subject: Subject, report: Report, folder: Path) -> None:
+    """The image, and the report with the image's place in its scan."""
+    np.save(folder / "image.npy", subject.image)
+    write_report(report | {"placement": subject.placement and asdict(subject.placement)}, folder)
+
+
+def read_stored_subject(folder: Path, report: Report, mask: np.ndarray | None = None) -> Subject:
+    """Takes the placement back out of the report."""
+    placement, steps = report.pop("placement"), Preprocessing(**report["inputs"]["preprocessing"])
+    return Subject(read_array(folder / "image.npy"), steps, placement and Placement(**placement), mask)
 
 
 def write_report(report: Report, folder: Path) -> None:

@@ -2,24 +2,30 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnx_ops import ModelError, load_model
+from onnx_ops import Model, ModelError, load_model
+from onnx_ops.loading import is_module, load_proto
 from specs import SpecError
+from unet_star.clock import Clock
 from unet_star.errors import InputError, bad_input_errors, one_line
 from unet_star.execution.pool import one_by_one, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
-from unet_star.files.results.cohort import find_scans, mask_for, write_table
+from unet_star.files.results.cohort import ASSESSED_COLUMNS, COLUMNS, find_scans, mask_for, observed_cells, write_table
 from unet_star.files.results.result import Report, differences, read_report, write_report
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.options import LEAST_MEMORY, Options
 from unet_star.tasks.segmentation.analyze import decide, save
-from unet_star.tasks.segmentation.case import Case, as_texts, digest, identify, provenance
+from unet_star.tasks.segmentation.assessment.assess import Run, limits_only
+from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.assessment.guarantee import Sampling
+from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.tasks.segmentation.record import as_texts, digest, identify, provenance
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,19 @@ class _Job:
     deployment: Deployment
     force: bool
     origin: Report  # the model's name and the command, which a worker does not know
+    sampling: Sampling | None  # for an assessment in place of a proof
 
     def open(self, onnx: bytes) -> Case:
         mask = mask_for(self.scan, self.masks)
         case = Case.open(onnx, self.scan, self.options, self.preprocessing, mask, self.deployment)
         case.inputs["model"] |= self.origin["model"]
         return case
+
+    def experiment(self, onnx: bytes, seed: int) -> Experiment:
+        settings = self.options, self.preprocessing, mask_for(self.scan, self.masks), self.deployment
+        experiment = Experiment.open(onnx, self.scan, self.texts, seed, *settings)
+        experiment.inputs["model"] |= self.origin["model"]
+        return experiment
 
     def row(self, status: str, **cells: object) -> Report:
         return {"scan": self.scan.name, "status": status, "perturbation": ", then ".join(self.texts), **cells}
@@ -52,6 +65,7 @@ def cohort(
     *,
     separately: bool = False,
     fail_above: float | None = None,
+    assess: Sampling | None = None,
     options: Options | None = None,
     preprocessing: Preprocessing | None = None,
     masks: Path | str | None = None,
@@ -62,11 +76,16 @@ def cohort(
     """Analyse every scan in a folder, under the perturbations together or `separately`. Returns report.json's contents.
 
     Finished scans in `out` are kept unless `force` is given. The work runs in new processes, so a script that calls
-    this needs Python's `if __name__ == "__main__":` guard.
+    this needs Python's `if __name__ == "__main__":` guard. With `assess`, each scan gets a statistical guarantee
+    in place of a proof.
     """
     started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
-    loaded = load_model(model)
-    onnx, deployment = loaded.proto.SerializeToString(), (deployment or Deployment()).completed_by(loaded)
+    deployment = deployment or Deployment()
+    if not assess or isinstance(model, Model) or is_module(model):  # assess takes files that `load_model` refuses
+        loaded = load_model(model)
+        onnx, deployment = loaded.proto.SerializeToString(), deployment.completed_by(loaded)
+    else:
+        onnx = load_proto(model).SerializeToString()
     scans = find_scans(Path(folder).absolute())
     truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
     inputs = {
@@ -77,6 +96,9 @@ def cohort(
         "deployment": deployment.stated(),
     }
     report: Report = {"task": "cohort", "inputs": inputs, "fail_above": fail_above, **provenance(options)}
+    if assess:
+        report |= {"task": "assess-cohort", "risk": assess.risk, "confidence": assess.confidence}
+        report |= {"inputs": inputs | {"seed": assess.seed}, **limits_only(provenance(options))}
     trials = {f"-{number}": [text] for number, text in enumerate(texts, 1)} if separately else {"": texts}
     processes = max(1, min(options.workers, len(scans) * len(trials), int(options.memory / LEAST_MEMORY)))
     each = replace(options, ray=None, workers=options.workers // processes, memory=options.memory / processes)
@@ -84,7 +106,7 @@ def cohort(
         each = replace(options, ray=None, workers=1)
     origin = {"model": identify(model), "command": report["command"]}
     jobs = [
-        _Job(scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin)
+        _Job(scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin, assess)
         for name, scan in scans.items()
         for suffix, trial in trials.items()
     ]
@@ -93,7 +115,7 @@ def cohort(
     def publish() -> None:
         report.update(_tally(rows, fail_above), seconds={"total": time.perf_counter() - started})
         with result_folder(out, force=True) as staged:
-            write_table(rows, staged / "cohort.csv")
+            write_table(rows, staged / "cohort.csv", ASSESSED_COLUMNS if assess else COLUMNS)
             write_report(report, staged)
 
     check_destination(out, force or _is_resumable(out, report))
@@ -112,12 +134,7 @@ def cohort(
 
 
 def _tally(rows: list[Report], fail_above: float | None) -> Report:
-    """A scan passes the gate only with a proof, so an error or an empty segmentation fails it."""
-    failing = [
-        row["scan"]
-        for row in rows
-        if fail_above is not None and (row.get("fragility_high") is None or row["fragility_high"] > fail_above)
-    ]
+    failing = [row["scan"] for row in rows if fail_above is not None and not _passes(row, fail_above)]
     return {
         "status": "timeout" if any(row["status"] in ("pending", "timeout") for row in rows) else "complete",
         "rows": rows,
@@ -126,10 +143,17 @@ def _tally(rows: list[Report], fail_above: float | None) -> Report:
     }
 
 
+def _passes(row: Report, limit: float) -> bool:
+    """Only with a proof, or with an envelope at the risk that was asked. An error or an empty segmentation fails."""
+    bound = row.get("fragility_high", row.get("envelope_share") if row["status"] == "complete" else None)
+    return bound is not None and bound <= limit
+
+
 def _is_resumable(out: Path, report: Report) -> bool:
     if not (out / "cohort.csv").is_file():
         return False
-    if changes := differences(read_report(out), report):
+    earlier = read_report(out)
+    if changes := differences(earlier, report) if earlier.get("task") == report["task"] else ["--assess"]:
         raise InputError(f"{out} holds a cohort that differs in {' and '.join(changes)}; give --force to replace it")
     return True
 
@@ -142,6 +166,8 @@ def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
     misfits = []
     for job in jobs:
         try:
+            if job.sampling:
+                return list(job.experiment(onnx, job.sampling.seed).warnings)
             case = job.open(onnx)
             case.input_set(job.texts)
             return list(case.warnings)
@@ -156,23 +182,54 @@ def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
 
 def _run(onnx: bytes, job: _Job) -> Report:
     try:
-        report = _analyse(onnx, job)
+        report = _assess(onnx, job, job.sampling) if job.sampling else _analyse(onnx, job)
     except bad_input_errors() as error:
         return job.row("error", cause=one_line(error))
     except Exception as error:  # whatever one scan does, the others go on
         return job.row("error", cause=f"{type(error).__name__}: {one_line(error)}")
-    low, high = report["fragility"] or (None, None)
     return job.row(
         report["status"],
-        **report["counts"],
-        fragility_low=low,
-        fragility_high=high,
-        dice_at_least=report["dice_at_least"],
-        dice_with_mask_low=report["dice_with_mask"]["range"][0] if "dice_with_mask" in report else None,
+        **(_likely_cells if job.sampling else _proved_cells)(report),
+        **observed_cells(report.get("observed")),
         seconds=round(report["seconds"]["analysis"], 3),
         folder=job.out.name,
         cause=" ".join(report["advice"]),
     )
+
+
+def _proved_cells(report: Report) -> Report:
+    low, high = report["fragility"] or (None, None)
+    return report["counts"] | {
+        "fragility_low": low,
+        "fragility_high": high,
+        "dice_at_least": report["dice_at_least"],
+        "dice_with_mask_low": report["dice_with_mask"]["range"][0] if "dice_with_mask" in report else None,
+    }
+
+
+def _likely_cells(report: Report) -> Report:
+    size, likely = report["clean"]["voxels"], report["likely"]
+    cells = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
+    if not likely:
+        return cells
+    return cells | {
+        "envelope": likely["envelope"],
+        "envelope_share": likely["envelope"] / size if size else None,
+        "dice_at_least": likely["dice_at_least"],
+        "voxels_low": likely["voxels"][0],
+        "voxels_high": likely["voxels"][1],
+        "dice_with_mask_low": likely["dice_with_mask"][0] if "dice_with_mask" in likely else None,
+    }
+
+
+def _assess(onnx: bytes, job: _Job, sampling: Sampling) -> Report:
+    """Earlier draws for the same question are kept, so a finished scan costs only its reference pass."""
+    clock, record = Clock(job.options.timeout), {"command": job.origin["command"]}
+    run = Run(job.experiment(onnx, sampling.seed), sampling, job.options, clock, job.out, True, record)
+    if not job.force:
+        with suppress(InputError):  # there are none, or the scan has changed
+            run.resume()
+    return run.finish().report
 
 
 def _analyse(onnx: bytes, job: _Job) -> Report:

@@ -49,8 +49,11 @@ def label_warnings(network: Network) -> tuple[str, ...]:
     """The largest of several Sigmoids is seldom what their makers meant, and a proof about it would mislead."""
     if not (network.labels and network.labels.suggests_regions):
         return ()
+    return (regions_warning(network.graph.shape(network.graph.output)[0]),)
+
+
+def regions_warning(channels: int) -> str:
     return (
-        f"The model ends in a Sigmoid over {network.graph.shape(network.graph.output)[0]} channels, and only the "
-        "largest is read as the label. If each channel is a mask of its own, this says nothing about those masks: "
-        "use --labels regions.",
+        f"The model ends in a Sigmoid over {channels} channels, and only the largest is read as the label. If each "
+        "channel is a mask of its own, this says nothing about those masks: use --labels regions."
     )

@@ -25,6 +25,7 @@ class Probe:
     analysed: bool = False
     dice_proved: float = 0.0
     dice_seen: float = 1.0
+    sizes_seen: list[int] = field(default_factory=list)  # the foreground of each input that was run
 
     def __post_init__(self) -> None:
         self.found = VoxelVerdicts(
@@ -47,10 +48,20 @@ class Probe:
             news = changed(labels, expected) & (self.found.verdicts == Verdict.UNKNOWN)
             truth = np.where(expected == VARIES, labels, expected) > 0
             overlap = dice(int((truth & (labels > 0)).sum()), int((truth != (labels > 0)).sum()))
+            self.sizes_seen.append(int(np.count_nonzero(labels)))
             if news.any() or overlap < self.dice_seen:
                 self.found.verdicts[news], self.found.witness_of[news] = Verdict.UNSTABLE, len(self.found.witnesses)
                 self.found = replace(self.found, witnesses=np.vstack([self.found.witnesses, point]))
                 self.dice_seen = min(self.dice_seen, overlap)
+
+    @property
+    def observed(self) -> Report:
+        return {
+            "inputs": len(self.sizes_seen),
+            "flips": int(np.count_nonzero(self.found.witness_of >= 0)),
+            "worst_dice": self.dice_seen,
+            "voxels": [min(self.sizes_seen), max(self.sizes_seen)],
+        }
 
     def learn(self, pieces: list[VoxelVerdicts], dice_proved: float) -> None:
         """Take the proofs that hold on every piece of a cover of the set, and that agree with what was observed."""
@@ -73,6 +84,7 @@ class Probe:
         return {
             "strength": self.strength,
             "analysed": self.analysed,
+            "observed": self.observed,
             "fragility": figures["fragility"],
             "dice": [max(self.dice_proved, figures["dice_at_least"]), self.dice_seen],
         }

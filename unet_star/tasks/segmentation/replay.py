@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from specs.input_set import VARIES
+from unet_star.files.results.assessment import Assessment
 from unet_star.files.results.result import Result, intact, parts_of, read_report
 from unet_star.search.outcomes import Verdict
-from unet_star.tasks.segmentation.case import Case, changed, digest
+from unet_star.tasks.segmentation.assessment import stored
+from unet_star.tasks.segmentation.case import Case, changed
+from unet_star.tasks.segmentation.record import digest
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,11 @@ class Replay:
     witnesses: int
     unstable: int
     contradictions: tuple[str, ...]
+    statistical: bool = False  # of an assessment, whose witnesses are draws and which calls no voxel unstable
 
 
 def replay(folder: Path | str) -> list[Replay]:
-    """Recheck one analysis, or each of those in a cohort's or a tolerance's folder."""
+    """Recheck one analysis or assessment, or each of those in a cohort's or a tolerance's folder."""
     folder = Path(folder)
     report = read_report(folder)
     with intact(folder):
@@ -29,15 +33,23 @@ def replay(folder: Path | str) -> list[Replay]:
 
 
 def _replay(folder: Path) -> Replay:
+    if read_report(folder).get("task") == "assess":
+        assessed = Assessment.read(folder)
+        found = tuple(_check_hashes(assessed)) or tuple(stored.contradictions(assessed))
+        return Replay(folder, len(stored.telling_draws(assessed)), 0, found, statistical=True)
     result = Result.read(folder)
     contradictions = tuple(_check_files(result)) or tuple(_check_labels(result))
     return Replay(folder, len(result.witnesses), len(result.unstable), contradictions)
 
 
-def _check_files(result: Result) -> Iterator[str]:
+def _check_hashes(result: Result | Assessment) -> Iterator[str]:
     for name, content in ("model", result.model), ("image", result.subject.image):
         if digest(content) != result.report["inputs"][name]["verified_sha256"]:
             yield f"the stored {name} is not the one that was verified"
+
+
+def _check_files(result: Result) -> Iterator[str]:
+    yield from _check_hashes(result)
     if not ((result.witnesses >= 0) & (result.witnesses <= 1)).all():
         yield "a witness has parameters outside [0, 1]"
 

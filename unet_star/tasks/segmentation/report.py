@@ -6,15 +6,17 @@ import numpy as np
 
 from unet_star.errors import InputError
 from unet_star.files.pages import embedded, write_page
-from unet_star.files.pages.volumes import opening_voxel, viewer_data
+from unet_star.files.pages.volumes import assessment_data, opening_voxel, viewer_data
+from unet_star.files.results.assessment import Assessment
 from unet_star.files.results.result import Result, intact, parts_of, read_report
 from unet_star.files.results.wording import Report
+from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.witness import input_set_of, witness_point
 
 
 def report(folder: Path | str) -> Path:
-    """Write `report.html` for an analysis, a tolerance, or a cohort and each of its scans. Returns its path."""
+    """Write `report.html` for a result folder, and for each scan of a cohort. Returns its path."""
     folder = Path(folder)
     stored = read_report(folder)
     with intact(folder):
@@ -25,11 +27,17 @@ def report(folder: Path | str) -> Path:
                 part = "refuted" if "refuted" in stored["parts"] else "proved"
                 shown = _viewer(Result.read(folder / part)) if stored["parts"] else {"viewer": None}
                 return write_page(folder, stored, plot=embedded(folder / "tolerance.png"), part=part, **shown)
-            case "cohort":
+            case "assess":
+                return write_page(folder, stored, **_drawn(Assessment.read(folder)))
+            case "assess-tolerance":
+                part = "likely" if "likely" in stored["parts"] else "exceeded"
+                shown = _drawn(Assessment.read(folder / part)) if stored["parts"] else {"viewer": None}
+                return write_page(folder, stored, part=part, **shown)
+            case "cohort" | "assess-cohort":
                 for scan in parts_of(folder, stored):
                     report(scan)
                 return write_page(folder, stored)
-    raise InputError(f"{folder} was not written by analyze, tolerance or cohort, so it has no page")
+    raise InputError(f"{folder} was not written by analyze, assess, tolerance or cohort, so it has no page")
 
 
 def _viewer(result: Result) -> Report:
@@ -44,3 +52,13 @@ def _viewer(result: Result) -> Report:
     if index is not None and (strengths := result.strengths) is not None:
         caption += f", at strength {strengths[result.witness_of == index][0]:.4g}"
     return {"viewer": viewer_data(result, witness), "shown": result.report, "caption": caption}
+
+
+def _drawn(result: Assessment) -> Report:
+    """The viewer's content, with the worst draw."""
+    worst, index = None, result.report["worst_draw"]
+    if result.sample.times.any():
+        experiment = Experiment.of(result)
+        image = experiment.member(index).image
+        worst = image, experiment.segmenter.run(image).labels()
+    return {"viewer": assessment_data(result, worst), "shown": result.report, "caption": f"The worst draw, {index}"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unet_star.clock import OutOfTime
+from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import InputError
 from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import check_destination, result_folder
@@ -20,6 +20,9 @@ from unet_star.options import Options
 from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.outcomes import Progress
 from unet_star.tasks.segmentation.analyze import save
+from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.assessment.guarantee import Sampling
+from unet_star.tasks.segmentation.assessment.tolerance import LikelySearch
 from unet_star.tasks.segmentation.case import Case, as_texts
 from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.measures import dice
@@ -39,6 +42,7 @@ def tolerance(
     *,
     max_fragility: float | None = None,
     min_dice: float | None = None,
+    assess: Sampling | None = None,
     options: Options | None = None,
     preprocessing: Preprocessing | None = None,
     mask: Source | None = None,
@@ -48,7 +52,8 @@ def tolerance(
 ) -> Report:
     """Search the value written `?` for the largest strength proved to keep a limit and the smallest shown to break it.
 
-    Returns the contents of report.json. The timeout covers the whole search.
+    Returns the contents of report.json. The timeout covers the whole search. With `assess`, each strength gets a
+    statistical guarantee in place of a proof.
     """
     options, template = options or Options(), Template(as_texts(perturb))
     limit = _limit(max_fragility, min_dice)
@@ -56,6 +61,14 @@ def tolerance(
         raise InputError("--search takes LOW,HIGH, with the lower strength first")
     if out is not None:
         check_destination(out, force)
+    if assess:
+        clock, texts = Clock(options.timeout), template.at(float(search[1]))
+        experiment = Experiment.open(model, image, texts, assess.seed, options, preprocessing, mask, deployment)
+        likely = LikelySearch(experiment, template, limit, assess, options, clock)
+        report = likely.run(float(search[0]), float(search[1]), on_probe)
+        if out is not None:
+            likely.write(report, out, force)
+        return report
     case = Case.open(model, image, options, preprocessing, mask, deployment)
     for end in search:
         case.input_set(template.at(end))
@@ -70,6 +83,7 @@ def tolerance(
         "task": "tolerance",
         "status": "complete" if bisection.next() is None else "timeout",
         "tolerance": {"proved": bisection.proved, "refuted": bisection.refuted},
+        "observed": run.observed(),
         "nested": template.nested,
         "limit": limit,
         "search": [bisection.low, bisection.high],
@@ -82,7 +96,9 @@ def tolerance(
         with result_folder(out, force) as folder:
             for name, probe in run.best.items():
                 (folder / name).mkdir()
-                save(case.conclude(probe.texts, probe.input_set, probe.found, options), folder / name)
+                result = case.conclude(probe.texts, probe.input_set, probe.found, options)
+                result.report["observed"] = probe.observed
+                save(result, folder / name)
             draw_tolerance(report, folder / "tolerance.png")
             write_report(report, folder)
     return report
@@ -124,6 +140,11 @@ class _Search:
             if (refuted := self.best.get("refuted")) and not refuted.analysed and not interrupted.is_set():
                 self._analyse(refuted)  # so that its folder shows where the model fails and where it holds
                 self._judge(refuted)
+
+    def observed(self) -> Report | None:
+        """What real inputs did at the refuted strength, or else at the highest that was tried."""
+        strength = self.best["refuted"].strength if "refuted" in self.best else max(self.history, default=None)
+        return None if strength is None else self.history[strength]["observed"] | {"strength": strength}
 
     def _time_left(self) -> float:
         return self.deadline - time.perf_counter()

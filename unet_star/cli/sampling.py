@@ -1,0 +1,29 @@
+"""The arguments of a statistical guarantee."""
+
+import argparse
+from typing import Any
+
+import unet_star
+from unet_star.cli.arguments import positive
+from unet_star.errors import InputError
+
+
+def add_sampling(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    add = parser.add_argument_group("statistical guarantee").add_argument
+    if optional:
+        add("--assess", action="store_true", help="give such a guarantee, from random inputs, in place of proofs")
+    add("--risk", type=positive, metavar="R", help="the share of inputs that may break the bounds; default 0.01")
+    add("--confidence", type=positive, metavar="C", help="with which that holds; default 0.99")
+    add("--seed", type=int, metavar="N", help="of the draws; default 0")
+
+
+def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in ("risk", "confidence", "seed") if (value := getattr(arguments, name)) is not None}
+
+
+def optional_sampling(arguments: argparse.Namespace) -> Any:
+    """A task's `assess`."""
+    given = sampling_from(arguments)
+    if given and not arguments.assess:
+        raise InputError(f"--{next(iter(given))} belongs to a statistical guarantee, so it needs --assess")
+    return unet_star.Sampling(**given) if arguments.assess else None

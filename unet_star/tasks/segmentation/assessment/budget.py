@@ -1,0 +1,91 @@
+"""How the memory is spent: how many draws run at once, and whether one needs tiles."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnx_ops import Model, ModelError
+from onnx_ops.lowering.variable import four
+from onnx_ops.peak_memory import peak_memory
+from onnx_ops.ports import Inputs
+from onnx_ops.reach import tiling
+from unet_star.errors import InputError
+from unet_star.tasks.segmentation.assessment.segmenter import Segmenter, Tiles
+
+RUNTIME = 0.25e9  # bytes of Python, NumPy, SciPy, SimpleITK and onnxruntime
+TORCH = 0.45e9  # which reading the graph for exact tiles brings in
+SMALL_INFERENCE = 5e7
+MODEL_COPIES = 5  # the message, its bytes, and onnxruntime's while it loads
+# Bytes for each voxel. `KEPT` is the sample and what ranking it takes; `DRAWN` an image, with its noise or parameters.
+KEPT, DRAWN, JUDGED, MOVED = 40, 28, 24, 160
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The tiles never depend on the number of workers, so the result cannot."""
+
+    memory: float  # bytes, as are the others
+    shared: float
+    draw: float  # for each draw that runs, beside its inference
+    inference: float
+
+    @classmethod
+    def of(cls, segmenter: Segmenter, image: np.ndarray, moves: bool, gigabytes: float) -> "Budget":
+        box, windows, voxels = segmenter.box, segmenter.windows, image[0].size
+        shape = four((len(image), *windows.window) if windows else image.shape)
+        one = peak_memory(box.proto, Inputs.of_image(box.ports, shape))
+        shared = RUNTIME + MODEL_COPIES * box.proto.ByteSize() + image.nbytes + 8 * image.size + KEPT * voxels
+        draw = DRAWN * image.size + (JUDGED + MOVED * moves) * voxels + one.output * voxels / math.prod(shape[1:])
+        return cls(gigabytes * 1e9, shared, draw, one.peak)
+
+    @property
+    def lane(self) -> float:
+        return self.draw + self.inference * (1 + self.keeps_memory)
+
+    @property
+    def lanes(self) -> int:
+        """How many draws fit at once."""
+        return int(max(self.memory - self.shared, 0) // self.lane)
+
+    @property
+    def keeps_memory(self) -> bool:
+        """onnxruntime's arena saves page faults, but grows by doubling, so it is only for small inferences."""
+        return self.inference < min(SMALL_INFERENCE, (self.memory - self.shared - self.draw) / 2)
+
+    def fitted(self, segmenter: Segmenter, shape: tuple[int, ...]) -> tuple["Budget", Segmenter]:
+        """With tiles if one draw needs them."""
+        if self.lanes:
+            return self, segmenter
+        room = self.memory - self.shared - self.draw - TORCH
+        if segmenter.windows or room <= 0:
+            raise self._refusal("; or crop the volume" + ", or give a smaller --window" * bool(segmenter.windows))
+        tiles = self._tiles(segmenter, shape, room / self.inference)
+        largest = max(math.prod(span.stop - span.start for span in crop) for crop, _, _ in tiles.places)
+        tiled = replace(self, shared=self.shared + TORCH, inference=self.inference * largest / math.prod(shape[1:]))
+        if not tiled.lanes:
+            raise min(self, tiled, key=Budget._needed)._refusal(", even in tiles")
+        return tiled, replace(segmenter, tiles=tiles)
+
+    def _tiles(self, segmenter: Segmenter, shape: tuple[int, ...], share: float) -> Tiles:
+        from unet_star.tiling.tiles import Tiling, window_of
+
+        box = segmenter.box
+        try:
+            model = Model(box.proto, box.output, box.labels)
+            if not model.free_axes(four(shape)):  # before the check against onnxruntime runs it at that size
+                raise ModelError("the model takes one fixed size")
+            network = model.segmenter(shape)
+            if (reach := tiling(network)).obstacles:
+                raise ModelError(reach.obstacles[0])
+        except ModelError as error:
+            raise self._refusal(f", or a --window, since the volume cannot be tiled exactly: {error}") from None
+        output = network.graph.shape(network.graph.output)
+        cover = Tiling(reach, shape[1:]).cover(window_of(output), share * math.prod(shape[1:]))
+        return Tiles(output[1:], [(tile.crop, tile.core, tile.inner) for tile in cover])
+
+    def _needed(self) -> float:
+        return self.shared + self.lane
+
+    def _refusal(self, rest: str) -> InputError:
+        return InputError(f"one draw needs --memory {math.ceil(self._needed() / 1e8) / 10:g}{rest}")

@@ -1,0 +1,85 @@
+"""From a sample to what a fresh draw is likely to do: a tolerance region of statistically equivalent blocks (Tukey).
+
+The pilot fixes a few scores. The region holds every input whose scores are at most the largest of the calibration
+draws. With `n` of those and `k` scores, the chance of lying outside it is at most a Beta(k, n - k + 1) variable,
+whatever the model and the distribution. A poor pilot makes the region large, never wrong.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+from scipy import ndimage
+from scipy.special import betaincinv
+
+from unet_star.errors import InputError
+from unet_star.files.results.sample import Sample, is_pilot
+
+MOST_DRAWS = 10**7
+SPREAD_POWER = 0.7  # 1 is right for normal margins; a ReLU network's have tails that the pilot's spread does not show
+PLATEAU = 0.01  # a share of voxels beyond which a tie for the largest margin is the output's saturation, not chance
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """With probability `confidence`, the bounds fail for at most the share `risk` of inputs."""
+
+    risk: float = 0.01
+    confidence: float = 0.99
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in ("risk", self.risk), ("confidence", self.confidence):
+            if not 0 < value < 1:
+                raise InputError(f"the {name} must lie between 0 and 1, not {value:g}")
+        if not (isinstance(self.seed, Integral) and self.seed >= 0):
+            raise InputError(f"the seed must be a whole number of 0 or more, not {self.seed!r}")
+        for name, kind in ("risk", float), ("confidence", float), ("seed", int):  # JSON takes no NumPy scalar
+            object.__setattr__(self, name, kind(getattr(self, name)))
+
+    def risk_after(self, calibration: int, scores: int) -> float:
+        return float(betaincinv(scores, calibration - scores + 1, self.confidence)) if calibration >= scores else 1.0
+
+    def calibration(self, scores: int) -> int:
+        """The fewest calibration draws that reach the risk."""
+        count = bisect_left(range(MOST_DRAWS), True, key=lambda n: self.risk_after(n, scores) <= self.risk)
+        if count == MOST_DRAWS:
+            raise InputError(f"a risk of {self.risk:g} needs more than {MOST_DRAWS:,} draws; give a larger --risk")
+        return count
+
+
+def envelope_of(sample: Sample, reference: np.ndarray) -> np.ndarray:
+    """The voxels that rank no safer than one that a calibration draw flipped, and those that the pilot flipped."""
+    seen = sample.flipped_by >= 0
+    calibrating = np.flatnonzero(seen)[~is_pilot(sample.flipped_by[seen])]
+    if not len(calibrating):
+        return seen
+    rank = _rank(sample, reference)
+    return seen | (rank <= rank.flat[calibrating].max())
+
+
+def _rank(sample: Sample, reference: np.ndarray) -> np.ndarray:
+    """How safe the pilot makes each voxel look: its least margin, over how far the margins around it moved."""
+    spread = ndimage.maximum_filter(sample.most - sample.least, 3)  # a neighbour's jump may be this voxel's next
+    spread += spread.max() / 1000 or 1
+    rank = sample.least / spread**SPREAD_POWER
+    plateau = sample.least == sample.least.max()
+    if np.count_nonzero(plateau) > PLATEAU * plateau.size:  # bare labels, or rounded scores: go by distance instead
+        inner = plateau & (ndimage.maximum_filter(reference, 3) == ndimage.minimum_filter(reference, 3))
+        distance = ndimage.distance_transform_cdt(inner, "taxicab")
+        rank[plateau] = (abs(rank.max()) + 1) * (3 + distance[plateau])
+    return rank
+
+
+def limits_of(badness: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """An upper limit for each column of `[draws, figures]`. All share one score, and so one part of the risk.
+
+    A draw's score is its furthest figure from the pilot's median, in units of how far the pilot itself went, or of the
+    figure's least `step`.
+    """
+    pilot = is_pilot(np.arange(len(badness)))
+    centre = np.median(badness[pilot], 0)
+    unit = np.maximum(badness[pilot].max(0) - centre, step)
+    score = ((badness[~pilot] - centre) / unit).max()
+    return np.maximum(centre + (score + 1e-12 * abs(score)) * unit, badness.max(0))  # so that rounding cuts off no tie

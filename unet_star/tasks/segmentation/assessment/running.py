@@ -1,0 +1,91 @@
+"""Making draws, on threads here or on Ray. They are handed over in order, so that a slow one cannot be left out."""
+
+import sys
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
+
+from onnxruntime import RunOptions
+from threadpoolctl import threadpool_limits
+
+from unet_star.clock import Clock
+from unet_star.files.results.sample import Draw
+from unet_star.options import Options
+from unet_star.tasks.segmentation.assessment.budget import TORCH
+from unet_star.tasks.segmentation.assessment.experiment import Experiment
+
+RAY_JOB = 2**19  # voxels of the draws in one job: enough to hide Ray's milliseconds
+RAY_AHEAD = 2**27  # voxels of the draws that may run ahead of the one that is waited for
+
+
+def draws(experiment: Experiment, indices: range, options: Options, clock: Clock) -> Generator[Draw, None, None]:
+    """The draws of those indices, or as many of the first ones as there is time for."""
+    with threadpool_limits(1):  # correlated noise is a matrix product
+        yield from (_on_ray if options.ray else _on_threads)(experiment, indices, options, clock)
+
+
+def lanes(experiment: Experiment, options: Options) -> int:
+    budget = experiment.budget
+    if "torch" in sys.modules and not experiment.segmenter.tiles:  # the caller's, or a pool's
+        budget = replace(budget, shared=budget.shared + TORCH)
+    return max(min(options.workers, budget.lanes), 1)
+
+
+def _on_threads(experiment: Experiment, indices: range, options: Options, clock: Clock) -> Generator[Draw, None, None]:
+    """onnxruntime and NumPy let go of the interpreter's lock, and threads share one copy of the weights."""
+    switch, count, waiting, rest = RunOptions(), lanes(experiment, options), deque[Future[Draw]](), iter(indices)
+    threads = ThreadPoolExecutor(count)
+    try:
+        while clock.left > 0:
+            while len(waiting) < 2 * count and (index := next(rest, None)) is not None:
+                waiting.append(threads.submit(experiment.draw, index, switch))
+            if not (waiting and wait([waiting[0]], min(max(clock.left, 0), 1e6)).done):
+                return
+            yield waiting.popleft().result()
+    finally:
+        switch.terminate = True
+        threads.shutdown(cancel_futures=True)
+
+
+def _on_ray(experiment: Experiment, indices: range, options: Options, clock: Clock) -> Generator[Draw, None, None]:
+    from unet_star.execution.pool import pool_for
+
+    voxels = experiment.subject.image.size
+    size, ahead = min(max(RAY_JOB // voxels, 1), 16), max(RAY_AHEAD // voxels, 4 * options.workers)
+    taken, due, early = indices.start, indices.start, dict[int, list[Draw]]()
+
+    def take() -> range | None:
+        nonlocal taken
+        if taken == indices.stop or taken - due > ahead or clock.left <= 0:
+            return None
+        start, taken = taken, min(taken + size, indices.stop)
+        return range(start, taken)
+
+    with pool_for(_on_cluster(experiment, options)) as pool, closing(pool.each(_job, experiment, take, clock)) as ended:
+        for job, answer in ended:
+            early[job.start] = _job(experiment, job) if answer is None else answer  # its worker died
+            while due in early:
+                yield from (batch := early.pop(due))
+                due += len(batch)
+
+
+def connected(experiment: Experiment, options: Options) -> AbstractContextManager[object]:
+    """Starts Ray once for all that follows. The pools import torch, which nothing else here needs."""
+    if not options.ray:
+        return nullcontext()
+    from unet_star.execution.pool import pool_for
+
+    return pool_for(_on_cluster(experiment, options))
+
+
+def _on_cluster(experiment: Experiment, options: Options) -> Options:
+    """Jobs ask for a GPU only if the reference came from one."""
+    device = "cuda" if experiment.segmenter.box.session.device == "cuda" else "cpu"
+    return replace(options, workers=lanes(experiment, options), device=device)  # type: ignore[arg-type]
+
+
+def _job(experiment: Experiment, indices: range) -> list[Draw]:
+    with threadpool_limits(1):
+        return [experiment.draw(index) for index in indices]
