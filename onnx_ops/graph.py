@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from onnx_ops.layers import Layer, Shape
+from onnx_ops.arithmetic import Arithmetic
+from onnx_ops.layers import Layer, Linear, Shape
 
 INPUT = -1  # the tensor index of the graph's input; node `i` makes tensor `i`
 
@@ -13,6 +14,12 @@ class Node:
     layer: Layer
     inputs: tuple[int, ...]
     shape: Shape
+    folded: Arithmetic | None = None  # if the runtime does not compute a linear layer as it stands
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        assert isinstance(self.layer, Linear)
+        return self.folded or Arithmetic.of(self.layer, self.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,6 +63,7 @@ class Resample:
     index: np.ndarray  # [output length, taps], always inside the input
     weight: np.ndarray  # [output length, taps]
     step: Fraction | None = None  # how far the taps move for each output, if one pattern repeats along the axis
+    terms: int = 0  # of the runtime's one sum, if this ends a pool that is lowered an axis at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +111,7 @@ class Normalise:
 
     groups: int
     epsilon: float
+    one_pass: bool = True  # the runtime may take the variance as `mean(x²) - mean(x)²`, which cancels
 
 
 Linear = Conv | ConvTranspose | Dense | Affine | Resample | Reindex

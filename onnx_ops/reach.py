@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx_ops import layers
 from onnx_ops.errors import ModelError
+from onnx_ops.footprint import footprint
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Shape
 from onnx_ops.lowering.variable import four
@@ -95,19 +96,9 @@ def _spans(graph: Graph) -> dict[int, tuple[Span, ...]]:
 
 
 def _through(node: Node, source: Shape, axis: int, span: Span) -> Span:
-    layer, ratio = node.layer, Fraction(source[axis + 1], node.shape[axis + 1])
-    if isinstance(layer, layers.Conv | layers.ConvTranspose):
-        stride, pad = Fraction(layer.stride[axis]), Fraction(layer.pad[axis])
-        extent = (layer.weight.shape[axis + 2] - 1) * layer.dilation[axis]
-        if isinstance(layer, layers.Conv):
-            return span.read(stride, -pad, extent - pad)
-        return span.read(1 / stride, (pad - extent) / stride, pad / stride)
-    if isinstance(layer, layers.Resample) and layer.axis == axis + 1 and layer.weight.any():
-        pace = layer.step or ratio
-        scaled = layer.index * pace.denominator - np.arange(len(layer.index))[:, None] * pace.numerator
-        offsets = scaled[layer.weight != 0]
-        return span.read(pace, *(Fraction(int(end), pace.denominator) for end in (offsets.min(), offsets.max())))
-    return replace(span, step=span.step * ratio)
+    if not (along := footprint(node.layer, axis + 1, source, node.shape)):
+        return replace(span, step=span.step * Fraction(source[axis + 1], node.shape[axis + 1]))
+    return span.read(along.pace, *(Fraction(end, along.spread) for end in along.ends))
 
 
 def _obstacle(node: Node, spans: dict[int, tuple[Span, ...]]) -> str | None:

@@ -15,6 +15,8 @@ class AffineSet(InputSet):
     A parameter whose voxel a later step overwrites keeps its place and has no effect.
     """
 
+    is_local = True
+
     def __init__(self, image: np.ndarray, steps: Sequence[Step]) -> None:
         self.image = image  # in its own dtype, since a float64 copy of 512³ voxels takes 1 GB
         self.steps = tuple(steps)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 VARIES = -1  # the expected label of a voxel whose label depends on where in a box the parameters lie
+Window = tuple[slice, slice, slice]  # z, y, x; each has a start and a stop inside the image
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,18 @@ class Enclosure:
     def variables(self) -> int:
         return sum(len(term.index if isinstance(term, Voxels) else term.values) for term in self.terms)
 
+    @property
+    def radius(self) -> np.ndarray:
+        """How far each voxel can be from the anchor."""
+        radius = np.zeros(self.anchor.shape)
+        for term in self.terms:
+            if isinstance(term, Voxels):
+                radius += np.bincount(term.index, np.abs(term.radius), radius.size).reshape(radius.shape)
+            else:
+                window = (slice(at, at + n) for at, n in zip(term.origin, term.values.shape[2:], strict=True))
+                radius[:, *window] += np.abs(term.values).sum(0)
+        return radius
+
 
 class InputSet(ABC):
     """Images named by parameters in `[0, 1]`. Instances are picklable."""
@@ -50,6 +63,7 @@ class InputSet(ABC):
     shape: tuple[int, int, int, int]
     parameters: int
     affine: bool = True  # the image is an affine function of the parameters, so enclosures are exact
+    is_local: bool = False  # a window of a member depends on that window of the clean image alone
 
     @abstractmethod
     def realise(self, point: np.ndarray) -> np.ndarray:
@@ -62,6 +76,19 @@ class InputSet(ABC):
     def expected_labels(self, labels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """What the clean image's `[z, y, x]` labels become throughout a box, or `VARIES`. Only motion changes them."""
         return labels
+
+    def support(self) -> Window | None:
+        """A box around the voxels that can differ from the clean image; None if none can."""
+        z, y, x = (slice(0, length) for length in self.shape[1:])
+        return z, y, x
+
+    def crop(self, window: Window) -> "InputSet":
+        """The same parameters on the image cut to a window. Only a set that `is_local` has one."""
+        raise NotImplementedError
+
+    def moving(self) -> np.ndarray:
+        """Which parameters may have an effect."""
+        return np.ones(self.parameters, bool)
 
     def split(self, low: np.ndarray, high: np.ndarray) -> tuple[int, float] | None:
         """The parameter and value at which to cut a box so that enclosures gain most, if the set has a preference."""

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import unet_star  # noqa: F401  (its settings must be made before torch loads)
+
 
 def pytest_configure():
     """A shell's background job starts with Ctrl-C ignored, and so would every process that a test sends it to."""

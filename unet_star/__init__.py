@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 
 # Has torch ask Linux for huge pages. Without them, a step on a large tensor spends most of its time in page faults.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# OpenMP's threads spin for milliseconds before they sleep. On shared cores they then wait for each other at every step.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 # Each name is imported on first use, because torch takes seconds to load and `--help` should not.
 _HOMES = {

@@ -18,5 +18,12 @@ def one_line(error: BaseException) -> str:
     return " ".join(text.split())
 
 
+class Contradiction(RuntimeError):
+    """onnxruntime has broken a proof. That is a fault of this program, and nothing that it found can be trusted."""
+
+    def __str__(self) -> str:
+        return f"internal error: {self.args[0]}. No result is written; please report this with the model and the input"
+
+
 class NoEnclosure(Exception):
     """A star could not be computed. The message is advice for the user; a smaller set may succeed."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
+from unet_star import rounding
 from unet_star.errors import InputError
 
 # Takes a cost; gives a multiplier for each constraint and a point, or nothing if it fails.
@@ -29,6 +30,7 @@ class Polytope:
         self.low = -np.ones(matrix.shape[1]) if low is None else low
         self.high = np.ones(matrix.shape[1]) if high is None else high
         self._transposed = sparse.csr_array(matrix.T)
+        self._sizes, self._reach = abs(self._transposed), np.maximum(np.abs(self.low), np.abs(self.high))
         self._solve: Solve | None = None
 
     def minimum(self, cost: np.ndarray) -> tuple[float, np.ndarray | None]:
@@ -42,7 +44,8 @@ class Polytope:
         multipliers = np.maximum(solution[0], 0) * scale if solution else np.zeros(len(self.limit))
         reduced = cost + self._transposed @ multipliers
         bound = np.minimum(reduced * self.low, reduced * self.high).sum() - multipliers @ self.limit
-        return float(bound), solution[1] if solution else None
+        size = (np.abs(cost) + self._sizes @ multipliers) @ self._reach + multipliers @ np.abs(self.limit)
+        return float(bound - rounding.SUM_ULPS * np.finfo(float).eps * size), solution[1] if solution else None
 
     def ranges(self, rows: np.ndarray) -> np.ndarray:
         """`[2, rows]`: bounds on each `row @ v`, from below and from above."""
@@ -51,7 +54,7 @@ class Polytope:
     def least_excess(self, rows: np.ndarray, limit: np.ndarray) -> tuple[float, np.ndarray | None]:
         """A lower bound on the largest of `rows @ v - limit`, and a point. An empty polytope gives a large bound."""
         rows = rows.astype(np.float64)
-        reach = np.abs(rows) @ np.maximum(np.abs(self.low), np.abs(self.high))
+        reach = np.abs(rows) @ self._reach
         most = 2 * (reach + np.abs(limit)).max(initial=0) or 1.0
         # Two more variables: the excess, in units of `most`, and how much the constraints give, so that a point always
         # exists. The second is zero throughout the polytope, so a bound on their sum holds for the excess there.

@@ -26,3 +26,13 @@ class Options:
     drop_zero_generators: bool = True
     ray: str | None = None  # "local", or a cluster's address
     checkpoint: Path | None = None  # a file that keeps finished work, and is resumed if it exists
+
+    @property
+    def branches(self) -> bool:
+        """Whether the search goes on past its first star."""
+        return self.method == "exact"
+
+    @property
+    def is_published(self) -> bool:
+        """Whether to do without what the published algorithm lacks: windows, previews, and bounds but LPs."""
+        return self.method == "paper"

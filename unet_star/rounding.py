@@ -1,1 +1,84 @@
-"""Every allowance for rounding, each with its derivation."""
+"""Every allowance for rounding, each with its derivation. `tests/rounding` shows a wrong answer without each.
+
+Bounds are those of real arithmetic. Three things lie between them and onnxruntime's answer: its own rounding inside the
+network (the *drift*), the ties of a final Softmax or Sigmoid, and the rounding of our own sums. Below, `u` is the unit
+roundoff, half of `eps`. Code reads these names when it runs, so that a test can take each away.
+"""
+
+import numpy as np
+
+# The drift. Worst-case bounds grow as intervals do, by about 1e12 over a U-Net, and would prove nothing. So roundings
+# are taken as independent with mean zero (Higham and Mary 2019), and each layer's rule carries their variance, in units
+# of u², from bounds on the magnitudes over the whole set. One rounding of a value `x` adds at most `x² / 3`.
+
+# The slack, in standard deviations. Independent errors would stay within 6 over any volume. The rest is for the errors
+# that neighbouring voxels share, which a smooth kernel adds up; docs/benchmarks.md has the least factor seen.
+DEVIATIONS = 32.0
+
+# Equal terms all round the same way. Adding `n` of them in one lane errs by up to `n u / 4` of the sum, and by `n u /
+# 18` in onnxruntime's pools, so this deviation for each term makes the slack `0.29 n u` of it.
+EQUAL_TERMS = 1 / 64
+
+# Terms of random sign give partial sums whose mean square is half the sum of their squares. Weights that stand sorted
+# by sign give far larger ones, of which this share counts; `DEVIATIONS` has room for the rest.
+SORTED_TERMS = 1 / 16
+
+# The constants that were folded into a layer are added one by one in the runtime, and may cancel only in ours. Each is
+# in all of the layer's partial sums, as the output is, and so counts as that does.
+FOLDED_CONSTANTS = 1 / 3
+
+# The runtime's exp, erf and tanh are polynomials with an absolute error of a few `u`, however small their value.
+CURVE_ERROR = 1.0
+
+# A result below the least normal number loses its digits, as does the square of one below its root. Every layer's
+# deviation is at least this, which is above both.
+UNDERFLOW = 1e-12
+
+# No value may pass this share of the largest number, in any partial sum or folded step. One Add can then not overflow.
+CEILING = 1 / 4
+
+# The heads, in `eps`.
+
+# A Softmax tells its largest score from another once `exp` of their gap rounds below 1, and the quotient keeps that: 2.
+# A LogSoftmax subtracts the log of the sum, at most 11 for 65,536 classes, and so needs 11. A Sigmoid has the slope 1/4
+# at the cut of 0.5 and errs by up to 2, so it needs 8.
+HEAD_TIE = 16
+
+# Two values of a Sigmoid must differ by this for their order to be that of their logits: each errs by up to 2.
+SIGMOID_TIE = 4
+
+# Our own sums, in `eps` of the generators.
+
+# A generator passes some tens of layers, each of which rounds it by about one `eps` of its size. Relative to a radius.
+GENERATOR_ULPS = 64
+
+# A bound is a sum of many products, added in blocks or in pairs, so its error is a few `eps` of the sum of their sizes.
+# That sum's share is given up by dual ascent, CROWN, the sweep, the convex envelope, LP bounds and halfspaces.
+SUM_ULPS = 32
+
+# Past ±30 every curve is within `30 exp(-30)`, 3e-12, of a line, and is taken for that line.
+CURVE_TAIL = 1e-11
+
+
+def roundings(terms: int, repeats: float) -> float:
+    """The variance that a sum of `terms` products adds, for each unit of its partial sums' mean square.
+
+    `repeats` is the share of the terms that may be equal.
+    """
+    return (terms + 1) / 3 + (EQUAL_TERMS * repeats * terms) ** 2
+
+
+def underflow(stretch: float) -> float:
+    """The least deviation of a layer. What underflows in it, 1e-38 or `1e-31 u`, later steps magnify by `stretch`."""
+    return UNDERFLOW * max(1.0, stretch * 1e-18)
+
+
+def sigmoid_gap(lesser: np.ndarray, greater: np.ndarray, eps: float) -> np.ndarray:
+    """The gap that a Sigmoid needs to tell a score of at most `lesser` from one of at least `greater`.
+
+    Somewhere between them it is no further than `far` from zero, and within 1 of there its slope is above
+    `exp(-far - 1) / 4`.
+    """
+    far = np.maximum(lesser, -greater).clip(0, 50)
+    gap = SIGMOID_TIE * eps * 4 * np.exp(far + 1)
+    return np.where(gap < 1, gap, np.inf)

@@ -132,6 +132,12 @@ class Builder:
         x, home = self.along(x, axis, home)
         return self.resized(Resample(home, index, weight, step), [x], axis, home, len(index))
 
+    def as_one_sum(self, x: Variable, start: Variable, terms: int) -> Variable:
+        """Note that the runtime makes `x` from `start` by sums of `terms`, where the layers take an axis at a time."""
+        if x.tensor != start.tensor and isinstance(layer := self.steps[x.tensor].layer, Resample):
+            self.steps[x.tensor] = replace(self.steps[x.tensor], layer=replace(layer, terms=terms))
+        return x
+
     def resized(self, layer: Layer, inputs: Sequence[Variable], axis: int, home: int, length: int) -> Variable:
         """A layer that changes the length of one ONNX axis of its first input, which is the stored axis `home`."""
         x = inputs[0]

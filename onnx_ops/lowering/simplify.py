@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnx_ops.arithmetic import Arithmetic
 from onnx_ops.errors import ModelError
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Affine, Concat, Conv, ConvTranspose, Dense, Layer, Reindex, Resample, Shape
+from onnx_ops.layers import Affine, Concat, Conv, ConvTranspose, Dense, Layer, Linear, Reindex, Resample, Shape
 
 
 def simplify(input_shape: Shape, nodes: dict[int, Node]) -> Graph:
@@ -45,7 +46,8 @@ def _merge_slices(nodes: dict[int, Node]) -> None:
             len(slices) == len(parts)
             and len({(p.inputs, s.index.shape[1]) for p, s in zip(parts, slices, strict=True)}) == 1
         ):
-            layer = Resample(axis, np.vstack([s.index for s in slices]), np.vstack([s.weight for s in slices]))
+            index, weight = np.vstack([s.index for s in slices]), np.vstack([s.weight for s in slices])
+            layer = Resample(axis, index, weight, terms=max(s.terms for s in slices))
             nodes[tensor] = replace(node, layer=layer, inputs=parts[0].inputs)
             for source in set(node.inputs):
                 del nodes[source]
@@ -56,7 +58,8 @@ def _fold_backward(nodes: dict[int, Node]) -> None:
     for tensor, node in list(nodes.items()):
         source = node.inputs[0]
         if source != INPUT and len(readers[source]) == 1 and (layer := _absorb_next(nodes[source], node)):
-            nodes[tensor] = replace(nodes.pop(source), layer=layer, shape=node.shape)
+            first = nodes.pop(source)
+            nodes[tensor] = replace(first, layer=layer, shape=node.shape, folded=_both(first, node))
 
 
 def _fold_forward(nodes: dict[int, Node], input_shape: Shape) -> None:
@@ -68,13 +71,19 @@ def _fold_forward(nodes: dict[int, Node], input_shape: Shape) -> None:
         if layers and all(layers.values()):
             for reader, layer in layers.items():
                 assert layer
-                nodes[reader] = replace(nodes[reader], layer=layer, inputs=(source,))
+                nodes[reader] = replace(nodes[reader], layer=layer, inputs=(source,), folded=_both(node, nodes[reader]))
             readers[source].remove(tensor)
             readers[source] += layers
             del nodes[tensor]
 
 
+def _both(first: Node, second: Node) -> Arithmetic:
+    assert isinstance(second.layer, Linear)
+    return first.arithmetic.then(second.arithmetic, second.layer)
+
+
 def _absorb_next(first: Node, second: Node) -> Layer | None:
+    """No fold adds two weights, which could cancel and so hide the runtime's rounding."""
     match first.layer, second.layer:
         case Affine() as a, Affine(scale, shift):
             return Affine(a.scale * scale, a.shift * scale + shift)
@@ -89,7 +98,9 @@ def _absorb_next(first: Node, second: Node) -> Layer | None:
             scale, shift = _flat(affine, (first.shape[0], 1, 1, 1))
             weight = _scale_channels(conv, scale, leading=isinstance(conv, Conv))
             return replace(conv, weight=weight, bias=conv.bias * scale + shift)
-        case Conv(groups=1) as conv, Resample(0, index, mix) if len(index) <= first.shape[0] + 1:
+        case Conv(groups=1) as conv, Resample(0, index, mix) if (
+            len(index) <= first.shape[0] + 1 and index.shape[1] == 1
+        ):
             weight = np.einsum("ot,ot...->o...", mix, conv.weight[index])
             return replace(conv, weight=weight, bias=(mix * conv.bias[index]).sum(axis=1))
     return None
@@ -100,9 +111,9 @@ def _absorb_previous(first: Node, shape: Shape, second: Node) -> Layer | None:
     match first.layer, second.layer:
         case Reindex(None), Dense() as dense:
             return dense
-        case Reindex(np.ndarray() as source), Dense(weight, bias):
+        case Reindex(np.ndarray() as source), Dense(weight, bias) if np.bincount(source).max() == 1:
             moved = np.zeros((len(weight), np.prod(shape)))
-            np.add.at(moved.T, source, weight.T)
+            moved[:, source] = weight
             return Dense(moved, bias)
         case Affine() as affine, Dense(weight, bias):
             scale, shift = _flat(affine, shape)

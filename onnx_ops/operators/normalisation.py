@@ -80,10 +80,11 @@ def normalise(b: Builder, x: Variable, axes: Sequence[int], epsilon: float) -> V
         raise Refusal(f"epsilon={epsilon} is not positive")
     kept = [axis for axis in x.order if axis not in axes]
     order, groups = kept + [axis for axis in x.order if axis in axes], prod(x.shape[axis] for axis in kept)
+    layer = Normalise(groups, epsilon, one_pass=b.node.op_type != "InstanceNormalization")
     if x.lies_in(order) and x.stored[0] % groups == 0:
-        return b.apply(Normalise(groups, epsilon), x)
+        return b.apply(layer, x)
     runs = b.arrange(x, order, (groups, 1, 1, x.size // groups))
-    return b.arrange(b.apply(Normalise(groups, epsilon), runs), x.order, x.stored)
+    return b.arrange(b.apply(layer, runs), x.order, x.stored)
 
 
 def _per_channel(b: Builder, x: Variable, scale: np.ndarray, shift: np.ndarray) -> Variable:

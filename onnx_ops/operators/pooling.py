@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from math import prod
 
 import numpy as np
 
@@ -50,12 +51,13 @@ def average_pool(
     strides: Ints = None,
 ) -> Variable:
     """Exact."""
-    for axis, window in enumerate(windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad), start=2):
+    start, along = x, windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    for axis, window in reversed(list(enumerate(along, start=2))):
         index, inside = _taps(window, ceil_mode)
         counted = index < window.length + window.after if count_include_pad else inside
         weight = inside / counted.sum(axis=1, keepdims=True)
         x = b.resample(x, axis, index.clip(0, window.length - 1), weight, Fraction(window.stride))
-    return x
+    return b.as_one_sum(x, start, prod(kernel_shape))
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
@@ -78,13 +80,15 @@ def reduce(
     kind = b.node.op_type
     reduced = given_axes(which, axes, x.ndim) or (() if noop_with_empty_axes else range(x.ndim))
     sign = -1.0 if "Min" in kind else 1.0
-    x = b.affine(x, sign)
-    for axis in reduced:
+    x = start = b.affine(x, sign)
+    for axis in sorted(reduced, reverse=True):  # the last step then sees the runtime's partial sums
         index = np.arange(x.shape[axis])[None]
         if "Max" in kind or "Min" in kind:
             x = _largest(b, x, axis, index, None)
         else:
             x = b.resample(x, axis, index, 1.0 if "Sum" in kind else 1 / index.size)
+    if "Max" not in kind and "Min" not in kind:
+        x = b.as_one_sum(x, start, start.size // x.size)
     x = b.affine(x, sign)
     return x if keepdims else b.reshape(x, [length for axis, length in enumerate(x.shape) if axis not in reduced])
 

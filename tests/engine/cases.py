@@ -10,8 +10,8 @@ from specs.input_set import Enclosure, Fields, InputSet
 from tests.engine.milp import Program
 from tests.onnx_ops.sketch import Sketch, run
 from unet_star.options import Options
-from unet_star.properties.problem import LabelProblem, OutputProblem, Witness
 from unet_star.search import decide_voxels
+from unet_star.search.findings import Findings
 from unet_star.search.outcomes import Verdict
 
 SHAPE = (1, 2, 4, 4)
@@ -101,5 +101,4 @@ def assert_exact(case, result, truth):
 
 def without_witnesses(monkeypatch):
     """A witness that comes first would hide a wrong proof of the same voxel."""
-    for kind in (LabelProblem, OutputProblem):
-        monkeypatch.setattr(kind, "replay", lambda _, point: Witness(point, np.zeros(0, np.int64)))
+    monkeypatch.setattr(Findings, "falsify", lambda *_: None)

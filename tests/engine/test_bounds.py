@@ -157,7 +157,7 @@ def test_backward_ranges_hold_samples_and_beat_intervals(name):
     points = corners_and_samples(s.rng, enclosure.variables)
     images = enclosure.anchor + np.tensordot(points, TensorStar.enclosing(enclosure).generators.numpy(), 1)
     values, widths = np.array([network.run(image) for image in images]), []
-    ranges = BackwardRanges(network.graph, enclosure, torch.zeros(()), Clock(), np.inf)
+    ranges = BackwardRanges(network.graph, enclosure, torch.zeros(()), Clock())
     for count, steps in ((0, 0), (len(network.graph.nodes), 0), (len(network.graph.nodes), 2)):
         _, lower, upper = (end.numpy() for end in ranges.update(dict.fromkeys(range(count), everything), steps))
         assert (lower - 1e-5 <= values).all() and (values <= upper + 1e-5).all()

@@ -11,9 +11,9 @@ from specs.conditions import AnyOf, LabelsChanged
 from tests.engine.cases import Case, Span, assert_exact, options, solved, without_witnesses
 from tests.engine.milp import Program
 from tests.onnx_ops.sketch import Sketch
+from unet_star import tuning
 from unet_star.search import decide_voxels, find_violation
 from unet_star.search.outcomes import Verdict
-from unet_star.search.stages import star as first_star
 
 RADII = {1: 0.7, 3: 0.4, 20: 0.15, 70: 0.12}  # by the number of parameters; each takes another route
 GAP = 1e-3
@@ -29,7 +29,7 @@ def test_verdicts_are_the_milps(parameters, seed, classes, leak):
 
 @pytest.mark.parametrize("parameters", RADII)
 def test_float32_generators_give_the_same_verdicts(parameters, either_kernels, monkeypatch):
-    monkeypatch.setattr(first_star, "SMALL_NETWORK", 0)
+    monkeypatch.setattr(tuning, "SMALL_NETWORK", 0)
     case, truth = solved(2, parameters, RADII[parameters], 3, 0.1)
     assert_exact(case, case.decide(), truth)
 

@@ -10,6 +10,7 @@ from tests.engine.cases import assert_exact, assert_sound, corners_and_samples, 
 from tests.engine.test_transformers import windows
 from tests.onnx_ops.sketch import Sketch, unet
 from tests.scale.cases import coarse, normalised, residual, unpadded
+from unet_star import tuning
 from unet_star.graph.rewrite import simplified
 from unet_star.search.stages import star as first_star
 from unet_star.star import TensorStar, preview, propagation
@@ -40,8 +41,8 @@ BUILDS = [unet, residual, unpadded, coarse, ragged, smooth, stacked, normalised]
 @pytest.fixture
 def eager(monkeypatch):
     """A preview at every ReLU."""
-    monkeypatch.setattr(preview, "PREVIEW_COST", 0)
-    monkeypatch.setattr(preview, "LEAST_COST", -1)
+    monkeypatch.setattr(tuning, "PREVIEW_COST", 0)
+    monkeypatch.setattr(tuning, "LEAST_PREVIEW_COST", -1)
 
 
 class Question:

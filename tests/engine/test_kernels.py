@@ -48,7 +48,8 @@ def random_convolution(rng, kind):
     else:
         weight, after = rng.standard_normal((inputs, outputs, *kernel)), (lengths - 1) * stride + extent + 1 - pad
     layer = kind(weight / np.sqrt(inputs * kernel.prod()), np.zeros(outputs), *map(tuple, (stride, dilation, pad)))
-    return stencil_of(layer), (inputs, *lengths.tolist()), (outputs, *after.tolist())
+    shapes = (inputs, *lengths.tolist()), (outputs, *after.tolist())
+    return stencil_of(layer, *shapes), *shapes
 
 
 @pytest.mark.parametrize("kind", [Conv, ConvTranspose])

@@ -10,7 +10,7 @@ import torch
 
 from tests.engine.cases import Case, Span, assert_exact, assert_sound, options, solved
 from tests.onnx_ops.sketch import Sketch, unet
-from unet_star import clock
+from unet_star import clock, tuning
 from unet_star.search import decide_voxels
 from unet_star.search.outcomes import Verdict
 from unet_star.star import TensorStar, reach
@@ -55,9 +55,14 @@ def test_a_search_that_is_cut_short_anywhere_is_sound(method, parameters, radius
 
 
 def test_a_timeout_among_the_papers_lps_leaves_no_worker(monkeypatch):
-    monkeypatch.setattr(clock.Clock, "left", 1e-9)
+    def late(self):
+        if multiprocessing.active_children():
+            raise clock.OutOfTime
+
+    monkeypatch.setattr(clock.Clock, "check", late)
+    monkeypatch.setattr(tuning, "LP_ROWS_PER_JOB", 4)
     case, truth = solved(1, 3, 0.4, 3, None)
-    result = case.decide(method="paper")
+    result = case.decide(method="paper", workers=2)
     assert_sound(case, result, truth)
     assert result.status == "timeout" and not multiprocessing.active_children()
 
@@ -74,13 +79,13 @@ def test_too_little_memory_for_a_star_ends_with_advice(method):
 @pytest.fixture
 def refusals(monkeypatch):
     """One entry for each block that was offered, true if it had to be left for recomputation."""
-    refused, admits = [], chunks.Ledger.admits
+    refused, admits = [], chunks.Cache.admits
 
     def noting(*arguments):
         refused.append(not admits(*arguments))
         return not refused[-1]
 
-    monkeypatch.setattr(chunks.Ledger, "admits", noting)
+    monkeypatch.setattr(chunks.Cache, "admits", noting)
     return refused
 
 

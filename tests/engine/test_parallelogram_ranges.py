@@ -7,19 +7,22 @@ import torch
 from onnx_ops.layers import Relu
 from tests.engine.cases import Case, Span, options
 from unet_star.clock import Clock
-from unet_star.properties.problem import LabelProblem
+from unet_star.graph.traverse import fold
+from unet_star.properties.labels import LabelProblem
+from unet_star.properties.problem import EACH
+from unet_star.search.findings import Findings
 from unet_star.search.stages.star import parallelogram_ranges
 from unet_star.search.unit import Unit
-from unet_star.star.passes import fold, node_value
+from unet_star.star.passes import node_value
 
 
 @pytest.mark.parametrize("leak", [None, 0.1])
 def test_they_hold_every_relus_input(leak):
     case, rng = Case(0, 3, 0.3, leak=leak), np.random.default_rng(0)
     members = Span(case.image, rng.normal(0, 0.2, (3, *case.image.shape)))
-    problem = LabelProblem(case.network, members, options(), case.network.segment(case.image)[0], None)
+    problem = LabelProblem(case.network, members, options(), case.network.segment(case.image)[0], EACH)
     unit = Unit(np.zeros(3), np.ones(3), np.arange(problem.questions))
-    ranges = parallelogram_ranges(problem, unit, members.enclose(unit.low, unit.high), Clock())
+    ranges = parallelogram_ranges(Findings(problem, unit, Clock()))
     assert len(ranges) == 3
 
     def check(index, node, inputs):

@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 
 from specs.conditions import AnyOf
 from tests.engine.cases import Case, assert_sound, options, solved, without_witnesses
-from unet_star import lp
+from unet_star import lp, tuning
 from unet_star.bounds import lp_ranges
 from unet_star.clock import Clock
 from unet_star.errors import InputError
@@ -108,7 +108,7 @@ def test_the_solver_proves_what_the_stars_lp_proves(method, solver, monkeypatch)
     minimise = cascade.minimise
     for module in cascade, solver_stage:
         monkeypatch.setattr(module, "minimise", lambda net, box, rows, _, clock: minimise(net, box, rows, 0, clock))
-    monkeypatch.setattr(solver_stage, "NEAR", np.inf)
+    monkeypatch.setattr(tuning, "SOLVER_NEAR", np.inf)
     case = Case(4, 3, 0.4)
     star = reach(case.network.graph, TensorStar.of(case.set.image, case.set.generators), options())
     row = np.random.default_rng(0).standard_normal(star.anchor.numel())
@@ -120,7 +120,7 @@ def test_the_solver_proves_what_the_stars_lp_proves(method, solver, monkeypatch)
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_papers_ranges_are_the_lps(workers, solver, monkeypatch):
-    monkeypatch.setattr(lp_ranges, "ROWS_PER_JOB", 4)
+    monkeypatch.setattr(tuning, "LP_ROWS_PER_JOB", 4)
     polytope, costs, least = random_polytope(solver)
     star = TensorStar.of(
         np.ones((20, 1, 1, 1)), np.r_[costs, -costs].T[..., None, None, None], polytope.matrix, polytope.limit
@@ -132,7 +132,7 @@ def test_the_papers_ranges_are_the_lps(workers, solver, monkeypatch):
 
 
 def test_the_papers_method_gives_the_same_on_two_workers(monkeypatch):
-    monkeypatch.setattr(lp_ranges, "ROWS_PER_JOB", 32)
+    monkeypatch.setattr(tuning, "LP_ROWS_PER_JOB", 32)
     case, truth = solved(1, 3, 0.4, 3, None)
     one, two = (case.decide(method="paper", workers=workers) for workers in (1, 2))
     assert_sound(case, two, truth)

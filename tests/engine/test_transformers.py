@@ -10,8 +10,9 @@ import torch
 from specs.input_set import Enclosure, Fields, Voxels
 from tests.engine.cases import corners_and_samples, options
 from tests.onnx_ops.sketch import Sketch, unet
+from unet_star import tuning
 from unet_star.graph.rewrite import UpThenConv, simplified
-from unet_star.star import TensorStar, reach, walk
+from unet_star.star import TensorStar, reach
 
 
 def windows(rng, shape, radius):
@@ -171,7 +172,7 @@ def test_a_narrow_set_stays_narrow(name):
 @pytest.mark.parametrize("variables", [1, 1024])
 @pytest.mark.parametrize("name", [*NONLINEAR, "add", "concat rows", "affine", "trilinear", "dense"])
 def test_errors_of_an_earlier_layer_are_carried(name, variables, monkeypatch):
-    monkeypatch.setattr(walk, "ERROR_VARIABLES", variables)  # with one, nearly all errors stay in the remainder
+    monkeypatch.setattr(tuning, "ERROR_VARIABLES", variables)  # with one, nearly all errors stay in the remainder
     s = sketched(lambda s, x: (NONLINEAR | LINEAR)[name](s, s.Tanh(x)), seed=1)
     out = reached(s, 0.7, dtype=torch.float32)[0]
     assert variables > 1 or out.remainder.any()

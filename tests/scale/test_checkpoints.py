@@ -14,6 +14,7 @@ import torch
 from onnx_ops import load_model
 from specs import perturb
 from tests.scale.cases import LINE, case, decide, force_tiles, sketch, volume
+from unet_star import tuning
 from unet_star.cli import main
 from unet_star.errors import InputError
 from unet_star.search import checkpoint, scheduler
@@ -57,7 +58,7 @@ def test_a_resumed_run_repeats_nothing_and_ends_as_an_unbroken_one(monkeypatch, 
 
 
 def test_a_short_run_writes_nothing(monkeypatch, tmp_path):
-    monkeypatch.setattr(checkpoint, "FIRST_SECONDS", 1e9)
+    monkeypatch.setattr(tuning, "CHECKPOINT_SECONDS", 1e9)
     decide(case(), checkpoint=tmp_path / "checkpoint")
     assert not list(tmp_path.iterdir())
 
@@ -103,7 +104,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(monkeypatch, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = stopped.read_bytes()
-    monkeypatch.setattr(checkpoint, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(tuning, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(checkpoint.os, "fsync", full)
     assert decide(case(), checkpoint=stopped).status == "complete" and caplog.text.count("No space left") == 1
     assert stopped.read_bytes() == before and list(stopped.parent.iterdir()) == [stopped]
@@ -139,8 +140,8 @@ def test_a_killed_command_resumes(tmp_path):
     command = ["analyze", tmp_path / "model.onnx", tmp_path / "image.npy", "--perturb", text, "--out", out]
     # It saves after every unit, and hangs in its third.
     hanging = (
-        "import sys, time; from unet_star import cli; from unet_star.search import checkpoint, turns\n"
-        "checkpoint.FIRST_SECONDS = checkpoint.WORK_PER_SAVE = 0; steps = iter([scheduler.examine] * 2)\n"
+        "import sys, time; from unet_star import cli, tuning; from unet_star.search import scheduler\n"
+        "tuning.CHECKPOINT_SECONDS = tuning.WORK_PER_SAVE = 0; steps = iter([scheduler.examine] * 2)\n"
         "scheduler.examine = lambda *a: next(steps, lambda *_: (print(flush=True), time.sleep(600)))(*a)\n"
         "cli.main(sys.argv[1:])"
     )

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests.scale.cases import case, decide
+from unet_star import tuning
 from unet_star.execution.pool import one_by_one
 from unet_star.execution.processes import Processes
 from unet_star.options import Options
@@ -37,7 +38,7 @@ def in_each_fork(monkeypatch, action):
         return work(source, job, *rest)
 
     monkeypatch.setattr(scheduler, "_work", run)
-    monkeypatch.setattr(scheduler, "FORK_SECONDS", 0)
+    monkeypatch.setattr(tuning, "FORK_SECONDS", 0)
 
 
 def test_forks_share_the_memory_and_give_the_verdicts_of_one_process(monkeypatch, alone, tmp_path):
@@ -82,7 +83,7 @@ def test_ctrl_c_is_not_lost_while_the_forks_start(monkeypatch):
         return child
 
     monkeypatch.setattr(os, "fork", interrupted_fork)
-    monkeypatch.setattr(scheduler, "FORK_SECONDS", 0)
+    monkeypatch.setattr(tuning, "FORK_SECONDS", 0)
     assert decide(case(WIDE), workers=2).status == "timeout"
     assert not multiprocessing.active_children()
 
@@ -123,7 +124,7 @@ def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
             return os.kill(os.getpid(), signal.SIGKILL)
 
         monkeypatch.setattr(Connection, "_send", send_half_and_die)
-        monkeypatch.setattr(scheduler, "FORK_SECONDS", 0)
+        monkeypatch.setattr(tuning, "FORK_SECONDS", 0)
         monkeypatch.setattr(scheduler, "_forks_for", lambda source: 2)
         decide(case("beam-hardening low=0 high=0.5"), timeout=2)
 

@@ -126,7 +126,7 @@ def test_a_job_does_not_wait_for_the_node_that_it_prefers(monkeypatch, address, 
         ray.kill(tenant)
 
 
-def test_ctrl_c_cancels_only_the_jobs_that_still_run(monkeypatch, address):
+def test_ctrl_c_cancels_only_the_jobs_that_still_run(monkeypatch, address, tmp_path):
     cancel, cancelled = ray.cancel, []
     monkeypatch.setattr(ray, "cancel", lambda task, force: (cancelled.append(task), cancel(task, force=force)))
     with pool_for(Options(ray=address, device="cpu")) as pool:
@@ -135,11 +135,19 @@ def test_ctrl_c_cancels_only_the_jobs_that_still_run(monkeypatch, address):
         def interrupted_as_one_finishes(tasks, timeout):
             monkeypatch.setattr(ray, "wait", wait)
             wait(tasks)
+            while not (tmp_path / "600").exists():  # Ray may miss the cancelling of a task that is just starting
+                time.sleep(0.05)
             raise KeyboardInterrupt
 
         monkeypatch.setattr(ray, "wait", interrupted_as_one_finishes)
         with pytest.raises(KeyboardInterrupt):
-            list(pool.each(lambda _, seconds: time.sleep(seconds), None, lambda: next(jobs, None)))
+            list(
+                pool.each(
+                    lambda _, seconds: ((tmp_path / str(seconds)).touch(), time.sleep(seconds)),
+                    None,
+                    lambda: next(jobs, None),
+                )
+            )
     assert len(cancelled) == 1
     with pytest.raises((ray.exceptions.TaskCancelledError, ray.exceptions.WorkerCrashedError)):
         ray.get(cancelled[0], timeout=60)

@@ -26,7 +26,7 @@ from tests.scale.cases import (
     volume,
 )
 from unet_star.errors import InputError
-from unet_star.graph.crop import trimmed
+from unet_star.graph.crop import cropped
 from unet_star.graph.rewrite import simplified
 from unet_star.options import Options
 from unet_star.search import Scan, find_violation, scheduler
@@ -48,7 +48,7 @@ def test_tiled_verdicts_are_the_untiled_ones_and_their_witnesses_hold_on_the_who
     whole = decide(question)
     force_tiles(monkeypatch)
     tiled = decide(question)
-    assert text == PATCH or len(Scan(*question, OPTIONS).tiles()) > 1
+    assert text == PATCH or len(Scan(*question, OPTIONS).plan().tiles) > 1
     assert whole.verdicts.any() and (whole.verdicts != Verdict.UNKNOWN).all()
     np.testing.assert_array_equal(tiled.labels, whole.labels)
     np.testing.assert_array_equal(tiled.verdicts, whole.verdicts)
@@ -75,7 +75,7 @@ def test_a_halo_that_is_one_short_is_seen(side):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_trimmed_graph_gives_its_window_of_the_output(seed):
+def test_a_cropped_graph_gives_its_window_of_the_output(seed):
     rng = np.random.default_rng(seed)
     build, shape = NETWORKS[seed % 4]
     network = case(build=build, shape=shape)[0] if seed < 4 else random_unet(seed).segmenter((2, 1, 1, 216))
@@ -84,7 +84,7 @@ def test_a_trimmed_graph_gives_its_window_of_the_output(seed):
         whole = value(graph, image)
         for _ in range(4):
             window = [slice(*np.sort(rng.choice(length + 1, 2, replace=False)).tolist()) for length in whole.shape[1:]]
-            torch.testing.assert_close(value(trimmed(graph, window), image), whole[:, *window])
+            torch.testing.assert_close(value(cropped(graph, window), image), whole[:, *window])
 
 
 def test_tiles_fit_their_limit_with_least_halo():
@@ -96,14 +96,16 @@ def test_tiles_fit_their_limit_with_least_halo():
 
 
 def test_a_local_perturbation_takes_the_same_tile_in_any_volume():
-    small, large = (Scan(*case(PATCH, shape=(n, n, n)), OPTIONS).tiles() for n in (70, 120))
+    small, large = (Scan(*case(PATCH, shape=(n, n, n)), OPTIONS).plan().tiles for n in (70, 120))
     assert small == large and len(small) == 1 and max(shape_of(small[0].crop)) < 32
 
 
 def test_a_network_that_cannot_be_tiled_is_told_so_when_it_does_not_fit(monkeypatch):
     question = case(PATCH, normalised, shape=(66, 66, 66))
     found = decide(question, memory=0.61)
-    assert (found.verdicts == Verdict.UNKNOWN).all()
+    assert (found.verdicts >= Verdict.UNSTABLE).all() and found.observed.flips == (
+        found.verdicts == Verdict.UNSTABLE
+    ).sum()
     assert "cannot be tiled exactly" in found.advice[0] and "mean and variance" in found.advice[0]
     force_tiles(monkeypatch)
     with pytest.raises(InputError, match=r"needs --memory \d+, and the volume cannot be tiled exactly"):
@@ -136,7 +138,7 @@ def test_every_tile_gets_a_star_before_any_gets_a_second(monkeypatch):
         visited.append(unit.depth)
         if unit.depth:
             return examine(problem, unit, *rest)
-        return scheduler.Outcome([replace(unit, depth=1)], stages={"star": {"decided": 0, "seconds": 0.0}})
+        return scheduler.Outcome(splits=[[replace(unit, depth=1)]], stages={"star": {"decided": 0, "seconds": 0.0}})
 
     monkeypatch.setattr(scheduler, "examine", twice)
     decide(question)

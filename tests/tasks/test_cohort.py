@@ -1,6 +1,8 @@
 import csv
-import math
+import operator
+import os
 import socket
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,11 +71,11 @@ def test_an_unreachable_cluster_is_refused(run, model, scans, tmp_path):
 
 
 def test_a_dying_process_costs_only_its_own_job():
-    assert dict(Processes(unet_star.Options(), 2, isolated=True).each(math.fmod, 7, one_by_one([4, 0, 5]))) == {
-        0: 3,
-        1: None,
-        2: 2,
-    }
+    jobs = [partial(abs, -4), partial(os._exit, 1), partial(abs, -5)]
+    answers = dict(
+        Processes(unet_star.Options(), 2, isolated=True).each(operator.call, operator.call, one_by_one(jobs))
+    )
+    assert [answers[job] for job in jobs] == [4, None, 5]
 
 
 @pytest.mark.parametrize(("text", "cause"), [("noyse eps=1", "noise"), (f"{BEAM} slices=7,8", "outside the volume")])

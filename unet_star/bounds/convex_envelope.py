@@ -11,10 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from unet_star import rounding
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.star.predicate import Rows
-
-ROUNDING = 32  # ulps of a row's size that its bound gives up
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +40,7 @@ class Envelope:
             substitution[span, 1 + span.start :].diagonal().copy_(net.inverse_gap[span, 0])
             layers.append(inputs.mul_(1 - 2 * active[span]))
         outputs = rows.weights @ substitution
-        outputs[:, 0] += rows.anchor + rows.noise + ROUNDING * torch.finfo(outputs.dtype).eps * rows.radius
+        outputs[:, 0] += rows.anchor + rows.noise + rounding.SUM_ULPS * torch.finfo(outputs.dtype).eps * rows.radius
         for matrix in (*layers, outputs):
             matrix[:, 1 + parameters :].clamp_(min=0)
         return Envelope(parameters, layers, outputs)

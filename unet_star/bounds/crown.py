@@ -8,29 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnx_ops.footprint import window_size
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
+from onnx_ops.layers import Add, Concat, Linear, Relu
 from specs.input_set import Enclosure, Fields
+from unet_star import rounding, tuning
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.portable import through_lines, under
 from unet_star.star.layers.linear import pull, push_into
-from unet_star.star.linear_maps import window_size
-
-ROUNDING = 64  # ulps of the sum's size that a bound gives up
-MOST_ENTRIES = 1e10  # in the rows of all neurons
 
 
 def is_shallow(graph: Graph) -> bool:
     """Whether every neuron can have a row of its own, each of which grows with the receptive field."""
-    layers = [node.layer for node in graph.nodes]
-    if any(
-        isinstance(layer, Curve | Normalise | Product) or (isinstance(layer, Concat) and layer.axis) for layer in layers
-    ):
+    layers = (node.layer for node in graph.nodes)
+    if not all(isinstance(one, Linear | Relu | Add) or (isinstance(one, Concat) and not one.axis) for one in layers):
         return False
     relus = (node for node in reversed(graph.nodes) if isinstance(node.layer, Relu))
     totals = itertools.accumulate(math.prod(node.shape) * row_entries(graph, node.inputs[0]) for node in relus)
-    return all(total < MOST_ENTRIES for total in totals)
+    return all(total < tuning.MOST_CROWN_ENTRIES for total in totals)
 
 
 def row_entries(graph: Graph, tensor: int) -> int:
@@ -134,7 +130,7 @@ class _Trace:
         block = self.weights[INPUT] = waiting[INPUT]
         reach = (block.values.abs() * under(self.owner.voxels, block)[0]).flatten(1).sum(1)
         reach = reach + self._on_fields(block).abs().sum(1)
-        return total - reach - ROUNDING * torch.finfo(reach.dtype).eps * (size + reach)
+        return total - reach - rounding.SUM_ULPS * torch.finfo(reach.dtype).eps * (size + reach)
 
     def _cross(self, index: int, block: Block) -> tuple[Tensor, Tensor]:
         if not self.remembers:

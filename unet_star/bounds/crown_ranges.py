@@ -9,23 +9,24 @@ from torch import Tensor
 from onnx_ops.graph import Graph, Node
 from onnx_ops.layers import Add, Concat, Linear, Relu
 from specs.input_set import Enclosure
+from unet_star import tuning
 from unet_star.bounds.crown import Lines, PullBack, row_entries
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
+from unet_star.graph.traverse import fold
+from unet_star.star.drift import OVERFLOW, Drift
 from unet_star.star.generators.block import Block
-from unet_star.star.layers.linear import apply, spread
-from unet_star.star.passes import fold, node_value
-from unet_star.star.walk import OVERFLOW
-
-ENTRIES_AT_ONCE = 2**21
+from unet_star.star.layers.add import sum_drift
+from unet_star.star.layers.concat import joined_drift
+from unet_star.star.layers.linear import anchor_and_drift, spread
+from unet_star.star.layers.relu import relu_drift
+from unet_star.star.passes import node_value
 
 
 class BackwardRanges:
-    def __init__(
-        self, graph: Graph, enclosure: Enclosure, like: Tensor, clock: Clock, ceiling: float = math.inf
-    ) -> None:
+    def __init__(self, graph: Graph, enclosure: Enclosure, like: Tensor, clock: Clock) -> None:
         self.graph, self.like, self.clock = graph, like, clock
-        self.ceiling = min(ceiling, torch.finfo(like.dtype).max)  # the model's arithmetic overflows here, or ours
+        self.radius = torch.tensor(enclosure.radius, device=like.device)
         self.pull_back = PullBack(graph, enclosure, like)
         self.anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=like.device)
         self.ranges: dict[int, tuple[Tensor, Tensor]] = {}  # of each ReLU's input
@@ -41,7 +42,7 @@ class BackwardRanges:
             centre, lower, upper = inputs[0]
             if not isinstance(node.layer, Relu):
                 assert isinstance(node.layer, Linear)
-                middle = apply((lower + upper) / 2, node.layer, node.shape)
+                middle = node_value(node, [(lower + upper) / 2])
                 radius = spread((upper - lower) / 2, node.layer, node.shape)
                 return torch.stack([node_value(node, [centre]), middle - radius, middle + radius])
             lower, upper = self._narrowed(index, centre, lower, upper, wanted.get(index), steps)
@@ -51,12 +52,32 @@ class BackwardRanges:
             )
             return torch.stack([node_value(node, [centre]), ends.amin(0), ends.amax(0)])
 
-        radius = (self.pull_back.voxels[0] + self.pull_back.fields.abs().sum(0)).double() * (1 + 1e-6)
         centre, lower, upper = fold(
-            self.graph, torch.stack([self.anchor, self.anchor - radius, self.anchor + radius]), step
+            self.graph, torch.stack([self.anchor, self.anchor - self.radius, self.anchor + self.radius]), step
         )
         self._check(lower, upper)
         return centre, lower, upper
+
+    def drift(self, precision: type[np.floating]) -> Drift:
+        """The output's, from the ranges as they stand."""
+
+        def step(index: int, node: Node, inputs: list[Drift]) -> Drift:
+            self.clock.check()
+            if isinstance(layer := node.layer, Linear):
+                drift = anchor_and_drift(layer, node, inputs[0].anchor, inputs[0])[1]
+                assert drift
+                return drift
+            anchor = node_value(node, [one.anchor for one in inputs])
+            if isinstance(layer, Add):
+                return sum_drift(inputs[0], inputs[1], anchor)
+            if isinstance(layer, Concat):
+                return joined_drift(inputs, layer.axis, anchor)
+            assert isinstance(layer, Relu)
+            (lower, upper), centre = self.ranges[index], inputs[0].anchor
+            within, neurons = inputs[0].within((upper - centre).maximum(centre - lower)), torch.arange(anchor.numel())
+            return relu_drift(within, layer, anchor, neurons.to(anchor.device), lower.flatten(), upper.flatten())
+
+        return fold(self.graph, Drift.of_input(self.anchor, self.radius.to(self.like), precision), step)
 
     def _narrowed(
         self, index: int, centre: Tensor, lower: Tensor, upper: Tensor, wanted: Tensor | None, steps: int
@@ -85,8 +106,8 @@ class BackwardRanges:
         return lower, upper
 
     def rows_at_once(self, tensor: int, steps: int) -> int:
-        return max(ENTRIES_AT_ONCE // (row_entries(self.graph, tensor) * (4 if steps else 1)), 2)
+        return max(tuning.CROWN_ENTRIES // (row_entries(self.graph, tensor) * (4 if steps else 1)), 2)
 
     def _check(self, lower: Tensor, upper: Tensor) -> None:
-        if not lower.abs().maximum(upper.abs()).max() < self.ceiling:
+        if not lower.abs().maximum(upper.abs()).max() < torch.finfo(self.like.dtype).max:
             raise NoEnclosure(OVERFLOW)

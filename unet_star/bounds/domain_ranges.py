@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from unet_star import rounding
 from unet_star.bounds.dual_ascent import lower_bounds
 from unet_star.bounds.lagrangian import Bound
 from unet_star.bounds.relaxation import Domains, Relaxation
@@ -39,7 +40,7 @@ def clip(domains: Domains, bound: Bound, parameters: int) -> None:
     """Drop the part of each box where the last step's linear bound is positive, since no goal is met there."""
     cost, room = bound.cost[:parameters, :, 0], (-bound.last[:, 0]).to(bound.cost).nan_to_num(torch.inf)
     lower, upper = domains.lower[:parameters], domains.upper[:parameters]
-    reach = room / cost.abs() * 1.0001 + 4 * torch.finfo(cost.dtype).eps
+    reach = (room / cost.abs()).add_(_ulps(cost) * 2)  # no box is wider than 2
     lower, upper = (
         torch.where(cost < 0, lower.fmax(upper - reach), lower),
         torch.where(cost > 0, upper.fmin(lower + reach), upper),
@@ -48,4 +49,8 @@ def clip(domains: Domains, bound: Bound, parameters: int) -> None:
 
 
 def is_empty(domains: Domains) -> Tensor:
-    return (domains.lower > domains.upper + 4 * torch.finfo(domains.lower.dtype).eps * domains.upper.abs()).any(0)
+    return (domains.lower > domains.upper + _ulps(domains.upper) * domains.upper.abs()).any(0)
+
+
+def _ulps(like: Tensor) -> float:
+    return rounding.SUM_ULPS * torch.finfo(like.dtype).eps

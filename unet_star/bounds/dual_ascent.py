@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unet_star import native
+from unet_star import native, rounding
 from unet_star.bounds import lagrangian
-from unet_star.bounds.lagrangian import ROUNDING, Bound, Multipliers
+from unet_star.bounds.lagrangian import Bound, Multipliers
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
 from unet_star.star.predicate import Crossings, Rows
@@ -66,7 +66,7 @@ def _compiled(
         state[3:] = [tensor.clone(memory_format=torch.contiguous_format) for tensor in start.tensors()]
     offsets = (goals.anchor - goals.noise).double().contiguous()
     best, last = offsets.new_empty((2, *batch))
-    sizes = (*batch, conjuncts, width, steps, start is not None, round(1000 * rate), ROUNDING)
+    sizes = (*batch, conjuncts, width, steps, start is not None, round(1000 * rate), rounding.SUM_ULPS)
     job = native.record(*sizes, *ranges, weights, offsets, best, last, *(t if t.numel() else None for t in state))
     native.call("minimise", weights, _network(net), job)
     return Bound(best, last, state[0], state[1], state[2], Multipliers(*state[3:]))

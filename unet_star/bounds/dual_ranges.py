@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
+from unet_star import tuning
 from unet_star.bounds.dual_ascent import lower_bounds
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.clock import Clock
 from unet_star.star.predicate import Predicate, Rows
-
-ENTRIES_AT_ONCE = 2**21
 
 
 def dual_ranges(predicate: Predicate, rows: Rows, steps: int, clock: Clock) -> tuple[Tensor, Tensor]:
@@ -25,7 +24,7 @@ def dual_ranges(predicate: Predicate, rows: Rows, steps: int, clock: Clock) -> t
 def _signed_bounds(net: Relaxation, rows: Rows, sign: Tensor, steps: int, clock: Clock) -> Tensor:
     """Of each `sign * row`, on the whole predicate."""
     bounds = torch.empty_like(rows.anchor)
-    batch = max(ENTRIES_AT_ONCE // max(rows.weights.shape[1], 1), 64)
+    batch = max(tuning.DUAL_ENTRIES // max(rows.weights.shape[1], 1), 64)
     for start in range(0, len(rows), batch):
         part, by = rows[start : start + batch], sign[start : start + batch]
         goals = Rows(

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from unet_star import rounding
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
 from unet_star.star.predicate import Rows
-
-ROUNDING = 16  # ulps of the sum's size that a bound gives up
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,14 +116,14 @@ class _Dual:
         sums = (cost * self.point).sum(0) + torch.tensordot(net.anchor[: self.width, 0], pull, 1)
         if net.is_noisy:
             sums -= torch.tensordot(net.noise[: self.width, 0], pull.abs(), 1)
-        return total + sums - ROUNDING * torch.finfo(cost.dtype).eps * cost.abs().sum(0)
+        return total + sums - rounding.SUM_ULPS * torch.finfo(cost.dtype).eps * cost.abs().sum(0)
 
     def _halfspace_terms(self, weights: Tensor) -> Tensor:
         assert self.net.halfspaces
         halfspaces = self.net.halfspaces
         self.cost[: halfspaces.width].flatten(1).add_(halfspaces.transposed @ weights)
-        rounding = ROUNDING * torch.finfo(weights.dtype).eps * halfspaces.limit.abs()
-        return (halfspaces.limit + rounding).T @ weights
+        room = rounding.SUM_ULPS * torch.finfo(weights.dtype).eps * halfspaces.limit.abs()
+        return (halfspaces.limit + room).T @ weights
 
     def forward(self) -> None:
         """Complete the point that attains the last bound; the bound's gradients are read from it."""

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
+from unet_star import rounding, tuning
 from unet_star.star.predicate import Predicate, Rows
-
-ROUNDING = 16  # ulps of a row's radius that its range gives up
-VALUES_AT_ONCE = 2**24
 
 
 def can_sweep(predicate: Predicate) -> bool:
@@ -36,9 +34,9 @@ class Sweep:
 
     def ranges(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """Exact up to the rows' noise, since a piecewise linear function has its extremes at kinks."""
-        parts = rows.weights.split(max(VALUES_AT_ONCE // len(self.variables), 1))
+        parts = rows.weights.split(max(tuning.SWEEP_VALUES // len(self.variables), 1))
         least, most = torch.cat([torch.stack((part @ self.variables.T).aminmax(dim=1)) for part in parts], 1)
-        margin = rows.noise + ROUNDING * torch.finfo(least.dtype).eps * rows.radius
+        margin = rows.noise + rounding.SUM_ULPS * torch.finfo(least.dtype).eps * rows.radius
         return rows.anchor + least - margin, rows.anchor + most + margin
 
 

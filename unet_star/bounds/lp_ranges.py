@@ -7,6 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from unet_star import tuning
 from unet_star.clock import Clock
 from unet_star.execution.pool import Pool, one_by_one
 from unet_star.execution.processes import Processes
@@ -14,13 +15,11 @@ from unet_star.lp import Polytope
 from unet_star.options import Options
 from unet_star.star.predicate import Predicate, Rows
 
-ROWS_PER_JOB = 512
-
 
 def lp_ranges(options: Options, clock: Clock, predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:
     """The rows of a worker that dies stay unbounded."""
     weights, ranges = rows.weights.numpy(force=True), np.tile([[-np.inf], [np.inf]], len(rows))
-    parts = [slice(start, start + ROWS_PER_JOB) for start in range(0, len(rows), ROWS_PER_JOB)]
+    parts = [slice(start, start + tuning.LP_ROWS_PER_JOB) for start in range(0, len(rows), tuning.LP_ROWS_PER_JOB)]
     pool = Processes(options, options.workers) if min(options.workers, len(parts)) > 1 else Pool(options)
     with closing(pool.each(_solve, (options.solver, *predicate.inequalities(), weights), one_by_one(parts))) as done:
         for part, found in done:

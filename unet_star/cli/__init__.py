@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 import unet_star
-from unet_star.errors import bad_input_errors, one_line
+from unet_star.errors import Contradiction, bad_input_errors, one_line
 
 COMMANDS: tuple[str, ...] = (
     "demo",
@@ -33,7 +33,7 @@ COMMANDS: tuple[str, ...] = (
     "compare",
     "supports",
 )  # fmt: skip
-BAD_INPUT, INTERRUPTED = 2, 130
+BAD_INPUT, CONTRADICTION, INTERRUPTED = 2, 3, 130
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,6 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("unet-star: interrupted", file=sys.stderr)
         return INTERRUPTED
+    except Contradiction as error:
+        print(f"unet-star: {error}", file=sys.stderr)
+        return CONTRADICTION
     except bad_input_errors() as error:
         print(f"unet-star: {one_line(error)}", file=sys.stderr)
         return BAD_INPUT

@@ -16,7 +16,7 @@ def torch_settings(options: Options) -> Iterator[Options]:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: torch finds no CUDA device")
     device = "cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu"
-    if options.method == "exact":  # the looser choices would only leave more to branch on
+    if options.branches:  # the looser choices would only leave more to branch on
         options = replace(options, relu="triangle", concat="preserve")
     before = torch.get_num_threads(), torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     _set(options.workers, "highest", False)

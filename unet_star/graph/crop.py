@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from onnx_ops.footprint import IN_PLACE, footprint
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Conv, ConvTranspose, Layer, Resample
+from onnx_ops.layers import Conv, ConvTranspose, Layer, Resample, Shape
 from onnx_ops.lowering.variable import four, replaced
 from specs.steps import Window
 from unet_star.graph.rewrite import UpThenConv
 
 
-def trimmed(graph: Graph, window: Window) -> Graph:
+def cropped(graph: Graph, window: Window) -> Graph:
     """The same input gives that window of the output. The graph must be one that can be tiled.
 
     It is exact: each tensor keeps every voxel that a kept output depends on, so only values that nothing reads differ.
@@ -28,47 +29,41 @@ def _along(graph: Graph, axis: int, wanted: range) -> Graph:
     alike = DisjointSet(range(INPUT, len(graph.nodes)))  # tensors that are read voxel by voxel must be cut alike
     for index, node in reversed(list(enumerate(graph.nodes))):
         for source in node.inputs:
-            read = _read(node.layer, axis, needed.setdefault(index, range(1)), graph.shape(source)[axis])
+            read = _read(node, axis, needed.setdefault(index, range(1)), graph.shape(source))
             needed[source] = _hull([read, needed.get(source, read)])
-            if not _moves(node.layer, axis):
+            if not _moves(node, axis, graph.shape(source)):
                 alike.merge(index, source)
     kept = {tensor: _hull([needed[other] for other in alike.subset(tensor)]) for tensor in needed}
-    nodes = [_cut(node, axis, kept[node.inputs[0]], kept[index]) for index, node in enumerate(graph.nodes)]
+    nodes = [
+        _cut(node, axis, graph.shape(node.inputs[0]), kept[node.inputs[0]], kept[index])
+        for index, node in enumerate(graph.nodes)
+    ]
     if kept[graph.output] != wanted:
         shape = graph.shape(graph.output)
         same = Resample(axis, np.arange(shape[axis])[:, None], np.ones((shape[axis], 1)))
-        last = replace(graph.nodes[-1], layer=same, inputs=(graph.output,))
-        nodes.append(_cut(last, axis, kept[graph.output], wanted))
+        last = Node(graph.nodes[-1].name, same, (graph.output,), shape)
+        nodes.append(_cut(last, axis, shape, kept[graph.output], wanted))
     return Graph(graph.input_shape, tuple(nodes))
 
 
-def _moves(layer: Layer, axis: int) -> bool:
-    return isinstance(layer, Conv | ConvTranspose) or (isinstance(layer, Resample) and layer.axis == axis)
+def _moves(node: Node, axis: int, source: Shape) -> bool:
+    return footprint(node.layer, axis, source, node.shape) is not IN_PLACE
 
 
 def _hull(spans: list[range]) -> range:
     return range(min(span.start for span in spans), max(span.stop for span in spans))
 
 
-def _read(layer: Layer, axis: int, outputs: range, length: int) -> range:
-    """The voxels of an input of `length` that some outputs read, and at least one."""
-    first, last = outputs[0], outputs[-1]
-    if isinstance(layer, Conv | ConvTranspose):
-        stride, pad = layer.stride[axis - 1], layer.pad[axis - 1]
-        extent = (layer.weight.shape[axis + 1] - 1) * layer.dilation[axis - 1]
-        if isinstance(layer, Conv):
-            first, last = first * stride - pad, last * stride - pad + extent
-        else:
-            first, last = -((extent - pad - first) // stride), (last + pad) // stride
-    elif isinstance(layer, Resample) and layer.axis == axis:
-        taps = layer.index[outputs][layer.weight[outputs] != 0]
-        first, last = (int(taps.min()), int(taps.max())) if len(taps) else (0, 0)
-    first = min(max(first, 0), length - 1)
-    return range(first, max(min(last, length - 1), first) + 1)
+def _read(node: Node, axis: int, outputs: range, source: Shape) -> range:
+    """The voxels of an input that some outputs read, and at least one."""
+    along = footprint(node.layer, axis, source, node.shape)
+    assert along, "only a graph that can be tiled can be cropped"
+    inputs = along.reads(np.array(outputs)).clip(0, source[axis] - 1)
+    return range(int(inputs.min()), int(inputs.max()) + 1) if len(inputs) else range(1)
 
 
-def _cut(node: Node, axis: int, source: range, target: range) -> Node:
-    layer = _shifted(node.layer, axis, source, target) if _moves(node.layer, axis) else node.layer
+def _cut(node: Node, axis: int, shape: Shape, source: range, target: range) -> Node:
+    layer = _shifted(node.layer, axis, source, target) if _moves(node, axis, shape) else node.layer
     return replace(node, layer=layer, shape=four(replaced(node.shape, axis, len(target))))
 
 

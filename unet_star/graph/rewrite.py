@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnx_ops.arithmetic import Arithmetic
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Add, Concat, Conv, ConvTranspose, Shape
 
@@ -16,6 +17,7 @@ class UpThenConv(ConvTranspose):
     up: ConvTranspose
     middle: Shape
     conv: Conv
+    up_arithmetic: Arithmetic  # the node's own is that of `conv`
 
 
 def simplified(graph: Graph) -> Graph:
@@ -31,16 +33,17 @@ def simplified(graph: Graph) -> Graph:
         if source and isinstance(layer, Conv) and layer.groups == 1:
             if isinstance(source.layer, Concat) and source.layer.axis == 0:
                 edges = np.cumsum([shape_of(part)[0] for part in source.inputs])[:-1]
-                total = None
+                total, node = None, replace(node, folded=node.arithmetic)
                 for part, weight in zip(source.inputs, np.split(layer.weight, edges, 1), strict=True):
                     conv = replace(layer, weight=weight, bias=layer.bias * (total is None))
                     term = emit(replace(node, layer=conv, inputs=(part,)))
-                    total = term if total is None else emit(replace(node, layer=Add(), inputs=(total, term)))
+                    total = term if total is None else emit(Node(node.name, Add(), (total, term), node.shape))
                 return len(nodes) - 1
             if type(source.layer) is ConvTranspose and _fuses(
                 source.layer, shape_of(source.inputs[0]), source.shape, layer
             ):
-                node = replace(node, layer=_fused(source.layer, source.shape, layer), inputs=source.inputs)
+                fused = _fused(source.layer, source.shape, layer, source.arithmetic)
+                node = replace(node, layer=fused, inputs=source.inputs, folded=node.arithmetic)
         nodes.append(node)
         return len(nodes) - 1
 
@@ -57,7 +60,7 @@ def _fuses(up: ConvTranspose, source: Shape, middle: Shape, conv: Conv) -> bool:
     return bool(plain and uncropped and source[0] * taps < conv.weight[0].size)
 
 
-def _fused(up: ConvTranspose, middle: Shape, conv: Conv) -> UpThenConv:
+def _fused(up: ConvTranspose, middle: Shape, conv: Conv, arithmetic: Arithmetic) -> UpThenConv:
     extent = np.array(conv.weight.shape[2:]) - 1
     weight = np.zeros((len(up.weight), len(conv.weight), *(extent + up.stride)))
     flipped = conv.weight[:, :, ::-1, ::-1, ::-1]
@@ -66,7 +69,9 @@ def _fused(up: ConvTranspose, middle: Shape, conv: Conv) -> UpThenConv:
         weight[..., z, y, x] += np.tensordot(up.weight[:, :, *tap], flipped, (1, 1))
     depth, height, width = (extent - conv.pad).tolist()
     bias = np.zeros(len(conv.weight))
-    return UpThenConv(weight, bias, up.stride, pad=(depth, height, width), up=up, middle=middle, conv=conv)
+    return UpThenConv(
+        weight, bias, up.stride, pad=(depth, height, width), up=up, middle=middle, conv=conv, up_arithmetic=arithmetic
+    )
 
 
 def _without_dead_nodes(graph: Graph) -> Graph:

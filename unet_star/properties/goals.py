@@ -9,10 +9,10 @@ from torch import Tensor
 
 from specs.conditions import AnyOf
 from unet_star.bounds.relaxation import Relaxation
+from unet_star.properties import evidence
+from unet_star.properties.evidence import Evidence
 from unet_star.star.predicate import Rows
 from unet_star.star.tensor_star import TensorStar
-
-GENERATOR_ULPS = 64  # of a row's radius, for the rounding of generators
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,9 @@ class OutputGoals:
     condition: AnyOf
     slack: np.ndarray  # [rows]
     questions: np.ndarray  # [conjunctions]
+    slots: np.ndarray  # [conjunctions]
+    screened: Evidence | None = None  # against goals that are not among these
+    closest_slack: float = 0.0  # of the margin that is nearest to zero, for the report
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,19 +34,24 @@ class Goals:
     rows: Rows  # [goals, conjuncts]
     slack: Tensor  # float64 [goals]
     questions: np.ndarray  # [goals]
+    slots: np.ndarray  # [goals]
 
     def __len__(self) -> int:
         return len(self.questions)
 
     def __getitem__(self, which: Tensor | np.ndarray) -> "Goals":
         chosen = which.numpy(force=True) if isinstance(which, Tensor) else which
-        return Goals(self.rows[chosen], self.slack[chosen], self.questions[chosen])
+        return Goals(self.rows[chosen], self.slack[chosen], self.questions[chosen], self.slots[chosen])
+
+    def margins(self, least: Tensor | np.ndarray) -> Evidence:
+        return evidence.margins(self.questions, self.slots, least)
 
     @staticmethod
     def joined(parts: list["Goals"]) -> "Goals":
         fields = zip(*((p.rows.anchor, p.rows.weights, p.rows.noise, p.slack) for p in parts), strict=True)
         anchor, weights, noise, slack = map(torch.cat, fields)
-        return Goals(Rows(anchor, weights, noise), slack, np.concatenate([part.questions for part in parts]))
+        questions, slots = np.concatenate([(part.questions, part.slots) for part in parts], 1)
+        return Goals(Rows(anchor, weights, noise), slack, questions, slots)
 
     def restricted(self, net: Relaxation, parameters: int) -> tuple[Relaxation, "Goals"]:
         """The same goals on only the crossings that they depend on."""
@@ -62,23 +70,25 @@ class Shortlist:
     """The goals that intervals leave open, which are the only ones whose rows are worth reading from the star."""
 
     def __init__(self, goals: OutputGoals, star: TensorStar) -> None:
-        self.star = star
+        self.star, self.closest_slack = star, goals.closest_slack
         matrix, limit, starts = goals.condition.matrix, goals.condition.limit, goals.condition.starts
         # A last row that always holds stands in for a conjunction that is empty, or whose rows all hold.
         self.matrix = sparse.csr_array(sparse.vstack([matrix, sparse.csr_array((1, matrix.shape[1]))]))
         self.centre = np.append(matrix @ star.anchor.numpy(force=True).ravel() - limit, -1)
         self.slack = np.append(goals.slack, 0)
-        radius = abs(matrix) @ star.radius.numpy(force=True).ravel()
-        reach = radius * (1 + GENERATOR_ULPS * torch.finfo(star.dtype).eps) + goals.slack
+        reach = abs(matrix) @ star.radius.numpy(force=True).ravel() + goals.slack
         owner = np.repeat(np.arange(len(goals.questions)), np.diff(starts))
-        is_open = np.bincount(owner[self.centre[:-1] > reach], minlength=len(goals.questions)) == 0
+        least = np.full(len(goals.questions), -np.inf)
+        np.fmax.at(least, owner, self.centre[:-1] - reach)
+        self.evidence = [evidence.margins(goals.questions, goals.slots, least), *filter(None, [goals.screened])]
+        is_open = ~self.evidence[0].holds
         rows = np.flatnonzero(is_open[owner] & ~(self.centre[:-1] < -reach))
         goal = np.cumsum(is_open)[owner[rows]] - 1
         place = np.arange(len(rows)) - np.searchsorted(goal, goal)
         members = np.full((is_open.sum(), place.max(initial=0) + 1), len(limit))
         members[goal, place] = rows
         self.members = np.where(members == len(limit), members[:, :1], members)  # [goals, conjuncts]
-        self.questions = goals.questions[is_open]
+        self.questions, self.slots = goals.questions[is_open], goals.slots[is_open]
 
     def __len__(self) -> int:
         return len(self.questions)
@@ -95,9 +105,7 @@ class Shortlist:
         coords, shape = torch.tensor(np.stack([entries.coords[0], column])), (members.size, len(outputs))
         mixer = torch.sparse_coo_tensor(coords, entries.data, shape, check_invariants=False).to(sources.anchor)
         weights = (mixer.to(sources.weights) @ sources.weights).view(*members.shape, sources.weights.shape[1])
-        noise, radius = (
-            (mixer.abs() @ torch.stack([sources.noise, sources.radius], 1)).view(*members.shape, 2).unbind(2)
-        )
-        slack = torch.tensor(self.slack[members]).to(noise) + GENERATOR_ULPS * torch.finfo(weights.dtype).eps * radius
+        noise = (mixer.abs() @ sources.noise[:, None]).view(members.shape)
+        slack = torch.tensor(self.slack[members]).to(noise)
         rows = Rows(torch.tensor(self.centre[members]).to(noise), weights, noise + slack)
-        return Goals(rows, slack.amax(1), self.questions[part])
+        return Goals(rows, slack.amax(1), self.questions[part], self.slots[part])

@@ -1,6 +1,5 @@
 """One unit, from the cheapest stage to the dearest. Each stage sees only the goals that the last left open."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specs.input_set import Enclosure
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.line_sweep import can_sweep
 from unet_star.bounds.relaxation import Relaxation
@@ -18,160 +16,146 @@ from unet_star.properties.goals import Goals
 from unet_star.properties.problem import Problem
 from unet_star.search.branching import input_splitting
 from unet_star.search.branching.portfolio import close
+from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
-from unet_star.search.falsify.pgd import attack
-from unet_star.search.findings import Findings
-from unet_star.search.stages.crown import refute_backward
+from unet_star.search.falsify.pgd import pgd
+from unet_star.search.findings import Findings, Observe
+from unet_star.search.part import TileProblem
+from unet_star.search.stages.crown import refute_by_crown
 from unet_star.search.stages.effort import Effort, efforts
+from unet_star.search.stages.observation import observe
 from unet_star.search.stages.solver import solve
-from unet_star.search.stages.star import is_precise, number_like, output_star, working_memory
+from unet_star.search.stages.star import is_precise, output_star, working_memory
 from unet_star.search.stages.sweep import decide_on_line
 from unet_star.search.unit import Outcome, Unit
 
 TIE = "some margins are within rounding of zero, where no proof is possible"
-SAMPLES = 96
 
 
-def examine(
-    problem: Problem, unit: Unit, clock: Clock, observe: Callable[[Findings, str], None] | None = None
-) -> Outcome:
+def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
     """What was proved before a timeout or Ctrl-C is kept, and the rest comes back as a child."""
-    found = Findings(problem, unit, observe)
+    found = Findings(problem, unit, clock, watch)
     try:
         with torch.no_grad():
-            _Cascade(found, clock).run()
+            _Cascade(found).run()
     except (OutOfTime, KeyboardInterrupt):
-        found.outcome.children = [] if found.is_settled else [replace(unit, questions=found.open)]
+        found.outcome.splits = [] if found.is_settled else [[replace(unit, questions=found.open, is_new=False)]]
         found.outcome.interrupted = True
     return found.outcome
 
 
+def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
+    """A part's first unit only runs real inputs: the centre in any case, and others while there is time."""
+    found, misfit = Findings(problem, unit, clock, watch), problem.scan.misfit
+    centre = problem.open()
+    found.outcome.lost = np.flatnonzero(problem.lost)
+    found.witness(centre)
+    try:
+        with torch.no_grad():
+            clock.check()
+            observe(found, has_star=not misfit)
+    except (OutOfTime, KeyboardInterrupt):
+        found.outcome.interrupted = True
+    found.outcome.advice = misfit or ""
+    if not (misfit or found.is_settled):
+        found.outcome.splits = [[replace(unit, questions=found.open, is_new=False)]]
+    return found.outcome
+
+
 class _Cascade:
-    def __init__(self, found: Findings, clock: Clock) -> None:
-        self.found, self.clock, self.problem, self.unit = found, clock, found.problem, found.unit
-        self.method, self.parameters = self.problem.options.method, self.problem.input_set.parameters
-        self.deferred = np.zeros(0, np.int64)  # open questions whose goals are not in hand
+    def __init__(self, found: Findings) -> None:
+        self.found, self.clock, self.problem = found, found.clock, found.problem
+        self.unit = replace(found.unit, is_new=False)
+        self.options, self.parameters = self.problem.options, self.problem.input_set.parameters
         self.tied = np.zeros(0, np.int64)
         self.bound = -np.inf
         self.influence: np.ndarray | None = None  # of each parameter on the open goals
 
     def run(self) -> None:
-        found, unit = self.found, self.unit
+        found = self.found
         self.clock.check()
-        if (
-            self.method == "exact"
-            and self.problem.allowed is None
-            and not (self.problem.input_set.affine or unit.depth)
-        ):
-            self._sample()
+        if found.unit.is_new:
+            observe(found)
         if found.is_settled:
             return
-        left = replace(unit, questions=found.open)
-        if self.method == "exact" and (pieces := input_splitting.pieces(self.problem, left)):
-            found.outcome.children = pieces
-            return
-        found.enclosure = self.problem.input_set.enclose(unit.low, unit.high)
-        if self.method == "exact" and (
-            pieces := input_splitting.pieces_if_crowded(self.problem, left, found.enclosure)
+        left = replace(self.unit, questions=found.open)
+        if self.options.branches and (
+            pieces := input_splitting.pieces(self.problem, left)
+            or input_splitting.pieces_if_crowded(self.problem, left, found.enclosure)
         ):
-            found.outcome.children = pieces
+            found.outcome.splits = [pieces]
             return
         shortfall = -np.inf
         for effort in efforts(self.problem, found.enclosure):
             if found.is_settled or not shortfall < effort.within:
                 break
-            if (gap := self._with_star(found.enclosure, effort)) is None:
-                self._without_star(found.enclosure)
+            if (gap := self._with_star(effort)) is None:
+                self._without_star()
                 return
             shortfall = gap
         if not found.is_settled:
-            self._divide(True)
+            self._divide(self.options.branches)
 
-    def _with_star(self, enclosure: Enclosure, effort: Effort) -> float | None:
+    def _with_star(self, effort: Effort) -> float | None:
         """None if the set gets no star. Otherwise how far its LPs fell short, where that is known."""
-        found, self.deferred, self.tied = self.found, self.deferred[:0], self.tied[:0]
+        found, self.tied = self.found, self.tied[:0]
         try:
-            net, goals = self._screen(enclosure, effort)
+            net, goals = self._screen(effort)
         except NoEnclosure as error:
             found.outcome.advice = str(error)
             return None
         if found.is_settled or goals is None or not len(goals):
             return np.inf
-        others = np.append(self.deferred, self.tied)
-        if self.method != "exact":
+        if not self.options.branches:
             with found.stage("solver"):
-                return solve(found, net, goals, others, max(3 * effort.steps, 30), self.clock)
+                return solve(found, net, goals, max(3 * effort.steps, 30))
         if input_splitting.branches_inside(self.problem, net):
-            memory = working_memory(self.problem)
-            self.tied = np.union1d(self.tied, close(found, net, goals, others, memory, self.clock))
+            self.tied = np.union1d(self.tied, close(found, net, goals, working_memory(self.problem)))
         return np.inf
 
-    def _sample(self) -> None:
-        """Stars for moved volumes are slow, so real images go first: a third of their parameters at an end."""
-        with self.found.stage("witness"):
-            points = np.random.default_rng(0).uniform(-1.5, 1.5, (SAMPLES, self.parameters)).clip(-1, 1)
-            points[::3] = np.sign(points[::3])
-            for point in np.unique(points, axis=0):
-                self.clock.check()
-                self.found.replay(point)
-
-    def _screen(self, enclosure: Enclosure, effort: Effort) -> tuple[Relaxation, Goals | None]:
+    def _screen(self, effort: Effort) -> tuple[Relaxation, Goals | None]:
         """The stages that cost little for each goal, on as many goals at a time as memory allows."""
         found = self.found
         with found.stage("star"):
-            star = output_star(found, enclosure, effort, self.clock)
-            shortlist = found.shortlist(star)
+            star = output_star(found, effort)
+            shortlist = found.screen(star)
             net = Relaxation(star.predicate, star.anchor.new_zeros((), dtype=star.dtype))
-            found.keep_only(shortlist.questions)
         batch, left = shortlist.goals_within(working_memory(self.problem) / 24), list[Goals]()
         for start in range(0, len(shortlist), batch):
             if found.is_settled:
                 break
-            others = [
-                self.deferred,
-                self.tied,
-                shortlist.questions[start + batch :],
-                *(part.questions for part in left),
-            ]
-            goals = self._screen_batch(net, shortlist.read(slice(start, start + batch)), np.concatenate(others))
-            if sum(map(len, left)) < 2 * batch:
+            goals = self._screen_batch(net, shortlist.read(slice(start, start + batch)))
+            if sum(map(len, left)) < 2 * batch:  # the others stay open, for smaller boxes
                 left.append(goals)
-            else:
-                self.deferred = np.append(self.deferred, goals.questions)
         return net, found.wanted(Goals.joined(left)) if left else None
 
-    def _screen_batch(self, net: Relaxation, goals: Goals, others: np.ndarray) -> Goals:
+    def _screen_batch(self, net: Relaxation, goals: Goals) -> Goals:
         found = self.found
         with found.stage("star"):
-            goals = found.wanted(goals[~(goals.rows.anchor > goals.rows.radius).any(1)])
-            found.keep_only(others, goals.questions)
+            found.prove(goals.margins((goals.rows.anchor - goals.rows.radius).amax(1)))
+            goals = found.wanted(goals)
         if found.is_settled or not len(goals):
             return goals
-        if self.problem.input_set.affine and can_sweep(net.predicate) and self.method != "paper":
+        if self.problem.input_set.affine and can_sweep(net.predicate) and not self.options.is_published:
             with found.stage("sweep"):
-                tied = decide_on_line(found, net, goals)
-                found.keep_only(others, tied)
-            self.tied = np.union1d(self.tied, tied)
+                decide_on_line(found, net, goals)
+            self.tied = np.union1d(self.tied, found.wanted(goals).questions)
             return goals[np.zeros(0, np.int64)]
         most_steps = 60 if net.predicate.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
         # If one goal that is far from a proof means new stars or defeat anyway, more steps on this one are wasted.
-        needs_all = self.problem.allowed == 0 and not self.problem.input_set.affine
+        needs_all = self.problem.aim.needs_all and not self.problem.input_set.affine
         for steps, descent in ((3, 2), (most_steps, 12)):
             with found.stage("dual"):
                 bound = minimise(net, net.root, goals.rows[None], steps, self.clock)
-                is_open = ~(bound.value[0] > 0)
-                goals, bounds, corners = (
-                    goals[is_open],
-                    bound.value[0, is_open],
-                    bound.point[: self.parameters, 0, is_open],
-                )
-                found.keep_only(others, goals.questions)
+                found.prove(goals.margins(bound.value[0]))
+                is_open = found.is_wanted(goals)
+                goals, bounds = goals[is_open], bound.value[0, is_open]
             if found.is_settled or not len(goals):
                 return goals
             self.bound = float(bounds.min())
             self.influence = bound.cost[: self.parameters, 0, is_open].abs().sum(1).numpy(force=True)
             with found.stage("witness"):
-                least = self._descend(net, goals, corners, descent)
+                least = self._descend(net, goals, bound.point[: self.parameters, 0, is_open], descent)
             is_tied = (least <= goals.slack) & (bounds > -3 * goals.slack) & (steps == most_steps)
             self.tied = np.union1d(self.tied, goals[is_tied].questions)
             goals = found.wanted(goals[~is_tied])
@@ -185,48 +169,32 @@ class _Cascade:
         promising = least <= goals.slack
         if promising.any():
             points = points[:, promising][:, :512]
-            self.found.cover(goals, points, goals.values(net.evaluate(points)[0]))
-        if not net.is_exact(self.parameters) and not self.found.is_settled and steps > 2:
+            self.found.falsify(covering(self.found, goals, points, goals.values(net.evaluate(points)[0])))
+        if not net.is_exact(self.parameters) and steps > 2:
             # The errors that the descent took for zero may be what tips a goal.
-            self.found.replay(corners[:, least.argmin()].double().numpy(force=True))
+            self.found.falsify([corners[:, least.argmin()].double().numpy(force=True)])
         return least
 
-    def _without_star(self, enclosure: Enclosure) -> None:
-        found, halving_helps = self.found, self.method == "exact" and input_splitting.may_help(self.problem, self.unit)
-        self._attack(enclosure)
-        if not (found.is_settled or halving_helps or self.method == "paper") and self.problem.is_shallow:
+    def _without_star(self) -> None:
+        found, halving_helps = self.found, self.options.branches and input_splitting.may_help(self.problem, self.unit)
+        if not self.unit.depth:
+            with found.stage("witness"):
+                found.falsify(pgd(found, range(3, 19), 40 if self.problem.aim.needs_all else 10))
+        if not (found.is_settled or halving_helps or self.options.is_published) and self.problem.is_shallow:
             with found.stage("backward"), suppress(NoEnclosure):
-                refute_backward(found, enclosure, number_like(self.problem, self.unit), self.clock)
+                refute_by_crown(found)
         if not found.is_settled:
             self._divide(halving_helps)
 
-    def _attack(self, enclosure: Enclosure) -> None:
-        found, unit = self.found, self.unit
-        with found.stage("witness"):
-            for seed in range(0 if unit.depth or not self.parameters or self.problem.neurons > 2e7 else 16):
-                wanted = found.open[~found.reached[found.open]]
-                if found.is_settled or not len(wanted):
-                    break
-                for point in attack(self.problem, enclosure, wanted, (unit.low + unit.high) / 2, seed, self.clock):
-                    found.replay(point)
-                if not found.reached[wanted].any() if self.problem.allowed is None else self.problem.allowed:
-                    break  # more starts help only while they add voxels, or where one question is enough
-
-    def _divide(self, worthwhile: bool) -> None:
-        """Ties get one more try in float64; the rest goes to smaller boxes, if the method allows them."""
+    def _divide(self, halving_helps: bool) -> None:
+        """Ties get one more try in float64; the rest goes to smaller boxes, if those can help."""
         found, unit, outcome = self.found, self.unit, self.found.outcome
         # Towards a count, ties and reached questions use up the allowance, so they stay with the others.
-        tied = np.intersect1d(found.open, self.tied) if not self.problem.allowed else self.tied[:0]
-        rest = np.setdiff1d(found.open, tied)
+        tied = np.intersect1d(found.open, self.tied) if not self.problem.aim.allowed else self.tied[:0]
         if len(tied) and not is_precise(self.problem, unit):
-            outcome.children.append(replace(unit, questions=tied, precise=True))
+            outcome.splits.append([replace(unit, questions=tied, precise=True)])
         elif len(tied):
-            outcome.abandoned, outcome.advice = tied, TIE
-        child = replace(unit, questions=rest, bound=self.bound)
-        halves = (
-            input_splitting.halves(self.problem, child, self.influence) if worthwhile and self.method == "exact" else []
-        )
-        if len(rest) and halves:
-            outcome.children += halves
-        else:
-            outcome.abandoned = np.union1d(outcome.abandoned, rest)
+            outcome.advice = TIE
+        if halving_helps and len(rest := np.setdiff1d(found.open, tied)):
+            child = replace(unit, questions=rest, bound=self.bound)
+            outcome.splits.append(input_splitting.halves(self.problem, child, self.influence))

@@ -1,4 +1,4 @@
-"""A search's state on disk. It is a `.npz` of plain arrays, whose CRCs show any damage."""
+"""The ledgers of a search, on disk. It is a `.npz` of plain arrays, whose CRCs show any damage."""
 
 import hashlib
 import json
@@ -7,66 +7,77 @@ import os
 import zipfile
 import zlib
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from specs.affine_set import AffineSet
+from specs.input_set import Window
+from unet_star import tuning
 from unet_star.clock import Clock
 from unet_star.errors import InputError, one_line
-from unet_star.properties.problem import Baseline, Witness
+from unet_star.properties.problem import EACH, Witness
 from unet_star.search.frontier import Frontier
+from unet_star.search.ledger import Ledger
 from unet_star.search.part import Part
 from unet_star.search.unit import Unit
 from unet_star.tiling.scan import Scan
-from unet_star.tiling.tiles import Tile
+from unet_star.tiling.tiles import Plan, Tile
 
-FORMAT = 1
-FIRST_SECONDS = 2.0  # a shorter run that finishes writes nothing
-WORK_PER_SAVE = 30  # seconds of work for each second of writing
+FORMAT = 2
+EARLIER_RULE = (
+    "some proofs come from a checkpoint of format 1, whose slack was measured at a few members and not over the whole "
+    "set: leave out --resume to prove them anew"
+)
 _DAMAGE = ValueError, LookupError, TypeError, EOFError, RuntimeError, OSError, zipfile.BadZipFile, zlib.error
 
 
 class Checkpoint:
     def __init__(self, path: Path, scan: Scan, clock: Clock) -> None:
         self.path, self.scan, self.clock = path, scan, clock
-        self._due, self._has_failed = FIRST_SECONDS, False
+        self._due, self._has_failed = tuning.CHECKPOINT_SECONDS, False
 
-    def load(self) -> tuple[np.ndarray, list[Frontier]] | None:
-        """The reference labels and the frontiers, if the file exists. It must be about the same question."""
+    def load(self) -> tuple[np.ndarray, Plan, list[Frontier]] | None:
+        """The reference labels, the tiles and their frontiers, if the file exists. It must be of the same question."""
         if not self.path.exists():
             return None
         try:
             with np.load(self.path) as stored:
                 arrays = {name: stored[name] for name in stored}
             state = json.loads(arrays["state"].tobytes())
-            if state["format"] != FORMAT:
-                refusal = f"has format {state['format']!r}, and this version of unet-star reads {FORMAT}"
+            if state["format"] not in (1, FORMAT):
+                refusal = f"has format {state['format']!r}, and this version of unet-star reads 1 and {FORMAT}"
             elif changes := [name for name, digest in self._question.items() if state["question"][name] != digest]:
                 refusal = f"was made with another {changes[0]}"
             else:
                 labels = arrays["labels"]
-                return labels, [_read(entry, labels, arrays) for entry in state["frontiers"]]
+                if state["format"] == 1:
+                    _upgrade(state, arrays)
+                frontiers = [_read(entry, labels, arrays) for entry in state["frontiers"]]
+                cones = [(_window(window), cone and _window(cone)) for window, cone in state["cones"]]
+                return labels, Plan([one.part.tile for one in frontiers if one.part], cones), frontiers
         except _DAMAGE:
             refusal = "is damaged"
         raise InputError(f"cannot resume: the checkpoint {self.path} {refusal}; leave out --resume to start again")
 
     @property
     def is_worthwhile(self) -> bool:
-        return self.clock.elapsed >= FIRST_SECONDS
+        return self.clock.elapsed >= tuning.CHECKPOINT_SECONDS
 
-    def offer(self, labels: np.ndarray, frontiers: list[Frontier]) -> None:
+    def offer(self, labels: np.ndarray, plan: Plan, frontiers: list[Frontier]) -> None:
         if self.clock.elapsed >= self._due:
-            self.save(labels, frontiers)
+            self.save(labels, plan, frontiers)
 
-    def save(self, labels: np.ndarray, frontiers: list[Frontier]) -> None:
+    def save(self, labels: np.ndarray, plan: Plan, frontiers: list[Frontier]) -> None:
         """If that fails, as on a full disk, the last checkpoint stays and the search goes on."""
         started, arrays = self.clock.elapsed, _Arrays()
         entries = [_written(frontier, arrays) for frontier in frontiers]
-        state = json.dumps({"format": FORMAT, "question": self._question, "frontiers": entries}).encode()
+        cones = [(_spans(window), cone and _spans(cone)) for window, cone in plan.cones]
+        state = json.dumps(
+            {"format": FORMAT, "question": self._question, "frontiers": entries, "cones": cones}
+        ).encode()
         draft = self.path.with_name(f"{self.path.name}.part")
         try:
             with draft.open("wb") as file:
@@ -80,16 +91,18 @@ class Checkpoint:
             if not self._has_failed:
                 logging.getLogger(__name__).warning("Going on without a new checkpoint: %s", one_line(error))
             self._has_failed = True
-        self._due = self.clock.elapsed + max(FIRST_SECONDS, WORK_PER_SAVE * (self.clock.elapsed - started))
+        self._due = self.clock.elapsed + max(
+            tuning.CHECKPOINT_SECONDS, tuning.WORK_PER_SAVE * (self.clock.elapsed - started)
+        )
 
     @cached_property
     def _question(self) -> dict[str, str]:
         """One member at random identifies an affine set. A fill or a clip may show only at the ends of the ranges."""
         network, image, members, options = self.scan.network, self.scan.image, self.scan.input_set, self.scan.options
         assert members
-        support = members.support() if isinstance(members, AffineSet) else None
+        support = members.support() if members.is_local else None
         point = np.random.RandomState(0).random_sample(members.parameters)  # the stream that NumPy keeps stable
-        local = members.crop(support or (slice(0, 1),) * 3) if isinstance(members, AffineSet) else members
+        local = members.crop(support or (slice(0, 1),) * 3) if members.is_local else members
         points = [point] if members.affine else [point, np.zeros_like(point), np.ones_like(point)]
         return {
             "model": _digest(network.model.proto.SerializeToString(), network.key),
@@ -114,7 +127,7 @@ class _Arrays:
             self.named[name] = np.diff(array, prepend=0).astype(np.int32) if is_index else array
         return self._names[id(array)][0]
 
-    def record(self, item: Unit | Witness | Baseline) -> dict[str, Any]:
+    def record(self, item: Unit | Witness) -> dict[str, Any]:
         values = {field.name: getattr(item, field.name) for field in fields(item)}
         return {key: self.name(value) if isinstance(value, np.ndarray) else value for key, value in values.items()}
 
@@ -123,11 +136,13 @@ def _written(frontier: Frontier, arrays: _Arrays) -> dict[str, Any]:
     part = frontier.part
     assert part
     return {
-        "tile": [[(span.start, span.stop) for span in window] for window in vars(part.tile).values()],
-        "baseline": part.baseline and arrays.record(part.baseline),
-        "units": [arrays.record(unit) for unit in frontier.units],
-        "witnesses": [arrays.record(witness) for witness in frontier.witnesses],
-        "abandoned": arrays.name(frontier.abandoned),
+        "tile": [_spans(window) for window in vars(part.tile).values()],
+        "lost": None if part.lost is None else arrays.name(part.lost),
+        "units": [arrays.record(unit) for unit in frontier.ledger.units],
+        "witnesses": [arrays.record(witness) for witness in frontier.ledger.witnesses],
+        "abandoned": arrays.name(frontier.ledger.abandoned),
+        "replays": frontier.replays,
+        "slack": frontier.slack,
         "stages": frontier.stages,
         "generators": list(map(int, frontier.generators)),
         "advice": frontier.advice,
@@ -143,15 +158,40 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
     def values(record: dict[str, Any]) -> dict[str, Any]:
         return {key: array(value) if isinstance(value, str) else value for key, value in record.items()}
 
-    tile = Tile(*((slice(*z), slice(*y), slice(*x)) for z, y, x in entry["tile"]))
-    part = Part(tile, labels[tile.core])
-    if entry["baseline"]:
-        part = replace(part, baseline=Baseline(**values(entry["baseline"])))
-    frontier = Frontier(part.labels.size, None, [Unit(**values(unit)) for unit in entry["units"]], part)
-    frontier.note(Witness(**values(witness)) for witness in entry["witnesses"])
-    frontier.abandoned, frontier.generators = array(entry["abandoned"]), tuple(entry["generators"])
-    frontier.stages, frontier.advice = entry["stages"], entry["advice"]
+    tile = Tile(*map(_window, entry["tile"]))
+    part = Part(tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]))
+    ledger = Ledger(part.labels.size, EACH, [Unit(**values(unit)) for unit in entry["units"]])
+    ledger.abandoned = array(entry["abandoned"])
+    for witness in entry["witnesses"]:
+        ledger.witness(Witness(**values(witness)))
+    frontier = Frontier(ledger, part)
+    frontier.generators, frontier.slack = tuple(entry["generators"]), entry["slack"]
+    frontier.stages, frontier.advice, frontier.replays = entry["stages"], entry["advice"], entry["replays"]
     return frontier
+
+
+def _upgrade(state: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    """In format 1, a tile that is not opened owes all its questions, and a voxel in no tile is outside the cone."""
+    state["cones"] = [([(0, length) for length in arrays["labels"].shape], None)]
+    for number, entry in enumerate(state["frontiers"]):
+        baseline = entry["baseline"] or {"lost": None, "slack": 0.0}
+        entry |= {"lost": baseline["lost"], "slack": baseline["slack"], "replays": {}}
+        if entry["baseline"]:
+            entry["advice"].append(EARLIER_RULE)
+            continue
+        arrays[name := f"all {number}"] = np.arange(arrays["labels"][_window(entry["tile"][1])].size)
+        entry["units"] = [unit | {"questions": name, "is_new": True} for unit in entry["units"]]
+        if not entry["units"]:
+            entry["abandoned"] = name
+
+
+def _spans(window: Window) -> list[tuple[int, int]]:
+    return [(int(span.start), int(span.stop)) for span in window]
+
+
+def _window(spans: list[list[int]]) -> Window:
+    z, y, x = (slice(*span) for span in spans)
+    return z, y, x
 
 
 def _digest(content: Any, details: object) -> str:

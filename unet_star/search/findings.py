@@ -1,80 +1,121 @@
-"""What is known so far about one unit."""
+"""The ledger's page for one unit: which goals evidence has refuted on its box, and which questions inputs reached."""
 
+import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
-from torch import Tensor
 
 from specs.input_set import Enclosure
+from unet_star import tuning
+from unet_star.clock import Clock
+from unet_star.properties.evidence import Evidence
 from unet_star.properties.goals import Goals, Shortlist
-from unet_star.properties.problem import Problem
+from unet_star.properties.problem import Problem, Witness
+from unet_star.search.ledger import contradiction
 from unet_star.search.unit import Outcome, Unit
 from unet_star.star.tensor_star import TensorStar
 
-NUDGE = 1e-7  # of a constraint's range
+Observe = Callable[["Findings", str], None]
 
 
 class Findings:
-    def __init__(self, problem: Problem, unit: Unit, observe: Callable[["Findings", str], None] | None) -> None:
-        self.problem, self.unit, self.observe = problem, unit, observe
-        self.outcome = Outcome()
-        self.enclosure: Enclosure | None = None
-        self.unrefuted = unit.questions
+    """`prove` and `falsify` alone change it. A goal that a stage loses is never refuted, so its question stays open."""
+
+    def __init__(self, problem: Problem, unit: Unit, clock: Clock, observe: Observe | None = None) -> None:
+        self.problem, self.unit, self.clock, self.observe = problem, unit, clock, observe
         self.reached = np.zeros(problem.questions, bool)
         self.is_violated = False  # one input reached more questions than are allowed
+        self._is_proved = np.zeros(len(unit.questions), bool)
+        self.outcome = Outcome(self._is_proved)
+        self._place = np.full(problem.questions, -1, np.int32)
+        self._place[unit.questions] = np.arange(len(unit.questions))
+        self._open: np.ndarray | None = unit.questions
         self._stage = ""
+
+    @cached_property
+    def enclosure(self) -> Enclosure:
+        return self.problem.input_set.enclose(self.unit.low, self.unit.high)
+
+    @cached_property
+    def _is_owed(self) -> np.ndarray:
+        """`[slots, the unit's questions]`: the goals that are not yet refuted."""
+        return np.arange(self.problem.goals_each)[:, None] < self.problem.goal_counts(self.unit.questions)
 
     @property
     def open(self) -> np.ndarray:
         """Towards a count, a question that one input reached still matters for every other input."""
-        return self.unrefuted if self.problem.allowed is not None else self.unrefuted[~self.reached[self.unrefuted]]
+        if self._open is None:
+            unproved = self.unit.questions[~self._is_proved]
+            self._open = unproved[~self.reached[unproved]] if self.problem.aim.is_each else unproved
+        return self._open
 
     @property
     def is_settled(self) -> bool:
-        return self.is_violated or len(self.open) <= (self.problem.allowed or 0)
+        return self.is_violated or len(self.open) <= self.problem.aim.allowed
 
-    def shortlist(self, star: TensorStar) -> Shortlist:
-        """The goals of the open questions that the star's ranges do not refute."""
-        return Shortlist(self.problem.goals(star, self.unit.low, self.unit.high, self.open), star)
-
-    def wanted(self, goals: Goals) -> Goals:
-        return goals[~self.reached[goals.questions]]
-
-    def keep_only(self, *questions: np.ndarray) -> None:
-        """Every question that is neither among these nor reached has been refuted."""
-        kept = self.reached.copy()
-        kept[np.concatenate(questions)] = True
-        self.unrefuted = self.unrefuted[kept[self.unrefuted]]
+    def prove(self, *evidence: Evidence | None) -> None:
+        for one in filter(None, evidence):
+            if ((places := self._place[one.questions]) < 0).any():
+                raise ValueError("this evidence is about another unit's questions")
+            slots, at = (index[one.holds] for index in np.broadcast_arrays(one.slots, places))
+            self._is_owed[slots, at] = False
+            done = places[~self._is_owed[:, places].any(0) & np.atleast_2d(one.holds).any(0)]
+            if len(broken := (questions := self.unit.questions[done])[self.reached[questions]]):
+                raise contradiction(broken)
+            self._is_proved[done], self._open = True, None
         if self.observe:
             self.observe(self, self._stage)
 
-    def replay(self, scaled: np.ndarray) -> None:
-        """Try parameters that are scaled to `[-1, 1]` on the unit's box."""
+    def screen(self, star: TensorStar) -> Shortlist:
+        """Prove what the star's ranges show, and give the goals that they leave."""
+        shortlist = Shortlist(self.problem.goals(star, self.unit.low, self.unit.high, self.open), star)
+        self.outcome.slack = shortlist.closest_slack
+        self.prove(*shortlist.evidence, self.problem.unmoved(star, shortlist.questions))
+        return shortlist
+
+    def is_wanted(self, goals: Goals | Shortlist) -> np.ndarray:
+        """For each goal: it is not refuted, and no input has reached its question."""
+        return self._is_owed[goals.slots, self._place[goals.questions]] & ~self.reached[goals.questions]
+
+    def wanted(self, goals: Goals) -> Goals:
+        return goals[self.is_wanted(goals)]
+
+    def falsify(self, points: Iterable[np.ndarray]) -> None:
+        """Run what a falsifier proposes in onnxruntime: parameters that are scaled to `[-1, 1]` on the unit's box."""
+        for scaled in points if not self.is_settled else ():
+            if (point := self._member(scaled)) is not None:
+                self.witness(self.problem.replay(point))
+            if self.is_settled:
+                return
+            self.clock.check()
+
+    def witness(self, witness: Witness) -> None:
+        places, aim = self._place[witness.reached], self.problem.aim
+        if len(broken := witness.reached[places >= 0][self._is_proved[places[places >= 0]]]):
+            raise contradiction(broken)
+        if witness.foreground:
+            self.outcome.replays[hashlib.sha256(witness.point.tobytes()).hexdigest()[:16]] = witness.foreground
+        self.is_violated |= not aim.is_each and len(witness.reached) > aim.allowed
+        if self.is_violated or not self.reached[witness.reached].all() or aim.allowed:
+            self.outcome.witnesses.append(witness)  # first, so that Ctrl-C cannot leave a voxel closed without it
+            self.reached[witness.reached], self._open = True, None
+            if self.observe:
+                self.observe(self, self._stage)
+
+    def _member(self, scaled: np.ndarray) -> np.ndarray | None:
+        """None if the point breaks the set's constraints."""
         scaled, low, high = np.clip(np.nan_to_num(scaled), -1, 1), self.unit.low, self.unit.high
-        cuts = self.enclosure if self.problem.input_set.affine else None
+        cuts = self.enclosure if self.problem.input_set.affine and not self.problem.input_set.is_local else None
         if cuts and cuts.matrix is not None and cuts.limit is not None:
             scaled = _nudged(scaled, cuts.matrix, cuts.limit)
             if not (cuts.matrix @ scaled <= cuts.limit).all():
-                return
-        witness = self.problem.replay(np.clip(low + (scaled + 1) / 2 * (high - low), low, high))
-        self.is_violated |= self.problem.allowed is not None and len(witness.reached) > self.problem.allowed
-        if self.is_violated or not self.reached[witness.reached].all() or self.problem.allowed:
-            self.outcome.witnesses.append(witness)  # first, so that Ctrl-C cannot leave a voxel closed without it
-            self.reached[witness.reached] = True
-
-    def cover(self, goals: Goals, points: Tensor, values: Tensor) -> None:
-        """Replay few of `[parameters, points]` that together seem to meet all goals, given `[goals, points]` values."""
-        depth = (-values / goals.slack[:, None].clamp(min=1e-300)).numpy(force=True)  # in slacks
-        for needed in (1, -1):  # clear hits first; then ties, which only onnxruntime can call
-            hits = (depth >= needed) & ~self.reached[goals.questions, None]
-            while hits.any() and not self.is_settled:
-                best = np.lexsort([np.where(hits, depth, 0).sum(0), hits.sum(0)])[-1]
-                self.replay(points[:, best].double().numpy(force=True))
-                hits[hits[:, best] | self.reached[goals.questions]] = False
+                return None
+        return np.clip(low + (scaled + 1) / 2 * (high - low), low, high)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -89,8 +130,8 @@ class Findings:
 
 def _nudged(point: np.ndarray, matrix: sparse.csr_array, limit: np.ndarray) -> np.ndarray:
     """A solver's point lies on the constraints, and so by rounding often just outside them."""
-    excess, margin = matrix @ point - limit, NUDGE * abs(matrix).sum(1)
-    if (excess <= 0).all() or (excess > 10 * margin).any():
+    excess, margin = matrix @ point - limit, tuning.NUDGE * abs(matrix).sum(1)
+    if (excess <= 0).all() or (excess > 100 * margin).any():
         return point
     tight, free = excess > -margin, np.abs(point) < 1
     step = lsqr(matrix[tight].multiply(free).tocsr(), (excess + margin)[tight])[0]

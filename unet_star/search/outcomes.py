@@ -14,6 +14,16 @@ class Verdict(IntEnum):
     UNKNOWN = 3
 
 
+@dataclass(frozen=True)
+class Observed:
+    """What real inputs did in onnxruntime, whatever was proved."""
+
+    inputs: int  # that were run on the whole volume, or on every tile
+    flips: int  # voxels that some input flipped
+    worst_dice: float
+    voxels: tuple[int, int]  # the least and the most foreground
+
+
 @dataclass(frozen=True, eq=False)
 class VoxelVerdicts:
     labels: np.ndarray  # uint8 [z, y, x], onnxruntime's on the clean image
@@ -23,11 +33,12 @@ class VoxelVerdicts:
     status: Literal["complete", "timeout"]
     initial_generators: int
     final_generators: int  # of the largest star
-    slack: float  # how far from zero a margin had to stay for a proof
+    slack: float  # how far from zero the closest margins had to stay for a proof
     seconds: float  # from the reference pass to the last verdict
     stages: dict[str, dict[str, float]] = field(default_factory=dict)  # stage -> {"decided": n, "seconds": s}
     advice: tuple[str, ...] = ()  # why something stayed unknown, and what to try
     units: int = 0  # of work, each with a star of its own
+    observed: Observed | None = None
 
 
 @dataclass(frozen=True)

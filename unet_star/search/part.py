@@ -1,36 +1,34 @@
 """One tile of a scan as a problem of its own, which any process can rebuild from the scan and a few bytes a voxel."""
 
 import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onnx_ops.graph import Graph
-from unet_star.graph.crop import trimmed
-from unet_star.properties.problem import Baseline, LabelProblem
-from unet_star.search.unit import Outcome, Unit
+from unet_star.graph.crop import cropped
+from unet_star.properties import evidence
+from unet_star.properties.evidence import Evidence
+from unet_star.properties.labels import LabelProblem
+from unet_star.properties.problem import EACH, Aim, Witness
 from unet_star.star.passes import cone
 from unet_star.star.tensor_star import TensorStar
 from unet_star.tiling.scan import Scan
 from unet_star.tiling.tiles import Tile
+
+NEAR_TIE = 1e-3  # of the largest score: a flip by less has the cone worked out
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
     tile: Tile
     labels: np.ndarray  # the reference's, in the core
-    allowed: int | None = None
-    baseline: Baseline | None = None  # known once the part is opened
-
-
-@dataclass(eq=False)
-class Opening(Outcome):
-    """The outcome of a part's first unit, which only replays."""
-
-    baseline: Baseline = field(kw_only=True)
+    aim: Aim = EACH
+    lost: np.ndarray | None = None  # the voxels that the set's centre flips; known once the part is opened
 
 
 class TileProblem(LabelProblem):
@@ -39,18 +37,11 @@ class TileProblem(LabelProblem):
     def __init__(self, scan: Scan, part: Part) -> None:
         self.scan, self.tile = copy.copy(scan), part.tile  # a copy, so that no cycle delays freeing a tile
         network, options = scan.network_on(part.tile), replace(scan.options, memory=scan.tile_memory)
-        super().__init__(network, scan.set_on(part.tile), options, part.labels, part.allowed, part.baseline)
+        super().__init__(network, scan.set_on(part.tile), options, part.labels, part.aim, part.lost)
 
     @cached_property
     def graph(self) -> Graph:
-        return trimmed(super().graph, self.tile.inner)
-
-    def serves(self, part: Part) -> bool:
-        return (
-            part.tile == self.tile
-            and part.baseline is not None
-            and np.array_equal(part.baseline.lost, self.baseline.lost)
-        )
+        return cropped(super().graph, self.tile.inner)
 
     def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         labels, scores = self.network.segment(image)
@@ -59,22 +50,55 @@ class TileProblem(LabelProblem):
     def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
         return super().distances(output[(..., *self.tile.inner)], point, questions)
 
-    def open(self, unit: Unit) -> Opening:
-        """The first real unit. The ends of a line flip most of what flips, and every tile can share them."""
-        is_line = self.scan.is_tiled and self.input_set.parameters == 1
-        ends = [self.replay(end) for end in (unit.low, unit.high) if is_line]
-        is_unmoved = self._unmoved_ties()
-        return Opening(
-            [replace(unit, questions=np.flatnonzero(~is_unmoved))],
-            witnesses=ends,
-            baseline=replace(self.baseline, lost=self.baseline.lost[~is_unmoved[self.baseline.lost]]),
-        )
+    def open(self) -> Witness:
+        """Replay the centre. A voxel that is decided by itself is then asked if it can do otherwise than there."""
+        self.lost[:] = False
+        centre = self.replay(self.centre)
+        if not self.aim.is_each:
+            return centre
+        self.lost[centre.reached] = True
+        return replace(centre, reached=centre.reached[:0])
 
-    def _unmoved_ties(self) -> np.ndarray:
-        """Voxels too near a tie for any bound, but robust because no input that they depend on ever changes."""
-        is_unmoved, count = np.zeros(self.questions, bool), self.input_set.parameters
-        if self.input_set.affine and len(tied := self.baseline.tied) and np.isfinite(self.slack):
-            star = TensorStar.enclosing(self.input_set.enclose(np.zeros(count), np.ones(count)))
-            touched = (star.radius > 0) | (star.anchor != torch.tensor(self.scan.image[:, *self.tile.crop]))
-            is_unmoved[tied] = ~cone(self.graph, touched).any(0).flatten().numpy()[tied]
-        return is_unmoved
+    def unmoved(self, star: TensorStar, questions: np.ndarray) -> Evidence | None:
+        """The cone costs a pass, so it is asked only about voxels that the star does not move."""
+        still = questions[~star.radius.flatten(1)[:, questions].any(0).numpy(force=True)]
+        if not (len(still) and self.input_set.affine):
+            return None
+        return evidence.outside_cone(still, self.goals_each, self._is_touched.ravel()[still])
+
+    def flipped(self, differs: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """A tile may round otherwise than the volume did, and so tip a tie that no perturbation comes near."""
+        if not (self.scan.is_tiled and differs.any()):
+            return differs
+        near = scores[:, differs].astype(np.float64)
+        is_cut = self.network.labels and self.network.labels.regions
+        gaps = np.abs(near) if is_cut else np.diff(np.sort(near, 0)[-2:], axis=0)
+        return differs & self._is_touched if (gaps <= NEAR_TIE * max(np.abs(near).max(), 1)).any() else differs
+
+    @cached_property
+    def _is_touched(self) -> np.ndarray:
+        """For each voxel of the core: some input that it depends on can change."""
+        count = self.input_set.parameters
+        whole = self.input_set.enclose(np.zeros(count), np.ones(count))
+        touched = (whole.radius != 0) | (whole.anchor != self.scan.image[:, *self.tile.crop])
+        return cone(self.graph, torch.tensor(touched)).any(0).numpy()
+
+
+def problem_of(scan: Scan, part: Part) -> TileProblem:
+    """The next unit is often of the same tile, so each scan's latest problem is kept, with its kernels prepared."""
+    latest = _latest.pop(scan, None)
+    if latest and latest.tile == part.tile:
+        latest.lost[:] = False
+        latest.lost[part.lost if part.lost is not None else []] = True
+    else:
+        del latest  # before the next needs the memory
+        latest = TileProblem(scan, part)
+    _latest[scan] = latest
+    return latest
+
+
+def forget(scan: Scan) -> None:
+    _latest.pop(scan, None)
+
+
+_latest: WeakKeyDictionary[Scan, TileProblem] = WeakKeyDictionary()

@@ -7,23 +7,22 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
+from unet_star import tuning
 from unet_star.clock import Clock, OutOfTime
 from unet_star.execution.pool import Pool
 from unet_star.execution.processes import CAN_FORK, Processes
 from unet_star.options import LEAST_MEMORY, Options
 from unet_star.properties.problem import Problem
-from unet_star.search.cascade import examine
+from unet_star.search.cascade import examine, open_part
 from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
-from unet_star.search.part import Part, TileProblem
+from unet_star.search.part import Part, forget, problem_of
 from unet_star.search.unit import Outcome, Unit
 from unet_star.tiling.memory import RUNTIME_BYTES
 from unet_star.tiling.scan import Scan
 
-FORK_SECONDS = 1.5  # of waiting work, going by the last job
 DIED = "a worker died several times on the same work, perhaps for lack of memory: lower --memory"
 OUT_OF_MEMORY = "the machine ran out of memory: lower --memory"
 
@@ -62,7 +61,7 @@ def search(
         return None
 
     def watch(job: Job, found: Findings, stage: str) -> None:
-        frontiers[job.frontier].narrow(job.unit, found.outcome.witnesses, found.unrefuted)
+        frontiers[job.frontier].note(job.unit, found.outcome)
         observe(stage)
 
     def here() -> Generator[tuple[Job, Outcome | None], None, None]:
@@ -72,7 +71,7 @@ def search(
             started = clock.elapsed
             yield job, _work(source, job, watch)
             backlog = sum(len(frontier.waiting) for frontier in frontiers)
-            if 1 < count <= backlog and backlog * (clock.elapsed - started) > FORK_SECONDS:
+            if 1 < count <= backlog and backlog * (clock.elapsed - started) > tuning.FORK_SECONDS:
                 memory = (source.options.memory + (count - 1) * RUNTIME_BYTES / 1e9) / count  # forks share the runtime
                 alone = _with(source, replace(source.options, workers=1, memory=memory))
                 with closing(Processes(alone.options, count).each(_work, alone, take, clock)) as done:
@@ -82,14 +81,15 @@ def search(
     jobs = here() if pool.is_here else pool.each(_work, source, take, clock)
     with suppress(KeyboardInterrupt, OutOfTime), closing(jobs) as finished:
         for job, outcome in finished:
-            outcome = outcome or _given_up(job, DIED)
+            outcome = outcome or Outcome(advice=DIED)
             frontiers[job.frontier].absorb(job.unit, outcome)
-            if outcome.interrupted or frontiers[job.frontier].violation:
+            if outcome.interrupted or frontiers[job.frontier].ledger.violation:
                 break
             observe(next(reversed(outcome.stages), "star"))
     for frontier in frontiers:
-        frontier.note(list(frontier.witnesses))  # Ctrl-C may have come in the middle of one
-    return not any(frontier.waiting or frontier.running for frontier in frontiers)
+        for witness in list(frontier.ledger.witnesses):  # Ctrl-C may have come in the middle of one
+            frontier.ledger.witness(witness)
+    return not any(frontier.ledger.units for frontier in frontiers)
 
 
 def _forks_for(source: Problem | Scan) -> int:
@@ -106,7 +106,7 @@ def _work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str]
 
     def observe(found: Findings, stage: str) -> None:
         # A star that is cut short is wasted, so a share begins to bind only once there is one.
-        is_preview = stage == "star" and not any(found.outcome.generators)
+        is_preview = stage in ("", "observed", "star") and not any(found.outcome.generators)
         if clock.seconds == job.seconds and not is_preview:
             clock.seconds = min(job.seconds, max(job.share, 2 * clock.elapsed))
         if watch:
@@ -115,34 +115,21 @@ def _work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str]
     smaller = replace(options, memory=options.memory * 0.6)
     for attempt in (options, smaller, replace(options, device="cpu"))[: 2 + (options.device == "cuda")]:
         with suppress(torch.OutOfMemoryError, MemoryError):
-            problem = _problem(source if attempt is options else _with(source, attempt), job.part)
-            if isinstance(problem, TileProblem) and job.part and not job.part.baseline:
-                return problem.open(job.unit)
-            outcome = examine(problem, job.unit, clock, observe)
+            asked = source if attempt is options else _with(source, attempt)
+            if isinstance(asked, Problem):
+                outcome = examine(asked, job.unit, clock, observe)
+            else:
+                assert job.part
+                run = open_part if job.part.lost is None else examine
+                outcome = run(problem_of(asked, job.part), job.unit, clock, observe)
             outcome.interrupted &= clock.left > 0  # what is left says Ctrl-C, or an observer that has seen enough
             return outcome
-    return _given_up(job, OUT_OF_MEMORY)
-
-
-def _given_up(job: Job, advice: str) -> Outcome:
-    is_opening = job.part and not job.part.baseline
-    questions = np.arange(job.part.labels.size) if job.part and is_opening else job.unit.questions
-    return Outcome(abandoned=questions, advice=advice)
+        if isinstance(source, Scan):
+            forget(source)
+    return Outcome(advice=OUT_OF_MEMORY)
 
 
 def _with(source: Problem | Scan, options: Options) -> Problem | Scan:
     other = copy.copy(source)
     other.options = options
     return other
-
-
-def _problem(source: Problem | Scan, part: Part | None) -> Problem:
-    """The next unit is often of the same tile, so the latest problem is kept, with its kernels prepared."""
-    if isinstance(source, Problem):
-        return source
-    assert part
-    latest = source.latest
-    if not (isinstance(latest, TileProblem) and latest.scan.options == source.options and latest.serves(part)):
-        latest = source.latest = None
-        latest = source.latest = TileProblem(source, part)
-    return latest

@@ -9,7 +9,7 @@ from unet_star.properties.problem import Witness
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """A box of parameters, and the questions that are not yet refuted on it."""
+    """A box of parameters, and the questions that are not yet proved on it."""
 
     low: np.ndarray
     high: np.ndarray
@@ -17,16 +17,24 @@ class Unit:
     bound: float = -np.inf  # the parent's least bound; the lowest goes first, since witnesses hide there
     depth: int = 0
     precise: bool = False  # use float64 generators, because a call was close
+    is_new: bool = False  # no real input has been tried yet
+
+    @staticmethod
+    def whole(parameters: int, questions: int) -> "Unit":
+        return Unit(np.zeros(parameters), np.ones(parameters), np.arange(questions), is_new=True)
 
 
 @dataclass(eq=False)
 class Outcome:
-    """Every question of the unit that is in no child, and not abandoned, is refuted on its box or reached."""
+    """A question of the unit that is neither proved, reached, nor handed on by a split stays unknown."""
 
-    children: list[Unit] = field(default_factory=list)
-    abandoned: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    is_proved: np.ndarray | None = None  # for each of the unit's questions
     witnesses: list[Witness] = field(default_factory=list)
+    splits: list[list[Unit]] = field(default_factory=list)  # each has boxes that together cover the unit's
+    lost: np.ndarray | None = None  # from a part's first unit: the voxels that the set's centre flips
+    replays: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # each input's digest, and its foreground
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     generators: tuple[int, int] = (0, 0)  # of the first and the last star
+    slack: float = 0.0  # of the closest call
     advice: str = ""
     interrupted: bool = False

@@ -8,8 +8,11 @@ from specs.input_set import InputSet
 from unet_star.clock import Clock, OutOfTime
 from unet_star.execution.pool import Pool, pool_for
 from unet_star.options import Options
-from unet_star.properties.problem import LabelProblem, OutputProblem, Problem
+from unet_star.properties.labels import LabelProblem
+from unet_star.properties.outputs import OutputProblem
+from unet_star.properties.problem import EACH, Aim, Problem
 from unet_star.search.frontier import Frontier
+from unet_star.search.ledger import Ledger
 from unet_star.search.outcomes import Answer
 from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
@@ -27,42 +30,39 @@ def find_violation(
     options: Options,
     box: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Answer:
-    """Only the parameters in `box` are looked at, if one is given."""
+    """Only the parameters in `box` are looked at, if one is given. The caller has then tried real inputs."""
     with pool_for(options) as pool:
         clock, options = Clock(options.timeout), pool.options
         if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
             scan = Scan(network, condition.clean, input_set, options)
-            if scan.misfit:
-                return Answer("unknown", advice=(scan.misfit,))
-            if scan.is_tiled:
+            if scan.is_tiled or scan.misfit:
                 return _in_tiles(scan, condition, pool, clock)
         problem: Problem = (
             OutputProblem(network, input_set, options, condition)
             if isinstance(condition, AnyOf)
-            else LabelProblem(network, input_set, options, condition.labels, condition.allowed)
+            else LabelProblem(network, input_set, options, condition.labels, Aim(allowed=condition.allowed))
         )
-        low, high = box or (np.zeros(input_set.parameters), np.ones(input_set.parameters))
-        frontier = Frontier(problem.questions, problem.allowed, [Unit(low, high, np.arange(problem.questions))])
+        whole = Unit.whole(input_set.parameters, problem.questions)
+        frontier = Frontier(Ledger(problem.questions, problem.aim, [Unit(*box, whole.questions) if box else whole]))
         finished = search(problem, [frontier], pool, clock)
     return _answer(frontier, finished, counts=isinstance(condition, LabelsChanged))
 
 
 def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
-    if witness := frontier.violation:
-        return Answer("sat", witness.point)
-    allowed = frontier.allowed or 0
-    seen = max((len(witness.reached) for witness in frontier.witnesses), default=0)
-    possible = max(frontier.most_abandoned, allowed, *(len(unit.questions) for unit in frontier.units))
-    ends = (seen, possible if frontier.is_opened else len(frontier.reached)) if counts else None
-    if not finished:
-        return Answer("timeout", None, ends)
-    return Answer("unknown" if frontier.most_abandoned > allowed else "unsat", None, ends)
+    ledger = frontier.ledger
+    if ledger.violation:
+        return Answer("sat", ledger.violation.point)
+    seen = max((len(witness.reached) for witness in ledger.witnesses), default=0)
+    ends = (seen, ledger.most_reachable) if counts else None
+    if ledger.most_reachable <= ledger.aim.allowed:
+        return Answer("unsat", None, ends)
+    return Answer("unknown" if finished else "timeout", None, ends, tuple(frontier.advice))
 
 
 def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) -> Answer:
     """One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own."""
-    tiles, allowed = scan.tiles(), condition.allowed
-    frontiers = frontiers_of(scan, condition.labels, tiles, allowed if len(tiles) == 1 else None)
+    tiles, allowed = scan.plan().tiles, condition.allowed
+    frontiers = frontiers_of(scan, condition.labels, tiles, Aim(allowed=allowed) if len(tiles) == 1 else EACH)
     if len(tiles) == 1:
         return _answer(frontiers[0], search(scan, frontiers, pool, clock), counts=True)
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specs.affine_set import AffineSet
 from unet_star.search.frontier import Frontier
 from unet_star.tiling.scan import Scan
 from unet_star.tiling.tiles import Tile
@@ -25,8 +24,7 @@ def cover(scan: Scan, frontiers: list[Frontier]) -> list[Shared]:
     for frontier in frontiers:
         assert frontier.part
         local, tile = scan.set_on(frontier.part.tile), frontier.part.tile
-        is_cut = isinstance(local, AffineSet) and len(frontiers) > 1
-        matters = local.moving() if isinstance(local, AffineSet) and is_cut else np.ones(local.parameters, bool)
+        matters = local.moving() if len(frontiers) > 1 else np.ones(local.parameters, bool)
         for point, voxels, changed in _greedy(frontier, local.parameters):
             host = next((one for one in shared if (one.point == point)[one.is_fixed & matters].all()), None)
             if host is None:
@@ -39,10 +37,10 @@ def cover(scan: Scan, frontiers: list[Frontier]) -> list[Shared]:
 
 def _greedy(frontier: Frontier, parameters: int) -> list[tuple[np.ndarray, np.ndarray, int]]:
     """Points, each with the voxels that no earlier one flips, and the number of all that it flips."""
-    fragile = np.union1d(frontier.lost, np.flatnonzero(frontier.reached))
-    points = [np.full(parameters, 0.5), *(witness.point for witness in frontier.witnesses)]
+    fragile = np.union1d(frontier.lost, np.flatnonzero(frontier.ledger.reached))
+    points = [np.full(parameters, 0.5), *(witness.point for witness in frontier.ledger.witnesses)]
     flips = np.tile(np.isin(fragile, frontier.lost), (len(points), 1))
-    for row, witness in zip(flips[1:], frontier.witnesses, strict=True):
+    for row, witness in zip(flips[1:], frontier.ledger.witnesses, strict=True):
         row[np.searchsorted(fragile, witness.reached)] ^= True
     chosen, changed = [], flips.sum(1)
     while flips.any():

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnx_ops.footprint import footprints
 from onnx_ops.graph import Graph, Node
-from onnx_ops.layers import Concat, Conv, ConvTranspose, Dense, Layer, Normalise, Reindex, Resample, Shape
+from onnx_ops.layers import Shape
 from unet_star.star.generators.block import Window, fit_windows
 
 
@@ -60,26 +61,10 @@ def focus_of_each(graph: Graph, wanted: Focus) -> dict[int, Focus]:
     return {tensor: focus for tensor, lines in needed.items() if not (focus := Focus(lines)).is_whole}
 
 
-def is_local(layer: Layer) -> bool:
-    """Whether a voxel's place says which voxels it reads."""
-    return not (isinstance(layer, Dense | Reindex | Normalise) or (isinstance(layer, Concat) and layer.axis))
-
-
 def _read(node: Node, lines: tuple[np.ndarray, ...], source: Shape) -> tuple[np.ndarray, ...]:
-    if not is_local(node.layer):
+    if not (along := footprints(node, source)):
         return tuple(np.ones(length, bool) for length in source[1:])
     return tuple(
-        np.isin(np.arange(length), _read_along(node.layer, axis, np.flatnonzero(line)))
-        for axis, (line, length) in enumerate(zip(lines, source[1:], strict=True))
+        np.isin(np.arange(length), one.reads(np.flatnonzero(line)), kind="table")
+        for one, line, length in zip(along, lines, source[1:], strict=True)
     )
-
-
-def _read_along(layer: Layer, axis: int, outputs: np.ndarray) -> np.ndarray:
-    """Places along one axis, which may lie outside the input."""
-    if isinstance(layer, Conv | ConvTranspose):
-        taps = np.arange(layer.weight.shape[2 + axis]) * layer.dilation[axis] - layer.pad[axis]
-        if isinstance(layer, Conv):
-            return outputs[:, None] * layer.stride[axis] + taps
-        inputs, rest = np.divmod(outputs[:, None] - taps, layer.stride[axis])
-        return inputs[rest == 0]
-    return layer.index[outputs] if isinstance(layer, Resample) and layer.axis == axis + 1 else outputs

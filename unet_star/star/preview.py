@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from onnx_ops.footprint import footprints
 from onnx_ops.graph import Node
 from onnx_ops.layers import Conv, ConvTranspose, Relu
-from unet_star.star.focus import is_local
+from unet_star import tuning
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
@@ -17,28 +18,24 @@ from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 
-KEPT_VARIABLES = 8  # of the input's; where those are few, they move the output far more than all others
-ENTRY_COST = 100  # multiplications that take as long as writing and reading one entry
-PREVIEW_COST = 12  # dense generators that take as long as a preview
-LEAST_COST = 3e9  # multiplications that take as long as the smallest preview
-PREVIEW_BYTES = 48  # for each entry of the largest tensor ahead
-
 
 class Schedule:
     """A preview is due once the generators would have cost as much, so useless ones at most double the time."""
 
     def __init__(self, walk: Walk) -> None:
         self.nodes, self.memory, self.spent = walk.graph.nodes, walk.memory, 0.0
+        scattering = (i for i, node in enumerate(self.nodes) if not footprints(node, walk.graph.shape(node.inputs[0])))
+        self.local_from = max(scattering, default=-1)
 
     def is_due(self, index: int, star: TensorStar) -> bool:
         """At the ReLU `index`, whose input is `star`."""
         ahead = self.nodes[index + 1 :]
-        if not ahead or not all(is_local(node.layer) for node in ahead):
+        if not ahead or index < self.local_from:
             return False
         stretch = itertools.takewhile(lambda node: not isinstance(node.layer, Relu), ahead)
         self.spent += star.stored_entries / star.anchor.numel() * sum(map(_cost, stretch))
-        fits = PREVIEW_BYTES * max(math.prod(node.shape) for node in ahead) < self.memory
-        if is_due := fits and self.spent > PREVIEW_COST * sum(map(_cost, ahead)) + LEAST_COST:
+        fits = tuning.PREVIEW_BYTES * max(math.prod(node.shape) for node in ahead) < self.memory
+        if is_due := fits and self.spent > tuning.PREVIEW_COST * sum(map(_cost, ahead)) + tuning.LEAST_PREVIEW_COST:
             self.spent = 0.0
         return is_due
 
@@ -52,7 +49,7 @@ def _cost(node: Node) -> float:
             taps = layer.weight[:, 0].size / math.prod(layer.stride)
         case _:
             taps = 0
-    return math.prod(node.shape) * (taps + ENTRY_COST)
+    return math.prod(node.shape) * (taps + tuning.ENTRY_COST)
 
 
 def boxed(star: TensorStar, kept: Predicate, walk: Walk) -> TensorStar:
@@ -62,7 +59,7 @@ def boxed(star: TensorStar, kept: Predicate, walk: Walk) -> TensorStar:
 
     def chunk_of(block: Block) -> Chunk:
         kernels.add_magnitudes(block, own)
-        return Chunk(lambda _: block, walk.ledger)
+        return Chunk(lambda _: block, walk.cache)
 
     for key, chunk in star.chunks.items():
         if key < kept.variables and (count := np.searchsorted((block := chunk.get({})).variables, kept.variables)):

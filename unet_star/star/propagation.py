@@ -6,18 +6,16 @@ from dataclasses import replace
 from functools import partial
 
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Add, Concat, Curve, Normalise, Product, Relu
+from onnx_ops.layers import Concat, Relu
+from unet_star import tuning
 from unet_star.errors import NoEnclosure
+from unet_star.graph.traverse import fold_from
 from unet_star.options import Options
-from unet_star.star import joins
+from unet_star.star import rules
 from unet_star.star.focus import focus_of_each
-from unet_star.star.layers.curve import curve
-from unet_star.star.layers.linear import linear
-from unet_star.star.layers.normalise import normalise
-from unet_star.star.layers.relu import relu
-from unet_star.star.passes import fold_from
+from unet_star.star.layers.concat import renamed
 from unet_star.star.predicate import Predicate
-from unet_star.star.preview import KEPT_VARIABLES, Schedule, boxed
+from unet_star.star.preview import Schedule, boxed
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 
@@ -40,17 +38,15 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):
             with suppress(NoEnclosure):  # boxes may overflow where the star does not
-                _refocus(walk, _preview(live, index, min(variables_at[INPUT], KEPT_VARIABLES), walk))
+                _refocus(walk, _preview(live, index, min(variables_at[INPUT], tuning.PREVIEW_VARIABLES), walk))
         if isinstance(node.layer, Concat) and walk.options.concat == "rename":
             main = max(node.inputs)
-            stars = [
-                s if t == main else joins.renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)
-            ]
+            stars = [s if t == main else renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)]
         out = _step(walk, index, node, stars)
         variables_at[index] = out.predicate.variables
         return out
 
-    chunks = {key: part for chunk in star.chunks.values() for key, part in walk.born(chunk.get({})).items()}
+    chunks = {key: part for chunk in star.chunks.values() for key, part in walk.recut(chunk).items()}
     drops_zeros = walk.options.drop_zero_generators
     live = {INPUT: replace(star, chunks=chunks, predicate=star.predicate.copy(), drops_zeros=drops_zeros)}
     try:
@@ -82,28 +78,9 @@ def _refocus(walk: Walk, preview: TensorStar) -> None:
 def _step(walk: Walk, index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
     stars[0].clock.check()
     walk.tensor = index
-    out = _transform(node, stars, walk)
+    out = rules.transform(node.layer, stars, node, walk)
+    assert not out.drift or out.drift.anchor is out.anchor, "each rule makes its own drift"
     if walk.readers[index] > 1:
         for chunk in out.chunks.values():
             chunk.reread = True
     return out
-
-
-def _transform(node: Node, stars: list[TensorStar], walk: Walk) -> TensorStar:
-    match layer := node.layer:
-        case Add():
-            return joins.add(*stars)
-        case Concat():
-            return joins.concat(stars, layer.axis, node.shape)
-        case Product():
-            return joins.product(stars[0], stars[1], walk)
-        case Relu():
-            if walk.on_relu:
-                walk.on_relu(walk.tensor, stars[0])
-            return relu(stars[0], layer, walk)
-        case Curve():
-            return curve(stars[0], layer, walk)
-        case Normalise():
-            return normalise(stars[0], layer, walk)
-        case _:
-            return linear(stars[0], layer, node.shape, walk.focus.get(walk.tensor))

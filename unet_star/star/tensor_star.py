@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from onnx_ops.layers import Shape
 from specs.input_set import Enclosure, Fields, Voxels
+from unet_star import rounding, tuning
 from unet_star.clock import Clock
 from unet_star.lp import Polytope
+from unet_star.star.drift import Drift
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
-from unet_star.star.generators.chunks import Chunk, Ledger
+from unet_star.star.generators.chunks import Cache, Chunk
 from unet_star.star.predicate import Halfspaces, Predicate, Rows
 
 
@@ -35,6 +37,7 @@ class TensorStar:
     remainder: Tensor | None = None
     clock: Clock = field(default_factory=Clock)
     drops_zeros: bool = True
+    drift: Drift | None = None  # of the runtime from these real values, if verdicts are to rest on them
 
     @staticmethod
     def of(
@@ -48,12 +51,13 @@ class TensorStar:
     def enclosing(enclosure: Enclosure, dtype: torch.dtype = torch.float64, device: str = "cpu") -> "TensorStar":
         anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=device).contiguous()
         channels, depth, height, width = anchor.shape
-        predicate, chunks, ledger = Predicate(), {}, Ledger(math.inf)
+        predicate, chunks, cache = Predicate(), {}, Cache(math.inf)
         for term in enclosure.terms:
             values = torch.tensor(term.radius if isinstance(term, Voxels) else term.values, dtype=dtype, device=device)
-            if len(values):
-                block = _block_of(term, predicate.add_free(len(values)), values, (channels, depth, height, width))
-                chunks[int(block.variables[0])] = Chunk(lambda _, block=block: block, ledger)  # type: ignore[misc]
+            for first, make in _blocks_of(
+                term, predicate.add_free(len(values)), values, (channels, depth, height, width)
+            ):
+                chunks[first] = Chunk(lambda _, make=make: make(), cache)  # type: ignore[misc]
         if enclosure.matrix is not None and enclosure.matrix.shape[0]:
             predicate.halfspaces = Halfspaces(enclosure.matrix, np.asarray(enclosure.limit, np.float64))
         return TensorStar(anchor, chunks, predicate, dtype)
@@ -85,6 +89,14 @@ class TensorStar:
     def stored_entries(self) -> int:
         """In the windows of all generators."""
         return self._measured[2]
+
+    def slack(self) -> Tensor:
+        """How far a margin must stay from zero for each entry in it: the drift, and the generators' own rounding."""
+        assert self.drift, "only a star with a drift can give verdicts"
+        own = rounding.GENERATOR_ULPS * torch.finfo(self.dtype).eps
+        return (
+            self.drift.within(self.radius).slack().double().add_(self.radius, alpha=own).nan_to_num_(math.inf, math.inf)
+        )
 
     def ranges(self, solver: str | None = None) -> tuple[Tensor, Tensor]:
         """Bounds on each entry: `anchor ± radius`, or exact by two LPs each if `solver` is "highs" or "gurobi"."""
@@ -145,9 +157,18 @@ class TensorStar:
         return radius, count, entries
 
 
-def _block_of(term: Voxels | Fields, variables: np.ndarray, values: Tensor, shape: Shape) -> Block:
-    if isinstance(term, Voxels):
-        return Block.points(variables, term.index, values, shape)
+def _blocks_of(
+    term: Voxels | Fields, variables: np.ndarray, values: Tensor, shape: Shape
+) -> list[tuple[int, Callable[[], Block]]]:
+    """Recipes by their first variable. A window holds every channel, so all of a flat input's would be its square."""
+    if isinstance(term, Voxels) or not len(values):
+        step = max(tuning.POINT_ENTRIES // shape[0], 1)
+        parts = (slice(start, start + step) for start in range(0, len(values), step))
+        return [
+            (int(variables[part][0]), partial(Block.points, variables[part], term.index[part], values[part], shape))
+            for part in parts
+            if isinstance(term, Voxels)
+        ]
     origin = np.array(term.origin, np.int64)
     if (
         values.dim() != 5
@@ -156,4 +177,6 @@ def _block_of(term: Voxels | Fields, variables: np.ndarray, values: Tensor, shap
         or (origin + values.shape[2:] > shape[1:]).any()
     ):
         raise ValueError(f"generators of shape {tuple(values.shape)} do not fit an anchor of shape {shape}")
-    return Block(variables, np.tile(origin, (len(values), 1)), values.contiguous(), shape)
+    return [
+        (int(variables[0]), partial(Block, variables, np.tile(origin, (len(values), 1)), values.contiguous(), shape))
+    ]

@@ -9,26 +9,23 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from onnx_ops.footprint import window_size
 from onnx_ops.graph import INPUT, Graph
+from onnx_ops.layers import Shape
+from unet_star import tuning
 from unet_star.errors import NoEnclosure
 from unet_star.options import Options
+from unet_star.star.drift import OVERFLOW
 from unet_star.star.focus import Focus
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
-from unet_star.star.generators.chunks import Chunk, Ledger
-from unet_star.star.linear_maps import window_size
+from unet_star.star.generators.chunks import Cache, Chunk
 from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.tensor_star import TensorStar
 
 Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each row, from the predicate
 
-CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses and the last cache holds
-MOST_CHUNKS = 50_000
-MOST_RECOMPUTED = 20_000  # generators
-ERROR_VARIABLES = 1024  # for one layer
-TOLERANCE = 4e-6  # of the output's size: what one layer's remainder may add to it
-OVERFLOW = "values may overflow in this set: narrow the perturbation, or check the image's units"
 TOO_WIDE = "the set is too wide for one star: narrow the perturbation, or raise --memory and --timeout"
 
 
@@ -41,7 +38,6 @@ class Walk:
     tighten: Tighten | None = None
     on_relu: Callable[[int, TensorStar], None] | None = None  # sees each ReLU's node and input
     most_variables: float = math.inf
-    ceiling: float = math.inf  # the model's own arithmetic overflows here
     focus: dict[int, Focus] = field(default_factory=dict)  # by tensor; outside it a star's entries mean nothing
     on_preview: Callable[[TensorStar], Focus | None] | None = None  # the outputs still wanted; None ends the walk
     is_preview: bool = False  # crossings get no variables
@@ -49,8 +45,8 @@ class Walk:
     tensor: int = INPUT  # the one being made
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger(self.memory)
+    def cache(self) -> Cache:
+        return Cache(self.memory)
 
     @cached_property
     def readers(self) -> Counter[int]:
@@ -63,23 +59,43 @@ class Walk:
     def magnitudes(self, star: TensorStar) -> Tensor:
         """`|anchor|`, once the star is known to be finite."""
         magnitudes, self.generators = star.anchor.abs(), star.generator_count
-        if not magnitudes.max() + star.radius.max() < self.ceiling:
+        if not (largest := magnitudes.max() + star.radius.max()).isfinite():
             raise NoEnclosure(OVERFLOW)
+        if star.drift:
+            star.drift.check(largest)
         return magnitudes
 
     def rows_that_fit(self, star: TensorStar) -> int:
         """How many rows over the present variables may be read; the predicate gets a part of the memory."""
         taken = sum(block.inputs.weights.nbytes for block in star.predicate.crossings)
-        self.ledger.budget = self.memory - 2 * taken
-        if star.predicate.variables > MOST_RECOMPUTED and not all(chunk.is_kept for chunk in star.chunks.values()):
+        self.cache.budget = self.memory - 2 * taken
+        if star.predicate.variables > tuning.MOST_RECOMPUTED and not all(
+            chunk.is_kept for chunk in star.chunks.values()
+        ):
             return 0  # reading rows would compute every block a second time
         return int(max(self.memory / 4 - taken, 0) / (star.dtype.itemsize * max(star.predicate.variables, 1)))
 
-    def born(self, block: Block) -> dict[int, Chunk]:
-        """Chunks of new generators, each small enough for the widest layer to come."""
-        if self.options.method == "paper":
-            return self._chunks(block.variables, block.shape[1:], block.values, lambda part: _dense(block.take(part)))
-        return self._chunks(block.variables, block.size, block.values, block.take)
+    def recut(self, chunk: Chunk) -> dict[int, Chunk]:
+        """An input's generators in chunks that are each small enough for the widest layer to come."""
+        block = chunk.get({})
+        return self._born(block.variables, block.size, block.shape, block.values, lambda part: chunk.get({}).take(part))
+
+    def born_on(self, variables: np.ndarray, neurons: np.ndarray, values: Tensor, shape: Shape) -> dict[int, Chunk]:
+        """The same for a new generator on each of some neurons."""
+        return self._born(
+            variables,
+            (1, 1, 1),
+            shape,
+            values,
+            lambda part: Block.points(variables[part], neurons[part], values[part], shape),
+        )
+
+    def _born(
+        self, variables: np.ndarray, size: tuple[int, ...], shape: Shape, like: Tensor, make: Callable[[slice], Block]
+    ) -> dict[int, Chunk]:
+        if self.options.is_published:
+            return self._chunks(variables, shape[1:], like, lambda part: _dense(make(part)))
+        return self._chunks(variables, size, like, make)
 
     def born_from(self, variables: np.ndarray, star: TensorStar, make: Callable[[slice], Block]) -> dict[int, Chunk]:
         """The same for generators that may be dense, and so are made only when needed."""
@@ -87,9 +103,11 @@ class Walk:
 
     def worth_variables(self, errors: Tensor) -> Tensor:
         """Of some errors, each given as its mean over the tensor, those that would grow too much in the remainder."""
-        largest, order = errors.topk(min(ERROR_VARIABLES, len(errors)))
+        largest, order = errors.topk(min(tuning.ERROR_VARIABLES, len(errors)))
         left = errors.sum() - largest.cumsum(0) + largest  # if this one and all after it stay
-        matters = (left * self.gains[self.tensor] > TOLERANCE) & (largest * 4 * ERROR_VARIABLES > left)
+        matters = (left * self.gains[self.tensor] > tuning.REMAINDER_SHARE) & (
+            largest * 4 * tuning.ERROR_VARIABLES > left
+        )
         return order[matters].sort().values
 
     def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
@@ -97,10 +115,10 @@ class Walk:
         flat = error.flatten().clone()
         neurons = self.worth_variables(flat / len(flat))
         variables = star.predicate.add_free(len(neurons))
-        block = Block.points(variables, neurons.numpy(force=True), flat[neurons].to(star.dtype), star.shape)
+        born = self.born_on(variables, neurons.numpy(force=True), flat[neurons].to(star.dtype), star.shape)
         flat[neurons] = 0
         remainder = plus(star.remainder, flat.view(star.shape) if flat.any() else None)
-        return replace(star, chunks=star.chunks | self.born(block), remainder=remainder)
+        return replace(star, chunks=star.chunks | born, remainder=remainder)
 
     def _chunks(
         self, variables: np.ndarray, size: tuple[int, ...], like: Tensor, make: Callable[[slice], Block]
@@ -108,12 +126,12 @@ class Walk:
         if not len(variables):
             return {}
         peak = self._peak(size) * like.element_size()
-        step = max(int(min(CHUNK_BYTES[like.device.type], self.memory / 16) // peak), 1)
-        if variables[-1] >= self.most_variables or len(variables) > step * MOST_CHUNKS:
+        step = max(int(min(tuning.CHUNK_BYTES[like.device.type], self.memory / 16) // peak), 1)
+        if variables[-1] >= self.most_variables or len(variables) > step * tuning.MOST_CHUNKS:
             raise NoEnclosure(TOO_WIDE)
 
         def chunk(part: slice) -> Chunk:
-            return Chunk(lambda _: make(part), self.ledger)
+            return Chunk(lambda _: make(part), self.cache)
 
         return {int(variables[start]): chunk(slice(start, start + step)) for start in range(0, len(variables), step)}
 

@@ -22,3 +22,9 @@ def inference_bytes(network: Network) -> float:
     graph = network.graph
     largest = max(math.prod(graph.shape(tensor)) for tensor in range(INPUT, len(graph.nodes)))
     return LIVE_TENSORS * largest * np.dtype(network.precision).itemsize
+
+
+def gradient_bytes(graph: Graph) -> float:
+    """For a pass that keeps every tensor, and the pass back."""
+    sizes = [math.prod(graph.shape(tensor)) for tensor in range(INPUT, len(graph.nodes))]
+    return 6 * sum(sizes) + 40 * max(sizes)

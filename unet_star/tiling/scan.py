@@ -8,7 +8,6 @@ import numpy as np
 
 from onnx_ops import Network
 from onnx_ops.reach import tiling
-from specs.affine_set import AffineSet
 from specs.input_set import InputSet
 from specs.steps import Window
 from unet_star.errors import InputError
@@ -16,7 +15,7 @@ from unet_star.execution.pool import Pool, one_by_one
 from unet_star.graph.rewrite import simplified
 from unet_star.options import Options
 from unet_star.tiling.memory import RUNTIME_BYTES, dense_bytes, inference_bytes
-from unet_star.tiling.tiles import Tile, Tiling, common, shape_of, window_of
+from unet_star.tiling.tiles import Plan, Tile, Tiling, common, shape_of, window_of
 
 SMALL = 2**18  # voxels of a volume that is not worth tiling
 DENSE_SHARE = 0.75  # of a tile's memory, for anchors; the rest is for generators
@@ -33,7 +32,6 @@ class Scan:
     image: np.ndarray  # clean, [channel, z, y, x]
     input_set: InputSet | None = None
     options: Options = field(default_factory=Options)
-    latest: object = None  # the problem of the tile that this process last worked on
 
     @property
     def output(self) -> Window:
@@ -57,7 +55,7 @@ class Scan:
         if self.is_small:
             return None
         reasons = self._tiling.reach.obstacles
-        if not (reasons or isinstance(self.input_set, AffineSet)):
+        if not (reasons or (self.input_set and self.input_set.is_local)):
             reasons = ("only perturbations of intensity can be cut to a tile",)
         return f"the volume cannot be tiled exactly: {reasons[0]}" if reasons else None
 
@@ -78,7 +76,7 @@ class Scan:
     def set_on(self, tile: Tile) -> InputSet:
         members = self.input_set
         assert members
-        return members.crop(tile.crop) if isinstance(members, AffineSet) and tile.crop != self.whole.crop else members
+        return members.crop(tile.crop) if tile.crop != self.whole.crop else members
 
     def segment(self, pool: Pool | None = None) -> np.ndarray:
         """onnxruntime's labels of the clean image."""
@@ -93,7 +91,7 @@ class Scan:
         """onnxruntime's labels of one member of the set. Outside the cone, or where a score overflows, none changes."""
         assert self.input_set
         if self.is_tiled:
-            tiles = self._cone_tiles(inference_bytes(self.network) + 8 * self.image.size)
+            tiles = self._plan(inference_bytes(self.network) + 8 * self.image.size).tiles
             crops = (self.set_on(tile).realise(point) for tile in tiles)
         else:
             member = replace(self, image=self.input_set.realise(point))
@@ -106,9 +104,9 @@ class Scan:
             del scores, crop  # before the next tile needs the memory
         return labels
 
-    def tiles(self) -> list[Tile]:
+    def plan(self) -> Plan:
         """Tiles that are small enough for a star, over all voxels that the perturbation can reach."""
-        return self._cone_tiles(self._star_bytes / DENSE_SHARE) if self.is_tiled else [self.whole]
+        return self._plan(self._star_bytes / DENSE_SHARE) if self.is_tiled else Plan([self.whole], [])
 
     @property
     def tile_memory(self) -> float:
@@ -154,14 +152,13 @@ class Scan:
 
     def _cone(self, tile: Tile) -> Window | None:
         """The part of a tile's core that the perturbation can reach."""
-        local = self.set_on(tile)
-        assert isinstance(local, AffineSet)
-        if not (support := local.support()):
+        if not (support := self.set_on(tile).support()):
             return None
         z, y, x = (slice(a.start + b.start, a.stop + b.start) for a, b in zip(support, tile.crop, strict=True))
         return common(self._tiling.cone((z, y, x)), tile.core)
 
-    def _cone_tiles(self, whole_bytes: float) -> list[Tile]:
+    def _plan(self, whole_bytes: float) -> Plan:
         cone = self._cone(self.whole)
         grid = self._cover(cone, whole_bytes, self.tile_memory * 1e9 - RUNTIME_BYTES) if cone else []
-        return [self._tiling.around(core) for tile in grid if (core := self._cone(tile))]
+        cones = [(tile.core, self._cone(tile)) for tile in grid]
+        return Plan([self._tiling.around(core) for _, core in cones if core], [(self.output, cone), *cones])

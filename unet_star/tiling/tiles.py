@@ -19,6 +19,12 @@ class Tile:
     inner: Window  # the core, within the crop's own output
 
 
+@dataclass(frozen=True)
+class Plan:
+    tiles: list[Tile]
+    cones: list[tuple[Window, Window | None]]  # a part of the output, and all of it that the perturbation can reach
+
+
 def window_of(shape: tuple[int, ...]) -> Window:
     z, y, x = (slice(0, length) for length in shape[-3:])
     return z, y, x

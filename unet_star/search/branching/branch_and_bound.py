@@ -1,28 +1,30 @@
 """Branch and bound for one goal on the network of crossings, with many domains in each batch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from unet_star import tuning
 from unet_star.bounds.domain_ranges import clip, is_empty, retighten
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.lagrangian import Bound, Multipliers
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
 from unet_star.lp import Polytope
+from unet_star.properties import evidence
 from unet_star.properties.goals import Goals
-from unet_star.search.branching.input_splitting import FEW_PARAMETERS
 from unet_star.search.branching.scores import gaps, parameter_scores
+from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
 from unet_star.search.findings import Findings
 from unet_star.star.predicate import Rows
 
-ENTRIES_AT_ONCE = 2**18
-CANDIDATES = 3  # ReLUs that are tried for each split
 
-
-def branch_and_bound(found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock) -> bool:
-    """Whether the goal was refuted or reached. It is complete, except where the goal is within rounding of holding."""
-    return _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock).run(memory)
+def branch_and_bound(found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock) -> None:
+    """Refute the goal or reach it. It is complete, except where the goal is within rounding of holding."""
+    tree = _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock)
+    tree.run(memory)
+    found.prove(evidence.trees(goal.questions, goal.slots, np.array([tree.splits]), np.array([tree.refuted])))
 
 
 class _Branching:
@@ -31,10 +33,10 @@ class _Branching:
     def __init__(self, found: Findings, net: Relaxation, goal: Goals, clock: Clock) -> None:
         self.found, self.net, self.goal, self.clock = found, net, goal, clock
         self.parameters, self.variables = found.problem.input_set.parameters, net.predicate.variables
-        self.on_parameters = self.parameters <= FEW_PARAMETERS
+        self.on_parameters = self.parameters <= tuning.FEW_PARAMETERS
         self.slack = float(goal.slack)
         self.least = torch.inf  # the lowest value met
-        self.is_stuck = False
+        self.splits = self.refuted = 0  # inner nodes, and leaves
         self.batches = 0
         halfspaces = len(net.halfspaces.limit) if net.halfspaces else 0
         self.sizes = [self.variables] * 5 + [halfspaces, goal.rows.anchor.shape[1]]
@@ -43,19 +45,19 @@ class _Branching:
     def is_done(self) -> bool:
         return self.found.is_settled or bool(self.found.reached[self.goal.questions[0]])
 
-    def run(self, memory: float) -> bool:
+    def run(self, memory: float) -> None:
         lower, upper = self.net.root.lower, self.net.root.upper
         shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
         stack = [
             torch.cat([lower, upper, 0 * lower, self.net.slope, lower.new_zeros((sum(self.sizes[4:6]), 1)), shares])
         ]
-        size = max(ENTRIES_AT_ONCE // self.variables // 32, 1) * 32
+        size = max(tuning.BRANCHING_ENTRIES // self.variables // 32, 1) * 32
         while stack and not self.is_done:
             if sum(table.nbytes for table in stack) > memory:
-                return False
+                return
             children = self._examine(_pop(stack, size))
+            self.splits += children.shape[1] // 2
             stack += [children] if children.shape[1] else []
-        return not self.is_stuck
 
     def _unpack(self, table: Tensor) -> tuple[Domains, Multipliers]:
         lower, upper, side, *multipliers = table.split(self.sizes)
@@ -73,15 +75,14 @@ class _Branching:
             retighten(net, domains, 1 if self.batches else 3, self.clock)
         self.batches += 1
         bound = self._bound(table, 8)
-        is_open = ~(bound.value[:, 0] > 0) & ~is_empty(domains)
+        is_refuted = (bound.value[:, 0] > 0) | is_empty(domains)
+        self.refuted, is_open = self.refuted + int(is_refuted.sum()), ~is_refuted
         if not is_open.any():
             return table[:, is_open]
         if self.batches % 4 == 0:
             self._seek(domains, bound, is_open)
         if self.least <= self.slack:
-            is_tied = is_open & (bound.value[:, 0] > -3 * self.slack)
-            self.is_stuck |= bool(is_tied.any())
-            is_open &= ~is_tied
+            is_open &= ~(bound.value[:, 0] > -3 * self.slack)  # ties, which no split decides
         gap = gaps(net, domains, bound)
         is_linear = is_open & (gap.amax(0) <= 1e-3 * self.slack)
         for index in is_linear.nonzero()[:, 0].tolist():
@@ -97,7 +98,7 @@ class _Branching:
 
     def _best_split(self, table: Tensor, gap: Tensor, parent: Tensor) -> Tensor:
         """Try the few ReLUs with the largest gaps, and keep the split whose two sides gain most."""
-        count = min(CANDIDATES, self.variables)
+        count = min(tuning.SPLIT_CANDIDATES, self.variables)
         scores, candidates = gap.topk(count, 0)
         if count == 1 or not table.shape[1]:
             return self._split(table, candidates[0])
@@ -117,7 +118,7 @@ class _Branching:
         points, values = descend(self.net, rows, corners, low, high, 3, self.clock, guarded=True)
         least = float(values.min())
         if least <= self.slack and least < self.least - self.slack / 4:
-            self.found.cover(self.goal, points, values[None])
+            self.found.falsify(covering(self.found, self.goal, points, values[None]))
         self.least = min(self.least, least)
 
     def _solve(self, domain: Domains) -> None:
@@ -130,11 +131,12 @@ class _Branching:
         bound, point = polytope.least_excess(
             rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
         )
-        if not bound > 0:
-            self.clock.check()
-            self.is_stuck = True
-            if point is not None:
-                self.found.replay(point[: self.parameters])
+        if 0 < bound < np.inf:
+            self.refuted += 1
+            return
+        self.clock.check()
+        if point is not None:
+            self.found.falsify([point[: self.parameters]])
 
     def _split(self, table: Tensor, chosen: Tensor) -> Tensor:
         children = table.repeat_interleave(2, 1)

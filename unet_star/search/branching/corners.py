@@ -1,26 +1,27 @@
 """Refuting goals on the corners of the box. A split fixes a parameter, where a halving would only narrow it."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unet_star import tuning
 from unet_star.bounds.convex_envelope import Envelope
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.relaxation import Relaxation
-from unet_star.clock import Clock
+from unet_star.properties import evidence
 from unet_star.properties.goals import Goals
+from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
 from unet_star.search.findings import Findings
 from unet_star.star.predicate import Rows
 
-FACES_AT_ONCE = 16
 
-
-def search_corners(found: Findings, net: Relaxation, goals: Goals, is_open: np.ndarray, clock: Clock) -> Iterator[None]:
-    """Clears `is_open` for each goal that it refutes, and yields often, so that it can share time with branching."""
-    parameters = found.problem.input_set.parameters
+def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[None]:
+    """It yields often, so that it can share time with branching."""
+    parameters, clock = found.problem.input_set.parameters, found.clock
     net, goals = goals.restricted(net, parameters)
     root = minimise(net, net.root, goals.rows[None], 12, clock)
     # Where all of a conjunction's rows are at most zero, so is their average.
@@ -31,9 +32,7 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals, is_open: np.n
     worst, _ = descend(net, rows, root.point[:parameters, 0], -one, one, 6, clock, guarded=False)
 
     def attempt(chosen: np.ndarray, reference: Tensor) -> Iterator[None]:
-        small, part = Goals(negated[chosen][:, None], goals.slack[chosen], goals.questions[chosen]).restricted(
-            net, parameters
-        )
+        small, part = replace(goals[chosen], rows=negated[chosen][:, None]).restricted(net, parameters)
         envelope = Envelope.above(small, part.rows[:, 0], reference)
         yield
         corners, heights = envelope.climb(worst[:, chosen])
@@ -42,47 +41,48 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals, is_open: np.n
         hardness[~(heights < 0).numpy(force=True)] = np.inf
         failures = [corners[:, ~(heights < 0)]]
         for level in np.unique(hardness[np.isfinite(hardness)]):
-            group = np.flatnonzero((hardness == level) & is_open[chosen])
-            tree = _Tree(is_open, chosen[group], failures, clock)
-            is_open[(yield from tree.search(envelope, torch.tensor(group, device=one.device)))] = False
+            group = np.flatnonzero((hardness == level) & found.is_wanted(goals)[chosen])
+            yield from _Tree(found, goals[chosen[group]], failures).search(envelope, torch.tensor(group).to(one.device))
         if (points := torch.cat(failures, 1)).shape[1]:
-            found.cover(goals, points, goals.values(net.evaluate(points)[0]))
+            found.falsify(covering(found, goals, points, goals.values(net.evaluate(points)[0])))
 
     yield from attempt(np.arange(len(goals)), torch.zeros_like(worst[:, 0]))
     # The envelope is exact at its reference, so a goal with little margin gets one near its own worst point.
     for towards in (0.5, 1.0):
         for goal in range(len(goals)):
-            if is_open[goal] and not found.reached[goals.questions[goal]]:
+            if found.is_wanted(goals)[goal]:
                 yield from attempt(np.array([goal]), towards * worst[:, goal])
 
 
 class _Tree:
     """Faces of the box, depth first, for a group of goals that all must stay below zero on all corners."""
 
-    def __init__(self, is_open: np.ndarray, goals: np.ndarray, failures: list[Tensor], clock: Clock) -> None:
-        self.is_open, self.goals, self.failures, self.clock = is_open, goals, failures, clock
+    def __init__(self, found: Findings, goals: Goals, failures: list[Tensor]) -> None:
+        self.found, self.goals, self.failures = found, goals, failures
+        self.splits, self.refuted = np.zeros((2, len(goals)), np.int64)  # inner nodes, and leaves
         self.failed = np.zeros(len(goals), bool)
 
-    def search(self, envelope: Envelope, rows: Tensor) -> Generator[None, None, np.ndarray]:
-        """The goals that are refuted."""
+    def search(self, envelope: Envelope, rows: Tensor) -> Iterator[None]:
         everything = torch.ones_like(envelope.outputs[0], dtype=torch.bool)
         whole = envelope.outputs.new_zeros((envelope.parameters, 1))
         if len(rows):
             free = torch.arange(envelope.parameters, device=rows.device)
             yield from self._visit(envelope.restricted(rows, everything), np.arange(len(rows)), whole, free)
-        return self.goals[~self.failed]
+        self.found.prove(evidence.trees(self.goals.questions, self.goals.slots, self.splits, self.refuted))
 
     def _visit(self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor) -> Iterator[None]:
         yield
-        self.clock.check()
+        self.found.clock.check()
         planes, columns = envelope.planes(faces, free)
-        tops = (planes[:, 0] + planes[:, 1:].abs().sum(1)).nan_to_num(torch.inf)  # [rows, faces]
+        tops = (planes[:, 0] + planes[:, 1:].abs().sum(1)).nan_to_num(torch.inf, neginf=torch.inf)  # [rows, faces]
         if len(free) % 2 == 0:
             self._probe(envelope, members, faces, free, planes, tops)
-        wanted = torch.tensor(self.is_open[self.goals[members]] & ~self.failed[members], device=tops.device)
+        wanted = torch.tensor((self.found.is_wanted(self.goals) & ~self.failed)[members], device=tops.device)
         undecided = (tops >= 0) & wanted[:, None]
         rows, kept = undecided.any(1), undecided.any(0)
+        self.refuted[members] += ((tops < 0) & ~(rows[:, None] & kept)).sum(1).numpy(force=True)
         members = members[rows.numpy(force=True)]
+        self.splits[members] += int(kept.sum())
         if not len(free):
             self.failed[members] = True
         if not len(free) or not len(members):
@@ -104,7 +104,7 @@ class _Tree:
         del planes, columns
         children = faces[:, kept].repeat_interleave(2, 1)
         children[free[choice], 0::2], children[free[choice], 1::2] = -1, 1
-        for part in children.split(FACES_AT_ONCE, 1):
+        for part in children.split(tuning.FACES_AT_ONCE, 1):
             yield from self._visit(envelope, members, part, free[free != free[choice]])
 
     def _probe(

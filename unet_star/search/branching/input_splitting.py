@@ -10,28 +10,23 @@ import torch
 from onnx_ops.graph import INPUT, Graph
 from onnx_ops.layers import Relu
 from specs.input_set import Enclosure
+from unet_star import tuning
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.errors import NoEnclosure
 from unet_star.properties.problem import Problem
 from unet_star.search.unit import Unit
 from unet_star.star import TensorStar, reach
-from unet_star.star.passes import switches
-
-FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
-CROWD = 1.6  # crossings of the first ReLU that each parameter allows, in cheap switches
-NARROWEST = 2.0**-26
-HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, its star seldom proves anything
 
 
 def may_help(problem: Problem, unit: Unit) -> bool:
     """Whether smaller boxes might get a star where this one got none."""
-    return problem.input_set.parameters <= FEW_PARAMETERS and unit.depth < 12 * problem.input_set.parameters
+    return problem.input_set.parameters <= tuning.FEW_PARAMETERS and unit.depth < 12 * problem.input_set.parameters
 
 
 def branches_inside(problem: Problem, net: Relaxation) -> bool:
     """Error variables shrink only with a new star, so with few parameters new stars beat branching on the old one."""
     parameters = problem.input_set.parameters
-    return problem.input_set.affine and (net.is_exact(parameters) or parameters > FEW_PARAMETERS)
+    return problem.input_set.affine and (net.is_exact(parameters) or parameters > tuning.FEW_PARAMETERS)
 
 
 def pieces(problem: Problem, unit: Unit) -> list[Unit]:
@@ -43,7 +38,11 @@ def pieces(problem: Problem, unit: Unit) -> list[Unit]:
         return []
     # With one parameter, halves cost little more than the whole, so they are made sooner.
     affordable = (3 if input_set.parameters == 1 else 4.5) * _cheap_switches(problem)
-    return _cut(problem, unit, _switches(problem, unit) / min(max(HOPELESS_SHARE * problem.neurons, 200), affordable))
+    return _cut(
+        problem,
+        unit,
+        problem.kinks(unit.low, unit.high) / min(max(tuning.HOPELESS_SHARE * problem.neurons, 200), affordable),
+    )
 
 
 def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> list[Unit]:
@@ -53,7 +52,7 @@ def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> lis
     """
     graph, parameters = problem.graph, problem.input_set.parameters
     first = next((node.inputs[0] for node in graph.nodes if isinstance(node.layer, Relu)), INPUT)
-    most = CROWD * (parameters + 1) * _cheap_switches(problem)
+    most = tuning.CROWD * (parameters + 1) * _cheap_switches(problem)
     if (
         problem.input_set.affine
         or unit.bound > -np.inf
@@ -76,34 +75,29 @@ def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
     return parts if len(parts) > 1 else []
 
 
-def _switches(problem: Problem, unit: Unit) -> int:
-    ends = (torch.tensor(problem.image(end), device=problem.options.device) for end in (unit.low, unit.high))
-    return switches(problem.graph, *ends)
-
-
 def _cheap_switches(problem: Problem) -> float:
     """A sweep costs the cube of its kinks and a star has a fixed cost; the two balance here."""
     return max(12 * problem.neurons ** (1 / 3), 200)
 
 
 def _pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
-    count = math.ceil(_switches(problem, unit) / _cheap_switches(problem))
+    count = math.ceil(problem.kinks(unit.low, unit.high) / _cheap_switches(problem))
     edges = np.linspace(unit.low, unit.high, count + 1)
     return [replace(unit, low=edges[i], high=edges[i + 1], depth=2) for i in range(count if count > 1 else 0)]
 
 
 def halves(problem: Problem, unit: Unit, influence: np.ndarray | None) -> list[Unit]:
     width = unit.high - unit.low
-    if not (width > NARROWEST).any():
+    if not (width > tuning.NARROWEST).any():
         return []
     cut = problem.input_set.split(unit.low, unit.high)
     if cut is None:
         # Width counts too, so that no parameter is left whole for ever.
         weight = width if influence is None else width * (influence + 0.1 * influence.mean() + 1e-30)
-        parameter = int(np.where(width > NARROWEST, weight, -1).argmax())
+        parameter = int(np.where(width > tuning.NARROWEST, weight, -1).argmax())
         cut = parameter, (unit.low[parameter] + unit.high[parameter]) / 2
     parameter, at = cut
-    if not unit.low[parameter] < at < unit.high[parameter] or width[parameter] <= NARROWEST:
+    if not unit.low[parameter] < at < unit.high[parameter] or width[parameter] <= tuning.NARROWEST:
         return []
     middle = np.arange(len(width)) == parameter
     child = replace(unit, depth=unit.depth + 1)

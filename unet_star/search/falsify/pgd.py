@@ -1,5 +1,6 @@
-"""Looking for witnesses on the model itself, for sets that no star encloses."""
+"""Projected gradient descent (Madry et al. 2018) on the model itself, which needs no star."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,30 +9,41 @@ from torch import Tensor
 
 from onnx_ops.evaluate import evaluate
 from specs.input_set import Enclosure, Voxels
-from unet_star.clock import Clock
-from unet_star.properties.problem import Problem
+from unet_star import tuning
+from unet_star.search.findings import Findings
+from unet_star.tiling.memory import RUNTIME_BYTES, gradient_bytes
 
-NEURONS_AT_ONCE = 500_000  # over all restarts
+
+def pgd(found: Findings, seeds: range, steps: int) -> Iterator[np.ndarray]:
+    """A run for each seed, while more of them can help: if they add questions, or where one question is enough."""
+    problem = found.problem
+    if not problem.input_set.parameters or gradient_bytes(problem.graph) > problem.options.memory * 1e9 - RUNTIME_BYTES:
+        return
+    for seed in seeds:
+        if not len(wanted := found.open[~found.reached[found.open]]):
+            return
+        yield from _run(found, wanted, seed, steps)
+        if problem.aim.allowed or (problem.aim.is_each and not found.reached[wanted].any()):
+            return
 
 
-def attack(
-    problem: Problem, enclosure: Enclosure, questions: np.ndarray, middle: np.ndarray, seed: int, clock: Clock
-) -> Iterator[np.ndarray]:
-    """Parameters in `[-1, 1]` that seem to reach some of the questions, by gradient steps from random starts."""
+def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Iterator[np.ndarray]:
+    """The best point met from random starts, if it seems to reach some of the questions."""
+    problem, enclosure, middle = found.problem, found.enclosure, (found.unit.low + found.unit.high) / 2
     device, count = problem.options.device, problem.input_set.parameters
-    restarts, steps = min(max(NEURONS_AT_ONCE // max(problem.neurons, 1), 1), 64), 40 if problem.allowed == 0 else 10
+    restarts = min(max(tuning.PGD_NEURONS // max(problem.neurons, math.prod(problem.input_set.shape)), 1), 64)
     points = torch.tensor(
         np.random.default_rng(seed).uniform(-1, 1, (restarts, count)), dtype=torch.float32, device=device
     )
     record, best = (0, 0.0), None
     for step in range(steps):
-        clock.check()
+        found.clock.check()
         points.requires_grad_()
         with torch.enable_grad():
             distances = problem.distances(
                 evaluate(problem.network.graph, _images(enclosure, points)), middle, questions
             )
-            if problem.allowed == 0:  # one question is enough, so each restart follows one of the nearest
+            if problem.aim.needs_all:  # one question is enough, so each restart follows one of the nearest
                 nearest = distances.topk(min(4, len(questions)), 1, largest=False).values
                 loss = nearest[torch.arange(restarts), torch.arange(restarts) % nearest.shape[1]].sum()
             else:

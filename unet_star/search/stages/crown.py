@@ -1,34 +1,36 @@
-"""Refuting goals by backward bounds alone, with effort only on the neurons that the nearest open goals blame."""
+"""Refuting goals by CROWN (Zhang et al. 2018), with effort only on the neurons that the nearest open goals blame."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onnx_ops.layers import Relu
-from specs.input_set import Enclosure
+from unet_star import tuning
 from unet_star.bounds.crown_ranges import BackwardRanges
-from unet_star.clock import Clock
+from unet_star.properties import evidence
 from unet_star.search.findings import Findings
-from unet_star.search.stages.star import parallelogram_ranges
+from unet_star.search.stages.star import number_like, parallelogram_ranges
 from unet_star.star.generators.block import Block
 from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
 
-# In each of a goal's rounds: the share of its gaps to narrow, and the steps for each.
-EFFORTS = (0.999, 0), (0.8, 2), (0.97, 4), (1.0, 10)
-GOAL_STEPS = 6
 
-
-def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: Clock) -> None:
-    problem, unit, graph = found.problem, found.unit, found.problem.graph
-    ranges = BackwardRanges(graph, enclosure, like, clock, float(np.finfo(problem.network.precision).max))
+def refute_by_crown(found: Findings) -> None:
+    problem, clock, graph, like = (
+        found.problem,
+        found.clock,
+        found.problem.graph,
+        number_like(found.problem, found.unit),
+    )
+    ranges = BackwardRanges(graph, found.enclosure, like, clock)
     layers = {index: node.shape for index, node in enumerate(graph.nodes) if isinstance(node.layer, Relu)}
-    ranges.ranges |= parallelogram_ranges(problem, unit, enclosure, clock)
+    ranges.ranges |= parallelogram_ranges(found)
     centre, lower, upper = ranges.update(
         dict.fromkeys(layers.keys() - ranges.ranges, like.new_ones((), dtype=torch.bool)), 0
     )
-    box = TensorStar(centre, {}, Predicate(), like.dtype, torch.maximum(upper - centre, centre - lower))
-    goals = found.shortlist(box)
+    radius, drift = torch.maximum(upper - centre, centre - lower), ranges.drift(problem.network.precision)
+    box = TensorStar(centre, {}, Predicate(), like.dtype, radius, drift=drift)
+    goals = found.screen(box)
     bounds = np.full(len(goals), -np.inf)
 
     def rows(chosen: np.ndarray) -> Block:
@@ -44,17 +46,17 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
             needed = torch.tensor((goals.slack - goals.centre)[goals.members[part]], device=like.device)
             margins = ranges.pull_back.bound(graph.output, rows(part), steps, needed.flatten()).view_as(needed) - needed
             bounds[part] = np.maximum(bounds[part], margins.amax(1).numpy(force=True))
-        found.keep_only(goals.questions[bounds <= 0])
+        found.prove(evidence.margins(goals.questions, goals.slots, bounds))
 
     bound(np.arange(len(goals)), 0)
     rounds = np.zeros(len(goals), np.int64)
     spent = {index: torch.zeros(shape, dtype=torch.int8, device=like.device) for index, shape in layers.items()}
-    while not found.is_settled and len(left := np.flatnonzero((bounds <= 0) & (rounds < len(EFFORTS)))):
+    while not found.is_settled and len(left := np.flatnonzero((bounds <= 0) & (rounds < len(tuning.CROWN_EFFORTS)))):
         # A goal that has had its turn makes way for others, unless it is very near.
-        count = min(max(len(found.open) - (problem.allowed or 0), 8), 32) if rounds.any() else len(left)
+        count = min(max(len(found.open) - problem.aim.allowed, 8), 32) if rounds.any() else len(left)
         queue = left[np.argsort(-bounds[left] * 3.0 ** rounds[left])[:count]]
         level = np.bincount(rounds[queue]).argmax()
-        nearest, (share, steps) = queue[rounds[queue] == level], EFFORTS[level]
+        nearest, (share, steps) = queue[rounds[queue] == level], tuning.CROWN_EFFORTS[level]
         rounds[nearest] += 1
         blame = {index: centre.new_zeros(shape) for index, shape in layers.items()}
         for part in batches(nearest, 1):
@@ -65,7 +67,7 @@ def refute_backward(found: Findings, enclosure: Enclosure, like: Tensor, clock: 
             mask &= spent[index] <= steps
             spent[index][mask] = steps + 1
         ranges.update(wanted, steps)
-        bound(nearest, GOAL_STEPS + steps)
+        bound(nearest, tuning.CROWN_GOAL_STEPS + steps)
 
 
 def _most_blamed(blame: dict[int, Tensor], ranges: BackwardRanges, share: float) -> dict[int, Tensor]:

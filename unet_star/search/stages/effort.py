@@ -16,11 +16,11 @@ class Effort:
 
 def efforts(problem: Problem, enclosure: Enclosure) -> tuple[Effort, ...]:
     """The stars to try in turn."""
-    method, has_rows = problem.options.method, enclosure.matrix is not None
-    if problem.input_set.affine or method == "paper":
+    options, has_rows = problem.options, enclosure.matrix is not None
+    if problem.input_set.affine or options.is_published:
         return (Effort(20 if has_rows else 2),)
     light = Effort(3 if has_rows else 2, 5e8)
-    if method == "exact":  # halving the box gains more than tightening
+    if options.branches:  # halving the box gains more than tightening
         return (light,)
     # Ascent settles slowly on thousands of halfspaces, yet most cells of a grid need few steps.
     return (light, Effort(20, within=0.55), Effort(100, within=0.12)) if has_rows else (light, Effort(4, within=0.2))

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specs.input_set import Enclosure
+from unet_star import rounding, tuning
 from unet_star.bounds.dual_ranges import dual_ranges
 from unet_star.bounds.line_sweep import Sweep, can_sweep
 from unet_star.bounds.lp_ranges import lp_ranges
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
-from unet_star.properties.goals import GENERATOR_ULPS
-from unet_star.properties.problem import SMALL_NETWORK, LabelProblem, Problem
+from unet_star.properties.labels import LabelProblem
+from unet_star.properties.problem import Problem
 from unet_star.search.findings import Findings
 from unet_star.search.stages.effort import Effort
 from unet_star.search.unit import Unit
+from unet_star.star.drift import Drift
 from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.propagation import walk_graph
@@ -26,12 +27,9 @@ from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 from unet_star.tiling.memory import RUNTIME_BYTES, dense_bytes
 
-FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
-MANY_CROSSINGS = 10_000
-
 
 def is_precise(problem: Problem, unit: Unit) -> bool:
-    return unit.precise or problem.neurons <= SMALL_NETWORK or problem.network.precision == np.float64
+    return unit.precise or problem.neurons <= tuning.SMALL_NETWORK or problem.network.precision == np.float64
 
 
 def number_like(problem: Problem, unit: Unit) -> Tensor:
@@ -49,23 +47,26 @@ def working_memory(problem: Problem) -> float:
     return 0.52 * left  # the allocator's gaps and each step's temporaries take the rest
 
 
-def output_star(found: Findings, enclosure: Enclosure, effort: Effort, clock: Clock) -> TensorStar:
+def output_star(found: Findings, effort: Effort) -> TensorStar:
     """A star that holds at the outputs of the questions left open, which previews make fewer on the way."""
-    problem = found.problem
-    options, (star, walk) = problem.options, _start(problem, found.unit, enclosure, clock)
-    if isinstance(problem, LabelProblem) and options.method != "paper" and problem.questions > 1:
+    problem, options, (star, walk) = found.problem, found.problem.options, _start(found)
+    stray = torch.tensor(found.enclosure.radius).to(star.anchor.device, star.dtype)
+    star = replace(star, drift=Drift.of_input(star.anchor, stray, problem.network.precision))
+    if isinstance(problem, LabelProblem) and not options.is_published and problem.questions > 1:
         walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
     # Past this the star proves nothing, or another way is faster.
-    has_other_way = options.method != "paper" and problem.neurons > 8 * MANY_CROSSINGS and problem.is_shallow
+    has_other_way = not options.is_published and problem.neurons > 8 * tuning.MANY_CROSSINGS and problem.is_shallow
     walk.most_variables = star.predicate.variables + (
-        MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000)
+        tuning.MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000)
     )
-    walk.tighten = partial(lp_ranges, options, clock) if options.method == "paper" else _ranges(star, effort, clock)
+    walk.tighten = (
+        partial(lp_ranges, options, found.clock) if options.is_published else _ranges(star, effort, found.clock)
+    )
     try:
         out = walk_graph(star, walk)
     except (MemoryError, RecursionError):
         raise NoEnclosure(TOO_WIDE) from None
-    found.outcome.generators = enclosure.variables, walk.generators
+    found.outcome.generators = found.enclosure.variables, walk.generators
     return out
 
 
@@ -75,18 +76,16 @@ def _focus(found: Findings) -> Focus:
 
 
 def _narrowed(found: Findings, preview: TensorStar) -> Focus | None:
-    found.keep_only(found.shortlist(preview).questions)
+    found.screen(preview)
     return None if found.is_settled else _focus(found)
 
 
-def parallelogram_ranges(
-    problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock
-) -> dict[int, tuple[Tensor, Tensor]]:
+def parallelogram_ranges(found: Findings) -> dict[int, tuple[Tensor, Tensor]]:
     """Ranges of each ReLU's input, from a star that keeps no rows and so has room for far more crossings."""
-    ranges, (star, walk) = {}, _start(problem, unit, enclosure, clock)
+    ranges, (star, walk) = {}, _start(found)
 
     def note(index: int, inputs: TensorStar) -> None:
-        radius = inputs.radius * (1 + GENERATOR_ULPS * torch.finfo(inputs.dtype).eps)
+        radius = inputs.radius * (1 + rounding.GENERATOR_ULPS * torch.finfo(inputs.dtype).eps)
         ranges[index] = inputs.anchor - radius, inputs.anchor + radius
 
     walk.options, walk.on_relu = replace(walk.options, relu="parallelogram", concat="preserve"), note
@@ -95,10 +94,14 @@ def parallelogram_ranges(
     return ranges
 
 
-def _start(problem: Problem, unit: Unit, enclosure: Enclosure, clock: Clock) -> tuple[TensorStar, Walk]:
-    options, ceiling = problem.options, float(np.finfo(problem.network.precision).max)
-    star = replace(TensorStar.enclosing(enclosure, number_like(problem, unit).dtype, options.device), clock=clock)
-    return star, Walk(problem.graph, star.anchor, options, working_memory(problem), ceiling=ceiling)
+def _start(found: Findings) -> tuple[TensorStar, Walk]:
+    problem, like = found.problem, number_like(found.problem, found.unit)
+    enclosure = found.enclosure
+    if enclosure.matrix is not None and enclosure.limit is not None:  # rounding must cut no member off
+        size = np.abs(enclosure.limit) + abs(enclosure.matrix).sum(axis=1)
+        enclosure = replace(enclosure, limit=enclosure.limit + rounding.SUM_ULPS * torch.finfo(like.dtype).eps * size)
+    star = replace(TensorStar.enclosing(enclosure, like.dtype, problem.options.device), clock=found.clock)
+    return star, Walk(problem.graph, star.anchor, problem.options, working_memory(problem))
 
 
 def _ranges(star: TensorStar, effort: Effort, clock: Clock) -> Tighten:
@@ -109,7 +112,7 @@ def _ranges(star: TensorStar, effort: Effort, clock: Clock) -> Tighten:
             sweep.follow(predicate)
             return sweep.ranges(rows)
         work = len(rows) * sum(block.inputs.weights.numel() for block in predicate.crossings)
-        if (predicate.halfspaces or predicate.crossing_count > FEW_CROSSINGS) and work < effort.most_work:
+        if (predicate.halfspaces or predicate.crossing_count > tuning.FEW_CROSSINGS) and work < effort.most_work:
             return dual_ranges(predicate, rows, effort.steps, clock)
         return rows.anchor - rows.radius, rows.anchor + rows.radius
 

@@ -7,7 +7,7 @@ from unet_star.star.generators.block import Block
 Memo = dict["Chunk", Block]
 
 
-class Ledger:
+class Cache:
     """The bytes that kept blocks may take."""
 
     def __init__(self, budget: float) -> None:
@@ -15,7 +15,7 @@ class Ledger:
         self.used = 0
 
     def admits(self, size: int, replaces: int) -> bool:
-        # The last fifth is for blocks that free as much as they take, so that a full ledger still moves forward.
+        # The last fifth is for blocks that free as much as they take, so that a full cache still moves forward.
         return self.used + size <= self.budget * (1.0 if size <= replaces else 0.8)
 
 
@@ -23,17 +23,17 @@ class Chunk:
     """A recipe for a block. Keeping the block forgets the recipe, which frees the layers before it."""
 
     def __init__(
-        self, make: Callable[[Memo], Block], ledger: Ledger, fresh: bool = False, parent: "Chunk | None" = None
+        self, make: Callable[[Memo], Block], cache: Cache, fresh: bool = False, parent: "Chunk | None" = None
     ) -> None:
         self.reread = False
         self._source: Callable[[Memo], Block] | Block = make
-        self._ledger = ledger
+        self._cache = cache
         self._fresh = fresh  # the recipe allocates its result
         self._bytes = 0
         self._upstream_bytes: int = (parent._bytes or parent._upstream_bytes) if parent else 0
 
     def __del__(self) -> None:
-        self._ledger.used -= self._bytes
+        self._cache.used -= self._bytes
 
     @property
     def disposable(self) -> bool:
@@ -45,10 +45,10 @@ class Chunk:
         return isinstance(self._source, Block)
 
     def then(self, rule: Callable[[Block], Block], fresh: bool = False) -> "Chunk":
-        return Chunk(lambda memo: rule(self.get(memo)), self._ledger, fresh, self)
+        return Chunk(lambda memo: rule(self.get(memo)), self._cache, fresh, self)
 
     def joined(self, others: list["Chunk"], rule: Callable[..., Block]) -> "Chunk":
-        return Chunk(lambda memo: rule(*(chunk.get(memo) for chunk in (self, *others))), self._ledger, True, self)
+        return Chunk(lambda memo: rule(*(chunk.get(memo) for chunk in (self, *others))), self._cache, True, self)
 
     def get(self, memo: Memo) -> Block:
         """The block. `memo` lives for one request, so that a fork and a join compute their stem once."""
@@ -65,6 +65,6 @@ class Chunk:
     def offer(self, block: Block) -> None:
         """Keep `block`, which has this chunk's non-zero generators, if there is room."""
         size = block.values.nbytes
-        if self._ledger.admits(size - self._bytes, self._upstream_bytes):
-            self._ledger.used += size - self._bytes
+        if self._cache.admits(size - self._bytes, self._upstream_bytes):
+            self._cache.used += size - self._bytes
             self._source, self._bytes = block, size

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unet_star import tuning
 from unet_star.native import call, record
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.stencil import Stencil
-
-PANEL_CHANNELS = 6  # as many as the registers hold
-CACHED_ENTRIES = 200_000
 
 
 def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray) -> None:
@@ -61,7 +59,7 @@ def _suits_channels(block: Block, out: Block, stencil: Stencil, cells: list[int]
     """Compares the multiplications of the two kernels: one pads windows, and the other pads channels."""
     (_, inputs, *size), outputs, lanes = block.values.shape, out.shape[0], 64 // block.values.element_size()
     entries = inputs * math.prod(size) + (outputs + lanes) * math.prod(out.size)
-    if 2 * outputs <= lanes or entries > CACHED_ENTRIES or stencil.density < 0.1:
+    if 2 * outputs <= lanes or entries > tuning.CACHED_ENTRIES or stencil.density < 0.1:
         return False
     pitch = cells[2] + (stencil.span[2] - 1) // stencil.step[2]
     along_rows = cells[0] * min(-(-cells[1] * pitch // lanes), cells[1] * -(-cells[2] // lanes)) * outputs
@@ -92,7 +90,7 @@ def _panels(stencil: Stencil) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     panels, taps, weights = [], [], []
     first_tap = first_weight = 0
     channels = stencil.weight.shape[3]
-    count = -(-channels // PANEL_CHANNELS)
+    count = -(-channels // tuning.PANEL_CHANNELS)
     edges = [channels * i // count for i in range(count + 1)]
     every_tap = np.indices(stencil.weight.shape[4:]).reshape(4, -1).T * np.array([1, *stencil.dilation])
     for phase in np.ndindex(stencil.weight.shape[:3]):

@@ -8,12 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from onnx_ops.layers import Shape
-from unet_star import native
+from unet_star import native, tuning
 from unet_star.star.generators import compiled, portable
 from unet_star.star.generators.block import Block, Window, fit_windows
 from unet_star.star.generators.stencil import Stencil
-
-SMALL_WINDOW = 2  # times smaller than its tensor; a larger one is faster in a dense product
 
 
 def _kernels(block: Block) -> ModuleType:
@@ -51,7 +49,7 @@ def dense(block: Block) -> Tensor:
 
 def multiply(block: Block, matrix: Tensor) -> Tensor:
     """Each generator, as a flat row, times a contiguous `[entries, outputs]`."""
-    if native.serves(block.values) and SMALL_WINDOW * block.values[0].numel() < len(matrix):
+    if native.serves(block.values) and tuning.SMALL_WINDOW * block.values[0].numel() < len(matrix):
         return compiled.multiply(block, matrix)
     return dense(block).flatten(1) @ matrix
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_ops.footprint import footprint
 from onnx_ops.layers import Conv, ConvTranspose, Shape
 from unet_star.star.generators.block import Block, Window, fit_windows
 
@@ -57,16 +58,17 @@ def ungrouped(weight: np.ndarray, groups: int) -> np.ndarray:
     return full
 
 
-def stencil_of(layer: Conv | ConvTranspose) -> Stencil:
+def stencil_of(layer: Conv | ConvTranspose, source: Shape, shape: Shape) -> Stencil:
+    low, high = np.array([along.ends for axis in (1, 2, 3) if (along := footprint(layer, axis, source, shape))]).T
     weight = ungrouped(layer.weight, layer.groups)
     stride, dilation, pad = np.array(layer.stride), np.array(layer.dilation), np.array(layer.pad)
     extent = (np.array(weight.shape[2:]) - 1) * dilation
     if isinstance(layer, Conv):
-        return Stencil(weight[None, None, None], stride, -pad, dilation, (pad - extent, pad))
+        return Stencil(weight[None, None, None], stride, -pad, dilation, (-high, -low))
     first, last = -((extent - pad) // stride), -(-pad // stride)
     phases = np.zeros((*stride, weight.shape[1], len(weight), *(last - first + 1)))
     for tap in itertools.product(*map(range, weight.shape[2:])):
         cell, phase = np.divmod(tap * dilation - pad, stride)
         phases[(*phase, ..., *(-cell - first))] = weight[..., tap[0], tap[1], tap[2]].T
     ones = np.ones(3, np.int64)
-    return Stencil(phases, ones, first, ones, (-pad, extent - pad))
+    return Stencil(phases, ones, first, ones, (-high, -low))

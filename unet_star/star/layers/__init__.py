@@ -1,1 +1,15 @@
-"""A file for each layer kind, with all of its rules."""
+"""A file for each layer kind, with all of its rules. Importing one registers them."""
+
+from unet_star.star.layers import (  # noqa: F401
+    add,
+    affine,
+    concat,
+    convolution,
+    curve,
+    dense,
+    normalise,
+    product,
+    reindex,
+    relu,
+    resample,
+)

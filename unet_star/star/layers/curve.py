@@ -1,22 +1,29 @@
 """Smooth activations."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from onnx_ops.layers import Curve
-from unet_star.star.passes import curve_value
+from onnx_ops.graph import Node
+from onnx_ops.layers import Curve, Shape
+from unet_star import rounding, tuning
+from unet_star.star import rules
+from unet_star.star.drift import Drift
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk, scaled
 
 # Bounds on each curve's second derivative, away from zero.
 CURVATURE = {"sigmoid": 0.0963, "tanh": 0.77, "elu": 1.0, "gelu": 0.8, "gelu_tanh": 0.8, "silu": 0.5}
-KNOTS = 16
-STRAIGHT_BEYOND = 30.0  # past this, every curve is within `TAIL` of a line
-TAIL = 1e-11
+STEEPEST = {"sigmoid": 0.25, "tanh": 1.0, "gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1}
+STRAIGHT_BEYOND = 30.0  # see `rounding.CURVE_TAIL`
 
 
-def curve(star: TensorStar, layer: Curve, walk: Walk) -> TensorStar:
+@rules.transform.register
+def _transform(layer: Curve, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """The chord of each neuron's range, with an error that covers the curve on both sides of it."""
+    (star,) = stars
     walk.magnitudes(star)
     moving = star.radius.flatten().nonzero()[:, 0]
     centre, radius = star.anchor.view(-1)[moving], star.radius.view(-1)[moving]
@@ -26,7 +33,23 @@ def curve(star: TensorStar, layer: Curve, walk: Walk) -> TensorStar:
     slope.view(-1)[moving] = chord
     anchor.view(-1)[moving] = chord * centre + (least + most) / 2
     error.view(-1)[moving] = (most - least) / 2
-    return walk.with_errors(scaled(star, slope, anchor), error)
+    drift = star.drift and _drift(star.drift.within(star.radius), layer, anchor, slope.abs() * star.radius + error)
+    return replace(walk.with_errors(scaled(star, slope, anchor), error), drift=drift)
+
+
+def _drift(drift: Drift, layer: Curve, anchor: Tensor, stray: Tensor) -> Drift:
+    """An error passes by the steepest slope within its reach. The runtime's approximation adds one of its own."""
+    centre, reach, stray = drift.anchor.to(drift.variance), drift.stray() + drift.slack(), stray.to(drift.variance)
+    if layer.name == "elu":
+        top, size = centre + reach, torch.tensor(layer.alpha**2)
+        slope = (abs(layer.alpha) * top.clamp(max=0).exp()).maximum((top > 0).to(top))
+    else:
+        with torch.enable_grad():
+            (slope,) = torch.autograd.grad(curve_value(x := centre.detach().requires_grad_(), layer).sum(), x)
+        slope = (slope.abs() + CURVATURE[layer.name] * reach).clamp(max=STEEPEST[layer.name])
+        size = torch.tensor(1.0) if layer.name in ("sigmoid", "tanh") else drift.extent().square()  # `x` times a gate
+    variance = slope.square_().mul_(drift.variance).add_(size.to(slope), alpha=rounding.CURVE_ERROR**2)
+    return Drift(variance.add_(rounding.UNDERFLOW**2), anchor, lambda: stray, drift.precision, is_owing=True)
 
 
 def _band(layer: Curve, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,11 +63,36 @@ def _band(layer: Curve, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, T
     start, stop = (end.clamp(-STRAIGHT_BEYOND, STRAIGHT_BEYOND).clamp(lower, upper) for end in (lower, upper))
     least = torch.minimum(at_lower - slope * lower, at_upper - slope * upper)
     most = torch.maximum(at_lower - slope * lower, at_upper - slope * upper)
-    for k in range(-1, KNOTS + 1):
-        knot = torch.zeros_like(lower).clamp(lower, upper) if k < 0 else start.lerp(stop, k / KNOTS)
+    for k in range(-1, tuning.CURVE_KNOTS + 1):
+        knot = torch.zeros_like(lower).clamp(lower, upper) if k < 0 else start.lerp(stop, k / tuning.CURVE_KNOTS)
         residual = curve_value(knot, layer) - slope * knot
         least, most = least.minimum(residual), most.maximum(residual)
     height = abs(layer.alpha) * (lower < 0).to(lower) if layer.name == "elu" else 1.0
-    between = CURVATURE[layer.name] * ((stop - start) / KNOTS).square() / 8
-    stray = height * (between + 2 * TAIL * ((start > lower) | (stop < upper)))
+    between = CURVATURE[layer.name] * ((stop - start) / tuning.CURVE_KNOTS).square() / 8
+    stray = height * (between + 2 * rounding.CURVE_TAIL * ((start > lower) | (stop < upper)))
     return slope, least - stray, most + stray
+
+
+def curve_value(x: Tensor, layer: Curve) -> Tensor:
+    match layer.name:
+        case "elu":
+            return functional.elu(x, layer.alpha)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case name:
+            return getattr(functional, name)(x)
+
+
+@rules.value.register
+def _value(layer: Curve, inputs: list[Tensor], shape: Shape) -> Tensor:
+    return curve_value(inputs[0], layer)
+
+
+@rules.reached.register
+def _reached(layer: Curve, touched: list[Tensor], shape: Shape) -> Tensor:
+    return touched[0]
+
+
+@rules.gains.register
+def _gains(layer: Curve, inputs: list[Tensor], shape: Shape) -> list[float]:
+    return [float((_value(layer, inputs, shape) / inputs[0]).nan_to_num(1, 1, 1).abs().clamp(max=1).mean())]

@@ -1,30 +1,72 @@
-"""Linear layers. Each is exact: it maps the anchor with its bias and every generator without."""
+"""What all linear kinds share. Each has a map on blocks, a transpose, and a way to change its weights."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial, singledispatch
 from weakref import WeakKeyDictionary
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from onnx_ops.arithmetic import Arithmetic, weight_rows
+from onnx_ops.graph import Node
 from onnx_ops.layers import Linear, Shape
-from unet_star.graph.rewrite import UpThenConv
+from unet_star import rounding
+from unet_star.star import rules
+from unet_star.star.drift import Drift
 from unet_star.star.focus import Focus
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block, Window
-from unet_star.star.linear_maps import LinearMap, build, transposed, with_absolute_weights
 from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import Walk
+
+Push = Callable[[Block], Block]
+Constant = Callable[[torch.dtype, torch.device], Tensor]
+Reweigh = Callable[[np.ndarray], np.ndarray]
 
 
-def linear(star: TensorStar, layer: Linear, shape: Shape, focus: Focus | None = None) -> TensorStar:
-    """The remainder is a box, and the map with absolute weights takes a box to one around its image.
+@dataclass(frozen=True)
+class LinearMap:
+    push: Push
+    bias: Constant | None = None  # broadcasts to the output
+    fresh: bool = True  # `push` allocates its result
+    push_into: Callable[[Block, Window], Block] | None = None  # computes only a part, where that saves work
+    windows: Callable[[Block], Window] | None = None  # those that `push` would fill
 
-    Given a `focus`, the generators are right only there.
+
+@singledispatch
+def build(layer: Linear, source: Shape, shape: Shape) -> LinearMap:
+    rules.refuse(layer)
+
+
+@singledispatch
+def transposed(layer: Linear, source: Shape) -> Linear:
+    rules.refuse(layer)
+
+
+@singledispatch
+def reweighed(layer: Linear, change: Reweigh) -> Linear:
+    rules.refuse(layer)
+
+
+def constant(array: np.ndarray) -> Constant:
+    return cache(lambda dtype, device: torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=device))
+
+
+@rules.transform.register
+def _transform(layer: Linear, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
+    """Exact: the anchor is mapped with the bias, and every generator without. They are right only in the focus.
+
+    The remainder is a box, and the map with absolute weights takes a box to one around its image.
     """
-    rule = _map_of(layer, star.shape, shape, absolute=False)
+    (star,), shape, focus = stars, node.shape, walk.focus.get(walk.tensor)
+    rule = _map_of(layer, star.shape, shape)
     push = partial(_push_within, focus, rule, shape) if focus and rule.windows else rule.push
     chunks = {key: chunk.then(push, rule.fresh) for key, chunk in star.chunks.items()}
     remainder = None if star.remainder is None else spread(star.remainder, layer, shape)
-    return replace(star, anchor=apply(star.anchor, layer, shape), chunks=chunks, remainder=remainder)
+    anchor, drift = anchor_and_drift(layer, node, star.anchor, star.drift)
+    return replace(star, anchor=anchor, chunks=chunks, remainder=remainder, drift=drift)
 
 
 def _push_within(focus: Focus, rule: LinearMap, shape: Shape, block: Block) -> Block:
@@ -35,25 +77,81 @@ def _push_within(focus: Focus, rule: LinearMap, shape: Shape, block: Block) -> B
     return rule.push_into(block if len(meeting) == len(block) else block.take(meeting), window)
 
 
-def apply(tensor: Tensor, layer: Linear, shape: Shape) -> Tensor:
-    """The layer's value on one tensor."""
-    if isinstance(layer, UpThenConv):
-        return apply(apply(tensor, layer.up, layer.middle), layer.conv, shape)
-    block = Block.whole(tensor[None])
-    rule = _map_of(layer, block.shape, shape, absolute=False)
+@singledispatch
+def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | None) -> tuple[Tensor, Drift | None]:
+    """Errors that come in add up by the squared weights. Each step of a sum adds one, relative to its partial sum.
+
+    A partial sum has a part of random sign, whose square is about the sum of its terms' squares, and a part that grows
+    evenly towards the output. That is the anchor and what strays from it, whose square is at most `terms` times the sum
+    of its terms' squares (Cauchy and Schwarz).
+    """
+    out, sums = rules.value(layer, [anchor], node.shape), None if drift is None else _sums_of(layer, node)
+    if not (drift and sums):
+        return out, None
+    arithmetic, stray = sums.arithmetic, drift.stray
+    strays = cache(lambda: spread(stray(), layer, node.shape))
+    if not arithmetic.terms:
+        return out, replace(
+            drift, variance=_mapped(drift.variance, layer, node.shape, _squared), anchor=out, stray=strays
+        )
+    extent, count = drift.extent(), rounding.roundings(arithmetic.terms, sums.repeats)
+    drift.check(extent, arithmetic.stretch)
+    inner = drift.variance.addcmul(extent, extent, value=count * (0.5 + rounding.SORTED_TERMS * sums.order))
+    inner.addcmul_(stray(), stray(), value=count * arithmetic.terms / 3)
+    variance, size = _mapped(inner, layer, node.shape, _squared), out.to(inner)
+    floor = rounding.underflow(arithmetic.stretch)
+    fixed = count * rounding.FOLDED_CONSTANTS * arithmetic.constants + floor * floor
+    variance.addcmul_(size, size, value=count / 3).add_(torch.from_numpy(fixed).to(variance))
+    return out, Drift(variance, out, strays, drift.precision)
+
+
+@dataclass(frozen=True)
+class _Sums:
+    arithmetic: Arithmetic
+    repeats: float  # the share of one output's weights that equal another
+    order: float  # the mean square of the weights' own partial sums, over the sum of their squares
+
+
+def _sums_of(layer: Linear, node: Node) -> _Sums:
+    if layer not in _sums:
+        rows = weight_rows(layer)
+        rows = rows / np.abs(rows).max(1, keepdims=True).clip(min=np.finfo(float).tiny)
+        order = np.square(rows.cumsum(1)).mean(1) / np.square(rows).sum(1).clip(min=1)
+        sizes = np.sort(np.abs(rows).astype(np.float32), 1)
+        used = np.count_nonzero(sizes, axis=1).clip(min=1)
+        repeats = np.count_nonzero((sizes[:, 1:] == sizes[:, :-1]) & (sizes[:, 1:] > 0), axis=1) / (used - 1).clip(
+            min=1
+        )
+        is_pool = getattr(layer, "terms", 0) > 0
+        _sums[layer] = _Sums(node.arithmetic, 1.0 if is_pool else float(repeats.max()), float(order.max()))
+    return _sums[layer]
+
+
+@rules.value.register
+def _value(layer: Linear, inputs: list[Tensor], shape: Shape) -> Tensor:
+    rule = _map_of(layer, (block := Block.whole(inputs[0][None])).shape, shape)
     value = kernels.dense(rule.push(block))[0]
     return value if rule.bias is None else value.add_(rule.bias(value.dtype, value.device))
 
 
+@rules.reached.register
+def _reached(layer: Linear, touched: list[Tensor], shape: Shape) -> Tensor:
+    return _mapped(touched[0].float(), layer, shape, _used) != 0
+
+
+@rules.gains.register
+def _gains(layer: Linear, inputs: list[Tensor], shape: Shape) -> list[float]:
+    return [float(spread(torch.ones_like(inputs[0]), layer, shape).mean())]
+
+
 def spread(radius: Tensor, layer: Linear, shape: Shape) -> Tensor:
     """How far each output can move when each input moves by at most `radius`."""
-    block = Block.whole(radius[None])
-    return kernels.dense(_map_of(layer, block.shape, shape, absolute=True).push(block))[0]
+    return _mapped(radius, layer, shape, np.abs)
 
 
 def push_into(block: Block, layer: Linear, shape: Shape, window: Window) -> Block:
     """A part of the block's image, without the bias."""
-    rule = _map_of(layer, block.shape, shape, absolute=False)
+    rule = _map_of(layer, block.shape, shape)
     return rule.push_into(block, window) if rule.push_into else kernels.cut(rule.push(block), window)
 
 
@@ -65,12 +163,26 @@ def pull(block: Block, layer: Linear, source: Shape) -> Block:
     return known[source].push(block)
 
 
+def _squared(weight: np.ndarray) -> np.ndarray:
+    return np.square(weight).clip(min=np.finfo(np.float32).tiny) * (weight != 0)
+
+
+def _used(weight: np.ndarray) -> np.ndarray:
+    return 1.0 * (weight != 0)
+
+
+def _mapped(tensor: Tensor, layer: Linear, shape: Shape, change: Reweigh) -> Tensor:
+    block = Block.whole(tensor[None])
+    return kernels.dense(_map_of(layer, block.shape, shape, change).push(block))[0]
+
+
+_sums: WeakKeyDictionary[Linear, _Sums] = WeakKeyDictionary()
 _transposes: WeakKeyDictionary[Linear, dict[Shape, LinearMap]] = WeakKeyDictionary()
-_maps: WeakKeyDictionary[Linear, dict[tuple[Shape, Shape, bool], LinearMap]] = WeakKeyDictionary()
+_maps: WeakKeyDictionary[Linear, dict[tuple[Shape, Shape, Reweigh | None], LinearMap]] = WeakKeyDictionary()
 
 
-def _map_of(layer: Linear, source: Shape, shape: Shape, absolute: bool) -> LinearMap:
+def _map_of(layer: Linear, source: Shape, shape: Shape, change: Reweigh | None = None) -> LinearMap:
     known = _maps.setdefault(layer, {})
-    if (source, shape, absolute) not in known:
-        known[source, shape, absolute] = build(with_absolute_weights(layer) if absolute else layer, source, shape)
-    return known[source, shape, absolute]
+    if (source, shape, change) not in known:
+        known[source, shape, change] = build(reweighed(layer, change) if change else layer, source, shape)
+    return known[source, shape, change]

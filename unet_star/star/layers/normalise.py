@@ -7,18 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnx_ops.graph import Node
 from onnx_ops.layers import Normalise, Shape
+from unet_star import rounding
+from unet_star.star import rules
+from unet_star.star.drift import Drift
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
-from unet_star.star.passes import standardised
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 
-KEPT_SHARE = 1e-6  # of an error that stays in the remainder when variables take it over, for their rounding
 
-
-def normalise(star: TensorStar, layer: Normalise, walk: Walk) -> TensorStar:
+@rules.transform.register
+def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """Each generator goes through the exact derivative, and the second-order terms are enclosed.
 
     In a group, let `y` be the normalised anchor, `s` its scale and `u` the deviation times `s`. The output is
@@ -27,6 +29,7 @@ def normalise(star: TensorStar, layer: Normalise, walk: Walk) -> TensorStar:
     That leaves `y (t + m)`, `t mean(u)`, `t u`, and the old remainder's part in `m` and the mean. Each is a sum of
     fixed tensors times numbers of known size: the terms that matter get a variable, and the rest join the remainder.
     """
+    (star,) = stars
     walk.magnitudes(star)
     y, scale = standardised(star.anchor, layer)  # [groups, entries], [groups, 1]
     factor, direction = scale.to(star.dtype), y.to(star.dtype)
@@ -62,7 +65,7 @@ def normalise(star: TensorStar, layer: Normalise, walk: Walk) -> TensorStar:
 
     products = _products(star, sizes, t, (t * scale).to(factor), walk)
     covered = replace(star, chunks=products, remainder=None).radius.view_as(y)
-    remainder += (t * u_radius - (1 - KEPT_SHARE) * covered).clamp(min=0)
+    remainder += (t * u_radius - covered * (1 - rounding.SUM_ULPS * torch.finfo(star.dtype).eps)).clamp(min=0)
     chunks = {key: chunk.then(derivative, fresh=True) for key, chunk in star.chunks.items()} | products
     for error in (y * ((most - least) / 2 + box_m), (t * mean_radius + box_mean).expand_as(y)):
         groups = walk.worth_variables(error.abs().mean(1) / layer.groups)
@@ -70,7 +73,27 @@ def normalise(star: TensorStar, layer: Normalise, walk: Walk) -> TensorStar:
         chunks |= walk.born_from(variables, star, partial(_of_groups, error.to(factor), groups, variables, star.shape))
         remainder += error.abs().index_fill(0, groups, 0)
     anchor = (y * (1 + (least + most) / 2)).view(star.shape)
-    return replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape))
+    drift = None
+    if star.drift:
+        stray = (u_radius + mean_radius) * (1 + t) + y.abs() * (t + (least + most).abs() / 2)
+        drift = _drift(star.drift.within(star.radius), layer, anchor, stray, scale * (1 + t))
+    return replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape), drift=drift)
+
+
+def _drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale: Tensor) -> Drift:
+    """Errors pass by the largest `scale`. The mean and the variance are long sums, whose terms may well be equal.
+
+    The mean's error is relative to the mean magnitude. The variance's is relative to itself, or to the mean square if
+    it is taken in one pass, and half of it reaches each output.
+    """
+    extent, scale, stray = drift.extent().view_as(stray), scale.to(drift.variance), stray.to(drift.variance)
+    drift.check(extent, 4 * extent.shape[1] * float(extent.max()))
+    size, count = anchor.view_as(stray).to(stray).abs() + stray, rounding.roundings(extent.shape[1], 1.0) / 3
+    squares = extent.mul_(scale).square_()
+    mean_square = squares.mean(1, keepdim=True)
+    of_variance = size.square_().mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
+    variance = of_variance.add_(mean_square).mul_(count).add_(squares).addcmul_(drift.variance.view_as(size), scale**2)
+    return Drift(variance.view_as(anchor), anchor, lambda: stray.view_as(anchor), drift.precision, is_owing=True)
 
 
 def _products(
@@ -102,3 +125,26 @@ def _restricted(
 def _of_groups(error: Tensor, groups: Tensor, variables: np.ndarray, shape: Shape, part: slice) -> Block:
     only = torch.nn.functional.one_hot(groups[part], len(error)).to(error)
     return Block.whole((only[..., None] * error).view(-1, *shape), variables[part])
+
+
+def standardised(x: Tensor, layer: Normalise) -> tuple[Tensor, Tensor]:
+    """The normalised groups, `[groups, entries]`, and the scale of each."""
+    groups = x.reshape(layer.groups, -1)
+    centred = groups - groups.mean(1, keepdim=True)
+    scale = (centred.square().mean(1, keepdim=True) + layer.epsilon).rsqrt()
+    return centred * scale, scale
+
+
+@rules.value.register
+def _value(layer: Normalise, inputs: list[Tensor], shape: Shape) -> Tensor:
+    return standardised(inputs[0], layer)[0].view(shape)
+
+
+@rules.reached.register
+def _reached(layer: Normalise, touched: list[Tensor], shape: Shape) -> Tensor:
+    return touched[0].any().expand(shape)
+
+
+@rules.gains.register
+def _gains(layer: Normalise, inputs: list[Tensor], shape: Shape) -> list[float]:
+    return [float(standardised(inputs[0], layer)[1].mean())]

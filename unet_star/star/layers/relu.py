@@ -6,30 +6,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_ops.layers import Relu
+from onnx_ops.graph import Node
+from onnx_ops.layers import Relu, Shape
+from unet_star import rounding
 from unet_star.errors import NoEnclosure
-from unet_star.star.generators.block import Block
+from unet_star.star import rules
+from unet_star.star.drift import Drift
 from unet_star.star.predicate import Crossings
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import TOO_WIDE, Walk, scaled
 
 
-def relu(star: TensorStar, layer: Relu, walk: Walk) -> TensorStar:
+@rules.transform.register
+def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """Exact for every neuron that does not cross zero.
 
     On `[l, u]`, `relu(x) - slope * x` lies in `[0, -slope * l]` for `slope = u / (u - l)`, so one new variable covers
     it. The triangle's lower sides go into the predicate; leaving them out only enlarges the set. A leaky ReLU is
     `leak * x + (1 - leak) * relu(x)`. In a preview the remainder takes the new variable's place.
     """
+    (star,) = stars
+    if walk.on_relu:
+        walk.on_relu(walk.tensor, star)
     magnitudes = walk.magnitudes(star)
-    in_doubt = star.radius > (0 if walk.options.method == "paper" else magnitudes)
+    in_doubt = star.radius > (0 if walk.options.is_published else magnitudes)
     del magnitudes
     if focus := walk.focus.get(walk.tensor):
         in_doubt &= focus.mask(in_doubt.device)
     slope, anchor = (star.anchor > 0).to(star.dtype), star.anchor.clamp(min=0)
     neurons = in_doubt.flatten().nonzero()[:, 0]
     if not len(neurons):
-        return _leaking(star, layer, slope, anchor)
+        return _leaking(star, layer, slope, anchor, neurons, *_cheap_ranges(star, neurons))
     first = star.predicate.variables
     if walk.is_preview:
         lower, upper = _cheap_ranges(star, neurons)
@@ -43,13 +50,13 @@ def relu(star: TensorStar, layer: Relu, walk: Walk) -> TensorStar:
     born, heights = neurons[crossing].numpy(force=True), half_gap[crossing]
     if layer.leak is not None:
         heights = heights * torch.tensor(1 - np.broadcast_to(layer.leak, star.shape).flat[born]).to(heights)
-    out = _leaking(star, layer, slope, anchor)
+    out = _leaking(star, layer, slope, anchor, neurons, lower, upper)
     if walk.is_preview:
         assert out.remainder is not None
         out.remainder.view(-1)[neurons[crossing]] += heights.abs()
         return out
-    block = Block.points(np.arange(first, star.predicate.variables), born, heights.to(slope), star.shape)
-    return replace(out, chunks=out.chunks | walk.born(block))
+    variables = np.arange(first, star.predicate.variables)
+    return replace(out, chunks=out.chunks | walk.born_on(variables, born, heights.to(slope), star.shape))
 
 
 def _cheap_ranges(star: TensorStar, neurons: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,7 +68,7 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
     """Ranges of the neurons in doubt, and the neurons in that order. Those that cross join the predicate in turn."""
     if (
         star.predicate.variables + len(neurons) / (4 if star.predicate.crossings else 1) > walk.most_variables
-        and walk.options.method != "paper"
+        and not walk.options.is_published
     ):
         raise NoEnclosure(TOO_WIDE)
     needs_rows = walk.tighten or walk.options.relu == "triangle"
@@ -82,8 +89,49 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
     return lower, upper, neurons
 
 
-def _leaking(star: TensorStar, layer: Relu, slope: Tensor, anchor: Tensor) -> TensorStar:
+def _leaking(star: TensorStar, layer: Relu, slope: Tensor, anchor: Tensor, *ranges: Tensor) -> TensorStar:
     if layer.leak is not None:
         leak = torch.tensor(layer.leak).to(anchor)
         slope, anchor = torch.lerp(slope, slope.new_ones(()), leak.to(slope)), anchor.lerp_(star.anchor, leak)
-    return scaled(star, slope, anchor)
+    drift = star.drift and relu_drift(star.drift.within(star.radius), layer, anchor, *ranges)
+    return replace(scaled(star, slope, anchor), drift=drift)
+
+
+def relu_drift(drift: Drift, layer: Relu, anchor: Tensor, neurons: Tensor, lower: Tensor, upper: Tensor) -> Drift:
+    """An error passes wherever the neuron may be active, in real numbers or in the runtime's, and else only leaks.
+
+    `drift` has the input's stray, and some flat `neurons` have ranges of their own.
+    """
+    top = drift.anchor.to(drift.variance, copy=True).add_(drift.stray())
+    top.view(-1)[neurons] = upper.to(top)
+    gain, leak = top.add_(drift.slack()).gt_(0), torch.zeros(()).to(upper)
+    if layer.leak is not None:
+        leaks = torch.tensor(layer.leak).to(upper)
+        drift.check(drift.extent(), float(leaks.abs().max()))
+        leak = leaks.expand_as(anchor)[torch.unravel_index(neurons, anchor.shape)]
+        gain = gain.maximum(leaks.abs().to(gain))
+    stray, ends = drift.stray() * gain, torch.stack([lower, upper, torch.zeros_like(lower).clamp(lower, upper)])
+    stray.view(-1)[neurons] = (ends.relu().lerp(ends, leak) - anchor.flatten()[neurons]).abs().amax(0).to(stray)
+    if layer.leak is None:
+        return Drift(gain.mul_(drift.variance), anchor, lambda: stray, drift.precision)
+    variance = gain.square_().mul_(drift.variance).add_(rounding.UNDERFLOW**2)
+    return Drift(variance, anchor, lambda: stray, drift.precision, is_owing=True)
+
+
+@rules.value.register
+def _value(layer: Relu, inputs: list[Tensor], shape: Shape) -> Tensor:
+    return (
+        inputs[0].relu()
+        if layer.leak is None
+        else inputs[0].relu().lerp_(inputs[0], torch.tensor(layer.leak).to(inputs[0]))
+    )
+
+
+@rules.reached.register
+def _reached(layer: Relu, touched: list[Tensor], shape: Shape) -> Tensor:
+    return touched[0]
+
+
+@rules.gains.register
+def _gains(layer: Relu, inputs: list[Tensor], shape: Shape) -> list[float]:
+    return [float((_value(layer, inputs, shape) / inputs[0]).nan_to_num(1, 1, 1).abs().clamp(max=1).mean())]

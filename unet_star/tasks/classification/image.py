@@ -114,5 +114,6 @@ class _Search:
             return Answer("timeout")
         options = replace(self.certifier.options, method="exact" if box is None else "star", timeout=left, ray=None)
         changed = LabelsChanged(np.full((1, 1, 1), self.label), allowed=0)
-        ends = None if box is None else (np.array(box[0]), np.array(box[1]))
+        low, high = box or ((0.0,) * images.parameters, (1.0,) * images.parameters)
+        ends = np.array(low), np.array(high)
         return find_violation(self.certifier.network, images, changed, options, ends)

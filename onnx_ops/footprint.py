@@ -1,0 +1,78 @@
+"""Which voxels of its input each voxel of a layer's output reads. Halos, crops, windows and the focus all follow it."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from onnx_ops import layers
+from onnx_ops.errors import UnsupportedError
+from onnx_ops.graph import Node
+from onnx_ops.layers import Layer, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """Along one axis, output `o` reads input `i` only if `i * spread - o * step` is among the `offsets`."""
+
+    offsets: np.ndarray  # never empty
+    step: int = 1
+    spread: int = 1
+    table: layers.Resample | None = None  # which says more exactly
+
+    @property
+    def pace(self) -> Fraction:
+        return Fraction(self.step, self.spread)
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        return int(self.offsets.min()), int(self.offsets.max())
+
+    def reads(self, outputs: np.ndarray) -> np.ndarray:
+        """The inputs of these outputs. They may repeat, or lie in the padding."""
+        if self.table:
+            return self.table.index[outputs][self.table.weight[outputs] != 0]
+        inputs, rest = np.divmod(outputs[:, None] * self.step + self.offsets, self.spread)
+        return inputs[rest == 0]
+
+    def grown(self, length: int, backward: bool = False) -> int:
+        """The most outputs that a run of inputs feeds, or the most inputs that a run of outputs reads."""
+        own, other = (self.step, self.spread) if backward else (self.spread, self.step)
+        return ((length - 1) * own + self.ends[1] - self.ends[0]) // other + 1
+
+
+IN_PLACE = Footprint(np.zeros(1, np.int64))
+
+
+def footprint(layer: Layer, axis: int, source: Shape, shape: Shape) -> Footprint | None:
+    """Along `axis`, from 1 to 3. None if a voxel's place does not say which voxels it reads."""
+    match layer:
+        case layers.Conv() | layers.ConvTranspose():
+            taps = np.arange(layer.weight.shape[axis + 1]) * layer.dilation[axis - 1] - layer.pad[axis - 1]
+            stride = int(layer.stride[axis - 1])
+            return Footprint(taps, step=stride) if isinstance(layer, layers.Conv) else Footprint(-taps, spread=stride)
+        case layers.Resample() if layer.axis == axis:
+            step, spread = (layer.step or Fraction(source[axis], shape[axis])).as_integer_ratio()
+            offsets = (layer.index * spread - np.arange(len(layer.index))[:, None] * step)[layer.weight != 0]
+            return Footprint(offsets if len(offsets) else IN_PLACE.offsets, step, spread, layer)
+        case layers.Dense() | layers.Reindex() | layers.Normalise():
+            return None
+        case layers.Concat():
+            return None if layer.axis else IN_PLACE
+        case layers.Resample() | layers.Affine() | layers.Add() | layers.Product() | layers.Relu() | layers.Curve():
+            return IN_PLACE
+    raise UnsupportedError(f"the layer kind {type(layer).__name__} has no footprint")
+
+
+def footprints(node: Node, source: Shape) -> list[Footprint] | None:
+    """Along z, y and x, for an input of the shape `source`."""
+    found = [footprint(node.layer, axis, source, node.shape) for axis in (1, 2, 3)]
+    return list(filter(None, found)) or None
+
+
+def window_size(node: Node, size: tuple[int, ...], source: Shape, backward: bool = False) -> tuple[int, ...]:
+    """How large a window can become in passing a node."""
+    lengths = (source if backward else node.shape)[1:]
+    if not (along := footprints(node, source)):
+        return lengths
+    return tuple(min(one.grown(n, backward), most) for one, n, most in zip(along, size, lengths, strict=True))

@@ -1,0 +1,117 @@
+"""The labels of a segmentation, or of a classifier's one voxel."""
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from onnx_ops import Network
+from specs.conditions import AnyOf
+from specs.input_set import VARIES, InputSet
+from unet_star import rounding
+from unet_star.options import Options
+from unet_star.properties import evidence
+from unet_star.properties.goals import OutputGoals
+from unet_star.properties.margins import Margins
+from unet_star.properties.problem import Aim, Problem, Witness
+from unet_star.star.tensor_star import TensorStar
+
+
+class LabelProblem(Problem):
+    """One question for each voxel: can it lose its label? For a voxel that is `lost` already: can it keep it?
+
+    The first has a goal for each margin, that it falls to zero. The second has one, that all margins reach zero.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        input_set: InputSet,
+        options: Options,
+        labels: np.ndarray,
+        aim: Aim,
+        lost: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(network, input_set, options, aim)
+        self.labels, self.questions, self.goals_each = labels, labels.size, Margins.count(network)
+        self.lost = np.zeros(labels.size, bool)
+        if lost is not None:
+            self.lost[lost] = True
+        self._latest_box: tuple[np.ndarray, np.ndarray] | None = None
+
+    def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.network.segment(image)
+
+    def goal_counts(self, questions: np.ndarray) -> np.ndarray:
+        return np.where(self.lost[questions], 1, self.goals_each)
+
+    def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
+        expected = self._expected_on(low, high)[questions].astype(np.int64)
+        is_steady = expected != VARIES
+        varies, voxels, margins = (
+            questions[~is_steady],
+            questions[is_steady],
+            Margins.of(self.network, expected[is_steady]),
+        )
+        centre, radius, slack = (
+            margins.terms(tensor.flatten(1).numpy(force=True), voxels)
+            for tensor in (star.anchor, star.radius, star.slack())
+        )
+        slack = slack.sum(0) + self._tie(centre, radius + slack)  # [slots, voxels]
+        middle = (margins.signs * centre).sum(0)
+        least, closest = middle - radius.sum(0) - slack, slack.flat[np.abs(middle).argmin()] if len(voxels) else 0
+        least[:, self.lost[voxels]] = -np.inf
+        screened = evidence.margins(voxels, np.arange(self.goals_each)[:, None], least)
+        which, slot = np.nonzero(~screened.holds.T)
+        voxel, lost, terms = voxels[which], self.lost[voxels[which]], len(margins.signs)
+        columns = margins.channels[:, slot, which] * self.questions + voxel
+        signs = margins.signs[:, slot, which] * np.where(lost, -1.0, 1.0)
+        entries = signs.T.ravel(), columns.T.ravel(), terms * np.arange(len(voxel) + 1)
+        starts = np.flatnonzero(~lost | (slot == 0))
+        # A voxel whose expected label varies gets an empty conjunction, which nothing refutes.
+        condition = AnyOf(
+            sparse.csr_array(entries, (len(voxel), star.anchor.numel())),
+            np.zeros(len(voxel)),
+            np.append(starts, np.full(len(varies) + 1, len(voxel))),
+        )
+        slots = np.append(slot[starts], np.zeros_like(varies))
+        return OutputGoals(
+            condition, slack[slot, which], np.append(voxel[starts], varies), slots, screened, float(closest)
+        )
+
+    def _tie(self, centre: np.ndarray, reach: np.ndarray) -> np.ndarray | float:
+        """The margin that the model's head needs. Where none is enough, the widest that it can be keeps this finite."""
+        eps = float(np.finfo(self.network.precision).eps)
+        if not (self.network.labels and self.network.labels.saturates):
+            return rounding.HEAD_TIE * eps
+        lower, upper = centre - reach, centre + reach
+        gap = rounding.sigmoid_gap(upper.min(0), lower.max(0), eps)
+        return rounding.HEAD_TIE * eps + np.minimum(gap, upper.max(0) - lower.min(0))
+
+    def _expected_on(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """The latest box's are kept, since each preview asks again."""
+        if self._latest_box is None or not np.array_equal(self._latest_box[0], [low, high]):
+            self._latest_box = np.array([low, high]), self.input_set.expected_labels(self.labels, low, high).ravel()
+        return self._latest_box[1]
+
+    def replay(self, point: np.ndarray) -> Witness:
+        """A voxel whose scores overflow shows nothing."""
+        seen, scores = self.segment(self.image(point))
+        expected, is_finite = self.input_set.expected_labels(self.labels, point, point), np.isfinite(scores).all(0)
+        expected = np.where(expected == VARIES, seen, expected) if expected is not self.labels else expected
+        flipped = self.flipped(seen != expected, scores).ravel()
+        size, counts = np.count_nonzero(self.labels), (expected, seen, np.logical_and(expected, seen))
+        wanted, got, shared = (np.count_nonzero(one) - size for one in counts)
+        foreground = (int(wanted), int(got), int(shared)) if is_finite.all() else None
+        return Witness(point, np.flatnonzero((flipped != self.lost) & is_finite.ravel()), foreground)
+
+    def flipped(self, differs: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Of the voxels whose label is not the expected one, those that the perturbation has changed."""
+        return differs
+
+    def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
+        expected = self.input_set.expected_labels(self.labels, point, point).ravel()[questions].astype(np.int64)
+        margins = Margins.of(self.network, expected.clip(min=0))
+        terms = output.flatten(2)[:, torch.tensor(margins.channels), torch.tensor(questions)]
+        least = (terms * torch.tensor(margins.signs).to(terms)).sum(1).amin(1)
+        return least * torch.tensor(np.where(self.lost[questions], -1, 1)).to(least)

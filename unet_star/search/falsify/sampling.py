@@ -1,0 +1,24 @@
+"""Members of a set, chosen without looking at the network."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def members(parameters: int, count: int) -> Iterator[np.ndarray]:
+    """At most `count`: the two ends, then corners and inner points in turn. Extremes tend to lie on the box's faces."""
+    random, seen = np.random.default_rng(0), set[bytes]()
+
+    def proposals() -> Iterator[np.ndarray]:
+        yield from (np.ones(parameters), -np.ones(parameters))
+        for _ in range(4 * count):
+            yield random.choice([-1.0, 1.0], parameters)
+            yield random.uniform(-1.5, 1.5, parameters).clip(-1, 1)
+
+    def is_new(point: np.ndarray) -> bool:
+        before = len(seen)
+        seen.add(point[:64].tobytes())
+        return len(seen) > before
+
+    return itertools.islice(filter(is_new, proposals()), count)

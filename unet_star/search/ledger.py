@@ -1,0 +1,133 @@
+"""What is known of a whole set. Every question starts unknown, and only evidence changes that."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from unet_star.errors import Contradiction
+from unet_star.properties.problem import Aim, Witness
+from unet_star.search.unit import Unit
+
+
+class Ledger:
+    """Each unit is a debt: its questions on its box. It is paid by proofs, by witnesses, or by boxes that cover it.
+
+    What is not paid when a unit closes is `abandoned`. Each method adds before it removes, so the ledger is true at
+    every moment, and a timeout, Ctrl-C or a checkpoint is always sound.
+    """
+
+    def __init__(self, questions: int, aim: Aim, units: Iterable[Unit]) -> None:
+        self.aim = aim
+        self.reached = np.zeros(questions, bool)
+        self.abandoned = np.zeros(0, np.int64)
+        self.witnesses: dict[Witness, None] = {}  # an ordered set
+        self.violation: Witness | None = None
+        self._debts: dict[Unit, np.ndarray | None] = dict.fromkeys(units)  # which of its questions are proved
+        self._most_left = 0  # questions, on one closed box
+
+    @property
+    def units(self) -> list[Unit]:
+        """All work that is left."""
+        return [
+            unit if is_proved is None else replace(unit, questions=self._owed(unit))
+            for unit, is_proved in self._debts.items()
+        ]
+
+    @property
+    def is_open(self) -> np.ndarray:
+        """For each question: neither proved on the whole set nor reached."""
+        is_owed = np.zeros_like(self.reached)
+        for questions in {id(unit.questions): unit.questions for unit in self.units}.values():
+            is_owed[questions] = True
+        is_owed[self.abandoned] = True
+        return is_owed & ~self.reached
+
+    @property
+    def most_reachable(self) -> int:
+        """A bound on the questions that one input reaches, if the aim is a count."""
+        return max([self._most_left, *(len(unit.questions) for unit in self.units)])
+
+    def without_reached(self, unit: Unit) -> Unit:
+        """The same debt, less what witnesses have paid since it was made."""
+        if not (self.aim.is_each and self.reached[unit.questions].any()):
+            return unit
+        rest = replace(unit, questions=unit.questions[~self.reached[unit.questions]])
+        self._debts[rest] = None
+        del self._debts[unit]
+        return rest
+
+    def prove(self, unit: Unit, is_proved: np.ndarray) -> None:
+        """`is_proved` is that of the unit's `Findings`, which evidence alone sets."""
+        if unit not in self._debts or is_proved.shape != unit.questions.shape:
+            raise ValueError("these proofs are of another unit")
+        self._debts[unit] = is_proved
+
+    def witness(self, witness: Witness, unit: Unit | None = None) -> None:
+        """`unit` is the one that found it, and has checked it against its own proofs."""
+        if unit and witness not in self.witnesses:
+            self._check(witness, unit)
+        self.witnesses[witness] = None
+        self.reached[witness.reached] = True
+        if not self.aim.is_each and len(witness.reached) > self.aim.allowed:
+            self.violation = self.violation or witness
+
+    def close(self, unit: Unit, splits: list[list[Unit]]) -> list[Unit]:
+        """Hand the unit's debt on to each list of parts that covers its box. Returns the parts that were taken."""
+        owed, splits = self._owed(unit), [parts for parts in splits if covers(parts, unit.low, unit.high)]
+        is_left = np.zeros_like(self.reached)
+        is_left[owed] = ~self.reached[owed] if self.aim.is_each else True
+        for parts in splits:
+            is_left[reduce(np.intersect1d, {id(part.questions): part.questions for part in parts}.values())] = False
+            self._debts |= dict.fromkeys(parts)
+        if len(left := np.flatnonzero(is_left)):
+            self.abandoned = np.union1d(self.abandoned, left)
+        # Questions that are bounded apart may still be reached together.
+        is_divided = self.aim.allowed and len(splits) + bool(len(left)) > 1
+        self._most_left = max(self._most_left, len(owed if is_divided else left))
+        del self._debts[unit]
+        return [part for parts in splits for part in parts]
+
+    def _owed(self, unit: Unit) -> np.ndarray:
+        is_proved = self._debts[unit]
+        return unit.questions if is_proved is None else unit.questions[~is_proved]
+
+    def _check(self, witness: Witness, unit: Unit) -> None:
+        """Each question that it reaches must still be owed at its point."""
+        suspects = witness.reached[~self.reached[witness.reached]] if self.aim.is_each else witness.reached
+        for other in (unit, *self._debts):
+            if not len(suspects):
+                return
+            if ((other.low <= witness.point) & (witness.point <= other.high)).all():
+                suspects = suspects[~np.isin(suspects, other.questions, kind="table")]
+        if len(broken := np.setdiff1d(suspects, self.abandoned)):
+            raise contradiction(broken)
+
+
+def contradiction(questions: np.ndarray) -> Contradiction:
+    return Contradiction(
+        f"an input run in onnxruntime breaks {len(questions)} of the proofs, first of question {questions[0]}"
+    )
+
+
+def covers(parts: list[Unit], low: np.ndarray, high: np.ndarray) -> bool:
+    """Whether every point of a box is in some part. It cuts the box at the parts' faces until one holds each piece."""
+    lows, highs = (
+        np.reshape(ends, (len(parts), len(low))) for ends in ([p.low for p in parts], [p.high for p in parts])
+    )
+    pieces = [(low, high, np.arange(len(parts)))]
+    while pieces:
+        low, high, near = pieces.pop()
+        if ((lows[near] <= low) & (high <= highs[near])).all(1).any():
+            continue
+        faces = np.concatenate([lows[near], highs[near]])
+        is_inside = (low < faces) & (faces < high)
+        if not is_inside.any():
+            return False
+        axis = int(is_inside.sum(0).argmax())
+        inside = np.sort(faces[is_inside[:, axis], axis])
+        at, is_axis = inside[len(inside) // 2], np.arange(len(low)) == axis
+        pieces.append((low, np.where(is_axis, at, high), near[lows[near, axis] < at]))
+        pieces.append((np.where(is_axis, at, low), high, near[highs[near, axis] > at]))
+    return True

@@ -1,0 +1,51 @@
+"""How far the runtime's floating-point value of a tensor may be from the real one, anywhere in a set."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from unet_star import rounding
+from unet_star.errors import NoEnclosure
+
+OVERFLOW = "values may overflow in this set: narrow the perturbation, or check the image's units"
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """Each layer kind has a rule for it; `rounding.py` has the model. Tensors have the type of the generators."""
+
+    variance: Tensor  # in units of the squared roundoff
+    anchor: Tensor  # float64
+    stray: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; on demand, since a ReLU knows better
+    precision: type[np.floating]  # of the model
+    is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
+
+    @staticmethod
+    def of_input(anchor: Tensor, stray: Tensor, precision: type[np.floating]) -> "Drift":
+        return Drift(stray.new_full(stray.shape, rounding.UNDERFLOW**2), anchor, lambda: stray, precision, True)
+
+    def within(self, radius: Tensor) -> "Drift":
+        """With a known bound on how far the values stray, and nothing owing."""
+        stray = radius.to(self.variance)
+        return replace(self, stray=lambda: stray).settled()
+
+    def settled(self) -> "Drift":
+        if not self.is_owing:
+            return self
+        extent = self.extent()
+        self.check(extent)
+        return replace(self, variance=self.variance.addcmul(extent, extent, value=1 / 3), is_owing=False)
+
+    def extent(self) -> Tensor:
+        """A bound on each entry's magnitude over the set."""
+        return self.anchor.to(self.variance, copy=True).abs_().add_(self.stray())
+
+    def slack(self) -> Tensor:
+        return self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * float(np.finfo(self.precision).eps) / 2)
+
+    def check(self, extent: Tensor, stretch: float = 1.0) -> None:
+        """Refuse a set in which a layer that magnifies these magnitudes by `stretch` may overflow."""
+        if not max(float(extent.max()), 1.0) * stretch < rounding.CEILING * float(np.finfo(self.precision).max):
+            raise NoEnclosure(OVERFLOW)

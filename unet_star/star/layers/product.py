@@ -1,0 +1,53 @@
+"""The product of two tensors, entry by entry."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from onnx_ops.graph import Node
+from onnx_ops.layers import Product, Shape
+from unet_star import rounding
+from unet_star.star import rules
+from unet_star.star.drift import Drift
+from unet_star.star.layers.add import add
+from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import Walk, scaled
+
+
+@rules.transform.register
+def _transform(layer: Product, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
+    """`(a + dx)(b + dy) = ab + b dx + a dy + dx dy`, and the last term is at most the product of the radii."""
+    first, second = stars
+    walk.magnitudes(first)
+    walk.magnitudes(second)
+    anchor = first.anchor * second.anchor
+    tangent = add(scaled(first, second.anchor, anchor), scaled(second, first.anchor, torch.zeros_like(anchor)))
+    out = walk.with_errors(tangent, first.radius * second.radius)
+    if not (first.drift and second.drift):
+        return out
+    return replace(out, drift=_drift(first.drift.within(first.radius), second.drift.within(second.radius), out.anchor))
+
+
+def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
+    """Each factor's error counts by the most that the other can be. A square has the same error in both."""
+    one, other = (factor.extent() + factor.slack() for factor in (first, second))
+    first.check(one * other)
+    deviation = first.variance.sqrt() * other + second.variance.sqrt() * one + rounding.UNDERFLOW
+    stray = first.stray() * other + second.stray() * one
+    return Drift(deviation.square_(), anchor, lambda: stray, first.precision, is_owing=True)
+
+
+@rules.value.register
+def _value(layer: Product, inputs: list[Tensor], shape: Shape) -> Tensor:
+    return inputs[0] * inputs[1]
+
+
+@rules.reached.register
+def _reached(layer: Product, touched: list[Tensor], shape: Shape) -> Tensor:
+    return touched[0] | touched[1]
+
+
+@rules.gains.register
+def _gains(layer: Product, inputs: list[Tensor], shape: Shape) -> list[float]:
+    return [float(other.abs().mean()) for other in reversed(inputs)]

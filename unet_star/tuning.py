@@ -1,0 +1,65 @@
+"""Constants that affect only speed and how much is decided. No value of one can make a proof wrong."""
+
+# Generators and their kernels
+CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses and the last cache holds
+MOST_CHUNKS = 50_000  # of one layer: a set that needs more is too wide
+MOST_RECOMPUTED = 20_000  # generators; past this, reading rows costs too much
+ERROR_VARIABLES = 1024  # for one layer
+REMAINDER_SHARE = 4e-6  # of the output's size: what one layer's remainder may add to it
+POINT_ENTRIES = 2**20  # of an input's block
+PANEL_CHANNELS = 6  # as many as the registers hold
+CACHED_ENTRIES = 200_000  # of one window, that the second cache holds
+SMALL_WINDOW = 2  # times smaller than its tensor; a larger one is faster in a dense product
+SHORT_RUN = 16  # entries that lie side by side behind a resampled axis
+CURVE_KNOTS = 16  # at which a curve is compared with its chord
+SMALL_NETWORK = 2500  # neurons: float64 costs little here, and such networks are asked about very wide sets
+FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
+MANY_CROSSINGS = 10_000  # past which CROWN is faster than a star, on a shallow network
+
+# Previews
+PREVIEW_VARIABLES = 8  # of the input's; where those are few, they move the output far more than all others
+ENTRY_COST = 100  # multiplications that take as long as writing and reading one entry
+PREVIEW_COST = 12  # dense generators that take as long as a preview
+LEAST_PREVIEW_COST = 3e9  # multiplications that take as long as the smallest preview
+PREVIEW_BYTES = 48  # for each entry of the largest tensor ahead
+
+# Bounds
+DUAL_ENTRIES = 2**21  # of one batch of rows, which then stays in the cache
+SWEEP_VALUES = 2**24  # kinks times rows, in one batch
+MOST_CROWN_ENTRIES = 1e10  # in the rows of all neurons
+CROWN_ENTRIES = 2**21  # of one batch of rows
+CROWN_EFFORTS = (0.999, 0), (0.8, 2), (0.97, 4), (1.0, 10)  # in each of a goal's rounds: share of gaps, and steps
+CROWN_GOAL_STEPS = 6  # on the goal's own α, beyond those
+LP_ROWS_PER_JOB = 512  # so that a warm start pays for building the LP
+SOLVER_NEAR = 0.02  # of a goal's radius: a dual bound further below zero than this is not worth a solver
+SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
+
+# Witnesses
+GENERATORS_FOR_AN_INPUT = 400  # parameters or kinks that cost some twenty inferences, and so pay for one
+MOST_INPUTS = 32  # before any star
+MOVED_INPUTS = 96  # stars for moved volumes are slow
+LINE_INPUTS = 8  # the ends of a line flip nearly all that flips
+FIRST_PGD_STEPS = 10  # of each run before any star
+PGD_NEURONS = 500_000  # over all restarts
+RESTART_ENTRIES = 2**19  # variables times points, in one batch
+DESCENDING_SHARE = 1 / 16  # of the points, which go on to a descent
+NUDGE = 1e-7  # of a constraint's range: how far inside it a solver's point is moved
+
+# Branch and bound
+FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
+CROWD = 1.6  # crossings of the first ReLU that each parameter allows, in cheap switches
+NARROWEST = 2.0**-26  # of a parameter's range: float32 tells no finer boxes apart
+HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, its star seldom proves anything
+FIRST_TURN_SECONDS = 0.1  # for each goal; each round gives four times as long
+RESTART_SHARE = 0.25  # of one goal's turn, for random starts
+MOST_CORNER_PARAMETERS = 64  # the tree over corners doubles with each
+ENVELOPE_COPIES = 3  # matrices of variables² entries
+FACES_AT_ONCE = 16  # enough for a matrix product, and few enough to prune for
+BRANCHING_ENTRIES = 2**18  # variables times domains, in one batch
+SPLIT_CANDIDATES = 3  # ReLUs that are tried for each split
+
+# Scheduling
+FORK_SECONDS = 1.5  # of waiting work, going by the last job
+CHECKPOINT_SECONDS = 2.0  # a shorter run that finishes writes nothing
+WORK_PER_SAVE = 30  # seconds of work for each second of writing
+SECONDS_BETWEEN_REPORTS = 0.25  # of progress
