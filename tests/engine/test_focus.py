@@ -13,7 +13,7 @@ from tests.scale.cases import coarse, normalised, residual, unpadded
 from unet_star import tuning
 from unet_star.graph.rewrite import simplified
 from unet_star.search.stages import star as first_star
-from unet_star.star import TensorStar, preview, propagation
+from unet_star.star import TensorStar, propagation
 from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.propagation import walk_graph
 from unet_star.star.walk import Walk
@@ -90,7 +90,7 @@ def test_each_preview_holds_at_the_voxels_still_wanted(build, seed, eager):
     wanted = [question.voxels]
 
     def look(loose):
-        question.assert_holds(loose, wanted[-1], preview.KEPT_VARIABLES)
+        question.assert_holds(loose, wanted[-1], tuning.PREVIEW_VARIABLES)
         wanted.append(question.voxels[: max(8 // len(wanted) ** 2, 1)])
         return Focus.around(wanted[-1], question.shape)
 
