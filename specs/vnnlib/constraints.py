@@ -7,11 +7,11 @@ import numpy as np
 from scipy import sparse
 
 from specs.errors import SpecError
-from specs.vnnlib import allowances
 from specs.vnnlib.atoms import Atoms
 from specs.vnnlib.equalities import Solution, find_equalities, solve_equalities
 from specs.vnnlib.polytope import Polytope
 from specs.vnnlib.region import Region
+from unet_star import rounding
 
 # A generator that moves several inputs is stored whole. Past both of these, or the last, equalities stay constraints.
 MANY_FIELDS, MANY_FIELD_VALUES, MOST_FIELD_VALUES = 256, 2**22, 2**27
@@ -55,7 +55,7 @@ def region_of(
             for a, b in ((low, high), (high, low))
         )
         size = np.minimum(np.maximum(*ends), np.maximum(-low, high))
-        kept = solved.width * (allowances.RESIDUAL_FACTOR * solved.width > np.finfo(precision).eps * size)
+        kept = solved.width * (rounding.RESIDUAL_FACTOR * solved.width > np.finfo(precision).eps * size)
         basis, width = solved.basis + own, solved.width - kept
         low, high = np.where(dependent, -kept, low), np.where(dependent, kept, high)
 
@@ -65,7 +65,7 @@ def region_of(
     reach = abs(offset) + abs(basis) @ np.maximum(-low, high)
     offset, generators, middle = offset + basis @ low, sparse.csc_array(basis @ spread), np.full(len(free), 0.5)
     with np.errstate(all="ignore"):
-        room = allowances.sum_room(np.diff(matrix.indptr), abs(limit) + 2 * (abs(matrix) @ reach))
+        room = rounding.sum_room(np.diff(matrix.indptr), abs(limit) + 2 * (abs(matrix) @ reach))
         limit = limit - matrix @ offset + abs(matrix) @ width + room
     matrix = sparse.csr_array(matrix @ generators)
     binding = np.flatnonzero(np.isfinite(limit) & (matrix.maximum(0).sum(axis=1) > limit))

@@ -11,8 +11,8 @@ from decimal import Context, Decimal, localcontext
 import numpy as np
 from scipy import sparse
 
-from specs.vnnlib import allowances
 from specs.vnnlib.deadline import seconds_left
+from unet_star import rounding
 
 MOST_ENTRIES = 2**21  # of the rows that are solved together, and of the solution
 
@@ -93,7 +93,7 @@ def solve_equalities(
             divisor = _shortest(lead)
             terms[pivot] = {key: weight / divisor for key, weight in term.items() if weight}
             total = (abs(limit[row]) + abs(weights) @ size[columns]) / abs(lead)
-            width[pivot] = abs(weights) @ width[columns] / abs(lead) + allowances.sum_room(len(columns), total)
+            width[pivot] = abs(weights) @ width[columns] / abs(lead) + rounding.sum_room(len(columns), total)
             size[pivot] = total + width[pivot]
             if (entries := entries + len(term)) > MOST_ENTRIES:
                 return None
@@ -102,7 +102,7 @@ def solve_equalities(
     found = np.array([(float(w), i, j) for i in dependent for j, w in terms[i].items()]).reshape(-1, 3)
     basis = sparse.csr_array((found[:, 0], tuple(found[:, 1:].T.astype(int))), shape=(count, count))
     # The basis and offset are rounded to float64 here, and again when they are scaled to parameters.
-    width[dependent] += allowances.sum_room(np.diff(basis.indptr), size)[dependent]
+    width[dependent] += rounding.sum_room(np.diff(basis.indptr), size)[dependent]
     if not (width < 1e15 * np.maximum(reach, 1)).all():
         return None
     return Solution(basis, offset, width, np.isin(np.arange(count), dependent), unused)
@@ -153,7 +153,7 @@ def _solve_together(
     kept[:, chosen] = False
     rows, rest = np.where(kept, -product, 0), np.where(kept, 0, abs(product))
     for _ in range(4):  # a stated bound may be far looser than the solution's own
-        width = rest @ reach + allowances.sum_room(len(limit), sizes @ reach)
+        width = rest @ reach + rounding.sum_room(len(limit), sizes @ reach)
         reach[chosen] = np.fmin(reach[chosen], 2 * (abs(rows) @ reach + width))
     return chosen, rows, width
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from specs.vnnlib import allowances
 from specs.vnnlib.deadline import seconds_left
 from specs.vnnlib.equalities import MOST_ENTRIES
+from unet_star import rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Polytope:
             least = weight * np.where(weight > 0, self.low[column], self.high[column])
             least[unbounded := ~np.isfinite(least)] = 0
             total, size, gaps = (np.bincount(row, part, len(terms)) for part in (least, abs(least), unbounded))
-            left = self.limit - total + allowances.sum_room(terms, size + abs(self.limit))
+            left = self.limit - total + rounding.sum_room(terms, size + abs(self.limit))
             value = (left[row] + least) / weight
         wanted = np.isinf(np.where(weight > 0, self.high[column], self.low[column]))
         found = wanted & (gaps[row] == unbounded) & np.isfinite(value)
@@ -101,13 +101,13 @@ class Polytope:
         """
         with np.errstate(all="ignore"):
             reduced, sizes = cost + multipliers @ self.matrix, abs(cost) + multipliers @ abs(self.matrix)
-            doubt = np.where(sizes > 0, allowances.sum_room(len(self.limit), sizes), 0)
+            doubt = np.where(sizes > 0, rounding.sum_room(len(self.limit), sizes), 0)
             corner = np.where(reduced > 0, self.low, self.high)
             loose = np.isinf(corner) | (self._missing() & (abs(reduced) <= doubt))
             reach = np.where(abs(reduced) > doubt, abs(corner), np.maximum(-self.low, self.high))[~loose]
             size = (sizes[~loose] + np.finfo(float).tiny) @ reach + multipliers @ abs(self.limit)
             bound = reduced[~loose] @ corner[~loose] - multipliers @ self.limit
-            room = allowances.sum_room(len(self.limit) + len(cost), size)
+            room = rounding.sum_room(len(self.limit) + len(cost), size)
             return float(bound - room), float((abs(reduced) + doubt)[loose].sum())
 
     def _scaled(self) -> tuple[sparse.csr_array, np.ndarray]:

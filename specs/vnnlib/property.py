@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from specs.errors import SpecError
-from specs.vnnlib import allowances
 from specs.vnnlib.atoms import Atoms
 from specs.vnnlib.clauses import MOST_MENTIONS, spans
 from specs.vnnlib.variables import DeclaredNetwork, Tensor
+from unet_star import rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Property:
         atoms = self.atoms[rows]
         left = atoms.matrix @ values
         computed = ~self.conditions[rows] & (np.diff(atoms.matrix.indptr) > 1)
-        slack = computed * allowances.WITNESS_SHARE * (abs(atoms.matrix) @ np.abs(np.nan_to_num(values)))
+        slack = computed * rounding.WITNESS_SHARE * (abs(atoms.matrix) @ np.abs(np.nan_to_num(values)))
         met = np.where(atoms.strict, left < atoms.limit, left <= atoms.limit + slack)
         failures = np.cumsum(np.append(0, ~met[len(self.common) :]))
         return bool(met[: len(self.common)].all() and (np.diff(failures[starts]) == 0).any())

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from specs.input_set import Enclosure, Fields, InputSet, Voxels
-from specs.vnnlib import allowances
 from specs.vnnlib.atoms import Atoms
+from unet_star import rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,13 +109,13 @@ class RegionSet(InputSet):
         sizes[: self._alone] += abs(
             self.region.offset[generators.indices[: self._alone]] / generators.data[: self._alone]
         )
-        return allowances.sum_room(0, sizes)
+        return rounding.sum_room(0, sizes)
 
     @cached_property
     def _limit(self) -> np.ndarray:
         """With room for moving the constraints to any box's middle."""
         sizes, limit = abs(self.region.matrix), self.region.limit
-        return limit + sizes @ self._doubt + allowances.sum_room(np.diff(sizes.indptr), abs(limit) + sizes.sum(axis=1))
+        return limit + sizes @ self._doubt + rounding.sum_room(np.diff(sizes.indptr), abs(limit) + sizes.sum(axis=1))
 
     @cached_property
     def _fields(self) -> np.ndarray:

@@ -11,12 +11,11 @@ import pytest
 from onnx import numpy_helper
 
 from onnx_ops import load_model
-from specs.vnnlib import allowances
 from specs.vnnlib.constraints import region_of
 from specs.vnnlib.parser import parse_property
 from specs.vnnlib.region import RegionSet
 from specs.vnnlib.scanner import Scanner
-from unet_star import Options, verify
+from unet_star import Options, rounding, verify
 from unet_star.tasks.competition.queries import rounds
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.query import LinearQuery
@@ -52,13 +51,13 @@ def exactly(number):
 def needs(monkeypatch, name, is_right):
     """Whether something is right with an allowance, and wrong without it."""
     before = is_right()
-    monkeypatch.setattr(allowances, name, 0)
+    monkeypatch.setattr(rounding, name, 0)
     return before and not is_right()
 
 
 @pytest.mark.parametrize("word", ["=", "<="])
 def test_sums_need_room_to_leave_a_region(monkeypatch, word):
-    assert needs(monkeypatch, "SUM_ULPS", lambda: region(2, "(= X_0 0.1)", "(= X_1 0.2)", f"({word} (+ X_0 X_1) 0.3)"))
+    assert needs(monkeypatch, "TERM_ULPS", lambda: region(2, "(= X_0 0.1)", "(= X_1 0.2)", f"({word} (+ X_0 X_1) 0.3)"))
 
 
 def test_sums_need_room_to_keep_a_single_point_in_every_box(monkeypatch):
@@ -75,7 +74,7 @@ def test_sums_need_room_to_keep_a_single_point_in_every_box(monkeypatch):
                     return False
         return True
 
-    assert needs(monkeypatch, "SUM_ULPS", keeps_it)
+    assert needs(monkeypatch, "TERM_ULPS", keeps_it)
 
 
 def test_sums_need_room_to_enclose_both_ends_of_a_bound(monkeypatch):
@@ -83,10 +82,10 @@ def test_sums_need_room_to_enclose_both_ends_of_a_bound(monkeypatch):
         star = RegionSet(region(1, "(<= -1e20 X_0 1)"), (1, 1, 1, 1), np.arange(1)).enclose(np.zeros(1), np.ones(1))
         return star.anchor.item() + star.terms[0].radius.item() >= 1
 
-    assert needs(monkeypatch, "SUM_ULPS", encloses)
+    assert needs(monkeypatch, "TERM_ULPS", encloses)
 
 
-@pytest.mark.parametrize("name", ["SUM_ULPS", "RESIDUAL_FACTOR"])
+@pytest.mark.parametrize("name", ["TERM_ULPS", "RESIDUAL_FACTOR"])
 def test_an_equality_needs_its_residual(monkeypatch, name):
     def holds_the_solution():
         low, high = region(3, "(= X_0 1e20)", "(= X_1 100000000000000000001)", "(= X_2 (- X_1 X_0))").hull()
@@ -135,7 +134,7 @@ def test_a_softmax_needs_its_floor(monkeypatch, tmp_path):
     (spec := tmp_path / "p.vnnlib").write_text(text(1, 3, "(<= 0 X_0 1)", "(>= Y_2 Y_1)"))
     monkeypatch.setattr(rounds, "_observe", lambda *_: None)
     assert verify(proto, spec, options=Options(timeout=20, workers=1)).result == "sat"
-    monkeypatch.setattr(allowances, "SOFTMAX_FLOOR", 0)
+    monkeypatch.setattr(rounding, "SOFTMAX_FLOOR", 0)
     assert verify(proto, spec, options=Options(timeout=20, workers=1)).result == "unsat"
 
 
@@ -143,15 +142,15 @@ def test_a_softmax_needs_its_floor(monkeypatch, tmp_path):
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
 @pytest.mark.parametrize("classes", [2, 3, 10, 1000])
 def test_onnxruntime_stays_within_the_error_that_is_allowed(monkeypatch, head, precision, classes):
-    monkeypatch.setattr(allowances, "SOFTMAX_FACTOR", 1)
+    monkeypatch.setattr(rounding, "SOFTMAX_FACTOR", 1)
     random, limits = np.random.default_rng(0), np.finfo(precision)
     scales = random.choice([0.01, 1, 30, 300], (60_000 // classes, 1))
     logits = (scales * random.standard_normal((len(scales), classes))).astype(precision)
     found = run(model(f"y = {head}(x)", classes, "float" if precision is np.float32 else "double"), logits)
     depth = logits.max(axis=1, keepdims=True) - logits.astype(np.longdouble)
     real, top = -depth - np.log(np.exp(-depth).sum(axis=1, keepdims=True)), logits.argmax(axis=1)[:, None]
-    own, slope, most = allowances.softmax_error(precision, classes, head == "LogSoftmax")
-    floor, error = allowances.SOFTMAX_FLOOR * limits.tiny, found - real
+    own, slope, most = rounding.softmax_error(precision, classes, head == "LogSoftmax")
+    floor, error = rounding.SOFTMAX_FLOOR * limits.tiny, found - real
     if head == "Softmax":
         normal = np.exp(real) >= floor
         assert (found[~normal] <= floor * 1.001).all()

@@ -11,6 +11,7 @@ import numpy as np
 from onnx_ops import Network, load_model
 from specs.conditions import LabelsChanged
 from specs.vnnlib import ExtendedSpec, read_spec
+from specs.vnnlib.deadline import Expired
 from unet_star.errors import InputError
 from unet_star.files.atomic import result_file
 from unet_star.files.competition.verification import Verification
@@ -54,7 +55,11 @@ def _write_word(result: Path | str, word: str) -> None:
 
 
 def _decide(model: Any, path: Path, options: Options) -> Verification:
-    deadline, claim = time.monotonic() + options.timeout, read_spec(path)
+    deadline = time.monotonic() + options.timeout
+    try:
+        claim = read_spec(path, deadline)
+    except Expired:
+        return Verification("timeout")
     with staying_connected(options):
         if isinstance(claim, ExtendedSpec):
             return _decide_extended(model, claim, options, deadline)

@@ -10,8 +10,8 @@ from scipy import sparse
 
 from onnx_ops import Model, Network, load_model
 from onnx_ops.errors import UnsupportedError
-from specs.vnnlib import allowances
 from specs.vnnlib.atoms import Atoms
+from unet_star import rounding
 from unet_star.tasks.competition.queries.binding import copy_of, opset_of
 
 
@@ -39,7 +39,7 @@ def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[in
         abs(atoms.matrix) @ sparse.diags_array(1.0 * (head.groups >= 0)),
         np.bincount(head.groups + 1)[1:].max(),
     )
-    own, slope, shared = allowances.softmax_error(network.precision, classes, head.kind == "LogSoftmax")
+    own, slope, shared = rounding.softmax_error(network.precision, classes, head.kind == "LogSoftmax")
     error = own + slope * np.log(classes) + shared
     with suppress(UnsupportedError):
         whole = network.model.function(network.threads, shapes, peel=False)

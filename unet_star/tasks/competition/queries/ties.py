@@ -15,8 +15,8 @@ from scipy import sparse
 from onnx_ops.errors import UnsupportedError
 from onnx_ops.outputs import Head
 from specs.conditions import AnyOf
-from specs.vnnlib import allowances
 from specs.vnnlib.deadline import seconds_left
+from unet_star import rounding
 
 MOST_ROWS = 1_000_000  # of the further clauses
 
@@ -30,9 +30,9 @@ def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: boo
     """
     matrix, limits, classes = stated.matrix, np.finfo(precision), int(np.bincount(head.groups + 1)[1:].max())
     eps, logarithmic = float(limits.eps), head.kind == "LogSoftmax"
-    floor = max(allowances.SOFTMAX_FLOOR * float(limits.tiny) * classes, math.ulp(0.0))
+    floor = max(rounding.SOFTMAX_FLOOR * float(limits.tiny) * classes, math.ulp(0.0))
     depth = -math.log(floor) * (1.3 if sure else 1)  # past the denormals, both are zero
-    own, slope, _ = allowances.softmax_error(precision, classes, logarithmic)
+    own, slope, _ = rounding.softmax_error(precision, classes, logarithmic)
     sizes = abs(matrix) @ (head.groups >= 0)
     gaps = sizes * (own + slope * depth) * (not sure)
     near = AnyOf(matrix, stated.limit + gaps, stated.starts)
