@@ -1,0 +1,128 @@
+"""Programs, scripts and files of release 6754da9 keep working. `make_fixtures.py` wrote its folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+import unet_star
+from tests.compatibility.offered import offered
+from unet_star.cli import main
+
+HERE = Path(__file__).parent
+ARRAY = HERE.parent / "tasks/fixtures/result-1"
+BEAM = "beam-hardening low=0 high=20"
+ONE = unet_star.Options(workers=1)
+
+
+@pytest.fixture(autouse=True)
+def copies(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "6754da9", tmp_path / "6754da9"))  # bench takes its category from it
+    shutil.copytree(ARRAY, "array")
+
+
+def stored(folder):
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+def keys(value, path=()):
+    """The paths of a report's keys, but for those that name a stage or an image."""
+    if not isinstance(value, dict) or path[-1:] in (("stages",), ("counterexamples",), ("counterexample_values",)):
+        return {path}
+    return {path}.union(*(keys(inner, (*path, key)) for key, inner in value.items()))
+
+
+def test_every_name_parameter_and_flag_is_still_offered():
+    now = offered()
+    for name, before in json.loads(Path("offered.json").read_text()).items():
+        assert name in now
+        for key, old in before.items():
+            assert key in now[name], f"{name} lost {key}"
+            new = now[name][key]
+            assert new["required"] <= old["required"] and new.get("nargs") == old.get("nargs"), (name, key)
+            assert old.get("position") in (None, new.get("position")), (name, key)
+            assert not new.get("choices") or set(old["choices"]) <= set(new["choices"]), (name, key)
+        assert not [key for key, new in now[name].items() if new["required"] and key not in before], name
+
+
+@pytest.mark.parametrize("folder", ["array", "scan", "timeout", "tolerance", "cohort"])
+def test_a_folder_replays_and_gets_its_page(folder):
+    assert main(["replay", folder]) == main(["report", folder]) == 0
+    assert "<h1>" in Path(folder, "report.html").read_text()
+
+
+@pytest.mark.parametrize("folder", ["array", "scan", "tolerance/refuted", "cohort/one"])
+def test_a_witness_is_written(folder):
+    assert main(["witness", folder, "--out", "witness.npy"]) == 0
+    image, clean = np.load("witness.npy"), np.load(f"{folder}/image.npy")
+    assert image.shape == clean.shape and (image != clean).any()
+
+
+def test_a_scan_gets_the_same_answer_from_its_preprocessing_file():
+    before = unet_star.Result.read("scan")
+    words = ["inputs/model.onnx", "inputs/scan.nii.gz", "--preprocessing", "inputs/preprocessing.toml", "--workers=1"]
+    words += [
+        "--mask",
+        "inputs/mask.nii.gz",
+        "--window",
+        "2,6,4",
+        "--perturb",
+        *before.report["inputs"]["perturbations"],
+    ]
+    witness = sitk.GetArrayFromImage(sitk.ReadImage("scan/witness.nii.gz"))
+    assert main(["witness", "scan", "--out", "witness.nii.gz"]) == 0
+    np.testing.assert_allclose(sitk.GetArrayFromImage(sitk.ReadImage("witness.nii.gz")), witness)
+    assert main(["analyze", *words, "--out", "scan", "--resume"]) == 0  # which compares the hashes and the settings
+    after = unet_star.Result.read("scan")
+    assert (after.verdicts == before.verdicts).all() and keys(before.report) <= keys(after.report)
+
+
+def test_a_run_that_timed_out_is_resumed():
+    before = unet_star.Result.read("timeout")
+    question = "inputs/model.onnx", "inputs/scans/one.npy", before.report["inputs"]["perturbations"]
+    assert before.report["counts"]["unknown"] and Path("timeout/checkpoint").is_file()
+    after = unet_star.analyze(*question, "timeout", options=ONE, resume=True)
+    assert after.report["status"] == "complete"
+    assert (after.verdicts == unet_star.analyze(*question, options=ONE).verdicts).all()
+
+
+def test_a_cohort_keeps_its_finished_scans():
+    before, finished = stored("cohort"), Path("cohort/one/report.json").read_bytes()
+    header = Path("cohort/cohort.csv").read_text().splitlines()[0].split(",")
+    np.save("inputs/scans/two.npy", np.load("inputs/scans/one.npy")[::-1])
+    after = unet_star.cohort("inputs/model.onnx", "inputs/scans", BEAM, "cohort", options=ONE)
+    assert after["parts"] == ["one", "two"] and Path("cohort/one/report.json").read_bytes() == finished
+    assert keys(before) <= keys(stored("cohort")) and before["rows"][0].items() <= after["rows"][0].items()
+    assert set(header) <= set(Path("cohort/cohort.csv").read_text().splitlines()[0].split(","))
+
+
+def test_a_tolerance_is_replaced_by_one_that_agrees():
+    before, question = stored("tolerance"), ("inputs/model.onnx", "inputs/scans/one.npy", "beam-hardening low=0 high=?")
+    after = unet_star.tolerance(*question, (0, 60), "tolerance", min_dice=0.97, options=ONE, force=True)["tolerance"]
+    assert after["proved"] < before["tolerance"]["refuted"] and before["tolerance"]["proved"] < after["refuted"]
+    assert keys(before) <= keys(stored("tolerance"))
+
+
+def test_a_certification_is_replaced_by_one_that_agrees():
+    before, question = stored("certify"), ("inputs/classifier.onnx", "inputs/images.npz", "rotation degrees=60")
+    assert unet_star.certify(*question, "certify", options=ONE, force=True)["verdicts"] == before["verdicts"]
+    assert keys(before) <= keys(stored("certify"))
+
+
+def test_a_spec_is_verified_exported_and_written_the_same():
+    model, spec = "inputs/model.onnx", Path("spec/beam.vnnlib")
+    plain = unet_star.export(model, spec, "plain")
+    assert unet_star.verify(model, spec, options=ONE).result == "sat"
+    assert unet_star.verify(plain / "model.onnx", plain / "property.vnnlib", options=ONE).result == "sat"
+    assert unet_star.spec(model, "inputs/scans/one.npy", BEAM, 0, "new.vnnlib").read_text() == spec.read_text()
+
+
+def test_a_bench_is_kept_and_compared():
+    table = Path("bench/results.csv").read_text()
+    assert [run.result for run in unet_star.bench("instances.csv", "bench/results.csv")] == ["sat"]
+    assert Path("bench/results.csv").read_text() == table
+    (score,) = unet_star.compare(["bench/results.csv"], instances="instances.csv").scores.values()
+    assert score.sat == 1
