@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from unet_star.files.results import wording
+from unet_star.files.results import next_steps, wording
 
 if TYPE_CHECKING:
     from unet_star.search.outcomes import Progress
@@ -34,9 +34,10 @@ def print_analysis(report: dict[str, Any]) -> None:
     ending = "complete" if report["status"] == "complete" else "stopped early (timeout), with what was proved so far"
     generators = report["generators"]
     run = f"{ending}; {report['seconds']['analysis']:.2f} s; {generators['initial']:,} to {generators['final']:,}"
-    print_lines(wording.findings(report) | {"Analysis": f"{run} generators"})
-    for line in report["advice"]:
-        print(line)
+    lines = {"Observed": f"{seen} (not a bound)"} if (seen := wording.observation(report)) else {}
+    print_lines(lines | wording.findings(report) | {"Analysis": f"{run} generators"} | next_steps.obstacles(report))
+    for goal, command in next_steps.suggestions(report).items():
+        print(f"Next: {goal}:\n  {command}" if command else f"Next: {goal}.")
     print_warnings(report)
 
 

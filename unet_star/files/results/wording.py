@@ -29,37 +29,90 @@ def settings(stated: Report) -> str:
     return "; ".join(f"{name} {value}" for name, value in stated.items() if value is not None) or "none"
 
 
-def volume_range(volume: Report) -> str:
-    if "ml" in volume:
-        places = 1 if volume["clean_ml"] >= 10 else 3
-        return f"{between(volume['ml'], places)} mL; {volume['clean_ml']:.{places}f} mL on the clean image"
-    return f"{between(volume['voxels'], 0)} voxels; {volume['clean_voxels']} on the clean image"
+def observation(report: Report) -> str | None:
+    """What real inputs did. An older folder has no record of that."""
+    if not (seen := report.get("observed")) or not seen["inputs"]:
+        return None
+    inputs = "1 real input" if seen["inputs"] == 1 else f"{seen['inputs']:,} real inputs"
+    if not seen["flips"]:
+        return f"{inputs} flipped no voxel"
+    least, most = seen["voxels"]
+    sizes = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+    flips = f"{seen['flips']:,} voxel{'s' * (seen['flips'] != 1)}"
+    return f"{inputs} flipped {flips}; the worst Dice seen was {down(seen['worst_dice'])}, with {sizes} segmented"
 
 
 def findings(report: Report) -> dict[str, str]:
-    """What an analysis shows, by heading."""
-    counts, fragility = report["counts"], report["fragility"]
+    """What an analysis proves or witnesses, by heading. A bound that says nothing is named, and not printed."""
+    counts, bounds = report["counts"], _bounds(report, report)
     lines = {
         "Voxels": ", ".join(f"{counts[name]:,} {name}" for name in ("robust", "misclassified", "unstable", "unknown")),
-        "Fragility": f"{between(fragility)}: the voxels that can flip, over the {counts['of_interest']:,} segmented"
-        if fragility
-        else "undefined: the model segments nothing in the clean image",
-        "Dice": f"at least {down(report['dice_at_least'])} with the clean segmentation, for every input",
     }
-    if report["volume"]:
-        lines["Volume"] = volume_range(report["volume"])
+    if not report["fragility"]:
+        lines["Fragility"] = "undefined: the model segments nothing in the clean image"
+    endings = {
+        "fragility": f": the voxels that can flip, over the {counts['of_interest']:,} segmented",
+        "Dice": " with the clean segmentation, proved for every input",
+    }
+    lines |= {name[0].upper() + name[1:]: text + endings.get(name, "") for name, text in bounds.items() if text}
+    if empty := [name for name, text in bounds.items() if not text]:
+        lines["Not bounded"] = ", ".join(empty)
     if truth := report.get("dice_with_mask"):
-        lines["Dice with the mask"] = f"{between(truth['range'])}; {truth['clean']:.4f} on the clean image"
+        clean = f"{truth['clean']:.4f} on the clean image"
+        lines["Dice with the mask"] = "; ".join(filter(None, [bounds["Dice with the mask"], clean]))
     if len(report["classes"]) > 1:
-        lines |= {f"Class {one['label']}": _class_line(one) for one in report["classes"] if one["fragility"]}
-    return lines | {f"Region {one['region']}": _class_line(one) for one in report.get("regions", ())}
+        lines |= {f"Class {one['label']}": _class_line(one, report) for one in report["classes"] if one["fragility"]}
+    return lines | {f"Region {one['region']}": _class_line(one, report) for one in report.get("regions", ())}
 
 
-def _class_line(figures: Report) -> str:
-    parts = [f"fragility {between(figures['fragility'])}", f"Dice at least {down(figures['dice_at_least'])}"]
+def proved_little(report: Report) -> bool:
+    """Whether unknown voxels outnumber the segmented ones, or leave some bound empty."""
+    unknown = report["counts"]["unknown"]
+    return unknown > 0 and (unknown >= report["counts"]["of_interest"] or not all(_bounds(report, report).values()))
+
+
+def _bounds(figures: Report, report: Report) -> dict[str, str | None]:
+    """Those that apply to the foreground, a class or a region; None for one that is empty."""
+    bounds = {"fragility": _fragility(figures)} if figures["fragility"] else {}
+    bounds["Dice"] = f"at least {least}" if float(least := down(figures["dice_at_least"])) else None
+    if figures["volume"]:
+        bounds["volume"] = _volume(figures["volume"], report["counts"])
     if truth := figures.get("dice_with_mask"):
-        parts.append(f"Dice with the mask {between(truth['range'])}")
-    return ", ".join(parts + ([volume_range(figures["volume"])] if figures["volume"] else []))
+        low, high = truth["range"]
+        bounds["Dice with the mask"] = _ends([low, high], 4, low == high or float(down(low)) > 0, low > 0 or high < 1)
+    return bounds
+
+
+def _fragility(figures: Report) -> str | None:
+    """A high end of 1 or more says nothing, unless witnesses have come near it."""
+    low, high = figures["fragility"]
+    has_high = high < max(1, 2 * low)
+    return _ends([low, high], 4, has_high or low > 0, has_high)
+
+
+def _volume(volume: Report, counts: Report) -> str | None:
+    """The high end says nothing once unknown voxels have taken it far past the clean volume."""
+    (least, most), clean = volume["voxels"], volume["clean_voxels"]
+    total = sum(counts.values()) - counts["of_interest"]
+    has_high = most <= max(2 * clean, total / 100) or not counts["unknown"]
+    has_high &= least > 0 or most < total
+    if "ml" not in volume:
+        ends = _ends(volume["voxels"], 0, has_high or least > 0, has_high)
+        return ends and f"{ends} voxels; {clean} on the clean image"
+    places = 1 if volume["clean_ml"] >= 10 else 3
+    ends = _ends(volume["ml"], places, has_high or float(down(volume["ml"][0], places)) > 0, has_high)
+    return ends and f"{ends} mL; {volume['clean_ml']:.{places}f} mL on the clean image"
+
+
+def _ends(ends: list[float], places: int, has_low: bool, has_high: bool) -> str | None:
+    if has_low:
+        return between(ends, places) if has_high else f"at least {down(ends[0], places)}"
+    return f"at most {up(ends[1], places)}" if has_high else None
+
+
+def _class_line(figures: Report, report: Report) -> str:
+    parts = [f"{name} {text}" for name, text in _bounds(figures, report).items() if text]
+    return ", ".join(parts) or f"not bounded; {figures['counts']['of_interest']:,} voxels on the clean image"
 
 
 def tolerance_findings(report: Report) -> dict[str, str]:

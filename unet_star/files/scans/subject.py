@@ -1,5 +1,6 @@
 """From an array or a scan, with its ground truth, to the image that is perturbed."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,14 +40,18 @@ class Subject:
 
 
 def read_subject(
-    image: Source, preprocessing: Preprocessing | None = None, mask: Source | None = None, port: Port | None = None
+    image: Source,
+    preprocessing: Preprocessing | None = None,
+    mask: Source | None = None,
+    port: Port | None = None,
+    memory: float = math.inf,
 ) -> Subject:
-    """`port` is the model's input."""
+    """`port` is the model's input. A grid that would not fit in `memory` GB is refused before it is made."""
     steps = preprocessing or Preprocessing()
     if mask is not None and _is_array(mask) != _is_array(image):
         raise InputError("the mask and the image must both be arrays or both be scans")
     if not _is_array(image):
-        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)))
+        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)), memory)
     if needless := sorted(steps.stated().keys() - {"spacing"}):
         raise InputError(f"an array is already the model's input, so it takes no {', '.join(needless)}; a scan does")
     truth = None if mask is None else _as_labels(_load(mask, port))
@@ -83,7 +88,7 @@ def _voxels(scan: sitk.Image, path: Path) -> np.ndarray:
     return as_image(np.moveaxis(array, -1, 0) if array.ndim == 4 else array, str(path))
 
 
-def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None) -> Subject:
+def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None, memory: float) -> Subject:
     scan = read_scan(path)
     stored_axes, scan = orientation_of(scan), turned(scan, steps.axes)
     channels, mask = _voxels(scan, path), None
@@ -94,8 +99,18 @@ def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None) -> Subj
         if not mask.any():
             raise InputError(f"{mask_path} marks no voxel inside {path}; is it that scan's mask?")
     placement = Placement.plan(scan, stored_axes, steps, mask)
+    _check_fits(placement.size, len(channels), memory)
     image = np.stack([_preprocess(volume, steps, placement) for volume in channels])
     return Subject(image, steps, placement, None if mask is None else placement.to_model(mask, 0, smooth=False))
+
+
+def _check_fits(size: tuple[int, ...], channels: int, memory: float) -> None:
+    """The least that any use needs: a clean and a perturbed float32 image, with a label and a verdict."""
+    if (needed := math.prod(size) * (8 * channels + 2) / 1e9) > memory:
+        raise InputError(
+            f"a grid of {' x '.join(map(str, size))} voxels takes at least {needed:.3g} GB, and --memory is "
+            f"{memory:g}; raise it, or give a smaller --size or a wider --spacing"
+        )
 
 
 def _preprocess(volume: np.ndarray, steps: Preprocessing, placement: Placement) -> np.ndarray:

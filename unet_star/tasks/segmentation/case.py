@@ -57,7 +57,7 @@ class Case:
         started, loaded = time.perf_counter(), load_model(model)
         deployment = (deployment or Deployment()).completed_by(loaded)
         loaded = load_model(loaded, deployment.output, deployment.labels)
-        subject = read_subject(image, preprocessing, mask, _port(loaded))
+        subject = read_subject(image, preprocessing, mask, _port(loaded), options.memory)
         network = _network(deployment.applied(loaded, subject.image.shape), subject, options.workers)
         output = network.graph.shape(network.graph.output)[1:]
         if subject.mask is not None and subject.mask.shape != output:
@@ -113,6 +113,7 @@ class Case:
             "task": "analyze",
             "status": found.status,
             **self.measure(input_set, found),
+            "observed": _observed(found),
             "generators": {"initial": int(found.initial_generators), "final": int(found.final_generators)},
             "seconds": {"analysis": found.seconds, "total": time.perf_counter() - self.started},
             "stages": found.stages,
@@ -123,6 +124,7 @@ class Case:
             "advice": [*found.advice, *self._placement_advice(found)],
             "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,
             **self.asked(texts, options),
+            "warnings": [*self.warnings, *self._placement_advice(found)],
         }
         witnesses = found.witnesses.reshape(len(found.witnesses), input_set.parameters)
         witness_of = found.witness_of[*unstable.T].astype(np.int32)
@@ -144,6 +146,13 @@ class Case:
         if self.subject.placement and not self._output_spacing(found):
             advice.append("The model's output has another size than its input, so it is not placed in the scan.")
         return advice
+
+
+def _observed(found: VoxelVerdicts) -> Report | None:
+    if not (seen := getattr(found, "observed", None)):
+        return None
+    counts = {"inputs": int(seen.inputs), "flips": int(seen.flips)}
+    return counts | {"worst_dice": float(seen.worst_dice), "voxels": [int(end) for end in seen.voxels]}
 
 
 def _port(model: Model) -> Port | None:
