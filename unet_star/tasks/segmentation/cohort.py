@@ -11,7 +11,7 @@ from onnx_ops import Model, ModelError, load_model
 from onnx_ops.loading import is_module, load_proto
 from specs import SpecError
 from unet_star.clock import Clock
-from unet_star.errors import InputError, bad_input_errors, one_line
+from unet_star.errors import Contradiction, InputError, bad_input_errors, one_line
 from unet_star.execution.pool import one_by_one, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
@@ -185,6 +185,8 @@ def _run(onnx: bytes, job: _Job) -> Report:
         report = _assess(onnx, job, job.sampling) if job.sampling else _analyse(onnx, job)
     except bad_input_errors() as error:
         return job.row("error", cause=one_line(error))
+    except Contradiction:
+        raise
     except Exception as error:  # whatever one scan does, the others go on
         return job.row("error", cause=f"{type(error).__name__}: {one_line(error)}")
     return job.row(
