@@ -16,7 +16,7 @@ from onnx_ops.lowering.walker import Walk
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
 LabelRule = Literal["largest", "regions"]
-MOST_REGIONS = 15  # a mask must fit the int16 in which motion carries labels beside its -1
+MOST_REGIONS = 8  # a mask must fit the uint8 in which tiles, result files and the viewer carry labels
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def labels_of(output: np.ndarray, threshold: float | None, regions: bool) -> np.
     if threshold is None:
         return output[0].astype(np.min_scalar_type(int(output.max())))
     if regions:
-        masks = np.zeros(output.shape[1:], np.min_scalar_type(2 ** len(output) - 1))
+        masks = np.zeros(output.shape[1:], np.uint8)
         for region, channel in enumerate(output):
-            masks |= (channel > threshold).astype(masks.dtype) << region
+            masks |= (channel > threshold).view(np.uint8) << region
         return masks
     if len(output) <= 2:
         return (output[-1] > (output[0] if len(output) == 2 else threshold)).view(np.uint8)

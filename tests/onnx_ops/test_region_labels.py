@@ -25,16 +25,16 @@ def sigmoids(regions=3):
     return s.proto(s.Sigmoid(s.conv("x", 1, regions)))
 
 
-@pytest.mark.parametrize("regions, dtype", [(2, np.uint8), (8, np.uint8), (9, np.uint16), (15, np.uint16)])
+@pytest.mark.parametrize("regions", [2, 8])
 @pytest.mark.parametrize("sigmoid", [False, True])
-def test_a_label_is_a_mask_and_the_graph_ends_at_the_logits(regions, dtype, sigmoid):
+def test_a_label_is_a_mask_and_the_graph_ends_at_the_logits(regions, sigmoid):
     s = Sketch(1, *SHAPE)
     logits = s.conv("x", 1, regions)
     network = load_model(s.proto(s.Sigmoid(logits) if sigmoid else logits), labels="regions").segmenter(SHAPE)
     expected = run(s.proto(logits), IMAGE[None])[0][0]
     labels, scores = network.segment(IMAGE)
     assert network.labels.regions and not (network.labels.saturates or network.labels.suggests_regions)
-    assert labels.dtype == dtype and (labels == masks(expected > 0)).all()
+    assert labels.dtype == np.uint8 and (labels == masks(expected > 0)).all()
     for found in (scores, lowered(network.graph, IMAGE)):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
@@ -50,7 +50,7 @@ def test_one_channel_keeps_its_rule():
         (2, lambda s, y: s.Softmax(y, axis=1), "ends in Softmax"),
         (3, lambda s, y: s.LogSoftmax(y, axis=1), "ends in LogSoftmax"),
         (3, lambda s, y: s.ArgMax(s.Sigmoid(y), axis=1), "ends in ArgMax"),
-        (16, lambda s, y: s.Sigmoid(y), "16 channels.*at most 15"),
+        (9, lambda s, y: s.Sigmoid(y), "9 channels.*at most 8"),
     ],
 )
 def test_what_has_no_regions_is_refused(channels, head, cause):

@@ -31,6 +31,12 @@ def stopped(result, verdicts):
     return result.report | figures | {"status": "timeout", "observed": seen, "command": COMMAND}
 
 
+def test_the_report_holds_what_was_observed(result):
+    seen, counts = result.report["observed"], result.report["counts"]
+    assert seen["inputs"] > 0 and 0 < seen["flips"] <= counts["unstable"] + counts["misclassified"]
+    assert result.report["dice_at_least"] <= seen["worst_dice"] < 1 and len(seen["voxels"]) == 2
+
+
 def test_a_complete_proof_needs_no_next_step(result):
     assert not next_steps.suggestions(result.report) and "Not bounded" not in wording.findings(result.report)
 
@@ -63,7 +69,8 @@ def test_the_next_commands_keep_the_settings(result):
     assert again == first | {"resume": True, "force": False, "timeout": 240}
 
 
-def test_a_grid_beyond_the_memory_is_refused_before_it_is_made(run, model, grey, tmp_path):
+@pytest.mark.parametrize("command", ["analyze", "assess"])
+def test_a_grid_beyond_the_memory_is_refused_before_it_is_made(run, model, grey, tmp_path, command):
     sitk.WriteImage(sitk.GetImageFromArray(grey), scan := tmp_path / "scan.nii")
-    done = run("analyze", model, scan, "--perturb", BEAM, "--size", "1024,1024,1024", "--out", tmp_path / "out")
+    done = run(command, model, scan, "--perturb", BEAM, "--size", "1024,1024,1024", "--out", tmp_path / "out")
     done.refused("--memory is 4")

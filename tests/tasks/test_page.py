@@ -6,6 +6,7 @@ import pytest
 import SimpleITK as sitk
 
 import unet_star
+from tests.tasks.test_regions import REGIONS, nested
 from unet_star.files.pages import volumes, write_page
 
 BEAM = "beam-hardening low=0 high=20"
@@ -54,6 +55,17 @@ def test_the_viewer_opens_at_the_worst_slice_and_draws_voxels_where_they_are(tab
     assert axial.evaluate(pixel) != RED
     tab.click("#next")
     assert tab.input_value("[data-axis='0']") != str(z) and "unstable" in tab.inner_text("#readout")
+
+
+def test_the_viewer_names_a_voxels_regions_and_shows_one_alone(tab, grey, tmp_path):
+    result = unet_star.analyze(nested(8), grey, BEAM, tmp_path / "out", deployment=REGIONS)
+    tab.goto(unet_star.report(tmp_path / "out").as_uri())
+    tab.get_by_text("Voxel (z, y, x)").wait_for()
+    tab.evaluate(f"cursor.splice(0, 3, ...{np.argwhere(result.reference == 255)[0].tolist()}), refresh()")
+    assert f"regions {' + '.join(map(str, range(8)))}, " in tab.inner_text("#readout")
+    picture = tab.locator("canvas").first.evaluate("c => c.toDataURL()")
+    tab.select_option("#region", label="region 7")
+    assert tab.locator("canvas").first.evaluate("c => c.toDataURL()") != picture
 
 
 def test_the_overview_sorts_and_links_to_each_scan(tab, model, grey, tmp_path):

@@ -19,12 +19,11 @@ const VIEWS = {
   change: { grey: "change" },
 };
 
-async function unpack(name, text) {
+async function unpack(text) {
   const binary = atob(text), bytes = new Uint8Array(binary.length);
   for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const Values = /labels/i.test(name) && data.labelBytes === 2 ? Uint16Array : Uint8Array;
-  return new Values(await new Response(stream).arrayBuffer());
+  return new Uint8Array(await new Response(stream).arrayBuffer());
 }
 
 // From a plane's (column, row) to canvas pixels: true to the spacing, and zoomed about the cursor.
@@ -117,7 +116,7 @@ function goToNextFlip() {
 
 const isFlip = (mark) => ["flip", "rare"].includes(data.marks[mark].paint);
 
-Promise.all(Object.entries(data.volumes).map(async ([name, text]) => (volumes[name] = await unpack(name, text)))).then(() => {
+Promise.all(Object.entries(data.volumes).map(async ([name, text]) => (volumes[name] = await unpack(text)))).then(() => {
   for (const canvas of canvases) canvas.onclick = pick;
   for (const slider of sliders) {
     slider.oninput = () => {

@@ -90,7 +90,6 @@ def _viewer(
         return ((values - black) * (255 / (white - black))).clip(0, 255).round()
 
     clean, largest = voxels(result.subject.image), 0.0
-    label_type = np.dtype("<u2" if regions > 8 else "u1")
     volumes = {"clean": grey(clean), "labels": result.reference[thinned], "verdicts": marks}
     if witness:
         moved = voxels(witness[0])
@@ -107,11 +106,7 @@ def _viewer(
         "planes": _planes(result),
         "largestChange": largest,
         "regions": regions,
-        "labelBytes": label_type.itemsize,
-        "volumes": {
-            name: _packed(volume.astype(label_type if name in ("labels", "witnessLabels") else np.uint8))
-            for name, volume in volumes.items()
-        },
+        "volumes": {name: _packed(volume) for name, volume in volumes.items()},
     }
 
 
@@ -154,4 +149,4 @@ def _planes(result: Result | Assessment) -> list[Report]:
 
 
 def _packed(volume: np.ndarray) -> str:
-    return base64.b64encode(gzip.compress(volume.tobytes(), 6, mtime=0)).decode()
+    return base64.b64encode(gzip.compress(volume.astype(np.uint8).tobytes(), 6, mtime=0)).decode()

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from unet_star.files.results.wording import Report, proved_little
 
-LONGER = 4  # times the timeout, for a run that is resumed
+LONGER, SHORTEST = 4, 60  # times the timeout, and the least seconds, for a run that is resumed
 _ENGINE_ONLY = ("--method", "--solver", "--relu", "--concat")
 
 
@@ -33,7 +33,7 @@ def suggestions(report: Report) -> dict[str, str | None]:
         goal = "assess gives a statistical guarantee for random inputs, which is not a proof"
         found[goal] = _assess(words[2:]) if is_ours else None
     if report["status"] == "timeout":
-        timeout = math.ceil(LONGER * report["options"]["timeout"])
+        timeout = max(math.ceil(LONGER * report["options"]["timeout"]), SHORTEST)
         found["a longer --timeout may prove more"] = _resume(words[2:], timeout) if is_ours else None
     return found
 

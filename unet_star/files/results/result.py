@@ -24,7 +24,7 @@ FORMAT = 1
 class Result:
     report: Report  # the contents of report.json
     verdicts: np.ndarray  # uint8 [z, y, x]: 0 robust, 1 misclassified, 2 unstable, 3 unknown
-    reference: np.ndarray  # unsigned [z, y, x], the model's labels on the clean image; of regions, one bit each
+    reference: np.ndarray  # uint8 [z, y, x], the model's labels on the clean image; of regions, one bit each
     witnesses: np.ndarray  # [witnesses, parameters] in [0, 1]
     unstable: np.ndarray  # [unstable voxels, 3], their (z, y, x)
     witness_of: np.ndarray  # [unstable voxels], a witness that flips each

@@ -16,7 +16,6 @@ from unet_star.files.atomic import result_folder
 
 TIE = 2.0**-14  # a label that leads by less than this is partly counted as changed
 MOST_DENSE = 2**24  # weights in a first layer that is one matrix
-MOST_COUNTED_REGIONS = 8  # a count takes a channel for each combination of them
 MOST_BYTES = 2**31 - 2**27  # of constants, within ONNX's 2 GB
 
 
@@ -183,8 +182,7 @@ def _add_flips(graph: _Builder, scores: str, rank: int, leads: np.ndarray, voxel
 
 def _add_combinations(graph: _Builder, logits: str, shape: tuple[int, ...]) -> str:
     """A score for each mask: the sum of its regions' logits. The largest is the mask of those that exceed 0."""
-    if (regions := shape[1]) > MOST_COUNTED_REGIONS:
-        raise InputError(f"a share above 0 is exported for at most {MOST_COUNTED_REGIONS} regions, not {regions}")
+    regions = shape[1]
     members = np.arange(2**regions)[:, None] >> np.arange(regions) & 1
     return graph.mix_channels(logits, members.astype(float), 0.0, len(shape))
 

@@ -149,7 +149,7 @@ class Case:
 
 
 def _observed(found: VoxelVerdicts) -> Report | None:
-    if not (seen := getattr(found, "observed", None)):
+    if not (seen := found.observed):
         return None
     counts = {"inputs": int(seen.inputs), "flips": int(seen.flips)}
     return counts | {"worst_dice": float(seen.worst_dice), "voxels": [int(end) for end in seen.voxels]}

@@ -60,10 +60,10 @@ class Experiment:
         if isinstance(loaded, Model):
             deployment = deployment.completed_by(loaded)
         if export := getattr(loaded, "exported", None):  # a torch module, which has no ports before it sees an image
-            subject = read_subject(image, preprocessing, mask)
+            subject = read_subject(image, preprocessing, mask, memory=options.memory)
             proto = export((len(subject.image), *(deployment.window or subject.image.shape[1:]))).proto
         else:
-            subject = read_subject(image, preprocessing, mask, ports_of(proto := load_proto(loaded))[0])
+            subject = read_subject(image, preprocessing, mask, ports_of(proto := load_proto(loaded))[0], options.memory)
         inputs = describe_inputs(model, proto.SerializeToString(), image, mask, subject, deployment)
         box = BlackBox(proto, deployment.output, deployment.labels, options.device != "cpu")
         with size_advice(subject):
