@@ -101,6 +101,8 @@ def cohort(
         report |= {"inputs": inputs | {"seed": assess.seed}, **limits_only(provenance(options))}
     trials = {f"-{number}": [text] for number, text in enumerate(texts, 1)} if separately else {"": texts}
     processes = max(1, min(options.workers, len(scans) * len(trials), int(options.memory / LEAST_MEMORY)))
+    if assess:  # one scan's draws keep all cores busy, and what fits in memory must not depend on the workers
+        processes = 1
     each = replace(options, ray=None, workers=options.workers // processes, memory=options.memory / processes)
     if options.ray:
         each = replace(options, ray=None, workers=1)
@@ -227,7 +229,7 @@ def _likely_cells(report: Report) -> Report:
 def _assess(onnx: bytes, job: _Job, sampling: Sampling) -> Report:
     """Earlier draws for the same question are kept, so a finished scan costs only its reference pass."""
     clock, record = Clock(job.options.timeout), {"command": job.origin["command"]}
-    run = Run(job.experiment(onnx, sampling.seed), sampling, job.options, clock, job.out, True, record)
+    run = Run(job.experiment(onnx, sampling.seed), sampling, job.options, clock, job.out, True, record, "Run it again to continue.")
     if not job.force:
         with suppress(InputError):  # there are none, or the scan has changed
             run.resume()

@@ -75,6 +75,7 @@ class Run:
     out: Path | None = None
     force: bool = False
     record: Report = field(default_factory=dict)  # for the report, in place of what this process would say
+    continuation: str = "Continue with --resume and a longer --timeout."
     sample: Sample = field(init=False)
 
     def __post_init__(self) -> None:
@@ -146,7 +147,7 @@ class Run:
         if figures["status"] == "timeout":
             advice.append(
                 f"A risk of {self.sampling.risk:g} takes {self.needed:,} draws, and {len(self.sample):,} are made. "
-                "Continue with --resume and a longer --timeout."
+                + self.continuation
             )
             if (running := lanes(self.experiment, self.options)) < self.options.workers and not self.options.ray:
                 more = budget.lane / 1e9
