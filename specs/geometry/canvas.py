@@ -28,6 +28,10 @@ class Canvas:
         """The nearest places on the canvas, which read the same values."""
         return np.stack([at.clip(-b, n - 1 - b) for at, b, n in zip(places, self._border, self._size, strict=True)])
 
+    def nearest(self, places: np.ndarray) -> np.ndarray:
+        z, y, x = np.floor(self.clamp(places) + 0.5).astype(np.intp) + np.array(self._border)[:, None]
+        return self.padded[..., z, y, x]
+
     def read(self, places: np.ndarray, cells: np.ndarray | None = None, along: Collection[int] = ()) -> np.ndarray:
         """The multilinear interpolation in each place's cell, or its mixed derivative `along` some axes."""
         strides = self._size[1] * self._size[2], self._size[2], 1

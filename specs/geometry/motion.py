@@ -1,6 +1,7 @@
 """The stage that moves an image: a chain of maps, and one interpolation."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from specs.geometry.mesh import Knob, Mesh, Stage
 from specs.geometry.sweep import GRAZE, Sweep, centred_voxels, sources
 from specs.input_set import VARIES
 
+SLAB = 2**16  # voxels that are interpolated at once
 SHARED_COST = 8  # a shared error is worth having if it saves this many variables of single voxels
 SHARED_BUDGET = 2**25  # numbers in all shared errors together
 
@@ -33,7 +35,8 @@ class Motion(Stage):
 
     def apply(self, image: np.ndarray, point: np.ndarray) -> np.ndarray:
         canvas = Canvas(image[self.channels], self.axes, self.fill)
-        image[self.channels] = canvas.read(self._sources(point)).reshape(-1, *self.shape[1:])
+        for slab, places in self._sources(point):
+            image[self.channels, slab] = canvas.read(places).reshape(image[self.channels, slab].shape)
         return image
 
     def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
@@ -63,17 +66,28 @@ class Motion(Stage):
             return labels
         if labels.shape != self.shape[1:]:
             raise SpecError(f"motion needs an output of the image's size, {self.shape[1:]}; this one is {labels.shape}")
-        if (low == high).all():
-            nearest = farthest = self._sources(low)
-        else:
-            sweep = Sweep(self.maps, [np.unique(ends) for ends in zip(low, high, strict=True)], self._voxels)
-            nearest, farthest = sweep.nearest, sweep.farthest
         canvas = Canvas(labels.astype(np.int16)[None, None], self.axes, 0)
+        if (low == high).all():
+            return np.concatenate([canvas.nearest(places) for _, places in self._sources(low)], -1).reshape(
+                labels.shape
+            )
+        sweep = Sweep(self.maps, [np.unique(ends) for ends in zip(low, high, strict=True)], self._voxels)
+        nearest, farthest = sweep.nearest, sweep.farthest
         least, most = canvas.extremes(*(np.floor(canvas.clamp(at) + 0.5).astype(np.intp) for at in (nearest, farthest)))
         return np.where(least == most, least, VARIES).reshape(labels.shape)
 
-    def _sources(self, point: np.ndarray) -> np.ndarray:
-        return sources(chain_matrices(self.maps, list(point[:, None])), self._voxels)[:, 0]
+    def _sources(self, point: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Where each slab of slices is read from. The places of a whole scan would take 100 bytes a voxel and more."""
+        matrices, (depth, *plane) = chain_matrices(self.maps, list(point[:, None])), self.shape[1:]
+        if (thickness := max(SLAB // math.prod(plane), 1)) >= depth:
+            yield slice(None), sources(matrices, self._voxels)[:, 0]
+            return
+        for start in range(0, depth, thickness):
+            voxels = centred_voxels((count := min(thickness, depth - start), *plane))
+            voxels[0] += start - (depth - count) / 2
+            places = sources(matrices, voxels)[:, 0]
+            places[0] += start  # they were counted from the slab's first voxel
+            yield slice(start, start + count), places
 
     def _move(self, images: np.ndarray, fill: float, sweep: Sweep, exact: bool, share: bool) -> Mesh:
         """The nodes of each image `[images, channel, z, y, x]` in turn, with errors that hold for any average."""

@@ -44,6 +44,15 @@ def test_labels_move_with_a_drawn_image():
     assert np.array_equal(member.moved(labels), member.image[0] > 0.5) and (member.moved(labels) != labels).any()
 
 
+def test_a_large_image_moves_slab_by_slab_as_it_would_whole(monkeypatch):
+    labels = np.random.default_rng(0).integers(0, 4, (7, 5, 6))
+    distribution = Distribution(labels[None], ["rotation degrees=40 axis=x", "translation pixels=2,1,0"])
+    whole = distribution.draw(0, 0)
+    expected = whole.moved(labels)
+    monkeypatch.setattr("specs.geometry.motion.SLAB", 90)
+    assert np.allclose(distribution.draw(0, 0).image, whole.image) and np.array_equal(whole.moved(labels), expected)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

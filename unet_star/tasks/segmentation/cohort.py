@@ -229,7 +229,16 @@ def _likely_cells(report: Report) -> Report:
 def _assess(onnx: bytes, job: _Job, sampling: Sampling) -> Report:
     """Earlier draws for the same question are kept, so a finished scan costs only its reference pass."""
     clock, record = Clock(job.options.timeout), {"command": job.origin["command"]}
-    run = Run(job.experiment(onnx, sampling.seed), sampling, job.options, clock, job.out, True, record, "Run it again to continue.")
+    run = Run(
+        job.experiment(onnx, sampling.seed),
+        sampling,
+        job.options,
+        clock,
+        job.out,
+        True,
+        record,
+        "Run it again to continue.",
+    )
     if not job.force:
         with suppress(InputError):  # there are none, or the scan has changed
             run.resume()

@@ -18,7 +18,7 @@ TORCH = 0.45e9  # which reading the graph for exact tiles brings in
 SMALL_INFERENCE = 5e7
 MODEL_COPIES = 5  # the message, its bytes, and onnxruntime's while it loads
 # Bytes for each voxel. `KEPT` is the sample and what ranking it takes; `DRAWN` an image, with its noise or parameters.
-KEPT, DRAWN, JUDGED, MOVED = 40, 28, 24, 160
+KEPT, DRAWN, JUDGED, MOVED = 40, 28, 24, 16
 
 
 @dataclass(frozen=True)
