@@ -61,6 +61,11 @@ def test_a_bound_keeps_its_useful_end(result):
     assert lines["Volume"].startswith(f"at least {lone.sum() - 1} voxels") and lines["Fragility"].startswith("at least")
 
 
+def test_a_low_end_that_rounds_to_zero_is_empty(result):
+    report = stopped(result, np.full_like(result.verdicts, 3)) | {"fragility": [0.00003, 6.0]}
+    assert "Fragility" not in wording.findings(report)
+
+
 def test_the_next_commands_keep_the_settings(result):
     assess, resume = map(shlex.split, next_steps.suggestions(stopped(result, 0 * result.verdicts + 3)).values())
     same = ["a <b>.onnx", "$(ct).nii", "--clip", "-200,800", "--labels", "regions", "--memory", "2", "--perturb", BEAM]

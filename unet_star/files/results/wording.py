@@ -87,7 +87,7 @@ def _fragility(figures: Report) -> str | None:
     """A high end of 1 or more says nothing, unless witnesses have come near it."""
     low, high = figures["fragility"]
     has_high = high < max(1, 2 * low)
-    return _ends([low, high], 4, has_high or low > 0, has_high)
+    return _ends([low, high], 4, has_high or float(down(low)) > 0, has_high)
 
 
 def _volume(volume: Report, counts: Report) -> str | None:
