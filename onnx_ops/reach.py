@@ -10,6 +10,7 @@ from onnx_ops import layers
 from onnx_ops.errors import ModelError
 from onnx_ops.footprint import footprint
 from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.halo_check import halo_obstacle
 from onnx_ops.layers import Shape
 from onnx_ops.lowering.variable import four
 from onnx_ops.network import Network
@@ -63,7 +64,7 @@ def reach(graph: Graph) -> Reach:
 
 
 def tiling(network: Network) -> Reach:
-    """The graph's reach, with what only the model can tell. An axis of fixed length has that length as alignment."""
+    """The graph's reach, if the model and onnxruntime bear it out. A fixed axis has its length as alignment."""
     graph, model, found = network.graph, network.model, reach(network.graph)
     free = np.isin((1, 2, 3), model.free_axes(graph.input_shape))
     if not free.any():
@@ -77,7 +78,8 @@ def tiling(network: Network) -> Reach:
         larger = None
     if not (larger and _is_same_rule(graph, larger)):
         return replace(found, obstacles=("what the model computes depends on the size of the volume",))
-    return replace(found, alignment=tuple(np.where(free, found.alignment, graph.input_shape[1:]).tolist()))
+    found = replace(found, alignment=tuple(np.where(free, found.alignment, graph.input_shape[1:]).tolist()))
+    return replace(found, obstacles=(obstacle,)) if (obstacle := halo_obstacle(network, found)) else found
 
 
 def _spans(graph: Graph) -> dict[int, tuple[Span, ...]]:

@@ -1,0 +1,100 @@
+"""The comparison of a claimed reach with onnxruntime, which catches a halo that is too short."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from math import ceil, floor
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from onnx_ops.errors import ModelError
+from onnx_ops.lowering.variable import four
+from onnx_ops.network import Network
+
+if TYPE_CHECKING:
+    from onnx_ops.model import Model
+    from onnx_ops.reach import Reach
+
+WILD = 1000.0  # times the probe's spread
+CROP_SHARE = 1e-4  # of the largest score: another size may add in another order
+PHASE_VOXELS = 2**17  # for each axis, in all runs with wild values; past it only three phases are tried
+
+_obstacles: "WeakKeyDictionary[Model, dict[object, str | None]]" = WeakKeyDictionary()
+
+
+def halo_obstacle(network: Network, found: "Reach") -> str | None:
+    """Why onnxruntime does not bear out `found`. Sizes that differ by its alignment share one answer."""
+    shape, known = network.graph.input_shape, _obstacles.setdefault(network.model, {})
+    key = network.key, found, shape[0], tuple(np.mod(shape[1:], found.alignment).tolist())
+    if key not in known:
+        faults = (_fault(network, found, axis - 1) for axis in network.model.free_axes(shape))
+        known[key] = next(filter(None, faults), None)
+    return known[key]
+
+
+def _fault(network: Network, found: "Reach", axis: int) -> str | None:
+    for shape in _probe_shapes(network, found, axis):
+        with suppress(ModelError):  # too thin for some layer
+            if network.model.takes(four(shape), network.exposed[0]):
+                fault = _Probe(network, found, axis, shape).fault()
+                return fault and f"along {'zyx'[axis]}, onnxruntime {fault}"
+    return f"along {'zyx'[axis]}, the halo cannot be tried in onnxruntime"
+
+
+def _probe_shapes(network: Network, found: "Reach", axis: int) -> Iterator[list[int]]:
+    """One field and a unit at each end along `axis`, and ever less thin across it."""
+    channels, *lengths = network.graph.input_shape
+    units, field = np.array(found.alignment), found.field[axis] + ceil(found.step[axis])
+    along = (ceil(field / units[axis]) + 2) * units[axis] + lengths[axis] % units[axis]
+    for doublings in range(max(lengths).bit_length() + 1):
+        across = np.minimum(np.subtract(lengths, 1) % units + 1 + (2**doublings - 1) * units, lengths)
+        yield [channels, *np.where(np.arange(3) == axis, along, across).tolist()]
+
+
+class _Probe:
+    """Noise and its scores. Both have the axis under test first."""
+
+    def __init__(self, network: Network, found: "Reach", axis: int, shape: list[int]) -> None:
+        self.network, self.axis, self.unit, self.step = network, axis + 1, found.alignment[axis], found.step[axis]
+        self.before, self.after = found.before[axis], found.after[axis]
+        self.random, self.sized = np.random.default_rng(0), dict[int, Network]()
+        self.image = self.random.standard_normal(shape).swapaxes(0, self.axis)
+        self.scores = self._run(self.image)
+
+    def fault(self) -> str | None:
+        if not np.isfinite(self.scores).all():
+            return "overflows on the probe for the halo"
+        # How far an input reaches depends on its place in a unit, and is furthest next to the unit's ends.
+        phases = sorted(range(-((self.unit - 1) // 2), self.unit // 2 + 1), key=abs)
+        if any(map(self._leaks, phases[: max(PHASE_VOXELS // self.image[:, 0].size, 3)])):
+            return "reads voxels beyond the halo that the layers should need"
+        if self._differs(self.unit, len(self.image)) or self._differs(0, len(self.image) - self.unit):
+            return "gives a crop other scores than the whole volume"
+        return None
+
+    def _leaks(self, phase: int) -> bool:
+        """Whether wild values outside a core's field change one bit of it."""
+        start, stop = self.unit + phase, (len(self.image) // self.unit - 1) * self.unit + phase
+        wild, core = WILD * self.random.standard_normal(self.image.shape), self._core(start, stop)
+        wild[start:stop] = self.image[start:stop]
+        return not np.array_equal(self._run(wild)[core], self.scores[core])
+
+    def _differs(self, start: int, stop: int) -> bool:
+        core = self._core(start, stop)
+        expected, seen = self.scores[core], self._run(self.image[start:stop])[core.start - int(start / self.step) :]
+        if len(seen) < len(expected):
+            return True
+        return not np.abs(seen[: len(expected)] - expected).max(initial=0) <= CROP_SHARE * np.abs(self.scores).max()
+
+    def _core(self, start: int, stop: int) -> slice:
+        """The outputs whose inputs, as far as the probe has them, lie from `start` to `stop`."""
+        first = ceil((start + self.before) / self.step) if start else 0
+        end = floor((stop - 1 - self.after) / self.step) + 1 if stop < len(self.image) else len(self.scores)
+        return slice(first, end)
+
+    def _run(self, image: np.ndarray) -> np.ndarray:
+        network, volume = self.network, image.swapaxes(0, self.axis)
+        if len(image) not in self.sized:
+            self.sized[len(image)] = network.model.segmenter(volume.shape, network.threads, network.exposed[0])
+        return self.sized[len(image)].run(volume).swapaxes(0, self.axis)
