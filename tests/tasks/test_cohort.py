@@ -11,6 +11,7 @@ import pytest
 import unet_star
 from unet_star.execution.pool import one_by_one
 from unet_star.execution.processes import Processes
+from unet_star.files.pages import write_page
 from unet_star.files.results.cohort import find_scans, mask_for
 
 BEAM = "beam-hardening low=0 high=20"
@@ -97,3 +98,15 @@ def test_scans_of_one_name_get_different_folders(tmp_path):
 def test_masks_are_matched_by_name(scan, mask):
     masks = [Path(name) for name in ("p_1.nrrd", "p_2.nii.gz", "c1_kidney.nii", "c11_kidney.nii")]
     assert mask_for(Path(scan), masks) == (mask and Path(mask))
+
+
+def test_a_row_says_what_real_inputs_did_and_has_no_empty_bound(model, grey, tmp_path):
+    (tmp_path / "one").mkdir()
+    np.save(tmp_path / "one/scan.npy", grey)
+    report = unet_star.cohort(model, tmp_path / "one", BEAM, tmp_path / "out")
+    (row,), seen = report["rows"], unet_star.Result.read(tmp_path / "out/scan").report["observed"]
+    assert (row["observed_flips"], row["observed_worst_dice"]) == (seen["flips"], seen["worst_dice"])
+    row |= {"fragility_low": 0.0, "fragility_high": 86.4, "dice_at_least": 0.0}
+    page = write_page(tmp_path, report).read_text()
+    assert f"not bounded; {seen['inputs']} real inputs flipped" in page and "86.4000" not in page
+    assert ">0.0000<" not in page

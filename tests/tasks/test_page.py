@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 
@@ -93,3 +94,16 @@ def test_a_large_page_stays_small_and_hides_no_flip(tab, model, grey, tmp_path):
     assert page.stat().st_size < 15e6
     tab.goto(page.as_uri())
     tab.get_by_text("(76, 33, 55): label 0, unstable").wait_for()
+
+
+def test_an_assessment_shows_flip_rates_in_colours_of_its_own(tab, model, grey, tmp_path):
+    result = unet_star.assess(model, grey, "gaussian-noise sigma=4", tmp_path / "out", risk=0.1, confidence=0.9)
+    tab.goto(unet_star.report(tmp_path / "out").as_uri())
+    tab.get_by_text("Voxel (z, y, x)").wait_for()
+    z, y, x, _, rate = map(int, re.findall(r"\d+", tab.inner_text("#readout")))
+    assert rate - 1 < 100 * result.flip_rate[z, y, x] <= rate and "statistical guarantee" in tab.inner_text(".likely")
+    pixels = tab.locator("canvas").first.evaluate(
+        "c => [...new Set(new Uint32Array(c.getContext('2d').getImageData(0, 0, 640, 640).data.buffer))]"
+    )
+    colours = np.array(pixels, np.uint32).view(np.uint8).reshape(-1, 4).tolist()
+    assert [0xD4, 0x14, 0xE8, 255] in colours and RED not in colours

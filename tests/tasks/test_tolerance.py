@@ -1,3 +1,4 @@
+import json
 import signal
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 
 import unet_star
 from tests.onnx_ops.sketch import Sketch
+from unet_star.files.results import wording
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 BEAM = "beam-hardening low=0 high=?"
@@ -110,3 +112,17 @@ def test_overflow_refutes_no_strength():
     limits = {"max_fragility": 0, "options": unet_star.Options(workers=1, timeout=1)}
     report = unet_star.tolerance(s.proto(), np.ones((1, 1, 1)), "noise eps=?", (1e30, 1e30), **limits)
     assert report["tolerance"] == {"proved": None, "refuted": None}
+
+
+def test_what_real_inputs_did_is_reported_and_no_empty_bound_is(run, model, image, grey, segment, tmp_path):
+    search = "--perturb", "noise eps=?", "--search", "60,60", "--min-dice", 0.99
+    done = run("tolerance", model, image, *search, "--out", tmp_path / "out")
+    result = unet_star.Result.read(tmp_path / "out/refuted")
+    seen = json.loads((tmp_path / "out/report.json").read_text())["observed"]
+    inputs = (unet_star.witness(tmp_path / "out/refuted", index) for index in range(len(result.witnesses)))
+    assert seen["flips"] == np.any([segment(one) != segment(grey) for one in inputs], 0).sum()
+    assert seen == result.report["observed"] | {"strength": 60} and seen["worst_dice"] < 0.99
+    line = f"at 60, {seen['inputs']} real inputs flipped {seen['flips']} voxels"
+    assert line in done.out and line in unet_star.report(tmp_path / "out").read_text()
+    empty = {"analysed": True, "fragility": [0.0, 86.4], "dice": [0.0, 0.95]}
+    assert wording.probe_bounds(empty) == "the worst Dice seen was 0.9500"

@@ -3,7 +3,7 @@
 from collections import Counter
 from decimal import ROUND_CEILING, Context
 
-from unet_star.files.results.wording import Report, between, down, up
+from unet_star.files.results.wording import Report, between, down, observation, row_observation, up
 
 
 def percent(share: float) -> str:
@@ -21,8 +21,8 @@ def guarantee(report: Report) -> str:
 
 def findings(report: Report) -> dict[str, str]:
     """What an assessment shows, by heading."""
-    seen, likely, clean = report["observed"], report["likely"], report["clean"]
-    lines = {"Observed": observed(seen) if seen else "nothing: no draw ended in time"}
+    likely, clean = report["likely"], report["clean"]
+    lines = {"Observed": observation(report) or "nothing: no draw ended in time"}
     if not likely:
         return lines | {"Guarantee": "none: there are too few draws"}
     lines["Guarantee"] = guarantee(report)
@@ -38,11 +38,6 @@ def findings(report: Report) -> dict[str, str]:
         if len(likely[kind]) > 1 and (own["voxels"] or part["voxels"][1]):
             lines[f"{'Region' if key == 'region' else 'Class'} {part[key]}"] = _part(part, own)
     return lines
-
-
-def observed(seen: Report) -> str:
-    volume = f"; {between(seen['voxels'], 0)} voxels segmented" if seen.get("voxels") else ""
-    return f"{seen['inputs']:,} inputs flip {seen['flips']:,} voxels; worst Dice {down(seen['worst_dice'])}{volume}"
 
 
 def effort(report: Report) -> str:
@@ -80,7 +75,7 @@ def tolerance_findings(report: Report) -> dict[str, str]:
 
 
 def probe_bounds(probe: Report) -> str:
-    seen = observed(probe["observed"]) if probe["observed"] else "no draw ended in time"
+    seen = observation(probe) or "no draw ended in time"
     if not (likely := probe["likely"]):
         return seen
     return f"envelope {likely['envelope']:,} voxels, Dice at least {down(likely['dice_at_least'])}; {seen}"
@@ -103,4 +98,5 @@ def cohort_findings(report: Report) -> dict[str, str]:
 def row_outcome(row: Report) -> str:
     if row.get("envelope_share") is None:
         return row.get("cause") or "the model segments nothing"
-    return f"envelope {up(row['envelope_share'])} times the segmented voxels, at a risk of {up(row['risk'])}"
+    envelope = f"envelope {up(row['envelope_share'])} times the segmented voxels, at a risk of {up(row['risk'])}"
+    return f"{envelope}; {row_observation(row)}"

@@ -127,17 +127,20 @@ def tolerance_findings(report: Report) -> dict[str, str]:
         "Proved": "at no strength that was tried" if proved is None else f"at {proved:g} {reach}",
         "Refuted": "at no strength that was tried" if refuted is None else f"at {refuted:g}",
     }
+    if seen := observation(report):
+        lines["Observed"] = f"at {report['observed']['strength']:g}, {seen}"
     if undecided := [probe["strength"] for probe in report["probes"] if probe["outcome"] == "undecided"]:
         lines["Undecided"] = f"at {len(undecided)} strengths from {min(undecided):g} to {max(undecided):g}"
     return lines
 
 
 def probe_bounds(probe: Report) -> str:
-    """A strength that plain inferences refuted has only one side of each bracket."""
-    if probe["analysed"]:
-        return f"fragility {between(probe['fragility'])}, worst Dice {between(probe['dice'])}"
-    fragility = f"at least {down(probe['fragility'][0])}" if probe["fragility"] else "undefined"
-    return f"fragility {fragility}, worst Dice at most {up(probe['dice'][1])}"
+    """Only what says something. A strength that plain inferences refuted has no proved side."""
+    (proved, seen), fragility = probe["dice"], _fragility(probe) if probe["fragility"] else None
+    parts = [fragility and f"fragility {fragility}"]
+    if probe["analysed"] and float(down(proved)):
+        parts.append(f"Dice at least {down(proved)}")
+    return "; ".join(filter(None, [*parts, observation(probe) or f"the worst Dice seen was {down(seen)}"]))
 
 
 def cohort_findings(report: Report) -> dict[str, str]:
@@ -155,4 +158,16 @@ def cohort_findings(report: Report) -> dict[str, str]:
 def row_outcome(row: Report) -> str:
     if row.get("fragility_high") is None:
         return row.get("cause") or "fragility undefined"
-    return f"fragility {between([row['fragility_low'], row['fragility_high']])}"
+    return "; ".join(filter(None, [f"fragility {row_fragility(row)}", row_observation(row)]))
+
+
+def row_fragility(row: Report) -> str:
+    ends = [row.get("fragility_low"), row.get("fragility_high")]
+    return (ends[1] is not None and _fragility({"fragility": ends})) or "not bounded"
+
+
+def row_observation(row: Report) -> str | None:
+    if "observed_inputs" not in row:
+        return None
+    seen = {name: row[f"observed_{name}"] for name in ("inputs", "flips", "worst_dice")}
+    return observation({"observed": seen | {"voxels": [row["observed_voxels_low"], row["observed_voxels_high"]]}})

@@ -20,7 +20,7 @@ from unet_star.options import Options
 from unet_star.tasks.classification.grid import Grid
 from unet_star.tasks.classification.image import Certifier, Outcome, Word
 from unet_star.tasks.classification.pool import outcomes
-from unet_star.tasks.segmentation.case import as_texts, identify, provenance
+from unet_star.tasks.segmentation.record import as_texts, identify, provenance
 
 TIMEOUT = 60.0  # seconds for each image
 

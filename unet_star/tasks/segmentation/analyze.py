@@ -17,8 +17,9 @@ from unet_star.files.scans.subject import Source
 from unet_star.options import Options
 from unet_star.search import decide_voxels
 from unet_star.search.outcomes import Progress
-from unet_star.tasks.segmentation.case import Case, as_texts
+from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.witness import witness_image, write_image
 
 _CHECKPOINT = "checkpoint"

@@ -1,28 +1,19 @@
 """One model with one image: what `analyze`, `tolerance` and `cohort` share on either side of the engine."""
 
-import hashlib
-import platform
-import shlex
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from importlib import metadata
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-import unet_star
 from onnx_ops import Model, ModelError, Network, load_model
-from onnx_ops.errors import SizeError
 from onnx_ops.ports import Port
 from specs import perturb
 from specs.input_set import VARIES, InputSet
 from specs.perturbations import WORDS
 from specs.phrase import Phrase
-from unet_star.errors import InputError
 from unet_star.files.results.result import Report, Result
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_flat, read_subject
@@ -32,6 +23,7 @@ from unet_star.search import Scan
 from unet_star.search.outcomes import Verdict, VoxelVerdicts
 from unet_star.tasks.segmentation.deployment import Deployment, label_warnings
 from unet_star.tasks.segmentation.measures import measure
+from unet_star.tasks.segmentation.record import check_mask, describe_inputs, placement_advice, provenance, size_advice
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,18 +51,9 @@ class Case:
         loaded = load_model(loaded, deployment.output, deployment.labels)
         subject = read_subject(image, preprocessing, mask, _port(loaded), options.memory)
         network = _network(deployment.applied(loaded, subject.image.shape), subject, options.workers)
-        output = network.graph.shape(network.graph.output)[1:]
-        if subject.mask is not None and subject.mask.shape != output:
-            raise InputError(f"the mask has shape {subject.mask.shape}, and the segmentation {output}")
+        check_mask(subject, network.graph.shape(network.graph.output)[1:])
         onnx = network.model.proto.SerializeToString()
-        inputs = {
-            "model": identify(model) | {"verified_sha256": digest(onnx)},
-            "image": identify(image) | {"verified_sha256": digest(subject.image), "shape": subject.image.shape},
-            "mask": None if mask is None else identify(mask) | {"verified_sha256": digest(subject.mask)},
-            "preprocessing": subject.preprocessing.stated(),
-            "deployment": deployment.stated(),
-            "spacing": subject.spacing,
-        }
+        inputs = describe_inputs(model, onnx, image, mask, subject, deployment)
         # Blending hides how the model itself ends.
         own = loaded.segmenter((len(subject.image), *deployment.window)) if deployment.window else network
         return cls(subject, network, onnx, inputs, options, started, label_warnings(own))
@@ -121,10 +104,10 @@ class Case:
             "witnesses": len(found.witnesses),
             "strength_range": _strength_range(texts) if input_set.parameters == 1 else None,
             "slack": float(found.slack) if np.isfinite(found.slack) else None,
-            "advice": [*found.advice, *self._placement_advice(found)],
+            "advice": [*found.advice, *placement_advice(self.subject, found.labels)],
             "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,
             **self.asked(texts, options),
-            "warnings": [*self.warnings, *self._placement_advice(found)],
+            "warnings": [*self.warnings, *placement_advice(self.subject, found.labels)],
         }
         witnesses = found.witnesses.reshape(len(found.witnesses), input_set.parameters)
         witness_of = found.witness_of[*unstable.T].astype(np.int32)
@@ -138,14 +121,6 @@ class Case:
 
     def _output_spacing(self, found: VoxelVerdicts) -> Sequence[float] | None:
         return self.subject.spacing if found.labels.shape == self.subject.image.shape[1:] else None
-
-    def _placement_advice(self, found: VoxelVerdicts) -> list[str]:
-        advice = []
-        if self.subject.placement and not found.labels.any():
-            advice.append("The model segments nothing. Check --axes, --clip and --scale against its training.")
-        if self.subject.placement and not self._output_spacing(found):
-            advice.append("The model's output has another size than its input, so it is not placed in the scan.")
-        return advice
 
 
 def _observed(found: VoxelVerdicts) -> Report | None:
@@ -162,12 +137,8 @@ def _port(model: Model) -> Port | None:
 
 
 def _network(model: Model, subject: Subject, threads: int) -> Network:
-    try:
+    with size_advice(subject):
         network = model.segmenter(subject.image.shape, threads)
-    except SizeError as error:
-        if subject.placement and not subject.preprocessing.size:
-            raise SizeError(f"{error}; fit the scan with --size and --spacing, or --preprocessing") from error
-        raise
     if subject.preprocessing.hounsfield:
         return with_window(network.model, subject.preprocessing).segmenter(subject.image.shape, threads)
     return network
@@ -176,37 +147,6 @@ def _network(model: Model, subject: Subject, threads: int) -> Network:
 def changed(labels: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """The voxels whose label is not the one expected of them."""
     return (labels != expected) & (expected != VARIES)
-
-
-def as_texts(perturb: str | Sequence[str]) -> list[str]:
-    return [perturb] if isinstance(perturb, str) else list(perturb)
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def identify(source: object) -> Report:
-    """A file's name, without the folders above it, and its hash."""
-    if not isinstance(source, Path | str):
-        return {"name": type(source).__name__, "sha256": None}
-    path = Path(source).absolute()
-    if path.is_dir():
-        return {"name": path.name, "sha256": None}
-    with path.open("rb") as file:
-        return {"name": path.name, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-
-
-def provenance(options: Options) -> Report:
-    program = Path(sys.argv[0])
-    ours = program.stem == "unet-star" or program.parent.name == "unet_star"
-    versions = {"unet-star": unet_star.__version__, "python": platform.python_version()}
-    versions |= {name: metadata.version(name) for name in ("onnx", "torch", "numpy")}
-    return {
-        "options": {name: value for name, value in asdict(options).items() if name != "checkpoint"},
-        "versions": versions | {"onnxruntime": sys.modules["onnxruntime"].__version__},
-        "command": shlex.join(["unet-star", *sys.argv[1:]]) if ours else None,
-    }
 
 
 def _strength_range(texts: Sequence[str]) -> tuple[float, float] | None:

@@ -197,7 +197,7 @@ def _run(onnx: bytes, job: _Job) -> Report:
         **observed_cells(report.get("observed")),
         seconds=round(report["seconds"]["analysis"], 3),
         folder=job.out.name,
-        cause=" ".join(report["advice"]),
+        cause=" ".join(dict.fromkeys([*report["advice"], *(report["warnings"] if job.sampling else ())])),
     )
 
 

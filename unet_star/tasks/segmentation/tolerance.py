@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,20 @@ from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options
 from unet_star.search import decide_voxels, staying_connected
+from unet_star.search.falsify.sampling import members
 from unet_star.search.outcomes import Progress
 from unet_star.tasks.segmentation.analyze import save
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.assessment.tolerance import LikelySearch
-from unet_star.tasks.segmentation.case import Case, as_texts
+from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.measures import dice
 from unet_star.tasks.segmentation.probe import Probe
+from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
-_SAMPLES = 5  # plain inferences along the diagonal of each set, which refute most strengths without the engine
+_SAMPLES = 5  # plain inferences of each kind in a set, which refute most strengths without the engine
 _SHARE = 0.25  # of the time left, for one strength
 
 
@@ -175,8 +178,10 @@ class _Search:
         return start if probe.input_set.parameters == 1 and start is not None and start < probe.strength else None
 
     def _guesses(self, probe: Probe) -> Iterator[np.ndarray]:
-        """The diagonal, and the witnesses of the strengths on either side."""
+        """The diagonal, random members, and the witnesses of the strengths on either side."""
         yield from (np.full(probe.input_set.parameters, at) for at in np.linspace(1, 0, _SAMPLES))
+        if (count := probe.input_set.parameters) > 1:
+            yield from ((1 + point) / 2 for point in islice(members(count, 2 + _SAMPLES), 2, None))  # past the ends
         for other in self.best.values():
             if (start := self._start(probe)) is not None and other.input_set.parameters == 1:
                 points = other.found.witnesses * (other.strength - start) / (probe.strength - start)

@@ -123,7 +123,7 @@ class Run:
             **figures,
             "device": box.session.device,
             "seconds": {"analysis": self.clock.elapsed - self.started, "total": self.clock.elapsed},
-            "advice": [*self._advice(figures), *placement_advice(experiment.subject, experiment.reference)],
+            "advice": self._advice(figures),
             "output_shape": shape[1:] if is_flat(box.ports[0]) and shape[0] == 1 else shape,
             **self._asked(),
         }
@@ -168,7 +168,8 @@ def save(result: Assessment, folder: Path) -> None:
 
 def asked(experiment: Experiment, options: Options) -> Report:
     """The part of a report that says what was asked."""
-    return {"warnings": list(experiment.warnings), "inputs": experiment.inputs, **limits_only(provenance(options))}
+    warnings = [*experiment.warnings, *placement_advice(experiment.subject, experiment.reference)]
+    return {"warnings": warnings, "inputs": experiment.inputs, **limits_only(provenance(options))}
 
 
 def limits_only(record: Report) -> Report:
