@@ -11,12 +11,12 @@ import onnxruntime
 from measuring import Table, measured, one_pass, print_table
 
 SIGMA, COUNTED = 3.8, 2000  # grey levels; the draws whose flips the envelope is compared with
-THIRD_PARTY = {  # noise of about 1% of each input's range, or 10 HU
+THIRD_PARTY = {  # noise of about 1% of each input's range, or of 3 to 10 HU
     "meshnet": (0.01,),
     "hippodeep_hippo": (0.05,),
     "hippodeep_head": (0.05, "--labels", "regions"),
     "deepbet": (0.01,),
-    "blast_ct": (0.174,),
+    "blast_ct": (0.05,),
     "obelisk": (10,),
 }
 

@@ -17,6 +17,7 @@ RUNTIME = 0.25e9  # bytes of Python, NumPy, SciPy, SimpleITK and onnxruntime
 TORCH = 0.45e9  # which reading the graph for exact tiles brings in
 SMALL_INFERENCE = 5e7
 MODEL_COPIES = 5  # the message, its bytes, and onnxruntime's while it loads
+LOWERED_COPIES = 6  # more of them, while the graph is read in float64 and checked
 # Bytes for each voxel. `KEPT` is the sample and what ranking it takes; `DRAWN` an image, with its noise or parameters.
 KEPT, DRAWN, JUDGED, MOVED = 40, 28, 24, 16
 
@@ -58,8 +59,8 @@ class Budget:
         if self.lanes:
             return self, segmenter
         room = self.memory - self.shared - self.draw - TORCH
-        if segmenter.windows or room <= 0:
-            raise self._refusal("; or crop the volume" + ", or give a smaller --window" * bool(segmenter.windows))
+        if segmenter.windows or room <= LOWERED_COPIES * segmenter.box.proto.ByteSize():
+            raise self._refusal(f", or {'a smaller' if segmenter.windows else 'a'} --window, or a smaller volume")
         tiles = self._tiles(segmenter, shape, room / self.inference)
         largest = max(math.prod(span.stop - span.start for span in crop) for crop, _, _ in tiles.places)
         tiled = replace(self, shared=self.shared + TORCH, inference=self.inference * largest / math.prod(shape[1:]))
