@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -24,7 +26,7 @@ class Footprint:
     def pace(self) -> Fraction:
         return Fraction(self.step, self.spread)
 
-    @property
+    @cached_property
     def ends(self) -> tuple[int, int]:
         return int(self.offsets.min()), int(self.offsets.max())
 
@@ -66,8 +68,13 @@ def footprint(layer: Layer, axis: int, source: Shape, shape: Shape) -> Footprint
 
 def footprints(node: Node, source: Shape) -> list[Footprint] | None:
     """Along z, y and x, for an input of the shape `source`."""
-    found = [footprint(node.layer, axis, source, node.shape) for axis in (1, 2, 3)]
-    return list(filter(None, found)) or None
+    known = _footprints.setdefault(node, {})
+    if source not in known:
+        known[source] = [along for axis in (1, 2, 3) if (along := footprint(node.layer, axis, source, node.shape))]
+    return known[source] or None
+
+
+_footprints: WeakKeyDictionary[Node, dict[Shape, list[Footprint]]] = WeakKeyDictionary()
 
 
 def window_size(node: Node, size: tuple[int, ...], source: Shape, backward: bool = False) -> tuple[int, ...]:
@@ -75,4 +82,6 @@ def window_size(node: Node, size: tuple[int, ...], source: Shape, backward: bool
     lengths = (source if backward else node.shape)[1:]
     if not (along := footprints(node, source)):
         return lengths
+    if all(one is IN_PLACE for one in along):
+        return size
     return tuple(min(one.grown(n, backward), most) for one, n, most in zip(along, size, lengths, strict=True))

@@ -36,6 +36,8 @@ SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
 
 # Witnesses
 GENERATORS_FOR_AN_INPUT = 400  # parameters or kinks that cost some twenty inferences, and so pay for one
+FEW_TO_OBSERVE = 150  # parameters: with fewer on a quick network, counting kinks costs a good part of the proof
+QUICK_NETWORK = 1e6  # neurons
 MOST_INPUTS = 32  # before any star
 MOVED_INPUTS = 96  # stars for moved volumes are slow
 LINE_INPUTS = 8  # the ends of a line flip nearly all that flips

@@ -31,12 +31,12 @@ def call(name: str, like: Tensor, *arguments: Field) -> None:
 
 
 def _word(field: Field) -> int:
-    if field is None or isinstance(field, int):
-        return field or 0
-    if isinstance(field, np.ndarray):
-        assert field.flags.c_contiguous and field.dtype == np.int64
-        return field.__array_interface__["data"][0]
+    if type(field) is int:
+        return field
     if isinstance(field, Tensor):
         assert field.is_contiguous()
         return field.data_ptr()
-    return ctypes.addressof(field)
+    if isinstance(field, np.ndarray):
+        assert field.flags.c_contiguous and field.dtype == np.int64
+        return field.__array_interface__["data"][0]
+    return ctypes.addressof(field) if isinstance(field, ctypes.Array) else int(field or 0)

@@ -54,7 +54,7 @@ class LabelProblem(Problem):
             Margins.of(self.network, expected[is_steady]),
         )
         centre, radius, slack = (
-            margins.terms(tensor.flatten(1).numpy(force=True), voxels)
+            margins.terms(tensor.flatten(1).numpy(force=True), voxels).astype(np.float64)
             for tensor in (star.anchor, star.radius, star.slack())
         )
         slack = slack.sum(0) + self._tie(centre, radius + slack)  # [slots, voxels]

@@ -45,11 +45,11 @@ def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = 
 
 
 def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
-    """A part's first unit only runs real inputs: the centre in any case, and others while there is time."""
+    """A part's first unit only runs real inputs: the baseline in any case, and others while there is time."""
     found, misfit = Findings(problem, unit, clock, watch), problem.scan.misfit
-    centre = problem.open()
+    baseline = problem.open()
     found.outcome.lost = np.flatnonzero(problem.lost)
-    found.witness(centre)
+    found.witness(baseline)
     try:
         with torch.no_grad():
             clock.check()

@@ -138,6 +138,7 @@ def _written(frontier: Frontier, arrays: _Arrays) -> dict[str, Any]:
     return {
         "tile": [_spans(window) for window in vars(part.tile).values()],
         "lost": None if part.lost is None else arrays.name(part.lost),
+        "baseline": part.baseline,
         "units": [arrays.record(unit) for unit in frontier.ledger.units],
         "witnesses": [arrays.record(witness) for witness in frontier.ledger.witnesses],
         "abandoned": arrays.name(frontier.ledger.abandoned),
@@ -159,7 +160,7 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
         return {key: array(value) if isinstance(value, str) else value for key, value in record.items()}
 
     tile = Tile(*map(_window, entry["tile"]))
-    part = Part(tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]))
+    part = Part(tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]), entry["baseline"])
     ledger = Ledger(part.labels.size, EACH, [Unit(**values(unit)) for unit in entry["units"]])
     ledger.abandoned = array(entry["abandoned"])
     for witness in entry["witnesses"]:
@@ -174,9 +175,8 @@ def _upgrade(state: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     """In format 1, a tile that is not opened owes all its questions, and a voxel in no tile is outside the cone."""
     state["cones"] = [([(0, length) for length in arrays["labels"].shape], None)]
     for number, entry in enumerate(state["frontiers"]):
-        baseline = entry["baseline"] or {"lost": None, "slack": 0.0}
-        entry |= {"lost": baseline["lost"], "slack": baseline["slack"], "replays": {}}
-        if entry["baseline"]:
+        entry |= (entry["baseline"] or {"lost": None, "slack": 0.0}) | {"baseline": 0.5, "replays": {}}
+        if entry["lost"]:
             entry["advice"].append(EARLIER_RULE)
             continue
         arrays[name := f"all {number}"] = np.arange(arrays["labels"][_window(entry["tile"][1])].size)

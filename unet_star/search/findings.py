@@ -88,7 +88,7 @@ class Findings:
     def falsify(self, points: Iterable[np.ndarray]) -> None:
         """Run what a falsifier proposes in onnxruntime: parameters that are scaled to `[-1, 1]` on the unit's box."""
         for scaled in points if not self.is_settled else ():
-            if (point := self._member(scaled)) is not None:
+            if (point := self._member(scaled)) is not None and _digest(point) not in self.outcome.replays:
                 self.witness(self.problem.replay(point))
             if self.is_settled:
                 return
@@ -99,7 +99,7 @@ class Findings:
         if len(broken := witness.reached[places >= 0][self._is_proved[places[places >= 0]]]):
             raise contradiction(broken)
         if witness.foreground:
-            self.outcome.replays[hashlib.sha256(witness.point.tobytes()).hexdigest()[:16]] = witness.foreground
+            self.outcome.replays[_digest(witness.point)] = witness.foreground
         self.is_violated |= not aim.is_each and len(witness.reached) > aim.allowed
         if self.is_violated or not self.reached[witness.reached].all() or aim.allowed:
             self.outcome.witnesses.append(witness)  # first, so that Ctrl-C cannot leave a voxel closed without it
@@ -126,6 +126,10 @@ class Findings:
             record = self.outcome.stages.setdefault(name, {"decided": 0, "seconds": 0.0})
             record["decided"] += before - len(self.open)
             record["seconds"] += time.perf_counter() - started
+
+
+def _digest(point: np.ndarray) -> str:
+    return hashlib.sha256(point.tobytes()).hexdigest()[:16]
 
 
 def _nudged(point: np.ndarray, matrix: sparse.csr_array, limit: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ class Frontier:
 
     @property
     def lost(self) -> np.ndarray:
-        """The voxels that the set's centre flips."""
+        """The voxels that the baseline flips."""
         return self.part.lost if self.part and self.part.lost is not None else np.zeros(0, np.int64)
 
     @property

@@ -28,7 +28,8 @@ class Part:
     tile: Tile
     labels: np.ndarray  # the reference's, in the core
     aim: Aim = EACH
-    lost: np.ndarray | None = None  # the voxels that the set's centre flips; known once the part is opened
+    lost: np.ndarray | None = None  # the voxels that the baseline flips; known once the part is opened
+    baseline: float = 0.5  # each parameter's value in the first input
 
 
 class TileProblem(LabelProblem):
@@ -36,6 +37,7 @@ class TileProblem(LabelProblem):
 
     def __init__(self, scan: Scan, part: Part) -> None:
         self.scan, self.tile = copy.copy(scan), part.tile  # a copy, so that no cycle delays freeing a tile
+        self.baseline = part.baseline
         network, options = scan.network_on(part.tile), replace(scan.options, memory=scan.tile_memory)
         super().__init__(network, scan.set_on(part.tile), options, part.labels, part.aim, part.lost)
 
@@ -51,13 +53,13 @@ class TileProblem(LabelProblem):
         return super().distances(output[(..., *self.tile.inner)], point, questions)
 
     def open(self) -> Witness:
-        """Replay the centre. A voxel that is decided by itself is then asked if it can do otherwise than there."""
+        """Replay the baseline. A voxel that is decided by itself is then asked if it can do otherwise than there."""
         self.lost[:] = False
-        centre = self.replay(self.centre)
+        first = self.replay(np.full(self.input_set.parameters, self.baseline))
         if not self.aim.is_each:
-            return centre
-        self.lost[centre.reached] = True
-        return replace(centre, reached=centre.reached[:0])
+            return first
+        self.lost[first.reached] = True
+        return replace(first, reached=first.reached[:0])
 
     def unmoved(self, star: TensorStar, questions: np.ndarray) -> Evidence | None:
         """The cone costs a pass, so it is asked only about voxels that the star does not move."""

@@ -31,7 +31,7 @@ class Outcome:
     is_proved: np.ndarray | None = None  # for each of the unit's questions
     witnesses: list[Witness] = field(default_factory=list)
     splits: list[list[Unit]] = field(default_factory=list)  # each has boxes that together cover the unit's
-    lost: np.ndarray | None = None  # from a part's first unit: the voxels that the set's centre flips
+    lost: np.ndarray | None = None  # from a part's first unit: the voxels that its baseline flips
     replays: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # each input's digest, and its foreground
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     generators: tuple[int, int] = (0, 0)  # of the first and the last star

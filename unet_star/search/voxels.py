@@ -31,7 +31,7 @@ def decide_voxels(
     on_progress: Callable[[Progress], None] | None = None,
     reference: np.ndarray | None = None,
 ) -> VoxelVerdicts:
-    """The set's centre is replayed first, so each voxel has one question left: can it do otherwise than there?
+    """One member, the baseline, is replayed first, so each voxel has one question left: can it do otherwise than there?
 
     `reference` spares the pass over the clean image, if its labels are known.
     """
@@ -63,7 +63,8 @@ def decide_voxels(
 
 def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
     assert scan.input_set
-    parts, count = [Part(tile, labels[tile.core], aim) for tile in tiles], scan.input_set.parameters
+    baseline = 0.0 if scan.input_set.affine else 0.5  # an end is tried anyway; motion's centre is the clean image
+    parts, count = [Part(tile, labels[tile.core], aim, baseline=baseline) for tile in tiles], scan.input_set.parameters
     return [Frontier(Ledger(part.labels.size, aim, [Unit.whole(count, part.labels.size)]), part) for part in parts]
 
 

@@ -38,7 +38,8 @@ def cover(scan: Scan, frontiers: list[Frontier]) -> list[Shared]:
 def _greedy(frontier: Frontier, parameters: int) -> list[tuple[np.ndarray, np.ndarray, int]]:
     """Points, each with the voxels that no earlier one flips, and the number of all that it flips."""
     fragile = np.union1d(frontier.lost, np.flatnonzero(frontier.ledger.reached))
-    points = [np.full(parameters, 0.5), *(witness.point for witness in frontier.ledger.witnesses)]
+    assert frontier.part
+    points = [np.full(parameters, frontier.part.baseline), *(witness.point for witness in frontier.ledger.witnesses)]
     flips = np.tile(np.isin(fragile, frontier.lost), (len(points), 1))
     for row, witness in zip(flips[1:], frontier.ledger.witnesses, strict=True):
         row[np.searchsorted(fragile, witness.reached)] ^= True

@@ -1,9 +1,11 @@
 """How far the runtime's floating-point value of a tensor may be from the real one, anywhere in a set."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from unet_star import rounding
@@ -17,7 +19,7 @@ class Drift:
     """Each layer kind has a rule for it; `rounding.py` has the model. Tensors have the type of the generators."""
 
     variance: Tensor  # in units of the squared roundoff
-    anchor: Tensor  # float64
+    anchor: Tensor
     stray: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; on demand, since a ReLU knows better
     precision: type[np.floating]  # of the model
     is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
@@ -40,12 +42,14 @@ class Drift:
 
     def extent(self) -> Tensor:
         """A bound on each entry's magnitude over the set."""
-        return self.anchor.to(self.variance, copy=True).abs_().add_(self.stray())
+        return self.anchor.abs().to(self.variance).add_(self.stray())
 
     def slack(self) -> Tensor:
-        return self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * float(np.finfo(self.precision).eps) / 2)
+        """The anchor goes through the same sums as the runtime's values, so its errors have that variance too."""
+        roundoff = math.hypot(np.finfo(self.precision).eps, torch.finfo(self.anchor.dtype).eps) / 2
+        return self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * roundoff)
 
     def check(self, extent: Tensor, stretch: float = 1.0) -> None:
         """Refuse a set in which a layer that magnifies these magnitudes by `stretch` may overflow."""
-        if not max(float(extent.max()), 1.0) * stretch < rounding.CEILING * float(np.finfo(self.precision).max):
+        if not max(float(extent.amax()), 1.0) * stretch < rounding.CEILING * float(np.finfo(self.precision).max):
             raise NoEnclosure(OVERFLOW)

@@ -1,5 +1,6 @@
 """Passes through a graph that carry plain tensors."""
 
+import numpy as np
 from torch import Tensor
 
 from onnx_ops.graph import INPUT, Graph, Node
@@ -24,7 +25,7 @@ def switches(graph: Graph, first: Tensor, second: Tensor) -> int:
     def step(_: int, node: Node, pairs: list[list[Tensor]]) -> list[Tensor]:
         nonlocal count
         if isinstance(node.layer, Relu):
-            count += int(((pairs[0][0] > 0) != (pairs[0][1] > 0)).count_nonzero())
+            count += int(np.count_nonzero(np.not_equal(*(side.numpy(force=True) > 0 for side in pairs[0]))))
         return [node_value(node, [pair[side] for pair in pairs]) for side in (0, 1)]
 
     fold(graph, [first, second], step)

@@ -54,7 +54,7 @@ def _cost(node: Node) -> float:
 
 def boxed(star: TensorStar, kept: Predicate, walk: Walk) -> TensorStar:
     """A larger set over only the first few variables: the magnitudes of all other generators join the remainder."""
-    chunks, own = dict[int, Chunk](), torch.zeros_like(star.anchor)
+    chunks, own = dict[int, Chunk](), torch.zeros_like(star.anchor, dtype=torch.float64)
     radius = star.radius
 
     def chunk_of(block: Block) -> Chunk:
@@ -64,4 +64,4 @@ def boxed(star: TensorStar, kept: Predicate, walk: Walk) -> TensorStar:
     for key, chunk in star.chunks.items():
         if key < kept.variables and (count := np.searchsorted((block := chunk.get({})).variables, kept.variables)):
             chunks[key] = chunk_of(block.take(slice(count)))
-    return replace(star, chunks=chunks, predicate=kept, remainder=own.neg_().add_(radius).clamp_(min=0))
+    return replace(star, chunks=chunks, predicate=kept, remainder=own.to(radius).neg_().add_(radius).clamp_(min=0))

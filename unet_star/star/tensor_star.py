@@ -30,7 +30,7 @@ class TensorStar:
     activation, a product or a normalisation left errors too many to give each a variable.
     """
 
-    anchor: Tensor  # float64
+    anchor: Tensor  # float64; or as the generators, if a drift accounts for its rounding
     chunks: dict[int, Chunk]  # by the first variable that each was born with
     predicate: Predicate
     dtype: torch.dtype  # of the generators
@@ -127,8 +127,8 @@ class TensorStar:
         if len(neurons):
             positions = np.stack(np.unravel_index(neurons.numpy(force=True), self.shape), 1)
             self.each_block(lambda block: kernels.read_rows(block, positions, weights))
-        anchor = self.anchor.flatten()[neurons]
-        noise = torch.zeros_like(anchor) if self.remainder is None else self.remainder.flatten()[neurons]
+        anchor = self.anchor.flatten()[neurons].double()
+        noise = torch.zeros_like(anchor) if self.remainder is None else self.remainder.flatten()[neurons].double()
         return Rows(anchor, weights, noise)
 
     def each_block(self, visit: Callable[[Block], object]) -> None:
@@ -139,7 +139,7 @@ class TensorStar:
 
     @cached_property
     def _measured(self) -> tuple[Tensor, int, int]:
-        radius = torch.zeros_like(self.anchor) if self.remainder is None else self.remainder.clone()
+        radius = torch.zeros_like(self.anchor, dtype=torch.float64)  # a long sum
         count = entries = 0
         for key, chunk in list(self.chunks.items()):
             self.clock.check()
@@ -154,7 +154,8 @@ class TensorStar:
             else:
                 del self.chunks[key]
             count, entries = count + len(block), entries + block.values.numel()
-        return radius, count, entries
+        radius = radius.to(self.anchor)
+        return radius if self.remainder is None else radius.add_(self.remainder), count, entries
 
 
 def _blocks_of(

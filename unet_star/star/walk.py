@@ -43,6 +43,7 @@ class Walk:
     is_preview: bool = False  # crossings get no variables
     generators: int = 0  # of the last star that was measured, previews aside
     tensor: int = INPUT  # the one being made
+    _peaks: dict[tuple[int, tuple[int, ...]], int] = field(default_factory=dict)
 
     @cached_property
     def cache(self) -> Cache:
@@ -59,7 +60,7 @@ class Walk:
     def magnitudes(self, star: TensorStar) -> Tensor:
         """`|anchor|`, once the star is known to be finite."""
         magnitudes, self.generators = star.anchor.abs(), star.generator_count
-        if not (largest := magnitudes.max() + star.radius.max()).isfinite():
+        if not (largest := magnitudes.amax() + star.radius.amax()).isfinite():
             raise NoEnclosure(OVERFLOW)
         if star.drift:
             star.drift.check(largest)
@@ -125,7 +126,9 @@ class Walk:
     ) -> dict[int, Chunk]:
         if not len(variables):
             return {}
-        peak = self._peak(size) * like.element_size()
+        if (self.tensor, size) not in self._peaks:
+            self._peaks[self.tensor, size] = self._peak(size)
+        peak = self._peaks[self.tensor, size] * like.element_size()
         step = max(int(min(tuning.CHUNK_BYTES[like.device.type], self.memory / 16) // peak), 1)
         if variables[-1] >= self.most_variables or len(variables) > step * tuning.MOST_CHUNKS:
             raise NoEnclosure(TOO_WIDE)

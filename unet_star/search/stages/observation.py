@@ -16,6 +16,8 @@ def observe(found: Findings, has_star: bool = True) -> None:
         if not problem.input_set.affine:
             found.falsify(points)
             return
+        if count < tuning.FEW_TO_OBSERVE and problem.neurons < tuning.QUICK_NETWORK and count != 1:
+            return
         if has_star and not found.is_settled and count < tuning.GENERATORS_FOR_AN_INPUT * tuning.MOST_INPUTS:
             inputs = min(
                 (count + problem.kinks(found.unit.low, found.unit.high)) // tuning.GENERATORS_FOR_AN_INPUT, inputs

@@ -87,18 +87,18 @@ def _for_rows(stencil: Stencil, like: Tensor) -> tuple[ctypes.Array, object]:
 
 
 def _panels(stencil: Stencil) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    panels, taps, weights = [], [], []
-    first_tap = first_weight = 0
-    channels = stencil.weight.shape[3]
+    """Runs of channels for each phase, each with the taps that it uses and their weights, tap by tap."""
+    *phases, channels = stencil.weight.shape[:4]
     count = -(-channels // tuning.PANEL_CHANNELS)
-    edges = [channels * i // count for i in range(count + 1)]
+    edges = channels * np.arange(count + 1) // count
+    matrix, width = stencil.weight.reshape(math.prod(phases), channels, -1), -(-channels // count)
+    members = edges[:-1, None] + np.arange(width)  # [panels, width]; a narrow panel has one too many
+    is_own = members < edges[1:, None]
+    weights = (matrix[:, members.clip(max=channels - 1)] * is_own[..., None]).swapaxes(2, 3)  # [phase, panel, tap, own]
+    is_used = weights.any(3)
+    taps, sizes = is_used.sum(2).ravel(), np.tile(np.diff(edges), len(matrix))
+    phase = np.indices(phases).reshape(3, -1).repeat(count, 1)
+    columns = np.tile(edges[:-1], len(matrix)), sizes, *phase, taps.cumsum() - taps, taps
+    panels = np.stack([*columns, (taps * sizes).cumsum() - taps * sizes], 1)
     every_tap = np.indices(stencil.weight.shape[4:]).reshape(4, -1).T * np.array([1, *stencil.dilation])
-    for phase in np.ndindex(stencil.weight.shape[:3]):
-        matrix = stencil.weight[phase].reshape(channels, -1)
-        for start, stop in zip(edges, edges[1:], strict=False):
-            used = np.flatnonzero(matrix[start:stop].any(0))
-            panels.append((start, stop - start, *phase, first_tap, len(used), first_weight))
-            taps.append(used)
-            weights.append(matrix[start:stop, used].T.ravel())
-            first_tap, first_weight = first_tap + len(used), first_weight + len(weights[-1])
-    return np.array(panels, np.int64), np.ascontiguousarray(every_tap[np.concatenate(taps)]), np.concatenate(weights)
+    return panels, np.ascontiguousarray(every_tap[is_used.nonzero()[2]]), weights[is_used[..., None] & is_own[:, None]]

@@ -1,6 +1,5 @@
 """One form for convolutions and transposed convolutions, so that one kernel serves both."""
 
-import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -37,6 +36,8 @@ class Stencil:
 
     def windows(self, block: Block, shape: Shape) -> Window:
         """Where the block's image can be non-zero."""
+        if block.is_dense:
+            return block.origins, shape[1:]
         first = block.origins * self.spread
         start = -((-first - self.reach[0]) // self.step)
         stop = (first + ((np.array(block.size) - 1) * self.spread + self.reach[1])) // self.step + 1
@@ -44,6 +45,8 @@ class Stencil:
 
     def cells(self, window: Window) -> np.ndarray:
         """How many values of `q` cover each output window."""
+        if self.weight.shape[:3] == (1, 1, 1):
+            return np.array(window[1])
         return ((window[0] % self.spread).max(0) + window[1] - 1) // self.spread + 1
 
 
@@ -67,8 +70,7 @@ def stencil_of(layer: Conv | ConvTranspose, source: Shape, shape: Shape) -> Sten
         return Stencil(weight[None, None, None], stride, -pad, dilation, (-high, -low))
     first, last = -((extent - pad) // stride), -(-pad // stride)
     phases = np.zeros((*stride, weight.shape[1], len(weight), *(last - first + 1)))
-    for tap in itertools.product(*map(range, weight.shape[2:])):
-        cell, phase = np.divmod(tap * dilation - pad, stride)
-        phases[(*phase, ..., *(-cell - first))] = weight[..., tap[0], tap[1], tap[2]].T
+    cell, phase = np.divmod(np.indices(weight.shape[2:]).reshape(3, -1).T * dilation - pad, stride)
+    phases[*phase.T, :, :, *(-cell - first).T] = weight.reshape(*weight.shape[:2], -1).T
     ones = np.ones(3, np.int64)
     return Stencil(phases, ones, first, ones, (-high, -low))

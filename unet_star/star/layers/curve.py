@@ -26,13 +26,13 @@ def _transform(layer: Curve, stars: list[TensorStar], node: Node, walk: Walk) ->
     (star,) = stars
     walk.magnitudes(star)
     moving = star.radius.flatten().nonzero()[:, 0]
-    centre, radius = star.anchor.view(-1)[moving], star.radius.view(-1)[moving]
+    centre, radius = star.anchor.view(-1)[moving].double(), star.radius.view(-1)[moving].double()
     chord, least, most = _band(layer, centre - radius, centre + radius)
     anchor = curve_value(star.anchor, layer)
     slope, error = torch.zeros_like(anchor), torch.zeros_like(anchor)
-    slope.view(-1)[moving] = chord
-    anchor.view(-1)[moving] = chord * centre + (least + most) / 2
-    error.view(-1)[moving] = (most - least) / 2
+    slope.view(-1)[moving] = chord.to(anchor)
+    anchor.view(-1)[moving] = (chord * centre + (least + most) / 2).to(anchor)
+    error.view(-1)[moving] = ((most - least) / 2).to(anchor)
     drift = star.drift and _drift(star.drift.within(star.radius), layer, anchor, slope.abs() * star.radius + error)
     return replace(walk.with_errors(scaled(star, slope, anchor), error), drift=drift)
 

@@ -59,9 +59,9 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
     box_mean, box_m = remainder.mean(1, keepdim=True), (remainder * y.abs()).mean(1, keepdim=True)
     mean_radius, m_radius = mean_radius + box_mean, m_radius + box_m
     q = u_radius.square().mean(1, keepdim=True)
-    ends = torch.stack([(-2 * m_radius).maximum(layer.epsilon * scale.square() - 1), 2 * m_radius + q])
+    ends = torch.stack([(-2 * m_radius).maximum(layer.epsilon * scale.square() - 1), 2 * m_radius + q]).double()
     t_ends = (1 + ends).rsqrt() - 1
-    least, most, t = -q / 2, (t_ends + ends / 2).amax(0), t_ends.abs().amax(0)
+    least, most, t = -q / 2, (t_ends + ends / 2).amax(0).to(q), t_ends.abs().amax(0).to(q)
 
     products = _products(star, sizes, t, (t * scale).to(factor), walk)
     covered = replace(star, chunks=products, remainder=None).radius.view_as(y)

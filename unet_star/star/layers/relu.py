@@ -46,21 +46,21 @@ def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> 
     chord = torch.where(crossing, upper / (upper - lower), (upper > 0).to(upper))
     half_gap = torch.where(crossing, -chord * lower / 2, 0)
     slope.view(-1)[neurons] = chord.to(slope)
-    anchor.view(-1)[neurons] = chord * star.anchor.view(-1)[neurons] + half_gap
+    anchor.view(-1)[neurons] = (chord * star.anchor.view(-1)[neurons] + half_gap).to(anchor)
     born, heights = neurons[crossing].numpy(force=True), half_gap[crossing]
     if layer.leak is not None:
         heights = heights * torch.tensor(1 - np.broadcast_to(layer.leak, star.shape).flat[born]).to(heights)
     out = _leaking(star, layer, slope, anchor, neurons, lower, upper)
     if walk.is_preview:
         assert out.remainder is not None
-        out.remainder.view(-1)[neurons[crossing]] += heights.abs()
+        out.remainder.view(-1)[neurons[crossing]] += heights.abs().to(anchor)
         return out
     variables = np.arange(first, star.predicate.variables)
     return replace(out, chunks=out.chunks | walk.born_on(variables, born, heights.to(slope), star.shape))
 
 
 def _cheap_ranges(star: TensorStar, neurons: Tensor) -> tuple[Tensor, Tensor]:
-    centre, radius = star.anchor.view(-1)[neurons], star.radius.view(-1)[neurons]
+    centre, radius = star.anchor.view(-1)[neurons].double(), star.radius.view(-1)[neurons].double()
     return centre - radius, centre + radius
 
 
