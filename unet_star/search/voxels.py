@@ -63,7 +63,7 @@ def decide_voxels(
 
 def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
     assert scan.input_set
-    baseline = 0.0 if scan.input_set.affine else 0.5  # an end is tried anyway; motion's centre is the clean image
+    baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
     parts, count = [Part(tile, labels[tile.core], aim, baseline=baseline) for tile in tiles], scan.input_set.parameters
     return [Frontier(Ledger(part.labels.size, aim, [Unit.whole(count, part.labels.size)]), part) for part in parts]
 
