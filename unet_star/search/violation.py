@@ -61,18 +61,19 @@ def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
 
 def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) -> Answer:
     """One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own."""
-    tiles, allowed = scan.plan().tiles, condition.allowed
+    tiles, allowed = (plan := scan.plan()).tiles, condition.allowed
     frontiers = frontiers_of(scan, condition.labels, tiles, Aim(allowed=allowed) if len(tiles) == 1 else EACH)
-    if len(tiles) == 1:
+    untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)  # stay unknown
+    if len(tiles) == 1 and not untiled:
         return _answer(frontiers[0], search(scan, frontiers, pool, clock), counts=True)
 
     def stop_if_settled(stage: str) -> None:
         fragile, unknown = bracket(frontiers)
-        if fragile + unknown <= allowed or (fragile > allowed and _worst(scan, frontiers)[0] > allowed):
+        if fragile + unknown + untiled <= allowed or (fragile > allowed and _worst(scan, frontiers)[0] > allowed):
             raise OutOfTime
 
     finished = search(scan, frontiers, pool, clock, stop_if_settled)
-    (seen, point), possible = _worst(scan, frontiers), sum(bracket(frontiers))
+    (seen, point), possible = _worst(scan, frontiers), sum(bracket(frontiers)) + untiled
     if seen > allowed:
         return Answer("sat", point)
     if possible <= allowed:

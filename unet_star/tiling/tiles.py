@@ -24,6 +24,11 @@ class Plan:
     tiles: list[Tile]
     cones: list[tuple[Window, Window | None]]  # a part of the output, and all of it that the perturbation can reach
 
+    def voxels(self, output: Window) -> int:
+        """How many are not shown to lie outside the cone, whether or not a tile has them."""
+        cleared = (math.prod(shape_of(part)) - math.prod(shape_of(cone) if cone else [0]) for part, cone in self.cones)
+        return math.prod(shape_of(output)) - sum(cleared)
+
 
 def window_of(shape: tuple[int, ...]) -> Window:
     z, y, x = (slice(0, length) for length in shape[-3:])
