@@ -39,6 +39,7 @@ class Enclosure:
     terms: tuple[Voxels | Fields, ...]
     matrix: sparse.csr_array | None = None  # [constraints, variables]
     limit: np.ndarray | None = None  # [constraints]
+    doubt: float = 0.0  # how far any voxel of a member may lie outside all this; the engine's slack covers it
 
     @property
     def variables(self) -> int:

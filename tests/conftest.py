@@ -5,6 +5,8 @@ import pytest
 
 import unet_star  # noqa: F401  (its settings must be made before torch loads)
 
+pytest.register_assert_rewrite("tests.engine.cases", "tests.rounding.cases")
+
 
 def pytest_configure():
     """A shell's background job starts with Ctrl-C ignored, and so would every process that a test sends it to."""

@@ -32,6 +32,10 @@ FOLDED_CONSTANTS = 1 / 3
 # The runtime's exp, erf and tanh are polynomials with an absolute error of a few `u`, however small their value.
 CURVE_ERROR = 1.0
 
+# The runtime works out a cubic resize's weights in float32, by polynomials whose terms reach 6 and cancel. So each
+# weight has an absolute error of this deviation, however small it is.
+CUBIC_WEIGHTS = 4.0
+
 # A result below the least normal number loses its digits, as does the square of one below its root. Every layer's
 # deviation is at least this, which is above both.
 UNDERFLOW = 1e-12
@@ -55,11 +59,17 @@ SIGMOID_TIE = 4
 GENERATOR_ULPS = 64
 
 # A bound is a sum of many products, added in blocks or in pairs, so its error is a few `eps` of the sum of their sizes.
-# That sum's share is given up by dual ascent, CROWN, the sweep, the convex envelope, LP bounds and halfspaces.
+# That sum's share is given up by dual ascent, CROWN, the sweep, the convex envelope, LP bounds, halfspaces and
+# the clipping of domains.
 SUM_ULPS = 32
 
 # Past ±30 every curve is within `30 exp(-30)`, 3e-12, of a line, and is taken for that line.
 CURVE_TAIL = 1e-11
+
+# Motion, as a share of the largest intensity. A mesh is summed in float64, and a source that enters a cell by 1e-12
+# voxels is taken to stay outside, which costs under 2e-11. Halfspaces get this much room, and a voxel's error that is
+# no larger gets no variable. Twice this is the enclosure's `doubt`, which joins the input's drift.
+MESH_SHARE = 1e-10
 
 # Reading a VNN-LIB property.
 

@@ -119,6 +119,7 @@ class Builder:
         weight: np.ndarray | float = 1.0,
         step: Fraction | None = None,
         home: int | None = None,
+        is_cubic: bool = False,
     ) -> Variable:
         """Weighted sums along an ONNX axis. `index` and `weight` are `[output length]` or `[output length, taps]`."""
         if not len(index):
@@ -130,7 +131,7 @@ class Builder:
         if np.array_equal(index, np.arange(x.shape[axis])[:, None]) and (weight == 1).all():
             return x
         x, home = self.along(x, axis, home)
-        return self.resized(Resample(home, index, weight, step), [x], axis, home, len(index))
+        return self.resized(Resample(home, index, weight, step, is_cubic=is_cubic), [x], axis, home, len(index))
 
     def as_one_sum(self, x: Variable, start: Variable, terms: int) -> Variable:
         """Note that the runtime makes `x` from `start` by sums of `terms`, where the layers take an axis at a time."""

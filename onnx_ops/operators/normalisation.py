@@ -32,7 +32,8 @@ def batch_norm(
     if training_mode or any(b.node.output[1:]):
         raise Refusal("it is in training mode; export the model after eval()")
     gain = scale / np.sqrt(variance.astype(np.float64) + epsilon)
-    return _per_channel(b, x, gain, bias - mean * gain)
+    # In two steps, which are folded again, since `bias - mean * gain` may cancel and so hide the runtime's rounding.
+    return _per_channel(b, _per_channel(b, x, gain, -mean * gain), np.ones_like(gain), bias)
 
 
 @operator("InstanceNormalization")

@@ -64,7 +64,8 @@ def resize(
                 weight /= weight.sum(axis=1, keepdims=True)
         repeats = F(count / length) == factor and coordinates not in (CROP, "align_corners")
         step = Fraction(length, count) if repeats else None
-        x = b.resample(x, axis, index.clip(0, length - 1), np.where(outside[:, None], 0, weight), step)
+        weight = np.where(outside[:, None], 0, weight)
+        x = b.resample(x, axis, index.clip(0, length - 1), weight, step, is_cubic=mode == "cubic")
         x = b.shift_along(x, axis, np.where(outside, extrapolation_value, 0.0))
     return x
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from specs.input_set import Enclosure, Fields, Voxels
-
-NEGLIGIBLE = 1e-10  # of the largest intensity: far above float64's rounding, and 600 times below float32's
+from unet_star import rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +45,7 @@ class Mesh:
         return np.stack(np.meshgrid(*scaled, indexing="ij"), -1).reshape(len(self.values), -1)
 
     def tolerance(self) -> float:
-        return NEGLIGIBLE * float(max(self.values.max(), -self.values.min()))
+        return rounding.MESH_SHARE * float(max(self.values.max(), -self.values.min()))
 
     def voxel_spread(self) -> np.ndarray:
         """How far the one-voxel parameters can move each voxel."""
@@ -87,7 +86,7 @@ class Mesh:
                 terms.append(Fields(np.array(list(run)).reshape(-1, *shape)))
             else:
                 terms.extend(term for term in run if len(term.index))
-        return Enclosure(anchor.reshape(shape), tuple(terms))
+        return Enclosure(anchor.reshape(shape), tuple(terms), doubt=2 * self.tolerance())
 
 
 @dataclass(frozen=True)

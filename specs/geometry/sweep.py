@@ -8,7 +8,7 @@ import numpy as np
 from specs.geometry.canvas import Canvas
 from specs.geometry.maps import Map, chain_bounds, chain_matrices
 
-GRAZE = 1e-12  # voxels; entering a cell by no more than this is rounding, and its effect is negligible
+GRAZE = 1e-12  # voxels; a cell entered by no more is left out. Zero is only looser; `rounding.MESH_SHARE` covers it
 
 
 def centred_voxels(shape: Sequence[int]) -> np.ndarray:

@@ -5,8 +5,6 @@ import torch
 
 from unet_star import native
 
-pytest.register_assert_rewrite("tests.engine.cases")
-
 
 @pytest.fixture(autouse=True)
 def one_thread():

@@ -25,7 +25,7 @@ from unet_star.star.passes import node_value
 
 class BackwardRanges:
     def __init__(self, graph: Graph, enclosure: Enclosure, like: Tensor, clock: Clock) -> None:
-        self.graph, self.like, self.clock = graph, like, clock
+        self.graph, self.like, self.clock, self.doubt = graph, like, clock, enclosure.doubt
         self.radius = torch.tensor(enclosure.radius, device=like.device)
         self.pull_back = PullBack(graph, enclosure, like)
         self.anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=like.device)
@@ -77,7 +77,7 @@ class BackwardRanges:
             within, neurons = inputs[0].within((upper - centre).maximum(centre - lower)), torch.arange(anchor.numel())
             return relu_drift(within, layer, anchor, neurons.to(anchor.device), lower.flatten(), upper.flatten())
 
-        return fold(self.graph, Drift.of_input(self.anchor, self.radius.to(self.like), precision), step)
+        return fold(self.graph, Drift.of_input(self.anchor, self.radius.to(self.like), precision, self.doubt), step)
 
     def _narrowed(
         self, index: int, centre: Tensor, lower: Tensor, upper: Tensor, wanted: Tensor | None, steps: int

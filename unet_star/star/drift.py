@@ -25,8 +25,9 @@ class Drift:
     is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
 
     @staticmethod
-    def of_input(anchor: Tensor, stray: Tensor, precision: type[np.floating]) -> "Drift":
-        return Drift(stray.new_full(stray.shape, rounding.UNDERFLOW**2), anchor, lambda: stray, precision, True)
+    def of_input(anchor: Tensor, stray: Tensor, precision: type[np.floating], doubt: float = 0.0) -> "Drift":
+        deviation = rounding.UNDERFLOW + 2 * doubt / float(np.finfo(precision).eps)
+        return Drift(stray.new_tensor(deviation).square().repeat(stray.shape), anchor, lambda: stray, precision, True)
 
     def within(self, radius: Tensor) -> "Drift":
         """With a known bound on how far the values stray, and nothing owing."""

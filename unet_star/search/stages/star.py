@@ -51,8 +51,8 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
     """A star that holds at the outputs of the questions left open, which previews make fewer on the way."""
     problem, options, (star, walk) = found.problem, found.problem.options, _start(found)
     stray = torch.tensor(found.enclosure.radius).to(star.anchor.device, star.dtype)
-    anchor = star.anchor.to(star.dtype)
-    star = replace(star, anchor=anchor, drift=Drift.of_input(anchor, stray, problem.network.precision))
+    anchor, precision = star.anchor.to(star.dtype), problem.network.precision
+    star = replace(star, anchor=anchor, drift=Drift.of_input(anchor, stray, precision, found.enclosure.doubt))
     if isinstance(problem, LabelProblem) and not options.is_published and problem.questions > 1:
         walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
     # Past this the star proves nothing, or another way is faster.

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -48,6 +49,8 @@ def _drift(drift: Drift, layer: Curve, anchor: Tensor, stray: Tensor) -> Drift:
             (slope,) = torch.autograd.grad(curve_value(x := centre.detach().requires_grad_(), layer).sum(), x)
         slope = (slope.abs() + CURVATURE[layer.name] * reach).clamp(max=STEEPEST[layer.name])
         size = torch.tensor(1.0) if layer.name in ("sigmoid", "tanh") else drift.extent().square()  # `x` times a gate
+        if layer.name == "gelu_tanh":  # its constants have the digits of float32 in any model
+            size = size * float(np.finfo(np.float32).eps / np.finfo(drift.precision).eps) ** 2
     variance = slope.square_().mul_(drift.variance).add_(size.to(slope), alpha=rounding.CURVE_ERROR**2)
     return Drift(variance.add_(rounding.UNDERFLOW**2), anchor, lambda: stray, drift.precision, is_owing=True)
 

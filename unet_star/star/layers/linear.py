@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_ops.arithmetic import Arithmetic, weight_rows
 from onnx_ops.graph import Node
-from onnx_ops.layers import Linear, Shape
+from onnx_ops.layers import Linear, Resample, Shape
 from unet_star import rounding
 from unet_star.star import rules
 from unet_star.star.drift import Drift
@@ -96,9 +96,14 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
         )
     extent, count = drift.extent(), rounding.roundings(arithmetic.terms, sums.repeats)
     drift.check(extent, arithmetic.stretch)
-    inner = drift.variance.addcmul(extent, extent, value=count * (0.5 + rounding.SORTED_TERMS * sums.order))
+    passed = torch.zeros_like(extent) if isinstance(layer, Resample) else drift.variance
+    inner = passed.addcmul(extent, extent, value=count * (0.5 + rounding.SORTED_TERMS * sums.order))
     inner.addcmul_(stray(), stray(), value=count * arithmetic.terms / 3)
     variance, size = _mapped(inner, layer, node.shape, _squared), out.to(inner)
+    if isinstance(layer, Resample):  # where an image is flat, neighbours have one error, which no average shrinks
+        variance += spread(drift.variance.sqrt(), layer, node.shape).square_()
+        if layer.is_cubic:
+            variance += _mapped(extent.square(), layer, node.shape, np.ones_like) * rounding.CUBIC_WEIGHTS**2
     floor = rounding.underflow(arithmetic.stretch)
     fixed = count * rounding.FOLDED_CONSTANTS * arithmetic.constants + floor * floor
     variance.addcmul_(size, size, value=count / 3).add_(torch.from_numpy(fixed).to(variance))

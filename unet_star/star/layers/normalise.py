@@ -65,7 +65,7 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
 
     products = _products(star, sizes, t, (t * scale).to(factor), walk)
     covered = replace(star, chunks=products, remainder=None).radius.view_as(y)
-    remainder += (t * u_radius - covered * (1 - rounding.SUM_ULPS * torch.finfo(star.dtype).eps)).clamp(min=0)
+    remainder += (t * u_radius - covered).clamp(min=0)
     chunks = {key: chunk.then(derivative, fresh=True) for key, chunk in star.chunks.items()} | products
     for error in (y * ((most - least) / 2 + box_m), (t * mean_radius + box_mean).expand_as(y)):
         groups = walk.worth_variables(error.abs().mean(1) / layer.groups)
@@ -91,8 +91,11 @@ def _drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale:
     size, count = anchor.view_as(stray).to(stray).abs() + stray, rounding.roundings(extent.shape[1], 1.0) / 3
     squares = extent.mul_(scale).square_()
     mean_square = squares.mean(1, keepdim=True)
-    of_variance = size.square_().mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
-    variance = of_variance.add_(mean_square).mul_(count).add_(squares).addcmul_(drift.variance.view_as(size), scale**2)
+    passed, size = drift.variance.view_as(size) * scale**2, size.square_()
+    # Each entry's error also reaches all others, through the mean and the variance.
+    passed += (passed.mean(1, keepdim=True) + size * (passed * size).mean(1, keepdim=True)) / size.shape[1]
+    of_variance = size.mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
+    variance = of_variance.add_(mean_square).mul_(count).add_(squares).add_(passed)
     return Drift(variance.view_as(anchor), anchor, lambda: stray.view_as(anchor), drift.precision, is_owing=True)
 
 

@@ -1,0 +1,82 @@
+"""Questions whose answer is known to be yes, because onnxruntime gave it. None of them may be proved."""
+
+import itertools
+
+import numpy as np
+from scipy import sparse
+
+from specs.conditions import AnyOf
+from tests.engine.cases import Span, options
+from unet_star import rounding
+from unet_star.clock import Clock, OutOfTime
+from unet_star.execution.pool import Pool
+from unet_star.properties.labels import LabelProblem
+from unet_star.properties.outputs import OutputProblem
+from unet_star.properties.problem import EACH
+from unet_star.search.frontier import Frontier
+from unet_star.search.ledger import Ledger
+from unet_star.search.scheduler import search
+from unet_star.search.unit import Unit
+
+MOST_STEPS = 12  # of a search; a question that can be reached would be split without end
+SECONDS = 2  # only a backstop: time that runs out proves nothing
+
+
+def needs(monkeypatch, name, is_right, without=0):
+    """Asserts that something is right with an allowance, and wrong without it."""
+    assert is_right()
+    monkeypatch.setattr(rounding, name, without)
+    assert not is_right()
+
+
+def segment(network, low, high):
+    """The set of the inputs from `low` to `high`, with one parameter."""
+    low, high = (np.resize(end, network.graph.input_shape).astype(np.float64) for end in (low, high))
+    return Span((low + high) / 2, (high - low)[None] / 2)
+
+
+def some_members(parameters, count=32):
+    """Points of the box: corners, and as many inside."""
+    inside = np.random.default_rng(0).random((2 * count, parameters))
+    return np.concatenate([np.tile([[0.0], [1.0]], parameters), inside[:count].round(), inside[count:]])
+
+
+def proved(problem):
+    """Which questions a short search closes."""
+    unit, steps = Unit.whole(problem.input_set.parameters, problem.questions), itertools.count()
+    frontier = Frontier(Ledger(problem.questions, problem.aim, [unit]))
+
+    def observe(stage):
+        if next(steps) > MOST_STEPS:
+            raise OutOfTime
+
+    search(problem, [frontier], Pool(problem.options), Clock(problem.options.timeout), observe)
+    assert not frontier.ledger.witnesses, "a witness could hide a wrong proof"
+    return ~frontier.ledger.is_open
+
+
+def limits_proved(network, members, room=0.0, count=32, **choices):
+    """For each output and direction, whether it is proved never to come to the furthest value seen, plus `room`."""
+    points = some_members(members.parameters, count)
+    seen = np.array([network.run(members.realise(point)).ravel() for point in points], np.float64)
+    assert np.isfinite(seen).all()
+    identity = sparse.eye_array(seen.shape[1])
+    limit = np.concatenate([seen.min(0), -seen.max(0)]) - room
+    condition = AnyOf(sparse.csr_array(sparse.vstack([identity, -identity])), limit, np.arange(len(limit) + 1))
+    problem = OutputProblem(network, members, options(timeout=SECONDS, **choices), condition)
+    problem.aim = EACH  # so that the search does not give up at the first that stays open
+    return proved(problem)
+
+
+def is_sound(sketch, low, high=None, count=4):
+    """Whether nothing that a model does from `low` to `high` is proved impossible."""
+    network = sketch.model().function()
+    return not limits_proved(network, segment(network, low, low if high is None else high), count=count).any()
+
+
+def labels_proved(network, members, labels, **choices):
+    """Which voxels are proved to keep `labels`, and which some member was seen to change."""
+    seen = [network.segment(members.realise(point))[0] != labels for point in some_members(members.parameters)]
+    return proved(LabelProblem(network, members, options(timeout=SECONDS, **choices), labels, EACH)), np.any(
+        seen, 0
+    ).ravel()
