@@ -1,7 +1,9 @@
 """An ONNX model, which is lowered to a network for each use and input size."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from typing import Any, get_args
 
 import numpy as np
@@ -16,8 +18,10 @@ from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
 from onnx_ops.outputs import LabelRule, end_at_outputs, end_at_scores, finest_output
 from onnx_ops.ports import Inputs, Port, declared_ports
+from onnx_ops.reach import reach
 from onnx_ops.runtime import Session
 from onnx_ops.sizes import nearest_size
+from onnx_ops.twin import has_same_layers, is_large, twin_of
 
 CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is checked at the first that it takes
 
@@ -39,6 +43,7 @@ class Model:
         self.ports: tuple[Port, ...] = declared_ports(proto.graph)
         self.outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         self._checked: set[tuple[str, ...]] = set()
+        self._twins: dict[tuple[str, Shape], Model | str] = {}  # or why there is none
         self._sessions: dict[tuple[frozenset[str], int, bool], Session] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,17 +72,36 @@ class Model:
         if output and output not in self.outputs:
             raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, self.outputs))}")
         try:
-            network = self._segmenter(Inputs.of_image(self.ports, image), threads, output)
+            network = self.lowered(image, threads, output)
         except SizeError as error:
             raise self._with_advice(error, image, output) from None
         if network.key not in self._checked:
-            small = (four((image[0], *np.minimum(image[1:], length))) for length in CHECKED_LENGTHS)
-            size = next((size for size in small if size == image or self.takes(size, output)), image)
-            self._check(
-                network if size == image else self._segmenter(Inputs.of_image(self.ports, size), threads, output)
-            )
+            self._check_cheaply(network)
             self._checked.add(network.key)
         return network
+
+    def lowered(self, image: Shape, threads: int = 1, output: str | None = None) -> Network:
+        """A segmenter that has not been compared with onnxruntime."""
+        return self._segmenter(Inputs.of_image(self.ports, image), threads, output or self.output)
+
+    def for_crops(self, network: Network) -> "Model":
+        """The model that runs on crops of this segmenter's image: its twin with open axes, if it fixes some.
+
+        A `ModelError` says why a model of one fixed size has none. No image of the user's is ever given to a twin.
+        """
+        image, free = network.graph.input_shape, self.free_axes(network.graph.input_shape)
+        if all(axis in free or image[axis] == 1 for axis in (1, 2, 3)) and free:
+            return self
+        if not (network.labels and network.exposed[0] in self.outputs):
+            raise ModelError("the model takes one fixed size")
+        if (key := (network.exposed[0], image)) not in self._twins:
+            try:
+                self._twins[key] = twin_of(network)
+            except ModelError as error:
+                self._twins[key] = self if free else f"the model takes one fixed size: {error}"
+        if isinstance(found := self._twins[key], str):
+            raise ModelError(found)
+        return found
 
     def function(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None, peel: bool = True) -> Network:
         """The network from all inputs to all outputs, or to the logits of a final Softmax if `peel` is set.
@@ -121,6 +145,29 @@ class Model:
         walk = Walk(self.proto, inputs, [output])
         end, tap, labels = end_at_scores(walk, output, self.labels)
         return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=(output, *also))
+
+    def _check_cheaply(self, network: Network) -> None:
+        """At a small size if there is one, which for a model of a fixed size takes its twin."""
+        small = next(self._smaller(network), network)
+        if is_large(small):
+            with suppress(ModelError):  # the model itself has the last word
+                twin = self.for_crops(network)
+                if stand_in := next((one for one in twin._smaller(network) if has_same_layers(network, one)), None):
+                    self._check(stand_in)
+                    return
+        self._check(small)
+
+    def _smaller(self, network: Network) -> Iterator[Network]:
+        """At smaller sizes that this model takes: cubes, then for a large network crops by multiples of its stride."""
+        image = network.graph.input_shape
+        if not self.free_axes(image):
+            return
+        for is_cube, length in product((True, False) if is_large(network) else (True,), CHECKED_LENGTHS):
+            unit = 1 if is_cube else np.array(reach(network.graph).alignment)
+            size = four(np.subtract(image, (0, *np.subtract(image[1:], length).clip(0) // unit * unit)))
+            if size != image:
+                with suppress(SizeError):
+                    yield self.lowered(size, network.threads, network.exposed[0])
 
     def _with_advice(self, error: SizeError, image: Shape, output: str | None) -> SizeError:
         free = self.free_axes(image)

@@ -65,18 +65,20 @@ def reach(graph: Graph) -> Reach:
 
 def tiling(network: Network) -> Reach:
     """The graph's reach, if the model and onnxruntime bear it out. A fixed axis has its length as alignment."""
-    graph, model, found = network.graph, network.model, reach(network.graph)
-    free = np.isin((1, 2, 3), model.free_axes(graph.input_shape))
-    if not free.any():
-        return replace(found, obstacles=(*found.obstacles, "the model takes one fixed size"))
+    graph, found = network.graph, reach(network.graph)
     if found.obstacles:
         return found
+    try:
+        model = network.model.for_crops(network)
+    except ModelError as error:
+        return replace(found, obstacles=(str(error),))
+    network, free = replace(network, model=model), np.isin((1, 2, 3), model.free_axes(graph.input_shape))
     try:
         shape = four(np.add(graph.input_shape, (0, *free * found.alignment)))
         larger = model.segmenter(shape, network.threads, network.exposed[0]).graph
     except ModelError:
         larger = None
-    if not (larger and _is_same_rule(graph, larger)):
+    if not (larger and is_same_rule(graph, larger)):
         return replace(found, obstacles=("what the model computes depends on the size of the volume",))
     found = replace(found, alignment=tuple(np.where(free, found.alignment, graph.input_shape[1:]).tolist()))
     return replace(found, obstacles=(obstacle,)) if (obstacle := halo_obstacle(network, found)) else found
@@ -128,7 +130,7 @@ def _reads_whole_axes(node: Node, source: Shape) -> bool:
     return isinstance(node.layer, layers.Normalise | layers.Dense | layers.Reindex)
 
 
-def _is_same_rule(graph: Graph, larger: Graph) -> bool:
+def is_same_rule(graph: Graph, larger: Graph) -> bool:
     """Whether two lowerings of a model differ in nothing but their sizes."""
     spans = _spans(graph)
     if spans != _spans(larger) or reach(larger).obstacles:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_ops.reach import tiling
-from tests.onnx_ops.sketch import Sketch, unet
+from tests.onnx_ops.sketch import Sketch
 
 
 def random_unet(seed):
@@ -97,11 +97,3 @@ def test_an_obstacle_is_named(build, why):
     s = Sketch(1, 1, "z", "y", "x")
     s.conv(build(s), 1, 2)
     assert why in tiling(s.model().segmenter((1, 8, 8, 8))).obstacles[0]
-
-
-def test_fixed_axes_cannot_be_cut():
-    s = Sketch(1, 1, 6, "y", "x")
-    unet(s)
-    assert tiling(s.model().segmenter((1, 6, 8, 8))).alignment == (6, 2, 2)
-    s.inputs["x"] = (1, 1, 6, 8, 8)
-    assert tiling(s.model().segmenter((1, 6, 8, 8))).obstacles == ("the model takes one fixed size",)

@@ -80,6 +80,8 @@ class Tiling:
         length, step, unit = self.lengths[axis], self.reach.step[axis], self.reach.alignment[axis]
         first = math.floor(core.start * step) - self.reach.before[axis]
         spare = length - 1 - math.ceil((core.stop - 1) * step) - self.reach.after[axis]
+        most = length - self.reach.field[axis]  # a thinner crop may be too thin for a kernel, at a padded border
+        first, spare = min(first, most), min(spare, most)
         return slice(max(first, 0) // unit * unit, length - max(spare, 0) // unit * unit)
 
     def _cuts(self, axis: int, span: slice) -> list[tuple[list[slice], list[int]]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnx_ops import Model, ModelError
+from onnx_ops.black_box import BlackBox
 from onnx_ops.lowering.variable import four
 from onnx_ops.peak_memory import peak_memory
 from onnx_ops.ports import Inputs
@@ -61,29 +62,27 @@ class Budget:
         room = self.memory - self.shared - self.draw - TORCH
         if segmenter.windows or room <= LOWERED_COPIES * segmenter.box.proto.ByteSize():
             raise self._refusal(f", or {'a smaller' if segmenter.windows else 'a'} --window, or a smaller volume")
-        tiles = self._tiles(segmenter, shape, room / self.inference)
+        box, tiles = self._tiles(segmenter, shape, room / self.inference)
         largest = max(math.prod(span.stop - span.start for span in crop) for crop, _, _ in tiles.places)
         tiled = replace(self, shared=self.shared + TORCH, inference=self.inference * largest / math.prod(shape[1:]))
         if not tiled.lanes:
             raise min(self, tiled, key=Budget._needed)._refusal(", even in tiles")
-        return tiled, replace(segmenter, tiles=tiles)
+        return tiled, replace(segmenter, box=box, tiles=tiles)
 
-    def _tiles(self, segmenter: Segmenter, shape: tuple[int, ...], share: float) -> Tiles:
+    def _tiles(self, segmenter: Segmenter, shape: tuple[int, ...], share: float) -> tuple[BlackBox, Tiles]:
         from unet_star.tiling.tiles import Tiling, window_of
 
         box = segmenter.box
         try:
-            model = Model(box.proto, box.output, box.labels)
-            if not model.free_axes(four(shape)):  # before the check against onnxruntime runs it at that size
-                raise ModelError("the model takes one fixed size")
-            network = model.segmenter(shape)
+            network = Model(box.proto, box.output, box.labels).lowered(four(shape))  # a check might run it whole
             if (reach := tiling(network)).obstacles:
                 raise ModelError(reach.obstacles[0])
         except ModelError as error:
             raise self._refusal(f", or a --window, since the volume cannot be tiled exactly: {error}") from None
         output = network.graph.shape(network.graph.output)
         cover = Tiling(reach, shape[1:]).cover(window_of(output), share * math.prod(shape[1:]))
-        return Tiles(output[1:], [(tile.crop, tile.core, tile.inner) for tile in cover])
+        on_crops = BlackBox(network.model.for_crops(network).proto, box.output, box.labels, box.cuda)
+        return on_crops, Tiles(output[1:], [(tile.crop, tile.core, tile.inner) for tile in cover])
 
     def _needed(self) -> float:
         return self.shared + self.lane
