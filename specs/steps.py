@@ -1,5 +1,6 @@
 """The two ways in which one perturbation changes intensities. Both are affine in the image and in their parameters."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -43,12 +44,19 @@ class VoxelStep:
     def support(self) -> Window | None:
         if not len(self.touched):
             return None
-        _, z, y, x = (slice(int(at.min()), int(at.max()) + 1) for at in np.unravel_index(self.touched, self.shape))
+        if _is_dense(self.touched, self.shape):
+            is_touched = np.zeros(self.shape, bool)
+            is_touched.reshape(-1)[self.touched] = True
+            places = [np.flatnonzero(is_touched.any(others)) for others in ((0, 2, 3), (0, 1, 3), (0, 1, 2))]
+        else:
+            places = list(np.unravel_index(self.touched, self.shape)[1:])
+        z, y, x = (slice(int(at.min()), int(at.max()) + 1) for at in places)
         return z, y, x
 
     def crop(self, window: Window) -> "VoxelStep":
         touched, kept = _relocate(self.touched, self.shape, window)
-        index, inside = _relocate(self.index, self.shape, window)
+        is_same = np.array_equal(self.index, self.touched)
+        index, inside = (touched, kept) if is_same else _relocate(self.index, self.shape, window)
         shape = _shape_of(self.shape[0], window)
         return replace(self, shape=shape, touched=touched[kept], index=index, span=self.span * inside)
 
@@ -102,8 +110,19 @@ def _shape_of(channels: int, window: Window) -> Shape:
     return channels, z, y, x
 
 
+def _is_dense(index: np.ndarray, shape: Shape) -> bool:
+    """Whether a table of the whole image is smaller than the coordinates of these positions."""
+    return 4 * len(index) > math.prod(shape)
+
+
 def _relocate(index: np.ndarray, shape: Shape, window: Window) -> tuple[np.ndarray, np.ndarray]:
     """Flat positions in the image as flat positions in a window (0 if outside), and which of them are inside."""
+    if _is_dense(index, shape):
+        table, part = np.zeros(shape, np.int64), _shape_of(shape[0], window)
+        table[:, *window] = np.arange(1, math.prod(part) + 1).reshape(part)
+        flat = table.reshape(-1)[index]
+        inside = flat > 0
+        return np.subtract(flat, inside, out=flat), inside
     channel, *place = np.unravel_index(index, shape)
     inside, flat = np.ones(len(index), bool), channel
     for at, axis in zip(place, window, strict=True):

@@ -3,6 +3,10 @@
 import math
 import time
 
+LEAST_SECONDS = 2.0  # for a search, however long loading took, unless the timeout itself is shorter
+
+_command_started: float | None = None
+
 
 class OutOfTime(Exception):
     pass
@@ -24,3 +28,17 @@ class Clock:
     def check(self) -> None:
         if self.left <= 0:
             raise OutOfTime
+
+
+def start_command() -> None:
+    global _command_started
+    _command_started = time.perf_counter()
+
+
+def task_start() -> float:
+    """Now; or the start of the command, whose timeout includes loading the program."""
+    return _command_started or time.perf_counter()
+
+
+def seconds_left(timeout: float, started: float) -> float:
+    return max(timeout - (time.perf_counter() - started), min(timeout, LEAST_SECONDS))

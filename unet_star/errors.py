@@ -1,5 +1,14 @@
 """Errors that are not faults of the program."""
 
+import re
+
+_SHORTAGE = re.compile(
+    "can't allocate memory|cannot allocate memory|(failed|unable) to allocate|bad.alloc|out.?of.?memory"
+    "|could not (create|execute) a primitive(?! descriptor)|can't start new thread|pthread_create failed"
+    "|not enough memory|failed to map segment|cannot map zero-fill",
+    re.IGNORECASE,
+)
+
 
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause."""
@@ -11,6 +20,11 @@ def bad_input_errors() -> tuple[type[Exception], ...]:
     from specs import SpecError
 
     return InputError, ModelError, SpecError, OSError
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch, oneDNN, onnxruntime, ITK and the loader each have their own way to say so."""
+    return isinstance(error, MemoryError) or _SHORTAGE.search(f"{type(error).__name__}: {error}") is not None
 
 
 def one_line(error: BaseException) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 Method = Literal["exact", "star", "paper"]
-LEAST_MEMORY = 1.5  # GB that a process needs to be of use
+LEAST_MEMORY = 1.5  # GB that a command needs to be of use
+LEAST_SHARE = 1.2  # GB that each further process needs
 
 
 def available_cores() -> int:
@@ -19,7 +20,7 @@ class Options:
     timeout: float = 300.0  # seconds
     workers: int = field(default_factory=available_cores)  # cores in use, threads included
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    memory: float = 4.0  # GB for the whole process
+    memory: float = 4.0  # GB for all processes together
     solver: Literal["highs", "gurobi"] = "highs"
     relu: Literal["triangle", "parallelogram"] = "triangle"
     concat: Literal["preserve", "rename"] = "preserve"

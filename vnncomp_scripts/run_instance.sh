@@ -10,7 +10,7 @@ mkdir -p -- "$(dirname -- "$result")"
 echo timeout >"$result"
 
 timeout --foreground --signal KILL "$hard" \
-    "$python" "$root/vnncomp_scripts/launch.py" verify --result="$result" --timeout="$search" -- "$onnx" "$vnnlib" &
+    "$python" -P -m unet_star verify --result="$result" --timeout="$search" -- "$onnx" "$vnnlib" &
 runner=$!
 trap 'kill "$runner" 2>/dev/null; wait; exit 0' TERM INT HUP
 wait "$runner"

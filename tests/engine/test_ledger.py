@@ -20,7 +20,7 @@ from unet_star.execution import processes
 from unet_star.properties import evidence
 from unet_star.properties.goals import Goals, Shortlist
 from unet_star.properties.problem import EACH, Witness
-from unet_star.search import cascade, find_violation, scheduler, voxels
+from unet_star.search import cascade, find_violation, scheduler, violation, voxels
 from unet_star.search.branching import input_splitting
 from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
@@ -28,6 +28,7 @@ from unet_star.search.ledger import Ledger, covers
 from unet_star.search.outcomes import Verdict
 from unet_star.search.unit import Outcome, Unit
 from unet_star.star.tensor_star import TensorStar
+from unet_star.tiling.planning import star_plan
 from unet_star.tiling.scan import Scan
 
 SHAPE, WIDE = (4, 12, 14), "beam-hardening low=-0.3 high=0.3"
@@ -126,7 +127,7 @@ def test_a_fault_leaves_no_unsat(monkeypatch, fault):
 def test_a_dropped_tile_ends_unknown(monkeypatch):
     force_tiles(monkeypatch)
     question, frontiers_of = case(shape=(4, 20, 46)), voxels.frontiers_of
-    first, *others = Scan(*question, options()).plan().tiles
+    first, *others = star_plan(Scan(*question, options())).tiles
     monkeypatch.setattr(voxels, "frontiers_of", lambda *plan: frontiers_of(*plan)[1:])
     verdicts = decide(question).verdicts
     assert others and (verdicts[first.core] == Verdict.UNKNOWN).all()
@@ -136,9 +137,9 @@ def test_a_dropped_tile_ends_unknown(monkeypatch):
 def test_a_dropped_tile_leaves_no_unsat(monkeypatch):
     force_tiles(monkeypatch)
     network, image, members = case("beam-hardening low=0 high=0.0001", shape=(4, 20, 46))
-    condition, plan = LabelsChanged(network.segment(image)[0], 10, image), Scan.plan
+    condition = LabelsChanged(network.segment(image)[0], 10, image)
     assert find_violation(network, members, condition, options()).result == "unsat"
-    monkeypatch.setattr(Scan, "plan", lambda scan: replace(whole := plan(scan), tiles=whole.tiles[1:]))
+    monkeypatch.setattr(violation, "star_plan", lambda scan: replace(whole := star_plan(scan), tiles=whole.tiles[1:]))
     assert find_violation(network, members, condition, options()).result == "unknown"
 
 

@@ -11,6 +11,7 @@ import torch
 from tests.engine.cases import Case, Span, assert_exact, assert_sound, options, solved
 from tests.onnx_ops.sketch import Sketch, unet
 from unet_star import clock, tuning
+from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.search import decide_voxels
 from unet_star.search.outcomes import Verdict
 from unet_star.star import TensorStar, reach
@@ -105,7 +106,7 @@ def test_recomputed_generators_are_the_kept_ones(refusals):
 @pytest.mark.parametrize("spare", [8e3, 6e4])
 def test_little_memory_gives_the_same_verdicts(spare, refusals):
     case, truth = solved(0, 3, 0.4, 2, None)
-    needed = memory.RUNTIME_BYTES + memory.dense_bytes(case.network.graph)
+    needed = RUNTIME_BYTES + memory.dense_bytes(case.network.graph)
     result = case.decide(memory=(needed + spare) / 1e9)
     assert_exact(case, result, truth)
     assert any(refusals) or spare > 1e4

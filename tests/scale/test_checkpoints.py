@@ -17,7 +17,7 @@ from tests.scale.cases import LINE, case, decide, force_tiles, sketch, volume
 from unet_star import tuning
 from unet_star.cli import main
 from unet_star.errors import InputError
-from unet_star.search import checkpoint, scheduler
+from unet_star.search import checkpoint, job
 from unet_star.search.outcomes import Verdict
 
 FIXTURE = Path(__file__).parent / "fixtures"
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def count_units(monkeypatch, stop_after=None):
-    examine, calls = scheduler.examine, []
+    examine, calls = job.examine, []
 
     def counted(*arguments):
         if len(calls) == stop_after:
@@ -34,7 +34,7 @@ def count_units(monkeypatch, stop_after=None):
         calls.append("examined")
         return examine(*arguments)
 
-    monkeypatch.setattr(scheduler, "examine", counted)
+    monkeypatch.setattr(job, "examine", counted)
     return calls
 
 
@@ -111,18 +111,18 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on(monkeypatch, 
 
 
 def test_out_of_memory_gives_smaller_batches_and_then_advice(monkeypatch):
-    examine, exact, room = scheduler.examine, decide(case()).verdicts, 3.0
+    examine, exact, room = job.examine, decide(case()).verdicts, 3.0
 
     def cramped(problem, *rest):
         if problem.options.memory > room:
             raise torch.OutOfMemoryError
         return examine(problem, *rest)
 
-    monkeypatch.setattr(scheduler, "examine", cramped)
+    monkeypatch.setattr(job, "examine", cramped)
     np.testing.assert_array_equal(decide(case(), memory=4).verdicts, exact)
     room = 0.0
     found = decide(case())
-    assert found.advice == (scheduler.OUT_OF_MEMORY,) and (found.verdicts >= Verdict.UNSTABLE).all()
+    assert found.advice == (job.OUT_OF_MEMORY,) and (found.verdicts >= Verdict.UNSTABLE).all()
 
 
 def test_format_1_is_read(monkeypatch, tmp_path):
@@ -140,9 +140,9 @@ def test_a_killed_command_resumes(tmp_path):
     command = ["analyze", tmp_path / "model.onnx", tmp_path / "image.npy", "--perturb", text, "--out", out]
     # It saves after every unit, and hangs in its third.
     hanging = (
-        "import sys, time; from unet_star import cli, tuning; from unet_star.search import scheduler\n"
-        "tuning.CHECKPOINT_SECONDS = tuning.WORK_PER_SAVE = 0; steps = iter([scheduler.examine] * 2)\n"
-        "scheduler.examine = lambda *a: next(steps, lambda *_: (print(flush=True), time.sleep(600)))(*a)\n"
+        "import sys, time; from unet_star import cli, tuning; from unet_star.search import job\n"
+        "tuning.CHECKPOINT_SECONDS = tuning.WORK_PER_SAVE = 0; steps = iter([job.examine] * 2)\n"
+        "job.examine = lambda *a: next(steps, lambda *_: (print(flush=True), time.sleep(600)))(*a)\n"
         "cli.main(sys.argv[1:])"
     )
     with subprocess.Popen([sys.executable, "-c", hanging, *command], stdout=subprocess.PIPE, cwd=ROOT) as process:

@@ -30,21 +30,21 @@ def alone():
 
 
 def in_each_fork(monkeypatch, action):
-    work, parent = scheduler._work, os.getpid()
+    work, parent = scheduler.work, os.getpid()
 
     def run(source, job, *rest):
         if os.getpid() != parent:
             action(source, job)
         return work(source, job, *rest)
 
-    monkeypatch.setattr(scheduler, "_work", run)
+    monkeypatch.setattr(scheduler, "work", run)
     monkeypatch.setattr(tuning, "FORK_SECONDS", 0)
 
 
 def test_forks_share_the_memory_and_give_the_verdicts_of_one_process(monkeypatch, alone, tmp_path):
     in_each_fork(monkeypatch, lambda source, job: (tmp_path / str(os.getpid())).write_text(str(source.options.memory)))
     found = decide(case(WIDE), workers=2, memory=4)
-    assert [float(note.read_text()) for note in tmp_path.iterdir()] == pytest.approx([2.3, 2.3])
+    assert [float(note.read_text()) for note in tmp_path.iterdir()] == pytest.approx([1.7, 1.7], abs=0.1)
     assert found.status == "complete" and (alone.verdicts == Verdict.UNSTABLE).any()
     np.testing.assert_array_equal(found.verdicts, alone.verdicts)
     assert not multiprocessing.active_children()

@@ -32,7 +32,7 @@ from unet_star.search import scheduler
 from unet_star.search import checkpoint
 
 text, address, stored = sys.argv[1:]
-work, offer, mark = scheduler._work, checkpoint.Checkpoint.offer, pathlib.Path(stored).with_name("killed")
+work, offer, mark = scheduler.work, checkpoint.Checkpoint.offer, pathlib.Path(stored).with_name("killed")
 
 def dying_work(source, job):
     if job.unit.depth and not job.unit.low.any() and not mark.exists():
@@ -47,7 +47,7 @@ def dying_offer(self, labels, frontiers):
     if all(unit.depth and unit.high == 1 for unit in frontiers[0].units):
         os.kill(os.getpid(), signal.SIGKILL)
 
-scheduler._work, checkpoint.Checkpoint.offer = dying_work, dying_offer
+scheduler.work, checkpoint.Checkpoint.offer = dying_work, dying_offer
 checkpoint.FIRST_SECONDS = checkpoint.WORK_PER_SAVE = 0
 decide(case(text), ray=address, checkpoint=pathlib.Path(stored))
 """
@@ -71,13 +71,13 @@ def address():
 
 def sabotaged(monkeypatch, before):
     """Have each worker call `before` with the job that it is about to run."""
-    work = scheduler._work
+    work = scheduler.work
 
     def run(source, job):
         before(job)
         return work(source, job)
 
-    monkeypatch.setattr(scheduler, "_work", run)
+    monkeypatch.setattr(scheduler, "work", run)
 
 
 def test_two_nodes_give_the_verdicts_of_one_process_though_a_worker_is_killed(monkeypatch, address, tmp_path):

@@ -13,6 +13,7 @@ from tests.scale.cases import case, coarse, decide, force_tiles, residual, sketc
 from unet_star.options import Options
 from unet_star.search.outcomes import Verdict
 from unet_star.tiling import scan
+from unet_star.tiling.planning import star_plan
 
 SPOTS, ERASED = (f"darkening threshold=2.9 eps={eps}" for eps in (0.3, 1))
 BEAM = "beam-hardening low=0 high=0.1"
@@ -40,13 +41,13 @@ def across_seams(monkeypatch, build, shape, text):
     force_tiles(monkeypatch)
     network, image, everywhere = case(build=build, shape=shape)
     cut = scan.Scan(network, image, everywhere, Options())
-    core = cut.plan().tiles[-1].core
-    y, x = (int(span.start * step) for span, step in zip(core[1:], cut._tiling.reach.step[1:], strict=True))
+    core = star_plan(cut).tiles[-1].core
+    y, x = (int(span.start * step) for span, step in zip(core[1:], cut.tiling.reach.step[1:], strict=True))
     assert y and x
     image = image.clip(max=2.5)
     image[0, 2, [y - 1, y, y, 0, -1], [x - 1, x - 1, x, 0, -1]] = 3
     members = perturb(image, [text])
-    assert len(scan.Scan(network, image, members, Options()).plan().tiles) > 1
+    assert len(star_plan(scan.Scan(network, image, members, Options())).tiles) > 1
     result = decide((network, image, members), method="star")
     return wrong_proofs(result, lambda member: network.segment(member)[0], members)
 

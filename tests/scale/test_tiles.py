@@ -29,10 +29,11 @@ from unet_star.errors import InputError
 from unet_star.graph.crop import cropped
 from unet_star.graph.rewrite import simplified
 from unet_star.options import Options
-from unet_star.search import Scan, find_violation, scheduler
+from unet_star.search import Scan, find_violation, job
 from unet_star.search.outcomes import Verdict
 from unet_star.star.passes import value
 from unet_star.tiling import scan
+from unet_star.tiling.planning import star_plan
 from unet_star.tiling.tiles import Tiling, shape_of
 
 OPTIONS = Options(workers=1, device="cpu")
@@ -48,7 +49,7 @@ def test_tiled_verdicts_are_the_untiled_ones_and_their_witnesses_hold_on_the_who
     whole = decide(question)
     force_tiles(monkeypatch)
     tiled = decide(question)
-    assert text == PATCH or len(Scan(*question, OPTIONS).plan().tiles) > 1
+    assert text == PATCH or len(star_plan(Scan(*question, OPTIONS)).tiles) > 1
     assert whole.verdicts.any() and (whole.verdicts != Verdict.UNKNOWN).all()
     np.testing.assert_array_equal(tiled.labels, whole.labels)
     np.testing.assert_array_equal(tiled.verdicts, whole.verdicts)
@@ -96,7 +97,7 @@ def test_tiles_fit_their_limit_with_least_halo():
 
 
 def test_a_local_perturbation_takes_the_same_tile_in_any_volume():
-    small, large = (Scan(*case(PATCH, shape=(n, n, n)), OPTIONS).plan().tiles for n in (70, 120))
+    small, large = (star_plan(Scan(*case(PATCH, shape=(n, n, n)), OPTIONS)).tiles for n in (70, 120))
     assert small == large and len(small) == 1 and max(shape_of(small[0].crop)) < 32
 
 
@@ -114,7 +115,7 @@ def test_a_network_that_cannot_be_tiled_is_told_so_when_it_does_not_fit(monkeypa
 
 def test_a_run_that_stops_early_is_sound(monkeypatch):
     force_tiles(monkeypatch)
-    question, examine, calls = case(), scheduler.examine, []
+    question, examine, calls = case(), job.examine, []
     exact = decide(question).verdicts
 
     def interrupted(*arguments):
@@ -123,7 +124,7 @@ def test_a_run_that_stops_early_is_sound(monkeypatch):
             raise KeyboardInterrupt
         return examine(*arguments)
 
-    monkeypatch.setattr(scheduler, "examine", interrupted)
+    monkeypatch.setattr(job, "examine", interrupted)
     found = decide(question)
     assert found.status == "timeout" and 0 < (found.verdicts == Verdict.UNKNOWN).mean() < 1
     proved = found.verdicts <= Verdict.MISCLASSIFIED
@@ -132,15 +133,15 @@ def test_a_run_that_stops_early_is_sound(monkeypatch):
 
 def test_every_tile_gets_a_star_before_any_gets_a_second(monkeypatch):
     force_tiles(monkeypatch)
-    question, examine, visited = case(SCATTERED), scheduler.examine, []
+    question, examine, visited = case(SCATTERED), job.examine, []
 
     def twice(problem, unit, *rest):
         visited.append(unit.depth)
         if unit.depth:
             return examine(problem, unit, *rest)
-        return scheduler.Outcome(splits=[[replace(unit, depth=1)]], stages={"star": {"decided": 0, "seconds": 0.0}})
+        return job.Outcome(splits=[[replace(unit, depth=1)]], stages={"star": {"decided": 0, "seconds": 0.0}})
 
-    monkeypatch.setattr(scheduler, "examine", twice)
+    monkeypatch.setattr(job, "examine", twice)
     decide(question)
     assert visited.count(0) > 1 and visited == sorted(visited)
 

@@ -5,6 +5,7 @@ A command is a module of this package: its docstring is its help, `add_arguments
 """
 
 import argparse
+import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 import unet_star
-from unet_star.errors import Contradiction, bad_input_errors, one_line
+from unet_star.clock import start_command
+from unet_star.errors import Contradiction, InputError, bad_input_errors, is_out_of_memory, one_line
+from unet_star.execution.supervisor import CAN_SUPERVISE, supervised
 
 COMMANDS: tuple[str, ...] = (
     "demo",
@@ -60,7 +63,20 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv` this is the program, which has the process to itself."""
+    if argv is None:
+        start_command()
+        gc.set_threshold(100_000)  # the collector's passes over torch's objects would take a fifth of a short run
     arguments = build_parser().parse_args(argv)
+    if not (argv is None and CAN_SUPERVISE and hasattr(arguments, "memory")):
+        return _run(arguments)
+    try:
+        return supervised(lambda: _run(arguments))
+    except (InputError, OSError) as error:
+        return _refuse(one_line(error))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         return arguments.run(arguments)
     except KeyboardInterrupt:
@@ -70,5 +86,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"unet-star: {error}", file=sys.stderr)
         return CONTRADICTION
     except bad_input_errors() as error:
-        print(f"unet-star: {one_line(error)}", file=sys.stderr)
-        return BAD_INPUT
+        return _refuse(one_line(error))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return _refuse("the machine has too little memory for this input")
+
+
+def _refuse(cause: str) -> int:
+    print(f"unet-star: {cause}", file=sys.stderr)
+    return BAD_INPUT

@@ -12,6 +12,8 @@ from pathlib import Path
 import unet_star
 from unet_star.cli.arguments import add_options, options_from
 from unet_star.errors import InputError
+from unet_star.execution import journal
+from unet_star.files.atomic import result_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("give verify MODEL SPEC, or verify QUERY --network NAME=MODEL")
     if len(networks) != len(arguments.network) or not all(networks.values()):
         raise InputError("each --network takes NAME=MODEL, with a name of its own")
+    if journal.inherited():  # there is no time to load the program again
+        return _give_up(arguments.result, bool(networks))
     verify = unet_star.verify  # loading it counts towards the timeout
     options = replace(options, timeout=max(options.timeout - (time.monotonic() - started), 1e-3))
     found = verify(networks or arguments.files[0], arguments.files[-1], arguments.result, options=options)
@@ -44,4 +48,14 @@ def run(arguments: argparse.Namespace) -> int:
         print("the most labels that one input changes: from {} to {}".format(*found.bracket), file=sys.stderr)
     for note in found.notes:
         print(note, file=sys.stderr)
+    return 0
+
+
+def _give_up(result: Path | None, is_standard: bool) -> int:
+    word = "timeout" if journal.ran_out_of_time() else "unknown"
+    if result:
+        with result_file(result) as path:
+            path.write_text(f"{word}\n", encoding="utf-8")
+    print("timed-out" if is_standard and word == "timeout" else word)
+    print(journal.cause(), file=sys.stderr)
     return 0

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from unet_star.clock import Clock
+from unet_star.execution import journal
 from unet_star.execution.torch_settings import torch_settings
 from unet_star.options import Options
 
@@ -13,7 +14,7 @@ Common = TypeVar("Common")
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
 
-GRACE = 5.0  # seconds past the deadline for workers to hand in what they have
+GRACE = 3.0  # seconds past the deadline for workers to hand in what they have
 
 
 class Pool:
@@ -38,6 +39,25 @@ class Pool:
         """
         while (job := take()) is not None:
             yield job, work(common, job)
+
+
+class Journalled(Pool):
+    """This process too, for a task that outlives it: the jobs of a predecessor that was killed are not run again."""
+
+    def each(
+        self,
+        work: Callable[[Common, Job], Answer],
+        common: Common,
+        take: Callable[[], Job | None],
+        clock: Clock | None = None,
+    ) -> Generator[tuple[Job, Answer | None], None, None]:
+        answers = dict(journal.inherited())
+        for number, job in enumerate(iter(take, None)):
+            if number not in answers:
+                journal.note((number, None))
+                answers[number] = work(common, job)
+                journal.note((number, answers[number]))
+            yield job, answers.pop(number)
 
 
 def one_by_one(jobs: Iterable[Job]) -> Callable[[], Job | None]:

@@ -16,9 +16,10 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from unet_star.clock import Clock
+from unet_star.execution import alarm, budget
 from unet_star.execution.interrupts import interrupts_held
 from unet_star.execution.pool import GRACE, Answer, Common, Job, Pool
-from unet_star.options import Options
+from unet_star.options import LEAST_SHARE, Options
 
 CAN_FORK = sys.platform == "linux"  # a fork starts at once, and does not run the caller's script again
 
@@ -27,6 +28,7 @@ class Processes(Pool):
     """Forks of one thread each, which on small tensors are far faster than threads within a job.
 
     If `isolated`, each job gets a new process with its own threads instead, which gives its memory back at the end.
+    Each process is held to `options.memory`, the pages that it shares with others included.
     Each process has a pipe of its own, since one that dies while it writes would block a shared pipe for ever.
     """
 
@@ -53,9 +55,9 @@ class Processes(Pool):
 
         def start() -> Connection:
             gc.freeze()  # a fork that collected an onnxruntime session would wait for threads that are not there
-            with interrupts_held():  # Python discards a KeyboardInterrupt inside the hooks that a fork runs
+            with interrupts_held(), budget.lifted():  # Python discards a KeyboardInterrupt in a fork's hooks
                 near, far = context.Pipe()
-                arguments = work, common, far, self.isolated
+                arguments = work, common, far, self.isolated, self.options
                 (process := context.Process(target=_serve, args=arguments, daemon=not self.isolated)).start()
                 processes[near] = process
                 far.close()
@@ -92,7 +94,9 @@ def _end(process: Any) -> None:
     process.join()
 
 
-def _serve(work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool) -> None:
+def _serve(
+    work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool, options: Options
+) -> None:
     """Leaves Ctrl-C to the parent, which ends its workers, and ends with the parent if that is killed."""
 
     def wait_for_parent() -> None:
@@ -105,10 +109,14 @@ def _serve(work: Callable[[Common, Job], Answer], common: Common, pipe: Connecti
     if not isolated:  # the parent's threads are not here
         torch.set_num_threads(1)
         threadpool_limits(1)
+    budget.take_over_process()
+    alarm.make_fatal()
     while True:
         job = pipe.recv()
         try:
-            pipe.send(work(common, job))
+            with budget.ceiling(options, LEAST_SHARE):
+                answer = work(common, job)
+            pipe.send(answer)
         except Exception as error:
             error.add_note(traceback.format_exc())
             pipe.send(error)

@@ -9,11 +9,13 @@ from typing import Any
 
 from unet_star.clock import Clock
 from unet_star.errors import InputError
+from unet_star.execution import budget
 from unet_star.execution.pool import GRACE, Answer, Common, Job, Pool
 from unet_star.execution.ray_cluster import ray_cluster
 from unet_star.execution.torch_settings import torch_settings
-from unet_star.options import LEAST_MEMORY, Options
+from unet_star.options import LEAST_SHARE, Options
 
+RAY_BYTES = 0.4e9  # of a local cluster's own processes
 WARM_UP = 60.0  # seconds at most, since a shared cluster may have no core free
 
 
@@ -25,10 +27,11 @@ class RayPool(Pool):
     def __init__(self, ray: Any, options: Options) -> None:
         self.ray, self.resource = ray, "GPU" if options.device == "cuda" else "CPU"
         is_local = options.ray == "local"
-        self.most = max(int(options.memory / LEAST_MEMORY), 1) if is_local else sys.maxsize
+        room = (budget.free_bytes(options) - RAY_BYTES) / 1e9
+        self.most = max(int(room / LEAST_SHARE), 1) if is_local else sys.maxsize
         if not self._slots():
             raise InputError(f"the Ray cluster has no {self.resource}; see --device")
-        memory = options.memory / self._slots() if is_local else options.memory
+        memory = min(max(room / self._slots(), LEAST_SHARE), options.memory) if is_local else options.memory
         super().__init__(replace(options, ray=None, workers=1, memory=memory))
         self.task = ray.remote(num_cpus=1, num_gpus=int(self.resource == "GPU"), max_calls=0)(_serve)
         self.stored: dict[Any, Any] = {}
@@ -100,7 +103,8 @@ def _serve(work: Callable[..., Answer], stored: list[Any], options: Options, *jo
     """
     import ray
 
-    with torch_settings(options):
+    budget.take_over_process()
+    with torch_settings(options), budget.ceiling(options, LEAST_SHARE):
         return work(_fetch(stored[0]), *job), ray.get_runtime_context().get_node_id()
 
 

@@ -11,7 +11,7 @@ from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.line_sweep import can_sweep
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.clock import Clock, OutOfTime
-from unet_star.errors import NoEnclosure
+from unet_star.errors import NoEnclosure, is_out_of_memory
 from unet_star.properties.goals import Goals
 from unet_star.properties.problem import Problem
 from unet_star.search.branching import input_splitting
@@ -28,25 +28,33 @@ from unet_star.search.stages.solver import solve
 from unet_star.search.stages.star import is_precise, output_star, working_memory
 from unet_star.search.stages.sweep import decide_on_line
 from unet_star.search.unit import Outcome, Unit
+from unet_star.tiling import planning
 
 TIE = "some margins are within rounding of zero, where no proof is possible"
 
 
 def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
-    """What was proved before a timeout or Ctrl-C is kept, and the rest comes back as a child."""
+    """What was proved before a timeout, Ctrl-C or a lack of memory is kept, and the rest comes back as a child."""
     found = Findings(problem, unit, clock, watch)
     try:
         with torch.no_grad():
             _Cascade(found).run()
-    except (OutOfTime, KeyboardInterrupt):
-        found.outcome.splits = [] if found.is_settled else [[replace(unit, questions=found.open, is_new=False)]]
-        found.outcome.interrupted = True
+        return found.outcome
+    except (Exception, KeyboardInterrupt) as error:
+        _note_stop(found.outcome, error)
+    found.outcome.splits = [] if found.is_settled else [[replace(unit, questions=found.open, is_new=False)]]
     return found.outcome
+
+
+def _note_stop(outcome: Outcome, error: BaseException) -> None:
+    outcome.interrupted, outcome.is_short = isinstance(error, OutOfTime | KeyboardInterrupt), is_out_of_memory(error)
+    if not (outcome.interrupted or outcome.is_short):
+        raise error
 
 
 def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
     """A part's first unit only runs real inputs: the baseline in any case, and others while there is time."""
-    found, misfit = Findings(problem, unit, clock, watch), problem.scan.misfit
+    found, misfit = Findings(problem, unit, clock, watch), planning.misfit(problem.scan)
     baseline = problem.open()
     found.outcome.lost = np.flatnonzero(problem.lost)
     found.witness(baseline)
@@ -54,8 +62,8 @@ def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | N
         with torch.no_grad():
             clock.check()
             observe(found, has_star=not misfit)
-    except (OutOfTime, KeyboardInterrupt):
-        found.outcome.interrupted = True
+    except (Exception, KeyboardInterrupt) as error:
+        _note_stop(found.outcome, error)
     found.outcome.advice = misfit or ""
     if not (misfit or found.is_settled):
         found.outcome.splits = [[replace(unit, questions=found.open, is_new=False)]]

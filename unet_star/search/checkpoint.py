@@ -16,6 +16,7 @@ import numpy as np
 
 from specs.input_set import Window
 from unet_star import tuning
+from unet_star.archive import save_arrays
 from unet_star.clock import Clock
 from unet_star.errors import InputError, one_line
 from unet_star.properties.problem import EACH, Witness
@@ -72,20 +73,17 @@ class Checkpoint:
 
     def save(self, labels: np.ndarray, plan: Plan, frontiers: list[Frontier]) -> None:
         """If that fails, as on a full disk, the last checkpoint stays and the search goes on."""
-        started, arrays = self.clock.elapsed, _Arrays()
-        entries = [_written(frontier, arrays) for frontier in frontiers]
-        cones = [(_spans(window), cone and _spans(cone)) for window, cone in plan.cones]
-        state = json.dumps(
-            {"format": FORMAT, "question": self._question, "frontiers": entries, "cones": cones}
-        ).encode()
-        draft = self.path.with_name(f"{self.path.name}.part")
+        started, arrays, draft = self.clock.elapsed, _Arrays(), self.path.with_name(f"{self.path.name}.part")
         try:
+            entries = [_written(frontier, arrays) for frontier in frontiers]
+            cones = [(_spans(window), cone and _spans(cone)) for window, cone in plan.cones]
+            state = json.dumps({"format": FORMAT, "question": self._question, "frontiers": entries, "cones": cones})
             with draft.open("wb") as file:
-                np.savez_compressed(file, state=np.frombuffer(state, np.uint8), labels=labels, **arrays.named)
+                save_arrays(file, state=np.frombuffer(state.encode(), np.uint8), labels=labels, **arrays.named)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self.path)
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             with suppress(OSError):
                 draft.unlink()
             if not self._has_failed:

@@ -17,6 +17,7 @@ from unet_star.properties.labels import LabelProblem
 from unet_star.properties.problem import EACH, Aim, Witness
 from unet_star.star.passes import cone
 from unet_star.star.tensor_star import TensorStar
+from unet_star.tiling.planning import tile_memory
 from unet_star.tiling.scan import Scan
 from unet_star.tiling.tiles import Tile
 
@@ -38,7 +39,7 @@ class TileProblem(LabelProblem):
     def __init__(self, scan: Scan, part: Part) -> None:
         self.scan, self.tile = copy.copy(scan), part.tile  # a copy, so that no cycle delays freeing a tile
         self.baseline = part.baseline
-        network, options = scan.network_on(part.tile), replace(scan.options, memory=scan.tile_memory)
+        network, options = scan.network_on(part.tile), replace(scan.options, memory=tile_memory(scan))
         super().__init__(network, scan.set_on(part.tile), options, part.labels, part.aim, part.lost)
 
     @cached_property

@@ -38,3 +38,4 @@ class Outcome:
     slack: float = 0.0  # of the closest call
     advice: str = ""
     interrupted: bool = False
+    is_short: bool = False  # of memory, so what it hands on should get less

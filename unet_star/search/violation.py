@@ -18,6 +18,7 @@ from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
 from unet_star.search.voxels import bracket, frontiers_of
 from unet_star.search.witness_cover import cover
+from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star_plan
 from unet_star.tiling.scan import Scan
 
 BY_VOXEL = "the volume takes several tiles, so each voxel was decided by itself; with more --memory it may take one"
@@ -35,7 +36,9 @@ def find_violation(
         clock, options = Clock(options.timeout), pool.options
         if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
             scan = Scan(network, condition.clean, input_set, options)
-            if scan.is_tiled or scan.misfit:
+            if advice := crowding(scan) or (not fits_one_inference(scan) and misfit(scan)):
+                return Answer("unknown", advice=(advice,))
+            if scan.is_tiled or misfit(scan):
                 return _in_tiles(scan, condition, pool, clock)
         problem: Problem = (
             OutputProblem(network, input_set, options, condition)
@@ -61,7 +64,7 @@ def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
 
 def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) -> Answer:
     """One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own."""
-    tiles, allowed = (plan := scan.plan()).tiles, condition.allowed
+    tiles, allowed = (plan := star_plan(scan)).tiles, condition.allowed
     frontiers = frontiers_of(scan, condition.labels, tiles, Aim(allowed=allowed) if len(tiles) == 1 else EACH)
     untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)  # stay unknown
     if len(tiles) == 1 and not untiled:

@@ -1,6 +1,7 @@
 """A verdict for every voxel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from onnx_ops import Network
 from specs.input_set import InputSet
 from unet_star import tuning
 from unet_star.clock import Clock
+from unet_star.errors import InputError
+from unet_star.execution.alarm import Overdue, alarm
 from unet_star.execution.pool import pool_for
 from unet_star.options import Options
 from unet_star.properties.problem import EACH, Aim
@@ -19,8 +22,12 @@ from unet_star.search.part import Part, forget
 from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
 from unet_star.search.witness_cover import cover
+from unet_star.tiling.inference import segment
+from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star_plan
 from unet_star.tiling.scan import Scan
 from unet_star.tiling.tiles import Plan, Tile
+
+NO_ROOM = "the witnesses did not fit in memory, so their voxels are unknown: raise --memory, and --resume"
 
 
 def decide_voxels(
@@ -37,13 +44,22 @@ def decide_voxels(
     """
     with pool_for(options) as pool:
         clock, scan = Clock(options.timeout), Scan(network, image, input_set, pool.options)
-        checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint else None
+        # Without a star there is nothing to resume, and identifying a large moved set takes long.
+        checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint and not misfit(scan) else None
         if resumed := checkpoint and checkpoint.load():
             labels, plan, frontiers = resumed
         else:
-            labels = scan.segment(pool) if reference is None else reference
-            plan = scan.plan()
-            frontiers = frontiers_of(scan, labels, plan.tiles)
+            if advice := crowding(scan):  # before the reference pass, which would be in vain
+                raise InputError(f"{advice}; assess takes it in less")
+            labels = segment(scan, pool) if reference is None else reference
+            if (advice := misfit(scan)) and not fits_one_inference(scan):  # not even a real input can be tried
+                return _concluded(scan, labels, Plan([], []), [], True, clock, advice)
+            try:
+                with alarm(max(clock.left, 0)):
+                    plan = star_plan(scan)
+                    frontiers = frontiers_of(scan, labels, plan.tiles)
+            except Overdue:
+                return _concluded(scan, labels, Plan([], []), [], False, clock)
         of_interest, due = int(np.count_nonzero(labels)), 0.0
 
         def observe(stage: str) -> None:
@@ -54,18 +70,22 @@ def decide_voxels(
                 on_progress(Progress(of_interest, *bracket(frontiers), stage))
                 due = clock.elapsed + max(tuning.SECONDS_BETWEEN_REPORTS, 50 * (clock.elapsed - started))
 
+        if checkpoint and clock.left > 0:
+            checkpoint.offer(labels, plan, frontiers)  # a slow reference pass is worth keeping
         finished = search(scan, frontiers, pool, clock, observe)
+        forget(scan)
         if checkpoint and (not finished or checkpoint.is_worthwhile):
             checkpoint.save(labels, plan, frontiers)  # writing the result can still fail
-        forget(scan)
         return _concluded(scan, labels, plan, frontiers, finished, clock)
 
 
 def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
     assert scan.input_set
     baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
-    parts, count = [Part(tile, labels[tile.core], aim, baseline=baseline) for tile in tiles], scan.input_set.parameters
-    return [Frontier(Ledger(part.labels.size, aim, [Unit.whole(count, part.labels.size)]), part) for part in parts]
+    parts = [Part(tile, labels[tile.core], aim, baseline=baseline) for tile in tiles]
+    whole = Unit.whole(scan.input_set.parameters, 0)  # they share one box
+    units = (replace(whole, questions=np.arange(part.labels.size)) for part in parts)
+    return [Frontier(Ledger(part.labels.size, aim, [unit]), part) for part, unit in zip(parts, units, strict=True)]
 
 
 def bracket(frontiers: list[Frontier]) -> tuple[int, int]:
@@ -79,7 +99,7 @@ def bracket(frontiers: list[Frontier]) -> tuple[int, int]:
 
 
 def _concluded(
-    scan: Scan, labels: np.ndarray, plan: Plan, frontiers: list[Frontier], finished: bool, clock: Clock
+    scan: Scan, labels: np.ndarray, plan: Plan, frontiers: list[Frontier], finished: bool, clock: Clock, *reasons: str
 ) -> VoxelVerdicts:
     assert scan.input_set
     verdicts, stages = np.full(labels.shape, Verdict.UNKNOWN, np.uint8), dict[str, dict[str, float]]()
@@ -87,7 +107,7 @@ def _concluded(
         hole = cone or (slice(0),) * 3
         inside, verdicts[window] = verdicts[hole].copy(), Verdict.ROBUST
         verdicts[hole] = inside
-    advice = list[str]()
+    advice = list(reasons)
     for frontier in frontiers:
         part, is_open, lost = frontier.part, frontier.ledger.is_open, frontier.lost
         assert part
@@ -97,7 +117,13 @@ def _concluded(
         verdicts[part.tile.core] = own.reshape(part.labels.shape)
         add_stages(stages, frontier.stages)
         advice += [line for line in frontier.advice if is_open.any() or line == EARLIER_RULE]
-    witnesses = cover(scan, frontiers)
+    try:
+        witnesses = cover(scan, frontiers)
+        points = np.reshape([witness.point for witness in witnesses], (len(witnesses), scan.input_set.parameters))
+    except MemoryError:  # a voxel is unstable only with a stored witness
+        witnesses, points = [], np.zeros((0, scan.input_set.parameters))
+        verdicts[verdicts == Verdict.UNSTABLE] = Verdict.UNKNOWN
+        advice.append(NO_ROOM)
     witness_of = np.full(labels.shape, -1, np.min_scalar_type(-len(witnesses) - 1))
     for index, witness in enumerate(witnesses):
         for tile, voxels in witness.flips:
@@ -105,7 +131,7 @@ def _concluded(
     return VoxelVerdicts(
         labels,
         verdicts,
-        np.reshape([witness.point for witness in witnesses], (len(witnesses), scan.input_set.parameters)),
+        points,
         witness_of,
         "complete" if finished else "timeout",
         max((frontier.generators[0] for frontier in frontiers), default=0),
@@ -115,7 +141,7 @@ def _concluded(
         stages,
         tuple(dict.fromkeys(advice)),
         sum(frontier.stars for frontier in frontiers),
-        _observed(int(np.count_nonzero(labels)), frontiers),
+        _observed(int(np.count_nonzero(labels)), frontiers) if frontiers or plan.cones else None,
     )
 
 

@@ -23,6 +23,8 @@ def cover(scan: Scan, frontiers: list[Frontier]) -> list[Shared]:
     shared: list[Shared] = []
     for frontier in frontiers:
         assert frontier.part
+        if not (len(frontier.lost) or frontier.ledger.witnesses):
+            continue  # cropping a set of millions of parameters takes seconds
         local, tile = scan.set_on(frontier.part.tile), frontier.part.tile
         matters = local.moving() if len(frontiers) > 1 else np.ones(local.parameters, bool)
         for point, voxels, changed in _greedy(frontier, local.parameters):

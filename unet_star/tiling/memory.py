@@ -8,7 +8,6 @@ from onnx_ops import Network
 from onnx_ops.graph import INPUT, Graph
 from onnx_ops.layers import Relu
 
-RUNTIME_BYTES = 0.6e9  # Python, torch and onnxruntime
 LIVE_TENSORS = 3  # onnxruntime's peak, in largest tensors
 
 

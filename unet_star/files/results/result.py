@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unet_star.archive import save_arrays
 from unet_star.errors import InputError, bad_input_errors
 from unet_star.files.results.wording import Report
 from unet_star.files.scans.arrays import read_array
@@ -52,7 +53,7 @@ class Result:
         subject, shape = self.subject, self.report["output_shape"]
         np.save(folder / "verdicts.npy", self.verdicts.reshape(shape))
         np.save(folder / "reference.npy", self.reference.reshape(shape))
-        np.savez_compressed(
+        save_arrays(
             folder / "witnesses.npz", parameters=self.witnesses, voxels=self.unstable, witness_of=self.witness_of
         )
         (folder / "model.onnx").write_bytes(self.model)

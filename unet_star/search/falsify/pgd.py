@@ -10,8 +10,9 @@ from torch import Tensor
 from onnx_ops.evaluate import evaluate
 from specs.input_set import Enclosure, Voxels
 from unet_star import tuning
+from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.search.findings import Findings
-from unet_star.tiling.memory import RUNTIME_BYTES, gradient_bytes
+from unet_star.tiling.memory import gradient_bytes
 
 
 def pgd(found: Findings, seeds: range, steps: int) -> Iterator[np.ndarray]:

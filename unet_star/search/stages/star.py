@@ -14,6 +14,7 @@ from unet_star.bounds.line_sweep import Sweep, can_sweep
 from unet_star.bounds.lp_ranges import lp_ranges
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
+from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.properties.labels import LabelProblem
 from unet_star.properties.problem import Problem
 from unet_star.search.findings import Findings
@@ -25,7 +26,7 @@ from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.propagation import walk_graph
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import TOO_WIDE, Tighten, Walk
-from unet_star.tiling.memory import RUNTIME_BYTES, dense_bytes
+from unet_star.tiling.memory import dense_bytes
 
 
 def is_precise(problem: Problem, unit: Unit) -> bool:

@@ -13,6 +13,8 @@ from specs import perturb
 from specs.conditions import LabelsChanged
 from specs.geometry import Constraints, MovedSet
 from specs.input_set import InputSet
+from unet_star.errors import is_out_of_memory
+from unet_star.execution.alarm import Overdue, alarm
 from unet_star.options import Options
 from unet_star.search import find_violation
 from unet_star.search.outcomes import Answer
@@ -59,7 +61,15 @@ class Certifier:
             return Outcome("unknown", seconds=time.perf_counter() - started)
         if predicted.item() != label:
             return Outcome("misclassified", seconds=time.perf_counter() - started)
-        answer = _Search(self, self.input_set(image), label, started + self.options.timeout).run()
+        try:
+            with alarm(self.options.timeout):
+                answer = _Search(self, self.input_set(image), label, started + self.options.timeout).run()
+        except Overdue:
+            answer = Answer("timeout")
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            answer = Answer("unknown")
         words: dict[str, Word] = {"unsat": "certified", "sat": "falsified"}
         verdict = words.get(answer.result, "unknown")
         return Outcome(verdict, answer.witness, answer.result == "timeout", time.perf_counter() - started)

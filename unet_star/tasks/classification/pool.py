@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from unet_star.execution.pool import one_by_one
+from unet_star.execution.budget import free_bytes
+from unet_star.execution.pool import Journalled, Pool, one_by_one
 from unet_star.execution.processes import Processes
+from unet_star.options import LEAST_SHARE
 from unet_star.tasks.classification.image import Certifier, Outcome
 
 
@@ -17,14 +19,14 @@ def outcomes(
 ) -> Generator[tuple[int, Outcome], None, None]:
     """Each image's index and outcome, as soon as it is known. A process that dies leaves its image unknown."""
     options = certifier.options
-    processes = 1 if options.device == "cuda" else min(options.workers, len(images))
-    if processes == 1:
-        with threadpool_limits(1, "blas"):
-            yield from enumerate(map(certifier.decide, images, labels))
-        return
-    alone = replace(certifier, options=replace(options, workers=1, device="cpu", memory=options.memory / processes))
+    room = free_bytes(options) / 1e9
+    count = 1 if options.device == "cuda" else min(options.workers, len(images), int(room / LEAST_SHARE))
+    pool: Pool = Journalled(options)
+    if count > 1:
+        certifier = replace(certifier, options=replace(options, workers=1, device="cpu", memory=room / count))
+        pool = Processes(certifier.options, count)
     cases = one_by_one(zip(range(len(images)), images, labels, strict=True))
-    with closing(Processes(alone.options, processes).each(_decide, alone, cases)) as finished:
+    with threadpool_limits(1, "blas"), closing(pool.each(_decide, certifier, cases)) as finished:
         for (index, _, _), outcome in finished:
             yield index, outcome or Outcome("unknown")
 

@@ -12,6 +12,7 @@ from onnx_ops import load_model
 from specs.geometry import DEFAULT_RANK, Constraints, describe
 from specs.perturbations import parse_steps
 from unet_star.errors import InputError
+from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import result_folder
 from unet_star.files.results.result import FORMAT, Report, write_report
@@ -49,7 +50,7 @@ def certify(
     for name, value in ("count", count), ("splits", splits):
         if value is not None and value < 1:
             raise InputError(f"--{name} must be at least 1, found {value}")
-    with nullcontext() if out is None else result_folder(out, force) as folder:
+    with task_memory(options), nullcontext() if out is None else result_folder(out, force) as folder:
         images, labels = read_dataset(data, count)
         loaded, started = load_model(model), time.perf_counter()
         certifier = Certifier(loaded.segmenter(images[0].shape), as_texts(perturb), constraints, rank, splits, options)

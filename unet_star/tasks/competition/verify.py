@@ -12,7 +12,10 @@ from onnx_ops import Network, load_model
 from specs.conditions import LabelsChanged
 from specs.vnnlib import ExtendedSpec, read_spec
 from specs.vnnlib.deadline import Expired
-from unet_star.errors import InputError
+from unet_star.errors import InputError, is_out_of_memory
+from unet_star.execution import journal
+from unet_star.execution.alarm import Overdue, alarm
+from unet_star.execution.budget import task_memory
 from unet_star.files.atomic import result_file
 from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
@@ -21,6 +24,8 @@ from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.rounds import decide_property
 from unet_star.tasks.segmentation.deployment import label_warnings
+from unet_star.tiling.inference import segment
+from unet_star.tiling.planning import fits_one_inference
 
 _CAVEAT = "the query declares floating-point types, but proofs are in real arithmetic with a margin, not bit-exact"
 
@@ -55,6 +60,21 @@ def _write_word(result: Path | str, word: str) -> None:
 
 
 def _decide(model: Any, path: Path, options: Options) -> Verification:
+    if not journal.inherited():
+        journal.note("the files are in order")
+    with task_memory(options):
+        try:
+            with alarm(options.timeout):
+                return _read_and_decide(model, path, options)
+        except Overdue:
+            return Verification("timeout")
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+    return Verification("unknown", notes=(f"this needs more than --memory {options.memory:g}",))
+
+
+def _read_and_decide(model: Any, path: Path, options: Options) -> Verification:
     deadline = time.monotonic() + options.timeout
     try:
         claim = read_spec(path, deadline)
@@ -80,12 +100,12 @@ def _decide_extended(model: Any, spec: ExtendedSpec, options: Options, deadline:
 
 def _decide_labels(network: Network, spec: ExtendedSpec, options: Options, deadline: float) -> Verification:
     scan = Scan(network, spec.image, None, options)
-    labels = scan.segment()
+    labels = segment(scan)
     timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
     answer = find_violation(network, spec.input_set, LabelsChanged(labels, spec.allowed(labels), spec.image), timed)
     if answer.witness is None:
         return Verification(answer.result, bracket=answer.bracket, notes=answer.advice)
-    if not scan.fits_one_inference:
+    if not fits_one_inference(scan):
         return Verification("sat", parameters=answer.witness, bracket=answer.bracket)
     image = spec.input_set.realise(answer.witness)
     inputs = np.concatenate([array.ravel() for array in network.inputs.feed(image).values()])

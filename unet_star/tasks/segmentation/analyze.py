@@ -1,5 +1,6 @@
 """A verdict for every voxel of one image."""
 
+import math
 import os
 import shutil
 import time
@@ -8,14 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unet_star.clock import seconds_left, task_start
 from unet_star.errors import InputError
+from unet_star.execution import journal
+from unet_star.execution.budget import task_memory
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.results.pictures import draw_slices
 from unet_star.files.results.result import Report, Result, differences, read_report
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options
-from unet_star.search import decide_voxels
+from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.outcomes import Progress
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
@@ -45,20 +49,24 @@ def analyze(
     scan, and `mask` its ground truth. After a timeout or Ctrl-C the result is still sound, with more voxels unknown.
     `resume` continues such a run, or one that was killed.
     """
-    options, texts = options or Options(), as_texts(perturb)
-    if out is None:
-        return decide(Case.open(model, image, options, preprocessing, mask, deployment), texts, options, on_progress)
-    out = Path(out).resolve()
-    check_destination(out, force or resume)
-    case = Case.open(model, image, options, preprocessing, mask, deployment)
-    if resume and not force and (out / "report.json").exists():
-        _check_resumable(out, case.asked(texts, options))
-    checkpoint = options.checkpoint or _checkpoint_beside(out, resume)
-    result = decide(case, texts, replace(options, checkpoint=checkpoint), on_progress)
-    with result_folder(out, force or resume) as folder:
-        save(result, folder)
-        if checkpoint and checkpoint.exists() and result.report["status"] != "complete":
-            shutil.copy(checkpoint, folder / _CHECKPOINT)
+    started, options, texts = task_start(), options or Options(), as_texts(perturb)
+    stopped = journal.cause() if journal.inherited() else None
+    with task_memory(options):
+        if out is not None:
+            check_destination(out := Path(out).resolve(), force or resume)
+        case = Case.open(model, image, options, preprocessing, mask, deployment)
+        if out is None:
+            return decide(case, texts, options, started, on_progress)
+        if resume and not force and (out / "report.json").exists():
+            _check_resumable(out, case.asked(texts, options))
+        checkpoint = options.checkpoint or checkpoint_beside(out, resume, bool(stopped))
+        if not stopped:
+            journal.note("the checkpoint is of this run")
+        result = decide(case, texts, replace(options, checkpoint=checkpoint), started, on_progress, stopped)
+        with result_folder(out, force or resume) as folder:
+            save(result, folder)
+            if checkpoint and checkpoint.exists() and result.report["status"] != "complete":
+                shutil.copy(checkpoint, folder / _CHECKPOINT)
     if checkpoint and not options.checkpoint:
         checkpoint.unlink(missing_ok=True)
     return result
@@ -69,27 +77,36 @@ def _check_resumable(out: Path, asked: Report) -> None:
         raise InputError(f"cannot resume {out}, which differs in {' and '.join(changes)}")
 
 
-def _checkpoint_beside(out: Path, resume: bool) -> Path | None:
+def checkpoint_beside(out: Path, resume: bool, is_ours: bool) -> Path | None:
     """It lies outside the folder while the analysis runs, so that a killed run leaves no half-written result."""
     home = next(folder for folder in out.parents if folder.exists())
     if not os.access(home, os.W_OK):
         return None
     checkpoint = home / f".{'-'.join(out.relative_to(home).parts)}.{_CHECKPOINT}"
-    if not resume:
+    if not (resume or is_ours):
         checkpoint.unlink(missing_ok=True)
-    elif not checkpoint.exists() and (out / _CHECKPOINT).exists():
+    elif resume and not checkpoint.exists() and (out / _CHECKPOINT).exists():
         shutil.copy(out / _CHECKPOINT, checkpoint)
     return checkpoint
 
 
 def decide(
-    case: Case, texts: Sequence[str], options: Options, on_progress: Callable[[Progress], None] | None = None
+    case: Case,
+    texts: Sequence[str],
+    options: Options,
+    started: float,
+    on_progress: Callable[[Progress], None] | None = None,
+    stopped: str | None = None,
 ) -> Result:
-    started = time.perf_counter()
+    """The timeout counts from `started`. If an earlier process was `stopped`, its checkpoint is the result."""
+    loaded = time.perf_counter()
     input_set = case.input_set(texts)
-    building = time.perf_counter() - started
-    found = decide_voxels(case.network, case.subject.image, input_set, options, on_progress)
-    return case.conclude(texts, input_set, replace(found, seconds=building + found.seconds), options)
+    building, local = time.perf_counter() - loaded, replace(options, ray=None, timeout=-math.inf)
+    with staying_connected(local if stopped else options):
+        timed = local if stopped else replace(options, timeout=seconds_left(options.timeout, started))
+        found = decide_voxels(case.network, case.subject.image, input_set, timed, on_progress)
+    advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
+    return case.conclude(texts, input_set, replace(found, seconds=building + found.seconds, advice=advice), options)
 
 
 def save(result: Result, folder: Path) -> None:

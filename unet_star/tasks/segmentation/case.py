@@ -24,6 +24,8 @@ from unet_star.search.outcomes import Verdict, VoxelVerdicts
 from unet_star.tasks.segmentation.deployment import Deployment, label_warnings
 from unet_star.tasks.segmentation.measures import measure
 from unet_star.tasks.segmentation.record import check_mask, describe_inputs, placement_advice, provenance, size_advice
+from unet_star.tiling import inference
+from unet_star.tiling.scan import SMALL
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +78,11 @@ class Case:
 
     def segment(self) -> np.ndarray:
         """onnxruntime's labels of the clean image."""
-        return Scan(self.network, self.subject.image, None, self.options).segment()
+        return inference.segment(Scan(self.network, self.subject.image, None, self.options))
 
     def segment_at(self, input_set: InputSet, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
         """onnxruntime's labels of one member of a set, given those of the clean image."""
-        return Scan(self.network, self.subject.image, input_set, self.options).segment_at(point, reference)
+        return inference.segment_at(Scan(self.network, self.subject.image, input_set, self.options), point, reference)
 
     def asked(self, texts: Sequence[str], options: Options) -> Report:
         """The part of a report that says what was asked."""
@@ -115,7 +117,11 @@ class Case:
 
     def measure(self, input_set: InputSet, found: VoxelVerdicts) -> Report:
         ends = (np.broadcast_to(end, input_set.parameters) for end in (0.0, 1.0))
-        expected = input_set.expected_labels(found.labels, *ends)
+        # Only robust voxels need theirs, and following a motion takes 300 bytes and a microsecond for each voxel.
+        is_vain = not (input_set.affine or found.labels.size <= SMALL or (found.verdicts == Verdict.ROBUST).any())
+        expected = (
+            np.broadcast_to(VARIES, found.labels.shape) if is_vain else input_set.expected_labels(found.labels, *ends)
+        )
         channels, spacing = self.network.graph.shape(self.network.graph.output)[0], self._output_spacing(found)
         return measure(found.labels, found.verdicts, channels, expected, self.subject.mask, spacing, self.has_regions)
 

@@ -1,6 +1,7 @@
 """Many scans against one model. Each scan is a job that writes its own result folder, so a run can be resumed."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -12,14 +13,16 @@ from onnx_ops.loading import is_module, load_proto
 from specs import SpecError
 from unet_star.clock import Clock
 from unet_star.errors import Contradiction, InputError, bad_input_errors, one_line
-from unet_star.execution.pool import one_by_one, pool_for
+from unet_star.execution import journal
+from unet_star.execution.budget import RUNTIME_BYTES, free_bytes, task_memory
+from unet_star.execution.pool import Journalled, Pool, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.results.cohort import ASSESSED_COLUMNS, COLUMNS, find_scans, mask_for, observed_cells, write_table
 from unet_star.files.results.result import Report, differences, read_report, write_report
 from unet_star.files.scans.preprocessing import Preprocessing
-from unet_star.options import LEAST_MEMORY, Options
-from unet_star.tasks.segmentation.analyze import decide, save
+from unet_star.options import LEAST_SHARE, Options
+from unet_star.tasks.segmentation.analyze import checkpoint_beside, decide, save
 from unet_star.tasks.segmentation.assessment.assess import Run, limits_only
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
@@ -40,6 +43,7 @@ class _Job:
     force: bool
     origin: Report  # the model's name and the command, which a worker does not know
     sampling: Sampling | None  # for an assessment in place of a proof
+    is_second: bool = False  # the first attempt was killed, so this one only writes what that had found
 
     def open(self, onnx: bytes) -> Case:
         mask = mask_for(self.scan, self.masks)
@@ -100,12 +104,9 @@ def cohort(
         report |= {"task": "assess-cohort", "risk": assess.risk, "confidence": assess.confidence}
         report |= {"inputs": inputs | {"seed": assess.seed}, **limits_only(provenance(options))}
     trials = {f"-{number}": [text] for number, text in enumerate(texts, 1)} if separately else {"": texts}
-    processes = max(1, min(options.workers, len(scans) * len(trials), int(options.memory / LEAST_MEMORY)))
-    if assess:  # one scan's draws keep all cores busy, and what fits in memory must not depend on the workers
-        processes = 1
-    each = replace(options, ray=None, workers=options.workers // processes, memory=options.memory / processes)
-    if options.ray:
-        each = replace(options, ray=None, workers=1)
+    # One scan's draws keep all cores busy, and what fits in memory must not depend on the workers.
+    local = _local_pool(options, 1 if assess else len(scans) * len(trials))
+    each = replace(options, ray=None, workers=1) if options.ray else local.options
     origin = {"model": identify(model), "command": report["command"]}
     jobs = [
         _Job(scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin, assess)
@@ -121,18 +122,31 @@ def cohort(
             write_report(report, staged)
 
     check_destination(out, force or _is_resumable(out, report))
-    for first in range(len(trials)):
-        report["warnings"] = _check_some_scan_fits(onnx, jobs[first :: len(trials)])
-    where = pool_for(options) if options.ray else nullcontext(Processes(each, processes, isolated=True))
-    with where as pool, closing(pool.each(_run, onnx, one_by_one(jobs))) as finished:
+    with task_memory(options):
+        for first in range(len(trials)):
+            report["warnings"] = _check_some_scan_fits(onnx, jobs[first :: len(trials)])
+    waiting, where = deque(jobs), pool_for(options) if options.ray else nullcontext(local)
+    with where as pool, closing(pool.each(_run, onnx, lambda: waiting.popleft() if waiting else None)) as finished:
         publish()
         for job, row in finished:
-            position = jobs.index(job)
+            if not (row or job.is_second or job.sampling):
+                waiting.appendleft(replace(job, is_second=True))
+                continue
+            position = jobs.index(replace(job, is_second=False))
             rows[position] = row or job.row("error", cause="its process died, perhaps for lack of memory")
             publish()
             if on_row:
                 on_row(rows[position])
     return report
+
+
+def _local_pool(options: Options, jobs: int) -> Pool:
+    """This process and the server that forks the others each hold a runtime. One job at a time needs neither."""
+    room = (free_bytes(options) - RUNTIME_BYTES) / 1e9
+    count = min(options.workers, jobs, int(room / LEAST_SHARE))
+    if count > 1:
+        return Processes(replace(options, workers=options.workers // count, memory=room / count), count, isolated=True)
+    return Journalled(options) if journal.is_kept() else Processes(options, 1, isolated=True)
 
 
 def _tally(rows: list[Report], fail_above: float | None) -> Report:
@@ -184,7 +198,8 @@ def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
 
 def _run(onnx: bytes, job: _Job) -> Report:
     try:
-        report = _assess(onnx, job, job.sampling) if job.sampling else _analyse(onnx, job)
+        with task_memory(job.options):
+            report = _assess(onnx, job, job.sampling) if job.sampling else _analyse(onnx, job)
     except bad_input_errors() as error:
         return job.row("error", cause=one_line(error))
     except Contradiction:
@@ -246,13 +261,17 @@ def _assess(onnx: bytes, job: _Job, sampling: Sampling) -> Report:
 
 
 def _analyse(onnx: bytes, job: _Job) -> Report:
-    case = job.open(onnx)
+    started, case = time.perf_counter(), job.open(onnx)
     if not job.force and (earlier := _finished(job, case)):
         return earlier
-    result = decide(case, job.texts, job.options)
+    checkpoint = checkpoint_beside(job.out, False, job.is_second)
+    stopped = "its process was killed, for lack of time or of memory" if job.is_second else None
+    result = decide(case, job.texts, replace(job.options, checkpoint=checkpoint), started, stopped=stopped)
     result.report["command"] = job.origin["command"]
     with result_folder(job.out, force=True) as staged:
         save(result, staged)
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
     return result.report
 
 
@@ -262,5 +281,5 @@ def _finished(job: _Job, case: Case) -> Report | None:
         earlier = read_report(job.out)
     except InputError:
         return None
-    had_its_time = earlier["status"] == "complete" or earlier["seconds"]["analysis"] >= 0.9 * job.options.timeout
+    had_its_time = earlier["status"] == "complete" or earlier["seconds"]["total"] >= 0.9 * job.options.timeout
     return earlier if had_its_time and not differences(earlier, case.asked(job.texts, job.options)) else None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -9,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from unet_star.clock import Clock, OutOfTime
-from unet_star.errors import InputError
+from unet_star.clock import Clock, OutOfTime, seconds_left, task_start
+from unet_star.errors import InputError, is_out_of_memory
+from unet_star.execution import journal
+from unet_star.execution.alarm import alarm
+from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.results.pictures import draw_tolerance
@@ -33,6 +37,7 @@ from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 _SAMPLES = 5  # plain inferences of each kind in a set, which refute most strengths without the engine
+_REBUILT = "case", "input_set", "reference"  # of a probe, so not for the journal
 _SHARE = 0.25  # of the time left, for one strength
 
 
@@ -58,53 +63,64 @@ def tolerance(
     Returns the contents of report.json. The timeout covers the whole search. With `assess`, each strength gets a
     statistical guarantee in place of a proof.
     """
-    options, template = options or Options(), Template(as_texts(perturb))
+    begun, options, template = task_start(), options or Options(), Template(as_texts(perturb))
     limit = _limit(max_fragility, min_dice)
     if len(search) != 2 or not search[0] <= search[1]:
         raise InputError("--search takes LOW,HIGH, with the lower strength first")
     if out is not None:
         check_destination(out, force)
-    if assess:
-        clock, texts = Clock(options.timeout), template.at(float(search[1]))
-        experiment = Experiment.open(model, image, texts, assess.seed, options, preprocessing, mask, deployment)
-        likely = LikelySearch(experiment, template, limit, assess, options, clock)
-        report = likely.run(float(search[0]), float(search[1]), on_probe)
+    with task_memory(options):
+        if assess:
+            clock, texts = Clock(seconds_left(options.timeout, begun)), template.at(float(search[1]))
+            experiment = Experiment.open(model, image, texts, assess.seed, options, preprocessing, mask, deployment)
+            likely = LikelySearch(experiment, template, limit, assess, options, clock)
+            report = likely.run(float(search[0]), float(search[1]), on_probe)
+            if out is not None:
+                likely.write(report, out, force)
+            return report
+        case = Case.open(model, image, options, preprocessing, mask, deployment)
+        for end in search:
+            case.input_set(template.at(end))
+        earlier = journal.inherited()
+        with nullcontext() if earlier else staying_connected(options):
+            started = time.perf_counter()
+            deadline = started + seconds_left(options.timeout, begun)
+            run = _Search(case, template, limit, options, deadline, earlier[0] if earlier else case.segment())
+            if max_fragility is not None and not run.reference.any():
+                raise InputError("the model segments nothing in the clean image, so fragility is undefined")
+            bisection = Bisection(float(search[0]), float(search[1]), template.whole)
+            if earlier:
+                run.recall(earlier[1:], bisection)
+            else:
+                journal.note(run.reference)
+                try:
+                    run.close_in(bisection, on_probe)
+                except Exception as error:
+                    if not (run.history and is_out_of_memory(error)):  # the strengths that were judged still count
+                        raise
+        report = {
+            "task": "tolerance",
+            "status": "complete" if bisection.next() is None else "timeout",
+            "tolerance": {"proved": bisection.proved, "refuted": bisection.refuted},
+            "observed": run.observed(),
+            "nested": template.nested,
+            "limit": limit,
+            "search": [bisection.low, bisection.high],
+            "probes": list(run.history.values()),
+            "parts": list(run.best),
+            "seconds": {"analysis": time.perf_counter() - started, "total": time.perf_counter() - case.started},
+            **case.asked(template.texts, options),
+        }
         if out is not None:
-            likely.write(report, out, force)
+            with result_folder(out, force) as folder:
+                for name, probe in run.best.items():
+                    (folder / name).mkdir()
+                    result = case.conclude(probe.texts, probe.input_set, probe.found, options)
+                    result.report["observed"] = probe.observed
+                    save(result, folder / name)
+                draw_tolerance(report, folder / "tolerance.png")
+                write_report(report, folder)
         return report
-    case = Case.open(model, image, options, preprocessing, mask, deployment)
-    for end in search:
-        case.input_set(template.at(end))
-    with staying_connected(options):
-        started = time.perf_counter()
-        run = _Search(case, template, limit, options, started + options.timeout, case.segment())
-        if max_fragility is not None and not run.reference.any():
-            raise InputError("the model segments nothing in the clean image, so fragility is undefined")
-        bisection = Bisection(float(search[0]), float(search[1]), template.whole)
-        run.close_in(bisection, on_probe)
-    report = {
-        "task": "tolerance",
-        "status": "complete" if bisection.next() is None else "timeout",
-        "tolerance": {"proved": bisection.proved, "refuted": bisection.refuted},
-        "observed": run.observed(),
-        "nested": template.nested,
-        "limit": limit,
-        "search": [bisection.low, bisection.high],
-        "probes": list(run.history.values()),
-        "parts": list(run.best),
-        "seconds": {"analysis": time.perf_counter() - started, "total": time.perf_counter() - case.started},
-        **case.asked(template.texts, options),
-    }
-    if out is not None:
-        with result_folder(out, force) as folder:
-            for name, probe in run.best.items():
-                (folder / name).mkdir()
-                result = case.conclude(probe.texts, probe.input_set, probe.found, options)
-                result.report["observed"] = probe.observed
-                save(result, folder / name)
-            draw_tolerance(report, folder / "tolerance.png")
-            write_report(report, folder)
-    return report
 
 
 def _limit(max_fragility: float | None, min_dice: float | None) -> dict[str, float]:
@@ -127,7 +143,7 @@ class _Search:
     history: dict[float, Report] = field(default_factory=dict)
 
     def close_in(self, bisection: Bisection, on_probe: Callable[[Report], None] | None) -> None:
-        with until_interrupted() as interrupted:
+        with until_interrupted() as interrupted, alarm(self._time_left()):
             while (strength := bisection.next()) is not None and self._time_left() > 0 and not interrupted.is_set():
                 texts = self.template.at(strength)
                 probe = Probe(self.case, strength, texts, self.case.input_set(texts), self.reference)
@@ -138,11 +154,23 @@ class _Search:
                 if bounds["outcome"] != "undecided":
                     self.best[bounds["outcome"]] = probe
                 bisection.record(strength, bounds["outcome"])
+                journal.note((bounds, {key: value for key, value in vars(probe).items() if key not in _REBUILT}))
                 if on_probe:
                     on_probe(bounds)
             if (refuted := self.best.get("refuted")) and not refuted.analysed and not interrupted.is_set():
                 self._analyse(refuted)  # so that its folder shows where the model fails and where it holds
                 self._judge(refuted)
+
+    def recall(self, probes: list[tuple[Report, dict[str, Any]]], bisection: Bisection) -> None:
+        """Take over what a process had found before it was killed."""
+        states = {bounds["outcome"]: state for bounds, state in probes if bounds["outcome"] != "undecided"}
+        for outcome, state in states.items():
+            members = self.case.input_set(state["texts"])
+            self.best[outcome] = Probe(self.case, state["strength"], state["texts"], members, self.reference)
+            vars(self.best[outcome]).update(state)
+        for bounds, _ in probes:
+            self.history[bounds["strength"]] = bounds
+            bisection.record(bounds["strength"], bounds["outcome"])
 
     def observed(self) -> Report | None:
         """What real inputs did at the refuted strength, or else at the highest that was tried."""

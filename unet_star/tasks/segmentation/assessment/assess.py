@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from unet_star.clock import Clock
+from unet_star.clock import Clock, seconds_left, task_start
 from unet_star.errors import InputError
+from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import interrupts_held
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.results.assessment import Assessment, read_sample
@@ -53,17 +54,20 @@ def assess(
     `on_progress` gets the draws made and the draws needed.
     """
     options, sampling = options or Options(), Sampling(risk, confidence, seed)
-    clock = Clock(options.timeout)
+    clock = Clock(seconds_left(options.timeout, task_start()))
     if out is not None:
         check_destination(out, force or resume)
-    experiment = Experiment.open(
-        model, image, as_texts(perturb), sampling.seed, options, preprocessing, mask, deployment
-    )
-    with connected(experiment, options):
-        run = Run(experiment, sampling, options, clock, None if out is None else Path(out).resolve(), force or resume)
-        if resume and not force and run.out and (run.out / "report.json").exists():
-            run.resume()
-        return run.finish(on_progress)
+    with task_memory(options):
+        experiment = Experiment.open(
+            model, image, as_texts(perturb), sampling.seed, options, preprocessing, mask, deployment
+        )
+        with connected(experiment, options):
+            run = Run(
+                experiment, sampling, options, clock, None if out is None else Path(out).resolve(), force or resume
+            )
+            if resume and not force and run.out and (run.out / "report.json").exists():
+                run.resume()
+            return run.finish(on_progress)
 
 
 @dataclass(eq=False)

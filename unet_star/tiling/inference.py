@@ -1,0 +1,60 @@
+"""onnxruntime's labels of a volume, a tile at a time if it is large."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from unet_star.errors import is_out_of_memory
+from unet_star.execution.alarm import reference_pass
+from unet_star.execution.pool import Pool, one_by_one
+from unet_star.tiling.planning import fits_one_inference, inference_tiles, replay_tiles
+from unet_star.tiling.scan import Scan
+from unet_star.tiling.tiles import Tile, shape_of
+
+SHRINK = 0.85  # of a crop that did not fit; each cut adds a halo
+
+
+def segment(scan: Scan, pool: Pool | None = None) -> np.ndarray:
+    """onnxruntime's labels of the clean image."""
+    if fits_one_inference(scan):
+        return _segment(scan, scan.whole)
+    labels, tiles = np.empty(shape_of(scan.output), np.uint8), one_by_one(inference_tiles(scan))
+    for tile, part in (pool or Pool(scan.options)).each(_segment, scan, tiles):
+        labels[tile.core] = _segment(scan, tile) if part is None else part
+    return labels
+
+
+def segment_at(scan: Scan, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """onnxruntime's labels of one member of the set. Outside the cone, or where a score overflows, none changes."""
+    assert scan.input_set
+    if scan.is_tiled:
+        tiles = replay_tiles(scan)
+        crops = (scan.set_on(tile).realise(point) for tile in tiles)
+    else:
+        member = replace(scan, image=scan.input_set.realise(point))
+        tiles = inference_tiles(member)
+        crops = (member.image[:, *tile.crop] for tile in tiles)
+    labels = scan.input_set.expected_labels(reference, point, point).astype(reference.dtype)
+    for tile, crop in zip(tiles, crops, strict=True):
+        seen, scores = scan.network_on(tile).segment(crop)
+        labels[tile.core] = np.where(np.isfinite(scores).all(0)[tile.inner], seen[tile.inner], labels[tile.core])
+        del scores, crop  # before the next tile needs the memory
+    return labels
+
+
+def _segment(scan: Scan, tile: Tile) -> np.ndarray:
+    """The plan only estimates the memory, so a tile that turns out too large is cut."""
+    try:
+        with reference_pass():
+            return scan.network_on(tile).segment(scan.image[:, *tile.crop])[0][tile.inner]
+    except Exception as error:
+        if not is_out_of_memory(error) or scan.tiling.reach.obstacles:
+            raise
+        if len(parts := scan.tiling.cover(tile.core, SHRINK * math.prod(shape_of(tile.crop)))) == 1:
+            raise
+    labels = np.empty(shape_of(tile.core), np.uint8)
+    for part in parts:
+        place = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(part.core, tile.core, strict=True))
+        labels[*place] = _segment(scan, part)
+    return labels

@@ -1,0 +1,89 @@
+"""Tiles as large as the memory allows."""
+
+import math
+
+from specs.steps import Window
+from unet_star.errors import InputError
+from unet_star.execution.budget import RUNTIME_BYTES
+from unet_star.graph.rewrite import simplified
+from unet_star.tiling.memory import dense_bytes, inference_bytes
+from unet_star.tiling.scan import Scan
+from unet_star.tiling.tiles import Plan, Tile, shape_of
+
+DENSE_SHARE = 0.75  # of a tile's memory, for anchors; the rest is for generators
+LEAST_BYTES = 0.5e9  # for a tile, since a smaller one would be nearly all halo
+VOXEL_BYTES = 2  # for labels and verdicts
+HELD_BYTES, SEARCH_BYTES = 8, 100  # for each parameter: in the set; and in the box, a crop and a few witnesses
+QUESTION_BYTES = 11  # for each voxel of the cone, while its tile waits
+
+
+def fits_one_inference(scan: Scan) -> bool:
+    return scan.is_small or inference_bytes(scan.network) <= max(_spare(scan), LEAST_BYTES)
+
+
+def inference_tiles(scan: Scan) -> list[Tile]:
+    if fits_one_inference(scan):
+        return [scan.whole]
+    needed = inference_bytes(scan.network)
+    if obstacles := scan.tiling.reach.obstacles:
+        raise InputError(
+            f"one inference needs --memory {math.ceil(scan.options.memory + (needed - _spare(scan)) / 1e9)}, and "
+            f"the volume cannot be tiled exactly: {obstacles[0]}"
+        )
+    return _cover(scan, scan.output, needed, _spare(scan))
+
+
+def replay_tiles(scan: Scan) -> list[Tile]:
+    """Tiles that are small enough for one member and its inference, over the cone."""
+    return _plan(scan, inference_bytes(scan.network) + 8 * scan.image.size).tiles
+
+
+def star_plan(scan: Scan) -> Plan:
+    """Tiles that are small enough for a star, over all voxels that the perturbation can reach."""
+    return _plan(scan, _star_bytes(scan) / DENSE_SHARE) if scan.is_tiled else Plan([scan.whole], [])
+
+
+def tile_memory(scan: Scan) -> float:
+    """The GB for one tile's analysis: what the arrays of the whole volume leave."""
+    if scan.is_small:
+        return scan.options.memory
+    cone = scan.cone(scan.whole) if scan.is_tiled else None
+    return (_spare(scan) + RUNTIME_BYTES - QUESTION_BYTES * math.prod(shape_of(cone) if cone else [0])) / 1e9
+
+
+def misfit(scan: Scan) -> str | None:
+    """Advice, if a volume that must be analysed whole is too large for that."""
+    if not scan.obstacle or _star_bytes(scan) < _spare(scan):
+        return None
+    needed = scan.options.memory + (_star_bytes(scan) / DENSE_SHARE - _spare(scan)) / 1e9
+    return f"the analysis needs --memory {math.ceil(needed)} or more, since {scan.obstacle}"
+
+
+def crowding(scan: Scan) -> str | None:
+    """Advice, if the set has so many parameters that not even real inputs can be kept."""
+    count = scan.input_set.parameters if scan.input_set else 0
+    if SEARCH_BYTES * count <= max(_spare(scan), LEAST_BYTES):
+        return None
+    needed = scan.options.memory + (SEARCH_BYTES * count + LEAST_BYTES - _spare(scan)) / 1e9
+    return f"the analysis needs --memory {math.ceil(needed)} or more, since the set has {count:,} parameters"
+
+
+def _star_bytes(scan: Scan) -> float:
+    return max(dense_bytes(simplified(scan.network.graph)), inference_bytes(scan.network))
+
+
+def _spare(scan: Scan) -> float:
+    resident = scan.image.nbytes + VOXEL_BYTES * math.prod(shape_of(scan.output))
+    held = HELD_BYTES * scan.input_set.parameters if scan.input_set else 0
+    return scan.options.memory * 1e9 - RUNTIME_BYTES - resident - held
+
+
+def _cover(scan: Scan, region: Window, whole_bytes: float, spare: float) -> list[Tile]:
+    return scan.tiling.cover(region, scan.image[0].size * max(spare, LEAST_BYTES) / whole_bytes)
+
+
+def _plan(scan: Scan, whole_bytes: float) -> Plan:
+    cone = scan.cone(scan.whole)
+    grid = _cover(scan, cone, whole_bytes, tile_memory(scan) * 1e9 - RUNTIME_BYTES) if cone else []
+    cones = [(tile.core, scan.cone(tile)) for tile in grid]
+    return Plan([scan.tiling.around(core) for _, core in cones if core], [(scan.output, cone), *cones])
