@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import onnx
 from measuring import Table, analyze, one_pass, print_table
 
 from unet_star.execution.ray_cluster import on_loopback
@@ -71,6 +72,24 @@ def volumes(bench: Bench) -> Table:
         yield f"{size}³", *bench.cells(bench.analyze(bench.model, image, PATCH.format(corner, 3)))
 
 
+def fixed(bench: Bench) -> Table:
+    """The model as it is and with one size, on the scan cut along z and mirrored along y and x."""
+    image, model, proto = bench.scratch / "fixed.npy", bench.scratch / "fixed.onnx", onnx.load(bench.model)
+    np.save(image, volume := np.pad(bench.volume[16:112], ((0, 0), (32, 32), (32, 32)), "reflect"))
+    for declared in *proto.graph.input, *proto.graph.output:
+        for axis, length in zip(declared.type.tensor_type.shape.dim[2:], volume.shape, strict=True):
+            axis.dim_value = length
+    onnx.save(proto, model)
+    yield "96 x 192 x 192 in 4 GB", "Patch at", *COLUMNS, "Same verdicts"
+    for corner in "50,80,112", "0,190,0":
+        verdicts = []
+        for title, path in ("dynamic axes", bench.model), ("one fixed size", model):
+            report = bench.analyze(path, image, PATCH.format(corner, 2), "--memory", 4)
+            verdicts.append(np.load(bench.scratch / "out/verdicts.npy"))
+            same = "" if len(verdicts) == 1 else "yes" if np.array_equal(*verdicts) else "NO"
+            yield title, corner, *bench.cells(report), same
+
+
 def generators(bench: Bench) -> Table:
     yield "Patch in 128³", *COLUMNS
     image, corner = bench.image(128)
@@ -128,7 +147,7 @@ def units(bench: Bench) -> Table:
         yield f"`{text}`", count, f"{seconds / count:.1f}", f"{minutes:.1f} minutes"
 
 
-TABLES = {table.__name__: table for table in (targets, volumes, generators, cluster, units)}
+TABLES = {table.__name__: table for table in (targets, volumes, fixed, generators, cluster, units)}
 
 
 def main() -> None:

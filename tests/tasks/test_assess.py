@@ -176,6 +176,11 @@ def test_an_inference_that_does_not_fit_is_tiled_or_refused(monkeypatch):
     local = s.proto(s.ArgMax(s.conv(wide, 64, 2, kernel=1), axis=1))
     assert len(Experiment.open(local, image, [NOISE], 0, tight).segmenter.tiles.places) > 1
     same(assess(local, image, risk=0.5), assess(local, image, risk=0.5, options=tight))
+    for size in (24, "y", "x"), (24, 24, 24):
+        s.inputs["x"] = 1, 1, *size
+        same(
+            assess(local, image, risk=0.5), assess(s.proto(local.graph.output[0].name), image, risk=0.5, options=tight)
+        )
     with pytest.raises(ValueError, match=r"needs --memory .* cannot be tiled exactly: .* normalises"):
         assess(s.proto(s.InstanceNormalization(wide, np.ones(64), np.ones(64))), image, options=tight)
 
