@@ -11,6 +11,7 @@ from onnx_ops.graph import INPUT
 from onnx_ops.network import LARGE, Network
 
 LARGEST_TENSOR = 2**29
+THREADED = 2**21  # values in a tensor; below it threads gain little, and on busy cores they wait for each other
 SPREADS = (200.0, 1.0)  # of the probes: Hounsfield units, and scaled intensities
 OF_OUTPUT, OF_ANY_TENSOR = 1e-3, 1e-5  # the difference allowed, as shares of the largest magnitude
 
@@ -19,6 +20,16 @@ def check_against_runtime(network: Network) -> None:
     graph = network.graph
     if (size := max(prod(graph.shape(tensor)) for tensor in range(INPUT, len(graph.nodes)))) > LARGEST_TENSOR:
         raise ModelError(f"the model has a tensor of {size:,} values, too many to check; export it with dynamic axes")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(network.threads if size > THREADED else 1)
+    try:
+        _compare(network)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _compare(network: Network) -> None:
+    graph = network.graph
     noise = np.random.default_rng(0).standard_normal(graph.input_shape, np.float32).astype(network.precision)
     for spread in SPREADS if noise.size <= LARGE else SPREADS[:1]:
         probe = noise * spread

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 BORDER = 2  # voxels of fill: one takes part in the interpolation, and the next shows the kink there
 PROBES = 4  # the most look-ups along one axis that finding a window's extremes takes
@@ -84,7 +84,7 @@ def _window_extremes(
     block = -(-longest // PROBES)
     if block.max() > 1:
         forwards = {"size": (1, *block), "origin": (0, *-(block // 2)), "mode": "nearest"}
-        lower, upper = ndimage.minimum_filter(lower, **forwards), ndimage.maximum_filter(upper, **forwards)
+        lower, upper = scipy.ndimage.minimum_filter(lower, **forwards), scipy.ndimage.maximum_filter(upper, **forwards)
     strides = lower.shape[2] * lower.shape[3], lower.shape[3], 1
     probes = [
         [np.minimum(start + offset, np.maximum(start, end - size + 1)) * stride for offset in range(0, length, size)]

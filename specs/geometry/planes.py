@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg, sparse
-from scipy.linalg import interpolative
+from scipy import sparse
 
 from specs.geometry.joint import least_squares
 from specs.geometry.mesh import Mesh
@@ -64,9 +63,11 @@ def neighbour_sums(shape: tuple[int, ...], pixels: np.ndarray, errors: np.ndarra
 
 def residual_sums(rank: int, pixels: np.ndarray, errors: np.ndarray) -> sparse.csr_array:
     """Each pixel less the combination of `rank` chosen pixels that an interpolative decomposition predicts it by."""
+    from scipy.linalg import interpolative, svdvals  # slow to load
+
     samples = errors[_sample(len(errors), max(SAMPLES, 4 * rank))]
     samples = samples - samples.mean(0)
-    strengths = linalg.svdvals(samples)
+    strengths = svdvals(samples)
     rank = min(rank, int((strengths > 1e-6 * strengths[0]).sum()))  # beyond that, the weights would be noise
     if not 0 < rank < len(pixels):
         return sparse.csr_array((0, len(pixels)))

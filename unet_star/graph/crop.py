@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from onnx_ops.footprint import IN_PLACE, footprint
 from onnx_ops.graph import INPUT, Graph, Node
@@ -26,14 +25,15 @@ def cropped(graph: Graph, window: Window) -> Graph:
 
 def _along(graph: Graph, axis: int, wanted: range) -> Graph:
     needed = {INPUT: range(graph.input_shape[axis]), graph.output: wanted}
-    alike = DisjointSet(range(INPUT, len(graph.nodes)))  # tensors that are read voxel by voxel must be cut alike
+    # Tensors that are read voxel by voxel must be cut alike.
+    alike = {tensor: {tensor} for tensor in range(INPUT, len(graph.nodes))}
     for index, node in reversed(list(enumerate(graph.nodes))):
         for source in node.inputs:
             read = _read(node, axis, needed.setdefault(index, range(1)), graph.shape(source))
             needed[source] = _hull([read, needed.get(source, read)])
             if not _moves(node, axis, graph.shape(source)):
-                alike.merge(index, source)
-    kept = {tensor: _hull([needed[other] for other in alike.subset(tensor)]) for tensor in needed}
+                alike |= dict.fromkeys(joint := alike[index] | alike[source], joint)
+    kept = {tensor: _hull([needed[other] for other in alike[tensor]]) for tensor in needed}
     nodes = [
         _cut(node, axis, graph.shape(node.inputs[0]), kept[node.inputs[0]], kept[index])
         for index, node in enumerate(graph.nodes)

@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import lsqr
 
 from specs.input_set import Enclosure
 from unet_star import tuning
@@ -138,5 +137,5 @@ def _nudged(point: np.ndarray, matrix: sparse.csr_array, limit: np.ndarray) -> n
     if (excess <= 0).all() or (excess > 100 * margin).any():
         return point
     tight, free = excess > -margin, np.abs(point) < 1
-    step = lsqr(matrix[tight].multiply(free).tocsr(), (excess + margin)[tight])[0]
+    step = sparse.linalg.lsqr(matrix[tight].multiply(free).tocsr(), (excess + margin)[tight])[0]
     return np.clip(point - step, -1, 1)

@@ -1,21 +1,17 @@
-"""PNG figures. The colours differ in lightness, and the organ has an outline, for colour-blind readers."""
+"""Slices as a PNG. The colours differ in lightness, and the organ has an outline, for colour-blind readers."""
 
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.colors import to_rgba
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from unet_star.files.results.result import Report, Result
+from unet_star.files.results.result import Result
 from unet_star.files.scans.subject import Subject
 from unet_star.search.outcomes import Verdict
 
-ORGAN, FLIP, UNKNOWN, BOUND = "#00c08b", "#e8290b", "#ffd21f", "#0072b2"
+ORGAN, FLIP, UNKNOWN = "#00c08b", "#e8290b", "#ffd21f"
 _PANELS, _COLUMNS = 6, 3
-_TITLES = ("Every strength tried", "Near the limit")
+_SIDE, _GAP, _LINE = 320, 10, 32  # pixels of a slice, around it, and of a line of text
 
 
 def grey_range(subject: Subject) -> tuple[float, float]:
@@ -38,71 +34,57 @@ def slices_by_doubt(result: Result) -> list[int]:
 
 
 def draw_slices(result: Result, path: Path) -> None:
-    chosen = sorted(slices_by_doubt(result)[:_PANELS])
-    columns = min(_COLUMNS, len(chosen))
-    rows = -(-len(chosen) // columns)
-    figure = Figure((max(3.4 * columns, 4.6), 3.6 * rows + 0.4))
-    figure.subplots_adjust(0.01, 0.45 / figure.get_figheight(), 0.99, 1 - 0.3 / figure.get_figheight(), 0.03, 0.1)
-    black, white = grey_range(result.subject)
-    for position, z in enumerate(chosen):
-        axes = figure.add_subplot(rows, columns, position + 1)
-        scan = result.subject.image[0, z] if result.aligned else np.full(result.verdicts[z].shape, black)
-        axes.imshow(scan, cmap="gray", vmin=black, vmax=white, interpolation="nearest")
-        _draw_verdicts(axes, result.reference[z], result.verdicts[z])
+    """With Pillow, since loading matplotlib and drawing with it takes ten times as long as a narrow proof."""
+    chosen, greys = sorted(slices_by_doubt(result)[:_PANELS]), grey_range(result.subject)
+    panels, columns = [_panel(result, z, *greys) for z in chosen], min(_COLUMNS, len(chosen))
+    width, height = _SIDE + 2 * _GAP, panels[0].height + _LINE + _GAP
+    sheet = Image.new("RGB", (columns * width, -(-len(chosen) // columns) * height + _LINE), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+    for position, (z, panel) in enumerate(zip(chosen, panels, strict=True)):
+        middle, top = position % columns * width + width // 2, position // columns * height
         unknown = np.count_nonzero(result.verdicts[z] == Verdict.UNKNOWN)
-        flips = np.count_nonzero(can_flip(result.verdicts[z]))
-        axes.set_title(f"z = {z}: {flips:,} can flip, {unknown:,} unknown", fontsize=10, y=1)
-        _orient(axes, result)
-    legend = {"organ": ORGAN, "can flip": FLIP, "unknown": UNKNOWN}
-    handles = [Patch(color=colour, label=name) for name, colour in legend.items()]
-    figure.legend(handles=handles, loc="lower center", ncols=len(handles), frameon=False)
-    figure.savefig(path, dpi=100)
+        title = f"z = {z}: {np.count_nonzero(can_flip(result.verdicts[z])):,} can flip, {unknown:,} unknown"
+        pen.text((middle, top + _LINE - 8), title, "black", font, "ms")
+        sheet.paste(panel, (middle - panel.width // 2, top + _LINE))
+    for position, (name, colour) in enumerate({"organ": ORGAN, "can flip": FLIP, "unknown": UNKNOWN}.items()):
+        left, base = sheet.width // 2 - 145 + 100 * position, sheet.height - _LINE // 2
+        pen.rectangle((left, base - 11, left + 20, base), colour)
+        pen.text((left + 26, base), name, "black", font, "ls")
+    sheet.save(path, compress_level=3)
 
 
-def _draw_verdicts(axes: Axes, labels: np.ndarray, verdicts: np.ndarray) -> None:
-    tints = np.zeros((*labels.shape, 4))
-    tints[labels > 0] = to_rgba(ORGAN, 0.35)
-    tints[verdicts == Verdict.UNKNOWN] = to_rgba(UNKNOWN, 0.7)
-    axes.imshow(tints, interpolation="nearest")
-    axes.imshow(can_flip(verdicts)[..., None] * np.array(to_rgba(FLIP)), interpolation="nearest", zorder=3)  # topmost
-    edges = [[(x - 0.5, y + 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(labels[1:] != labels[:-1])]
-    edges += [[(x + 0.5, y - 0.5), (x + 0.5, y + 0.5)] for y, x in np.argwhere(labels[:, 1:] != labels[:, :-1])]
-    axes.add_collection(LineCollection(edges, colors=ORGAN, linewidths=1), autolim=False)
+def _panel(result: Result, z: int, black: float, white: float) -> Image.Image:
+    """One slice, as radiologists show it."""
+    verdicts, spacing, axes = result.verdicts[z], result.subject.spacing or (1, 1, 1), result.subject.axes
+    extent = np.multiply(verdicts.shape, spacing[1:])
+    rows, columns = (
+        (np.arange(pixels) * length // pixels)[:: -1 if axis in "SAR" else 1]
+        for pixels, length, axis in zip(
+            np.ceil(extent / extent.max() * _SIDE).astype(int), verdicts.shape, axes[1:3], strict=True
+        )
+    )
+    shown = np.ix_(rows, columns)
+    scan = result.subject.image[0, z] if result.aligned else np.full(verdicts.shape, black)
+    grey, labels = (scan[shown].astype(float) - black) / (white - black), result.reference[z][shown]
+    picture, is_edge = np.repeat(255 * grey.clip(0, 1)[..., None], 3, 2), np.zeros(labels.shape, bool)
+    is_edge[1:] = labels[1:] != labels[:-1]
+    is_edge[:, 1:] |= labels[:, 1:] != labels[:, :-1]
+    is_unknown, is_flip = verdicts[shown] == Verdict.UNKNOWN, can_flip(verdicts[shown])
+    # In a slice of more voxels than pixels, a flip must not fall between two of them.
+    y, x = np.nonzero(can_flip(verdicts))
+    is_flip[_nearest(rows, y), _nearest(columns, x)] = True
+    layers = (
+        ((labels > 0) & ~is_unknown, ORGAN, 0.35),
+        (is_unknown, UNKNOWN, 0.7),
+        (is_edge, ORGAN, 1),
+        (is_flip, FLIP, 1),
+    )
+    for where, colour, opacity in layers:
+        picture[where] += opacity * (np.array(ImageColor.getrgb(colour)) - picture[where])
+    return Image.fromarray(picture.round().astype(np.uint8))
 
 
-def _orient(axes: Axes, result: Result) -> None:
-    """Show a scan's slice as radiologists do."""
-    axes.set_axis_off()
-    if spacing := result.subject.spacing:
-        axes.set_aspect(spacing[1] / spacing[2])
-    if result.subject.axes[1] in "SAR":
-        axes.invert_yaxis()
-    if result.subject.axes[2] in "SAR":
-        axes.invert_xaxis()
-
-
-def draw_tolerance(report: Report, path: Path) -> None:
-    """Both bounds against strength: the whole search, and the strengths near the answer."""
-    ((kind, limit),) = report["limit"].items()
-    quantity = "dice" if kind == "min_dice" else "fragility"
-    probes = sorted(report["probes"], key=lambda probe: probe["strength"])
-    found = [strength for strength in report["tolerance"].values() if strength is not None]
-    near = [probe for probe in probes if found and probe["strength"] <= 2 * max(found) - report["search"][0]]
-    views = [probes, near] if 1 < len(near) < len(probes) else [probes]
-    figure = Figure((5.5 * len(views) + 1, 4.2), layout="constrained")
-    for axes, shown, title in zip(figure.subplots(1, len(views), squeeze=False)[0], views, _TITLES, strict=False):
-        proof = 0 if quantity == "dice" else 1
-        for side, colour, label in (proof, BOUND, "proved bound"), (1 - proof, FLIP, "shown by real images"):
-            points = [
-                (probe["strength"], probe[quantity][side]) for probe in shown if side != proof or probe["analysed"]
-            ]
-            style = {"marker": "v" if side else "^", "markersize": 8, "linewidth": 1, "alpha": 0.85}
-            axes.plot(*np.reshape(points, (-1, 2)).T, color=colour, label=label, **style)  # type: ignore[arg-type]
-        axes.axhline(limit, color="black", linestyle="--", linewidth=1, label=f"limit {limit:g}")
-        for (name, strength), colour in zip(report["tolerance"].items(), (BOUND, FLIP), strict=True):
-            if strength is not None:
-                axes.axvline(strength, color=colour, linestyle=":", label=f"{name} at {strength:g}")
-        axes.set(xlabel="strength", ylabel="Dice" if quantity == "dice" else quantity, title=title)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend()
-    figure.savefig(path, dpi=100)
+def _nearest(shown: np.ndarray, voxels: np.ndarray) -> np.ndarray:
+    """Along one axis, the pixel that shows each voxel, or else one beside it."""
+    order = shown.argsort()
+    return order[np.searchsorted(shown, voxels, sorter=order).clip(max=len(shown) - 1)]

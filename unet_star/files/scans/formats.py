@@ -1,5 +1,7 @@
 """NIfTI, NRRD, MetaImage and DICOM series, through SimpleITK. Only voxels and geometry leave this module."""
 
+from __future__ import annotations
+
 import gzip
 import math
 import os
@@ -9,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import SimpleITK as sitk
 
 from unet_star.errors import InputError
+from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import check_size
 
 SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd")
@@ -21,7 +23,7 @@ _GAP_TOLERANCE = 0.05  # of the distance between slices; positions are stored as
 _STANDARD_ERROR = 2
 
 
-def read_scan(path: Path) -> sitk.Image:
+def read_scan(path: Path) -> itk.Image:
     """A 3D scan from a file, or from a folder that holds one DICOM series."""
     path.stat()  # a missing file gets the system's own message
     try:
@@ -35,9 +37,9 @@ def read_scan(path: Path) -> sitk.Image:
     return scan
 
 
-def write_scan(scan: sitk.Image, path: Path) -> None:
+def write_scan(scan: itk.Image, path: Path) -> None:
     try:
-        sitk.WriteImage(scan, str(path), useCompression=True, compressionLevel=1)
+        itk.WriteImage(scan, str(path), useCompression=True, compressionLevel=1)
     except RuntimeError as error:
         raise InputError(f"cannot write {path.name}; is the disk full?") from error
 
@@ -55,14 +57,14 @@ def _muted() -> Iterator[None]:
         os.close(saved)
 
 
-def _header(path: Path | str) -> sitk.ImageFileReader:
-    reader = sitk.ImageFileReader()
+def _header(path: Path | str) -> itk.ImageFileReader:
+    reader = itk.ImageFileReader()
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     return reader
 
 
-def _read_file(path: Path) -> sitk.Image:
+def _read_file(path: Path) -> itk.Image:
     reader = _header(path)
     size = reader.GetSize()
     if math.prod(size[3:]) > 1:
@@ -76,7 +78,7 @@ def _read_file(path: Path) -> sitk.Image:
     return scan[:, :, :, 0] if scan.GetDimension() == 4 else scan
 
 
-def _check_nifti(path: Path, header: sitk.ImageFileReader) -> None:
+def _check_nifti(path: Path, header: itk.ImageFileReader) -> None:
     """SimpleITK silently reads the missing end of a NIfTI file, and any NaN in it, as zeros."""
     width = int(header.GetMetaData("bitpix")) // 8
     length = width * math.prod(
@@ -96,20 +98,20 @@ def _check_nifti(path: Path, header: sitk.ImageFileReader) -> None:
         raise InputError(f"{path} holds NaN or infinity")
 
 
-def _read_series(folder: Path) -> sitk.Image:
-    series = sitk.ImageSeriesReader.GetGDCMSeriesIDs(str(folder))
+def _read_series(folder: Path) -> itk.Image:
+    series = itk.ImageSeriesReader.GetGDCMSeriesIDs(str(folder))
     if not series:
         raise InputError(f"{folder} is a folder with no DICOM slices in it")
     if len(series) > 1:
         raise InputError(f"{folder} holds {len(series)} DICOM series; put the one to analyse in a folder of its own")
-    files = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder), series[0])
+    files = itk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder), series[0])
     if len(files) == 1:
         return _read_file(Path(files[0]))
     _check_stack([_header(file) for file in files], folder)
-    return sitk.ReadImage(files, sitk.sitkFloat32)  # each slice may have its own rescale slope
+    return itk.ReadImage(files, itk.sitkFloat32)  # each slice may have its own rescale slope
 
 
-def _check_stack(slices: list[sitk.ImageFileReader], folder: Path) -> None:
+def _check_stack(slices: list[itk.ImageFileReader], folder: Path) -> None:
     """Refuse slices that are not a regular grid, which SimpleITK would stack without complaint."""
     check_size(len(slices) * math.prod(slices[0].GetSize()), str(folder))
     directions = np.array([header.GetDirection() for header in slices])

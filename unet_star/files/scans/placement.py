@@ -3,25 +3,27 @@
 Everything is computed on the scan turned to the model's axes, so the order in which a file stores them cannot matter.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 
 import numpy as np
-import SimpleITK as sitk
-from scipy import ndimage
+import scipy
 
+from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.preprocessing import Preprocessing
 
 
-def orientation_of(scan: sitk.Image) -> str:
+def orientation_of(scan: itk.Image) -> str:
     """Where the array's z, y and x grow towards, such as SAR."""
-    return sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(scan.GetDirection())[::-1]
+    return itk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(scan.GetDirection())[::-1]
 
 
-def turned(scan: sitk.Image, axes: str) -> sitk.Image:
+def turned(scan: itk.Image, axes: str) -> itk.Image:
     """The same voxels at the same places in the patient, with their axes permuted and flipped."""
-    return scan if axes in ("stored", orientation_of(scan)) else sitk.DICOMOrient(scan, axes[::-1])
+    return scan if axes in ("stored", orientation_of(scan)) else itk.DICOMOrient(scan, axes[::-1])
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Placement:
     direction: tuple[float, ...]
 
     @classmethod
-    def plan(cls, scan: sitk.Image, stored_axes: str, steps: Preprocessing, mask: np.ndarray | None) -> "Placement":
+    def plan(cls, scan: itk.Image, stored_axes: str, steps: Preprocessing, mask: np.ndarray | None) -> Placement:
         """Lay the model's grid over a turned scan."""
         extent, spacing = np.array(scan.GetSize()[::-1]), scan.GetSpacing()[::-1]
         # Formats keep the spacing to different precisions, which must not reach the voxels.
@@ -52,7 +54,7 @@ class Placement:
             chosen = [axis in steps.centre_on_mask for axis in "zyx"]
             centre = np.where(chosen, np.mean(np.nonzero(mask), axis=1), centre)
         start = centre - (size - 1) / 2 * step
-        lowest = steps.clip[0] if steps.clip else float(sitk.GetArrayViewFromImage(scan).min())
+        lowest = steps.clip[0] if steps.clip else float(itk.GetArrayViewFromImage(scan).min())
         return cls(
             start=tuple(np.where(step == 1, np.floor(start), start).tolist()),  # a plain crop interpolates nothing
             step=tuple(step.tolist()),
@@ -75,14 +77,16 @@ class Placement:
         places = [a + np.arange(n) * step for a, step, n in zip(self.start, self.step, self.size, strict=True)]
         if not smooth or set(self.step) == {1}:
             return _nearest(volume, places, fill)
-        moved = ndimage.affine_transform(volume, self.step, self.start, self.size, np.float32, order=1, mode="nearest")
+        moved = scipy.ndimage.affine_transform(
+            volume, self.step, self.start, self.size, np.float32, order=1, mode="nearest"
+        )
         return _fill_outside(moved, places, volume.shape, fill)
 
-    def to_scan(self, channels: np.ndarray, fill: float = 0) -> sitk.Image:
+    def to_scan(self, channels: np.ndarray, fill: float = 0) -> itk.Image:
         """`[channel, z, y, x]` values on the model's grid as an image with the file's own geometry."""
         places = [(np.arange(n) - a) / step for a, step, n in zip(self.start, self.step, self.scan_size, strict=True)]
-        parts = [sitk.GetImageFromArray(_nearest(volume, places, fill), isVector=False) for volume in channels]
-        scan = parts[0] if len(parts) == 1 else sitk.Compose(parts)
+        parts = [itk.GetImageFromArray(_nearest(volume, places, fill), isVector=False) for volume in channels]
+        scan = parts[0] if len(parts) == 1 else itk.Compose(parts)
         scan.SetSpacing(self.scan_spacing[::-1])
         scan.SetOrigin(self.origin)
         scan.SetDirection(self.direction)

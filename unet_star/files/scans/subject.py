@@ -1,15 +1,17 @@
 """From an array or a scan, with its ground truth, to the image that is perturbed."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import SimpleITK as sitk
-from scipy import ndimage
+import scipy
 
 from onnx_ops.ports import Port
 from unet_star.errors import InputError
+from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import as_image, read_array
 from unet_star.files.scans.formats import read_scan
 from unet_star.files.scans.placement import Placement, orientation_of, turned
@@ -83,8 +85,8 @@ def _as_labels(mask: np.ndarray) -> np.ndarray:
     return labels[0]
 
 
-def _voxels(scan: sitk.Image, path: Path) -> np.ndarray:
-    array = sitk.GetArrayFromImage(scan)
+def _voxels(scan: itk.Image, path: Path) -> np.ndarray:
+    array = itk.GetArrayFromImage(scan)
     return as_image(np.moveaxis(array, -1, 0) if array.ndim == 4 else array, str(path))
 
 
@@ -94,7 +96,7 @@ def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None, memory:
     channels, mask = _voxels(scan, path), None
     if mask_path:
         mask = _as_labels(
-            _voxels(sitk.Resample(read_scan(mask_path), scan, interpolator=sitk.sitkNearestNeighbor), mask_path)
+            _voxels(itk.Resample(read_scan(mask_path), scan, interpolator=itk.sitkNearestNeighbor), mask_path)
         )
         if not mask.any():
             raise InputError(f"{mask_path} marks no voxel inside {path}; is it that scan's mask?")
@@ -115,7 +117,7 @@ def _check_fits(size: tuple[int, ...], channels: int, memory: float) -> None:
 
 def _preprocess(volume: np.ndarray, steps: Preprocessing, placement: Placement) -> np.ndarray:
     def resampled(values: np.ndarray) -> np.ndarray:
-        values = ndimage.uniform_filter(values, steps.average) if steps.average > 1 else values
+        values = scipy.ndimage.uniform_filter(values, steps.average) if steps.average > 1 else values
         return placement.to_model(values, placement.fill, smooth=True)
 
     volume = volume.astype(np.float32, copy=False)

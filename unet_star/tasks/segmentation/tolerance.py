@@ -17,8 +17,8 @@ from unet_star.execution.alarm import alarm
 from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import check_destination, result_folder
-from unet_star.files.results.pictures import draw_tolerance
 from unet_star.files.results.result import Report, write_report
+from unet_star.files.results.tolerance_plot import draw_tolerance
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
-from scipy import ndimage
-from scipy.special import betaincinv
+import scipy
 
 from unet_star.errors import InputError
 from unet_star.files.results.sample import Sample, is_pilot
@@ -39,7 +38,11 @@ class Sampling:
             object.__setattr__(self, name, kind(getattr(self, name)))
 
     def risk_after(self, calibration: int, scores: int) -> float:
-        return float(betaincinv(scores, calibration - scores + 1, self.confidence)) if calibration >= scores else 1.0
+        return (
+            float(scipy.special.betaincinv(scores, calibration - scores + 1, self.confidence))
+            if calibration >= scores
+            else 1.0
+        )
 
     def calibration(self, scores: int) -> int:
         """The fewest calibration draws that reach the risk."""
@@ -61,13 +64,13 @@ def envelope_of(sample: Sample, reference: np.ndarray) -> np.ndarray:
 
 def _rank(sample: Sample, reference: np.ndarray) -> np.ndarray:
     """How safe the pilot makes each voxel look: its least margin, over how far the margins around it moved."""
-    spread = ndimage.maximum_filter(sample.most - sample.least, 3)  # a neighbour's jump may be this voxel's next
+    spread = scipy.ndimage.maximum_filter(sample.most - sample.least, 3)  # a neighbour's jump may be this voxel's next
     spread += spread.max() / 1000 or 1
     rank = sample.least / spread**SPREAD_POWER
     plateau = sample.least == sample.least.max()
     if np.count_nonzero(plateau) > PLATEAU * plateau.size:  # bare labels, or rounded scores: go by distance instead
-        inner = plateau & (ndimage.maximum_filter(reference, 3) == ndimage.minimum_filter(reference, 3))
-        distance = ndimage.distance_transform_cdt(inner, "taxicab")
+        inner = plateau & (scipy.ndimage.maximum_filter(reference, 3) == scipy.ndimage.minimum_filter(reference, 3))
+        distance = scipy.ndimage.distance_transform_cdt(inner, "taxicab")
         rank[plateau] = (abs(rank.max()) + 1) * (3 + distance[plateau])
     return rank
 
