@@ -6,18 +6,20 @@ import os
 import signal
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 import numpy as np
 import pytest
 import torch
 
-from tests.scale.cases import case, decide
+from specs.conditions import LabelsChanged
+from tests.scale.cases import case, decide, force_tiles
 from unet_star import tuning
 from unet_star.execution.pool import one_by_one
 from unet_star.execution.processes import Processes
 from unet_star.options import Options
-from unet_star.search import scheduler
+from unet_star.search import find_violation, scheduler
 from unet_star.search.outcomes import Verdict
 
 pytestmark = pytest.mark.skipif(not scheduler.CAN_FORK, reason="only Linux forks")
@@ -48,6 +50,30 @@ def test_forks_share_the_memory_and_give_the_verdicts_of_one_process(monkeypatch
     assert found.status == "complete" and (alone.verdicts == Verdict.UNSTABLE).any()
     np.testing.assert_array_equal(found.verdicts, alone.verdicts)
     assert not multiprocessing.active_children()
+
+
+def test_tiles_run_in_forks_if_each_has_room(monkeypatch, tmp_path):
+    whole = decide(case())
+    force_tiles(monkeypatch)
+    in_each_fork(monkeypatch, lambda source, job: (tmp_path / str(os.getpid())).touch())
+    np.testing.assert_array_equal(decide(case(), workers=2).verdicts, whole.verdicts)
+    assert not any(tmp_path.iterdir())  # these tiles claim all the memory
+
+    monkeypatch.setattr(scheduler, "tile_bytes", lambda *_: 0)
+    np.testing.assert_array_equal(decide(case(), workers=2).verdicts, whole.verdicts)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(("spare", "result"), [(0, "unsat"), (-1, "sat")])
+def test_a_property_is_decided_in_forks(monkeypatch, tmp_path, spare, result):
+    network, image, members = case(WIDE)
+    labels, options = network.segment(image)[0], Options(workers=2, device="cpu")
+    fragile = np.count_nonzero(decide(case(WIDE)).verdicts)
+    seen = np.count_nonzero(network.segment(members.realise(np.ones(1)))[0] != labels)
+    in_each_fork(monkeypatch, lambda source, job: (tmp_path / f"{source.network.threads}").touch())
+    condition, box = LabelsChanged(labels, (seen if spare else fragile) + spare), (np.zeros(1), np.ones(1))
+    assert find_violation(replace(network, threads=2), members, condition, options, box).result == result
+    assert [note.name for note in tmp_path.iterdir()] == ["1"]
 
 
 def test_the_work_of_a_killed_fork_is_done_here(monkeypatch, alone, tmp_path):
@@ -125,7 +151,7 @@ def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
 
         monkeypatch.setattr(Connection, "_send", send_half_and_die)
         monkeypatch.setattr(tuning, "FORK_SECONDS", 0)
-        monkeypatch.setattr(scheduler, "_forks_for", lambda source: 2)
+        monkeypatch.setattr(scheduler, "_forks_for", lambda *_: 2)
         decide(case("beam-hardening low=0 high=0.5"), timeout=2)
 
     assert_ends(search)

@@ -81,6 +81,8 @@ def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str],
 def with_options(source: Problem | Scan, options: Options) -> Problem | Scan:
     other = copy.copy(source)
     other.options = options
+    if options.workers != source.options.workers:  # a fork lacks the threads of its parent's sessions
+        other.network = replace(source.network, threads=options.workers)
     return other
 
 

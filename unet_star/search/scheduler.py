@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from unet_star import tuning
 from unet_star.clock import Clock, OutOfTime
-from unet_star.execution.budget import free_bytes
+from unet_star.execution.budget import RUNTIME_BYTES, free_bytes
 from unet_star.execution.pool import Pool
 from unet_star.execution.processes import CAN_FORK, Processes
 from unet_star.options import LEAST_SHARE
@@ -17,6 +17,8 @@ from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
 from unet_star.search.job import Job, with_options, work
 from unet_star.search.unit import Outcome
+from unet_star.tiling.memory import dense_bytes
+from unet_star.tiling.planning import tile_bytes
 from unet_star.tiling.scan import Scan
 
 DIED = "a worker died several times on the same work, perhaps for lack of memory: lower --memory"
@@ -61,25 +63,26 @@ def search(
             yield job, work(source, job, watch)
             backlog = sum(len(frontier.waiting) for frontier in frontiers)
             is_long = may_fork and backlog * (clock.elapsed - started) > tuning.FORK_SECONDS
-            if is_long and clock.left > 0 and 1 < (count := _forks_for(source)) <= backlog:
-                may_fork = False  # they end only with the search, or because they fail
-                yield from forked(count)
+            if is_long and backlog > 1 and clock.left > tuning.FORK_SECONDS:
+                count = _forks_for(source, frontiers)
+                may_fork = count > backlog  # forks end only with the search, or because they fail
+                if 1 < count <= backlog:
+                    yield from forked(count)
 
     def forked(count: int) -> Generator[tuple[Job, Outcome | None], None, None]:
         """If a fork dies or runs short, the others finish their jobs, and this process goes on with all the memory."""
-        failed, has_failed = list[Job](), False
+        failed = list[Job]()
         alone = replace(source.options, workers=1, memory=free_bytes(source.options) / 1e9 / count)
 
         def take_for_fork() -> Job | None:
-            return None if has_failed else take()
+            return None if failed else take()
 
         with closing(Processes(alone, count).each(work, with_options(source, alone), take_for_fork, clock)) as done:
             for job, outcome in done:
-                has_failed |= not outcome or outcome.is_short
-                if outcome and not outcome.is_short:
-                    yield job, outcome
-                else:
+                if _needs_more(outcome):
                     failed.append(job)
+                else:
+                    yield job, outcome
         for job in failed if clock.left > 0 else ():
             yield job, work(source, replace(job, seconds=clock.left), watch)
 
@@ -99,9 +102,19 @@ def search(
     return not any(frontier.ledger.units for frontier in frontiers)
 
 
-def _forks_for(source: Problem | Scan) -> int:
-    """Large tensors keep threads busy, and need the memory. So do many cores that only a few processes would use."""
+def _forks_for(source: Problem | Scan, frontiers: list[Frontier]) -> int:
+    """As many as leave each room for its generators. Threads are better than a few processes on many cores."""
     options = source.options
-    count = min(options.workers, int(free_bytes(options) / 1e9 / LEAST_SHARE))
-    suits = CAN_FORK and options.device == "cpu" and isinstance(source, Scan) and source.is_small
-    return count if suits and 3 * count > options.workers and not multiprocessing.current_process().daemon else 1
+    if not CAN_FORK or options.device != "cpu" or multiprocessing.current_process().daemon:
+        return 1
+    if isinstance(source, Problem):
+        dense = dense_bytes(source.graph)
+    else:
+        dense = tile_bytes(source, [frontier.part.tile for frontier in frontiers if frontier.part])
+    count = min(options.workers, int(free_bytes(options) / max(LEAST_SHARE * 1e9, RUNTIME_BYTES + 2 * dense)))
+    return count if 3 * count > options.workers else 1
+
+
+def _needs_more(outcome: Outcome | None) -> bool:
+    """Whether a fork died, ran short, or gave something up that more memory might have decided."""
+    return not outcome or outcome.is_short or ("--memory" in outcome.advice and not outcome.splits)

@@ -51,6 +51,12 @@ def tile_memory(scan: Scan) -> float:
     return (_spare(scan) + RUNTIME_BYTES - QUESTION_BYTES * math.prod(shape_of(cone) if cone else [0])) / 1e9
 
 
+def tile_bytes(scan: Scan, tiles: list[Tile]) -> float:
+    """What the largest of these tiles takes before its first generator, with the arrays of the whole volume."""
+    largest = max(math.prod(shape_of(tile.crop)) for tile in tiles)
+    return _star_bytes(scan) * largest / scan.image[0].size + (scan.options.memory - tile_memory(scan)) * 1e9
+
+
 def misfit(scan: Scan) -> str | None:
     """Advice, if a volume that must be analysed whole is too large for that."""
     if not scan.obstacle or _star_bytes(scan) < _spare(scan):
