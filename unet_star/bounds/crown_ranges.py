@@ -11,15 +11,13 @@ from onnx_ops.layers import Add, Concat, Linear, Relu
 from specs.input_set import Enclosure
 from unet_star import tuning
 from unet_star.bounds.crown import Lines, PullBack, row_entries
+from unet_star.bounds.interval_drift import drift_within
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
 from unet_star.graph.traverse import fold
 from unet_star.star.drift import OVERFLOW, Drift
 from unet_star.star.generators.block import Block
-from unet_star.star.layers.add import sum_drift
-from unet_star.star.layers.concat import joined_drift
-from unet_star.star.layers.linear import anchor_and_drift, spread
-from unet_star.star.layers.relu import relu_drift
+from unet_star.star.layers.linear import spread
 from unet_star.star.passes import node_value
 
 
@@ -60,24 +58,8 @@ class BackwardRanges:
 
     def drift(self, precision: type[np.floating]) -> Drift:
         """The output's, from the ranges as they stand."""
-
-        def step(index: int, node: Node, inputs: list[Drift]) -> Drift:
-            self.clock.check()
-            if isinstance(layer := node.layer, Linear):
-                drift = anchor_and_drift(layer, node, inputs[0].anchor, inputs[0])[1]
-                assert drift
-                return drift
-            anchor = node_value(node, [one.anchor for one in inputs])
-            if isinstance(layer, Add):
-                return sum_drift(inputs[0], inputs[1], anchor)
-            if isinstance(layer, Concat):
-                return joined_drift(inputs, layer.axis, anchor)
-            assert isinstance(layer, Relu)
-            (lower, upper), centre = self.ranges[index], inputs[0].anchor
-            within, neurons = inputs[0].within((upper - centre).maximum(centre - lower)), torch.arange(anchor.numel())
-            return relu_drift(within, layer, anchor, neurons.to(anchor.device), lower.flatten(), upper.flatten())
-
-        return fold(self.graph, Drift.of_input(self.anchor, self.radius.to(self.like), precision, self.doubt), step)
+        start = Drift.of_input(self.anchor, self.radius.to(self.like), precision, self.doubt)
+        return drift_within(self.graph, start, self.ranges)
 
     def _narrowed(
         self, index: int, centre: Tensor, lower: Tensor, upper: Tensor, wanted: Tensor | None, steps: int

@@ -79,6 +79,11 @@ class LabelProblem(Problem):
             condition, slack[slot, which], np.append(voxel[starts], varies), slots, screened, float(closest)
         )
 
+    def largest_slack(self, slack: np.ndarray) -> np.ndarray:
+        """The gap that a Sigmoid needs depends on the scores themselves."""
+        saturates = self.network.labels and self.network.labels.saturates
+        return 2 * slack.max(0) + (np.inf if saturates else self._tie(slack, slack))
+
     def _tie(self, centre: np.ndarray, reach: np.ndarray) -> np.ndarray | float:
         """The margin that the model's head needs. Where none is enough, the widest that it can be keeps this finite."""
         eps = float(np.finfo(self.network.precision).eps)

@@ -29,6 +29,9 @@ class OutputProblem(Problem):
         slack = abs(condition.matrix) @ star.slack().numpy(force=True).ravel()
         return OutputGoals(condition, slack, questions, np.zeros_like(questions))
 
+    def largest_slack(self, slack: np.ndarray) -> np.ndarray:
+        return (abs(self.condition.matrix) @ slack).max(0, initial=0)
+
     def replay(self, point: np.ndarray) -> Witness:
         output = self.network.run(self.image(point)).ravel().astype(np.float64)
         fails = ~(self.condition.matrix @ output <= self.condition.limit) | ~np.isfinite(output).all()

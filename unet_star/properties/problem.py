@@ -92,6 +92,10 @@ class Problem(ABC):
         return None
 
     @abstractmethod
+    def largest_slack(self, slack: np.ndarray) -> np.ndarray:
+        """Of any goal, for each column of the slacks `[outputs, columns]`."""
+
+    @abstractmethod
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
         """The goals of some questions on a box, less any against which there is evidence already."""
 

@@ -2,11 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unet_star import tuning
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.line_sweep import can_sweep
 from unet_star.bounds.relaxation import Relaxation
@@ -15,6 +17,7 @@ from unet_star.errors import NoEnclosure, is_out_of_memory
 from unet_star.properties.goals import Goals
 from unet_star.properties.problem import Problem
 from unet_star.search.branching import input_splitting
+from unet_star.search.branching.domain_slack import has_domain_slack
 from unet_star.search.branching.portfolio import close
 from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
@@ -25,7 +28,7 @@ from unet_star.search.stages.crown import refute_by_crown
 from unet_star.search.stages.effort import Effort, efforts
 from unet_star.search.stages.observation import observe
 from unet_star.search.stages.solver import solve
-from unet_star.search.stages.star import is_precise, output_star, working_memory
+from unet_star.search.stages.star import centre_slack, is_precise, output_star, working_memory
 from unet_star.search.stages.sweep import decide_on_line
 from unet_star.search.unit import Outcome, Unit
 from unet_star.tiling import planning
@@ -118,7 +121,7 @@ class _Cascade:
             with found.stage("solver"):
                 return solve(found, net, goals, max(3 * effort.steps, 30))
         if input_splitting.branches_inside(self.problem, net):
-            self.tied = np.union1d(self.tied, close(found, net, goals, working_memory(self.problem)))
+            self._note_ties(close(found, net, goals, working_memory(self.problem)))
         return np.inf
 
     def _screen(self, effort: Effort) -> tuple[Relaxation, Goals | None]:
@@ -147,7 +150,7 @@ class _Cascade:
         if self.problem.input_set.affine and can_sweep(net.predicate) and not self.options.is_published:
             with found.stage("sweep"):
                 decide_on_line(found, net, goals)
-            self.tied = np.union1d(self.tied, found.wanted(goals).questions)
+            self._note_ties(found.wanted(goals))
             return goals[np.zeros(0, np.int64)]
         most_steps = 60 if net.predicate.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
         # If one goal that is far from a proof means new stars or defeat anyway, more steps on this one are wasted.
@@ -165,11 +168,27 @@ class _Cascade:
             with found.stage("witness"):
                 least = self._descend(net, goals, bound.point[: self.parameters, 0, is_open], descent)
             is_tied = (least <= goals.slack) & (bounds > -3 * goals.slack) & (steps == most_steps)
-            self.tied = np.union1d(self.tied, goals[is_tied].questions)
+            if steps == most_steps and self._is_slack_wide(goals[least <= tuning.NEAR_SLACKS * goals.slack]).any():
+                # Branching needs a slack for each domain; without one, smaller boxes are better.
+                return found.wanted(goals[np.full(len(goals), has_domain_slack(found))])
+            self._note_ties(goals[is_tied])
             goals = found.wanted(goals[~is_tied])
             if found.is_settled or not len(goals) or (needs_all and (bounds < -least / 2).any()):
                 return goals
         return goals
+
+    def _note_ties(self, goals: Goals) -> None:
+        self.tied = np.union1d(self.tied, goals.questions[~self._is_slack_wide(goals)])
+
+    def _is_slack_wide(self, goals: Goals) -> np.ndarray:
+        """For each goal: its slack comes from the star's loose ranges, and new stars on smaller boxes will lower it."""
+        if not (len(goals) and self.options.branches and input_splitting.may_help(self.problem, self.unit)):
+            return np.zeros(len(goals), bool)
+        return (goals.slack > tuning.WIDE_SLACK * self._least_slack).numpy(force=True)
+
+    @cached_property
+    def _least_slack(self) -> float:
+        return centre_slack(self.found)
 
     def _descend(self, net: Relaxation, goals: Goals, corners: Tensor, steps: int) -> Tensor:
         one, affine = corners.new_ones(()), self.problem.input_set.affine

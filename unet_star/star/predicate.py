@@ -43,6 +43,8 @@ class Crossings:
     inputs: Rows  # `x`, over all earlier variables
     lower: Tensor  # float64, below zero
     upper: Tensor  # float64, above zero
+    node: int | None = None  # of the graph
+    neurons: Tensor | None = None  # their flat positions in it
 
     @property
     def start(self) -> int:
@@ -112,7 +114,9 @@ class Predicate:
         offset = self.variables
         for block in [block for block in self.crossings if block.span.stop <= count]:
             weights = torch.nn.functional.pad(block.inputs.weights, (offset, 0))
-            self.crossings.append(replace(block, inputs=replace(block.inputs, weights=weights)))
+            self.crossings.append(
+                replace(block, inputs=replace(block.inputs, weights=weights), node=None, neurons=None)
+            )
         if self.halfspaces and self.halfspaces.matrix.shape[1] <= count:
             matrix, limit = self.halfspaces.matrix, self.halfspaces.limit
             gap = sparse.csr_array((0, offset - matrix.shape[1]))
@@ -128,7 +132,8 @@ class Predicate:
         parts = []
         for block in reversed(self.crossings):
             if (own := kept[block.span]).any():
-                parts.append(Crossings(block.inputs[own], block.lower[own], block.upper[own]))
+                neurons = None if block.neurons is None else block.neurons[own]
+                parts.append(Crossings(block.inputs[own], block.lower[own], block.upper[own], block.node, neurons))
                 kept[: block.start] |= parts[-1].inputs.weights.any(0)
         crossings = [
             replace(part, inputs=replace(part.inputs, weights=part.inputs.weights[:, kept[: part.start]]))

@@ -13,6 +13,7 @@ from unet_star.clock import Clock
 from unet_star.lp import Polytope
 from unet_star.properties import evidence
 from unet_star.properties.goals import Goals
+from unet_star.search.branching.domain_slack import DomainSlack
 from unet_star.search.branching.scores import gaps, parameter_scores
 from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
@@ -20,9 +21,11 @@ from unet_star.search.findings import Findings
 from unet_star.star.predicate import Rows
 
 
-def branch_and_bound(found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock) -> None:
+def branch_and_bound(
+    found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock, slacks: DomainSlack | None
+) -> None:
     """Refute the goal or reach it. It is complete, except where the goal is within rounding of holding."""
-    tree = _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock)
+    tree = _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock, slacks)
     tree.run(memory)
     found.prove(evidence.trees(goal.questions, goal.slots, np.array([tree.splits]), np.array([tree.refuted])))
 
@@ -30,12 +33,14 @@ def branch_and_bound(found: Findings, net: Relaxation, goal: Goals, memory: floa
 class _Branching:
     """A table has one column for each domain: its ranges, its splits, and its parent's multipliers."""
 
-    def __init__(self, found: Findings, net: Relaxation, goal: Goals, clock: Clock) -> None:
+    def __init__(self, found: Findings, net: Relaxation, goal: Goals, clock: Clock, slacks: DomainSlack | None) -> None:
+        self.slacks = slacks
         self.found, self.net, self.goal, self.clock = found, net, goal, clock
         self.parameters, self.variables = found.problem.input_set.parameters, net.predicate.variables
         self.on_parameters = self.parameters <= tuning.FEW_PARAMETERS
         self.slack = float(goal.slack)
         self.least = torch.inf  # the lowest value met
+        self.tie = 0.0  # the slack at a point that has come within it of holding
         self.splits = self.refuted = 0  # inner nodes, and leaves
         self.batches = 0
         halfspaces = len(net.halfspaces.limit) if net.halfspaces else 0
@@ -63,30 +68,38 @@ class _Branching:
         lower, upper, side, *multipliers = table.split(self.sizes)
         return Domains(lower, upper, side), Multipliers(*(tensor[..., None] for tensor in multipliers))
 
-    def _bound(self, table: Tensor, steps: int) -> Bound:
+    def _slack_of(self, domains: Domains) -> Tensor:
+        if not self.slacks:
+            return self.goal.slack.expand(len(domains))
+        return self.slacks(self.net, domains, self.slack)
+
+    def _rows(self, slack: Tensor) -> Rows:
+        """The goal for each domain. A network with `slacks` has no remainder, so a row's noise is all slack."""
+        rows = self.goal.rows
+        anchor, weights, noise = (t.expand(len(slack), *t.shape) for t in (rows.anchor, rows.weights, rows.noise))
+        return Rows(anchor, weights, noise.minimum(slack[:, None, None]) if self.slacks else noise)
+
+    def _bound(self, table: Tensor, steps: int, slack: Tensor) -> Bound:
         domains, start = self._unpack(table)
-        rows, count = self.goal.rows, len(domains)
-        copies = Rows(*(t.expand(count, *t.shape) for t in (rows.anchor, rows.weights, rows.noise)))
-        return minimise(self.net, domains, copies, steps, self.clock, start, rate=0.3)
+        return minimise(self.net, domains, self._rows(slack), steps, self.clock, start, rate=0.3)
 
     def _examine(self, table: Tensor) -> Tensor:
         net, (domains, _) = self.net, self._unpack(table)
         if self.on_parameters or not self.batches:
             retighten(net, domains, 1 if self.batches else 3, self.clock)
         self.batches += 1
-        bound = self._bound(table, 8)
+        bound = self._bound(table, 8, slack := self._slack_of(domains))
         is_refuted = (bound.value[:, 0] > 0) | is_empty(domains)
         self.refuted, is_open = self.refuted + int(is_refuted.sum()), ~is_refuted
         if not is_open.any():
             return table[:, is_open]
         if self.batches % 4 == 0:
             self._seek(domains, bound, is_open)
-        if self.least <= self.slack:
-            is_open &= ~(bound.value[:, 0] > -3 * self.slack)  # ties, which no split decides
+        is_open &= ~(bound.value[:, 0] > -3 * self.tie)  # ties, which no split decides
         gap = gaps(net, domains, bound)
-        is_linear = is_open & (gap.amax(0) <= 1e-3 * self.slack)
+        is_linear = is_open & (gap.amax(0) <= 1e-3 * slack)
         for index in is_linear.nonzero()[:, 0].tolist():
-            self._solve(domains[index : index + 1])
+            self._solve(domains[index : index + 1], slack[index : index + 1])
         is_open &= ~is_linear
         table[3 * self.variables :] = torch.cat(bound.multipliers.tensors())[..., 0]
         clip(domains, bound, self.parameters)
@@ -104,7 +117,7 @@ class _Branching:
             return self._split(table, candidates[0])
         candidates = candidates.where(scores > 0, candidates[:1])
         children = self._split(table.repeat(1, count), candidates.flatten())
-        values = self._bound(children, 1).value.view(count, -1, 2)
+        values = self._bound(children, 1, self.goal.slack.expand(children.shape[1])).value.view(count, -1, 2)
         gains = (values.clamp(max=0) - parent[:, None]).clamp(min=0) - 1e-3 * parent[:, None]
         best = gains.prod(2).argmax(0)
         return children.view(len(table), count, -1, 2)[:, best, torch.arange(len(best))].flatten(1)
@@ -116,17 +129,23 @@ class _Branching:
         low, high = box.lower[: self.parameters], box.upper[: self.parameters]
         rows, corners = self.goal.rows[torch.zeros_like(which)], bound.point[: self.parameters, which, 0]
         points, values = descend(self.net, rows, corners, low, high, 3, self.clock, guarded=True)
-        least = float(values.min())
-        if least <= self.slack and least < self.least - self.slack / 4:
+        least, own = float(values.min()), self.slack
+        if self.slacks and least <= own:
+            inputs = self.net.evaluate(best := points[:, values.argmin(), None])[1]
+            inputs[: self.parameters] = best
+            own = float(self.slacks(self.net, Domains(inputs, inputs), own))
+        if least <= own and least < self.least - own / 4:
             self.found.falsify(covering(self.found, self.goal, points, values[None]))
+        if least <= own:
+            self.tie = max(self.tie, own)
         self.least = min(self.least, least)
 
-    def _solve(self, domain: Domains) -> None:
+    def _solve(self, domain: Domains, slack: Tensor) -> None:
         """On a domain without gaps the LP is exact, so it refutes the goal or gives a witness, however thin."""
         self.clock.check()
         if self.is_done:
             return
-        rows = self.goal.rows[0]
+        rows = self._rows(slack)[0, 0]
         polytope = Polytope(self.found.problem.options.solver, *self.net.inequalities(domain), self.clock.left)
         bound, point = polytope.least_excess(
             rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)

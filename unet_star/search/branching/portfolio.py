@@ -12,12 +12,13 @@ from unet_star.clock import Clock, OutOfTime
 from unet_star.properties.goals import Goals
 from unet_star.search.branching.branch_and_bound import branch_and_bound
 from unet_star.search.branching.corners import search_corners
+from unet_star.search.branching.domain_slack import DomainSlack, has_domain_slack
 from unet_star.search.falsify.restarts import restarts
 from unet_star.search.findings import Findings
 
 
-def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> np.ndarray:
-    """Work until every goal is refuted or reached. Returns the questions that no further split can decide."""
+def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goals:
+    """Work until every goal is refuted or reached. Returns the goals that no further split can decide."""
     parameters, clock = found.problem.input_set.parameters, found.clock
     bounds = minimise(net, net.root, goals.rows[None], 3, clock).value[0]
     goals = goals[(bounds / goals.rows.radius.amax(1)).argsort(descending=True)]
@@ -26,6 +27,7 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> np.n
     has_corners = fits and net.is_exact(parameters) and 0 < parameters <= tuning.MOST_CORNER_PARAMETERS
     corners = search_corners(found, net, goals) if has_corners else None
 
+    slacks = DomainSlack(found) if has_domain_slack(found) else None
     random = torch.Generator().manual_seed(0)
 
     def pending() -> np.ndarray:
@@ -49,10 +51,10 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> np.n
                     # A restart repeats a third of the work at most, and keeps one tree in memory at a time.
                     turn = Clock(min(clock.left, seconds if corners or len(left) > 1 else np.inf))
                     try:
-                        branch_and_bound(found, net, goals[np.array([goal])], memory, turn)
+                        branch_and_bound(found, net, goals[np.array([goal])], memory, turn, slacks)
                         is_exhausted[goal] = True
                     except OutOfTime:
                         clock.check()
             if not len(pending()):
                 break
-    return goals.questions[is_exhausted & found.is_wanted(goals)]
+    return goals[is_exhausted & found.is_wanted(goals)]

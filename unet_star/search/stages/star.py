@@ -72,6 +72,15 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
     return out
 
 
+def centre_slack(found: Findings) -> float:
+    """About the largest slack that a goal would have on a tiny box at the unit's centre. It only guides effort."""
+    star, walk = _start(found)
+    anchor = star.anchor.to(star.dtype)
+    drift = Drift.of_input(anchor, torch.zeros_like(anchor), found.problem.network.precision)
+    point = walk_graph(TensorStar(anchor, {}, Predicate(), star.dtype, drift=drift), walk)
+    return float(found.problem.largest_slack(point.slack().reshape(-1, 1).numpy(force=True))[0])
+
+
 def _focus(found: Findings) -> Focus:
     graph = found.problem.graph
     return Focus.around(found.open, graph.shape(graph.output))

@@ -84,7 +84,8 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
     first = star.predicate.variables
     if walk.options.relu == "triangle":
         kept = crossing[:count]
-        star.predicate.add_crossings(Crossings(rows[kept], lower[:count][kept], upper[:count][kept]))
+        ranges = lower[:count][kept], upper[:count][kept]
+        star.predicate.add_crossings(Crossings(rows[kept], *ranges, walk.tensor, neurons[:count][kept]))
     star.predicate.add_free(first + int(crossing.sum()) - star.predicate.variables)
     return lower, upper, neurons
 

@@ -1,0 +1,40 @@
+"""The drift without a star: from intervals, and from whatever else is known of the ReLUs' inputs."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from onnx_ops.graph import Graph, Node
+from onnx_ops.layers import Add, Concat, Linear, Relu
+from unet_star.graph.traverse import fold
+from unet_star.star.drift import Drift
+from unet_star.star.layers.add import sum_drift
+from unet_star.star.layers.concat import joined_drift
+from unet_star.star.layers.linear import anchor_and_drift
+from unet_star.star.layers.relu import relu_drift
+from unet_star.star.passes import node_value
+from unet_star.star.rules import refuse
+
+
+def drift_within(graph: Graph, start: Drift, ranges: dict[int, tuple[Tensor, Tensor]]) -> Drift:
+    """The output's, for a piecewise linear graph. `ranges` holds bounds on some ReLUs' inputs, by node."""
+
+    def step(index: int, node: Node, inputs: list[Drift]) -> Drift:
+        first = inputs[0]
+        match layer := node.layer:
+            case Add():
+                return sum_drift(first, inputs[1], first.anchor + inputs[1].anchor)
+            case Concat():
+                return joined_drift(inputs, layer.axis, node_value(node, [one.anchor for one in inputs]))
+            case Relu():
+                lower, upper = first.anchor - first.stray(), first.anchor + first.stray()
+                if index in ranges:
+                    lower, upper = lower.fmax(ranges[index][0]), upper.fmin(ranges[index][1])
+                middle, neurons = (lower + upper) / 2, torch.arange(lower.numel(), device=lower.device)
+                within = replace(first, anchor=middle).within((upper - lower).abs() / 2)
+                return relu_drift(within, layer, node_value(node, [middle]), neurons, lower.flatten(), upper.flatten())
+        drift = anchor_and_drift(layer, node, first.anchor, first)[1] if isinstance(layer, Linear) else None
+        return drift or refuse(layer)
+
+    return fold(graph, start, step)
