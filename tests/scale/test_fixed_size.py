@@ -6,8 +6,9 @@ import pytest
 from specs import perturb
 from tests.engine.cases import without_witnesses
 from tests.onnx_ops.sketch import Sketch, unet
-from tests.scale.cases import decide, force_tiles, sketch, volume
+from tests.scale.cases import LINE, decide, force_tiles, sketch, volume
 from tests.scale.test_seams import ERASED, wrong_proofs
+from unet_star.tiling import inference, planning, scan
 from unet_star.tiling.scan import Scan
 
 SHAPE = 4, 38, 46
@@ -34,3 +35,35 @@ def test_verdicts_hold_and_are_those_of_the_dynamic_export(monkeypatch, build):
     assert not wrong_proofs(result, lambda member: networks[0].segment(member)[0], members).any()
     np.testing.assert_array_equal(result.labels, networks[0].segment(image)[0])
     np.testing.assert_array_equal(result.verdicts, dynamic.verdicts)
+
+
+def scan_of(shape, text):
+    s, image = Sketch(1, 1, *shape), volume(shape)
+    unet(s)
+    return Scan(s.model().segmenter(image.shape), image, perturb(image, [text]))
+
+
+def test_a_volume_within_the_field_is_analysed_whole_and_its_halo_is_not_tried(monkeypatch):
+    monkeypatch.setattr(scan, "SMALL", 0)
+    monkeypatch.delattr(scan, "tiling")
+    small = scan_of((4, 10, 10), LINE)
+    assert planning.star_plan(small).tiles == [small.whole] and not planning.misfit(small)
+
+
+@pytest.mark.parametrize(("length", "is_whole"), [(18, True), (60, False)])
+def test_a_crop_that_is_nearly_the_volume_runs_in_the_users_model(monkeypatch, length, is_whole):
+    monkeypatch.setattr(scan, "SMALL", 0)
+    cut = scan_of((4, 4, length), "patch corner=2,2,9 size=1 low=0.4 high=0.6")
+    (tile,) = planning.star_plan(cut).tiles
+    assert cut.tiling.around(tile.core).crop != cut.whole.crop
+    assert (cut.network_on(tile).model is cut.network.model) == is_whole
+
+
+def test_tiles_keep_labels_past_a_byte(monkeypatch):
+    force_tiles(monkeypatch)
+    s, image = Sketch(1, 1, 2, 20, 20), volume((2, 20, 20))
+    s.conv("x", 1, 300)
+    network = s.model().segmenter(image.shape)
+    expected = network.segment(image)[0]
+    assert expected.max() > 255 and len(planning.inference_tiles(Scan(network, image))) > 1
+    np.testing.assert_array_equal(inference.segment(Scan(network, image)), expected)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from specs.steps import Window
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import reference_pass
 from unet_star.execution.pool import Pool, one_by_one
@@ -19,7 +20,7 @@ def segment(scan: Scan, pool: Pool | None = None) -> np.ndarray:
     """onnxruntime's labels of the clean image."""
     if fits_one_inference(scan):
         return _segment(scan, scan.whole)
-    labels, tiles = np.empty(shape_of(scan.output), np.uint8), one_by_one(inference_tiles(scan))
+    labels, tiles = _room_for_labels(scan, scan.output), one_by_one(inference_tiles(scan))
     for tile, part in (pool or Pool(scan.options)).each(_segment, scan, tiles):
         labels[tile.core] = _segment(scan, tile) if part is None else part
     return labels
@@ -53,8 +54,13 @@ def _segment(scan: Scan, tile: Tile) -> np.ndarray:
             raise
         if len(parts := scan.tiling.cover(tile.core, SHRINK * math.prod(shape_of(tile.crop)))) == 1:
             raise
-    labels = np.empty(shape_of(tile.core), np.uint8)
+    labels = _room_for_labels(scan, tile.core)
     for part in parts:
         place = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(part.core, tile.core, strict=True))
         labels[*place] = _segment(scan, part)
     return labels
+
+
+def _room_for_labels(scan: Scan, window: Window) -> np.ndarray:
+    graph = scan.network.graph
+    return np.empty(shape_of(window), np.min_scalar_type(graph.shape(graph.output)[0] - 1))

@@ -8,7 +8,7 @@ from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.graph.rewrite import simplified
 from unet_star.tiling.memory import dense_bytes, inference_bytes
 from unet_star.tiling.scan import Scan
-from unet_star.tiling.tiles import Plan, Tile, shape_of
+from unet_star.tiling.tiles import Plan, Tile, is_nearly, shape_of
 
 DENSE_SHARE = 0.75  # of a tile's memory, for anchors; the rest is for generators
 LEAST_BYTES = 0.5e9  # for a tile, since a smaller one would be nearly all halo
@@ -89,7 +89,9 @@ def _cover(scan: Scan, region: Window, whole_bytes: float, spare: float) -> list
 
 
 def _plan(scan: Scan, whole_bytes: float) -> Plan:
-    cone = scan.cone(scan.whole)
-    grid = _cover(scan, cone, whole_bytes, tile_memory(scan) * 1e9 - RUNTIME_BYTES) if cone else []
+    cone, spare, whole = scan.cone(scan.whole), tile_memory(scan) * 1e9 - RUNTIME_BYTES, scan.whole
+    if cone and whole_bytes <= spare and is_nearly(scan.tiling.around(cone).crop, whole.crop):
+        return Plan([Tile(whole.crop, cone, cone)], [(scan.output, cone)])
+    grid = _cover(scan, cone, whole_bytes, spare) if cone else []
     cones = [(tile.core, scan.cone(tile)) for tile in grid]
     return Plan([scan.tiling.around(core) for _, core in cones if core], [(scan.output, cone), *cones])

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from onnx_ops import Network
-from onnx_ops.reach import tiling
+from onnx_ops.reach import reach, tiling
 from specs.input_set import InputSet
 from specs.steps import Window
 from unet_star.options import Options
-from unet_star.tiling.tiles import Tile, Tiling, common, shape_of, window_of
+from unet_star.tiling.tiles import Tile, Tiling, common, is_nearly, shape_of, window_of
 
 SMALL = 2**18  # voxels of a volume that is not worth tiling
 
@@ -45,6 +45,8 @@ class Scan:
         """Why a large volume must be analysed whole."""
         if self.is_small:
             return None
+        if self._is_one_tile:
+            return "the network sees too far for tiles to be smaller than the volume"
         reasons = self.tiling.reach.obstacles
         if not (reasons or (self.input_set and self.input_set.is_local)):
             reasons = ("only perturbations of intensity can be cut to a tile",)
@@ -68,7 +70,20 @@ class Scan:
 
     def cone(self, tile: Tile) -> Window | None:
         """The part of a tile's core that the perturbation can reach."""
+        return self._cone(tile, self.tiling)
+
+    @cached_property
+    def _is_one_tile(self) -> bool:
+        """The cone is all but the whole output, and no cut helps. The dear check of so wide a halo is then spared."""
+        untried = Tiling(reach(self.network.graph), self.image.shape[1:])
+        if untried.reach.obstacles or not (self.input_set and self.input_set.is_local):
+            return False
+        if len(untried.cover(self.output, 0)) > 1 or not (cone := self._cone(self.whole, untried)):
+            return False
+        return is_nearly(cone, self.output)
+
+    def _cone(self, tile: Tile, cut: Tiling) -> Window | None:
         if not (support := self.set_on(tile).support()):
             return None
         z, y, x = (slice(a.start + b.start, a.stop + b.start) for a, b in zip(support, tile.crop, strict=True))
-        return common(self.tiling.cone((z, y, x)), tile.core)
+        return common(cut.cone((z, y, x)), tile.core)

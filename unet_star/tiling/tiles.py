@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnx_ops.reach import Reach
 from specs.steps import Window
 
+NEARLY = 0.85  # of the voxels; leaving out the rest saves less than a network of its own costs
 THINNEST = 4  # a core is at least the halo over this, even if memory is short, since the cost has no other limit
 
 
@@ -37,6 +38,10 @@ def window_of(shape: tuple[int, ...]) -> Window:
 
 def shape_of(window: Window) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in window)
+
+
+def is_nearly(part: Window, whole: Window) -> bool:
+    return math.prod(shape_of(part)) >= NEARLY * math.prod(shape_of(whole))
 
 
 def common(first: Window, second: Window) -> Window | None:
