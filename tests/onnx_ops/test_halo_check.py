@@ -10,7 +10,7 @@ from onnx_ops.footprint import IN_PLACE
 from onnx_ops.network import Network
 from tests.onnx_ops.sketch import Sketch, unet
 from tests.scale.cases import case, coarse, residual, sketch, unpadded
-from unet_star.tiling import scan
+from unet_star.tiling import planning, scan
 
 
 def finer(s):
@@ -59,7 +59,7 @@ def test_a_wrong_footprint_leaves_the_volume_whole(monkeypatch):
     true = reach.footprint
     monkeypatch.setattr(reach, "footprint", lambda *layer: replace(true(*layer), offsets=IN_PLACE.offsets))
     volume = scan.Scan(*case(build=coarse))
-    assert "beyond the halo" in volume.obstacle and volume.plan().tiles == [volume.whole]
+    assert "beyond the halo" in volume.obstacle and planning.star_plan(volume).tiles == [volume.whole]
 
 
 def test_the_probes_are_small_and_run_once_for_a_model(monkeypatch):
