@@ -28,8 +28,8 @@ ROOT = Path(__file__).parents[2]
 DYING = """
 import os, pathlib, signal, sys, time
 from tests.scale.cases import case, decide
-from unet_star.search import scheduler
-from unet_star.search import checkpoint
+from unet_star import tuning
+from unet_star.search import checkpoint, scheduler
 
 text, address, stored = sys.argv[1:]
 work, offer, mark = scheduler.work, checkpoint.Checkpoint.offer, pathlib.Path(stored).with_name("killed")
@@ -42,13 +42,13 @@ def dying_work(source, job):
         time.sleep(600)
     return work(source, job)
 
-def dying_offer(self, labels, frontiers):
-    offer(self, labels, frontiers)
-    if all(unit.depth and unit.high == 1 for unit in frontiers[0].units):
+def dying_offer(self, labels, plan, frontiers):
+    offer(self, labels, plan, frontiers)
+    if all(unit.depth and unit.high == 1 for unit in frontiers[0].ledger.units):
         os.kill(os.getpid(), signal.SIGKILL)
 
 scheduler.work, checkpoint.Checkpoint.offer = dying_work, dying_offer
-checkpoint.FIRST_SECONDS = checkpoint.WORK_PER_SAVE = 0
+tuning.CHECKPOINT_SECONDS = tuning.WORK_PER_SAVE = 0
 decide(case(text), ray=address, checkpoint=pathlib.Path(stored))
 """
 

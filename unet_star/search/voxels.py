@@ -50,7 +50,7 @@ def decide_voxels(
             labels, plan, frontiers = resumed
         else:
             if advice := crowding(scan):  # before the reference pass, which would be in vain
-                raise InputError(f"{advice}; assess takes it in less")
+                raise InputError(advice)
             labels = segment(scan, pool) if reference is None else reference
             if (advice := misfit(scan)) and not fits_one_inference(scan):  # not even a real input can be tried
                 return _concluded(scan, labels, Plan([], []), [], True, clock, advice)

@@ -27,6 +27,7 @@ from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.witness import witness_image, write_image
 
 _CHECKPOINT = "checkpoint"
+WRITING_SECONDS = 1e-7  # for each voxel: measuring, drawing and writing the result count towards the timeout
 
 
 def analyze(
@@ -103,7 +104,8 @@ def decide(
     input_set = case.input_set(texts)
     building, local = time.perf_counter() - loaded, replace(options, ray=None, timeout=-math.inf)
     with staying_connected(local if stopped else options):
-        timed = local if stopped else replace(options, timeout=seconds_left(options.timeout, started))
+        left = seconds_left(options.timeout, started - WRITING_SECONDS * case.subject.image.size)
+        timed = local if stopped else replace(options, timeout=left)
         found = decide_voxels(case.network, case.subject.image, input_set, timed, on_progress)
     advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
     return case.conclude(texts, input_set, replace(found, seconds=building + found.seconds, advice=advice), options)
