@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from specs.input_set import Enclosure, Fields, InputSet, Voxels
-from specs.steps import Step, Window
+from specs.steps import FieldStep, Step, Window
 
 
 class AffineSet(InputSet):
@@ -51,6 +51,14 @@ class AffineSet(InputSet):
         """The same parameters on the image cut to a window. A variable outside it gets position 0 and radius 0."""
         z, y, x = (slice(*axis.indices(size)[:2]) for axis, size in zip(window, self.shape[1:], strict=True))
         return AffineSet(self.image[:, z, y, x], [step.crop((z, y, x)) for step in self.steps])
+
+    def cleanest(self) -> float:
+        (step,) = (step for step in self.steps if step.parameters)
+        if isinstance(step, FieldStep):
+            start, span = step.low, step.high - step.low
+        else:
+            start, span = step.base - step.overwrites * float(self.image.flat[step.index[0]]), float(step.span[0])
+        return min(max(-start / span, 0.0), 1.0) if span else 0.0
 
     def moving(self) -> np.ndarray:
         """Which parameters have any effect."""

@@ -87,6 +87,10 @@ class InputSet(ABC):
         """The same parameters on the image cut to a window. Only a set that `is_local` has one."""
         raise NotImplementedError
 
+    def cleanest(self) -> float:
+        """Of a set with one parameter: its value at the member that is nearest to the clean image."""
+        return 0.5
+
     def moving(self) -> np.ndarray:
         """Which parameters may have an effect."""
         return np.ones(self.parameters, bool)

@@ -37,7 +37,7 @@ SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
 # Witnesses
 GENERATORS_FOR_AN_INPUT = 400  # parameters or kinks that cost some twenty inferences, and so pay for one
 FEW_TO_OBSERVE = 150  # parameters: with fewer on a quick network, counting kinks costs a good part of the proof
-QUICK_NETWORK = 1e6  # neurons
+QUICK_NETWORK = 2.5e6  # entries of all tensors
 MOST_INPUTS = 32  # before any star
 MOVED_INPUTS = 96  # stars for moved volumes are slow
 LINE_INPUTS = 8  # the ends of a line flip nearly all that flips
@@ -49,7 +49,7 @@ NUDGE = 1e-7  # of a constraint's range: how far inside it a solver's point is m
 
 # Branch and bound
 FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
-CROWD = 1.6  # crossings of the first ReLU that each parameter allows, in cheap switches
+CROWD = 1.6  # crossings of the first ReLU that each parameter allows, in units of `cheap_kinks`
 NARROWEST = 2.0**-26  # of a parameter's range: float32 tells no finer boxes apart
 HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, its star seldom proves anything
 WIDE_SLACK = 4  # times a point's slack: above this, smaller boxes are worth their new stars
@@ -63,7 +63,15 @@ FACES_AT_ONCE = 16  # enough for a matrix product, and few enough to prune for
 BRANCHING_ENTRIES = 2**18  # variables times domains, in one batch
 SPLIT_CANDIDATES = 3  # ReLUs that are tried for each split
 
+# The forecast, in passes of one plain tensor through the graph. Fitted to the rows of docs/benchmarks.md.
+STAR_PASSES = 8  # for a star's anchor, drift and previews
+SMOOTH_PASSES = 25  # for the error variables of each smooth layer
+KEPT_ON_A_LINE, KEPT_IN_A_BOX = 0.15, 0.7  # of the generators' work, after previews
+FORECAST_FACTOR = 1.3  # a plain pass gains more from a second thread than a star does
+FAR_BEYOND = 3  # times the timeout: a forecast above this is said at once
+
 # Scheduling
+HALVINGS_IN_TURN = 10  # of one piece of a line, before the pieces further from the clean image get theirs
 FORK_SECONDS = 1.5  # of waiting work, going by the last job
 CHECKPOINT_SECONDS = 2.0  # a shorter run that finishes writes nothing
 WORK_PER_SAVE = 30  # seconds of work for each second of writing

@@ -13,7 +13,7 @@ from unet_star.search.unit import Unit
 
 @pytest.mark.parametrize("text", ["translation pixels=0,0.7,1.5", "rotation degrees=20 axis=z"])
 def test_the_pieces_of_a_moved_set_cover_it_once(text, monkeypatch):
-    monkeypatch.setattr(input_splitting, "_cheap_switches", lambda problem: 20)
+    monkeypatch.setattr(input_splitting, "cheap_kinks", lambda problem: 20)
     network, image, members = case(text, shape=(4, 10, 12))
     problem, count = LabelProblem(network, members, options(), network.segment(image)[0], EACH), members.parameters
     whole = Unit(np.zeros(count), np.ones(count), np.arange(7))

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with bracket_display() as show:
+    with bracket_display(options_from(arguments)) as show:
         result = unet_star.analyze(
             arguments.model,
             arguments.image,

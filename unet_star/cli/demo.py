@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with bracket_display() as show:
+    with bracket_display(options_from(arguments)) as show:
         result = unet_star.demo(arguments.out, options=options_from(arguments), force=arguments.force, on_progress=show)
     print(f"A kidney U-Net on a phantom, under {result.report['inputs']['perturbations'][0]}")
     print_analysis(result.report)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from unet_star.files.results import next_steps, wording
+from unet_star.files.results import next_steps, outlook, wording
+from unet_star.options import Options
 
 if TYPE_CHECKING:
     from unet_star.search.outcomes import Progress
@@ -35,17 +36,30 @@ def print_analysis(report: dict[str, Any]) -> None:
     generators = report["generators"]
     run = f"{ending}; {report['seconds']['analysis']:.2f} s; {generators['initial']:,} to {generators['final']:,}"
     lines = {"Observed": f"{seen} (not a bound)"} if (seen := wording.observation(report)) else {}
-    print_lines(lines | wording.findings(report) | {"Analysis": f"{run} generators"} | next_steps.obstacles(report))
+    print_lines(
+        lines
+        | wording.findings(report)
+        | outlook.proved_range(report)
+        | {"Analysis": f"{run} generators"}
+        | next_steps.obstacles(report)
+    )
     for goal, command in next_steps.suggestions(report).items():
         print(f"Next: {goal}:\n  {command}" if command else f"Next: {goal}.")
     print_warnings(report)
 
 
 @contextmanager
-def bracket_display() -> Iterator[Callable[["Progress"], None]]:
+def bracket_display(options: Options) -> Iterator[Callable[["Progress"], None]]:
+    is_announced = False
+
     def show(progress: "Progress") -> None:
+        nonlocal is_announced
+        if progress.forecast and progress.forecast.seconds > _QUIET_START and not is_announced:
+            is_announced, clear = True, "\r\033[K" * sys.stderr.isatty()
+            print(clear + outlook.forecast_line(progress.forecast, options), file=sys.stderr, flush=True)
         ends = [n / max(progress.of_interest, 1) for n in (progress.fragile, progress.fragile + progress.unknown)]
-        show_line(f"fragility {wording.between(ends)}, {progress.unknown:,} unknown ({progress.stage})")
+        bracket = f"fragility {wording.between(ends)}, {progress.unknown:,} unknown ({progress.stage})"
+        show_line(bracket + outlook.time_left(progress))
 
     with progress_line() as show_line:
         yield show

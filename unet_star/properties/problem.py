@@ -14,11 +14,12 @@ from onnx_ops.graph import Graph
 from onnx_ops.layers import Relu
 from specs.input_set import InputSet
 from unet_star.bounds.crown import is_shallow
+from unet_star.clock import Clock
 from unet_star.graph.rewrite import simplified
 from unet_star.options import Options
 from unet_star.properties.evidence import Evidence
 from unet_star.properties.goals import OutputGoals
-from unet_star.star.passes import switches
+from unet_star.star.passes import kinks
 from unet_star.star.tensor_star import TensorStar
 
 
@@ -45,6 +46,18 @@ class Witness:
     foreground: tuple[int, int, int] | None = None  # voxels more than the reference's: expected, seen, and in both
 
 
+@dataclass(frozen=True)
+class Kinks:
+    """The ReLUs that switch between the two ends of a box."""
+
+    by_node: dict[int, int]
+    pass_seconds: float  # that one of the two passes took
+
+    @property
+    def count(self) -> int:
+        return sum(self.by_node.values())
+
+
 class Problem(ABC):
     """Picklable, and unchanged by the search. A question is answered with no once each of its goals is refuted."""
 
@@ -53,7 +66,7 @@ class Problem(ABC):
 
     def __init__(self, network: Network, input_set: InputSet, options: Options, aim: Aim) -> None:
         self.network, self.input_set, self.options, self.aim = network, input_set, options, aim
-        self._kinks: tuple[bytes, int] | None = None
+        self._kinks: tuple[bytes, Kinks] | None = None
 
     @cached_property
     def graph(self) -> Graph:
@@ -77,11 +90,12 @@ class Problem(ABC):
         with np.errstate(over="ignore"):
             return self.input_set.realise(point).astype(self.network.precision)
 
-    def kinks(self, low: np.ndarray, high: np.ndarray) -> int:
-        """How many ReLUs switch between the ends of a box. The latest box's are kept."""
+    def kinks(self, low: np.ndarray, high: np.ndarray) -> Kinks:
+        """The latest box's are kept."""
         if not self._kinks or self._kinks[0] != low.tobytes() + high.tobytes():
-            ends = (torch.tensor(self.image(end), device=self.options.device) for end in (low, high))
-            self._kinks = low.tobytes() + high.tobytes(), switches(self.graph, *ends)
+            ends = [torch.tensor(self.image(end), device=self.options.device) for end in (low, high)]
+            graph, clock = self.graph, Clock()
+            self._kinks = low.tobytes() + high.tobytes(), Kinks(kinks(graph, *ends), clock.elapsed / 2)
         return self._kinks[1]
 
     def goal_counts(self, questions: np.ndarray) -> np.ndarray:

@@ -23,10 +23,11 @@ from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
 from unet_star.search.falsify.pgd import pgd
 from unet_star.search.findings import Findings, Observe
+from unet_star.search.forecast import forecast
 from unet_star.search.part import TileProblem
 from unet_star.search.stages.crown import refute_by_crown
 from unet_star.search.stages.effort import Effort, efforts
-from unet_star.search.stages.observation import observe
+from unet_star.search.stages.observation import is_quick, observe
 from unet_star.search.stages.solver import solve
 from unet_star.search.stages.star import centre_slack, is_precise, output_star, working_memory
 from unet_star.search.stages.sweep import decide_on_line
@@ -65,6 +66,8 @@ def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | N
         with torch.no_grad():
             clock.check()
             observe(found, has_star=not misfit)
+            if not (misfit or is_quick(problem)):
+                found.outcome.forecast = forecast(problem, unit, np.flatnonzero(found.reached | problem.lost))
     except (Exception, KeyboardInterrupt) as error:
         _note_stop(found.outcome, error)
     found.outcome.advice = misfit or ""
@@ -221,7 +224,7 @@ class _Cascade:
         if len(tied) and not is_precise(self.problem, unit):
             outcome.splits.append([replace(unit, questions=tied, precise=True)])
         elif len(tied):
-            outcome.advice = TIE
+            outcome.ties, outcome.advice = tied, TIE
         if halving_helps and len(rest := np.setdiff1d(found.open, tied)):
             child = replace(unit, questions=rest, bound=self.bound)
             outcome.splits.append(input_splitting.halves(self.problem, child, self.influence))

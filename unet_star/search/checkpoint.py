@@ -22,6 +22,7 @@ from unet_star.errors import InputError, one_line
 from unet_star.properties.problem import EACH, Witness
 from unet_star.search.frontier import Frontier
 from unet_star.search.ledger import Ledger
+from unet_star.search.outcomes import Forecast
 from unet_star.search.part import Part
 from unet_star.search.unit import Unit
 from unet_star.tiling.scan import Scan
@@ -137,6 +138,10 @@ def _written(frontier: Frontier, arrays: _Arrays) -> dict[str, Any]:
         "tile": [_spans(window) for window in vars(part.tile).values()],
         "lost": None if part.lost is None else arrays.name(part.lost),
         "baseline": part.baseline,
+        "cleanest": part.cleanest,
+        "gaps": frontier.ledger.gaps,
+        "ties": arrays.name(frontier.ledger.ties),
+        "forecast": frontier.forecast and vars(frontier.forecast),
         "units": [arrays.record(unit) for unit in frontier.ledger.units],
         "witnesses": [arrays.record(witness) for witness in frontier.ledger.witnesses],
         "abandoned": arrays.name(frontier.ledger.abandoned),
@@ -158,14 +163,18 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
         return {key: array(value) if isinstance(value, str) else value for key, value in record.items()}
 
     tile = Tile(*map(_window, entry["tile"]))
-    part = Part(tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]), entry["baseline"])
+    part = Part(
+        tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]), entry["baseline"], entry["cleanest"]
+    )
     ledger = Ledger(part.labels.size, EACH, [Unit(**values(unit)) for unit in entry["units"]])
     ledger.abandoned = array(entry["abandoned"])
+    ledger.gaps, ledger.ties = [(low, high) for low, high in entry["gaps"]], array(entry["ties"])
     for witness in entry["witnesses"]:
         ledger.witness(Witness(**values(witness)))
     frontier = Frontier(ledger, part)
     frontier.generators, frontier.slack = tuple(entry["generators"]), entry["slack"]
     frontier.stages, frontier.advice, frontier.replays = entry["stages"], entry["advice"], entry["replays"]
+    frontier.forecast = entry["forecast"] and Forecast(**entry["forecast"])
     return frontier
 
 
@@ -174,6 +183,9 @@ def _upgrade(state: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     state["cones"] = [([(0, length) for length in arrays["labels"].shape], None)]
     for number, entry in enumerate(state["frontiers"]):
         entry |= (entry["baseline"] or {"lost": None, "slack": 0.0}) | {"baseline": 0.5, "replays": {}}
+        is_whole = entry["units"] or entry["lost"]  # where it abandoned questions is not recorded
+        gaps = [] if is_whole and not len(arrays[entry["abandoned"]]) else [(0.0, 1.0)]
+        entry |= {"cleanest": 0.0, "gaps": gaps, "ties": entry["abandoned"], "forecast": None}
         if entry["lost"]:
             entry["advice"].append(EARLIER_RULE)
             continue

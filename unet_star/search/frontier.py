@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from unet_star import tuning
 from unet_star.search.ledger import Ledger
+from unet_star.search.outcomes import Forecast
 from unet_star.search.part import Part
 from unet_star.search.unit import Outcome, Unit
 
@@ -16,11 +18,12 @@ class Frontier:
 
     def __init__(self, ledger: Ledger, part: Part | None = None) -> None:
         self.ledger, self.part = ledger, part
-        self.waiting: list[tuple[float, int, int, Unit]] = []  # bound, ticket, stars made for its ancestors
+        self.waiting: list[tuple[float, int, int, Unit]] = []  # rank, ticket, stars made for its ancestors
         self.replays: dict[str, tuple[int, int, int]] = {}
         self.stages: dict[str, dict[str, float]] = {}
         self.generators = (0, 0)
         self.slack = 0.0
+        self.forecast: Forecast | None = None
         self.advice: list[str] = []
         self.stars = 0
         self._running: dict[Unit, int] = {}
@@ -38,9 +41,10 @@ class Frontier:
         return self.part.lost if self.part and self.part.lost is not None else np.zeros(0, np.int64)
 
     @property
-    def round(self) -> int:
-        """How many stars have failed to settle the next unit's questions. Real inputs come before any."""
-        return self.waiting[0][2] if self.is_opened else -1
+    def round(self) -> tuple[int, float]:
+        """How many stars have failed to settle the next unit's questions, and its rank. Real inputs come first."""
+        rank, _, stars, _ = self.waiting[0]
+        return stars if self.is_opened else -1, rank
 
     def take(self) -> Unit | None:
         """The next unit, unless witnesses have left it no work."""
@@ -61,6 +65,7 @@ class Frontier:
                 self.ledger.witness(witness, unit)
         if outcome.is_proved is not None:
             self.ledger.prove(unit, outcome.is_proved)
+        self.forecast = outcome.forecast or self.forecast
         self.replays |= outcome.replays
         self.slack = max(self.slack, outcome.slack)
 
@@ -68,7 +73,7 @@ class Frontier:
         self.note(unit, outcome)
         is_star = any(stage != "observed" for stage in outcome.stages)
         stars = self._running.pop(unit) + is_star
-        for child in self.ledger.close(unit, outcome.splits):
+        for child in self.ledger.close(unit, outcome.splits, outcome.ties):
             self._push(child, stars)
         self.generators = max(self.generators[0], outcome.generators[0]), max(self.generators[1], outcome.generators[1])
         if outcome.advice and outcome.advice not in self.advice:
@@ -77,7 +82,12 @@ class Frontier:
         add_stages(self.stages, outcome.stages)
 
     def _push(self, unit: Unit, stars: int) -> None:
-        heapq.heappush(self.waiting, (unit.bound, next(self._tickets), stars, unit))
+        """A line is finished outwards from the clean image, so that a timeout leaves a part of it proved."""
+        rank = unit.bound
+        if self.part and len(unit.low) == 1:
+            distance = max(unit.low[0] - self.part.cleanest, self.part.cleanest - unit.high[0], 0)
+            rank = float(distance) + 2 * (unit.precise + unit.depth // tuning.HALVINGS_IN_TURN)
+        heapq.heappush(self.waiting, (rank, next(self._tickets), stars, unit))
 
 
 def add_stages(totals: dict[str, dict[str, float]], stages: dict[str, dict[str, float]]) -> None:

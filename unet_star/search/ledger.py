@@ -22,6 +22,8 @@ class Ledger:
         self.aim = aim
         self.reached = np.zeros(questions, bool)
         self.abandoned = np.zeros(0, np.int64)
+        self.gaps: list[tuple[float, float]] = []  # of a line: where more than `ties` were abandoned
+        self.ties = np.zeros(0, np.int64)
         self.witnesses: dict[Witness, None] = {}  # an ordered set
         self.violation: Witness | None = None
         self._debts: dict[Unit, np.ndarray | None] = dict.fromkeys(units)  # which of its questions are proved
@@ -73,7 +75,7 @@ class Ledger:
         if not self.aim.is_each and len(witness.reached) > self.aim.allowed:
             self.violation = self.violation or witness
 
-    def close(self, unit: Unit, splits: list[list[Unit]]) -> list[Unit]:
+    def close(self, unit: Unit, splits: list[list[Unit]], ties: np.ndarray | None = None) -> list[Unit]:
         """Hand the unit's debt on to each list of parts that covers its box. Returns the parts that were taken."""
         owed, splits = self._owed(unit), [parts for parts in splits if covers(parts, unit.low, unit.high)]
         is_left = np.zeros_like(self.reached)
@@ -82,6 +84,10 @@ class Ledger:
             is_left[reduce(np.intersect1d, {id(part.questions): part.questions for part in parts}.values())] = False
             self._debts |= dict.fromkeys(parts)
         if len(left := np.flatnonzero(is_left)):
+            if len(unit.low) == 1 and not unit.precise and not np.isin(left, [] if ties is None else ties).all():
+                self.gaps.append((float(unit.low[0]), float(unit.high[0])))
+            elif len(unit.low) == 1:
+                self.ties = np.union1d(self.ties, left)
             self.abandoned = np.union1d(self.abandoned, left)
         # Questions that are bounded apart may still be reached together.
         is_divided = self.aim.allowed and len(splits) + bool(len(left)) > 1

@@ -15,6 +15,21 @@ class Verdict(IntEnum):
 
 
 @dataclass(frozen=True)
+class Forecast:
+    kinks: int
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class ProvedPart:
+    """A part of the one parameter's `[0, 1]` on which every voxel that no witness flips is proved, but for `ties`."""
+
+    low: float
+    high: float
+    ties: np.ndarray  # flat positions
+
+
+@dataclass(frozen=True)
 class Observed:
     """What real inputs did in onnxruntime, whatever was proved."""
 
@@ -39,6 +54,8 @@ class VoxelVerdicts:
     advice: tuple[str, ...] = ()  # why something stayed unknown, and what to try
     units: int = 0  # of work, each with a star of its own
     observed: Observed | None = None
+    forecast: Forecast | None = None
+    proved_part: ProvedPart | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +66,9 @@ class Progress:
     fragile: int
     unknown: int
     stage: str
+    forecast: Forecast | None = None
+    done: float = 0.0  # the share of the set whose work is finished
+    seconds: float = 0.0  # since the analysis began
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,6 +31,7 @@ class Part:
     aim: Aim = EACH
     lost: np.ndarray | None = None  # the voxels that the baseline flips; known once the part is opened
     baseline: float = 0.5  # each parameter's value in the first input
+    cleanest: float = 0.0  # of a line: the point nearest to the clean image
 
 
 class TileProblem(LabelProblem):

@@ -17,8 +17,9 @@ from unet_star.properties.problem import EACH, Aim
 from unet_star.search.checkpoint import EARLIER_RULE, Checkpoint
 from unet_star.search.frontier import Frontier, add_stages
 from unet_star.search.ledger import Ledger
-from unet_star.search.outcomes import Observed, Progress, Verdict, VoxelVerdicts
+from unet_star.search.outcomes import Forecast, Observed, Progress, Verdict, VoxelVerdicts
 from unet_star.search.part import Part, forget
+from unet_star.search.proved_part import proved_part, share_done
 from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
 from unet_star.search.witness_cover import cover
@@ -61,13 +62,16 @@ def decide_voxels(
             except Overdue:
                 return _concluded(scan, labels, Plan([], []), [], False, clock)
         of_interest, due = int(np.count_nonzero(labels)), 0.0
+        expected: Forecast | None = None
 
         def observe(stage: str) -> None:
-            nonlocal due
+            nonlocal due, expected
+            if not expected and (expected := _forecast(frontiers)):
+                due = 0.0
             if checkpoint:
                 checkpoint.offer(labels, plan, frontiers)
             if on_progress and (started := clock.elapsed) >= due and any(one.is_opened for one in frontiers):
-                on_progress(Progress(of_interest, *bracket(frontiers), stage))
+                on_progress(Progress(of_interest, *bracket(frontiers), stage, expected, share_done(frontiers), started))
                 due = clock.elapsed + max(tuning.SECONDS_BETWEEN_REPORTS, 50 * (clock.elapsed - started))
 
         if checkpoint and clock.left > 0:
@@ -82,7 +86,8 @@ def decide_voxels(
 def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
     assert scan.input_set
     baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
-    parts = [Part(tile, labels[tile.core], aim, baseline=baseline) for tile in tiles]
+    cleanest = scan.input_set.cleanest() if scan.input_set.parameters == 1 else 0.0
+    parts = [Part(tile, labels[tile.core], aim, baseline=baseline, cleanest=cleanest) for tile in tiles]
     whole = Unit.whole(scan.input_set.parameters, 0)  # they share one box
     units = (replace(whole, questions=np.arange(part.labels.size)) for part in parts)
     return [Frontier(Ledger(part.labels.size, aim, [unit]), part) for part, unit in zip(parts, units, strict=True)]
@@ -107,7 +112,7 @@ def _concluded(
         hole = cone or (slice(0),) * 3
         inside, verdicts[window] = verdicts[hole].copy(), Verdict.ROBUST
         verdicts[hole] = inside
-    advice = list(reasons)
+    advice, is_planned = list(reasons), _is_planned(verdicts, frontiers)
     for frontier in frontiers:
         part, is_open, lost = frontier.part, frontier.ledger.is_open, frontier.lost
         assert part
@@ -124,6 +129,7 @@ def _concluded(
         witnesses, points = [], np.zeros((0, scan.input_set.parameters))
         verdicts[verdicts == Verdict.UNSTABLE] = Verdict.UNKNOWN
         advice.append(NO_ROOM)
+        is_planned = False
     witness_of = np.full(labels.shape, -1, np.min_scalar_type(-len(witnesses) - 1))
     for index, witness in enumerate(witnesses):
         for tile, voxels in witness.flips:
@@ -142,7 +148,23 @@ def _concluded(
         tuple(dict.fromkeys(advice)),
         sum(frontier.stars for frontier in frontiers),
         _observed(int(np.count_nonzero(labels)), frontiers) if frontiers or plan.cones else None,
+        _forecast(frontiers),
+        proved_part(frontiers, labels.shape) if scan.input_set.parameters == 1 and is_planned else None,
     )
+
+
+def _forecast(frontiers: list[Frontier]) -> Forecast | None:
+    """Once every tile has its own."""
+    parts = [frontier.forecast for frontier in frontiers if frontier.forecast]
+    if not parts or len(parts) < len(frontiers):
+        return None
+    return Forecast(sum(part.kinks for part in parts), sum(part.seconds for part in parts))
+
+
+def _is_planned(verdicts: np.ndarray, frontiers: list[Frontier]) -> bool:
+    """Whether the tiles hold all that the cones leave unknown. Their cores do not overlap."""
+    held = sum(np.count_nonzero(verdicts[one.part.tile.core]) for one in frontiers if one.part)
+    return bool(held == np.count_nonzero(verdicts))
 
 
 def _observed(size: int, frontiers: list[Frontier]) -> Observed | None:

@@ -18,18 +18,17 @@ def value(graph: Graph, image: Tensor) -> Tensor:
     return fold(graph, image, lambda _, node, inputs: node_value(node, inputs))
 
 
-def switches(graph: Graph, first: Tensor, second: Tensor) -> int:
-    """How many ReLUs are active for only one of two images."""
-    count = 0
+def kinks(graph: Graph, first: Tensor, second: Tensor) -> dict[int, int]:
+    """By node: how many of its neurons are active for only one of two images."""
+    counts = {}
 
-    def step(_: int, node: Node, pairs: list[list[Tensor]]) -> list[Tensor]:
-        nonlocal count
+    def step(index: int, node: Node, pairs: list[list[Tensor]]) -> list[Tensor]:
         if isinstance(node.layer, Relu):
-            count += int(np.count_nonzero(np.not_equal(*(side.numpy(force=True) > 0 for side in pairs[0]))))
+            counts[index] = int(np.count_nonzero(np.not_equal(*(side.numpy(force=True) > 0 for side in pairs[0]))))
         return [node_value(node, [pair[side] for pair in pairs]) for side in (0, 1)]
 
     fold(graph, [first, second], step)
-    return count
+    return counts
 
 
 def cone(graph: Graph, touched: Tensor) -> Tensor:

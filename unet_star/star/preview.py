@@ -33,14 +33,17 @@ class Schedule:
         if not ahead or index < self.local_from:
             return False
         stretch = itertools.takewhile(lambda node: not isinstance(node.layer, Relu), ahead)
-        self.spent += star.stored_entries / star.anchor.numel() * sum(map(_cost, stretch))
+        self.spent += star.stored_entries / star.anchor.numel() * sum(map(generator_cost, stretch))
         fits = tuning.PREVIEW_BYTES * max(math.prod(node.shape) for node in ahead) < self.memory
-        if is_due := fits and self.spent > tuning.PREVIEW_COST * sum(map(_cost, ahead)) + tuning.LEAST_PREVIEW_COST:
+        if (
+            is_due := fits
+            and self.spent > tuning.PREVIEW_COST * sum(map(generator_cost, ahead)) + tuning.LEAST_PREVIEW_COST
+        ):
             self.spent = 0.0
         return is_due
 
 
-def _cost(node: Node) -> float:
+def generator_cost(node: Node) -> float:
     """Of one dense generator."""
     match layer := node.layer:
         case Conv():

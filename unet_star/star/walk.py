@@ -140,12 +140,18 @@ class Walk:
 
     def _peak(self, size: tuple[int, ...]) -> int:
         """About the most entries that one generator, born now in a window of `size`, will ever have."""
-        sizes = {self.tensor: size}
-        for index, node in enumerate(self.graph.nodes):
-            if index > self.tensor and (reached := [sizes[t] for t in node.inputs if t in sizes]):
-                joint = tuple(map(max, zip(*reached, strict=True)))
-                sizes[index] = window_size(node, joint, self.graph.shape(node.inputs[0]))
-        return max(self.graph.shape(tensor)[0] * math.prod(size) for tensor, size in sizes.items())
+        return max(
+            self.graph.shape(at)[0] * math.prod(n) for at, n in windows_from(self.graph, self.tensor, size).items()
+        )
+
+
+def windows_from(graph: Graph, tensor: int, size: tuple[int, ...]) -> dict[int, tuple[int, ...]]:
+    """By tensor: the size of a generator's window, if it is born in one of `size`."""
+    sizes = {tensor: size}
+    for index, node in enumerate(graph.nodes[tensor + 1 :], tensor + 1):
+        if reached := [sizes[source] for source in node.inputs if source in sizes]:
+            sizes[index] = window_size(node, tuple(map(max, zip(*reached, strict=True))), graph.shape(node.inputs[0]))
+    return sizes
 
 
 def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -37,11 +37,11 @@ def pieces(problem: Problem, unit: Unit) -> list[Unit]:
     if unit.bound > -np.inf or not may_help(problem, unit):
         return []
     # With one parameter, halves cost little more than the whole, so they are made sooner.
-    affordable = (3 if input_set.parameters == 1 else 4.5) * _cheap_switches(problem)
+    affordable = (3 if input_set.parameters == 1 else 4.5) * cheap_kinks(problem)
     return _cut(
         problem,
         unit,
-        problem.kinks(unit.low, unit.high) / min(max(tuning.HOPELESS_SHARE * problem.neurons, 200), affordable),
+        problem.kinks(unit.low, unit.high).count / min(max(tuning.HOPELESS_SHARE * problem.neurons, 200), affordable),
     )
 
 
@@ -52,7 +52,7 @@ def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> lis
     """
     graph, parameters = problem.graph, problem.input_set.parameters
     first = next((node.inputs[0] for node in graph.nodes if isinstance(node.layer, Relu)), INPUT)
-    most = tuning.CROWD * (parameters + 1) * _cheap_switches(problem)
+    most = tuning.CROWD * (parameters + 1) * cheap_kinks(problem)
     if (
         problem.input_set.affine
         or unit.bound > -np.inf
@@ -75,13 +75,13 @@ def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
     return parts if len(parts) > 1 else []
 
 
-def _cheap_switches(problem: Problem) -> float:
+def cheap_kinks(problem: Problem) -> float:
     """A sweep costs the cube of its kinks and a star has a fixed cost; the two balance here."""
     return max(12 * problem.neurons ** (1 / 3), 200)
 
 
 def _pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
-    count = math.ceil(problem.kinks(unit.low, unit.high) / _cheap_switches(problem))
+    count = math.ceil(problem.kinks(unit.low, unit.high).count / cheap_kinks(problem))
     edges = np.linspace(unit.low, unit.high, count + 1)
     return [replace(unit, low=edges[i], high=edges[i + 1], depth=2) for i in range(count if count > 1 else 0)]
 

@@ -1,11 +1,22 @@
 """Real inputs, before any star. The dearer the proof looks, the more of them are tried."""
 
 import itertools
+import math
 
+from onnx_ops.layers import Curve, Normalise, Product
 from unet_star import tuning
+from unet_star.properties.problem import Problem
 from unet_star.search.falsify.pgd import pgd
 from unet_star.search.falsify.sampling import members
 from unet_star.search.findings import Findings
+
+
+def is_quick(problem: Problem) -> bool:
+    """Whether counting the kinks would be a good part of the whole proof. A line's are counted anyway, to cut it."""
+    members, entries = problem.input_set, sum(math.prod(node.shape) for node in problem.graph.nodes)
+    is_linear = not any(isinstance(node.layer, Curve | Normalise | Product) for node in problem.graph.nodes)
+    is_few = members.affine and members.parameters != 1 and members.parameters < tuning.FEW_TO_OBSERVE
+    return is_few and is_linear and entries < tuning.QUICK_NETWORK
 
 
 def observe(found: Findings, has_star: bool = True) -> None:
@@ -16,11 +27,11 @@ def observe(found: Findings, has_star: bool = True) -> None:
         if not problem.input_set.affine:
             found.falsify(points)
             return
-        if count < tuning.FEW_TO_OBSERVE and problem.neurons < tuning.QUICK_NETWORK and count != 1:
+        if is_quick(problem):
             return
         if has_star and not found.is_settled and count < tuning.GENERATORS_FOR_AN_INPUT * tuning.MOST_INPUTS:
             inputs = min(
-                (count + problem.kinks(found.unit.low, found.unit.high)) // tuning.GENERATORS_FOR_AN_INPUT, inputs
+                (count + problem.kinks(found.unit.low, found.unit.high).count) // tuning.GENERATORS_FOR_AN_INPUT, inputs
             )
         found.falsify(itertools.islice(points, min(inputs, tuning.LINE_INPUTS) if count == 1 else inputs))
         if count > 1:

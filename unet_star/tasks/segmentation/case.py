@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,8 @@ class Case:
         unstable = np.concatenate(
             [np.argwhere(plane[None] == Verdict.UNSTABLE) + (z, 0, 0) for z, plane in enumerate(found.verdicts)]
         )
-        shape = found.verdicts.shape
+        shape, part = found.verdicts.shape, found.proved_part
+        ends = _strength_range(texts) if input_set.parameters == 1 else None
         report = {
             "task": "analyze",
             "status": found.status,
@@ -104,7 +105,11 @@ class Case:
             "stages": found.stages,
             "units": found.units,
             "witnesses": len(found.witnesses),
-            "strength_range": _strength_range(texts) if input_set.parameters == 1 else None,
+            "strength_range": ends,
+            "proved_range": [(1 - at) * ends[0] + at * ends[1] for at in (part.low, part.high)]
+            if ends and part
+            else None,
+            "forecast": found.forecast and asdict(found.forecast),
             "slack": float(found.slack) if np.isfinite(found.slack) else None,
             "advice": [*found.advice, *placement_advice(self.subject, found.labels)],
             "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,

@@ -19,12 +19,13 @@ from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.results.result import Report, write_report
 from unet_star.files.results.tolerance_plot import draw_tolerance
+from unet_star.files.results.wording import down
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options
 from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.falsify.sampling import members
-from unet_star.search.outcomes import Progress
+from unet_star.search.outcomes import Progress, Verdict
 from unet_star.tasks.segmentation.analyze import save
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
@@ -140,26 +141,32 @@ class _Search:
     deadline: float
     reference: np.ndarray
     best: dict[str, Probe] = field(default_factory=dict)  # the latest "proved" and "refuted"
+    lowest: float = -np.inf  # of the strengths that were asked about
     history: dict[float, Report] = field(default_factory=dict)
 
     def close_in(self, bisection: Bisection, on_probe: Callable[[Report], None] | None) -> None:
+        self.lowest = bisection.low
         with until_interrupted() as interrupted, alarm(self._time_left()):
             while (strength := bisection.next()) is not None and self._time_left() > 0 and not interrupted.is_set():
-                texts = self.template.at(strength)
-                probe = Probe(self.case, strength, texts, self.case.input_set(texts), self.reference)
-                probe.observe(self._guesses(probe))
-                if self._judge(probe)["outcome"] != "refuted":
-                    self._analyse(probe, hasty=True)
-                bounds = self._judge(probe)
-                if bounds["outcome"] != "undecided":
-                    self.best[bounds["outcome"]] = probe
-                bisection.record(strength, bounds["outcome"])
-                journal.note((bounds, {key: value for key, value in vars(probe).items() if key not in _REBUILT}))
-                if on_probe:
-                    on_probe(bounds)
+                probe = self._probe(strength)
+                is_refuted = self._judge(probe)["outcome"] == "refuted"
+                for one in *([] if is_refuted else self._analyse(probe, hasty=True)), probe:
+                    bounds = self._judge(one)
+                    if bounds["outcome"] != "undecided":
+                        self.best[bounds["outcome"]] = one
+                    bisection.record(one.strength, bounds["outcome"])
+                    journal.note((bounds, {key: value for key, value in vars(one).items() if key not in _REBUILT}))
+                    if on_probe:
+                        on_probe(bounds)
             if (refuted := self.best.get("refuted")) and not refuted.analysed and not interrupted.is_set():
                 self._analyse(refuted)  # so that its folder shows where the model fails and where it holds
                 self._judge(refuted)
+
+    def _probe(self, strength: float) -> Probe:
+        texts = self.template.at(strength)
+        probe = Probe(self.case, strength, texts, self.case.input_set(texts), self.reference)
+        probe.observe(self._guesses(probe))
+        return probe
 
     def recall(self, probes: list[tuple[Report, dict[str, Any]]], bisection: Bisection) -> None:
         """Take over what a process had found before it was killed."""
@@ -217,13 +224,14 @@ class _Search:
             elif other.input_set.parameters == probe.input_set.parameters:
                 yield from other.found.witnesses
 
-    def _analyse(self, probe: Probe, hasty: bool = False) -> None:
+    def _analyse(self, probe: Probe, hasty: bool = False) -> list[Probe]:
         """Run the engine; on a line of images, only on the stretch beyond the strength that is already proved.
 
-        A `hasty` run ends once it settles the limit. A stretch never does, since later strengths build on it.
+        A `hasty` run ends once it settles the limit. A stretch never does, since later strengths build on it. If time
+        cuts it short, the lower strength up to which it came is returned, if that keeps the limit.
         """
         if self._time_left() <= 0:
-            return
+            return []
         options = replace(self.options, timeout=self._time_left() * _SHARE)
         proved, start = self.best.get("proved"), self._start(probe)
         if proved and start is not None:
@@ -236,3 +244,19 @@ class _Search:
         found = decide_voxels(self.case.network, self.case.subject.image, part, options, watch, self.reference)
         probe.learn([*pieces, found], min(floor, self.case.measure(part, found)["dice_at_least"]))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))
+        done = found.proved_part
+        if start is None or not (hasty and done and done.low == 0 and done.high < 1) or self.template.whole:
+            return []
+        if self._judge(probe)["outcome"] != "undecided":
+            return []
+        first = start + joint * (probe.strength - start)
+        if (strength := float(down(first + done.high * (probe.strength - first), 6))) <= max(first, self.lowest):
+            return []
+        verdicts = np.where(np.isin(found.verdicts, (Verdict.ROBUST, Verdict.UNKNOWN)), Verdict.ROBUST, Verdict.UNKNOWN)
+        verdicts.flat[done.ties] = Verdict.UNKNOWN
+        shorter = self._probe(strength)
+        shorter.learn([*pieces, replace(found, verdicts=verdicts.astype(np.uint8))], 0.0)
+        if self._judge(shorter)["outcome"] == "proved":
+            return [shorter]
+        del self.history[strength]
+        return []

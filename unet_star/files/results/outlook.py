@@ -1,0 +1,48 @@
+"""The forecast and the progress of a proof, in words."""
+
+import math
+from typing import TYPE_CHECKING
+
+from unet_star import tuning
+from unet_star.files.results.wording import Report
+from unet_star.options import Options
+
+if TYPE_CHECKING:  # --help loads this file, and must not load the engine
+    from unet_star.search.outcomes import Forecast, Progress
+
+
+def duration(seconds: float) -> str:
+    for unit, length in ("days", 86400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(seconds, 1):.0f} s"
+
+
+def forecast_line(forecast: "Forecast", options: Options) -> str:
+    """The time grows with the strength, as the kinks do, and is shared among the cores."""
+    line = f"Forecast: {forecast.kinks:,} kinks, about {duration(forecast.seconds)}."
+    if (excess := forecast.seconds / options.timeout) <= tuning.FAR_BEYOND:
+        return line
+    times = math.ceil(excess)
+    return (
+        f"{line} That is far beyond --timeout {options.timeout:g}. Try 1/{times:,} of the strength, "
+        f"{times * options.workers:,} cores with --ray, or assess for a statistical guarantee."
+    )
+
+
+def time_left(progress: "Progress") -> str:
+    if progress.done > 0:
+        return f"; {progress.done:.0%} done, about {duration(progress.seconds * (1 / progress.done - 1))} left"
+    if progress.forecast and progress.forecast.seconds > progress.seconds:
+        return f"; about {duration(progress.forecast.seconds - progress.seconds)} left"
+    return ""
+
+
+def proved_range(report: Report) -> dict[str, str]:
+    """By heading; nothing if the whole range is finished."""
+    ends = report.get("proved_range")
+    if not (ends and report["counts"]["unknown"]) or list(ends) == list(report["strength_range"]):
+        return {}
+    return {
+        "Proved range": f"from about {ends[0]:.4g} to {ends[1]:.4g}, no unknown voxel changes its label, ties aside"
+    }
