@@ -62,6 +62,7 @@ COMMANDS = {
     "loading": ("analyze.Case.open = killed", [*ANALYZE, "--out=loading"]),
     "writing": ("analyze.save = killed", [*ANALYZE, "--out=writing"]),
     "cohort": (AFTER_A_STAR + "killed", ["cohort", "model.onnx", "scans", "--perturb", LINE, "--out=cohort"]),
+    "stopped": (AFTER_A_STAR + "interrupted", ["cohort", "model.onnx", "scans", "--perturb", LINE, "--out=stopped"]),
     "tolerance": (
         "tolerance._Search._guesses = at_third(tolerance._Search._guesses)",
         ["tolerance", "model.onnx", "scans/a.npy", *SEARCH, "--out=tolerance"],
@@ -106,6 +107,11 @@ def test_without_a_result_there_is_one_line(ran, name, code):
     folder, codes = ran
     last = [line for line in (folder / f"{name}.log").read_text().splitlines() if " s: fragility" not in line]
     assert codes[name] == code and len(last) == 1 and not (folder / name).exists()
+
+
+def test_ctrl_c_ends_a_whole_cohort(ran):
+    folder, codes = ran
+    assert codes["stopped"] == 130 and not (folder / "stopped/b").exists()
 
 
 def test_tolerance_keeps_the_strengths_that_were_judged(ran):

@@ -15,6 +15,7 @@ from unet_star.clock import Clock
 from unet_star.errors import Contradiction, InputError, bad_input_errors, one_line
 from unet_star.execution import journal
 from unet_star.execution.budget import RUNTIME_BYTES, free_bytes, task_memory
+from unet_star.execution.interrupts import until_interrupted
 from unet_star.execution.pool import Journalled, Pool, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
@@ -198,8 +199,10 @@ def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
 
 def _run(onnx: bytes, job: _Job) -> Report:
     try:
-        with task_memory(job.options):
+        with task_memory(job.options), until_interrupted() if journal.is_kept() else nullcontext() as pressed:
             report = _assess(onnx, job, job.sampling) if job.sampling else _analyse(onnx, job)
+        if pressed and pressed.is_set():  # in the command's own process, a search took it for a timeout
+            raise KeyboardInterrupt
     except bad_input_errors() as error:
         return job.row("error", cause=one_line(error))
     except Contradiction:
