@@ -27,7 +27,7 @@ from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.witness import witness_image, write_image
 
 _CHECKPOINT = "checkpoint"
-WRITING_SECONDS = 1e-7  # for each voxel: measuring, drawing and writing the result count towards the timeout
+VOXEL_SECONDS, PARAMETER_SECONDS = 1e-7, 5e-7  # for each, to write the result and its witnesses within the timeout
 
 
 def analyze(
@@ -67,7 +67,10 @@ def analyze(
         with result_folder(out, force or resume) as folder:
             save(result, folder)
             if checkpoint and checkpoint.exists() and result.report["status"] != "complete":
-                shutil.copy(checkpoint, folder / _CHECKPOINT)
+                try:
+                    os.link(checkpoint, folder / _CHECKPOINT)  # it may have gigabytes, and is never changed in place
+                except OSError:
+                    shutil.copy(checkpoint, folder / _CHECKPOINT)
     if checkpoint and not options.checkpoint:
         checkpoint.unlink(missing_ok=True)
     return result
@@ -104,7 +107,8 @@ def decide(
     input_set = case.input_set(texts)
     building, local = time.perf_counter() - loaded, replace(options, ray=None, timeout=-math.inf)
     with staying_connected(local if stopped else options):
-        left = seconds_left(options.timeout, started - WRITING_SECONDS * case.subject.image.size)
+        writing = VOXEL_SECONDS * case.subject.image.size + PARAMETER_SECONDS * input_set.parameters
+        left = seconds_left(options.timeout, started - writing)
         timed = local if stopped else replace(options, timeout=left)
         found = decide_voxels(case.network, case.subject.image, input_set, timed, on_progress)
     advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
