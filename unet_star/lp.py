@@ -85,7 +85,8 @@ def _highs(polytope: Polytope) -> Solve:
         highs.changeColsCost(variables, columns, cost)
         highs.run()
         solution = highs.getSolution()
-        return (-np.array(solution.row_dual), np.array(solution.col_value)) if solution.dual_valid else None
+        is_valid = solution.dual_valid and len(solution.row_dual) == constraints  # it refuses rows with huge entries
+        return (-np.array(solution.row_dual), np.array(solution.col_value)) if is_valid else None
 
     return solve
 

@@ -19,7 +19,7 @@ from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
 
 MOST_STEPS = 12  # of a search; a question that can be reached would be split without end
-SECONDS = 2  # only a backstop: time that runs out proves nothing
+SECONDS = 1  # only a backstop: time that runs out proves nothing
 
 
 def needs(monkeypatch, name, is_right, without=0):

@@ -104,6 +104,11 @@ def test_an_lp_bound_needs_room(monkeypatch):
     needs(monkeypatch, "SUM_ULPS", is_right)
 
 
+def test_an_lp_that_the_solver_refuses_gets_the_bound_of_its_box():
+    bound, _ = Polytope("highs", sparse.csr_array([[1e18, 1.0]]), np.ones(1)).minimum(np.ones(2))
+    assert bound == pytest.approx(-2)
+
+
 @pytest.mark.usefixtures("proofs_only")
 def test_halfspaces_that_leave_one_point_need_room(monkeypatch):
     """Each pair holds exactly at `v = 1/2`, where the output is positive."""

@@ -133,6 +133,18 @@ def test_format_1_is_read(monkeypatch, tmp_path):
     np.testing.assert_array_equal(decide(question, checkpoint=stored).verdicts, decide(question).verdicts)
 
 
+def test_format_2_is_read(tmp_path):
+    """The fixture is of a tiled run that was interrupted, with proofs, witnesses and units that wait."""
+    image = np.arange(240, dtype=np.float32).reshape(1, 2, 2, 60) % 17 / 8 - 1
+    question = load_model(FIXTURE / "model.onnx").segmenter(image.shape), image, perturb(image, ["noise eps=0.03125"])
+    stored = Path(shutil.copy(FIXTURE / "checkpoint-2.npz", tmp_path))
+    kept = decide(question, checkpoint=stored, timeout=0)
+    assert np.bincount(kept.verdicts.ravel()).tolist() == [61, 0, 16, 163] and kept.observed.inputs == 2
+    resumed = decide(question, checkpoint=stored)
+    assert checkpoint.EARLIER_RULE not in resumed.advice
+    np.testing.assert_array_equal(resumed.verdicts, decide(question).verdicts)
+
+
 def test_a_killed_command_resumes(tmp_path):
     onnx.save(sketch().proto(), tmp_path / "model.onnx")
     np.save(tmp_path / "image.npy", volume())
