@@ -20,7 +20,7 @@ from unet_star.execution import processes
 from unet_star.properties import evidence
 from unet_star.properties.goals import Goals, Shortlist
 from unet_star.properties.problem import EACH, Witness
-from unet_star.search import cascade, find_violation, scheduler, violation, voxels
+from unet_star.search import cascade, find_violation, job, violation, voxels
 from unet_star.search.branching import input_splitting
 from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
@@ -70,8 +70,8 @@ def lose_units(monkeypatch):
 
 
 def empty_outcomes(monkeypatch):
-    examine = scheduler.examine
-    monkeypatch.setattr(scheduler, "examine", lambda *job: Outcome() if job[1].low.any() else examine(*job))
+    examine = job.examine
+    monkeypatch.setattr(job, "examine", lambda *work: Outcome() if work[1].low.any() else examine(*work))
 
 
 def split_short(monkeypatch):

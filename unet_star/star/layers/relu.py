@@ -109,7 +109,7 @@ def relu_drift(drift: Drift, layer: Relu, anchor: Tensor, neurons: Tensor, lower
     if layer.leak is not None:
         leaks = torch.tensor(layer.leak).to(upper)
         drift.check(drift.extent(), float(leaks.abs().max()))
-        leak = leaks.expand_as(anchor)[torch.unravel_index(neurons, anchor.shape)]
+        leak = leaks.expand_as(anchor).take(neurons)
         gain = gain.maximum(leaks.abs().to(gain))
     stray, ends = drift.stray() * gain, torch.stack([lower, upper, torch.zeros_like(lower).clamp(lower, upper)])
     stray.view(-1)[neurons] = (ends.relu().lerp(ends, leak) - anchor.flatten()[neurons]).abs().amax(0).to(stray)
