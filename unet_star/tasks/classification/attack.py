@@ -8,8 +8,9 @@ import numpy as np
 
 from onnx_ops import Network
 from specs.input_set import InputSet
+from unet_star.search.falsify.sampling import members
 
-CORNERS, SCATTERED = 32, 24  # points tried before the local steps
+SAMPLES = 56  # points tried before the local steps
 STEPS = 0.2 * 0.9 ** np.arange(24)  # each as a share of the parameters' range
 
 
@@ -24,16 +25,11 @@ class Attack:
     margins: list[float] = field(default_factory=list)  # the label's score less its best rival's, at each point
 
     def run(self, deadline: float) -> np.ndarray | None:
-        """Try corners, then scattered points, then random steps from the worst point so far."""
+        """Try members of the set, then random steps from the worst point so far."""
         random, count = np.random.default_rng(0), self.images.parameters
-        corners = (
-            np.array(list(itertools.product((0.0, 1.0), repeat=count)))
-            if 2**count <= CORNERS
-            else (random.random(count).round() for _ in range(CORNERS))
-        )
-        scattered = (random.random(count) for _ in range(SCATTERED))
+        sampled = ((1 + point) / 2 for point in members(count, SAMPLES))
         steps = ((self.points[np.argmin(self.margins)] + random.normal(0, step, count)).clip(0, 1) for step in STEPS)
-        for point in itertools.chain(corners, scattered, steps):
+        for point in itertools.chain(sampled, steps):
             labels, scores = self.network.segment(self.images.realise(point))
             is_finite = np.isfinite(scores).all()
             if is_finite and labels.item() != self.label:
