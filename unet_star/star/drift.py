@@ -23,6 +23,7 @@ class Drift:
     stray: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; on demand, since a ReLU knows better
     precision: type[np.floating]  # of the model
     is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
+    is_normalised: bool = False  # a normalisation came before
 
     @staticmethod
     def of_input(anchor: Tensor, stray: Tensor, precision: type[np.floating], doubt: float = 0.0) -> "Drift":
@@ -44,6 +45,13 @@ class Drift:
     def extent(self) -> Tensor:
         """A bound on each entry's magnitude over the set."""
         return self.anchor.abs().to(self.variance).add_(self.stray())
+
+    def shared(self, extent: Tensor) -> Tensor | None:
+        """The deviation that is left of a cancellation, if any is: see `rounding.SHARED_FROM`."""
+        if self.is_normalised:
+            return None
+        limit = rounding.SHARED_FROM * float(extent.amax()) ** 2
+        return (self.variance - limit).clamp_(min=0).sqrt_() if float(self.variance.amax()) > limit else None
 
     def slack(self) -> Tensor:
         """The anchor goes through the same sums as the runtime's values, so its errors have that variance too."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Concat, Relu
+from onnx_ops.layers import Concat, Normalise, Relu
 from unet_star import tuning
 from unet_star.errors import NoEnclosure
 from unet_star.graph.traverse import fold_from
@@ -80,6 +80,8 @@ def _step(walk: Walk, index: int, node: Node, stars: list[TensorStar]) -> Tensor
     walk.tensor = index
     out = rules.transform(node.layer, stars, node, walk)
     assert not out.drift or out.drift.anchor is out.anchor, "each rule makes its own drift"
+    if out.drift and (isinstance(node.layer, Normalise) or any(s.drift and s.drift.is_normalised for s in stars)):
+        out = replace(out, drift=replace(out.drift, is_normalised=True))
     if walk.readers[index] > 1:
         for chunk in out.chunks.values():
             chunk.reread = True

@@ -104,6 +104,8 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
         variance += spread(drift.variance.sqrt(), layer, node.shape).square_()
         if layer.is_cubic:
             variance += _mapped(extent.square(), layer, node.shape, np.ones_like) * rounding.CUBIC_WEIGHTS**2
+    elif (shared := drift.shared(extent)) is not None:
+        variance = variance.maximum(_mapped(shared, layer, node.shape, np.positive).square_())
     floor = rounding.underflow(arithmetic.stretch)
     fixed = count * rounding.FOLDED_CONSTANTS * arithmetic.constants + floor * floor
     variance.addcmul_(size, size, value=count / 3).add_(torch.from_numpy(fixed).to(variance))
