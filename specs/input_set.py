@@ -39,7 +39,7 @@ class Enclosure:
     terms: tuple[Voxels | Fields, ...]
     matrix: sparse.csr_array | None = None  # [constraints, variables]
     limit: np.ndarray | None = None  # [constraints]
-    doubt: float = 0.0  # how far any voxel of a member may lie outside all this; the engine's slack covers it
+    doubt: np.ndarray | float = 0.0  # how far each voxel of a member may lie outside all this; the slack covers it
 
     @property
     def variables(self) -> int:

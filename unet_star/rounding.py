@@ -84,8 +84,9 @@ MESH_SHARE = 1e-10
 # So (n + 2) eps / 2 is enough once, and four times that covers the few operations that follow each sum.
 TERM_ULPS = 2.0
 
-# An equality's residual gets a parameter of its own, unless the engine's slack for casting the input to the model's
-# precision dwarfs it: by this factor, on one epsilon of the input's largest size. In float64 none is that small.
+# An equality's residual gets a parameter of its own, unless casting the input to the model's precision dwarfs it: by
+# this factor, on one epsilon of the input's largest size. In float64 none is that small. It is then the enclosure's
+# `doubt`, since the slack for the cast alone vanishes on a box where the input is near zero.
 RESIDUAL_FACTOR = 256.0
 
 # Few float64 points meet an equality exactly. A witness may miss a comparison of several inputs by this share of its

@@ -75,7 +75,7 @@ def region_of(
         if not np.diff(matrix.indptr).all() or (deepest := cube.deepest_point(deadline)) is None:
             return None
         middle = deepest
-    return Region(offset, generators, matrix, limit, flat, dependent[free], middle, *inner, equalities)
+    return Region(offset, generators, matrix, limit, flat, dependent[free], middle, *inner, equalities, width)
 
 
 def _bounds(atoms: Atoms, inner: bool) -> tuple[np.ndarray, np.ndarray]:

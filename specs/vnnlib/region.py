@@ -26,6 +26,7 @@ class Region:
     low: np.ndarray  # [inputs], the stated bounds, with strict ones moved inside; may be infinite
     high: np.ndarray
     equalities: Atoms  # over the inputs
+    doubt: np.ndarray  # [inputs], the residuals that have no parameter
 
     def point(self, parameters: np.ndarray) -> np.ndarray:
         return self.offset + self.generators @ parameters
@@ -97,10 +98,11 @@ class RegionSet(InputSet):
             terms.append(Voxels(self.order[index], span * half[:alone]))
         if alone < self.parameters:
             terms.append(Fields(self._fields * half[alone:].reshape(-1, 1, 1, 1, 1)))
+        box = Enclosure(self.realise(middle), tuple(terms), doubt=self.lay_out(region.doubt))
         if not len(region.limit):
-            return Enclosure(self.realise(middle), tuple(terms))
+            return box
         matrix = sparse.csr_array(region.matrix @ sparse.diags_array(half))
-        return Enclosure(self.realise(middle), tuple(terms), matrix, self._limit - region.matrix @ middle)
+        return replace(box, matrix=matrix, limit=self._limit - region.matrix @ middle)
 
     @cached_property
     def _doubt(self) -> np.ndarray:

@@ -94,6 +94,16 @@ def test_an_equality_needs_its_residual(monkeypatch, name):
     assert needs(monkeypatch, name, holds_the_solution)
 
 
+def test_a_small_residual_outlasts_the_slack_of_a_domain(tmp_path):
+    """The least X_2 is 0 as written, where Y_0 is 0, and 7e-12 in float64."""
+    weights = {"w": np.outer([0, 0, 1], np.ones(4)), "b": [0, -0.3, -1.5, -1e-6], "v": [[1], [-0.4], [8], [-0.5]]}
+    proto = model("a = Gemm(x, w, b) r = Relu(a) y = MatMul(r, v)", 3, **weights)
+    bounds = "(<= 30000.4 X_0 30001.4)", "(<= 30000.7 X_1 30001.7)"
+    (spec := tmp_path / "p.vnnlib").write_text(text(3, 1, *bounds, "(= X_2 (- (+ X_0 X_1) 60001.1))", "(<= Y_0 0)"))
+    assert run(proto, np.float32([[30000.4, 30000.7, 0]])) == 0
+    assert verify(proto, spec, options=Options(workers=1, timeout=5)).result != "unsat"
+
+
 def test_a_witness_needs_room_on_an_equality(monkeypatch):
     claim = parse_property(Scanner(text(2, 1, "(= (+ X_0 X_1) 0.3)")))
     assert needs(monkeypatch, "WITNESS_SHARE", lambda: claim.holds(np.array([0.1, 0.2]), np.zeros(1)))

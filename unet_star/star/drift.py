@@ -26,9 +26,11 @@ class Drift:
     is_normalised: bool = False  # a normalisation came before
 
     @staticmethod
-    def of_input(anchor: Tensor, stray: Tensor, precision: type[np.floating], doubt: float = 0.0) -> "Drift":
-        deviation = rounding.UNDERFLOW + 2 * doubt / float(np.finfo(precision).eps)
-        return Drift(stray.new_tensor(deviation).square().repeat(stray.shape), anchor, lambda: stray, precision, True)
+    def of_input(
+        anchor: Tensor, stray: Tensor, precision: type[np.floating], doubt: np.ndarray | float = 0.0
+    ) -> "Drift":
+        deviation = stray.new_tensor(rounding.UNDERFLOW + 2 * doubt / float(np.finfo(precision).eps))
+        return Drift(deviation.square().expand_as(stray).contiguous(), anchor, lambda: stray, precision, True)
 
     def within(self, radius: Tensor) -> "Drift":
         """With a known bound on how far the values stray, and nothing owing."""

@@ -49,6 +49,7 @@ def _has_own_drift(node: Node) -> bool:
 class DomainSlack:
     def __init__(self, found: Findings) -> None:
         self.problem, self.star = found.problem, TensorStar.enclosing(found.enclosure)
+        self.doubt = np.reshape(found.enclosure.doubt, (-1, 1, 1, 1))
 
     def __call__(self, net: Relaxation, domains: Domains, whole: float) -> Tensor:
         """For any goal, on each domain. `whole` is the goal's slack on the unit's star.
@@ -73,7 +74,7 @@ class DomainSlack:
                 least, most = lower.new_full((2, *nodes[block.node].shape), np.nan)
                 ranges[block.node] = least, most
                 least[block.neurons.cpu(), 0, 0], most[block.neurons.cpu(), 0, 0] = lower[block.span], upper[block.span]
-        start = Drift.of_input(anchor[:, None, None], radius[:, None, None], self.problem.network.precision)
+        start = Drift.of_input(anchor[:, None, None], radius[:, None, None], self.problem.network.precision, self.doubt)
         try:
             drift = drift_within(Graph((len(anchor), 1, 1, width), nodes), start, ranges)
         except NoEnclosure:
