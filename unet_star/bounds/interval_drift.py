@@ -21,6 +21,7 @@ def drift_within(graph: Graph, start: Drift, ranges: dict[int, tuple[Tensor, Ten
     """The output's, for a piecewise linear graph. `ranges` holds bounds on some ReLUs' inputs, by node."""
 
     def step(index: int, node: Node, inputs: list[Drift]) -> Drift:
+        inputs = [replace(one, is_batch=start.is_batch) for one in inputs]
         first = inputs[0]
         match layer := node.layer:
             case Add():

@@ -24,6 +24,7 @@ class Drift:
     precision: type[np.floating]  # of the model
     is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
     is_normalised: bool = False  # a normalisation came before
+    is_batch: bool = False  # each place along x is a set of its own
 
     @staticmethod
     def of_input(
@@ -52,6 +53,8 @@ class Drift:
         """The deviation that is left of a cancellation, if any is: see `rounding.SHARED_FROM`."""
         if self.is_normalised:
             return None
+        if self.is_batch:
+            return (self.variance - rounding.SHARED_FROM * extent.amax((0, 1, 2)).square()).clamp_(min=0).sqrt_()
         limit = rounding.SHARED_FROM * float(extent.amax()) ** 2
         return (self.variance - limit).clamp_(min=0).sqrt_() if float(self.variance.amax()) > limit else None
 

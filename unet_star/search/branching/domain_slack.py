@@ -76,7 +76,7 @@ class DomainSlack:
                 least[block.neurons.cpu(), 0, 0], most[block.neurons.cpu(), 0, 0] = lower[block.span], upper[block.span]
         start = Drift.of_input(anchor[:, None, None], radius[:, None, None], self.problem.network.precision, self.doubt)
         try:
-            drift = drift_within(Graph((len(anchor), 1, 1, width), nodes), start, ranges)
+            drift = drift_within(Graph((len(anchor), 1, 1, width), nodes), replace(start, is_batch=True), ranges)
         except NoEnclosure:
             return np.full(count, np.inf)
         return self.problem.largest_slack(drift.slack().flatten(1)[:, :count].numpy())
