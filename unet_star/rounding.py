@@ -17,9 +17,9 @@ import numpy as np
 # that neighbouring voxels share, which a smooth kernel adds up; docs/benchmarks.md has the least factor seen.
 DEVIATIONS = 32.0
 
-# Where large values cancel, their error stays, and is then far above the tensor's own rounding. Many paths carry that one
-# error, so no sum shrinks it. A variance counts as shared from this multiple of the tensor's largest square up. Below it
-# the error is under `55 u` of that size, and the slack for one more sum covers that. After a normalisation the
+# Where large values cancel, their error stays, and is then far above the tensor's own rounding. Many paths carry that
+# one error, so no sum shrinks it. A variance counts as shared from this multiple of the tensor's largest square up.
+# Below it the error is under `55 u` of that size, and the slack for one more sum covers that. After a normalisation the
 # rule is off: its allowance for equal terms would pass for a cancellation, and grow to 1e7 on a network of 128³.
 SHARED_FROM = 1e3
 
