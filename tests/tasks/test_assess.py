@@ -183,6 +183,10 @@ def test_an_inference_that_does_not_fit_is_tiled_or_refused(monkeypatch):
         )
     with pytest.raises(ValueError, match=r"needs --memory .* cannot be tiled exactly: .* normalises"):
         assess(s.proto(s.InstanceNormalization(wide, np.ones(64), np.ones(64))), image, options=tight)
+    monkeypatch.setattr(budget, "LARGE_INFERENCE", 0)
+    monkeypatch.setattr(budget, "MOST_REPEATS", 1)
+    with pytest.raises(ValueError, match=r"needs --memory .* even in tiles"):
+        assess(local, image, options=tight)
 
 
 def test_torch_is_not_imported(model, image, tmp_path):

@@ -17,6 +17,8 @@ from unet_star.tasks.segmentation.assessment.segmenter import Segmenter, Tiles
 RUNTIME = 0.25e9  # bytes of Python, NumPy, SciPy, SimpleITK and onnxruntime
 TORCH = 0.45e9  # which reading the graph for exact tiles brings in
 SMALL_INFERENCE = 5e7
+# Small tiles are nearly all halo. A large volume is refused rather than run more often than this for each draw.
+LARGE_INFERENCE, MOST_REPEATS = 1e9, 2.5
 MODEL_COPIES = 5  # the message, its bytes, and onnxruntime's while it loads
 LOWERED_COPIES = 6  # more of them, while the graph is read in float64 and checked
 # Bytes for each voxel. `KEPT` is the sample and what ranking it takes; `DRAWN` an image, with its noise or parameters.
@@ -70,7 +72,7 @@ class Budget:
         return tiled, replace(segmenter, box=box, tiles=tiles)
 
     def _tiles(self, segmenter: Segmenter, shape: tuple[int, ...], share: float) -> tuple[BlackBox, Tiles]:
-        from unet_star.tiling.tiles import Tiling, window_of
+        from unet_star.tiling.tiles import Tiling, shape_of, window_of
 
         box = segmenter.box
         try:
@@ -80,7 +82,12 @@ class Budget:
         except ModelError as error:
             raise self._refusal(f", or a --window, since the volume cannot be tiled exactly: {error}") from None
         output = network.graph.shape(network.graph.output)
-        cover = Tiling(reach, shape[1:]).cover(window_of(output), share * math.prod(shape[1:]))
+        while True:
+            cover = Tiling(reach, shape[1:]).cover(window_of(output), share * math.prod(shape[1:]))
+            repeats = sum(math.prod(shape_of(tile.crop)) for tile in cover) / math.prod(shape[1:])
+            if repeats <= MOST_REPEATS or self.inference < LARGE_INFERENCE:
+                break
+            share *= 1.25
         on_crops = BlackBox(network.model.for_crops(network).proto, box.output, box.labels, box.cuda)
         return on_crops, Tiles(output[1:], [(tile.crop, tile.core, tile.inner) for tile in cover])
 
