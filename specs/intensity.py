@@ -62,6 +62,15 @@ def beam_hardening(phrase: Phrase, image: np.ndarray) -> Step:
     return FieldStep(image.shape, window, pattern, *phrase.interval())
 
 
+def offset(phrase: Phrase, image: np.ndarray) -> Step:
+    """One number is added to every voxel."""
+    phrase.expect("low", "high", optional=["channel"])
+    pattern = np.zeros((len(image), 1, 1, 1))
+    pattern[phrase.channels(len(image))] = 1
+    z, y, x = (slice(0, length) for length in image.shape[1:])
+    return FieldStep(image.shape, (z, y, x), pattern, *phrase.interval())
+
+
 def _voxel_step(
     image: np.ndarray, touched: np.ndarray, base: float, span: np.ndarray | float, overwrites: bool
 ) -> Step:
@@ -76,4 +85,5 @@ INTENSITY: dict[str, Callable[[Phrase, np.ndarray], Step]] = {
     "patch": patch,
     "beam-hardening": beam_hardening,
     "noise": noise,
+    "offset": offset,
 }
