@@ -46,6 +46,26 @@ def test_our_scripts_through_bench(linear, property_file, tmp_path):
     assert witness_path(tmp_path / "results.csv", 1).read_text().startswith("((X_0 ")
 
 
+def test_a_list_of_networks_through_bench(linear, model_file, tmp_path):
+    other = model_file("(float[1,2] x) => (float[1,2] y) {y = Relu(x)}")
+    for folder, model in (("original", linear), ("changed", other)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "m.onnx.gz").write_bytes(gzip.compress(model.read_bytes()))
+    (tmp_path / "p.vnnlib").write_text("""(vnnlib-version <2.0>)
+        (declare-network f (declare-input X real [2]) (declare-output Y real [2]))
+        (declare-network g (isomorphic-to f) (declare-input U real [2]) (declare-output V real [2]))
+        (assert (and (<= 0.0 X[0] 1.0) (<= 0.0 X[1] 1.0) (== U[0] X[0]) (== U[1] X[1]) (> Y[0] (+ V[0] 1.9))))""")
+    (tmp_path / "instances.csv").write_text("\"[('f', 'original/m.onnx'), ('g', 'changed/m.onnx')]\",./p.vnnlib,60")
+    assert [run.result for run in bench(tmp_path / "instances.csv", tmp_path / "results.csv")] == ["sat"]
+    assert witness_path(tmp_path / "results.csv", 1).read_text().startswith("X real [2]")
+
+
+@pytest.mark.parametrize("field", ["[('f', 'a'), ('f', 'b')]", "[('f', 'a', 'b')]", "[('f', 1)]", "[('f', open('a'))]"])
+def test_a_malformed_list_of_networks_is_refused(field, capsys):
+    assert main(["verify", field, "p.vnnlib"]) == 2
+    assert "each name once" in capsys.readouterr().err
+
+
 def test_bad_files_at_relative_paths_give_error_and_exit_0(tmp_path):
     (tmp_path / "-p.vnnlib").write_text("(assert")
     assert run_instance(tmp_path, "absent.onnx", "-p.vnnlib", "out.txt", "60") == 0

@@ -55,6 +55,18 @@ def test_a_network_equal_to_another_needs_no_model(ask, linear):
     ] == ["unsat"]
 
 
+def test_a_model_given_for_an_equal_network_must_be_the_same(ask, linear, model_file):
+    query = f"{F} {G.format('(equal-to f)')} {BOX} {SAME_INPUT} (assert (> Y[0,0] (+ V[0,0] 0.01)))"
+    assert ask(query, f=linear, g=linear)[1] == ["unsat"]
+    code, _, err = ask(query, f=linear, g=model_file("(float[1,2] x) => (float[1,2] y) {y = Relu(x)}"))
+    assert code == 2 and "their models differ" in err
+
+
+def test_a_tensor_may_be_declared_flat(ask, linear):
+    query = f"{F.replace('float32 [1,2]', 'real [2]')} {BOX.replace('[0,', '[')} (assert (>= Y[0] 3.0))"
+    assert ask(query, f=linear)[1] == ["sat", "X real [2]", "1.0", "1.0", "Y real [2]", "3.0", "0.0"]
+
+
 def test_several_inputs_and_a_hidden_tensor(ask, model_file):
     model = model_file("(float[2] a, float[1] b) => (float[2] y) {h = Sub(a, b) y = Relu(h)}")
     query = """(declare-network f (declare-input A real [2]) (declare-input B real [1])
@@ -71,7 +83,7 @@ def test_several_inputs_and_a_hidden_tensor(ask, model_file):
         (F, "g", "give --network f=MODEL"),
         (F, "fg", "needs no model for a network 'g'"),
         (F.replace("X float32", "X float16"), "f", "X is declared float16"),
-        (F.replace("Y float32 [1,2]", "Y float32 [2,1]"), "f", "the model's is float32 [1, 2]"),
+        (F.replace("Y float32 [1,2]", "Y float32 [3,1]"), "f", "the model's is float32 [1, 2]"),
         (F.replace("(declare-output", '(declare-hidden H real [1] "h") (declare-output'), "f", "output 'h'"),
     ],
 )

@@ -14,6 +14,7 @@ from unet_star.cli.arguments import add_options, options_from
 from unet_star.errors import InputError
 from unet_star.execution import journal
 from unet_star.files.atomic import result_file
+from unet_star.files.competition.networks import read_networks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         return _give_up(arguments.result, bool(networks))
     verify = unet_star.verify  # loading it counts towards the timeout
     options = replace(options, timeout=max(options.timeout - (time.monotonic() - started), 1e-3))
-    found = verify(networks or arguments.files[0], arguments.files[-1], arguments.result, options=options)
+    found = verify(
+        networks or read_networks(str(arguments.files[0])), arguments.files[-1], arguments.result, options=options
+    )
 
     print("timed-out" if networks and found.result == "timeout" else found.result)
     if found.tensors and arguments.serialise_assignments:

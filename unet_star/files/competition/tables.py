@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from unet_star.errors import InputError
+from unet_star.files.competition.networks import Models, read_networks
 
 MOST_BYTES = 64 * 2**20
 _FORMULA = tuple("=+-@")  # a spreadsheet would run a cell that starts so
@@ -35,6 +36,10 @@ class Instance:
         """Published benchmarks list `name` and hold `name.gz`."""
         plain, packed = self.folder / name, self.folder / f"{name}.gz"
         return packed if packed.exists() and not plain.exists() else plain
+
+    @property
+    def models(self) -> Models:
+        return read_networks(self.onnx, self.path)
 
     @property
     def key(self) -> Key:

@@ -12,13 +12,15 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from threading import Timer
 from typing import IO
 
 from unet_star.errors import InputError
 from unet_star.files.atomic import result_file
+from unet_star.files.competition.networks import as_field, files_of
 from unet_star.files.competition.tables import Instance, Run, read_instances, read_results, witness_path
 
 OUR_SCRIPTS = Path(__file__).parents[3] / "vnncomp_scripts"
@@ -45,7 +47,7 @@ def bench(
     if out.suffix != ".csv":
         raise InputError(f"the results go to a .csv file, not {out}")
     listed = read_instances(Path(instances))
-    for path in (instance.path(name) for instance in listed for name in (instance.onnx, instance.vnnlib)):
+    for path in (path for instance in listed for path in (*files_of(instance.models), instance.path(instance.vnnlib))):
         if not path.is_file():
             raise InputError(f"{instances} lists {path}, which is not a file")
 
@@ -73,7 +75,8 @@ def bench(
 
 
 def _run(instance: Instance, scripts: Path, timeout: float, scratch: Path, log: IO[bytes]) -> tuple[Run, str]:
-    files = [_unpacked(instance.path(name), scratch) for name in (instance.onnx, instance.vnnlib)]
+    unpacked = cache(lambda source: _unpacked(source, scratch))
+    files = as_field(instance.models, unpacked), unpacked(instance.path(instance.vnnlib))
     arguments, answer = ["v1", instance.category, *map(str, files)], scratch / "out.txt"
     answer.write_text("no_result_in_file\n", encoding="utf-8")
     groups: list[int] = []
@@ -125,9 +128,10 @@ def _kill(group: int) -> None:
 def _unpacked(source: Path, scratch: Path) -> Path:
     if source.suffix != ".gz":
         return source
+    target = Path(mkdtemp(dir=scratch)) / source.stem  # two networks' files may share a name
     try:
-        with gzip.open(source) as packed, (scratch / source.stem).open("wb") as plain:
+        with gzip.open(source) as packed, target.open("wb") as plain:
             shutil.copyfileobj(packed, plain)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{source} is not a whole gzip file: {error}") from None
-    return scratch / source.stem
+    return target

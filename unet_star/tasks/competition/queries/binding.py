@@ -23,9 +23,13 @@ def bind(models: Any, claim: Property) -> Model:
         return load_model(*models.values())
     if missing := [name for name in needed if name not in models]:
         raise InputError(f"the query declares the network {missing[0]}; give --network {missing[0]}=MODEL")
-    if surplus := [name for name in models if name not in needed]:
+    equals = {network.name: network.equal_to for network in claim.networks if network.equal_to}
+    if surplus := [name for name in models if name not in needed and name not in equals]:
         raise InputError(f"the query needs no model for a network {surplus[0]!r}, only for {', '.join(needed)}")
     loaded = {name: load_model(model) for name, model in models.items()}
+    for name in sorted(equals.keys() & loaded):  # the competition's harness names these too
+        if loaded[name].proto != loaded[equals[name]].proto:
+            raise InputError(f"the network {name} is declared equal to {equals[name]}, but their models differ")
     parts = {
         network.name: _as_declared(loaded[network.equal_to or network.name], network) for network in claim.networks
     }

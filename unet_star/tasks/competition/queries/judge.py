@@ -18,7 +18,12 @@ class Judge:
         self.model, self.claim, self.threads = model, claim, threads
         declared = [tensor.shape for tensor in claim.tensors if tensor.role == "input"]
         # Where no shape is declared, dynamic axes are 1, as for the competition's checker.
-        self.shapes = declared or [tuple(length or 1 for length in port.dims) for port in model.ports]
+        own = [tuple(length or 1 for length in port.dims) for port in model.ports]
+        # That checker also reshapes a tensor to the model's fixed shape, as `real [5]` to `[1, 1, 1, 5]`.
+        self.shapes = [
+            fixed if None not in port.dims and math.prod(shape) == math.prod(fixed) else shape
+            for port, fixed, shape in zip(model.ports, own, declared or own, strict=True)
+        ]
         Inputs.of_shapes(model.ports, self.shapes)
         self._session = model.session(frozenset(), threads, arena=True)
         feed = self._feed(np.ones(sum(map(math.prod, self.shapes))))
@@ -50,7 +55,7 @@ class Judge:
         tensors = [tensor for tensor in self.claim.tensors if (tensor.role == "input") == (role == "input")]
         for tensor, array in zip(tensors, arrays, strict=False):
             element = tensor.element.lower().replace("double", "float64")
-            if element not in ("real", array.dtype.name) or tensor.shape != array.shape:
+            if element not in ("real", array.dtype.name) or tensor.size != array.size:
                 found = f"{array.dtype.name} {list(array.shape)}"
                 raise InputError(f"{tensor.name} is declared {element} {list(tensor.shape)}; the model's is {found}")
         if count != (size := sum(array.size for array in arrays)):
