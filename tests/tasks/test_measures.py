@@ -73,3 +73,4 @@ def test_dice_holds_against_every_moved_reference(seed):
 def test_printed_bounds_are_rounded_outwards():
     assert between([0.12349, 0.20001]) == "0.1234 to 0.2001"
     assert between([0.29, 0.57]) == "0.2900 to 0.5700"
+    assert between([0.020004, 0.020004]) == "0.0200 to 0.0201" and between([0.02, 0.02]) == "0.0200"

@@ -10,7 +10,7 @@ from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negat
 from unet_star.cli.pipeline import add_pipeline, pipeline_from
 from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
-from unet_star.files.results import likely, wording
+from unet_star.files.results import rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--masks", type=Path, metavar="FOLDER", help="the ground truths, named like their scans")
     add_perturb(parser)
     parser.add_argument("--separately", action="store_true", help="analyse each perturbation alone, not all together")
-    parser.add_argument(
-        "--fail-above", type=non_negative, metavar="F", help="exit 1 unless every fragility is proved to be at most F"
-    )
+    add = parser.add_argument_group("limits: exit 1 unless every scan is shown to keep them").add_argument
+    add("--fail-above", type=non_negative, metavar="F", help="the most fragility")
+    add("--min-dice", type=non_negative, metavar="D", help="the least Dice of each class with its clean segmentation")
+    add("--max-volume-change", type=non_negative, metavar="ML", help="the most that each class gains or loses")
+    add("--max-hausdorff", type=non_negative, metavar="MM", help="the furthest that each class's surface moves")
+    add("--max-hausdorff95", type=non_negative, metavar="MM", help="the same for 95%% of the surface")
     add_out(parser)
     add_sampling(parser, optional=True)
     add_options(parser, method=True)
@@ -29,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    words = likely if arguments.assess else wording
-
     def print_row(row: dict[str, Any]) -> None:
-        print(f"{row.get('folder', row['scan'])}: {row['status']}; {words.row_outcome(row)}", file=sys.stderr)
+        gate = ": ".join(filter(None, [row.get("gate"), row.get("gate_reason")]))
+        words = "; ".join(filter(None, [row["status"], rows.outcome(row), gate]))
+        print(f"{row.get('folder', row['scan'])}: {words}", file=sys.stderr)
 
     report = unet_star.cohort(
         arguments.model,
@@ -41,6 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out,
         separately=arguments.separately,
         fail_above=arguments.fail_above,
+        min_dice=arguments.min_dice,
+        max_volume_change=arguments.max_volume_change,
+        max_hausdorff=arguments.max_hausdorff,
+        max_hausdorff95=arguments.max_hausdorff95,
         assess=optional_sampling(arguments),
         options=options_from(arguments),
         masks=arguments.masks,
@@ -48,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         on_row=print_row,
         **pipeline_from(arguments),
     )
-    print_lines(words.cohort_findings(report))
+    print_lines(rows.findings(report))
     print_warnings(report)
     print(f"Wrote {arguments.out / 'cohort.csv'}.")
     return 1 if report["failing"] else 0

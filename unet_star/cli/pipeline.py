@@ -35,6 +35,9 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
         choices=("largest", "regions"),
         help="a voxel's label is its largest channel (default), or each channel is a mask of its own, cut at 0.5",
     )
+    add(
+        "--names", type=lambda text: text.split(","), metavar="A,B", help="of labels 1, 2 and on, such as kidney,tumour"
+    )
     add("--window", type=counts, metavar="Z,Y,X", help="verify sliding-window inference with windows of this size")
     add("--overlap", type=non_negative, metavar="SHARE", help="of neighbouring windows; default 0.25, or nnunet's 0.5")
     add("--blend", choices=("constant", "gaussian", "nnunet"), help="MONAI's two modes or nnU-Net's; default constant")

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     words = likely if arguments.assess else wording
 
     def print_probe(probe: dict[str, Any]) -> None:
-        print(f"{probe['strength']:g}: {probe['outcome']}; {words.probe_bounds(probe)}", file=sys.stderr)
+        print(f"{wording.exact(probe['strength'])}: {probe['outcome']}; {words.probe_bounds(probe)}", file=sys.stderr)
 
     report = unet_star.tolerance(
         arguments.model,

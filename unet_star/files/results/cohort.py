@@ -9,13 +9,6 @@ from unet_star.files.atomic import MANIFEST
 from unet_star.files.results.result import Report
 from unet_star.files.scans.formats import SUFFIXES
 
-COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")
-_FIGURES = ("fragility_low", "fragility_high", "dice_at_least", "dice_with_mask_low", "seconds")
-_LIKELY = ("risk", "envelope", "envelope_share", "dice_at_least", "voxels_low", "voxels_high", "dice_with_mask_low")
-_OBSERVED = ("observed_inputs", "observed_flips", "observed_worst_dice", "observed_voxels_low", "observed_voxels_high")
-_ORIGIN = ("perturbation", "folder", "cause")
-COLUMNS = ("scan", "status", *COUNTS, *_FIGURES, *_ORIGIN, *_OBSERVED)
-ASSESSED_COLUMNS = ("scan", "status", "of_interest", "draws", *_LIKELY, "seconds", *_ORIGIN, *_OBSERVED)
 _RESERVED = {"cohort.csv", "report.json", "report.html"}
 
 
@@ -41,14 +34,7 @@ def mask_for(scan: Path, masks: list[Path]) -> Path | None:
     return alike[0] if alike else None
 
 
-def observed_cells(observed: Report | None) -> Report:
-    if not observed:
-        return {}
-    values = observed["inputs"], observed["flips"], observed["worst_dice"], *observed["voxels"]
-    return dict(zip(_OBSERVED, values, strict=True))
-
-
-def write_table(rows: list[Report], path: Path, columns: tuple[str, ...] = COLUMNS) -> None:
+def write_table(rows: list[Report], path: Path, columns: tuple[str, ...]) -> None:
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
         table = csv.DictWriter(file, columns)
         table.writeheader()

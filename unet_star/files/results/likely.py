@@ -1,9 +1,18 @@
 """An assessment's figures in plain words. None of them is a word that a proof uses."""
 
-from collections import Counter
 from decimal import ROUND_CEILING, Context
 
-from unet_star.files.results.wording import Report, between, down, observation, row_observation, up
+from unet_star.files.results.wording import (
+    Report,
+    between,
+    down,
+    exact,
+    heading_of,
+    observation,
+    parts_in,
+    places_for,
+    surface,
+)
 
 
 def percent(share: float) -> str:
@@ -33,10 +42,12 @@ def findings(report: Report) -> dict[str, str]:
     if "dice_with_mask" in likely:
         ends = between(likely["dice_with_mask"])
         lines["Dice with the mask"] = f"{ends}; {clean['dice_with_mask']:.4f} on the clean image"
-    kind, key = ("regions", "region") if "regions" in likely else ("classes", "label")
-    for part, own in zip(likely[kind], clean[kind], strict=True):
-        if len(likely[kind]) > 1 and (own["voxels"] or part["voxels"][1]):
-            lines[f"{'Region' if key == 'region' else 'Class'} {part[key]}"] = _part(part, own)
+    if clean["voxels"] and "distance" in likely:
+        moved = surface(likely["distance"])
+        lines["Surface"] = f"moves by at most {moved} (Hausdorff distances)" if moved else "not bounded"
+    for part, own in zip(parts := parts_in(likely), parts_in(clean), strict=True):
+        if len(parts) > 1 and (own["voxels"] or part["voxels"][1]):
+            lines[heading_of(part, report)] = _part(part, own)
     return lines
 
 
@@ -48,29 +59,34 @@ def effort(report: Report) -> str:
 
 def _volume(likely: Report, clean: Report) -> str:
     if "ml" in likely:
-        places = 1 if clean["ml"] >= 10 else 3
-        return f"{between(likely['ml'], places)} mL; {clean['ml']:.{places}f} mL on the clean image"
-    return f"{between(likely['voxels'], 0)} voxels; {clean['voxels']} on the clean image"
+        places = places_for(clean["ml"])
+        return f"{between(likely['ml'], places)} mL ({clean['ml']:.{places}f} on the clean image)"
+    return f"{between(likely['voxels'], 0)} voxels ({clean['voxels']} on the clean image)"
 
 
 def _part(likely: Report, clean: Report) -> str:
     parts = [f"Dice at least {down(likely['dice_at_least'])}"] if clean["voxels"] else []
     if clean["voxels"] and "dice_with_mask" in likely:
         parts.append(f"Dice with the mask {between(likely['dice_with_mask'])}")
-    return ", ".join([*parts, _volume(likely, clean)])
+    parts.append(f"volume {_volume(likely, clean)}")
+    if clean["voxels"] and (moved := surface(likely.get("distance"))):
+        parts.append(f"surface moves by at most {moved}")
+    return "; ".join(parts)
 
 
 def tolerance_findings(report: Report) -> dict[str, str]:
     """What a statistical search for the tolerance shows, by heading."""
     likely, exceeded, limit = report["tolerance"]["likely"], report["tolerance"]["exceeded"], report["limit"]
     if "min_dice" in limit:
-        goal = f"Dice is at least {limit['min_dice']:g}"
+        goal = f"Dice is at least {exact(limit['min_dice'])}"
     else:
-        goal = f"all flips lie in an envelope of at most {limit['max_fragility']:g} times the segmented voxels"
+        goal = f"all flips lie in an envelope of at most {exact(limit['max_fragility'])} times the segmented voxels"
     return {
         "Property": f"{goal} under {', then '.join(report['inputs']['perturbations'])}",
-        "Likely": "at no strength that was tried" if likely is None else f"at {likely:g}, {guarantee(report)}",
-        "Exceeded": "at no strength that was tried" if exceeded is None else f"at {exceeded:g}, by draws that were run",
+        "Likely": "at no strength that was tried" if likely is None else f"at {exact(likely)}, {guarantee(report)}",
+        "Exceeded": "at no strength that was tried"
+        if exceeded is None
+        else f"at {exact(exceeded)}, by draws that were run",
     }
 
 
@@ -79,24 +95,3 @@ def probe_bounds(probe: Report) -> str:
     if not (likely := probe["likely"]):
         return seen
     return f"envelope {likely['envelope']:,} voxels, Dice at least {down(likely['dice_at_least'])}; {seen}"
-
-
-def cohort_findings(report: Report) -> dict[str, str]:
-    rows = report["rows"]
-    lines = {"Assessments": ", ".join(f"{n} {name}" for name, n in Counter(row["status"] for row in rows).items())}
-    lines["Guarantee"] = f"for each complete scan by itself, {guarantee(report)}"
-    if bounded := [row for row in rows if row.get("envelope_share") is not None]:
-        worst = max(bounded, key=lambda row: row["envelope_share"])
-        lines["Largest envelope"] = f"{worst['scan']}: {row_outcome(worst)}, under {worst['perturbation']}"
-    if (limit := report["fail_above"]) is not None:
-        goal = f"envelope of at most {limit:g} times the segmented voxels at this risk"
-        failing = ", ".join(report["failing"])
-        lines["Gate"] = f"failed: no {goal} on {failing}" if failing else f"passed: an {goal} on every scan"
-    return lines
-
-
-def row_outcome(row: Report) -> str:
-    if row.get("envelope_share") is None:
-        return row.get("cause") or "the model segments nothing"
-    envelope = f"envelope {up(row['envelope_share'])} times the segmented voxels, at a risk of {up(row['risk'])}"
-    return f"{envelope}; {row_observation(row)}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from unet_star.errors import InputError
 
-FORMAT = 1
+FORMAT = 2  # the figures of format 1 end before the distances
 PILOT_EVERY, LARGEST_PILOT = 5, 200
 _FAR = 1e18  # for a margin that is not finite; differences of it still fit float32
 
@@ -52,6 +52,11 @@ class Sample:
     def __len__(self) -> int:
         return len(self.figures)
 
+    @property
+    def width(self) -> int | None:
+        """How many figures each group has. Draws that join those of an earlier format keep no more than they."""
+        return self.figures[0].shape[1] if self.figures else None
+
     def add(self, draw: Draw) -> None:
         index, times, by = len(self), self.times.reshape(-1), self.flipped_by.reshape(-1)
         times[draw.flips] += 1
@@ -62,7 +67,7 @@ class Sample:
             np.minimum(self.least, margins, out=self.least)
             np.maximum(self.most, margins, out=self.most)
         self.counts.append((len(draw.flips), draw.broken))
-        self.figures.append(draw.figures)
+        self.figures.append(draw.figures[:, : self.width])
 
     def write(self, path: Path) -> None:
         np.savez(path, format=FORMAT, **vars(self))
@@ -70,8 +75,10 @@ class Sample:
     @classmethod
     def read(cls, path: Path) -> "Sample":
         with np.load(path) as stored:
-            if stored["format"] != FORMAT:
-                raise InputError(f"{path} has format {stored['format']}; this version of unet-star reads {FORMAT}")
+            if stored["format"] not in (1, FORMAT):
+                raise InputError(
+                    f"{path} has format {stored['format']}; this version of unet-star reads 1 and {FORMAT}"
+                )
             least, most, times, flipped_by = (stored[name] for name in ("least", "most", "times", "flipped_by"))
             counts = [(flips, broken) for flips, broken in stored["counts"].tolist()]
             return cls(least, most, times, flipped_by, list(stored["figures"]), counts)

@@ -1,6 +1,5 @@
 """A report's figures in plain words, for the terminal and the page. Bounds are rounded outwards."""
 
-from collections import Counter
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from typing import Any
 
@@ -22,7 +21,42 @@ def _rounded(value: float, places: int, rounding: str) -> str:
 def between(ends: list[float] | None, places: int = 4) -> str:
     if ends is None:
         return "undefined"
-    return f"{ends[0]:.{places}f}" if ends[0] == ends[1] else f"{down(ends[0], places)} to {up(ends[1], places)}"
+    low, high = down(ends[0], places), up(ends[1], places)
+    return low if low == high else f"{low} to {high}"
+
+
+def exact(value: float) -> str:
+    """A strength or a limit, with every digit that it was given."""
+    return f"{value:.15g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def parts_in(figures: Report) -> list[Report]:
+    """Those of each class or region."""
+    return figures.get("regions") or figures.get("classes") or []
+
+
+def name_of(part: Report, report: Report) -> str:
+    """Of a class or a region."""
+    names = report["inputs"]["deployment"].get("names") or ()
+    kind, number, first = ("region", part["region"], 0) if "region" in part else ("class", part["label"], 1)
+    return names[number - first] if number - first < len(names) else f"{kind} {number}"
+
+
+def heading_of(part: Report, report: Report) -> str:
+    plain = name_of(part, {"inputs": {"deployment": {}}})
+    return plain.capitalize() + (f", {name}" if (name := name_of(part, report)) != plain else "")
+
+
+def surface(distance: Report | None) -> str | None:
+    """Both distances, as far as there are any."""
+    if not distance or distance["hausdorff"] is None:
+        return None
+    largest, percentile = (f"{up(distance[key], 2)} {distance['unit']}" for key in ("hausdorff", "hausdorff95"))
+    return f"{largest}, and 95% of it by {percentile}"
 
 
 def settings(stated: Report) -> str:
@@ -33,26 +67,69 @@ def observation(report: Report) -> str | None:
     """What real inputs did. An older folder has no record of that."""
     if not (seen := report.get("observed")) or not seen["inputs"]:
         return None
-    inputs = "1 real input" if seen["inputs"] == 1 else f"{seen['inputs']:,} real inputs"
+    inputs = counted(seen["inputs"], "real input")
     if not seen["flips"]:
         return f"{inputs} flipped no voxel"
     least, most = seen["voxels"]
     sizes = f"{least:,}" if least == most else f"{least:,} to {most:,}"
-    flips = f"{seen['flips']:,} voxel{'s' * (seen['flips'] != 1)}"
-    return f"{inputs} flipped {flips}; the worst Dice seen was {down(seen['worst_dice'])}, with {sizes} segmented"
+    flips = counted(seen["flips"], "voxel")
+    words = f"{inputs} flipped {flips}; the worst Dice seen was {down(seen['worst_dice'])}, with {sizes} segmented"
+    if "ml" in seen:
+        words += f" ({between(seen['ml'], places_for(seen['ml'][1]))} mL)"
+    return words + (f"; the surface moved by up to {moved}" if (moved := surface(seen.get("distance"))) else "")
+
+
+def places_for(millilitres: float) -> int:
+    return 1 if millilitres >= 10 else 3
+
+
+def in_words(report: Report) -> str | None:
+    """Such as "13 of 452 kidney voxels (2.9%) can be lost, and 1 gained". An older folder lacks the counts."""
+    counts, parts = report["counts"], parts_in(report)
+    size, flips = counts["of_interest"], counts["misclassified"] + counts["unstable"]
+    noun = name_of(parts[0], report) if len(parts) == 1 and report["inputs"]["deployment"].get("names") else "segmented"
+    if not (size and flips):
+        return None
+    if not report["volume"]:
+        some = f"{'At least ' * bool(counts['unknown'])}{counted(flips, 'voxel')}"
+        return f"{some} can differ from the {size:,} {noun} voxels moved along with the image"
+    if "lost" not in report:
+        return None
+    (least, most), gained = report["lost"], _count(report["gained"], size)
+    share = _ends([100 * least / size, 100 * most / size], 1, True, most < size or least == most)
+    share = up(100 * least / size, 1) if least == most else share
+    fate = "lost" if len(parts) == 1 else f"lost or change {'region' if 'regions' in report else 'class'}"
+    words = f"{_count([least, most], size)} of {size:,} {noun} voxels ({share}%) can be {fate}, and {gained} gained"
+    return words[0].upper() + words[1:]
+
+
+def _count(ends: list[int], size: int) -> str:
+    """A high end that unknown voxels have taken to the organ's size says nothing."""
+    least, most = ends
+    return f"{least:,}" if least == most else f"{least:,} to {most:,}" if most < size else f"at least {least:,}"
+
+
+def artefact(report: Report) -> str | None:
+    """Its size in the units of the scan, whichever it was stated in."""
+    if not (change := (report.get("observed") or {}).get("largest_change")):
+        return None
+    unit = change["unit"] or "in the scan's units"
+    return f"real inputs changed a voxel by up to {exact(float(format(change['value'], '.3g')))} {unit}"
 
 
 def findings(report: Report) -> dict[str, str]:
     """What an analysis proves or witnesses, by heading. A bound that says nothing is named, and not printed."""
     counts, bounds = report["counts"], _bounds(report, report)
-    lines = {
-        "Voxels": ", ".join(f"{counts[name]:,} {name}" for name in ("robust", "misclassified", "unstable", "unknown")),
-    }
+    lines = {"Change": words} if (words := in_words(report)) else {}
+    lines["Voxels"] = ", ".join(
+        f"{counts[name]:,} {name}" for name in ("robust", "misclassified", "unstable", "unknown")
+    )
     if not report["fragility"]:
         lines["Fragility"] = "undefined: the model segments nothing in the clean image"
     endings = {
         "fragility": f": the voxels that can flip, over the {counts['of_interest']:,} segmented",
         "Dice": " with the clean segmentation, proved for every input",
+        "surface": " (Hausdorff distances)",
     }
     lines |= {name[0].upper() + name[1:]: text + endings.get(name, "") for name, text in bounds.items() if text}
     if empty := [name for name, text in bounds.items() if not text]:
@@ -60,30 +137,33 @@ def findings(report: Report) -> dict[str, str]:
     if truth := report.get("dice_with_mask"):
         clean = f"{truth['clean']:.4f} on the clean image"
         lines["Dice with the mask"] = "; ".join(filter(None, [bounds["Dice with the mask"], clean]))
-    if len(report["classes"]) > 1:
-        lines |= {f"Class {one['label']}": _class_line(one, report) for one in report["classes"] if one["fragility"]}
-    return lines | {f"Region {one['region']}": _class_line(one, report) for one in report.get("regions", ())}
+    parts = report.get("regions") or [one for one in report["classes"] if one["fragility"] and report["classes"][1:]]
+    lines |= {heading_of(one, report): _class_line(one, report) for one in parts}
+    return lines | ({"Artefact": size} if (size := artefact(report)) else {})
 
 
 def proved_little(report: Report) -> bool:
     """Whether unknown voxels outnumber the segmented ones, or leave some bound empty."""
     unknown = report["counts"]["unknown"]
-    return unknown > 0 and (unknown >= report["counts"]["of_interest"] or not all(_bounds(report, report).values()))
+    is_empty = not all(text for name, text in _bounds(report, report).items() if name != "surface")
+    return unknown > 0 and (unknown >= report["counts"]["of_interest"] or is_empty)
 
 
 def _bounds(figures: Report, report: Report) -> dict[str, str | None]:
     """Those that apply to the foreground, a class or a region; None for one that is empty."""
-    bounds = {"fragility": _fragility(figures)} if figures["fragility"] else {}
+    bounds = {"fragility": fragility_of(figures)} if figures["fragility"] else {}
     bounds["Dice"] = f"at least {least}" if float(least := down(figures["dice_at_least"])) else None
     if figures["volume"]:
         bounds["volume"] = _volume(figures["volume"], report["counts"])
     if truth := figures.get("dice_with_mask"):
         low, high = truth["range"]
         bounds["Dice with the mask"] = _ends([low, high], 4, low == high or float(down(low)) > 0, low > 0 or high < 1)
+    if "distance" in figures and figures["fragility"]:
+        bounds["surface"] = (moved := surface(figures["distance"])) and f"moves by at most {moved}"
     return bounds
 
 
-def _fragility(figures: Report) -> str | None:
+def fragility_of(figures: Report) -> str | None:
     """A high end of 1 or more says nothing, unless witnesses have come near it."""
     low, high = figures["fragility"]
     has_high = high < max(1, 2 * low)
@@ -98,10 +178,10 @@ def _volume(volume: Report, counts: Report) -> str | None:
     has_high &= least > 0 or most < total
     if "ml" not in volume:
         ends = _ends(volume["voxels"], 0, has_high or least > 0, has_high)
-        return ends and f"{ends} voxels; {clean} on the clean image"
-    places = 1 if volume["clean_ml"] >= 10 else 3
+        return ends and f"{ends} voxels ({clean} on the clean image)"
+    places = places_for(volume["clean_ml"])
     ends = _ends(volume["ml"], places, has_high or float(down(volume["ml"][0], places)) > 0, has_high)
-    return ends and f"{ends} mL; {volume['clean_ml']:.{places}f} mL on the clean image"
+    return ends and f"{ends} mL ({volume['clean_ml']:.{places}f} on the clean image)"
 
 
 def _ends(ends: list[float], places: int, has_low: bool, has_high: bool) -> str | None:
@@ -112,62 +192,32 @@ def _ends(ends: list[float], places: int, has_low: bool, has_high: bool) -> str 
 
 def _class_line(figures: Report, report: Report) -> str:
     parts = [f"{name} {text}" for name, text in _bounds(figures, report).items() if text]
-    return ", ".join(parts) or f"not bounded; {figures['counts']['of_interest']:,} voxels on the clean image"
+    return "; ".join(parts) or f"not bounded; {figures['counts']['of_interest']:,} voxels on the clean image"
 
 
 def tolerance_findings(report: Report) -> dict[str, str]:
     """What a search for the tolerance shows, by heading."""
     proved, refuted = report["tolerance"]["proved"], report["tolerance"]["refuted"]
     limit = report["limit"]
-    goal = f"Dice stays at least {limit['min_dice']:g}" if "min_dice" in limit else None
-    goal = goal or f"fragility stays at most {limit['max_fragility']:g}"
+    goal = f"Dice stays at least {exact(limit['min_dice'])}" if "min_dice" in limit else None
+    goal = goal or f"fragility stays at most {exact(limit['max_fragility'])}"
     reach = "and at every lower strength" if report["nested"] else "only: a lower strength is not a smaller set here"
     lines = {
         "Property": f"{goal} under {', then '.join(report['inputs']['perturbations'])}",
-        "Proved": "at no strength that was tried" if proved is None else f"at {proved:g} {reach}",
-        "Refuted": "at no strength that was tried" if refuted is None else f"at {refuted:g}",
+        "Proved": "at no strength that was tried" if proved is None else f"at {exact(proved)} {reach}",
+        "Refuted": "at no strength that was tried" if refuted is None else f"at {exact(refuted)}",
     }
     if seen := observation(report):
-        lines["Observed"] = f"at {report['observed']['strength']:g}, {seen}"
+        lines["Observed"] = f"at {exact(report['observed']['strength'])}, {seen}"
     if undecided := [probe["strength"] for probe in report["probes"] if probe["outcome"] == "undecided"]:
-        lines["Undecided"] = f"at {len(undecided)} strengths from {min(undecided):g} to {max(undecided):g}"
+        lines["Undecided"] = f"at {len(undecided)} strengths from {exact(min(undecided))} to {exact(max(undecided))}"
     return lines
 
 
 def probe_bounds(probe: Report) -> str:
     """Only what says something. A strength that plain inferences refuted has no proved side."""
-    (proved, seen), fragility = probe["dice"], _fragility(probe) if probe["fragility"] else None
+    (proved, seen), fragility = probe["dice"], fragility_of(probe) if probe["fragility"] else None
     parts = [fragility and f"fragility {fragility}"]
     if probe["analysed"] and float(down(proved)):
         parts.append(f"Dice at least {down(proved)}")
     return "; ".join(filter(None, [*parts, observation(probe) or f"the worst Dice seen was {down(seen)}"]))
-
-
-def cohort_findings(report: Report) -> dict[str, str]:
-    rows = report["rows"]
-    lines = {"Analyses": ", ".join(f"{n} {name}" for name, n in Counter(row["status"] for row in rows).items())}
-    if bounded := [row for row in rows if row.get("fragility_high") is not None]:
-        worst = max(bounded, key=lambda row: row["fragility_high"])
-        lines["Most fragile"] = f"{worst['scan']}: {row_outcome(worst)}, under {worst['perturbation']}"
-    if (limit := report["fail_above"]) is not None:
-        failed = f"failed: fragility is not proved to be at most {limit:g} on {', '.join(report['failing'])}"
-        lines["Gate"] = failed if report["failing"] else f"passed: fragility is at most {limit:g} on every scan"
-    return lines
-
-
-def row_outcome(row: Report) -> str:
-    if row.get("fragility_high") is None:
-        return row.get("cause") or "fragility undefined"
-    return "; ".join(filter(None, [f"fragility {row_fragility(row)}", row_observation(row)]))
-
-
-def row_fragility(row: Report) -> str:
-    ends = [row.get("fragility_low"), row.get("fragility_high")]
-    return (ends[1] is not None and _fragility({"fragility": ends})) or "not bounded"
-
-
-def row_observation(row: Report) -> str | None:
-    if "observed_inputs" not in row:
-        return None
-    seen = {name: row[f"observed_{name}"] for name in ("inputs", "flips", "worst_dice")}
-    return observation({"observed": seen | {"voxels": [row["observed_voxels_low"], row["observed_voxels_high"]]}})

@@ -12,6 +12,7 @@ from unet_star.options import Options
 from unet_star.search.outcomes import Progress
 from unet_star.tasks.demo.phantom import SPACING, phantom
 from unet_star.tasks.segmentation.analyze import analyze, save
+from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.report import report
 
 MODEL = Path(__file__).with_name("kidneys.onnx")
@@ -30,7 +31,14 @@ def demo(
     check_destination(out, force)
     grid = Preprocessing(spacing=SPACING)
     result = analyze(
-        MODEL, image, PERTURBATION, options=options, preprocessing=grid, mask=kidneys, on_progress=on_progress
+        MODEL,
+        image,
+        PERTURBATION,
+        options=options,
+        preprocessing=grid,
+        deployment=Deployment(names=["kidney"]),
+        mask=kidneys,
+        on_progress=on_progress,
     )
     with result_folder(out, force) as folder:
         save(result, folder)

@@ -23,6 +23,7 @@ from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.outcomes import Progress
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.tasks.segmentation.observed import seconds_for
 from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.witness import witness_image, write_image
 
@@ -108,11 +109,12 @@ def decide(
     building, local = time.perf_counter() - loaded, replace(options, ray=None, timeout=-math.inf)
     with staying_connected(local if stopped else options):
         writing = VOXEL_SECONDS * case.subject.image.size + PARAMETER_SECONDS * input_set.parameters
-        left = seconds_left(options.timeout, started - writing)
+        left = seconds_left(options.timeout, started - writing - seconds_for(options.timeout))
         timed = local if stopped else replace(options, timeout=left)
         found = decide_voxels(case.network, case.subject.image, input_set, timed, on_progress)
     advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
-    return case.conclude(texts, input_set, replace(found, seconds=building + found.seconds, advice=advice), options)
+    found = replace(found, seconds=building + found.seconds, advice=advice)
+    return case.conclude(texts, input_set, found, options, may_run=not stopped)
 
 
 def save(result: Result, folder: Path) -> None:

@@ -22,8 +22,17 @@ from unet_star.options import Options
 from unet_star.search import Scan
 from unet_star.search.outcomes import Verdict, VoxelVerdicts
 from unet_star.tasks.segmentation.deployment import Deployment, label_warnings
+from unet_star.tasks.segmentation.figures import Groups
 from unet_star.tasks.segmentation.measures import measure
-from unet_star.tasks.segmentation.record import check_mask, describe_inputs, placement_advice, provenance, size_advice
+from unet_star.tasks.segmentation.observed import observed
+from unet_star.tasks.segmentation.record import (
+    check_mask,
+    describe_inputs,
+    output_spacing,
+    placement_advice,
+    provenance,
+    size_advice,
+)
 from unet_star.tiling import inference
 from unet_star.tiling.scan import SMALL
 
@@ -89,17 +98,21 @@ class Case:
         inputs = self.inputs | {"perturbations": list(texts)}
         return {"warnings": list(self.warnings), "inputs": inputs, **provenance(options)}
 
-    def conclude(self, texts: Sequence[str], input_set: InputSet, found: VoxelVerdicts, options: Options) -> Result:
+    def conclude(
+        self, texts: Sequence[str], input_set: InputSet, found: VoxelVerdicts, options: Options, may_run: bool = True
+    ) -> Result:
+        """Unless it `may_run` the model, `observed` has only what the engine noted."""
         unstable = np.concatenate(
             [np.argwhere(plane[None] == Verdict.UNSTABLE) + (z, 0, 0) for z, plane in enumerate(found.verdicts)]
         )
+        scan = Scan(self.network, self.subject.image, input_set, self.options)
         shape, part = found.verdicts.shape, found.proved_part
         ends = _strength_range(texts) if input_set.parameters == 1 else None
         report = {
             "task": "analyze",
             "status": found.status,
             **self.measure(input_set, found),
-            "observed": _observed(found),
+            "observed": observed(scan, self.subject, self._groups(found), found, may_run),
             "generators": {"initial": int(found.initial_generators), "final": int(found.final_generators)},
             "seconds": {"analysis": found.seconds, "total": time.perf_counter() - self.started},
             "stages": found.stages,
@@ -120,25 +133,25 @@ class Case:
         witness_of = found.witness_of[*unstable.T].astype(np.int32)
         return Result(report, found.verdicts, found.labels, witnesses, unstable, witness_of, self.subject, self.onnx)
 
-    def measure(self, input_set: InputSet, found: VoxelVerdicts) -> Report:
+    def measure(self, input_set: InputSet, found: VoxelVerdicts, distances: bool = True) -> Report:
         ends = (np.broadcast_to(end, input_set.parameters) for end in (0.0, 1.0))
         # Only robust voxels need theirs, and following a motion takes 300 bytes and a microsecond for each voxel.
         is_vain = not (input_set.affine or found.labels.size <= SMALL or (found.verdicts == Verdict.ROBUST).any())
         expected = (
             np.broadcast_to(VARIES, found.labels.shape) if is_vain else input_set.expected_labels(found.labels, *ends)
         )
-        channels, spacing = self.network.graph.shape(self.network.graph.output)[0], self._output_spacing(found)
-        return measure(found.labels, found.verdicts, channels, expected, self.subject.mask, spacing, self.has_regions)
+        spacing, mask = output_spacing(self.subject, found.labels), self.subject.mask
+        return measure(
+            found.labels, found.verdicts, self._channels, expected, mask, spacing, self.has_regions, distances
+        )
 
-    def _output_spacing(self, found: VoxelVerdicts) -> Sequence[float] | None:
-        return self.subject.spacing if found.labels.shape == self.subject.image.shape[1:] else None
+    @property
+    def _channels(self) -> int:
+        return self.network.graph.shape(self.network.graph.output)[0]
 
-
-def _observed(found: VoxelVerdicts) -> Report | None:
-    if not (seen := found.observed):
-        return None
-    counts = {"inputs": int(seen.inputs), "flips": int(seen.flips)}
-    return counts | {"worst_dice": float(seen.worst_dice), "voxels": [int(end) for end in seen.voxels]}
+    def _groups(self, found: VoxelVerdicts) -> Groups:
+        parts = self._channels if self.has_regions else self._channels - 1
+        return Groups(parts, self.has_regions, output_spacing(self.subject, found.labels))
 
 
 def _port(model: Model) -> Port | None:

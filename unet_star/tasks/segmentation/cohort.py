@@ -19,8 +19,10 @@ from unet_star.execution.interrupts import until_interrupted
 from unet_star.execution.pool import Journalled, Pool, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
-from unet_star.files.results.cohort import ASSESSED_COLUMNS, COLUMNS, find_scans, mask_for, observed_cells, write_table
+from unet_star.files.results.cohort import find_scans, mask_for, write_table
+from unet_star.files.results.gates import Limits
 from unet_star.files.results.result import Report, differences, read_report, write_report
+from unet_star.files.results.rows import ASSESSED_COLUMNS, COLUMNS, cells_of
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.options import LEAST_SHARE, Options
 from unet_star.tasks.segmentation.analyze import checkpoint_beside, decide, save
@@ -44,6 +46,7 @@ class _Job:
     force: bool
     origin: Report  # the model's name and the command, which a worker does not know
     sampling: Sampling | None  # for an assessment in place of a proof
+    limits: Limits
     is_second: bool = False  # the first attempt was killed, so this one only writes what that had found
 
     def open(self, onnx: bytes) -> Case:
@@ -59,7 +62,8 @@ class _Job:
         return experiment
 
     def row(self, status: str, **cells: object) -> Report:
-        return {"scan": self.scan.name, "status": status, "perturbation": ", then ".join(self.texts), **cells}
+        row = {"scan": self.scan.name, "status": status, "perturbation": ", then ".join(self.texts)}
+        return row | ({"gate": "undecided", "gate_reason": "it has no result"} if self.limits else {}) | cells
 
 
 def cohort(
@@ -70,6 +74,10 @@ def cohort(
     *,
     separately: bool = False,
     fail_above: float | None = None,
+    min_dice: float | None = None,
+    max_volume_change: float | None = None,
+    max_hausdorff: float | None = None,
+    max_hausdorff95: float | None = None,
     assess: Sampling | None = None,
     options: Options | None = None,
     preprocessing: Preprocessing | None = None,
@@ -82,10 +90,11 @@ def cohort(
 
     Finished scans in `out` are kept unless `force` is given. The work runs in new processes, so a script that calls
     this needs Python's `if __name__ == "__main__":` guard. With `assess`, each scan gets a statistical guarantee
-    in place of a proof.
+    in place of a proof. `fail_above` is a limit on fragility; those on volume and distance are in mL and mm.
     """
     started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
     deployment = deployment or Deployment()
+    limits = Limits(fail_above, min_dice, max_volume_change, max_hausdorff, max_hausdorff95)
     if not assess or isinstance(model, Model) or is_module(model):  # assess takes files that `load_model` refuses
         loaded = load_model(model)
         onnx, deployment = loaded.proto.SerializeToString(), deployment.completed_by(loaded)
@@ -100,7 +109,8 @@ def cohort(
         "preprocessing": (preprocessing or Preprocessing()).stated(),
         "deployment": deployment.stated(),
     }
-    report: Report = {"task": "cohort", "inputs": inputs, "fail_above": fail_above, **provenance(options)}
+    report: Report = {"task": "cohort", "inputs": inputs, "fail_above": limits.max_fragility, "limits": limits.stated()}
+    report |= provenance(options)
     if assess:
         report |= {"task": "assess-cohort", "risk": assess.risk, "confidence": assess.confidence}
         report |= {"inputs": inputs | {"seed": assess.seed}, **limits_only(provenance(options))}
@@ -110,14 +120,16 @@ def cohort(
     each = replace(options, ray=None, workers=1) if options.ray else local.options
     origin = {"model": identify(model), "command": report["command"]}
     jobs = [
-        _Job(scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin, assess)
+        _Job(
+            scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin, assess, limits
+        )
         for name, scan in scans.items()
         for suffix, trial in trials.items()
     ]
     rows = [job.row("pending") for job in jobs]
 
     def publish() -> None:
-        report.update(_tally(rows, fail_above), seconds={"total": time.perf_counter() - started})
+        report.update(_tally(rows), seconds={"total": time.perf_counter() - started})
         with result_folder(out, force=True) as staged:
             write_table(rows, staged / "cohort.csv", ASSESSED_COLUMNS if assess else COLUMNS)
             write_report(report, staged)
@@ -150,20 +162,14 @@ def _local_pool(options: Options, jobs: int) -> Pool:
     return Journalled(options) if journal.is_kept() else Processes(options, 1, isolated=True)
 
 
-def _tally(rows: list[Report], fail_above: float | None) -> Report:
-    failing = [row["scan"] for row in rows if fail_above is not None and not _passes(row, fail_above)]
+def _tally(rows: list[Report]) -> Report:
+    failing = [row["scan"] for row in rows if row.get("gate", "passed") != "passed"]
     return {
         "status": "timeout" if any(row["status"] in ("pending", "timeout") for row in rows) else "complete",
         "rows": rows,
         "failing": list(dict.fromkeys(failing)),
         "parts": [row["folder"] for row in rows if "folder" in row],
     }
-
-
-def _passes(row: Report, limit: float) -> bool:
-    """Only with a proof, or with an envelope at the risk that was asked. An error or an empty segmentation fails."""
-    bound = row.get("fragility_high", row.get("envelope_share") if row["status"] == "complete" else None)
-    return bound is not None and bound <= limit
 
 
 def _is_resumable(out: Path, report: Report) -> bool:
@@ -209,39 +215,7 @@ def _run(onnx: bytes, job: _Job) -> Report:
         raise
     except Exception as error:  # whatever one scan does, the others go on
         return job.row("error", cause=f"{type(error).__name__}: {one_line(error)}")
-    return job.row(
-        report["status"],
-        **(_likely_cells if job.sampling else _proved_cells)(report),
-        **observed_cells(report.get("observed")),
-        seconds=round(report["seconds"]["analysis"], 3),
-        folder=job.out.name,
-        cause=" ".join(dict.fromkeys([*report["advice"], *(report["warnings"] if job.sampling else ())])),
-    )
-
-
-def _proved_cells(report: Report) -> Report:
-    low, high = report["fragility"] or (None, None)
-    return report["counts"] | {
-        "fragility_low": low,
-        "fragility_high": high,
-        "dice_at_least": report["dice_at_least"],
-        "dice_with_mask_low": report["dice_with_mask"]["range"][0] if "dice_with_mask" in report else None,
-    }
-
-
-def _likely_cells(report: Report) -> Report:
-    size, likely = report["clean"]["voxels"], report["likely"]
-    cells = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
-    if not likely:
-        return cells
-    return cells | {
-        "envelope": likely["envelope"],
-        "envelope_share": likely["envelope"] / size if size else None,
-        "dice_at_least": likely["dice_at_least"],
-        "voxels_low": likely["voxels"][0],
-        "voxels_high": likely["voxels"][1],
-        "dice_with_mask_low": likely["dice_with_mask"][0] if "dice_with_mask" in likely else None,
-    }
+    return job.row(report["status"], **cells_of(report, job.limits), folder=job.out.name)
 
 
 def _assess(onnx: bytes, job: _Job, sampling: Sampling) -> Report:
@@ -283,6 +257,8 @@ def _finished(job: _Job, case: Case) -> Report | None:
     try:
         earlier = read_report(job.out)
     except InputError:
+        return None
+    if "distance" not in earlier and (job.limits.max_hausdorff, job.limits.max_hausdorff95) != (None, None):
         return None
     had_its_time = earlier["status"] == "complete" or earlier["seconds"]["total"] >= 0.9 * job.options.timeout
     return earlier if had_its_time and not differences(earlier, case.asked(job.texts, job.options)) else None

@@ -18,9 +18,10 @@ class Deployment:
     blend: Blending = "constant"
     mirror: str = ""  # those of the axes zyx over whose flips each window is averaged
     labels: LabelRule = "largest"  # or "regions", if each channel is a mask of its own
+    names: Sequence[str] | None = None  # of the labels from 1, or of the regions from 0, for sentences
 
     def __post_init__(self) -> None:
-        if not self.window and (needless := sorted(self.stated().keys() - {"output", "labels"})):
+        if not self.window and (needless := sorted(self.stated().keys() - {"output", "labels", "names"})):
             raise InputError(f"{needless[0]} belongs to sliding-window inference, so it needs a window")
         if not set(self.mirror) <= set("zyx"):
             raise InputError(f"mirror needs some of the letters zyx, not {self.mirror!r}")

@@ -1,16 +1,18 @@
-"""What the verdicts prove about fragility, Dice and volume.
+"""What the verdicts prove about fragility, Dice, volume and surface distance.
 
 Every bound lets each voxel that is not robust take whichever label is worst, so it holds for every single input.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from specs.input_set import VARIES
 from unet_star.search.outcomes import Verdict
+from unet_star.tasks.segmentation import surfaces
+from unet_star.tasks.segmentation.surfaces import Bracket, Rim
 
 
 def measure(
@@ -21,6 +23,7 @@ def measure(
     mask: np.ndarray | None = None,
     spacing: Sequence[float] | None = None,
     regions: bool = False,
+    distances: bool = True,
 ) -> dict[str, Any]:
     """The report's figures. `expected` holds the labels that all inputs should have, if motion moves the reference.
 
@@ -37,6 +40,11 @@ def measure(
     if moved and expected is not None:
         steady = np.bincount(expected[(verdicts == Verdict.ROBUST) & (expected != VARIES)], minlength=classes)
     changes = int(table.sum() - table[..., Verdict.ROBUST].sum())
+    distance = (
+        _surface_bounds(expected if moved and expected is not None else reference, verdicts, spacing)
+        if distances
+        else None
+    )
 
     def figures(members: np.ndarray, counted: np.ndarray) -> dict[str, Any]:
         size = int(table[:, members].sum())
@@ -48,6 +56,8 @@ def measure(
             "dice_at_least": dice(int(steady[members].sum()), changes),
             "volume": None if moved else _volume(table, members, spacing),
         }
+        if distance:
+            found["distance"] = surfaces.stated(distance(members), spacing)
         if mask is not None and not moved and (members is foreground or not regions):
             marked = np.arange(len(table))
             truth = marked > 0 if members is foreground else np.isin(marked, np.flatnonzero(members))
@@ -55,6 +65,8 @@ def measure(
         return found
 
     whole, labels = figures(foreground, np.ones(classes, bool)), np.arange(classes)
+    if not moved:
+        whole |= {"lost": _flips(table[:, 1:]), "gained": _flips(table[:, :1])}
     if regions:
         inside = [labels >> region & 1 == 1 for region in range(channels)]
         return whole | {"classes": [], "regions": [{"region": c} | figures(own, own) for c, own in enumerate(inside)]}
@@ -86,6 +98,29 @@ def _membership(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     surely[:, Verdict.MISCLASSIFIED] = other_members == len(members) - 1
     possibly[:, Verdict.MISCLASSIFIED] = other_members > 0
     return surely, possibly
+
+
+def _flips(table: np.ndarray) -> list[int]:
+    """How many of these voxels are known to flip, and how many may."""
+    counts = table.sum((0, 1))
+    known = int(counts[Verdict.MISCLASSIFIED] + counts[Verdict.UNSTABLE])
+    return [known, known + int(counts[Verdict.UNKNOWN])]
+
+
+def _surface_bounds(
+    expected: np.ndarray, verdicts: np.ndarray, spacing: Sequence[float] | None
+) -> Callable[[np.ndarray], tuple[float, float]]:
+    """For a set of labels, the distances between their surface in any segmentation and in the expected one."""
+    rim = Rim([expected], (verdicts != Verdict.ROBUST) | (expected == VARIES), spacing)
+    labels, kinds = rim.around(expected), rim.around(verdicts)
+    varies = labels == VARIES
+
+    def bounds(members: np.ndarray) -> tuple[float, float]:
+        surely, possibly = (table[labels, kinds] for table in _membership(members))
+        wanted = members[labels]
+        return rim.distances(Bracket(surely & ~varies, possibly | varies), Bracket(wanted & ~varies, wanted | varies))
+
+    return bounds
 
 
 def _volume(table: np.ndarray, members: np.ndarray, spacing: Sequence[float] | None) -> dict[str, Any]:

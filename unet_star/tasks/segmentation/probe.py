@@ -1,13 +1,13 @@
 """What is known of a perturbation at one strength: from plain inferences, from the engine, or from a smaller set."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
 from specs.input_set import VARIES, InputSet
 from unet_star.files.results.result import Report
-from unet_star.search.outcomes import Verdict, VoxelVerdicts
+from unet_star.search.outcomes import Observed, Verdict, VoxelVerdicts
 from unet_star.tasks.segmentation.case import Case, changed
 from unet_star.tasks.segmentation.measures import dice
 
@@ -55,13 +55,9 @@ class Probe:
                 self.dice_seen = min(self.dice_seen, overlap)
 
     @property
-    def observed(self) -> Report:
-        return {
-            "inputs": len(self.sizes_seen),
-            "flips": int(np.count_nonzero(self.found.witness_of >= 0)),
-            "worst_dice": self.dice_seen,
-            "voxels": [min(self.sizes_seen), max(self.sizes_seen)],
-        }
+    def observed(self) -> Observed:
+        flips, sizes = int(np.count_nonzero(self.found.witness_of >= 0)), (min(self.sizes_seen), max(self.sizes_seen))
+        return Observed(len(self.sizes_seen), flips, self.dice_seen, sizes)
 
     def learn(self, pieces: list[VoxelVerdicts], dice_proved: float) -> None:
         """Take the proofs that hold on every piece of a cover of the set, and that agree with what was observed."""
@@ -80,11 +76,11 @@ class Probe:
 
     def bounds(self) -> Report:
         """The brackets of fragility and of the worst Dice."""
-        figures = self.case.measure(self.input_set, self.found)
+        figures = self.case.measure(self.input_set, self.found, distances=False)
         return {
             "strength": self.strength,
             "analysed": self.analysed,
-            "observed": self.observed,
+            "observed": asdict(self.observed) | {"voxels": list(self.observed.voxels)},
             "fragility": figures["fragility"],
             "dice": [max(self.dice_proved, figures["dice_at_least"]), self.dice_seen],
         }

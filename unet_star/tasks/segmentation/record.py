@@ -73,6 +73,10 @@ def check_mask(subject: Subject, output: tuple[int, ...]) -> None:
         raise InputError(f"the mask has shape {subject.mask.shape}, and the segmentation {output}")
 
 
+def output_spacing(subject: Subject, labels: np.ndarray) -> tuple[float, ...] | None:
+    return subject.spacing if labels.shape == subject.image.shape[1:] else None
+
+
 @contextmanager
 def size_advice(subject: Subject) -> Iterator[None]:
     try:

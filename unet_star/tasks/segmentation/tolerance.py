@@ -33,6 +33,7 @@ from unet_star.tasks.segmentation.assessment.tolerance import LikelySearch
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.measures import dice
+from unet_star.tasks.segmentation.observed import seconds_for
 from unet_star.tasks.segmentation.probe import Probe
 from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.strengths import Bisection, Template
@@ -85,7 +86,7 @@ def tolerance(
         earlier = journal.inherited()
         with nullcontext() if earlier else staying_connected(options):
             started = time.perf_counter()
-            deadline = started + seconds_left(options.timeout, begun)
+            deadline = started + seconds_left(options.timeout, begun - 2 * seconds_for(options.timeout))
             run = _Search(case, template, limit, options, deadline, earlier[0] if earlier else case.segment())
             if max_fragility is not None and not run.reference.any():
                 raise InputError("the model segments nothing in the clean image, so fragility is undefined")
@@ -116,9 +117,8 @@ def tolerance(
             with result_folder(out, force) as folder:
                 for name, probe in run.best.items():
                     (folder / name).mkdir()
-                    result = case.conclude(probe.texts, probe.input_set, probe.found, options)
-                    result.report["observed"] = probe.observed
-                    save(result, folder / name)
+                    found = replace(probe.found, observed=probe.observed)
+                    save(case.conclude(probe.texts, probe.input_set, found, options, not earlier), folder / name)
                 draw_tolerance(report, folder / "tolerance.png")
                 write_report(report, folder)
         return report
@@ -242,7 +242,7 @@ class _Search:
             pieces, floor, part, joint = [], 1.0, probe.input_set, 0.0
         watch = self._stop_if_settled if hasty and start is None and part.affine else None
         found = decide_voxels(self.case.network, self.case.subject.image, part, options, watch, self.reference)
-        probe.learn([*pieces, found], min(floor, self.case.measure(part, found)["dice_at_least"]))
+        probe.learn([*pieces, found], min(floor, self.case.measure(part, found, distances=False)["dice_at_least"]))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))
         done = found.proved_part
         if start is None or not (hasty and done and done.low == 0 and done.high < 1) or self.template.whole:

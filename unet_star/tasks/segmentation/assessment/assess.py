@@ -18,7 +18,7 @@ from unet_star.files.scans.images import write_image
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, is_flat
 from unet_star.options import Options
-from unet_star.tasks.segmentation.assessment.conclusion import conclude
+from unet_star.tasks.segmentation.assessment.conclusion import conclude, scores_of
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.assessment.running import connected, draws, lanes
@@ -85,7 +85,10 @@ class Run:
     def __post_init__(self) -> None:
         self.sample = Sample.empty(self.experiment.margins)
         self.started = self.clock.elapsed - self.experiment.seconds  # without loading, or starting Ray
-        self.needed = draws_for(self.sampling.calibration(self.experiment.groups.scores))
+        self._count_needed()
+
+    def _count_needed(self) -> None:
+        self.needed = draws_for(self.sampling.calibration(scores_of(self.experiment, self.sample)))
 
     def resume(self) -> None:
         """Take over the draws in `out`. They serve for any risk and confidence."""
@@ -96,6 +99,7 @@ class Run:
             what = " and ".join(changes) or "the labels that this machine gives the clean image"
             raise InputError(f"cannot resume {self.out}, which differs in {what}")
         self.sample = sample
+        self._count_needed()
 
     def finish(self, on_progress: Callable[[int, int], None] | None = None) -> Assessment:
         """Draw until there are enough, or until the time is up or Ctrl-C is pressed."""

@@ -23,10 +23,10 @@ from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, read_subject
 from unet_star.options import Options
 from unet_star.tasks.segmentation.assessment.budget import Budget
-from unet_star.tasks.segmentation.assessment.figures import Groups
 from unet_star.tasks.segmentation.assessment.segmenter import Segmenter
 from unet_star.tasks.segmentation.deployment import Deployment, regions_warning
-from unet_star.tasks.segmentation.record import check_mask, describe_inputs, size_advice
+from unet_star.tasks.segmentation.figures import Groups
+from unet_star.tasks.segmentation.record import check_mask, describe_inputs, output_spacing, size_advice
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +101,7 @@ class Experiment:
         parts = clean.channels if clean.regions else max(clean.channels - 1, int(reference.max()), 1)
         suggests_regions = box.endings[0].is_sigmoid and clean.channels > 1 and not clean.regions
         warnings = (regions_warning(clean.channels),) if suggests_regions else ()
-        groups, margins = Groups(parts, clean.regions), _margins(clean, reference)
+        groups, margins = Groups(parts, clean.regions, output_spacing(subject, reference)), _margins(clean, reference)
         return cls(
             subject, segmenter, budget, distribution, reference, margins, groups, inputs, warnings, clock.elapsed
         )

@@ -10,8 +10,8 @@ from unet_star.errors import InputError
 from unet_star.files.results.assessment import Assessment
 from unet_star.tasks.segmentation.assessment.conclusion import conclude
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
-from unet_star.tasks.segmentation.assessment.figures import BADNESS
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
+from unet_star.tasks.segmentation.figures import BADNESS
 from unet_star.tasks.segmentation.record import place_in
 
 
@@ -32,7 +32,7 @@ def telling_draws(result: Assessment) -> list[int]:
     """The worst draw, the one with most flips, and those with the foreground's extreme figures."""
     if not len(sample := result.sample):
         return []
-    extremes = (np.array(sample.figures)[:, 0] * BADNESS).argmax(0).tolist()
+    extremes = (np.array(sample.figures)[:, 0] * BADNESS[: sample.width]).argmax(0).tolist()
     return sorted({result.report["worst_draw"], int(np.array(sample.counts)[:, 0].argmax()), *extremes})
 
 
@@ -47,7 +47,7 @@ def contradictions(result: Assessment) -> Iterator[str]:
         if outside := np.count_nonzero(~result.envelope.ravel()[draw.flips]):
             yield f"draw {index} flips {outside} voxels outside the envelope"
         if (len(draw.flips), draw.broken) != sample.counts[index] or not np.allclose(
-            draw.figures, sample.figures[index]
+            draw.figures[:, : sample.width], sample.figures[index]
         ):
             yield f"draw {index} does not give the figures that are stored for it"
     figures, envelope = conclude(experiment, sample, Sampling(report["risk_asked"], report["confidence"]))

@@ -15,9 +15,9 @@ from unet_star.files.results.result import Report, write_report
 from unet_star.options import Options
 from unet_star.tasks.segmentation.assessment.assess import Run, asked, save
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
-from unet_star.tasks.segmentation.assessment.figures import DICE
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.assessment.running import connected
+from unet_star.tasks.segmentation.figures import DICE
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 MOST_PROBES = 20  # any of them could be the one that passes by luck, so they share the confidence

@@ -1,0 +1,129 @@
+"""A cohort's rows: the cells that a scan's report gives, and the table in words."""
+
+import math
+from collections import Counter
+
+from unet_star.files.results import likely
+from unet_star.files.results.gates import Limits, figures_of, judge
+from unet_star.files.results.wording import Report, counted, fragility_of, observation, up
+
+_COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")
+_PROVED = ("fragility_low", "fragility_high", "dice_at_least", "dice_with_mask_low")
+_LIKELY = ("risk", "envelope", "envelope_share", "dice_at_least", "voxels_low", "voxels_high", "dice_with_mask_low")
+_ORIGIN = ("seconds", "perturbation", "folder", "cause")
+_OBSERVED = ("observed_inputs", "observed_flips", "observed_worst_dice", "observed_voxels_low", "observed_voxels_high")
+# The figures that limits are about, each of the worst class.
+_GATED = {
+    "dice": "class_dice",
+    "volume_change": "volume_change_ml",
+    "hausdorff": "hausdorff_mm",
+    "hausdorff95": "hausdorff95_mm",
+}
+_REST = (*_ORIGIN, *_OBSERVED, *_GATED.values(), *(f"observed_{one}" for one in _GATED.values()), "gate", "gate_reason")
+COLUMNS = ("scan", "status", *_COUNTS, *_PROVED, *_REST)
+ASSESSED_COLUMNS = ("scan", "status", "of_interest", "draws", *_LIKELY, *_REST)
+_LISTED = 10  # scans, in one line
+
+
+def cells_of(report: Report, limits: Limits) -> Report:
+    is_assessed = report["task"] == "assess"
+    cells = _likely_cells(report) if is_assessed else _proved_cells(report)
+    if seen := report.get("observed"):
+        cells |= zip(_OBSERVED, (seen["inputs"], seen["flips"], seen["worst_dice"], *seen["voxels"]), strict=True)
+    figures = figures_of(report)
+    for key, column in _GATED.items():
+        attained, bound = figures[key]
+        cells |= {column: bound, f"observed_{column}": None if attained == math.inf else attained}
+    if limits:
+        cells["gate"], cells["gate_reason"] = judge(report, limits)
+    cause = " ".join(dict.fromkeys([*report["advice"], *(report["warnings"] if is_assessed else ())]))
+    return cells | {"seconds": round(report["seconds"]["analysis"], 3), "cause": cause}
+
+
+def _proved_cells(report: Report) -> Report:
+    low, high = report["fragility"] or (None, None)
+    return report["counts"] | {
+        "fragility_low": low,
+        "fragility_high": high,
+        "dice_at_least": report["dice_at_least"],
+        "dice_with_mask_low": report["dice_with_mask"]["range"][0] if "dice_with_mask" in report else None,
+    }
+
+
+def _likely_cells(report: Report) -> Report:
+    size, bounds = report["clean"]["voxels"], report["likely"]
+    cells = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
+    if not bounds:
+        return cells
+    return cells | {
+        "envelope": bounds["envelope"],
+        "envelope_share": bounds["envelope"] / size if size else None,
+        "dice_at_least": bounds["dice_at_least"],
+        "voxels_low": bounds["voxels"][0],
+        "voxels_high": bounds["voxels"][1],
+        "dice_with_mask_low": bounds["dice_with_mask"][0] if "dice_with_mask" in bounds else None,
+    }
+
+
+def limits_in(cohort: Report) -> Limits:
+    """An older folder has a limit on fragility at most."""
+    return Limits(**cohort.get("limits", {"max_fragility": cohort["fail_above"]}))
+
+
+def gate_of(row: Report, cohort: Report) -> str:
+    """An older folder says only which scans did not pass."""
+    if "gate" in row:
+        return row["gate"]
+    if row["scan"] not in cohort["failing"]:
+        return "passed"
+    return "failed" if (row.get("fragility_low") or 0) > cohort["fail_above"] else "undecided"
+
+
+def findings(cohort: Report) -> dict[str, str]:
+    """What a cohort shows, by heading."""
+    rows, is_assessed = cohort["rows"], cohort["task"] == "assess-cohort"
+    statuses = ", ".join(f"{n} {name}" for name, n in Counter(row["status"] for row in rows).items())
+    lines = {"Assessments" if is_assessed else "Analyses": statuses}
+    if is_assessed:
+        lines["Guarantee"] = f"for each complete scan by itself, {likely.guarantee(cohort)}"
+    heading, column = ("Largest envelope", "envelope_share") if is_assessed else ("Most fragile", "fragility_high")
+    if bounded := [row for row in rows if row.get(column) is not None]:
+        worst = max(bounded, key=lambda row: row[column])
+        lines[heading] = f"{worst['scan']}: {outcome(worst)}, under {worst['perturbation']}"
+    if limits := limits_in(cohort):
+        meaning = "; fragility is here the envelope's" * (is_assessed and limits.max_fragility is not None)
+        lines |= {"Limits": f"{limits}{meaning}", "Gate": gate(cohort)}
+    return lines
+
+
+def gate(cohort: Report) -> str:
+    if not cohort["failing"]:
+        return f"passed: every scan {'is likely to keep' if 'risk' in cohort else 'is proved to keep'} the limits"
+    parts = []
+    for kind, words in ("failed", "failed by a real input"), ("undecided", "undecided"):
+        if scans := list(dict.fromkeys(row["scan"] for row in cohort["rows"] if gate_of(row, cohort) == kind)):
+            listed = ", ".join(scans[:_LISTED] + ["…"] * (len(scans) > _LISTED))
+            parts.append(f"{counted(len(scans), 'scan')} {words} ({listed})")
+    return f"failed: {'; '.join(parts)}"
+
+
+def outcome(row: Report) -> str:
+    if row.get("envelope_share") is not None:
+        bound = f"envelope {up(row['envelope_share'])} times the segmented voxels, at a risk of {up(row['risk'])}"
+    elif row.get("fragility_high") is not None:
+        bound = f"fragility {fragility(row)}"
+    else:
+        return row.get("cause") or "the model segments nothing"
+    return "; ".join(filter(None, [bound, observed(row)]))
+
+
+def fragility(row: Report) -> str:
+    ends = [row.get("fragility_low"), row.get("fragility_high")]
+    return (ends[1] is not None and fragility_of({"fragility": ends})) or "not bounded"
+
+
+def observed(row: Report) -> str | None:
+    if "observed_inputs" not in row:
+        return None
+    seen = {name: row[f"observed_{name}"] for name in ("inputs", "flips", "worst_dice")}
+    return observation({"observed": seen | {"voxels": [row["observed_voxels_low"], row["observed_voxels_high"]]}})
