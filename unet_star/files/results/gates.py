@@ -62,7 +62,7 @@ class Figure(NamedTuple):
 
 def judge(report: Report, limits: Limits) -> Judgement:
     """Of an analysis or an assessment. Only a bound passes a limit, and only real inputs fail it."""
-    found = dict[Outcome, list[str]](failed=[], undecided=[])
+    found: dict[Outcome, list[str]] = {"failed": [], "undecided": []}
     for name, limit in limits.stated().items():
         key, words, unit, places = _FIGURES[name]
         sign, worse = (-1, down) if name == "min_dice" else (1, up)
@@ -91,7 +91,8 @@ def figures_of(report: Report) -> dict[str, Figure]:
     groups, worst = [figures for _, figures in _groups(report)], {}
     for key, *_ in _FIGURES.values():
         extreme, own = min if key == "dice" else max, [figures[key] for figures in groups if key in figures]
-        seen, bounds = ([end for end in ends if end is not None] for ends in zip(*own or [(None, None)], strict=True))
+        seen = [one.seen for one in own if one.seen is not None]
+        bounds = [one.bound for one in own if one.bound is not None]
         worst[key] = Figure(extreme(seen, default=None), extreme(bounds) if 0 < len(own) == len(bounds) else None)
     return worst
 

@@ -77,9 +77,9 @@ class Rim:
         to the top than that of the sure ones does, in a list whose values are no larger.
         """
         may_be = source.possible[0] & ~source.sure.all(0)
-        inside, outside = target.sure[0], ~target.possible.all(0)
+        inside, outside = target.sure[0], ~np.logical_and.reduce(target.possible)
         reach = np.maximum(self._nearest(may_be, inside), self._nearest(may_be, outside))
-        rank = (1 - PERCENTILE / 100) * max(np.count_nonzero(source.sure[0] & ~source.possible.all(0)) - 1, 0)
+        rank = (1 - PERCENTILE / 100) * max(int(np.sum(source.sure[0] & ~source.possible.all(0))) - 1, 0)
         if np.isinf(reach).any():
             return UNBOUNDED
         return reach.max(), np.interp(rank, np.arange(len(reach)), np.sort(reach)[::-1])
