@@ -34,12 +34,14 @@ def _compare(network: Network) -> None:
     for spread in SPREADS if noise.size <= LARGE else SPREADS[:1]:
         probe = noise * spread
         expected = network.run(probe)
-        lowered, largest = torch.from_numpy(probe)[None], 0.0
+        lowered, largest, is_defined = torch.from_numpy(probe)[None], 0.0, True
         with torch.no_grad():
             for lowered in trace(graph, lowered):  # noqa: B020
                 low, high = lowered.aminmax()
                 largest = max(largest, -float(low), float(high))
-        finite = np.isfinite(expected)
+                is_defined &= not high.isnan()
+        # A probe may leave the domain of a root or a logarithm, and onnxruntime's ReLU need not pass a NaN on.
+        finite = np.isfinite(expected) & (is_defined or ~lowered[0].isnan().numpy())
         difference = np.abs(lowered[0].numpy()[finite] - expected[finite]).max(initial=0)
         if not difference <= OF_OUTPUT * np.abs(expected[finite]).max(initial=0) + OF_ANY_TENSOR * largest:
             raise ModelError(

@@ -59,8 +59,8 @@ def describe(model: Any, shape: Sequence[int] | None = None) -> Description:
         return replace(_outline(loaded, size), unsupported=error.problems)
     graph, found, neurons = network.graph, tiling(network), dict[str, int]()
     for node in graph.nodes:
-        if isinstance(node.layer, layers.Relu | layers.Curve | layers.Product | layers.Normalise):
-            kind = node.layer.name if isinstance(node.layer, layers.Curve) else type(node.layer).__name__.lower()
+        if isinstance(node.layer, layers.Relu | layers.Smooth):
+            kind = getattr(node.layer, "name", type(node.layer).__name__.lower())
             neurons[kind] = neurons.get(kind, 0) + prod(node.shape)
     return replace(
         _outline(network.model, size),

@@ -11,6 +11,7 @@ from onnx_ops.lowering.registry import attributes_of
 from onnx_ops.lowering.variable import image_shape
 from onnx_ops.outputs import SOFTMAXES
 from onnx_ops.ports import Port
+from onnx_ops.subgraphs import reads, subgraphs
 
 _SAME_VALUES = {"Identity", "Dropout", "Cast", "QuantizeLinear", "DequantizeLinear"}
 _SAME_AXES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten"}
@@ -28,9 +29,9 @@ class Ending:
         makers = {name: node for node in graph.node for name in node.output}
         node, last = makers.get(output, onnx.NodeProto()), None
         tensor = node.input[0] if node.op_type == "QuantizeLinear" else output
-        while node.op_type in {*_SAME_VALUES, *_SAME_AXES, "Transpose"}:
+        while node.op_type in {*_SAME_VALUES, *_SAME_AXES, "Transpose"} or _only_reshapes(node):
             last = _class_axis_is_last(node) if last is None else last
-            node = makers.get(node.input[0], onnx.NodeProto())
+            node = makers.get(reads(node)[node.op_type == "If"], onnx.NodeProto())
         last = _class_axis_is_last(node) if last is None else last
         return cls(tensor, node, port.channels_last if last is None else last)
 
@@ -70,6 +71,12 @@ class Ending:
             array = np.moveaxis(array[0], -1, 0) if self.channels_last else array[0]
             return array.reshape(image_shape(len(array), array.shape[1:]))
         raise ModelError(f"an output of the shape {list(array.shape)} is not a score for each class and voxel")
+
+
+def _only_reshapes(node: onnx.NodeProto) -> bool:
+    """Whether this is an If such as torch makes of `squeeze` on a dynamic axis."""
+    kinds = {inner.op_type for graph in subgraphs(node) for inner in graph.node}
+    return node.op_type == "If" and len(set(reads(node)[1:])) == 1 and kinds <= {*_SAME_AXES, "Identity", "Constant"}
 
 
 def _long(shape: tuple[int, ...]) -> list[int]:

@@ -48,6 +48,12 @@ def apply_layer(layer: Layer, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
             return x + inputs[1]
         case layers.Product():
             return x * inputs[1]
+        case layers.MatMul():
+            return x @ inputs[1]
+        case layers.Softmax(length, inner):
+            return x.reshape(-1, length, inner).softmax(1).reshape(x.shape)
+        case layers.Elementary(name, exponent):
+            return x.pow(exponent) if name == "power" else getattr(x, name)()
         case layers.Concat(axis):
             return torch.cat(list(inputs), axis + 1)
         case layers.Relu(leak):

@@ -10,6 +10,7 @@ from onnx import external_data_helper
 
 from onnx_ops.errors import ModelError, one_line
 from onnx_ops.lowering.registry import attributes_of, name_of, opset_of
+from onnx_ops.subgraphs import reads
 
 LARGEST = 2**31 - 1  # bytes; protobuf's own limit
 OLDEST_OPSET = 7  # onnxruntime's
@@ -97,14 +98,14 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
     while waiting:
         blocked = []
         for position, node in waiting:
-            if known.issuperset(node.input):
+            if known.issuperset(reads(node)):
                 known.update(node.output)
                 ordered.append(position)
             else:
                 blocked.append((position, node))
         if len(blocked) == len(waiting):
             node = blocked[0][1]
-            missing = next(name for name in node.input if name not in known)
+            missing = next(name for name in reads(node) if name not in known)
             raise ModelError(f"the model is damaged: nothing makes {missing!r}, which node {name_of(node)!r} reads")
         waiting = blocked
     if missing_outputs := [output.name for output in graph.output if output.name not in known - {""}]:

@@ -57,11 +57,13 @@ def footprint(layer: Layer, axis: int, source: Shape, shape: Shape) -> Footprint
             step, spread = (layer.step or Fraction(source[axis], shape[axis])).as_integer_ratio()
             offsets = (layer.index * spread - np.arange(len(layer.index))[:, None] * step)[layer.weight != 0]
             return Footprint(offsets if len(offsets) else IN_PLACE.offsets, step, spread, layer)
-        case layers.Dense() | layers.Reindex() | layers.Normalise():
+        case layers.Dense() | layers.Reindex() | layers.Normalise() | layers.MatMul() | layers.Softmax():
             return None
         case layers.Concat():
             return None if layer.axis else IN_PLACE
         case layers.Resample() | layers.Affine() | layers.Add() | layers.Product() | layers.Relu() | layers.Curve():
+            return IN_PLACE
+        case layers.Elementary():
             return IN_PLACE
     raise UnsupportedError(f"the layer kind {type(layer).__name__} has no footprint")
 

@@ -102,8 +102,29 @@ class Curve:
 
 
 @dataclass(frozen=True, eq=False)
+class Elementary:
+    """`exp(x)`, `log(x)` or `x^exponent`. The exponent is -1 or no whole number, so none has an inflection."""
+
+    name: Literal["exp", "log", "power"]
+    exponent: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
 class Product:
     """The elementwise product of two tensors of one shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul:
+    """The matrix products of two tensors: `[batch, 1, m, k]` times `[batch, 1, k, n]`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax:
+    """Along the middle axis of the tensor seen as `[-1, length, inner]`."""
+
+    length: int
+    inner: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,4 +137,5 @@ class Normalise:
 
 
 Linear = Conv | ConvTranspose | Dense | Affine | Resample | Reindex
-Layer = Linear | Add | Concat | Relu | Curve | Product | Normalise
+Smooth = Curve | Elementary | Product | MatMul | Softmax | Normalise
+Layer = Linear | Add | Concat | Relu | Smooth

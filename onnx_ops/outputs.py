@@ -29,7 +29,10 @@ class Tap:
     target: Variable  # that view, stored as the graph ends
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        return self.target.store(self.view.view(self.source.store(tensors[self.name])))
+        if (array := tensors[self.name]).size != self.source.size:
+            shapes = f"{list(array.shape)}, but the model's layers, as read, give {list(self.source.shape)}"
+            raise ModelError(f"onnxruntime gives {self.name!r} the shape {shapes}")
+        return self.target.store(self.view.view(self.source.store(array)))
 
 
 @dataclass(frozen=True, eq=False)

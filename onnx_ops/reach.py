@@ -111,6 +111,8 @@ def _obstacle(node: Node, spans: dict[int, tuple[Span, ...]]) -> str | None:
             return "normalises by the mean and variance of the whole volume"
         case layers.Dense():
             return "is a dense layer over the whole volume"
+        case layers.MatMul() | layers.Softmax():
+            return "is attention, or another product or Softmax inside the network"
         case layers.Reindex():
             return "rearranges voxels"
         case layers.Resample(axis, _, _, None) if axis:
@@ -127,7 +129,7 @@ def _obstacle(node: Node, spans: dict[int, tuple[Span, ...]]) -> str | None:
 def _reads_whole_axes(node: Node, source: Shape) -> bool:
     if isinstance(node.layer, layers.Resample):
         return node.layer.axis > 0 and node.shape[node.layer.axis] == 1 < source[node.layer.axis]
-    return isinstance(node.layer, layers.Normalise | layers.Dense | layers.Reindex)
+    return isinstance(node.layer, layers.Normalise | layers.Dense | layers.Reindex | layers.MatMul | layers.Softmax)
 
 
 def is_same_rule(graph: Graph, larger: Graph) -> bool:

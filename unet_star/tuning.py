@@ -12,6 +12,7 @@ CACHED_ENTRIES = 200_000  # of one window, that the second cache holds
 SMALL_WINDOW = 2  # times smaller than its tensor; a larger one is faster in a dense product
 SHORT_RUN = 16  # entries that lie side by side behind a resampled axis
 CURVE_KNOTS = 16  # at which a curve is compared with its chord
+ELLIPSOID_ENTRIES = 2**22  # of the matrices that bound a product of two tensors; past it, their boxes do
 SMALL_NETWORK = 2500  # neurons: float64 costs little here, and such networks are asked about very wide sets
 FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
 MANY_CROSSINGS = 10_000  # past which CROWN is faster than a star, on a shallow network

@@ -15,22 +15,25 @@ from onnx_ops.errors import Refusal
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.variable import Value, Variable
 
-Lowering = TypeVar("Lowering", bound=Callable[..., Value | list[Value]])
+Operand = Value | tuple  # a tuple is an ONNX sequence of values
+Lowering = TypeVar("Lowering", bound=Callable[..., Operand | list[Value]])
 
 
 @dataclass(frozen=True)
 class Operator:
-    function: Callable[..., Value | list[Value]]
+    function: Callable[..., Operand | list[Value]]
     inputs: tuple[inspect.Parameter, ...]
     attributes: tuple[str, ...]
 
-    def lower(self, builder: Builder, inputs: Sequence[Value | None]) -> list[Value]:
+    def lower(self, builder: Builder, inputs: Sequence[Operand | None]) -> Sequence[Operand]:
         attributes = attributes_of(builder.node)
         if unknown := sorted(attributes.keys() - self.attributes):
             raise Refusal(f"the attribute {unknown[0]} is not supported")
         for parameter, value in zip(self.inputs, inputs, strict=False):
             if not isinstance(value, parameter.annotation):
                 fault = "must be constant" if isinstance(value, Variable) else "must not be constant"
+                if isinstance(value, tuple) or parameter.annotation is tuple:
+                    fault = f"must {'not ' * isinstance(value, tuple)}be a sequence"
                 raise Refusal(f"its input {parameter.name!r} {'is missing' if value is None else fault}")
         result = self.function(builder, *inputs, **attributes)
         return result if isinstance(result, list) else [result]

@@ -13,10 +13,11 @@ from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.lowering.builder import Blocked, Builder, Step
 from onnx_ops.lowering.constants import fold
 from onnx_ops.lowering.patterns import Patterns
-from onnx_ops.lowering.registry import OPERATORS, kind_of, name_of, opset_of, problem
+from onnx_ops.lowering.registry import OPERATORS, Operand, attributes_of, kind_of, name_of, opset_of, problem
 from onnx_ops.lowering.simplify import simplify
 from onnx_ops.lowering.variable import Dims, Value, Variable
 from onnx_ops.ports import Inputs
+from onnx_ops.subgraphs import reads, subgraphs
 
 
 class Walk:
@@ -27,11 +28,12 @@ class Walk:
         self.builder = Builder(opset_of(proto), inputs.ports[0].precision, inputs.parts[0].ndim)
         self.values: dict[str, Value] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
         self.values.update(inputs.variables(self.builder))
+        self._sequences: dict[str, tuple] = {}
         self.producers = {name: node for node in proto.graph.node for name in node.output if name}
         self._patterns = Patterns(self.builder, self.producers, self.values)
         self._shapeless: list[str] = []  # problems after which not even a shape is known
         nodes = self.ancestors(wanted)
-        self._read = {name for node in nodes for name in node.input if name}.union(wanted)
+        self._read = {name for node in nodes for name in reads(node)}.union(wanted)
         with np.errstate(all="ignore"):  # the finished graph is checked for NaN and infinity
             for node in nodes:
                 self._visit(node)
@@ -41,7 +43,7 @@ class Walk:
         for node in reversed(self.proto.graph.node):
             if needed.intersection(node.output):
                 nodes.append(node)
-                needed.update(filter(None, node.input))
+                needed.update(reads(node))
         return nodes[::-1]
 
     def variable(self, name: str) -> Variable:
@@ -79,11 +81,11 @@ class Walk:
 
     def _visit(self, node: NodeProto) -> None:
         self.builder.node = node
-        if any(name and name not in self.values for name in node.input):
-            if kind_of(node) not in OPERATORS and self._is_computed_from_input(node):
+        if any(self._operand(name) is None for name in reads(node)):
+            if kind_of(node) not in (*OPERATORS, "If") and self._is_computed_from_input(node):
                 self._shapeless.append(problem(node, "this operator is not supported"))
             return
-        inputs = [self.values[name] if name else None for name in node.input]
+        inputs = [self._operand(name) for name in node.input]
         try:
             outputs = self._lower(node, inputs)
         except SizeError as error:
@@ -93,16 +95,41 @@ class Walk:
         except (ValueError, IndexError, TypeError, KeyError, ArithmeticError) as error:
             self._block(node, f"it is malformed ({one_line(error)})", inputs, node.output)
         else:
-            self.values.update(zip(node.output, outputs, strict=False))
+            for name, output in zip(node.output, outputs, strict=False):
+                if isinstance(output, tuple):
+                    self._sequences[name] = output
+                else:
+                    self.values[name] = output
             for name in self._read.intersection(node.output[len(outputs) :]):
                 self._block(node, f"its output {name!r} is not supported", inputs, [name])
-            if recognised := self._patterns.recognise(node):
+            if self.values is self._patterns.values and (recognised := self._patterns.recognise(node)):  # in no branch
                 self.values[node.output[0]] = recognised
 
-    def _lower(self, node: NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
-        if any(attribute.type == attribute.GRAPH for attribute in node.attribute):
-            raise Refusal("control flow is not supported")
-        if not any(isinstance(value, Variable) for value in inputs):
+    def _operand(self, name: str) -> Operand | None:
+        return self._sequences.get(name, self.values.get(name))
+
+    def _branch(self, graph: onnx.GraphProto) -> list[Operand]:
+        """The outputs of the branch that an If takes. Its own names end with it, since another may use them again."""
+        outside = self.values, self._sequences
+        self.values = self.values | {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        self._sequences = dict(self._sequences)
+        self._read.update(*map(reads, graph.node), (output.name for output in graph.output))
+        for node in graph.node:
+            self._visit(node)
+        outputs = [self._operand(output.name) for output in graph.output]
+        self.values, self._sequences = outside
+        if any(output is None for output in outputs):
+            raise Refusal("the branch that it takes is not supported")
+        return [output for output in outputs if output is not None]
+
+    def _lower(self, node: NodeProto, inputs: list[Operand | None]) -> Sequence[Operand]:
+        if subgraphs(node):
+            if kind_of(node) != "If" or not isinstance(condition := inputs[0], np.ndarray):
+                raise Refusal("control flow is supported only as an If that depends on shapes and constants")
+            return self._branch(attributes_of(node)["then_branch" if condition.item() else "else_branch"])
+        if kind_of(node) == "Identity" and isinstance(inputs[0], tuple):
+            return [inputs[0]]
+        if "Sequence" not in node.op_type and not any(isinstance(value, Variable | tuple) for value in inputs):
             return fold(
                 node, [value if isinstance(value, np.ndarray) else None for value in inputs], self.builder.opset
             )
@@ -110,7 +137,7 @@ class Walk:
             raise Refusal("this operator is not supported")
         return OPERATORS[kind_of(node)].lower(self.builder, inputs)
 
-    def _block(self, node: NodeProto, reason: str, inputs: list[Value | None], outputs: Sequence[str]) -> None:
+    def _block(self, node: NodeProto, reason: str, inputs: list[Operand | None], outputs: Sequence[str]) -> None:
         variables = [value for value in inputs if isinstance(value, Variable)]
         for name in filter(None, outputs):
             if not variables or name not in self._inferred_shapes:
@@ -124,7 +151,7 @@ class Walk:
         """Whether the node sees more of the input than its shape."""
         varying = set(self.inputs.names)
         for other in self.ancestors(node.output):
-            if kind_of(other) not in ("Shape", "Size") and varying.intersection(other.input):
+            if kind_of(other) not in ("Shape", "Size") and varying.intersection(reads(other)):
                 varying.update(other.output)
         return node.output[0] in varying
 

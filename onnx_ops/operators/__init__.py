@@ -9,6 +9,7 @@ from onnx_ops.operators import (
     normalisation,
     pooling,
     resize,
+    sequences,
     shapes,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "normalisation",
     "pooling",
     "resize",
+    "sequences",
     "shapes",
 ]

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx_ops.layers import Add, Curve, Product, Relu
+from onnx_ops.layers import Add, Curve, Product, Relu, Softmax
 from onnx_ops.lowering.builder import Blocked, Builder, broadcast
 from onnx_ops.lowering.registry import choose, operator
 from onnx_ops.lowering.variable import Variable
@@ -142,11 +142,15 @@ def erf(b: Builder, x: Variable) -> Variable:
 
 @operator("Softmax", "LogSoftmax")
 def softmax(b: Builder, x: Variable, *, axis: int | None = None) -> Variable:
-    """At the end, where it is peeled off. A Softmax of two classes is a Sigmoid, and can be anywhere."""
+    """At the end it is peeled off. Elsewhere a Softmax is enclosed, and a LogSoftmax is refused."""
     axis = normalize_axis_index((1 if b.opset < 13 else -1) if axis is None else axis, x.ndim)
     axes = tuple(range(axis, x.ndim)) if b.opset < 13 else (axis,)  # older opsets flatten from the axis on
-    if b.node.op_type == "Softmax" and x.shape[axis] == prod(x.shape[a] for a in axes) == 2:
+    length, outer = prod(x.shape[a] for a in axes), min((x.outer(a) for a in axes if x.shape[a] > 1), default=1)
+    places = [i for i, a in enumerate(a for a in x.order if x.shape[a] > 1) if a in axes]
+    if b.node.op_type == "Softmax" and x.shape[axis] == length == 2:
         y = sigmoid(b, b.resample(x, axis, np.array([[0, 1], [1, 0]]), np.array([1.0, -1.0])))
+    elif b.node.op_type == "Softmax" and (np.diff(places) == 1).all():  # the axes lie together in storage
+        y = b.apply(Softmax(length, x.size // (outer * length)), x)
     else:
         y = b.apply(Blocked("it is supported only at the end of the model"), x)
     b.heads[y.tensor] = axes

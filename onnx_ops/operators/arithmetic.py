@@ -6,14 +6,13 @@ from functools import reduce
 import numpy as np
 
 from onnx_ops.errors import Refusal
-from onnx_ops.layers import Add, Product
-from onnx_ops.lowering.builder import Blocked, Builder
+from onnx_ops.layers import Add, Elementary, Product
+from onnx_ops.lowering.builder import Builder, broadcast
 from onnx_ops.lowering.registry import operator
 from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.activations import at_least, at_most
 
-ONLY_IN_NORMALISATION = Blocked("it is supported only as part of an instance or group normalisation")
-HIGHEST_POWER = 4
+HIGHEST_POWER = 64
 
 
 @operator("Add", "Sum")
@@ -42,9 +41,9 @@ def multiply(b: Builder, *factors: Value) -> Variable:
 
 @operator("Div")
 def divide(b: Builder, numerator: Value, denominator: Value) -> Variable:
-    """By a constant, or as part of a normalisation."""
+    """Exact by a constant. By a tensor it is enclosed, where that stays clear of zero."""
     if isinstance(denominator, Variable):
-        return multiply(b, numerator, b.apply(Blocked("it divides by a value that depends on the input"), denominator))
+        return multiply(b, numerator, reciprocal(b, denominator))
     if not denominator.all():
         raise Refusal("it divides by zero")
     return multiply(b, numerator, np.asarray(1 / denominator.astype(np.float64)))
@@ -57,17 +56,40 @@ def mean(b: Builder, *terms: Value) -> Variable:
 
 
 @operator("Pow")
-def power(b: Builder, x: Variable, exponent: np.ndarray) -> Variable:
-    """The powers 1 to 4 as products, or as part of a normalisation."""
-    if exponent.size != 1 or exponent.ndim > x.ndim or exponent.item() not in range(1, HIGHEST_POWER + 1):
-        return b.apply(Blocked(f"only the exponents 1 to {HIGHEST_POWER} are supported"), x)
-    return multiply(b, *[x] * int(exponent.item()))
+def power(b: Builder, base: Value, exponent: Value) -> Variable:
+    """With one constant exponent, or of positive constants. Whole powers are products."""
+    if isinstance(exponent, Variable):
+        if isinstance(base, Variable) or not (base > 0).all():
+            raise Refusal("its base must be positive and constant if its exponent is not constant")
+        return b.apply(Elementary("exp"), b.affine(exponent, np.log(base.astype(np.float64))))
+    assert isinstance(base, Variable)
+    if len(np.unique(exponent)) != 1 or not 0 < abs(value := float(exponent.flat[0])) <= HIGHEST_POWER:
+        raise Refusal(f"it needs one exponent other than 0, of at most {HIGHEST_POWER} in size")
+    x = b.expand(base, broadcast(base.shape, exponent.shape))
+    if not value.is_integer():
+        return b.apply(Elementary("power", value), x)
+    y = x = x if value > 0 else reciprocal(b, x)
+    for bit in f"{abs(int(value)):b}"[1:]:
+        y = multiply(b, y, y, *[x] * int(bit))
+    return y
 
 
-@operator("Sqrt", "Reciprocal")
+@operator("Sqrt")
 def root(b: Builder, x: Variable) -> Variable:
-    """Only as part of a normalisation."""
-    return b.apply(ONLY_IN_NORMALISATION, x)
+    """Enclosed, where its input stays above zero."""
+    return b.apply(Elementary("power", 0.5), x)
+
+
+@operator("Reciprocal")
+def reciprocal(b: Builder, x: Variable) -> Variable:
+    """Enclosed, where its input stays clear of zero."""
+    return b.apply(Elementary("power", -1.0), x)
+
+
+@operator("Exp", "Log")
+def exp_or_log(b: Builder, x: Variable) -> Variable:
+    """Enclosed; a logarithm where its input stays above zero."""
+    return b.apply(Elementary("exp" if b.node.op_type == "Exp" else "log"), x)
 
 
 @operator("Max")

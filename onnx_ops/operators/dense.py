@@ -1,19 +1,21 @@
-"""Products with a constant matrix."""
+"""Matrix products."""
+
+from math import prod
 
 import numpy as np
 
 from onnx_ops.errors import Refusal, SizeError
-from onnx_ops.layers import Conv, Dense
-from onnx_ops.lowering.builder import Builder
+from onnx_ops.layers import Conv, Dense, MatMul
+from onnx_ops.lowering.builder import Builder, broadcast
 from onnx_ops.lowering.registry import operator
-from onnx_ops.lowering.variable import Value, Variable, replaced
+from onnx_ops.lowering.variable import Value, Variable, image_shape, replaced
 from onnx_ops.operators.activations import fused_activation
 from onnx_ops.operators.arithmetic import add
 
 
 @operator("MatMul")
 def matmul(b: Builder, left: Value, right: Value) -> Variable:
-    """With one constant matrix, on either side."""
+    """Exact with one constant matrix, on either side. The product of two tensors, as in attention, is enclosed."""
     if isinstance(left, Variable) and isinstance(right, np.ndarray):
         x, constant, axis = left, right, left.ndim - 1
         matrix = _matrix(right).T if right.ndim > 1 else right[None]
@@ -21,7 +23,8 @@ def matmul(b: Builder, left: Value, right: Value) -> Variable:
         x, constant, axis = right, left, max(right.ndim - 2, 0)
         matrix = _matrix(left) if left.ndim > 1 else left[None]
     else:
-        raise Refusal("one of its factors must be a constant")
+        assert isinstance(left, Variable) and isinstance(right, Variable)
+        return _of_two(b, left, right)
     y = _along(b, x, axis, np.ascontiguousarray(matrix, np.float64))
     if constant.ndim == 1:
         return b.reshape(y, y.shape[:axis] + y.shape[axis + 1 :])
@@ -45,13 +48,28 @@ def gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
 ) -> Variable:
-    """With one constant matrix, on either side."""
+    """Exact with one constant matrix, on either side. The product of two tensors, as in attention, is enclosed."""
     if transBatchA or transBatchB:
         raise Refusal("transposed batches are not supported")
     y = b.affine(matmul(b, _swapped(left) if transA else left, _swapped(right) if transB else right), alpha)
     if bias is not None:
         y = add(b, y, b.affine(bias, beta) if isinstance(bias, Variable) else beta * bias.astype(np.float64))
     return fused_activation(b, y, activation, [p for p in (activation_alpha, activation_beta) if p is not None])
+
+
+def _of_two(b: Builder, left: Variable, right: Variable) -> Variable:
+    first = left if left.ndim > 1 else b.reshape(left, (1, left.size))
+    second = right if right.ndim > 1 else b.reshape(right, (right.size, 1))
+    if first.shape[-1] != second.shape[-2]:
+        raise SizeError(f"it cannot multiply the shapes {list(left.shape)} and {list(right.shape)}")
+    batch = broadcast(first.shape[:-2], second.shape[:-2])
+    factors = [
+        b.arrange(b.expand(x, batch + x.shape[-2:]), range(len(batch) + 2), (prod(batch), 1, *x.shape[-2:]))
+        for x in (first, second)
+    ]
+    stored = (prod(batch), 1, first.shape[-2], second.shape[-1])
+    shape = batch + first.shape[-2:-1] * (left.ndim > 1) + second.shape[-1:] * (right.ndim > 1)
+    return Variable(b.add(MatMul(), factors, stored), stored, shape, tuple(range(len(shape))))
 
 
 def _matrix(constant: np.ndarray) -> np.ndarray:
@@ -75,6 +93,9 @@ def _along(b: Builder, x: Variable, axis: int, matrix: np.ndarray) -> Variable:
         return Variable(
             b.add(Dense(matrix, np.zeros(rows)), [x], stored), stored, replaced(x.shape, axis, rows), x.order
         )
+    is_image = x.ndim in (4, 5) and x.shape[0] == 1 and x.stored == image_shape(x.shape[1], x.shape[2:])
+    if x.home(axis) != 0 and not is_image:  # tokens: with their features as channels, this is a convolution
+        x = b.arrange(x, (axis, *(a for a in x.order if a != axis)), (columns, 1, 1, x.size // columns))
     x, home = b.along(x, axis)
     if home == 0:
         return b.resized(Conv(matrix[:, :, None, None, None], np.zeros(rows)), [x], axis, home, rows)

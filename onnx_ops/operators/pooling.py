@@ -12,7 +12,7 @@ from onnx_ops.lowering.builder import Builder, within_limit
 from onnx_ops.lowering.registry import operator
 from onnx_ops.lowering.variable import Variable
 from onnx_ops.operators.shapes import given_axes
-from onnx_ops.operators.windows import Ints, Window, windows
+from onnx_ops.operators.windows import Ints, Window, pool_windows
 
 
 @operator("MaxPool")
@@ -29,7 +29,7 @@ def max_pool(
     strides: Ints = None,
 ) -> Variable:
     """One ReLU for each pair, axis by axis. Its indices are not supported."""
-    for axis, window in enumerate(windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad), start=2):
+    for axis, window in enumerate(pool_windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad), start=2):
         index, inside = _taps(window, ceil_mode)
         first = np.where(inside, index, window.length).min(axis=1, keepdims=True)
         last = np.where(inside, index, -1).max(axis=1, keepdims=True)
@@ -51,7 +51,7 @@ def average_pool(
     strides: Ints = None,
 ) -> Variable:
     """Exact."""
-    start, along = x, windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    start, along = x, pool_windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     for axis, window in reversed(list(enumerate(along, start=2))):
         index, inside = _taps(window, ceil_mode)
         counted = index < window.length + window.after if count_include_pad else inside

@@ -1,7 +1,7 @@
 """The sliding-window attributes that convolutions and pools share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.lowering.registry import choose
@@ -51,6 +51,20 @@ def windows(
             pad = [leading_half(total, auto_pad), total - leading_half(total, auto_pad)]
         result.append(Window(length, size, stride, dilation, *pad))
     return result
+
+
+def pool_windows(
+    lengths: Sequence[int], kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+) -> list[Window]:
+    """As onnxruntime pads a pool. Unlike the standard it leaves the dilation out of `SAME_*`, and may crop."""
+
+    def same(window: Window) -> Window:
+        total = (-(-window.length // window.stride) - 1) * window.stride + window.kernel - window.length
+        before = int((total + (auto_pad == "SAME_LOWER")) / 2)
+        return replace(window, before=before, after=total - before)
+
+    stated = windows(lengths, kernel, strides, dilations, pads, auto_pad)
+    return list(map(same, stated)) if auto_pad.startswith("SAME") else stated
 
 
 def leading_half(total: int, auto_pad: str) -> int:

@@ -9,8 +9,9 @@ import torch
 
 from specs.input_set import Enclosure, Fields, Voxels
 from tests.engine.cases import corners_and_samples, options
-from tests.onnx_ops.sketch import Sketch, unet
+from tests.onnx_ops.sketch import Sketch, lowered, unet
 from unet_star import tuning
+from unet_star.errors import NoEnclosure
 from unet_star.graph.rewrite import UpThenConv, simplified
 from unet_star.star import TensorStar, reach
 
@@ -141,7 +142,18 @@ CURVES = {
     "gelu by tanh": lambda s, x: s.Gelu(x, approximate="tanh"),
     "silu": lambda s, x: s.Mul(x, s.Sigmoid(x)),
 }
+
+
+def attention(s, x):
+    scores = s.MatMul(s.conv(x, 4, 4), s.Transpose(x, perm=[0, 1, 2, 4, 3]))
+    return s.MatMul(s.Softmax(scores), x)
+
+
 SMOOTH = CURVES | {
+    "softmax": lambda s, x: s.Neg(s.Softmax(x, axis=1)),
+    "masked softmax": lambda s, x: s.Neg(s.Softmax(s.Add(x, [0, -100.0, 0, 0, -1e4, 0]))),
+    "matrix product": lambda s, x: s.MatMul(x, s.Transpose(s.conv(x, 4, 4), perm=[0, 1, 2, 4, 3])),
+    "attention": attention,
     "product": lambda s, x: s.Mul(x, s.conv(x, 4, 4)),
     "gate": lambda s, x: s.Mul(x, s.Sigmoid(s.conv(x, 4, 1))),
     "instance norm": lambda s, x: s.InstanceNormalization(x, s.weights(4), s.weights(4)),
@@ -192,13 +204,59 @@ def test_a_curves_band_holds_and_touches_it_on_any_range(name):
     assert (play <= missed + 0.02 * radius**2 + 1e-6)[radius < 3].all()
 
 
-@pytest.mark.parametrize("kind", ["product", "instance norm"])
+ELEMENTARY = {
+    "exp": lambda s: s.Exp("x"),
+    "log": lambda s: s.Log("x"),
+    "root": lambda s: s.Sqrt("x"),
+    "reciprocal": lambda s: s.Div(1.0, "x"),
+    "negative reciprocal": lambda s: s.Reciprocal(s.Neg("x")),
+    "convex power": lambda s: s.Pow("x", 1.3),
+    "negative power": lambda s: s.Pow("x", -0.7),
+}
+
+
+@pytest.mark.parametrize("name", ELEMENTARY)
+def test_an_elementary_functions_band_holds_and_touches_it(name):
+    ELEMENTARY[name](s := Sketch(1, 1, 1, 1, 400))
+    network, centre = s.model().function(), 10 ** s.rng.uniform(-2, 0.5, (1, 1, 1, 400))
+    radius = centre * s.rng.uniform(0, 0.9, centre.shape) * (s.rng.random(centre.shape) > 0.1)
+    out = reach(network.graph, TensorStar.of(centre, radius[None]), options())
+    anchor, slope = out.anchor.numpy(), out.generators[0].numpy()
+    missed = np.max([abs(network.run(centre + v * radius) - anchor - v * slope) for v in np.linspace(-1, 1, 301)], 0)
+    play, rounded = out.radius.numpy() - abs(slope), 2e-6 * (1 + abs(anchor) + abs(slope))
+    assert (missed <= play + rounded).all() and (play <= 1.01 * missed + rounded).all()
+
+
+@pytest.mark.parametrize("name", [*ELEMENTARY][1:])
+def test_a_set_that_leaves_the_domain_gets_no_star(name):
+    ELEMENTARY[name](s := Sketch(1, 2))
+    with pytest.raises(NoEnclosure, match="may reach zero"):
+        reach(s.model().function().graph, TensorStar.of(np.ones((2, 1, 1, 1)), np.full((1, 2, 1, 1, 1), 1.1)))
+
+
+@pytest.mark.parametrize("variables", [0, 1024])
+def test_a_matrix_products_error_holds_at_every_corner_and_beats_the_boxes(variables, monkeypatch):
+    monkeypatch.setattr(tuning, "ERROR_VARIABLES", variables)
+    s = Sketch(40, 1, 4, y=(40, 4, 1))
+    s.MatMul("x", "y")
+    graph = s.model().function().graph
+    generators = s.rng.standard_normal((8, *graph.input_shape))
+    star = TensorStar.of(np.zeros(graph.input_shape), generators)
+    corners = np.tensordot(list(itertools.product([-1, 1], repeat=8)), generators, 1)
+    largest = np.max([abs(lowered(graph, corner)) for corner in corners], 0)
+    radius = reach(graph, star, options()).radius.numpy()
+    assert (largest <= radius).all() and radius.sum() < 0.6 * lowered(graph, star.radius.numpy()).sum()
+
+
+@pytest.mark.parametrize("kind", ["product", "instance norm", "softmax"])
 @pytest.mark.parametrize("radius", [0.02, 0.3, 3.0])
 def test_second_order_terms_are_enclosed_where_they_are_largest(kind, radius):
     """On few voxels with one generator, nothing averages out, so the bounds are nearly attained."""
     s = Sketch(1, 64, 1, 1, 3)
     if kind == "product":
         s.Mul("x", s.conv("x", 64, 64, kernel=1))
+    elif kind == "softmax":
+        s.Neg(s.Softmax("x"))
     else:
         s.InstanceNormalization("x", np.ones(64), np.zeros(64))
     network, (centre, generator) = s.model().function(), s.rng.standard_normal((2, 64, 1, 1, 3))

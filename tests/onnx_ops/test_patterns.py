@@ -72,14 +72,18 @@ def test_a_formula_becomes_one_layer(formula, layer):
 @pytest.mark.parametrize(
     "formula",
     [
-        lambda s: gelu(s, "x", one=1.001),
         lambda s: centred_norm(s, "x", variance_axes=[3, 4]),
         lambda s: s.Div("x", s.Sqrt(s.Add(s.ReduceMean(s.Mul("x", "x"), axes=SPACE), 1e-3))),
     ],
 )
-def test_a_near_miss_is_refused(formula):
+def test_a_near_miss_is_no_normalisation(formula):
     s = Sketch(1, 2, 2, 3, 4)
     formula(s)
+    assert "Normalise" not in kinds(agree(s))
+
+
+def test_a_near_miss_of_a_gelu_is_refused():
+    gelu(s := Sketch(1, 2, 2, 3, 4), "x", one=1.001)
     with pytest.raises(UnsupportedError, match="only as part of"):
         s.model().function()
 

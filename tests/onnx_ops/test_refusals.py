@@ -13,7 +13,7 @@ from tests.onnx_ops.sketch import Sketch, unet
 @pytest.mark.parametrize(
     "build, message",
     [
-        (lambda s: s.Exp("x"), r"node 'n0' \(Exp\): this operator is not supported"),
+        (lambda s: s.Cos("x"), r"node 'n0' \(Cos\): this operator is not supported"),
         (lambda s: s.Relu("x", domain="org.example"), r"org.example.Relu\): this operator"),
         (lambda s: s.Relu("x", threshold=1.0), "the attribute threshold is not supported"),
         (lambda s: s.Resize("x", "", [1, 1, 0.5, 0.5], mode="linear", antialias=1), "antialias=1"),
@@ -29,17 +29,17 @@ from tests.onnx_ops.sketch import Sketch, unet
         (lambda s: s.Dropout("x", 0.5, True), "training mode"),
         (lambda s: s.Add("x", s.RandomNormal(shape=[4])), "it is random"),
         (lambda s: s.Div("x", 0.0), "divides by zero"),
-        (lambda s: s.Div(1.0, "x"), "divides by a value that depends on the input"),
-        (lambda s: s.MatMul("x", "x"), "must be a constant"),
+        (lambda s: s.Pow("x", "x"), "its base must be positive and constant"),
+        (lambda s: s.Relu(s.SequenceConstruct("x")), "must not be a sequence"),
         (lambda s: s.Cast(s.Cast("x", to=10), to=1), "a cast to float16"),
         (lambda s: s.Cast("x", to=6), "a cast to int32"),
-        (lambda s: s.Relu(s.Softmax("x")), "only at the end"),
+        (lambda s: s.Relu(s.LogSoftmax("x")), "only at the end"),
         (lambda s: s.Cast(s.MaxPool("x", kernel_shape=[2, 2], outputs=2)[1], to=1), "its output 't0_1'"),
         (lambda s: s.Resize("x", "", "", [1, 2, 4, 2**40]), "past the limit"),
         (lambda s: s.Resize("x", "", "", [1, 2, 2**15, 2**15]), "too many to check"),
         (
-            lambda s: s.Add("x", s.If(True, then_branch=onnx.GraphProto(), else_branch=onnx.GraphProto())),
-            "control flow",
+            lambda s: s.Add("x", s.If(s.Less("x", 0.0), then_branch=onnx.GraphProto(), else_branch=onnx.GraphProto())),
+            "Less.: this operator",
         ),
         (lambda s: s.Add("x", "y"), "nothing makes 'y'"),
         (lambda s: s.Relu([1.0]), "does not depend on the model's input"),
@@ -55,7 +55,7 @@ def test_a_node_is_refused_by_name(build, message):
 
 def test_describe_lists_every_unsupported_node():
     s = Sketch(1, 1, "z", "y", "x")
-    x = s.Resize(s.Relu(s.Exp(s.conv("x", 1, 2))), "", [1, 1, 0.5, 0.5, 0.5], mode="linear", antialias=1)
+    x = s.Resize(s.Relu(s.Cos(s.conv("x", 1, 2))), "", [1, 1, 0.5, 0.5, 0.5], mode="linear", antialias=1)
     s.Sin(s.Relu(s.Mystery(s.Softplus(x), domain="org.example")))
     found = describe(s.proto()).unsupported
     assert sorted(line.split("'")[1] for line in found) == ["n1", "n3", "n4", "n5", "n7"]

@@ -67,11 +67,22 @@ def scalings(s, x):
     return s.Relu(s.Sub(s.Div(s.Mul(s.Add(x, shift), factor), factor), shift))
 
 
+def elementary(s, x):
+    positive = s.Add(s.Exp(s.Mul(s.conv(x, 2, 2), 0.3)), 0.5)
+    return s.Add(s.Div(x, positive), pick(s, s.Log, s.Sqrt, lambda y: s.Pow(y, 1.3))(positive))
+
+
+def attention(s, x):
+    scores = s.MatMul(x, s.Transpose(s.conv(x, 2, 2), perm=[0, 1, 2, 4, 3]))
+    return s.MatMul(s.Softmax(s.Add(scores, pick(s, 0.0, 30.0))), x)
+
+
 LINEAR_OR_RELU = [dense, convolution, batch_norm, pool, resize, scalings]
-FAMILIES = [*LINEAR_OR_RELU, smooth, product, normalisation]
+PLAIN = [*LINEAR_OR_RELU, smooth, product, normalisation]
+FAMILIES = [*PLAIN, elementary, attention]
 
 
-def grown(family, seed, others=FAMILIES):
+def grown(family, seed, others=PLAIN):
     """One block of the family and one of any, and then two scores for each of eight voxels."""
     s = Sketch(1, *SHAPE, opset=20, seed=seed)
     return s, s.conv(pick(s, *others)(s, family(s, "x")), 2, 2, kernel=1, strides=[2, 2, 1])
@@ -82,7 +93,7 @@ def random_set(s, radius):
     return Span(s.rng.standard_normal(SHAPE), radius * s.rng.standard_normal((parameters, *SHAPE)) / parameters)
 
 
-def limits(family, radius, room=0.0, others=FAMILIES):
+def limits(family, radius, room=0.0, others=PLAIN):
     s, _ = grown(family, FAMILIES.index(family) + 10 * (radius == WIDE), others)
     method = "star" if radius == WIDE else "exact"
     return limits_proved(s.model().function(), random_set(s, radius), room, method=method)
@@ -121,7 +132,7 @@ def test_crown_rules_out_no_value_that_was_reached(by_crown, family, radius):
     assert not limits(family, radius, others=LINEAR_OR_RELU).any() and by_crown
 
 
-@pytest.mark.parametrize("family", [dense, batch_norm, product, normalisation])
+@pytest.mark.parametrize("family", [dense, batch_norm, product, normalisation, elementary, attention])
 def test_a_slack_that_is_too_small_is_seen(monkeypatch, family):
     monkeypatch.setattr(rounding, "DEVIATIONS", 0.01)
     assert limits(family, NARROW).any()

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnx_ops.graph import INPUT, Graph
-from onnx_ops.layers import Curve, Normalise, Product
+from onnx_ops.layers import Smooth
 from unet_star import tuning
 from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import cheap_kinks
@@ -19,7 +19,7 @@ from unet_star.star.walk import windows_from
 def forecast(problem: Problem, unit: Unit, flips: np.ndarray) -> Forecast:
     """For the stars alone, since close calls can take any time. Where inputs flip voxels, previews cut little."""
     graph, members, kinks = problem.graph, problem.input_set, problem.kinks(unit.low, unit.high)
-    smooth = sum(isinstance(node.layer, Curve | Normalise | Product) for node in graph.nodes)
+    smooth = sum(isinstance(node.layer, Smooth) for node in graph.nodes)
     stars = (
         max(math.ceil(kinks.count / cheap_kinks(problem)), 1) if members.parameters == 1 or not members.affine else 1
     )

@@ -167,5 +167,15 @@ def scaled(star: TensorStar, slope: Tensor, anchor: Tensor) -> TensorStar:
     return replace(star, anchor=anchor, chunks=chunks, remainder=remainder)
 
 
+def mapped(star: TensorStar, rule: Callable[[Tensor], Tensor], anchor: Tensor, remainder: Tensor | None) -> TensorStar:
+    """The star with a linear `rule` applied to its dense generators, `[n, channel, z, y, x]`."""
+
+    def push(block: Block) -> Block:
+        return Block.whole(rule(kernels.dense(block)), block.variables)
+
+    chunks = {key: chunk.then(push, fresh=True) for key, chunk in star.chunks.items()}
+    return replace(star, anchor=anchor, chunks=chunks, remainder=remainder)
+
+
 def _dense(block: Block) -> Block:
     return Block.whole(kernels.dense(block), block.variables)

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from onnx_ops.layers import Curve, Normalise, Product
+from onnx_ops.layers import Smooth
 from unet_star import tuning
 from unet_star.properties.problem import Problem
 from unet_star.search.falsify.pgd import pgd
@@ -14,7 +14,7 @@ from unet_star.search.findings import Findings
 def is_quick(problem: Problem) -> bool:
     """Whether counting the kinks would be a good part of the whole proof. A line's are counted anyway, to cut it."""
     members, entries = problem.input_set, sum(math.prod(node.shape) for node in problem.graph.nodes)
-    is_linear = not any(isinstance(node.layer, Curve | Normalise | Product) for node in problem.graph.nodes)
+    is_linear = not any(isinstance(node.layer, Smooth) for node in problem.graph.nodes)
     is_few = members.affine and members.parameters != 1 and members.parameters < tuning.FEW_TO_OBSERVE
     return is_few and is_linear and entries < tuning.QUICK_NETWORK
 

@@ -7,9 +7,12 @@ from unet_star.star.layers import (  # noqa: F401
     convolution,
     curve,
     dense,
+    elementary,
+    matmul,
     normalise,
     product,
     reindex,
     relu,
     resample,
+    softmax,
 )

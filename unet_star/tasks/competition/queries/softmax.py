@@ -10,6 +10,7 @@ from scipy import sparse
 
 from onnx_ops import Model, Network, load_model
 from onnx_ops.errors import UnsupportedError
+from onnx_ops.layers import Softmax
 from specs.vnnlib.atoms import Atoms
 from unet_star import rounding
 from unet_star.tasks.competition.queries.binding import copy_of, opset_of
@@ -43,7 +44,9 @@ def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[in
     error = own + slope * np.log(classes) + shared
     with suppress(UnsupportedError):
         whole = network.model.function(network.threads, shapes, peel=False)
-        return whole, atoms, replace(atoms, limit=atoms.limit + error * sizes.sum(axis=1))
+        # A Softmax's enclosure is looser than the restatement below, so it serves only where that cannot.
+        if (first != last)[soft].any() or not any(isinstance(node.layer, Softmax) for node in whole.graph.nodes):
+            return whole, atoms, replace(atoms, limit=atoms.limit + error * sizes.sum(axis=1))
     if (first != last)[soft].any():
         raise UnsupportedError(
             f"{where}: a comparison of its outputs with anything outside their group is not supported"

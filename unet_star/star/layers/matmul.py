@@ -1,0 +1,97 @@
+"""The matrix product of two tensors, as in attention."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from onnx_ops.graph import Node
+from onnx_ops.layers import MatMul, Shape
+from unet_star import rounding, tuning
+from unet_star.star import rules
+from unet_star.star.drift import Drift
+from unet_star.star.generators import kernels
+from unet_star.star.generators.block import Block
+from unet_star.star.layers.add import add
+from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import Walk, mapped
+
+
+@rules.transform.register
+def _transform(layer: MatMul, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
+    """`(a + dx)(b + dy) = ab + dx b + a dy + dx dy`. The last term is at most the product of the radii.
+
+    It is also at most `|LᵀM|` where a row of `dx` lies in the ellipsoid `L u` and a column of `dy` in `M w`, for unit
+    vectors `u` and `w`. With many generators that is far less, since no member is at a corner of all its entries.
+    """
+    first, second = stars
+    walk.magnitudes(first)
+    walk.magnitudes(second)
+    a, b, anchor = first.anchor.to(first.dtype), second.anchor.to(second.dtype), first.anchor @ second.anchor
+    left = None if first.remainder is None else first.remainder @ second.anchor.abs()
+    right = None if second.remainder is None else first.anchor.abs() @ second.remainder
+    tangent = add(
+        mapped(first, lambda dx: torch.einsum("gbzmk,bzkn->gbzmn", dx, b), anchor, left),
+        mapped(second, lambda dy: torch.einsum("bzmk,gbzkn->gbzmn", a, dy), torch.zeros_like(anchor), right),
+    )
+    error = first.radius @ second.radius
+    if error.numel() * a.shape[3] ** 2 <= tuning.ELLIPSOID_ENTRIES:
+        joint = _ellipsoids(first, 3).mT[:, :, :, None] @ _ellipsoids(second, 2)[:, :, None]
+        error = error.fmin(_spectral_bound(joint).to(error))
+    out = walk.with_errors(tangent, error)
+    if not (first.drift and second.drift):
+        return out
+    return replace(out, drift=_drift(first.drift.within(first.radius), second.drift.within(second.radius), out.anchor))
+
+
+def _ellipsoids(star: TensorStar, axis: int) -> Tensor:
+    """For each vector along `axis`, a matrix `L` such that its deviation is `L u` with `|u| <= 1`.
+
+    In any direction `d`, `sum |d·g| <= sqrt(sum |g|) sqrt(sum (d·g)² / |g|)` over its generators (Cauchy and Schwarz).
+    """
+    box = (torch.zeros_like(star.anchor) if star.remainder is None else star.remainder).movedim(axis, 3).double()
+    shape, total = box.diag_embed(), box.sum(3)
+
+    def measure(block: Block) -> None:
+        vectors = kernels.dense(block).movedim((0, axis + 1), (3, 4)).double().contiguous()  # [.., generator, entry]
+        lengths = vectors.norm(dim=4, keepdim=True)
+        shape.add_(vectors.mT @ (vectors / lengths).nan_to_num_(0, 0, 0))
+        total.add_(lengths.sum((3, 4)))
+
+    star.each_block(measure)
+    size = total[..., None, None]
+    unit = (shape / size).nan_to_num_(0, 0, 0)  # its trace is 1, and a little more on its diagonal covers its rounding
+    unit.diagonal(dim1=3, dim2=4).add_(rounding.SUM_ULPS * torch.finfo(torch.float32).eps)
+    return torch.linalg.cholesky(unit) * size
+
+
+def _spectral_bound(matrices: Tensor) -> Tensor:
+    """The 16-norm of each matrix's singular values, which is just above the largest."""
+    size = torch.linalg.matrix_norm(matrices)
+    unit = (matrices / size[..., None, None]).nan_to_num_(0, 0, 0)
+    return torch.linalg.matrix_norm(torch.linalg.matrix_power(unit @ unit.mT, 4)).pow(1 / 8) * size
+
+
+def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
+    """Errors add up in full, since equal tokens have equal ones. No partial sum passes the product of the sizes."""
+    one, other = (factor.extent() + factor.slack() for factor in (first, second))
+    first.check(size := one @ other)
+    deviation = first.variance.sqrt() @ other + one @ second.variance.sqrt() + rounding.UNDERFLOW
+    variance = deviation.square_().addcmul_(size, size, value=rounding.roundings(one.shape[3], 1.0))
+    stray = first.stray() @ other + one @ second.stray()
+    return Drift(variance, anchor, lambda: stray, first.precision)
+
+
+@rules.value.register
+def _value(layer: MatMul, inputs: list[Tensor], shape: Shape) -> Tensor:
+    return inputs[0] @ inputs[1]
+
+
+@rules.reached.register
+def _reached(layer: MatMul, touched: list[Tensor], shape: Shape) -> Tensor:
+    return touched[0].any(3, keepdim=True) | touched[1].any(2, keepdim=True)
+
+
+@rules.gains.register
+def _gains(layer: MatMul, inputs: list[Tensor], shape: Shape) -> list[float]:
+    return [float(other.abs().mean()) * inputs[0].shape[3] for other in reversed(inputs)]
