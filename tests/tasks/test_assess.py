@@ -228,13 +228,12 @@ def test_a_stored_assessment_of_format_1_is_read_and_continued(tmp_path):
     out = shutil.copytree(Path(__file__).parent / "fixtures/assessment-1", tmp_path / "out")
     assert not unet_star.replay(out)[0].contradictions
     question = out / "model.onnx", out / "image.npy"
-    fresh = assess(*question)
-    for figures in fresh.report["likely"], fresh.report["observed"]:  # the stored draws measured no distances
-        del figures["distance"], figures["classes"][0]["distance"]
-    same(fresh, assess(*question, out=out, resume=True))
+    resumed, fresh = assess(*question, out=out, resume=True), assess(*question)
+    assert resumed.report["status"] == "complete" and "distance" not in resumed.report["likely"]  # it measured none
+    assert np.array_equal(resumed.sample.figures, np.array(fresh.sample.figures)[: len(resumed.sample), :, :5])
     assert not unet_star.replay(out)[0].contradictions
-    np.savez(tmp_path / "later.npz", format=2)
-    with pytest.raises(ValueError, match="has format 2"):
+    np.savez(tmp_path / "later.npz", format=3)
+    with pytest.raises(ValueError, match="has format 3"):
         Sample.read(tmp_path / "later.npz")
 
 

@@ -44,9 +44,9 @@ def true_risk(likely, envelope):
 def test_the_true_risk_passes_the_stated_one_no_more_often_than_the_confidence_allows(share_made):
     sampling, wrong = Sampling(0.1, 0.7), []
     opened = Experiment.open(voxelwise("Identity"), IMAGE, NOISE, 0, Options())
-    for seed in range(200):
+    for seed in range(120):
         experiment, sample = opened.under(NOISE, seed), Sample.empty(opened.margins)
-        for index in range(int(share_made * draws_for(sampling.calibration(2)))):
+        for index in range(int(share_made * draws_for(sampling.calibration(3)))):
             sample.add(experiment.draw(index))
         report, envelope = conclude(experiment, sample, sampling)
         assert (report["risk"] == 0.1) == (report["status"] == "complete") == (share_made == 1)

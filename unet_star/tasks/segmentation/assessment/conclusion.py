@@ -58,14 +58,11 @@ def scores_of(experiment: Experiment, sample: Sample) -> int:
 
 
 def _families(experiment: Experiment, width: int) -> list[np.ndarray]:
-    """`[groups, figures]` masks of those that share a score. Apart, an erratic class or distance widens no other.
-
-    The envelope bounds the distances of a lone class that stands still, so those need no draws of their own.
-    """
+    """`[groups, figures]` masks of those that share a score. Apart, an erratic class or distance widens no other."""
     parts = experiment.groups.parts
     is_part, is_distance = np.broadcast_arrays((np.arange(1 + parts) > 0)[:, None], np.arange(width) >= HAUSDORFF)
     families = [~is_distance & is_part, ~is_distance & ~is_part] if parts > 1 else [~is_distance]
-    return families + [is_distance] * bool(is_distance.any() and (parts > 1 or experiment.distribution.moves))
+    return families + [is_distance] * (width > HAUSDORFF)
 
 
 def _limits(experiment: Experiment, badness: np.ndarray, clean: np.ndarray, envelope: np.ndarray) -> np.ndarray:
