@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import SimpleITK as sitk
+from scipy import stats
 
 import unet_star
 from onnx_ops import load_model
@@ -94,7 +95,7 @@ def test_a_seed_gives_one_result_for_any_workers_and_across_a_stop(model, grey, 
     assert not np.array_equal(whole.flip_rate, assess(model, grey, seed=1).flip_rate)
     part = assess(model, grey, out=tmp_path / "out", on_progress=stopped_after(20)).report
     assert (part["status"], part["draws"], part["pilot"]) == ("timeout", 20, 4) and "--resume" in part["advice"][0]
-    assert (1 - part["risk"]) ** 16 + 16 * part["risk"] * (1 - part["risk"]) ** 15 == pytest.approx(0.1)
+    assert stats.binom.cdf(2, 16, part["risk"]) == pytest.approx(0.1)
     made = []
     same(whole, assess(model, grey, out=tmp_path / "out", resume=True, on_progress=lambda n, _: made.append(n)))
     assert made[0] == 21
