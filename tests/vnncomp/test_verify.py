@@ -126,7 +126,7 @@ def test_a_final_softmax(model_file, property_file, opset, head, formula, expect
 
 
 @pytest.mark.parametrize(
-    ("classes", "rival", "expected"), [(2, 0, "unsat"), (2, 9, "sat"), (3, 0, "unknown"), (3, 9, "sat")]
+    ("classes", "rival", "expected"), [(2, 0, "unsat"), (2, 9, "sat"), (3, 0, "unsat"), (3, 9, "sat")]
 )
 def test_probabilities_of_two_voxels_are_not_compared_by_their_logits(
     model_file, property_file, classes, rival, expected
