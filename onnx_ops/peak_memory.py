@@ -22,7 +22,7 @@ class PeakMemory:
 
 def peak_memory(proto: onnx.ModelProto, inputs: Inputs) -> PeakMemory:
     """The most bytes that are alive at one node. A tensor of unknown shape counts as the largest known one."""
-    graph = _inferred(proto, inputs)
+    graph = _flattened(_inferred(proto, inputs))
     tensors = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
     shapes = {
         name: [dim.dim_value for dim in tensor.shape.dim]
@@ -43,6 +43,20 @@ def peak_memory(proto: onnx.ModelProto, inputs: Inputs) -> PeakMemory:
         peak = max(peak, sum(alive.values()) + _workspace(node, shapes))
         alive = {name: size for name, size in alive.items() if last_use.get(name, 0) > position}
     return PeakMemory(_SPARE * peak, max(known.get(value.name, largest) for value in graph.output))
+
+
+def _flattened(graph: onnx.GraphProto) -> onnx.GraphProto:
+    """With one turn of each loop's body ahead of the loop, which then also reads all that the body does."""
+    flat = onnx.GraphProto(input=graph.input, output=graph.output, value_info=graph.value_info)
+    for node in graph.node:
+        bodies = [_flattened(attribute.g) for attribute in node.attribute if attribute.type == attribute.GRAPH]
+        for body in bodies:
+            flat.node.extend(body.node)
+            flat.value_info.extend(body.value_info)
+            made = {name for inner in body.node for name in inner.output}
+            node.input.extend({name for inner in body.node for name in inner.input} - made)
+        flat.node.append(node)
+    return flat
 
 
 def _is_wide(tensor: onnx.TypeProto.Tensor) -> bool:

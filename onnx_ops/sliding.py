@@ -1,17 +1,18 @@
 """Sliding-window inference as one ONNX model, so that the deployed procedure can be verified as it is."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import product
 from math import ceil, prod
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
+from onnx_ops.assembly import INPUT, Assembly
 from onnx_ops.errors import ModelError, one_line
 from onnx_ops.lowering.registry import opset_of
+from onnx_ops.lowering.variable import Dims
 from onnx_ops.model import Model
 from onnx_ops.network import Network
 
@@ -39,23 +40,12 @@ def sliding_window(
     network = model.segmenter((shape[0], *window))
     assert network.labels
     check_blendable(network.labels.threshold is None, network.labels.tap.target.stored[1:], window)
-    if windows.count > MOST_WINDOWS:
-        raise ModelError(f"{windows.count} windows are more than the limit of {MOST_WINDOWS}; crop the volume")
-    graph, padded, before, starts = _Assembly(network, mirror), windows.padded, windows.before, windows.starts
-    weight, volume = graph.constant(windows.weights), graph.pad("image", before, padded - shape[1:] - before)
-
-    def blend(corner: tuple[int, ...]) -> str:
-        """The sum of the windows that share these first coordinates. Axis by axis, few tensors are volume-sized."""
-        if (axis := len(corner)) == 3:
-            return graph.node("Mul", graph.predict(graph.crop(volume, corner, window)), weight)
-        unit, room = np.arange(3) == axis, padded[axis] - window[axis]
-        parts = (graph.pad(blend((*corner, start)), unit * start, unit * (room - start)) for start in starts[axis])
-        return reduce(lambda a, b: graph.node("Add", a, b), parts)
-
-    scores = graph.crop(graph.node("Div", blend(()), graph.constant(windows.total)), before, shape[1:])
+    source, classes = _in_recent_opset(network.model.proto), network.labels.tap.target.stored[0]
+    graph = Assembly("sliding_window", source.opset_import, network.inputs.ports[0].precision)
+    scores = windows.assemble(graph, INPUT, partial(_copy, graph, network, graph.include(source, "net/")))
     if network.labels.threshold:
         scores = graph.node("Sub", scores, graph.constant(np.array(network.labels.threshold)))
-    return graph.finish(scores, shape)
+    return Model(graph.finish(shape, scores, (classes, *shape[1:]), source.ir_version), labels=network.model.labels)
 
 
 class Windows:
@@ -65,34 +55,83 @@ class Windows:
         self,
         size: Sequence[int],
         window: Sequence[int],
-        overlap: float | None,
+        overlap: float | Sequence[float] | None,
         blending: Blending,
         mirror: Sequence[int],
+        sigma: float | Sequence[float] = SIGMA,
     ) -> None:
-        overlap = (0.5 if blending == "nnunet" else 0.25) if overlap is None else overlap
-        _check_settings(window, overlap, blending, mirror)
-        self.window, self.blending, self.flips = tuple(window), blending, _flips(mirror)
-        self.padded = np.maximum(size, window)
+        overlaps = np.broadcast_to((0.5 if blending == "nnunet" else 0.25) if overlap is None else overlap, 3).tolist()
+        _check_settings(window, overlaps, blending, mirror)
+        self.window, self.blending, self.flips, self.sigma = tuple(window), blending, _flips(mirror), sigma
+        self.size, self.padded = tuple(size), np.maximum(size, window)
         self.before = (self.padded - size) // 2
         self.inside = tuple(map(slice, self.before, self.before + size))
-        self.starts = [
-            window_starts(n, length, overlap, blending) for n, length in zip(self.padded, window, strict=True)
-        ]
+        self.starts = [window_starts(*axis, blending) for axis in zip(self.padded, window, overlaps, strict=True)]
         self.count = prod(map(len, self.starts)) * len(self.flips)
 
     @cached_property
     def weights(self) -> np.ndarray:
-        return window_weights(self.window, self.blending)
+        return window_weights(self.window, self.blending, self.sigma)
 
     @cached_property
     def total(self) -> np.ndarray:
-        total = np.zeros(self.padded)
+        total = np.zeros(self.padded, self.weights.dtype)
         for place in self._places():
             total[place] += self.weights
         return total
 
+    def assemble(self, graph: Assembly, volume: str, predict: Callable[[str], str]) -> str:
+        """The blended outputs of `predict`, with nodes of its own for each window, as a proof needs them."""
+        if self.count > MOST_WINDOWS:
+            raise ModelError(f"{self.count} windows are more than the limit of {MOST_WINDOWS}; crop the volume")
+        weight, volume = graph.constant(self.weights), self._padded(graph, volume)
+
+        def blend(corner: tuple[int, ...]) -> str:
+            """The sum of the windows that share these first coordinates. Axis by axis, few tensors are volume-sized."""
+            if (axis := len(corner)) == 3:
+                window = graph.crop(volume, corner, self.window)
+                return graph.node("Mul", self._mirrored(graph, window, predict), weight)
+            unit, room = np.arange(3) == axis, self.padded[axis] - self.window[axis]
+            parts = (graph.pad(blend((*corner, at)), unit * at, unit * (room - at)) for at in self.starts[axis])
+            return reduce(lambda a, b: graph.node("Add", a, b), parts)
+
+        return self._normalised(graph, blend(()))
+
+    def assemble_loops(self, graph: Assembly, volume: str, predict: Callable[[str], str], channels: Dims) -> str:
+        """The same with a Loop along each axis, for any number of windows. `predict` has `channels` in and out."""
+        weight = graph.constant(self.weights)
+
+        def blend(part: str, axis: int) -> str:
+            size = (*self.window[:axis], *self.padded[axis:])
+            if axis == 3:
+                window = graph.declare(graph.node("Identity", part), (channels[0], *size))
+                return graph.node("Mul", self._mirrored(graph, window, predict), weight)
+            if len(self.starts[axis]) == 1:
+                return blend(part, axis + 1)
+            starts, pads = np.array(self.starts[axis])[:, None], np.zeros((len(self.starts[axis]), 10), int)
+            pads[:, axis + 2], pads[:, axis + 7] = starts[:, 0], size[axis] - self.window[axis] - starts[:, 0]
+
+            def term(turn: str) -> str:
+                tables = starts, starts + self.window[axis], pads
+                start, stop, pad = (graph.node("Gather", graph.constant(table), turn) for table in tables)
+                inner = blend(graph.node("Slice", part, start, stop, graph.constant([axis + 2])), axis + 1)
+                return graph.node("Pad", inner, pad)
+
+            return graph.summed(len(starts), term, (channels[1], *size))
+
+        return self._normalised(graph, blend(self._padded(graph, volume), 0))
+
+    def _padded(self, graph: Assembly, volume: str) -> str:
+        return graph.pad(volume, self.before, self.padded - self.size - self.before)
+
+    def _mirrored(self, graph: Assembly, window: str, predict: Callable[[str], str]) -> str:
+        return graph.mean([graph.flip(predict(graph.flip(window, axes)), axes) for axes in self.flips])
+
+    def _normalised(self, graph: Assembly, scores: str) -> str:
+        return graph.crop(graph.node("Div", scores, graph.constant(self.total)), self.before, self.size)
+
     def blend(self, predict: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
-        """What `sliding_window` builds into a graph, done one window at a time. All arrays are `[channel, z, y, x]`."""
+        """What `assemble` builds into a graph, done one window at a time. All arrays are `[channel, z, y, x]`."""
         volume, scores = np.zeros((len(image), *self.padded), image.dtype), None
         volume[:, *self.inside] = image
         for place in self._places():
@@ -129,95 +168,41 @@ def window_starts(length: int, size: int, overlap: float, blending: Blending) ->
     return [min(start, room) for start in range(0, room + interval, interval)]
 
 
-def window_weights(window: Sequence[int], blending: Blending) -> np.ndarray:
+def window_weights(window: Sequence[int], blending: Blending, sigma: float | Sequence[float] = SIGMA) -> np.ndarray:
     if blending == "constant":
         return np.ones(window)
     centres = [size // 2 if blending == "nnunet" else (size - 1) / 2 for size in window]
-    bells = [
-        np.exp(-0.5 * ((np.arange(n) - centre) / (SIGMA * n)) ** 2) for n, centre in zip(window, centres, strict=True)
-    ]
+    axes = zip(window, centres, np.broadcast_to(sigma, 3), strict=True)
+    bells = [np.exp(-0.5 * ((np.arange(n) - centre) / (share * n)) ** 2) for n, centre, share in axes]
     weights = np.einsum("z,y,x->zyx", *bells)
     return weights if blending == "nnunet" else weights.clip(min=1e-3)
 
 
-def _check_settings(window: Sequence[int], overlap: float, blending: str, mirror: Sequence[int]) -> None:
+def _check_settings(window: Sequence[int], overlaps: list[float], blending: str, mirror: Sequence[int]) -> None:
     if len(window) != 3 or min(window) < 1:
         raise ModelError(f"a window is three positive lengths (z, y, x), not {list(window)}")
-    if not 0 <= overlap < 1:
-        raise ModelError(f"the overlap must be at least 0 and below 1, not {overlap}")
+    if wrong := [overlap for overlap in overlaps if not 0 <= overlap < 1]:
+        raise ModelError(f"the overlap must be at least 0 and below 1, not {wrong[0]}")
     if blending not in ("constant", "gaussian", "nnunet"):
         raise ModelError(f"the blending must be constant, gaussian or nnunet, not {blending!r}")
     if len({0, 1, 2}.intersection(mirror)) != len(mirror):
         raise ModelError(f"mirrored axes are 0, 1 or 2, each once, not {list(mirror)}")
 
 
-class _Assembly:
-    """An ONNX graph of `[1, channel, z, y, x]` tensors with copies of one network, which share its weights."""
+def _in_recent_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return proto if opset_of(proto) >= OLDEST_OPSET else onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ModelError(f"sliding windows need opset {OLDEST_OPSET} or later: {one_line(error)}") from None
 
-    def __init__(self, network: Network, mirror: Sequence[int]) -> None:
-        self.network, self.mirror, self.source = network, mirror, network.model.proto
-        if opset_of(self.source) < OLDEST_OPSET:
-            try:
-                self.source = onnx.version_converter.convert_version(self.source, OLDEST_OPSET)
-            except (RuntimeError, onnx.version_converter.ConvertError) as error:
-                raise ModelError(f"sliding windows need opset {OLDEST_OPSET} or later: {one_line(error)}") from None
-        self.source = onnx.compose.add_prefix(self.source, "net/")
-        self.graph = onnx.GraphProto(name="sliding_window", initializer=self.source.graph.initializer)
-        self.precision = network.inputs.ports[0].precision
 
-    def constant(self, value: Any) -> str:
-        array, name = np.asarray(value), f"constant{len(self.graph.initializer)}"
-        kind = self.precision if array.dtype.kind == "f" else np.int64
-        self.graph.initializer.append(numpy_helper.from_array(array.astype(kind), name))
-        return name
-
-    def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"sliding/{kind}{len(self.graph.node)}"
-        self.graph.node.append(helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
-
-    def pad(self, x: str, before: np.ndarray, after: np.ndarray) -> str:
-        return self.node("Pad", x, self.constant([0, 0, *before, 0, 0, *after])) if before.any() or after.any() else x
-
-    def crop(self, x: str, corner: Any, size: Sequence[int], axes: Sequence[int] = (2, 3, 4)) -> str:
-        return self.node("Slice", x, *map(self.constant, (corner, np.add(corner, size), axes)))
-
-    def predict(self, window: str) -> str:
-        flips = _flips(self.mirror)
-        total = self.node("Sum", *(self._flip(self._copy(self._flip(window, axes)), axes) for axes in flips))
-        return self.node("Div", total, self.constant(float(len(flips))))
-
-    def finish(self, scores: str, shape: Sequence[int]) -> Model:
-        assert self.network.labels
-        kind, classes = (
-            helper.np_dtype_to_tensor_dtype(np.dtype(self.precision)),
-            self.network.labels.tap.target.stored[0],
-        )
-        self.graph.input.append(helper.make_tensor_value_info("image", kind, [1, *map(int, shape)]))
-        self.graph.output.append(helper.make_tensor_value_info(scores, kind, [1, classes, *map(int, shape[1:])]))
-        version = max(self.source.ir_version, 4)  # from which weights need not be inputs
-        proto = onnx.ModelProto(graph=self.graph, opset_import=self.source.opset_import, ir_version=version)
-        return Model(proto, labels=self.network.model.labels)
-
-    def _flip(self, x: str, axes: np.ndarray) -> str:
-        ones = np.ones(len(axes), int)
-        return self.node("Slice", x, *map(self.constant, (-ones, -ones * 2**62, axes + 2, -ones))) if len(axes) else x
-
-    def _copy(self, window: str) -> str:
-        assert self.network.labels
-        prefix, channel = f"window{len(self.graph.node)}/", 0
-        names = {"": ""} | {tensor.name: tensor.name for tensor in self.source.graph.initializer}
-        for port, part in zip(self.network.inputs.ports, self.network.inputs.parts, strict=True):
-            x = self.crop(window, [channel], [part.stored[0]], [1])
-            x = self.node("Reshape", x, self.constant([part.shape[axis] for axis in part.order]))
-            names[f"net/{port.name}"] = self.node("Transpose", x, perm=np.argsort(part.order).tolist())
-            channel += part.stored[0]
-        for original in self.source.graph.node:
-            node = self.graph.node.add()
-            node.CopyFrom(original)
-            node.name = node.name and prefix + node.name
-            node.input[:] = [names.get(name, prefix + name) for name in original.input]
-            node.output[:] = [names.get(name, prefix + name) for name in original.output]
-        tap = self.network.labels.tap
-        scores = self.node("Transpose", names.get(f"net/{tap.name}", f"{prefix}net/{tap.name}"), perm=tap.target.order)
-        return self.node("Reshape", scores, self.constant([1, *tap.target.stored]))
+def _copy(graph: Assembly, network: Network, included: onnx.GraphProto, window: str) -> str:
+    """The network's real output, whatever layout its inputs and that output have."""
+    assert network.labels
+    inputs, channel, number, tap = {}, 0, graph.count, network.labels.tap
+    for port, part in zip(network.inputs.ports, network.inputs.parts, strict=True):
+        x = graph.reshape(graph.crop(window, [channel], [part.stored[0]], [1]), [part.shape[a] for a in part.order])
+        inputs[f"net/{port.name}"] = graph.node("Transpose", x, perm=np.argsort(part.order).tolist())
+        channel += part.stored[0]
+    scores = graph.node("Transpose", graph.copy(included, inputs, f"net/{tap.name}", number), perm=tap.target.order)
+    return graph.reshape(scores, [1, *tap.target.stored])

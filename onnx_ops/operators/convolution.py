@@ -1,6 +1,7 @@
 """Convolutions in one to three dimensions."""
 
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Conv, ConvTranspose, Triple
 from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Variable
+from onnx_ops.lowering.variable import Dims, Variable, four
 from onnx_ops.operators.activations import fused_activation
 from onnx_ops.operators.windows import Ints, Window, leading_half, windows
 
@@ -28,10 +29,10 @@ def conv(
     strides: Ints = None,
 ) -> Variable:
     """In 1 to 3 dimensions, with constant weights."""
-    x = _operand(b, x, weight, kernel_shape, weight.shape[1] * group)
+    x, homes = _operand(b, x, weight, kernel_shape, weight.shape[1] * group)
     axes = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    layer = _layer(Conv, weight, bias, len(weight), axes, [axis.before for axis in axes], group)
-    return b.fresh(layer, [x], (1, len(weight), *(axis.count() for axis in axes)))
+    layer = _layer(Conv, weight, bias, len(weight), axes, [axis.before for axis in axes], group, homes)
+    return _output(b, layer, x, homes, [axis.count() for axis in axes])
 
 
 @operator("ConvTranspose")
@@ -51,7 +52,7 @@ def conv_transpose(
     strides: Ints = None,
 ) -> Variable:
     """In 1 to 3 dimensions, with constant weights."""
-    x = _operand(b, x, weight, kernel_shape, len(weight))
+    x, homes = _operand(b, x, weight, kernel_shape, len(weight))
     axes = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     before, lengths = [], []
     for i, (axis, extra) in enumerate(zip(axes, output_padding or [0] * len(axes), strict=True)):
@@ -62,8 +63,8 @@ def conv_transpose(
         else:
             lengths.append(full - axis.before - axis.after)
             before.append(axis.before)
-    channels = weight.shape[1] * group
-    return b.fresh(_layer(ConvTranspose, weight, bias, channels, axes, before, group), [x], (1, channels, *lengths))
+    layer = _layer(ConvTranspose, weight, bias, weight.shape[1] * group, axes, before, group, homes)
+    return _output(b, layer, x, homes, lengths)
 
 
 @operator("com.microsoft.FusedConv")
@@ -99,12 +100,31 @@ def fused_conv(
     return fused_activation(b, b.combine(Add(), y, residual) if residual else y, activation, activation_params)
 
 
-def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, channels: int) -> Variable:
+def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, channels: int) -> tuple[Variable, Dims]:
+    """The image, and for each of its spatial axes which of the stored z, y and x it is."""
     choose("kernel_shape", kernel_shape, None, list(weight.shape[2:]))
-    x = b.image(x)
+    if not (homes := _homes(x)):
+        x, homes = b.image(x), tuple(range(5 - x.ndim, 3))
     if x.shape[1] != channels:
         raise SizeError(f"it takes {channels} channel{'s' * (channels > 1)}, not {x.shape[1]}")
-    return x
+    return x, homes
+
+
+def _homes(x: Variable) -> Dims | None:
+    """A transposed image stays as it is stored, and the kernel is turned instead: a Reindex would lose all locality."""
+    if not 3 <= x.ndim <= 5 or x.shape[0] != 1:
+        return None
+    for spatial in range(2, x.ndim), [axis for axis in x.order if axis >= 2]:
+        for places in reversed(list(combinations(range(3), x.ndim - 2))):
+            homes = tuple(places[spatial.index(axis)] for axis in range(2, x.ndim))
+            if x.lies_in((0, 1, *spatial)) and x.stored == (x.shape[1], *_triple(x.shape[2:], homes, 1)):
+                return homes
+    return None
+
+
+def _output(b: Builder, layer: Conv | ConvTranspose, x: Variable, homes: Dims, lengths: Sequence[int]) -> Variable:
+    stored, order = four((len(layer.bias), *_triple(lengths, homes, 1))), (0, 1, *(np.argsort(homes) + 2).tolist())
+    return Variable(b.add(layer, [x], stored), stored, (1, len(layer.bias), *lengths), order)
 
 
 def _layer(
@@ -115,19 +135,21 @@ def _layer(
     axes: Sequence[Window],
     before: Sequence[int],
     groups: int,
+    homes: Dims,
 ) -> Conv | ConvTranspose:
     if len(weight) % groups:
         raise Refusal(f"group={groups} does not divide its channels")
+    turned = weight.transpose(0, 1, *np.argsort(homes) + 2).astype(np.float64, order="C")
     return kind(
-        weight.astype(np.float64).reshape(*weight.shape[:2], *_triple(weight.shape[2:], 1)),
+        turned.reshape(*weight.shape[:2], *_triple(weight.shape[2:], homes, 1)),
         np.zeros(channels) if bias is None else bias.astype(np.float64).reshape(channels),
-        _triple((axis.stride for axis in axes), 1),
-        _triple((axis.dilation for axis in axes), 1),
-        _triple(before, 0),
+        _triple((axis.stride for axis in axes), homes, 1),
+        _triple((axis.dilation for axis in axes), homes, 1),
+        _triple(before, homes, 0),
         groups,
     )
 
 
-def _triple(values: Iterable[int], fill: int) -> Triple:
-    *_, z, y, x = fill, fill, *values
-    return z, y, x
+def _triple(values: Iterable[int], homes: Dims, fill: int) -> Triple:
+    placed = dict(zip(homes, values, strict=True))
+    return placed.get(0, fill), placed.get(1, fill), placed.get(2, fill)

@@ -99,4 +99,5 @@ def _along(b: Builder, x: Variable, axis: int, matrix: np.ndarray) -> Variable:
     x, home = b.along(x, axis)
     if home == 0:
         return b.resized(Conv(matrix[:, :, None, None, None], np.zeros(rows)), [x], axis, home, rows)
-    return b.resample(x, axis, np.tile(np.arange(columns), (rows, 1)), matrix)
+    index = np.argsort(matrix == 0, axis=1, kind="stable")  # the taps first, as an interpolation has only a few
+    return b.resample(x, axis, index, np.take_along_axis(matrix, index, axis=1))

@@ -1,6 +1,6 @@
 """The assembled sliding-window model against the toolkits that deploy the procedure."""
 
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pytest
@@ -8,8 +8,12 @@ import torch
 from scipy.ndimage import gaussian_filter
 
 from onnx_ops import ModelError
-from onnx_ops.sliding import sliding_window, window_starts
-from tests.onnx_ops.sketch import Sketch, kinds, lowered, run, unet
+from onnx_ops.assembly import INPUT, Assembly
+from onnx_ops.black_box import ports_of
+from onnx_ops.peak_memory import peak_memory
+from onnx_ops.ports import Inputs
+from onnx_ops.sliding import Windows, sliding_window, window_starts
+from tests.onnx_ops.sketch import Sketch, agree, kinds, lowered, run, unet
 
 WINDOW = (4, 6, 8)
 
@@ -93,3 +97,36 @@ def test_an_old_channels_last_2d_model_runs_slice_by_slice():
 def test_bad_settings(options, message):
     with pytest.raises(ModelError, match=message):
         sliding_window(normalised_unet()[0].model(), **{"shape": (1, 8, 8, 8), "window": WINDOW} | options)
+
+
+@pytest.mark.parametrize("order", list(permutations((2, 3, 4))))
+def test_a_network_on_transposed_axes_is_lowered_without_moving_voxels(order):
+    s = Sketch(1, 1, 4, 6, 8)
+    x = s.Conv(
+        s.Transpose("x", perm=(0, 1, *order)), s.weights(1, 1, 1, 2, 3), pads=[0, 1, 2, 0, 0, 2], dilations=[1, 1, 2]
+    )
+    s.Transpose(unet(s, x), perm=np.argsort((0, 1, *order)).tolist())
+    assert "Reindex" not in kinds(agree(s))
+
+
+@pytest.mark.parametrize("axis", [2, 3, 4])
+def test_a_2d_network_is_lowered_in_the_plane_of_its_slice(axis):
+    s = Sketch(1, 2, 5, 6, 7)
+    plane = s.Transpose(s.Gather("x", np.array(1), axis=axis), perm=[0, 1, 3, 2])
+    s.Conv(plane, s.weights(3, 2, 2, 3), strides=[2, 1], pads=[1, 0, 0, 2])
+    assert "Reindex" not in kinds(agree(s))
+
+
+def test_loops_blend_as_single_windows_do():
+    shape, s = (1, 7, 5, 19), normalised_unet()[0]
+    windows, image = Windows(shape[1:], WINDOW, (0.5, 0.25, 0.3), "gaussian", [1]), volume(*shape)
+    graph, proto = Assembly("looped", s.proto().opset_import, np.float32), s.proto()
+    included = graph.include(proto, "net/")
+    predict = lambda x: graph.copy(included, {"net/x": x}, included.output[0].name)  # noqa: E731
+    looped = graph.finish(shape, windows.assemble_loops(graph, INPUT, predict, (1, 2)), (2, *shape[1:]), 9)
+    expected = windows.blend(lambda window: run(proto, window[None].copy())[0][0], image[0])
+    np.testing.assert_allclose(run(looped, image)[0][0], expected, atol=1e-5)
+    one, whole = (
+        peak_memory(p, Inputs.of_image(ports_of(p), size)).peak for p, size in ((proto, (1, *WINDOW)), (looped, shape))
+    )
+    assert one < whole < 8 * one

@@ -1,0 +1,101 @@
+"""Writing an ONNX graph of `[1, channel, z, y, x]` tensors around copies of other models."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+INPUT = "image"
+_AXES_AS_INPUT = 18  # the opset since which reductions take their axes so
+
+
+class Assembly:
+    def __init__(self, name: str, opsets: Iterable[onnx.OperatorSetIdProto], precision: type[np.floating]) -> None:
+        self.graph, self.opsets, self.precision = onnx.GraphProto(name=name), list(opsets), precision
+        self.kind = helper.np_dtype_to_tensor_dtype(np.dtype(precision))
+        self.count = 0  # of all nodes so far, which numbers their names
+        self._scope = self.graph  # where nodes go, which is a loop's body while that is written
+
+    def constant(self, value: Any, precision: type[np.floating] | None = None) -> str:
+        array, name = np.asarray(value), f"constant{len(self.graph.initializer)}"
+        kind = precision or (self.precision if array.dtype.kind == "f" else np.int64)
+        self.graph.initializer.append(numpy_helper.from_array(array.astype(kind), name))
+        return name
+
+    def node(self, kind: str, *inputs: str, outputs: int = 1, **attributes: Any) -> str:
+        """The name of its first output."""
+        name = f"{self.graph.name.partition('_')[0]}/{kind}{self.count}"
+        names = [name, *(f"{name}_{number}" for number in range(1, outputs))]
+        self._scope.node.append(helper.make_node(kind, inputs, names, name, **attributes))
+        self.count += 1
+        return name
+
+    def pad(self, x: str, before: np.ndarray, after: np.ndarray) -> str:
+        return self.node("Pad", x, self.constant([0, 0, *before, 0, 0, *after])) if before.any() or after.any() else x
+
+    def crop(self, x: str, corner: Any, size: Sequence[int], axes: Sequence[int] = (2, 3, 4)) -> str:
+        return self.node("Slice", x, *map(self.constant, (corner, np.add(corner, size), axes)))
+
+    def flip(self, x: str, axes: np.ndarray) -> str:
+        """Along spatial axes, of which z is 0."""
+        ones = np.ones(len(axes), int)
+        return self.node("Slice", x, *map(self.constant, (-ones, -ones * 2**62, axes + 2, -ones))) if len(axes) else x
+
+    def reshape(self, x: str, shape: Sequence[int]) -> str:
+        return self.node("Reshape", x, self.constant(shape))
+
+    def reduce(self, kind: str, x: str, axes: Sequence[int]) -> str:
+        if max(entry.version for entry in self.opsets if entry.domain in ("", "ai.onnx")) < _AXES_AS_INPUT:
+            return self.node(kind, x, axes=list(axes))
+        return self.node(kind, x, self.constant(axes))
+
+    def mean(self, terms: Sequence[str]) -> str:
+        return self.node("Div", self.node("Sum", *terms), self.constant(float(len(terms))))
+
+    def include(self, model: onnx.ModelProto, prefix: str) -> onnx.GraphProto:
+        """The model's graph with prefixed names. Its weights join this graph, so that all copies share them."""
+        graph = onnx.compose.add_prefix_graph(model.graph, prefix)
+        self.graph.initializer.extend(graph.initializer)
+        return graph
+
+    def copy(self, included: onnx.GraphProto, inputs: Mapping[str, str], output: str, number: int | None = None) -> str:
+        """One more run of an included graph, and the name that one of its tensors has there."""
+        prefix = f"window{self.count if number is None else number}/"
+        names = {"": ""} | {tensor.name: tensor.name for tensor in included.initializer} | dict(inputs)
+        for original in included.node:
+            node = self._scope.node.add()
+            node.CopyFrom(original)
+            node.name = node.name and prefix + node.name
+            node.input[:] = [names.get(name, prefix + name) for name in original.input]
+            node.output[:] = [names.get(name, prefix + name) for name in original.output]
+        self.count += len(included.node)
+        return names.get(output, prefix + output)
+
+    def declare(self, x: str, shape: Sequence[int]) -> str:
+        """State a shape that ONNX cannot infer, for the estimate of memory."""
+        self._scope.value_info.append(helper.make_tensor_value_info(x, self.kind, [1, *map(int, shape)]))
+        return x
+
+    def summed(self, count: int, term: Callable[[str], str], shape: Sequence[int]) -> str:
+        """The sum of `count` terms as a Loop. `term` gets the name of the turn's number."""
+        outer, name = self._scope, f"loop{self.count}"
+        turn, going, total = (f"{name}/{part}" for part in ("turn", "going", "total"))
+        self._scope = body = onnx.GraphProto(name=name)
+        still_going = self.node("Identity", going)
+        more = self.node("Add", total, self.declare(term(turn), shape))
+        self._scope = outer
+        flag, volume = (TensorProto.BOOL, []), (self.kind, [None] * 5)
+        inputs = {turn: (TensorProto.INT64, []), going: flag, total: volume}
+        body.input.extend(helper.make_tensor_value_info(name, *kind) for name, kind in inputs.items())
+        body.output.extend(helper.make_tensor_value_info(n, *kind) for n, kind in ((still_going, flag), (more, volume)))
+        nothing = self.constant(np.zeros((1,) * 5))
+        return self.declare(self.node("Loop", self.constant(count), "", nothing, body=body), shape)
+
+    def finish(self, shape: Sequence[int], output: str, output_shape: Sequence[int], version: int) -> onnx.ModelProto:
+        """The model from `INPUT`, in that version of ONNX's format."""
+        self.graph.input.append(helper.make_tensor_value_info(INPUT, self.kind, [1, *map(int, shape)]))
+        self.graph.output.append(helper.make_tensor_value_info(output, self.kind, [1, *map(int, output_shape)]))
+        version = max(version, 4)  # from which weights need not be inputs
+        return onnx.ModelProto(graph=self.graph, opset_import=self.opsets, ir_version=version)
