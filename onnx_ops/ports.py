@@ -25,6 +25,7 @@ class Port:
     precision: type[np.floating]
     dims: tuple[int | None, ...]  # None for a dynamic axis other than the batch's, which is 1
     channels_last: bool
+    image_channels: int | None = None  # of all the model's inputs together, if it declares them
 
     def __str__(self) -> str:
         return f"[{', '.join(str(length or 'any') for length in self.dims)}]"
@@ -143,7 +144,8 @@ def declared_ports(graph: onnx.GraphProto, precisions: dict[int, type[np.floatin
         )
     if not ports:
         raise ModelError("the model has no input")
-    return tuple(ports)
+    counts = [port.channels or 0 if len(port.dims) > 3 else 0 for port in ports]
+    return tuple(replace(port, image_channels=sum(counts) if all(counts) else None) for port in ports)
 
 
 def _is_channels_last(graph: onnx.GraphProto, name: str, dims: Sequence[int | None]) -> bool:

@@ -115,6 +115,14 @@ def test_the_example_recipe_makes_the_kidney_volume(shared):
     assert np.percentile(difference, 98) <= 0.5 and difference.max() < 3  # the stored volume is rounded
 
 
+def test_a_tilted_scan_is_analysed_with_a_warning(run, model, scan, tmp_path):
+    done = run(
+        "analyze", model, save_dicom(scan, tmp_path / "ct", shear=1), "--perturb", BEAM, "--out", tmp_path / "out"
+    )
+    assert done.code == 0 and "Warning: ct is tilted by 19.8°" in done.out
+    assert sitk.ReadImage(tmp_path / "out" / "verdicts.nii.gz").GetSize() == (10, 13, 6)
+
+
 def missing_slice(scan, folder):
     (save_dicom(scan, folder / "dicom") / "1-3.dcm").unlink()
     return folder / "dicom"
@@ -136,8 +144,7 @@ def with_nan(scan, path):
     [
         (missing_slice, "slice missing between 102.5 and 107.5 mm"),
         (lambda scan, at: save_dicom(scan, save_dicom(scan, at / "dicom"), series=2), "2 DICOM series"),
-        (lambda scan, at: save_dicom(scan, at / "dicom", shear=0.5), "tilted"),
-        (lambda scan, at: save_dicom(scan, at / "dicom") / "1-0.dcm", "single slice"),
+        (lambda scan, at: save_dicom(scan[:, :, :1], at / "dicom") / "1-0.dcm", "single slice"),
         (lambda scan, at: at, "no DICOM slices"),
         (lambda scan, at: save(sitk.JoinSeries(scan, scan), at / "a.nii"), "4D"),
         (lambda scan, at: cut_short(scan, at / "a.nii"), "cut short"),

@@ -7,15 +7,15 @@ from pathlib import Path
 from unet_star.errors import InputError
 from unet_star.files.atomic import MANIFEST
 from unet_star.files.results.result import Report
-from unet_star.files.scans.formats import SUFFIXES
+from unet_star.files.scans.formats import is_scan_file, without_later_channels
 
 _RESERVED = {"cohort.csv", "report.json", "report.html"}
 
 
-def find_scans(folder: Path) -> dict[str, Path]:
+def find_scans(folder: Path, channels: int | None = None) -> dict[str, Path]:
     """Each scan file, and each folder that may be a DICOM series, under a name that can be its result folder's."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    scans = [entry for entry in entries if _is_scan(entry)]
+    scans = without_later_channels([entry for entry in entries if _is_scan(entry)], channels)
     if not scans:
         raise InputError(f"{folder} holds no scans: .npy, NIfTI, NRRD, MetaImage, or a folder for each DICOM series")
     taken = Counter([*_RESERVED, *(_stem(scan).casefold() for scan in scans)])
@@ -49,7 +49,7 @@ def _as_text(cell: object) -> object:
 def _is_scan(entry: Path) -> bool:
     if entry.is_dir():
         return not (entry / MANIFEST).exists()
-    return entry.name.lower().endswith((".npy", *SUFFIXES))
+    return entry.suffix.lower() == ".npy" or is_scan_file(entry)
 
 
 def _stem(scan: Path) -> str:

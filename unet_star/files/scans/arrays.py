@@ -8,6 +8,7 @@ from unet_star.errors import InputError
 
 MOST_VOXELS = 2**31
 _LARGEST = np.finfo(np.float32).max
+_NEARLY_WHOLE = 0.02  # nibabel stretches the labels that it is given as floats over all values of an integer type
 
 
 def read_array(path: Path | str) -> np.ndarray:
@@ -43,3 +44,11 @@ def as_image(array: np.ndarray, name: str = "the image", flat: bool = False) -> 
     return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(
         -1, *(1,) * (3 - spatial), *array.shape[-spatial:]
     )
+
+
+def as_labels(mask: np.ndarray) -> np.ndarray:
+    """`uint8 [z, y, x]` from a `[1, z, y, x]` mask."""
+    whole = np.rint(mask) if mask.dtype.kind == "f" else mask
+    if len(mask) > 1 or whole.min() < 0 or whole.max() > 255 or np.abs(mask - whole).max() > _NEARLY_WHOLE:
+        raise InputError("the mask must be one channel of whole labels from 0 to 255")
+    return whole[0].astype(np.uint8)

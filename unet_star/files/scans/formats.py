@@ -1,132 +1,124 @@
-"""NIfTI, NRRD, MetaImage and DICOM series, through SimpleITK. Only voxels and geometry leave this module."""
+"""A scan from its files, whatever their format. Only voxels and geometry leave this module."""
 
 from __future__ import annotations
 
-import gzip
-import math
 import os
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from unet_star.errors import InputError
 from unet_star.files.scans import itk
-from unet_star.files.scans.arrays import check_size
+from unet_star.files.scans.arrays import as_image
+from unet_star.files.scans.itk_files import read_with_itk, write_scan
+from unet_star.files.scans.volume import Volume, squared
 
-SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd")
-_POSITION = "0020|0032"  # Image Position (Patient)
-_NIFTI_FLOATS = ("16", "64")  # datatype codes
-_GAP_TOLERANCE = 0.05  # of the distance between slices; positions are stored as short decimals
+__all__ = ["is_scan_file", "read_scan", "without_later_channels", "write_scan"]
+
+_NIFTI, _PAIRS = (".nii.gz", ".nii"), (".hdr", ".img", ".hdr.gz", ".img.gz")
+_OTHERS = (".nrrd", ".nhdr", ".mha", ".mhd")
+_CHANNEL = re.compile(r"(.*)_\d{4}((?:\.[A-Za-z]+){0,2})", re.DOTALL)
 _STANDARD_ERROR = 2
 
 
-def read_scan(path: Path) -> itk.Image:
-    """A 3D scan from a file, or from a folder that holds one DICOM series."""
+def read_scan(
+    path: Path, channels: int | None = None, on_note: Callable[[str], None] | None = None, labels: bool = False
+) -> itk.Image:
+    """A 3D scan on square axes, in mm. Its channels are the components of a vector image.
+
+    `channels` is how many the model takes. `on_note` is told whatever had to be decided or changed. `labels` are
+    never interpolated.
+    """
+    volume = _read(path, labels, on_note)
+    if channels and len(volume.voxels) == 1 < channels and _CHANNEL.fullmatch(path.name):
+        volume = _with_other_channels(volume, path, channels, on_note)
+    if channels and len(volume.voxels) not in (1, channels):
+        raise InputError(
+            f"{path} is 4D, with {len(volume.voxels)} volumes, and the model takes {channels}; "
+            "save one volume for each of its channels"
+        )
+    return volume.as_itk()
+
+
+def is_scan_file(path: Path) -> bool:
+    """Whether a file holds a whole scan, as a slice of a DICOM series does not."""
+    if path.suffix.lower() != ".dcm":
+        return path.name.lower().endswith((*_NIFTI, *_OTHERS))
+    from unet_star.files.scans.dicom import is_one_slice
+
+    with _muted():
+        return not is_one_slice(path)
+
+
+def without_later_channels(scans: list[Path], channels: int | None) -> list[Path]:
+    """Less the files that `read_scan` takes along with a case's first. Numbers may also count whole cases."""
+    first = {scan: _channel_file(scan, 0) for scan in scans if _CHANNEL.fullmatch(scan.name) and scan.suffix != ".npy"}
+    later = {scan for scan in first if scan != first[scan] in first}
+    if (channels or 1) == 1 or not later:
+        return scans
+    with suppress(InputError):  # that file's own row names the fault
+        if len(_read(first[min(later)], False, None).voxels) > 1:
+            return scans
+    return [scan for scan in scans if scan not in later]
+
+
+def _channel_file(path: Path, channel: int) -> Path:
+    """nnU-Net's names: `CASE_0000.nii.gz`, `CASE_0001.nii.gz`."""
+    return path.with_name(_CHANNEL.sub(rf"\g<1>_{channel:04}\2", path.name))
+
+
+def _with_other_channels(given: Volume, path: Path, channels: int, on_note: Callable[[str], None] | None) -> Volume:
+    files = [_channel_file(path, channel) for channel in range(channels + 1)]
+    if path not in files[:-1] or files.pop().exists():
+        raise InputError(f"{path} belongs to a case with more files than the model's {channels} channels")
+    if missing := [file for file in files if not file.exists()]:
+        raise InputError(f"the model takes {channels} channels, and {missing[0]} is missing")
+    volumes = [given if file == path else _read(file, False, on_note) for file in files]
+    for file, other in zip(files, volumes, strict=True):
+        apart = np.abs(other.steps - given.steps) @ given.voxels.shape[:0:-1] + np.abs(other.origin - given.origin)
+        if other.voxels.shape != given.voxels.shape or apart.max() > given.spacing.min() / 4:
+            raise InputError(f"{file} is not on the grid of {path.name}; register the channels to each other first")
+    return replace(volumes[0], voxels=np.concatenate([volume.voxels for volume in volumes]))
+
+
+def _read(path: Path, labels: bool, on_note: Callable[[str], None] | None) -> Volume:
     path.stat()  # a missing file gets the system's own message
-    try:
-        with _muted():
-            scan = _read_series(path) if path.is_dir() else _read_file(path)
-    except RuntimeError as error:
-        formats = ".npy, NIfTI, NRRD, MetaImage or a folder of DICOM slices"
-        raise InputError(f"{path} is damaged, or is not {formats}") from error
-    for key in scan.GetMetaDataKeys():
-        scan.EraseMetaData(key)
-    return scan
+    with _muted():
+        volume = _read_as_stored(path, labels)
+    volume = squared(replace(volume, voxels=as_image(volume.voxels, str(path))), str(path), labels)
+    if on_note:
+        for note in volume.notes:
+            on_note(f"{path.absolute().name} {note}.")
+    return volume
 
 
-def write_scan(scan: itk.Image, path: Path) -> None:
-    try:
-        itk.WriteImage(scan, str(path), useCompression=True, compressionLevel=1)
-    except RuntimeError as error:
-        raise InputError(f"cannot write {path.name}; is the disk full?") from error
+def _read_as_stored(path: Path, labels: bool) -> Volume:
+    """Each library takes a few tenths of a second to load, so only the one that is needed does."""
+    name = "" if path.is_dir() else path.name.lower()
+    if name.endswith((*_NIFTI, *_PAIRS)):
+        from unet_star.files.scans.nifti import read_nifti
+
+        return read_nifti(path) or read_with_itk(path)
+    if name.endswith(_OTHERS):
+        return read_with_itk(path)
+    from unet_star.files.scans.dicom import read_dicom
+
+    return read_dicom(path, labels) or read_with_itk(path)
 
 
 @contextmanager
 def _muted() -> Iterator[None]:
-    """The C libraries under SimpleITK print their own complaints, which may quote a header, to standard error."""
+    """The readers print their own complaints, which may quote a header, to standard error."""
     saved = os.dup(_STANDARD_ERROR)
     try:
-        with Path(os.devnull).open("w") as nowhere:
+        with Path(os.devnull).open("w") as nowhere, warnings.catch_warnings(action="ignore"):
             os.dup2(nowhere.fileno(), _STANDARD_ERROR)
             yield
     finally:
         os.dup2(saved, _STANDARD_ERROR)
         os.close(saved)
-
-
-def _header(path: Path | str) -> itk.ImageFileReader:
-    reader = itk.ImageFileReader()
-    reader.SetFileName(str(path))
-    reader.ReadImageInformation()
-    return reader
-
-
-def _read_file(path: Path) -> itk.Image:
-    reader = _header(path)
-    size = reader.GetSize()
-    if math.prod(size[3:]) > 1:
-        raise InputError(f"{path} is 4D, with {math.prod(size[3:])} volumes; save one of them as a 3D scan")
-    if len(size) < 3 or (size[2] == 1 and reader.HasMetaDataKey(_POSITION)):
-        raise InputError(f"{path} is a single slice; give a 3D scan, or the folder of a DICOM series")
-    check_size(math.prod(size), str(path))
-    if reader.HasMetaDataKey("vox_offset") and path.name.lower().endswith((".nii", ".nii.gz")):
-        _check_nifti(path, reader)
-    scan = reader.Execute()
-    return scan[:, :, :, 0] if scan.GetDimension() == 4 else scan
-
-
-def _check_nifti(path: Path, header: itk.ImageFileReader) -> None:
-    """SimpleITK silently reads the missing end of a NIfTI file, and any NaN in it, as zeros."""
-    width = int(header.GetMetaData("bitpix")) // 8
-    length = width * math.prod(
-        int(header.GetMetaData(f"dim[{i + 1}]")) for i in range(int(header.GetMetaData("dim[0]")))
-    )
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            order = "<" if file.read(1) != b"\0" else ">"  # the header starts with its own length, 348 or 540
-            file.seek(int(float(header.GetMetaData("vox_offset"))))
-            payload = file.read()
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        payload = b""
-    if len(payload) < length:
-        raise InputError(f"{path} is cut short or damaged; copy it again")
-    floats = header.GetMetaData("datatype") in _NIFTI_FLOATS
-    if floats and not np.isfinite(np.frombuffer(payload, f"{order}f{width}", length // width)).all():
-        raise InputError(f"{path} holds NaN or infinity")
-
-
-def _read_series(folder: Path) -> itk.Image:
-    series = itk.ImageSeriesReader.GetGDCMSeriesIDs(str(folder))
-    if not series:
-        raise InputError(f"{folder} is a folder with no DICOM slices in it")
-    if len(series) > 1:
-        raise InputError(f"{folder} holds {len(series)} DICOM series; put the one to analyse in a folder of its own")
-    files = itk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder), series[0])
-    if len(files) == 1:
-        return _read_file(Path(files[0]))
-    _check_stack([_header(file) for file in files], folder)
-    return itk.ReadImage(files, itk.sitkFloat32)  # each slice may have its own rescale slope
-
-
-def _check_stack(slices: list[itk.ImageFileReader], folder: Path) -> None:
-    """Refuse slices that are not a regular grid, which SimpleITK would stack without complaint."""
-    check_size(len(slices) * math.prod(slices[0].GetSize()), str(folder))
-    directions = np.array([header.GetDirection() for header in slices])
-    if len({header.GetSize() for header in slices}) > 1 or np.ptp(directions, axis=0).max() > 1e-3:
-        raise InputError(f"{folder} has slices of different sizes or planes; move any localiser out of it")
-    positions = np.array([header.GetOrigin() for header in slices]) @ directions[0].reshape(3, 3)
-    heights = positions[:, 2]
-    gaps = np.abs(np.diff(heights))
-    if gaps.min() < 1e-3:
-        raise InputError(f"{folder} has two slices at {heights[gaps.argmin()]:g} mm; keep one phase, without copies")
-    if gaps.max() > gaps.min() * (1 + _GAP_TOLERANCE) + 0.01:
-        at = gaps.argmax()
-        raise InputError(
-            f"{folder} has a slice missing between {heights[at]:g} and {heights[at + 1]:g} mm; "
-            f"others are {gaps.min():g} mm apart"
-        )
-    if np.ptp(positions[:, :2], axis=0).max() > min(slices[0].GetSpacing()[:2]) / 2:
-        raise InputError(f"{folder} was scanned with a tilted gantry; resample it to a regular grid first")

@@ -12,7 +12,7 @@ import scipy
 from onnx_ops.ports import Port
 from unet_star.errors import InputError
 from unet_star.files.scans import itk
-from unet_star.files.scans.arrays import as_image, read_array
+from unet_star.files.scans.arrays import as_image, as_labels, read_array
 from unet_star.files.scans.formats import read_scan
 from unet_star.files.scans.placement import Placement, orientation_of, turned
 from unet_star.files.scans.preprocessing import Preprocessing
@@ -26,6 +26,7 @@ class Subject:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     placement: Placement | None = None  # None for an array
     mask: np.ndarray | None = None  # uint8 [z, y, x], the ground truth on the model's grid
+    notes: tuple[str, ...] = ()  # what had to be decided or changed to read the files
 
     @property
     def spacing(self) -> tuple[float, ...] | None:
@@ -53,10 +54,10 @@ def read_subject(
     if mask is not None and _is_array(mask) != _is_array(image):
         raise InputError("the mask and the image must both be arrays or both be scans")
     if not _is_array(image):
-        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)), memory)
+        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)), port, memory)
     if needless := sorted(steps.stated().keys() - {"spacing"}):
         raise InputError(f"an array is already the model's input, so it takes no {', '.join(needless)}; a scan does")
-    truth = None if mask is None else _as_labels(_load(mask, port))
+    truth = None if mask is None else as_labels(_load(mask, port))
     return Subject(_load(image, port), steps, mask=truth)
 
 
@@ -78,32 +79,26 @@ def _load(source: Source, port: Port | None) -> np.ndarray:
     return as_image(array, name, flat=port is not None and is_flat(port) and array.shape[1:-2] != (1,))
 
 
-def _as_labels(mask: np.ndarray) -> np.ndarray:
-    labels = mask.astype(np.uint8, copy=False)
-    if len(mask) > 1 or not np.array_equal(labels, mask):
-        raise InputError("the mask must be one channel of whole labels from 0 to 255")
-    return labels[0]
-
-
 def _voxels(scan: itk.Image, path: Path) -> np.ndarray:
     array = itk.GetArrayFromImage(scan)
     return as_image(np.moveaxis(array, -1, 0) if array.ndim == 4 else array, str(path))
 
 
-def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None, memory: float) -> Subject:
-    scan = read_scan(path)
+def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None, port: Port | None, memory: float) -> Subject:
+    notes: list[str] = []
+    scan = read_scan(path, port.image_channels if port else None, notes.append)
     stored_axes, scan = orientation_of(scan), turned(scan, steps.axes)
     channels, mask = _voxels(scan, path), None
     if mask_path:
-        mask = _as_labels(
-            _voxels(itk.Resample(read_scan(mask_path), scan, interpolator=itk.sitkNearestNeighbor), mask_path)
-        )
+        truth = read_scan(mask_path, on_note=notes.append, labels=True)
+        mask = as_labels(_voxels(itk.Resample(truth, scan, interpolator=itk.sitkNearestNeighbor), mask_path))
         if not mask.any():
             raise InputError(f"{mask_path} marks no voxel inside {path}; is it that scan's mask?")
     placement = Placement.plan(scan, stored_axes, steps, mask)
     _check_fits(placement.size, len(channels), memory)
     image = np.stack([_preprocess(volume, steps, placement) for volume in channels])
-    return Subject(image, steps, placement, None if mask is None else placement.to_model(mask, 0, smooth=False))
+    mask = None if mask is None else placement.to_model(mask, 0, smooth=False)
+    return Subject(image, steps, placement, mask, tuple(notes))
 
 
 def _check_fits(size: tuple[int, ...], channels: int, memory: float) -> None:

@@ -58,6 +58,6 @@ def spec(
         with result_file(out.parent / name) as stored:
             np.save(stored, anchor)
     if on_warning:
-        for warning in label_warnings(network):
+        for warning in (*label_warnings(network), *subject.notes):
             on_warning(warning)
     return out

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_ops import Model, ModelError, load_model
+from onnx_ops.black_box import ports_of
 from onnx_ops.loading import is_module, load_proto
 from specs import SpecError
 from unet_star.clock import Clock
@@ -100,7 +101,7 @@ def cohort(
         onnx, deployment = loaded.proto.SerializeToString(), deployment.completed_by(loaded)
     else:
         onnx = load_proto(model).SerializeToString()
-    scans = find_scans(Path(folder).absolute())
+    scans = find_scans(Path(folder).absolute(), ports_of(load_proto(onnx))[0].image_channels)
     truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
     inputs = {
         "model": identify(model) | {"verified_sha256": digest(onnx)},

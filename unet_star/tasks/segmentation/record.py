@@ -88,7 +88,7 @@ def size_advice(subject: Subject) -> Iterator[None]:
 
 
 def placement_advice(subject: Subject, labels: np.ndarray) -> list[str]:
-    advice = []
+    advice = list(subject.notes)
     if subject.placement and not labels.any():
         advice.append("The model segments nothing. Check --axes, --clip and --scale against its training.")
     if subject.placement and labels.shape != subject.image.shape[1:]:

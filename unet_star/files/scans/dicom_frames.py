@@ -1,0 +1,120 @@
+"""One DICOM file, through pydicom: where its frames lie, and their values."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+from pydicom import Dataset, uid
+from pydicom.pixels import apply_modality_lut
+
+from unet_star.errors import InputError
+from unet_star.files.scans import itk
+
+_BARE_STARTS = (b"\2\0", b"\10\0", b"\0\10")  # the first tag of an old file, which has no preamble
+_PIXEL_DATA = 0x7FE00010
+_PIXEL_LAYOUT = slice(0x00280002, 0x00280104)  # samples to pixel representation: nothing that changes a value
+
+
+def is_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(132)
+    return start[128:] == b"DICM" or start.startswith(_BARE_STARTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    path: Path
+    header: Dataset
+    index: int
+
+    def group(self, name: str) -> Dataset:
+        """An enhanced file states a thing for each frame or for all. A classic one states it at the top."""
+        own = self.header.get("PerFrameFunctionalGroupsSequence", [])[self.index : self.index + 1]
+        for groups in *own, *self.header.get("SharedFunctionalGroupsSequence", []):
+            if groups.get(name):
+                return groups.get(name)[0]
+        return self.header
+
+    @property
+    def position(self) -> np.ndarray | None:
+        if self.index and self.group("PlanePositionSequence") is self.header:
+            return None
+        return _numbers(self.group("PlanePositionSequence").get("ImagePositionPatient"), 3)
+
+    @property
+    def cosines(self) -> np.ndarray | None:
+        """Along a row, and then down a column."""
+        return _numbers(self.group("PlaneOrientationSequence").get("ImageOrientationPatient"), 6)
+
+    @property
+    def pixel(self) -> np.ndarray | None:
+        """Between rows, and then between columns."""
+        return _numbers(self.group("PixelMeasuresSequence").get("PixelSpacing"), 2)
+
+    @property
+    def stated_gaps(self) -> list[float]:
+        measures = self.group("PixelMeasuresSequence")
+        return [abs(float(gap)) for name in ("SpacingBetweenSlices", "SliceThickness") if (gap := measures.get(name))]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.header.get("SamplesPerPixel", 1), self.header.Rows, self.header.Columns
+
+    def rescaled(self, stored: np.ndarray) -> np.ndarray:
+        rule = self.group("PixelValueTransformationSequence")
+        if rule.get("ModalityLUTSequence"):
+            return apply_modality_lut(stored, rule)
+        return stored * float(rule.get("RescaleSlope") or 1) + float(rule.get("RescaleIntercept") or 0)
+
+
+def _numbers(value: Any, count: int) -> np.ndarray | None:
+    numbers = np.array(value or (), float)
+    return numbers if numbers.shape == (count,) and np.isfinite(numbers).all() else None
+
+
+def frames_of(path: Path) -> list[Frame]:
+    """A DICOMDIR or a report has none. Two stand for all those of a file that does not describe its frames."""
+    header = pydicom.dcmread(path, stop_before_pixels=True, force=True, defer_size="1 MB")
+    if "Rows" not in header:
+        kind = header.file_meta.get("MediaStorageSOPClassUID")
+        if header.preamble and (not kind or "Image Storage" in kind.name):
+            raise ValueError("an image's header ends early")
+        return []
+    count, described = int(header.get("NumberOfFrames") or 1), header.get("PerFrameFunctionalGroupsSequence")
+    if described and len(described) != count:
+        raise InputError(f"{path} has {count} frames and describes {len(described)}; a frame is missing")
+    return [Frame(path, header, index) for index in range(count if described else min(count, 2))]
+
+
+def stored_values(frame: Frame) -> np.ndarray:
+    """`[frame, channel, y, x]` of all frames in this one's file, before any rescaling."""
+    file = pydicom.dcmread(frame.path, force=True)
+    if file.get("PhotometricInterpretation") == "PALETTE COLOR":
+        raise InputError(f"{frame.path} holds a picture with a palette, not a scan's values")
+    if "TransferSyntaxUID" not in file.file_meta:
+        implicit, little = file.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    values = _decompressed(file) if file.file_meta.TransferSyntaxUID.is_compressed else file.pixel_array
+    channels, rows, columns = frame.shape
+    return np.moveaxis(values.reshape(-1, rows, columns, channels), -1, 1)
+
+
+def _decompressed(file: Dataset) -> np.ndarray:
+    """SimpleITK has the JPEG codecs that pydicom lacks. It is shown the pixels alone, so that it changes none."""
+    bare = Dataset()
+    bare.update(file[_PIXEL_LAYOUT])
+    bare.add(file[_PIXEL_DATA])
+    bare.pop("FrameIncrementPointer", None)
+    bare.PhotometricInterpretation = file.PhotometricInterpretation.replace("MONOCHROME1", "MONOCHROME2")
+    bare.SOPClassUID, bare.SOPInstanceUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, "2.25.1"
+    bare.file_meta = pydicom.FileMetaDataset()
+    bare.file_meta.TransferSyntaxUID = file.file_meta.TransferSyntaxUID
+    with tempfile.TemporaryDirectory() as folder:
+        bare.save_as(path := Path(folder, "pixels.dcm"), enforce_file_format=True)
+        return itk.GetArrayFromImage(itk.ReadImage(str(path)))
