@@ -4,7 +4,7 @@ import argparse
 
 import unet_star
 from unet_star.cli.arguments import add_limits, add_out, add_perturb, options_from
-from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
+from unet_star.cli.pipeline import add_model_and_image, add_pipeline, add_region, pipeline_from
 from unet_star.cli.sampling import add_sampling, sampling_from
 from unet_star.cli.terminal import print_lines, print_warnings, progress_line
 from unet_star.files.results import likely
@@ -12,6 +12,7 @@ from unet_star.files.results import likely
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_image(parser)
+    add_region(parser)
     add_perturb(parser, example="gaussian-noise sigma=3.8")
     add_out(parser)
     parser.add_argument("--resume", action="store_true", help="continue a run that was killed or ran out of time")
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.out,
             options=options_from(arguments),
             mask=arguments.mask,
+            region=arguments.region,
             force=arguments.force,
             resume=arguments.resume,
             on_progress=lambda made, needed: show(f"{made:,} of {needed:,} draws"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, options_from
-from unet_star.cli.pipeline import add_pipeline, pipeline_from
+from unet_star.cli.pipeline import add_pipeline, add_region, pipeline_from
 from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
 from unet_star.files.results import rows
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="scan files, or a folder for each DICOM series")
     parser.add_argument("--masks", type=Path, metavar="FOLDER", help="the ground truths, named like their scans")
+    add_region(parser, "a folder of masks named like their scans")
     add_perturb(parser)
     parser.add_argument("--separately", action="store_true", help="analyse each perturbation alone, not all together")
     add = parser.add_argument_group("limits: exit 1 unless every scan is shown to keep them").add_argument
@@ -51,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         assess=optional_sampling(arguments),
         options=options_from(arguments),
         masks=arguments.masks,
+        region=arguments.region,
         force=arguments.force,
         on_row=print_row,
         **pipeline_from(arguments),

@@ -15,6 +15,11 @@ def add_model_and_image(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mask", type=Path, metavar="FILE", help="the ground truth, to bound the Dice against")
 
 
+def add_region(parser: argparse.ArgumentParser, masks: str = "a mask") -> None:
+    box = "a box on the model's grid such as 10:20,:,32:64"
+    parser.add_argument("--region", metavar="MASK|BOX", help=f"ask only about these voxels: {masks}, or {box}")
+
+
 def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("from a scan to the model's input, in this order").add_argument
     add("--preprocessing", type=Path, metavar="FILE", help="a TOML file of the settings below; options override it")

@@ -37,7 +37,8 @@ def print_analysis(report: dict[str, Any]) -> None:
     run = f"{ending}; {report['seconds']['analysis']:.2f} s; {generators['initial']:,} to {generators['final']:,}"
     lines = {"Observed": f"{seen} (not a bound)"} if (seen := wording.observation(report)) else {}
     print_lines(
-        lines
+        wording.region(report)
+        | lines
         | wording.findings(report)
         | outlook.proved_range(report)
         | {"Analysis": f"{run} generators"}

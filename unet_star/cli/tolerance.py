@@ -6,7 +6,7 @@ from typing import Any
 
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, numbers, options_from
-from unet_star.cli.pipeline import add_model_and_image, add_pipeline, pipeline_from
+from unet_star.cli.pipeline import add_model_and_image, add_pipeline, add_region, pipeline_from
 from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
 from unet_star.files.results import likely, wording
@@ -14,6 +14,7 @@ from unet_star.files.results import likely, wording
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_image(parser)
+    add_region(parser)
     add_perturb(parser, example="beam-hardening low=0 high=?")
     parser.add_argument("--search", required=True, type=numbers, metavar="LOW,HIGH", help="the values that ? may take")
     limit = parser.add_mutually_exclusive_group(required=True)
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         assess=optional_sampling(arguments),
         options=options_from(arguments),
         mask=arguments.mask,
+        region=arguments.region,
         force=arguments.force,
         on_probe=print_probe,
         **pipeline_from(arguments),

@@ -34,6 +34,7 @@ class LabelProblem(Problem):
     ) -> None:
         super().__init__(network, input_set, options, aim)
         self.labels, self.questions, self.goals_each = labels, labels.size, Margins.count(network)
+        self.asked = np.broadcast_to(True, labels.shape)  # an input shows nothing of any other voxel
         self.lost = np.zeros(labels.size, bool)
         if lost is not None:
             self.lost[lost] = True
@@ -104,9 +105,10 @@ class LabelProblem(Problem):
         seen, scores = self.segment(self.image(point))
         expected, is_finite = self.input_set.expected_labels(self.labels, point, point), np.isfinite(scores).all(0)
         expected = np.where(expected == VARIES, seen, expected) if expected is not self.labels else expected
-        flipped = self.flipped(seen != expected, scores).ravel()
-        size, counts = np.count_nonzero(self.labels), (expected, seen, np.logical_and(expected, seen))
-        wanted, got, shared = (np.count_nonzero(one) - size for one in counts)
+        flipped = self.flipped((seen != expected) & self.asked, scores).ravel()
+        counts = self.labels, expected, seen, np.logical_and(expected, seen)
+        size, *sizes = (np.count_nonzero(np.logical_and(one, self.asked)) for one in counts)
+        wanted, got, shared = (one - size for one in sizes)
         foreground = (int(wanted), int(got), int(shared)) if is_finite.all() else None
         return Witness(point, np.flatnonzero((flipped != self.lost) & is_finite.ravel()), foreground)
 

@@ -51,7 +51,7 @@ class Checkpoint:
             state = json.loads(arrays["state"].tobytes())
             if state["format"] not in (1, FORMAT):
                 refusal = f"has format {state['format']!r}, and this version of unet-star reads 1 and {FORMAT}"
-            elif changes := [name for name, digest in self._question.items() if state["question"][name] != digest]:
+            elif changes := [name for name, digest in self._question.items() if state["question"].get(name) != digest]:
                 refusal = f"was made with another {changes[0]}"
             else:
                 labels = arrays["labels"]
@@ -95,7 +95,7 @@ class Checkpoint:
         )
 
     @cached_property
-    def _question(self) -> dict[str, str]:
+    def _question(self) -> dict[str, str | None]:
         """One member at random identifies an affine set. A fill or a clip may show only at the ends of the ranges."""
         network, image, members, options = self.scan.network, self.scan.image, self.scan.input_set, self.scan.options
         assert members
@@ -103,11 +103,15 @@ class Checkpoint:
         point = np.random.RandomState(0).random_sample(members.parameters)  # the stream that NumPy keeps stable
         local = members.crop(support or (slice(0, 1),) * 3) if members.is_local else members
         points = [point] if members.affine else [point, np.zeros_like(point), np.ones_like(point)]
+        region = None if self.scan.asked is None else _digest(np.packbits(self.scan.asked), self.scan.asked.shape)
+        # A version without regions would take all that is not owed for proved, so it must find the method changed.
+        method = f"{options.method} {options.relu} {options.concat}{' in a region' * bool(region)}"
         return {
+            "region": region,
             "model": _digest(network.model.proto.SerializeToString(), network.key),
             "image": _digest(np.ascontiguousarray(image), (image.shape, image.dtype.str)),
             "perturbation": _digest(np.array([local.realise(one) for one in points]), (support, members.parameters)),
-            "method": f"{options.method} {options.relu} {options.concat}",
+            "method": method,
         }
 
 

@@ -42,6 +42,7 @@ class TileProblem(LabelProblem):
         self.baseline = part.baseline
         network, options = scan.network_on(part.tile), replace(scan.options, memory=tile_memory(scan))
         super().__init__(network, scan.set_on(part.tile), options, part.labels, part.aim, part.lost)
+        self.asked = scan.asked_in(part.tile.core)
 
     @cached_property
     def graph(self) -> Graph:

@@ -38,13 +38,15 @@ def decide_voxels(
     options: Options,
     on_progress: Callable[[Progress], None] | None = None,
     reference: np.ndarray | None = None,
+    asked: np.ndarray | None = None,
 ) -> VoxelVerdicts:
     """One member, the baseline, is replayed first, so each voxel has one question left: can it do otherwise than there?
 
-    `reference` spares the pass over the clean image, if its labels are known.
+    `reference` spares the pass over the clean image, if its labels are known. With `asked`, only those voxels are in
+    question: all others come back unknown, and count in no figure.
     """
     with pool_for(options) as pool:
-        clock, scan = Clock(options.timeout), Scan(network, image, input_set, pool.options)
+        clock, scan = Clock(options.timeout), Scan(network, image, input_set, pool.options, asked)
         # Without a star there is nothing to resume, and identifying a large moved set takes long.
         checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint and not misfit(scan) else None
         if resumed := checkpoint and checkpoint.load():
@@ -61,7 +63,7 @@ def decide_voxels(
                     frontiers = frontiers_of(scan, labels, plan.tiles)
             except Overdue:
                 return _concluded(scan, labels, Plan([], []), [], False, clock)
-        of_interest, due = int(np.count_nonzero(labels)), 0.0
+        of_interest, due = _foreground(scan, labels), 0.0
         expected: Forecast | None = None
 
         def observe(stage: str) -> None:
@@ -89,7 +91,7 @@ def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = E
     cleanest = scan.input_set.cleanest() if scan.input_set.parameters == 1 else 0.0
     parts = [Part(tile, labels[tile.core], aim, baseline=baseline, cleanest=cleanest) for tile in tiles]
     whole = Unit.whole(scan.input_set.parameters, 0)  # they share one box
-    units = (replace(whole, questions=np.arange(part.labels.size)) for part in parts)
+    units = (replace(whole, questions=np.flatnonzero(scan.asked_in(part.tile.core))) for part in parts)
     return [Frontier(Ledger(part.labels.size, aim, [unit]), part) for part, unit in zip(parts, units, strict=True)]
 
 
@@ -112,7 +114,8 @@ def _concluded(
         hole = cone or (slice(0),) * 3
         inside, verdicts[window] = verdicts[hole].copy(), Verdict.ROBUST
         verdicts[hole] = inside
-    advice, is_planned = list(reasons), _is_planned(verdicts, frontiers)
+    advice = list(reasons)
+    is_planned = _is_planned(verdicts if scan.asked is None else verdicts * scan.asked, frontiers)
     for frontier in frontiers:
         part, is_open, lost = frontier.part, frontier.ledger.is_open, frontier.lost
         assert part
@@ -122,6 +125,8 @@ def _concluded(
         verdicts[part.tile.core] = own.reshape(part.labels.shape)
         add_stages(stages, frontier.stages)
         advice += [line for line in frontier.advice if is_open.any() or line == EARLIER_RULE]
+    if scan.asked is not None:  # no ledger owed these, and no cone was about them: nothing has proved them
+        verdicts[~scan.asked] = Verdict.UNKNOWN
     try:
         witnesses = cover(scan, frontiers)
         points = np.reshape([witness.point for witness in witnesses], (len(witnesses), scan.input_set.parameters))
@@ -147,10 +152,14 @@ def _concluded(
         stages,
         tuple(dict.fromkeys(advice)),
         sum(frontier.stars for frontier in frontiers),
-        _observed(int(np.count_nonzero(labels)), frontiers) if frontiers or plan.cones else None,
+        _observed(_foreground(scan, labels), frontiers) if frontiers or plan.cones else None,
         _forecast(frontiers),
         proved_part(frontiers, labels.shape) if scan.input_set.parameters == 1 and is_planned else None,
     )
+
+
+def _foreground(scan: Scan, labels: np.ndarray) -> int:
+    return int(np.count_nonzero(labels if scan.asked is None else labels[scan.asked]))
 
 
 def _forecast(frontiers: list[Frontier]) -> Forecast | None:

@@ -2,6 +2,7 @@
 
 import math
 
+from onnx_ops.reach import reach
 from specs.steps import Window
 from unet_star.errors import InputError
 from unet_star.execution.budget import RUNTIME_BYTES
@@ -40,7 +41,13 @@ def replay_tiles(scan: Scan) -> list[Tile]:
 
 def star_plan(scan: Scan) -> Plan:
     """Tiles that are small enough for a star, over all voxels that the perturbation can reach."""
-    return _plan(scan, _star_bytes(scan) / DENSE_SHARE) if scan.is_tiled else Plan([scan.whole], [])
+    if scan.is_tiled:
+        return _plan(scan, _star_bytes(scan) / DENSE_SHARE)
+    assert scan.input_set
+    box = scan.around_asked(scan.output)
+    if box and box != scan.output and scan.input_set.is_local and not reach(scan.network.graph).obstacles:
+        return Plan([Tile(scan.whole.crop, box, box)], [])  # the star's graph is still cut to what is asked
+    return Plan([scan.whole], [])
 
 
 def tile_memory(scan: Scan) -> float:

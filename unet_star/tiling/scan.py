@@ -23,6 +23,7 @@ class Scan:
     image: np.ndarray  # clean, [channel, z, y, x]
     input_set: InputSet | None = None
     options: Options = field(default_factory=Options)
+    asked: np.ndarray | None = None  # bool, in the output's shape: the voxels in question, if not all
 
     @property
     def output(self) -> Window:
@@ -69,8 +70,21 @@ class Scan:
         return members.crop(tile.crop) if tile.crop != self.whole.crop else members
 
     def cone(self, tile: Tile) -> Window | None:
-        """The part of a tile's core that the perturbation can reach."""
+        """The part of a tile's core that the perturbation can reach, cut to the voxels that are asked about."""
         return self._cone(tile, self.tiling)
+
+    def asked_in(self, window: Window) -> np.ndarray:
+        return np.broadcast_to(True, shape_of(window)) if self.asked is None else self.asked[window]
+
+    def around_asked(self, window: Window | None) -> Window | None:
+        """The least part of a window that holds all its voxels in question."""
+        if self.asked is None or not window:
+            return window
+        lines = [np.flatnonzero(self.asked[window].any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+        if not len(lines[0]):
+            return None
+        z, y, x = (slice(s.start + int(at[0]), s.start + int(at[-1]) + 1) for s, at in zip(window, lines, strict=True))
+        return z, y, x
 
     @cached_property
     def _is_one_tile(self) -> bool:
@@ -86,4 +100,4 @@ class Scan:
         if not (support := self.set_on(tile).support()):
             return None
         z, y, x = (slice(a.start + b.start, a.stop + b.start) for a, b in zip(support, tile.crop, strict=True))
-        return common(cut.cone((z, y, x)), tile.core)
+        return self.around_asked(common(cut.cone((z, y, x)), tile.core))

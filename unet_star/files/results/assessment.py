@@ -38,7 +38,8 @@ class Assessment:
             np.save(folder / f"{name}.npy", volume.reshape(self.report["output_shape"]))
             if placement and self.aligned:
                 values = volume.view(np.uint8) if volume.dtype == bool else volume
-                write_scan(placement.to_scan(values[None]), folder / f"{name}.nii.gz")
+                outside = name == "envelope" and self.subject.asked is not None  # of the model's grid
+                write_scan(placement.to_scan(values[None], outside), folder / f"{name}.nii.gz")
         if self.subject.mask is not None:
             np.save(folder / "mask.npy", self.subject.mask)
         self.sample.write(folder / "sample.npz")

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Literal, NamedTuple
 
 from unet_star.errors import InputError
-from unet_star.files.results.wording import Report, down, exact, name_of, parts_in, up
+from unet_star.files.results.wording import Report, down, exact, name_of, nothing_segmented, parts_in, up
 
 Outcome = Literal["passed", "failed", "undecided"]
 # For each limit: its figure, that figure in words, its unit, and the places to which it is printed.
@@ -68,7 +68,7 @@ def judge(report: Report, limits: Limits) -> Judgement:
         sign, worse = (-1, down) if name == "min_dice" else (1, up)
         applying = [(whose, figures[key]) for whose, figures in _groups(report) if key in figures]
         if not applying:
-            found["undecided"].append(f"{words} is undefined: the model segments nothing in the clean image")
+            found["undecided"].append(f"{words} is undefined: {nothing_segmented(report)}")
         for whose, (seen, bound) in applying:
             what = words + (f" of {whose}" if whose else "")
             if seen is not None and sign * seen > sign * limit:

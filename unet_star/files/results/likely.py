@@ -11,6 +11,7 @@ from unet_star.files.results.wording import (
     observation,
     parts_in,
     places_for,
+    region,
     surface,
 )
 
@@ -31,7 +32,7 @@ def guarantee(report: Report) -> str:
 def findings(report: Report) -> dict[str, str]:
     """What an assessment shows, by heading."""
     likely, clean = report["likely"], report["clean"]
-    lines = {"Observed": observation(report) or "nothing: no draw ended in time"}
+    lines = region(report) | {"Observed": observation(report) or "nothing: no draw ended in time"}
     if not likely:
         return lines | {"Guarantee": "none: there are too few draws"}
     lines["Guarantee"] = guarantee(report)
@@ -81,7 +82,7 @@ def tolerance_findings(report: Report) -> dict[str, str]:
         goal = f"Dice is at least {exact(limit['min_dice'])}"
     else:
         goal = f"all flips lie in an envelope of at most {exact(limit['max_fragility'])} times the segmented voxels"
-    return {
+    return region(report) | {
         "Property": f"{goal} under {', then '.join(report['inputs']['perturbations'])}",
         "Likely": "at no strength that was tried" if likely is None else f"at {exact(likely)}, {guarantee(report)}",
         "Exceeded": "at no strength that was tried"

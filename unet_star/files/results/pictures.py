@@ -9,7 +9,7 @@ from unet_star.files.results.result import Result
 from unet_star.files.scans.subject import Subject
 from unet_star.search.outcomes import Verdict
 
-ORGAN, FLIP, UNKNOWN = "#00c08b", "#e8290b", "#ffd21f"
+ORGAN, FLIP, UNKNOWN, NOT_ASKED = "#00c08b", "#e8290b", "#ffd21f", "#4a4660"
 _PANELS, _COLUMNS = 6, 3
 _SIDE, _GAP, _LINE = 320, 10, 32  # pixels of a slice, around it, and of a line of text
 
@@ -28,7 +28,7 @@ def can_flip(verdicts: np.ndarray) -> np.ndarray:
 
 def slices_by_doubt(result: Result) -> list[int]:
     """Every z, from the one with most flips; then by its unknown voxels, and by how much organ it shows."""
-    planes = zip(result.verdicts, result.reference, strict=True)
+    planes = zip(result.subject.inside(result.verdicts), result.subject.inside(result.reference), strict=True)
     weights = [tuple(map(np.count_nonzero, (can_flip(verdicts), verdicts, labels))) for verdicts, labels in planes]
     return sorted(range(len(weights)), key=weights.__getitem__, reverse=True)
 
@@ -42,14 +42,17 @@ def draw_slices(result: Result, path: Path) -> None:
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
     for position, (z, panel) in enumerate(zip(chosen, panels, strict=True)):
         middle, top = position % columns * width + width // 2, position // columns * height
-        unknown = np.count_nonzero(result.verdicts[z] == Verdict.UNKNOWN)
+        unknown = np.count_nonzero((result.verdicts[z] == Verdict.UNKNOWN) & _asked(result, z))
         title = f"z = {z}: {np.count_nonzero(can_flip(result.verdicts[z])):,} can flip, {unknown:,} unknown"
         pen.text((middle, top + _LINE - 8), title, "black", font, "ms")
         sheet.paste(panel, (middle - panel.width // 2, top + _LINE))
-    for position, (name, colour) in enumerate({"organ": ORGAN, "can flip": FLIP, "unknown": UNKNOWN}.items()):
-        left, base = sheet.width // 2 - 145 + 100 * position, sheet.height - _LINE // 2
-        pen.rectangle((left, base - 11, left + 20, base), colour)
-        pen.text((left + 26, base), name, "black", font, "ls")
+    legend = {"organ": ORGAN, "can flip": FLIP, "unknown": UNKNOWN}
+    legend |= {} if result.subject.asked is None else {"not asked": NOT_ASKED}
+    step = min(100, sheet.width // len(legend))
+    for position, (name, colour) in enumerate(legend.items()):
+        left, base = (sheet.width - step * len(legend)) // 2 + step * position + 2, sheet.height - _LINE // 2
+        pen.rectangle((left, base - 11, left + 11, base), colour)
+        pen.text((left + 14, base), name, "black", font, "ls")
     sheet.save(path, compress_level=3)
 
 
@@ -69,7 +72,8 @@ def _panel(result: Result, z: int, black: float, white: float) -> Image.Image:
     picture, is_edge = np.repeat(255 * grey.clip(0, 1)[..., None], 3, 2), np.zeros(labels.shape, bool)
     is_edge[1:] = labels[1:] != labels[:-1]
     is_edge[:, 1:] |= labels[:, 1:] != labels[:, :-1]
-    is_unknown, is_flip = verdicts[shown] == Verdict.UNKNOWN, can_flip(verdicts[shown])
+    asked = _asked(result, z)[shown]
+    is_unknown, is_flip = (verdicts[shown] == Verdict.UNKNOWN) & asked, can_flip(verdicts[shown])
     # In a slice of more voxels than pixels, a flip must not fall between two of them.
     y, x = np.nonzero(can_flip(verdicts))
     is_flip[_nearest(rows, y), _nearest(columns, x)] = True
@@ -77,11 +81,16 @@ def _panel(result: Result, z: int, black: float, white: float) -> Image.Image:
         ((labels > 0) & ~is_unknown, ORGAN, 0.35),
         (is_unknown, UNKNOWN, 0.7),
         (is_edge, ORGAN, 1),
+        (~asked, NOT_ASKED, 0.7),
         (is_flip, FLIP, 1),
     )
     for where, colour, opacity in layers:
         picture[where] += opacity * (np.array(ImageColor.getrgb(colour)) - picture[where])
     return Image.fromarray(picture.round().astype(np.uint8))
+
+
+def _asked(result: Result, z: int) -> np.ndarray:
+    return np.ones(result.verdicts.shape[1:], bool) if result.subject.asked is None else result.subject.asked[z]
 
 
 def _nearest(shown: np.ndarray, voxels: np.ndarray) -> np.ndarray:

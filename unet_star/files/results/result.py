@@ -24,7 +24,7 @@ FORMAT = 1
 @dataclass(frozen=True, eq=False)
 class Result:
     report: Report  # the contents of report.json
-    verdicts: np.ndarray  # uint8 [z, y, x]: 0 robust, 1 misclassified, 2 unstable, 3 unknown
+    verdicts: np.ndarray  # uint8 [z, y, x]: 0 robust, 1 misclassified, 2 unstable, 3 unknown or not asked
     reference: np.ndarray  # uint8 [z, y, x], the model's labels on the clean image; of regions, one bit each
     witnesses: np.ndarray  # [witnesses, parameters] in [0, 1]
     unstable: np.ndarray  # [unstable voxels, 3], their (z, y, x)
@@ -59,7 +59,8 @@ class Result:
         (folder / "model.onnx").write_bytes(self.model)
         self._write_unstable(folder / "unstable.csv")
         if subject.placement and self.aligned:
-            write_scan(subject.placement.to_scan(self.verdicts[None]), folder / "verdicts.nii.gz")
+            outside = 0 if subject.asked is None else 3  # of the model's grid, which was not asked about either
+            write_scan(subject.placement.to_scan(self.verdicts[None], outside), folder / "verdicts.nii.gz")
             write_scan(subject.placement.to_scan(self.reference[None]), folder / "reference.nii.gz")
         write_stored_subject(subject, self.report, folder)
 
@@ -92,15 +93,21 @@ class Result:
 
 
 def write_stored_subject(subject: Subject, report: Report, folder: Path) -> None:
-    """The image, and the report with the image's place in its scan."""
+    """The image, any region, and the report with the image's place in its scan."""
     np.save(folder / "image.npy", subject.image)
+    if subject.asked is not None:
+        np.save(folder / "asked.npy", subject.asked.reshape(report["output_shape"]))
+        if subject.placement and subject.asked.shape == subject.image.shape[1:]:
+            write_scan(subject.placement.to_scan(subject.asked.view(np.uint8)[None]), folder / "asked.nii.gz")
     write_report(report | {"placement": subject.placement and asdict(subject.placement)}, folder)
 
 
 def read_stored_subject(folder: Path, report: Report, mask: np.ndarray | None = None) -> Subject:
     """Takes the placement back out of the report."""
     placement, steps = report.pop("placement"), Preprocessing(**report["inputs"]["preprocessing"])
-    return Subject(read_array(folder / "image.npy"), steps, placement and Placement(**placement), mask)
+    shape = (1, 1, 1, *report["output_shape"])[-3:]
+    asked = read_array(folder / "asked.npy").reshape(shape) != 0 if report["inputs"].get("region") else None
+    return Subject(read_array(folder / "image.npy"), steps, placement and Placement(**placement), mask, asked=asked)
 
 
 def write_report(report: Report, folder: Path) -> None:
@@ -123,7 +130,8 @@ def differences(earlier: Report, now: Report) -> list[str]:
 
     def question(report: Report) -> Report:
         inputs = json.loads(json.dumps(report.get("inputs", {})))  # as it is read back, with lists for tuples
-        hashes = {name: inputs[name]["verified_sha256"] for name in ("model", "image", "mask") if inputs.get(name)}
+        files = {name: inputs[name] for name in ("model", "image", "mask", "region") if inputs.get(name)}
+        hashes = {name: file.get("verified_sha256", file) for name, file in files.items()}
         return inputs | hashes | {name: report.get("options", {}).get(name) for name in ("method", "relu", "concat")}
 
     before = question(earlier)

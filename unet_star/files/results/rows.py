@@ -5,7 +5,7 @@ from collections import Counter
 
 from unet_star.files.results import likely
 from unet_star.files.results.gates import Limits, figures_of, judge
-from unet_star.files.results.wording import Report, counted, fragility_of, observation, up
+from unet_star.files.results.wording import Report, counted, fragility_of, observation, region, up
 
 _COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")
 _PROVED = ("fragility_low", "fragility_high", "dice_at_least", "dice_with_mask_low")
@@ -20,7 +20,7 @@ _GATED = {
     "hausdorff95": "hausdorff95_mm",
 }
 _REST = (*_ORIGIN, *_OBSERVED, *_GATED.values(), *(f"observed_{one}" for one in _GATED.values()), "gate", "gate_reason")
-COLUMNS = ("scan", "status", *_COUNTS, *_PROVED, *_REST)
+COLUMNS = ("scan", "status", *_COUNTS, *_PROVED, *_REST, "not_asked")
 ASSESSED_COLUMNS = ("scan", "status", "of_interest", "draws", *_LIKELY, *_REST)
 _LISTED = 10  # scans, in one line
 
@@ -83,7 +83,7 @@ def findings(cohort: Report) -> dict[str, str]:
     """What a cohort shows, by heading."""
     rows, is_assessed = cohort["rows"], cohort["task"] == "assess-cohort"
     statuses = ", ".join(f"{n} {name}" for name, n in Counter(row["status"] for row in rows).items())
-    lines = {"Assessments" if is_assessed else "Analyses": statuses}
+    lines = region(cohort) | {"Assessments" if is_assessed else "Analyses": statuses}
     if is_assessed:
         lines["Guarantee"] = f"for each complete scan by itself, {likely.guarantee(cohort)}"
     heading, column = ("Largest envelope", "envelope_share") if is_assessed else ("Most fragile", "fragility_high")
@@ -98,7 +98,10 @@ def findings(cohort: Report) -> dict[str, str]:
 
 def gate(cohort: Report) -> str:
     if not cohort["failing"]:
-        return f"passed: every scan {'is likely to keep' if 'risk' in cohort else 'is proved to keep'} the limits"
+        where = " in its region" * bool(region(cohort))
+        return (
+            f"passed: every scan {'is likely to keep' if 'risk' in cohort else 'is proved to keep'} the limits{where}"
+        )
     parts = []
     for kind, words in ("failed", "failed by a real input"), ("undecided", "undecided"):
         if scans := list(dict.fromkeys(row["scan"] for row in cohort["rows"] if gate_of(row, cohort) == kind)):

@@ -4,6 +4,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from typing import Any
 
 Report = dict[str, Any]
+_VERDICTS = "robust", "misclassified", "unstable", "unknown"
 
 
 def down(value: float, places: int = 4) -> str:
@@ -79,6 +80,18 @@ def observation(report: Report) -> str | None:
     return words + (f"; the surface moved by up to {moved}" if (moved := surface(seen.get("distance"))) else "")
 
 
+def region(report: Report) -> dict[str, str]:
+    """By heading; nothing if the question is about all voxels."""
+    if not (asked := report["inputs"].get("region")):
+        return {}
+    size = f", {counted(asked['voxels'], 'voxel')}" if "voxels" in asked else ""
+    return {"Region": f"{asked['name']}{size}: every figure is about this region alone, and the rest was not asked"}
+
+
+def nothing_segmented(report: Report) -> str:
+    return f"the model segments nothing in the {'region' if report['inputs'].get('region') else 'clean image'}"
+
+
 def places_for(millilitres: float) -> int:
     return 1 if millilitres >= 10 else 3
 
@@ -88,18 +101,19 @@ def in_words(report: Report) -> str | None:
     counts, parts = report["counts"], parts_in(report)
     size, flips = counts["of_interest"], counts["misclassified"] + counts["unstable"]
     noun = name_of(parts[0], report) if len(parts) == 1 and report["inputs"]["deployment"].get("names") else "segmented"
+    noun += " voxels in the region" if "not_asked" in counts else " voxels"
     if not (size and flips):
         return None
     if not report["volume"]:
         some = f"{'At least ' * bool(counts['unknown'])}{counted(flips, 'voxel')}"
-        return f"{some} can differ from the {size:,} {noun} voxels moved along with the image"
+        return f"{some} can differ from the {size:,} {noun} moved along with the image"
     if "lost" not in report:
         return None
     (least, most), gained = report["lost"], _count(report["gained"], size)
     share = _ends([100 * least / size, 100 * most / size], 1, True, most < size or least == most)
     share = up(100 * least / size, 1) if least == most else share
     fate = "lost" if len(parts) == 1 else f"lost or change {'region' if 'regions' in report else 'class'}"
-    words = f"{_count([least, most], size)} of {size:,} {noun} voxels ({share}%) can be {fate}, and {gained} gained"
+    words = f"{_count([least, most], size)} of {size:,} {noun} ({share}%) can be {fate}, and {gained} gained"
     return words[0].upper() + words[1:]
 
 
@@ -121,11 +135,11 @@ def findings(report: Report) -> dict[str, str]:
     """What an analysis proves or witnesses, by heading. A bound that says nothing is named, and not printed."""
     counts, bounds = report["counts"], _bounds(report, report)
     lines = {"Change": words} if (words := in_words(report)) else {}
-    lines["Voxels"] = ", ".join(
-        f"{counts[name]:,} {name}" for name in ("robust", "misclassified", "unstable", "unknown")
-    )
+    lines["Voxels"] = ", ".join(f"{counts[name]:,} {name}" for name in _VERDICTS)
+    if "not_asked" in counts:
+        lines = region(report) | lines | {"Voxels": f"{lines['Voxels']}; {counts['not_asked']:,} not asked"}
     if not report["fragility"]:
-        lines["Fragility"] = "undefined: the model segments nothing in the clean image"
+        lines["Fragility"] = f"undefined: {nothing_segmented(report)}"
     endings = {
         "fragility": f": the voxels that can flip, over the {counts['of_interest']:,} segmented",
         "Dice": " with the clean segmentation, proved for every input",
@@ -173,7 +187,7 @@ def fragility_of(figures: Report) -> str | None:
 def _volume(volume: Report, counts: Report) -> str | None:
     """The high end says nothing once unknown voxels have taken it far past the clean volume."""
     (least, most), clean = volume["voxels"], volume["clean_voxels"]
-    total = sum(counts.values()) - counts["of_interest"]
+    total = sum(counts[name] for name in _VERDICTS)
     has_high = most <= max(2 * clean, total / 100) or not counts["unknown"]
     has_high &= least > 0 or most < total
     if "ml" not in volume:
@@ -202,7 +216,7 @@ def tolerance_findings(report: Report) -> dict[str, str]:
     goal = f"Dice stays at least {exact(limit['min_dice'])}" if "min_dice" in limit else None
     goal = goal or f"fragility stays at most {exact(limit['max_fragility'])}"
     reach = "and at every lower strength" if report["nested"] else "only: a lower strength is not a smaller set here"
-    lines = {
+    lines = region(report) | {
         "Property": f"{goal} under {', then '.join(report['inputs']['perturbations'])}",
         "Proved": "at no strength that was tried" if proved is None else f"at {exact(proved)} {reach}",
         "Refuted": "at no strength that was tried" if refuted is None else f"at {exact(refuted)}",

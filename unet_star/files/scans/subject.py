@@ -27,6 +27,7 @@ class Subject:
     placement: Placement | None = None  # None for an array
     mask: np.ndarray | None = None  # uint8 [z, y, x], the ground truth on the model's grid
     notes: tuple[str, ...] = ()  # what had to be decided or changed to read the files
+    asked: np.ndarray | None = None  # bool [z, y, x] of the output: the region that the question is limited to
 
     @property
     def spacing(self) -> tuple[float, ...] | None:
@@ -36,6 +37,10 @@ class Subject:
     def axes(self) -> str:
         """For pictures. An array's are unknown: y is drawn upwards in a volume, and downwards in a 2D image."""
         return self.placement.axes if self.placement else "SAL" if self.image.shape[1] > 1 else "SPL"
+
+    def inside(self, volume: np.ndarray) -> np.ndarray:
+        """With 0 for every voxel that is not asked about."""
+        return volume if self.asked is None else volume * self.asked
 
     def in_scan_units(self, image: np.ndarray) -> np.ndarray:
         gain, offset = (1, 0) if self.preprocessing.hounsfield else self.preprocessing.gain_and_offset

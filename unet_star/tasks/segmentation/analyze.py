@@ -40,6 +40,7 @@ def analyze(
     options: Options | None = None,
     preprocessing: Preprocessing | None = None,
     mask: Source | None = None,
+    region: Source | None = None,
     deployment: Deployment | None = None,
     force: bool = False,
     resume: bool = False,
@@ -49,14 +50,15 @@ def analyze(
 
     `model` is an ONNX file, its bytes, a `ModelProto` or a `torch.nn.Module`. `image` is an array, a `.npy` file or a
     scan, and `mask` its ground truth. After a timeout or Ctrl-C the result is still sound, with more voxels unknown.
-    `resume` continues such a run, or one that was killed.
+    `resume` continues such a run, or one that was killed. `region` limits the question to a mask, or to a box such as
+    "10:20,:,32:64".
     """
     started, options, texts = task_start(), options or Options(), as_texts(perturb)
     stopped = journal.cause() if journal.inherited() else None
     with task_memory(options):
         if out is not None:
             check_destination(out := Path(out).resolve(), force or resume)
-        case = Case.open(model, image, options, preprocessing, mask, deployment)
+        case = Case.open(model, image, options, preprocessing, mask, deployment).within(region)
         if out is None:
             return decide(case, texts, options, started, on_progress)
         if resume and not force and (out / "report.json").exists():
@@ -111,7 +113,7 @@ def decide(
         writing = VOXEL_SECONDS * case.subject.image.size + PARAMETER_SECONDS * input_set.parameters
         left = seconds_left(options.timeout, started - writing - seconds_for(options.timeout))
         timed = local if stopped else replace(options, timeout=left)
-        found = decide_voxels(case.network, case.subject.image, input_set, timed, on_progress)
+        found = decide_voxels(case.network, case.subject.image, input_set, timed, on_progress, None, case.subject.asked)
     advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
     found = replace(found, seconds=building + found.seconds, advice=advice)
     return case.conclude(texts, input_set, found, options, may_run=not stopped)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from unet_star.tasks.segmentation.record import (
     placement_advice,
     provenance,
     size_advice,
+    within,
 )
 from unet_star.tiling import inference
 from unet_star.tiling.scan import SMALL
@@ -77,6 +78,14 @@ class Case:
         network = model.segmenter(result.subject.image.shape, options.workers)
         return cls(result.subject, network, result.model, result.report["inputs"], options)
 
+    def within(self, region: Source | None) -> "Case":
+        """The same case, asked only about the voxels of a box or a mask."""
+        if region is None:
+            return self
+        graph = self.network.graph
+        subject, inputs = within(region, self.subject, self.inputs, graph.shape(graph.output)[1:])
+        return replace(self, subject=subject, inputs=inputs)
+
     @property
     def has_regions(self) -> bool:
         """Whether a label is a mask with one bit for each channel."""
@@ -90,8 +99,11 @@ class Case:
         return inference.segment(Scan(self.network, self.subject.image, None, self.options))
 
     def segment_at(self, input_set: InputSet, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
-        """onnxruntime's labels of one member of a set, given those of the clean image."""
-        return inference.segment_at(Scan(self.network, self.subject.image, input_set, self.options), point, reference)
+        """onnxruntime's labels of one member of a set, given those of the clean image. Only those asked about hold."""
+        return inference.segment_at(self._scan(input_set), point, reference)
+
+    def _scan(self, input_set: InputSet) -> Scan:
+        return Scan(self.network, self.subject.image, input_set, self.options, self.subject.asked)
 
     def asked(self, texts: Sequence[str], options: Options) -> Report:
         """The part of a report that says what was asked."""
@@ -105,14 +117,13 @@ class Case:
         unstable = np.concatenate(
             [np.argwhere(plane[None] == Verdict.UNSTABLE) + (z, 0, 0) for z, plane in enumerate(found.verdicts)]
         )
-        scan = Scan(self.network, self.subject.image, input_set, self.options)
         shape, part = found.verdicts.shape, found.proved_part
         ends = _strength_range(texts) if input_set.parameters == 1 else None
         report = {
             "task": "analyze",
             "status": found.status,
             **self.measure(input_set, found),
-            "observed": observed(scan, self.subject, self._groups(found), found, may_run),
+            "observed": observed(self._scan(input_set), self.subject, self._groups(found), found, may_run),
             "generators": {"initial": int(found.initial_generators), "final": int(found.final_generators)},
             "seconds": {"analysis": found.seconds, "total": time.perf_counter() - self.started},
             "stages": found.stages,
@@ -138,11 +149,21 @@ class Case:
         # Only robust voxels need theirs, and following a motion takes 300 bytes and a microsecond for each voxel.
         is_vain = not (input_set.affine or found.labels.size <= SMALL or (found.verdicts == Verdict.ROBUST).any())
         expected = (
-            np.broadcast_to(VARIES, found.labels.shape) if is_vain else input_set.expected_labels(found.labels, *ends)
+            np.broadcast_to(np.int8(VARIES), found.labels.shape)
+            if is_vain
+            else input_set.expected_labels(found.labels, *ends)
         )
         spacing, mask = output_spacing(self.subject, found.labels), self.subject.mask
         return measure(
-            found.labels, found.verdicts, self._channels, expected, mask, spacing, self.has_regions, distances
+            found.labels,
+            found.verdicts,
+            self._channels,
+            expected,
+            mask,
+            spacing,
+            self.has_regions,
+            distances,
+            self.subject.asked,
         )
 
     @property

@@ -25,6 +25,8 @@ from unet_star.files.results.gates import Limits
 from unet_star.files.results.result import Report, differences, read_report, write_report
 from unet_star.files.results.rows import ASSESSED_COLUMNS, COLUMNS, cells_of
 from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.region import RegionError, is_box
+from unet_star.files.scans.subject import Source
 from unet_star.options import LEAST_SHARE, Options
 from unet_star.tasks.segmentation.analyze import checkpoint_beside, decide, save
 from unet_star.tasks.segmentation.assessment.assess import Run, limits_only
@@ -39,6 +41,7 @@ from unet_star.tasks.segmentation.record import as_texts, digest, identify, prov
 class _Job:
     scan: Path
     masks: list[Path]
+    region: Source | list[Path] | None  # for all scans, or masks that are named like them
     texts: list[str]
     out: Path
     options: Options
@@ -54,13 +57,20 @@ class _Job:
         mask = mask_for(self.scan, self.masks)
         case = Case.open(onnx, self.scan, self.options, self.preprocessing, mask, self.deployment)
         case.inputs["model"] |= self.origin["model"]
-        return case
+        return case.within(self._region())
 
     def experiment(self, onnx: bytes, seed: int) -> Experiment:
         settings = self.options, self.preprocessing, mask_for(self.scan, self.masks), self.deployment
         experiment = Experiment.open(onnx, self.scan, self.texts, seed, *settings)
         experiment.inputs["model"] |= self.origin["model"]
-        return experiment
+        return experiment.within(self._region())
+
+    def _region(self) -> Source | None:
+        if not isinstance(self.region, list):
+            return self.region
+        if not (found := mask_for(self.scan, self.region)):
+            raise RegionError(f"no mask of the --region folder is named like {self.scan.name}")
+        return found
 
     def row(self, status: str, **cells: object) -> Report:
         row = {"scan": self.scan.name, "status": status, "perturbation": ", then ".join(self.texts)}
@@ -83,6 +93,7 @@ def cohort(
     options: Options | None = None,
     preprocessing: Preprocessing | None = None,
     masks: Path | str | None = None,
+    region: Path | str | None = None,
     deployment: Deployment | None = None,
     force: bool = False,
     on_row: Callable[[Report], None] | None = None,
@@ -92,6 +103,7 @@ def cohort(
     Finished scans in `out` are kept unless `force` is given. The work runs in new processes, so a script that calls
     this needs Python's `if __name__ == "__main__":` guard. With `assess`, each scan gets a statistical guarantee
     in place of a proof. `fail_above` is a limit on fragility; those on volume and distance are in mL and mm.
+    `region` is a box or a mask for all scans, or a folder of masks.
     """
     started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
     deployment = deployment or Deployment()
@@ -103,10 +115,12 @@ def cohort(
         onnx = load_proto(model).SerializeToString()
     scans = find_scans(Path(folder).absolute(), ports_of(load_proto(onnx))[0].image_channels)
     truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
+    regions = _regions(region) if region else None
     inputs = {
         "model": identify(model) | {"verified_sha256": digest(onnx)},
         "perturbations": texts,
         "separately": separately,
+        "region": region and {"name": Path(region).name},  # each scan's folder has the hash of its own
         "preprocessing": (preprocessing or Preprocessing()).stated(),
         "deployment": deployment.stated(),
     }
@@ -122,7 +136,18 @@ def cohort(
     origin = {"model": identify(model), "command": report["command"]}
     jobs = [
         _Job(
-            scan, truths, trial, out / f"{name}{suffix}", each, preprocessing, deployment, force, origin, assess, limits
+            scan,
+            truths,
+            regions,
+            trial,
+            out / f"{name}{suffix}",
+            each,
+            preprocessing,
+            deployment,
+            force,
+            origin,
+            assess,
+            limits,
         )
         for name, scan in scans.items()
         for suffix, trial in trials.items()
@@ -154,6 +179,13 @@ def cohort(
     return report
 
 
+def _regions(region: Path | str) -> Source | list[Path]:
+    if is_box(region):
+        return region
+    path = Path(region).resolve(strict=True)
+    return list(find_scans(path).values()) if path.is_dir() else path
+
+
 def _local_pool(options: Options, jobs: int) -> Pool:
     """This process and the server that forks the others each hold a runtime. One job at a time needs neither."""
     room = (free_bytes(options) - RUNTIME_BYTES) / 1e9
@@ -183,7 +215,7 @@ def _is_resumable(out: Path, report: Report) -> bool:
 
 
 def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
-    """A model or a perturbation that fits none of the scans is bad input, and not a table of errors.
+    """A model, a perturbation or a region that fits none of the scans is bad input, and not a table of errors.
 
     Returns the warnings of the first scan that fits: they are about the model, so all scans share them.
     """
@@ -195,7 +227,7 @@ def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
             case = job.open(onnx)
             case.input_set(job.texts)
             return list(case.warnings)
-        except (ModelError, SpecError) as error:
+        except (ModelError, SpecError, RegionError) as error:
             misfits.append(f"{job.scan.name}: {error}")
         except Exception:  # its row will give the cause
             continue

@@ -24,12 +24,20 @@ def measure(
     spacing: Sequence[float] | None = None,
     regions: bool = False,
     distances: bool = True,
+    asked: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """The report's figures. `expected` holds the labels that all inputs should have, if motion moves the reference.
 
     With `regions` each of the 2^channels masks counts as a class, and a region is the classes that have its bit. A
     ground truth's labels do not say which regions they stand for, so only its foreground is compared.
+
+    With `asked`, the figures are those of all segmentations cut to these voxels, with background around them.
     """
+    if asked is not None:
+        expected, mask = (None if volume is None else volume * asked for volume in (expected, mask))
+        cut = measure(reference * asked, verdicts * asked, channels, expected, mask, spacing, regions, distances)
+        others = int(asked.size - np.count_nonzero(asked))
+        return cut | {"counts": cut["counts"] | {"robust": cut["counts"]["robust"] - others, "not_asked": others}}
     classes = 2**channels if regions else channels
     if regions and mask is not None:
         mask = (mask > 0).view(np.uint8)

@@ -67,7 +67,7 @@ def _runs(
         labels = segment_at(scan, point, reference) if found.observed.flips or not members.affine else reference
         expected = members.expected_labels(reference, point, point)
         expected = np.where(expected == VARIES, labels, expected).astype(labels.dtype)
-        figures = groups.figures(labels, expected, np.zeros(labels.shape, bool), None)
+        figures = groups.figures(subject.inside(labels), subject.inside(expected), np.zeros(labels.shape, bool), None)
         yield figures, _largest_change(members, subject.image, point) if subject.placement and members.is_local else 0
         cost = clock.elapsed - started
 

@@ -45,6 +45,7 @@ class Probe:
         for point in points:
             labels = self.case.segment_at(self.input_set, point, self.reference)
             expected = self.input_set.expected_labels(self.reference, point, point)
+            labels, expected = self.case.subject.inside(labels), self.case.subject.inside(expected)
             news = changed(labels, expected) & (self.found.verdicts == Verdict.UNKNOWN)
             truth = np.where(expected == VARIES, labels, expected) > 0
             overlap = dice(int((truth & (labels > 0)).sum()), int((truth != (labels > 0)).sum()))
@@ -61,9 +62,10 @@ class Probe:
 
     def learn(self, pieces: list[VoxelVerdicts], dice_proved: float) -> None:
         """Take the proofs that hold on every piece of a cover of the set, and that agree with what was observed."""
-        verdicts = self.found.verdicts
+        verdicts, inside = self.found.verdicts, self.case.subject.inside
         for proof, before in (Verdict.ROBUST, Verdict.UNKNOWN), (Verdict.MISCLASSIFIED, Verdict.UNSTABLE):
-            verdicts[np.logical_and.reduce([verdicts == before, *(one.verdicts == proof for one in pieces)])] = proof
+            agreed = np.logical_and.reduce([verdicts == before, *(one.verdicts == proof for one in pieces)])
+            verdicts[inside(agreed)] = proof
         self.found = replace(
             self.found,
             status="timeout" if any(piece.status == "timeout" for piece in pieces) else "complete",

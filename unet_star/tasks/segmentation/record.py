@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import unet_star
 from onnx_ops.errors import SizeError
 from unet_star.errors import InputError
 from unet_star.files.results.wording import Report
+from unet_star.files.scans.region import is_box, read_region
 from unet_star.files.scans.subject import Source, Subject
 from unet_star.options import Options
 from unet_star.tasks.segmentation.deployment import Deployment
@@ -62,15 +63,29 @@ def describe_inputs(
         "model": identify(model) | {"verified_sha256": digest(onnx)},
         "image": identify(image) | {"verified_sha256": digest(subject.image), "shape": subject.image.shape},
         "mask": None if mask is None else identify(mask) | {"verified_sha256": digest(subject.mask)},
+        "region": None,
         "preprocessing": subject.preprocessing.stated(),
         "deployment": deployment.stated(),
         "spacing": subject.spacing,
     }
 
 
+def within(region: Source, subject: Subject, inputs: Report, output: tuple[int, ...]) -> tuple[Subject, Report]:
+    """The subject and the record of the inputs, with the question limited to a region."""
+    asked = read_region(region, output, subject.placement)
+    source = {"name": region, "sha256": None} if is_box(region) else identify(region)
+    stated = source | {"verified_sha256": digest(asked), "voxels": int(np.count_nonzero(asked))}
+    return replace(subject, asked=asked), inputs | {"region": stated}
+
+
 def check_mask(subject: Subject, output: tuple[int, ...]) -> None:
     if subject.mask is not None and subject.mask.shape != output:
         raise InputError(f"the mask has shape {subject.mask.shape}, and the segmentation {output}")
+
+
+def nothing_segmented(subject: Subject) -> InputError:
+    where = "the clean image" if subject.asked is None else "the region"
+    return InputError(f"the model segments nothing in {where}, so fragility is undefined")
 
 
 def output_spacing(subject: Subject, labels: np.ndarray) -> tuple[float, ...] | None:

@@ -43,8 +43,8 @@ def _replay(folder: Path) -> Replay:
 
 
 def _check_hashes(result: Result | Assessment) -> Iterator[str]:
-    for name, content in ("model", result.model), ("image", result.subject.image):
-        if digest(content) != result.report["inputs"][name]["verified_sha256"]:
+    for name, content in ("model", result.model), ("image", result.subject.image), ("region", result.subject.asked):
+        if content is not None and digest(content) != result.report["inputs"][name]["verified_sha256"]:
             yield f"the stored {name} is not the one that was verified"
 
 
@@ -68,8 +68,10 @@ def _check_labels(result: Result) -> Iterator[str]:
         kept |= ~flips & (expected != VARIES)
         own = tuple(result.unstable[result.witness_of == index].T)
         confirmed[own] = flips[own]
+    asked = result.subject.inside(np.ones(result.verdicts.shape, bool))
     faults = {
         "have another label on the clean image": differs,
+        "are not asked about but have a verdict": ~asked & (result.verdicts != Verdict.UNKNOWN),
         "are robust but a witness flips them": flipped & (result.verdicts == Verdict.ROBUST),
         "are misclassified but a witness keeps their label": kept & (result.verdicts == Verdict.MISCLASSIFIED),
         "are unstable but their witness does not flip them": ~confirmed & (result.verdicts == Verdict.UNSTABLE),
@@ -78,7 +80,7 @@ def _check_labels(result: Result) -> Iterator[str]:
         if voxels.any():
             first = tuple(map(int, np.unravel_index(voxels.argmax(), voxels.shape)))
             yield f"{np.count_nonzero(voxels)} voxels {fault}, first at {first}"
-    counts = {verdict.name.lower(): np.count_nonzero(result.verdicts == verdict.value) for verdict in Verdict}
-    for name, count in (counts | {"of_interest": np.count_nonzero(result.reference)}).items():
+    counts = {verdict.name.lower(): np.count_nonzero(result.verdicts[asked] == verdict.value) for verdict in Verdict}
+    for name, count in (counts | {"of_interest": np.count_nonzero(result.reference[asked])}).items():
         if result.report["counts"][name] != count:
             yield f"the report counts {result.report['counts'][name]} {name}, and the arrays {count}"

@@ -35,7 +35,7 @@ from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.measures import dice
 from unet_star.tasks.segmentation.observed import seconds_for
 from unet_star.tasks.segmentation.probe import Probe
-from unet_star.tasks.segmentation.record import as_texts
+from unet_star.tasks.segmentation.record import as_texts, nothing_segmented
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 _SAMPLES = 5  # plain inferences of each kind in a set, which refute most strengths without the engine
@@ -56,6 +56,7 @@ def tolerance(
     options: Options | None = None,
     preprocessing: Preprocessing | None = None,
     mask: Source | None = None,
+    region: Source | None = None,
     deployment: Deployment | None = None,
     force: bool = False,
     on_probe: Callable[[Report], None] | None = None,
@@ -75,12 +76,12 @@ def tolerance(
         if assess:
             clock, texts = Clock(seconds_left(options.timeout, begun)), template.at(float(search[1]))
             experiment = Experiment.open(model, image, texts, assess.seed, options, preprocessing, mask, deployment)
-            likely = LikelySearch(experiment, template, limit, assess, options, clock)
+            likely = LikelySearch(experiment.within(region), template, limit, assess, options, clock)
             report = likely.run(float(search[0]), float(search[1]), on_probe)
             if out is not None:
                 likely.write(report, out, force)
             return report
-        case = Case.open(model, image, options, preprocessing, mask, deployment)
+        case = Case.open(model, image, options, preprocessing, mask, deployment).within(region)
         for end in search:
             case.input_set(template.at(end))
         earlier = journal.inherited()
@@ -88,8 +89,8 @@ def tolerance(
             started = time.perf_counter()
             deadline = started + seconds_left(options.timeout, begun - 2 * seconds_for(options.timeout))
             run = _Search(case, template, limit, options, deadline, earlier[0] if earlier else case.segment())
-            if max_fragility is not None and not run.reference.any():
-                raise InputError("the model segments nothing in the clean image, so fragility is undefined")
+            if max_fragility is not None and not case.subject.inside(run.reference).any():
+                raise nothing_segmented(case.subject)
             bisection = Bisection(float(search[0]), float(search[1]), template.whole)
             if earlier:
                 run.recall(earlier[1:], bisection)
@@ -241,7 +242,8 @@ class _Search:
         else:
             pieces, floor, part, joint = [], 1.0, probe.input_set, 0.0
         watch = self._stop_if_settled if hasty and start is None and part.affine else None
-        found = decide_voxels(self.case.network, self.case.subject.image, part, options, watch, self.reference)
+        subject = self.case.subject
+        found = decide_voxels(self.case.network, subject.image, part, options, watch, self.reference, subject.asked)
         probe.learn([*pieces, found], min(floor, self.case.measure(part, found, distances=False)["dice_at_least"]))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))
         done = found.proved_part

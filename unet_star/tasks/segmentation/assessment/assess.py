@@ -42,6 +42,7 @@ def assess(
     options: Options | None = None,
     preprocessing: Preprocessing | None = None,
     mask: Source | None = None,
+    region: Source | None = None,
     deployment: Deployment | None = None,
     force: bool = False,
     resume: bool = False,
@@ -60,7 +61,7 @@ def assess(
     with task_memory(options):
         experiment = Experiment.open(
             model, image, as_texts(perturb), sampling.seed, options, preprocessing, mask, deployment
-        )
+        ).within(region)
         with connected(experiment, options):
             run = Run(
                 experiment, sampling, options, clock, None if out is None else Path(out).resolve(), force or resume

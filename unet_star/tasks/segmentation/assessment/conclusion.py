@@ -19,8 +19,11 @@ from unet_star.tasks.segmentation.figures import (
 
 
 def conclude(experiment: Experiment, sample: Sample, sampling: Sampling) -> tuple[Report, np.ndarray]:
-    """The figures and the envelope. With too few draws for any statement, the envelope is the whole volume."""
-    groups, reference, mask = experiment.groups, experiment.reference, experiment.subject.mask
+    """The figures and the envelope. With too few draws for any statement, the envelope is the whole volume.
+
+    It also holds all voxels that are not asked about, since nothing is said of those. Its size leaves them out.
+    """
+    groups, (reference, mask), asked = experiment.groups, _in_region(experiment), experiment.subject.asked
     calibration = len(sample) - pilot_in(len(sample))
     clean = groups.figures(reference, reference, np.zeros(reference.shape, bool), mask)[:, : sample.width]
     signs, scores = BADNESS[: sample.width], scores_of(experiment, sample)
@@ -32,7 +35,7 @@ def conclude(experiment: Experiment, sample: Sample, sampling: Sampling) -> tupl
         observed |= groups.stated(badness.max(0) * signs, mask is not None, "worst_dice")
         worst = max(range(len(sample)), key=lambda index: (badness[index, 0, DICE], sample.counts[index][0]))
     if risk < 1:
-        envelope = envelope_of(sample, reference)
+        envelope = experiment.subject.inside(envelope_of(sample, experiment.reference))
         likely = {"envelope": int(np.count_nonzero(envelope))}
         likely |= groups.stated(_limits(experiment, badness, clean, envelope), mask is not None, "dice_at_least")
     figures = {
@@ -49,7 +52,13 @@ def conclude(experiment: Experiment, sample: Sample, sampling: Sampling) -> tupl
         "worst_draw": worst,
         "broken_draws": sum(broken > 0 for _, broken in sample.counts),
     }
-    return figures, envelope
+    return figures, envelope if asked is None else envelope | ~asked
+
+
+def _in_region(experiment: Experiment) -> tuple[np.ndarray, np.ndarray | None]:
+    """The reference and the ground truth."""
+    subject = experiment.subject
+    return subject.inside(experiment.reference), None if subject.mask is None else subject.inside(subject.mask)
 
 
 def scores_of(experiment: Experiment, sample: Sample) -> int:
@@ -67,18 +76,18 @@ def _families(experiment: Experiment, width: int) -> list[np.ndarray]:
 
 def _limits(experiment: Experiment, badness: np.ndarray, clean: np.ndarray, envelope: np.ndarray) -> np.ndarray:
     """`[groups, figures]`. One voxel decides the Dice and distance of a class that the clean image lacks: no limit."""
-    sizes, groups, reference = clean[:, LEAST_VOXELS], experiment.groups, experiment.reference
+    sizes, groups, (reference, mask) = clean[:, LEAST_VOXELS], experiment.groups, _in_region(experiment)
     signs, counts = BADNESS[: (width := clean.shape[1])], [LEAST_VOXELS, MOST_VOXELS]
     step = np.repeat(1 / np.maximum(sizes, 1), width).reshape(clean.shape)  # about what one voxel changes
     step[:, counts], step[:, HAUSDORFF:] = 1, max(groups.spacing or [1])
     always = np.array([0, 0, reference.size, 0, 1, FAR, FAR]) * BADNESS
-    limits, asked = np.tile(always[:width], (len(clean), 1)), np.tile((sizes > 0)[:, None], width)
-    asked[:, counts] = True
-    asked[:, [LEAST_MASK_DICE, MOST_MASK_DICE]] &= experiment.subject.mask is not None
-    for chosen in filter(np.any, (asked & family for family in _families(experiment, width))):
+    limits, stated = np.tile(always[:width], (len(clean), 1)), np.tile((sizes > 0)[:, None], width)
+    stated[:, counts] = True
+    stated[:, [LEAST_MASK_DICE, MOST_MASK_DICE]] &= mask is not None
+    for chosen in filter(np.any, (stated & family for family in _families(experiment, width))):
         limits[chosen] = np.minimum(limits[chosen], limits_of(badness[:, chosen], step[chosen]))
     if not experiment.distribution.moves:  # an input that stays inside the envelope meets these too
-        implied = groups.figures(reference, reference, envelope, experiment.subject.mask) * BADNESS
+        implied = groups.figures(reference, reference, envelope, mask) * BADNESS
         limits = np.minimum(limits, implied[:, :width])
     limits[:, counts] = np.floor(limits[:, counts])
     limits[:, HAUSDORFF:][limits[:, HAUSDORFF:] > FAR / 1000] = FAR  # some part of a vanished class's

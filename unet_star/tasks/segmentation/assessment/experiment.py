@@ -26,7 +26,7 @@ from unet_star.tasks.segmentation.assessment.budget import Budget
 from unet_star.tasks.segmentation.assessment.segmenter import Segmenter
 from unet_star.tasks.segmentation.deployment import Deployment, regions_warning
 from unet_star.tasks.segmentation.figures import Groups
-from unet_star.tasks.segmentation.record import check_mask, describe_inputs, output_spacing, size_advice
+from unet_star.tasks.segmentation.record import check_mask, describe_inputs, output_spacing, size_advice, within
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +106,13 @@ class Experiment:
             subject, segmenter, budget, distribution, reference, margins, groups, inputs, warnings, clock.elapsed
         )
 
+    def within(self, region: Source | None) -> "Experiment":
+        """The same experiment, asked only about the voxels of a box or a mask."""
+        if region is None:
+            return self
+        subject, inputs = within(region, self.subject, self.inputs, self.reference.shape)
+        return replace(self, subject=subject, inputs=inputs)
+
     def under(self, texts: Sequence[str], seed: int) -> "Experiment":
         """The same kinds of perturbation with other values."""
         distribution = Distribution(self.subject.image, texts, self.subject.spacing)
@@ -120,9 +127,9 @@ class Experiment:
         """A voxel without a finite score counts as flipped, and against every figure."""
         member, mask = self.member(index), self.subject.mask
         output, expected = self.segmenter.run(member.image, switch), member.moved(self.reference)
-        labels, broken = output.labels(), output.broken()
-        figures = self.groups.figures(labels, expected, broken, None if mask is None else member.moved(mask))
-        margins = _margins(output, expected) if is_pilot(index) else None
+        margins, inside = _margins(output, expected) if is_pilot(index) else None, self.subject.inside
+        labels, expected, broken = inside(output.labels()), inside(expected), inside(output.broken())
+        figures = self.groups.figures(labels, expected, broken, None if mask is None else inside(member.moved(mask)))
         return Draw(np.flatnonzero((labels != expected) | broken), int(np.count_nonzero(broken)), figures, margins)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from unet_star.clock import Clock
-from unet_star.errors import InputError
 from unet_star.files.atomic import result_folder
 from unet_star.files.results.assessment import Assessment
 from unet_star.files.results.result import Report, write_report
@@ -18,6 +17,7 @@ from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.assessment.running import connected
 from unet_star.tasks.segmentation.figures import DICE
+from unet_star.tasks.segmentation.record import nothing_segmented
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 MOST_PROBES = 20  # any of them could be the one that passes by luck, so they share the confidence
@@ -35,9 +35,9 @@ class LikelySearch:
     best: dict[str, tuple[float, Assessment]] = field(default_factory=dict)  # the latest "likely" and "exceeded"
 
     def __post_init__(self) -> None:
-        self.size = int(np.count_nonzero(self.experiment.reference))
+        self.size = int(np.count_nonzero(self.experiment.subject.inside(self.experiment.reference)))
         if "max_fragility" in self.limit and not self.size:
-            raise InputError("the model segments nothing in the clean image, so fragility is undefined")
+            raise nothing_segmented(self.experiment.subject)
 
     def run(self, low: float, high: float, on_probe: Callable[[Report], None] | None) -> Report:
         self.experiment.under(self.template.at(low), 0)  # refuses a bad end now

@@ -1,0 +1,70 @@
+"""The voxels that a question is limited to, from a box, an array or a mask in the scan's geometry."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from unet_star.errors import InputError
+from unet_star.files.scans import itk
+from unet_star.files.scans.arrays import read_array
+from unet_star.files.scans.formats import read_scan
+from unet_star.files.scans.placement import Placement
+from unet_star.files.scans.subject import Source
+
+_BOX = "a box such as 10:20,:,32:64, with START:STOP for z, y and x as in NumPy"
+
+
+class RegionError(InputError):
+    pass
+
+
+def is_box(region: Source) -> bool:
+    return isinstance(region, str) and re.fullmatch(r"[-\d\s:,]+", region) is not None and not Path(region).exists()
+
+
+def read_region(region: Source, shape: tuple[int, ...], placement: Placement | None) -> np.ndarray:
+    """Boolean, in the output's `[z, y, x]` shape. A mask's region is its voxels other than 0."""
+    if is_box(region):
+        return _box(str(region), shape)
+    name = str(region) if isinstance(region, Path | str) else "the region"
+    if not isinstance(region, Path | str):
+        values = np.asarray(region)
+    elif not Path(region).exists():
+        raise RegionError(f"the region {name} is neither a file nor {_BOX}")
+    elif Path(region).suffix.lower() == ".npy":
+        values = read_array(region)
+    elif placement:
+        values = _placed(Path(region), placement)
+    else:
+        raise RegionError(f"the region {name} is a scan, and the image is an array; give a .npy mask or a box")
+    if values.dtype.kind not in "biuf" or np.isnan(values).any():
+        raise RegionError(f"{name} must hold real numbers, with 0 outside the region")
+    if values.squeeze().shape != tuple(length for length in shape if length > 1):
+        raise RegionError(f"{name} has shape {values.shape}, and the segmentation {shape}")
+    if not values.any():
+        raise RegionError(f"{name} marks no voxel of the segmentation")
+    return np.ascontiguousarray(values.reshape(shape) != 0)
+
+
+def _box(text: str, shape: tuple[int, ...]) -> np.ndarray:
+    spans = [re.fullmatch(r"\s*(\d{0,9})\s*:\s*(\d{0,9})\s*", part) for part in text.split(",")]
+    ends = [span.groups() for span in spans if span]
+    if len(ends) != len(spans) or len(ends) not in (3, 3 - (shape[0] == 1)):
+        raise RegionError(f"the region {text} is not {_BOX}")
+    box, asked = [], np.zeros(shape, bool)
+    for axis, length, (start, stop) in zip("zyx", shape, [("", ""), *ends][-3:], strict=True):
+        box.append(span := slice(int(start or 0), int(stop or length)))
+        if not span.start < span.stop <= length:
+            raise RegionError(f"the region needs 0 <= START < STOP <= {length} along {axis}, not {start}:{stop}")
+    asked[*box] = True
+    return asked
+
+
+def _placed(path: Path, placement: Placement) -> np.ndarray:
+    mask = read_scan(path)
+    if mask.GetNumberOfComponentsPerPixel() > 1:
+        raise RegionError(f"the region {path} must have one channel")
+    grid = placement.scan_size[::-1], itk.Transform(), itk.sitkNearestNeighbor
+    turned = itk.Resample(mask, *grid, placement.origin, placement.scan_spacing[::-1], placement.direction)
+    return placement.to_model(itk.GetArrayFromImage(turned), 0, smooth=False)
