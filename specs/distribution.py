@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
+from specs.families import FAMILIES, Clean, FieldReader
+from specs.families.registry import Drawn
 from specs.geometry.mesh import Stage
 from specs.geometry.motion import Motion
 from specs.geometry.words import stages_of
-from specs.perturbations import parse_phrases, step_of
-from specs.random_noise import UNBOUNDED, Noise
+from specs.perturbations import parse_phrases, step_of, unprovable
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +30,19 @@ class Member:
 class Distribution:
     """Picklable. Unlike an `InputSet` it needs no enclosure, so the image may have any size."""
 
-    def __init__(self, image: np.ndarray, texts: Sequence[str], spacing: Sequence[float] | None = None) -> None:
-        self.image, self.stages = image, list[Stage | Noise]()
-        for unbounded, run in itertools.groupby(parse_phrases(image, texts), lambda one: one.word in UNBOUNDED):
-            if unbounded:
-                self.stages += [UNBOUNDED[phrase.word](phrase, image, spacing) for phrase in run]
+    def __init__(
+        self,
+        image: np.ndarray,
+        texts: Sequence[str],
+        spacing: Sequence[float] | None = None,
+        read_field: FieldReader | None = None,
+    ) -> None:
+        self.image, self.stages, clean = image, list[Stage | Drawn](), Clean(image, spacing, read_field)
+        for is_drawn, run in itertools.groupby(parse_phrases(image, texts), lambda one: bool(unprovable(one))):
+            if is_drawn:
+                self.stages += [cast(Drawn, FAMILIES[phrase.word].of(phrase, clean)) for phrase in run]
             else:
-                self.stages += stages_of(image, [step_of(phrase, image) for phrase in run], spacing or (1, 1, 1))
+                self.stages += stages_of(image, [step_of(phrase, clean) for phrase in run], spacing)
 
     @property
     def moves(self) -> bool:
@@ -45,8 +53,8 @@ class Distribution:
         random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))
         image, motions = np.array(self.image, np.float64, order="C"), []
         for stage in self.stages:
-            if isinstance(stage, Noise):
-                stage.apply(image, random)
+            if not isinstance(stage, Stage):
+                stage.draw(image, random)
                 continue
             image = stage.apply(image, point := random.random(stage.parameters))
             if isinstance(stage, Motion):

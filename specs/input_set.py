@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from specs.windows import Window, whole
+
 VARIES = -1  # the expected label of a voxel whose label depends on where in a box the parameters lie
-Window = tuple[slice, slice, slice]  # z, y, x; each has a start and a stop inside the image
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,17 @@ class Fields:
 
     values: np.ndarray  # [variables, channel, z, y, x], the change at +1
     origin: tuple[int, int, int] = (0, 0, 0)
+
+    @property
+    def window(self) -> Window:
+        z, y, x = (slice(at, at + length) for at, length in zip(self.origin, self.values.shape[2:], strict=True))
+        return z, y, x
+
+    def dense(self, shape: tuple[int, ...]) -> np.ndarray:
+        """`[variables, *shape]`."""
+        values = np.zeros((len(self.values), *shape))
+        values[:, :, *self.window] = self.values
+        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +65,7 @@ class Enclosure:
             if isinstance(term, Voxels):
                 radius += np.bincount(term.index, np.abs(term.radius), radius.size).reshape(radius.shape)
             else:
-                window = (slice(at, at + n) for at, n in zip(term.origin, term.values.shape[2:], strict=True))
-                radius[:, *window] += np.abs(term.values).sum(0)
+                radius[:, *term.window] += np.abs(term.values).sum(0)
         return radius
 
 
@@ -64,7 +75,7 @@ class InputSet(ABC):
     shape: tuple[int, int, int, int]
     parameters: int
     affine: bool = True  # the image is an affine function of the parameters, so enclosures are exact
-    is_local: bool = False  # a window of a member depends on that window of the clean image alone
+    is_local: bool = False  # it moves no anatomy and has no constraints, so it can be cut to a window
 
     @abstractmethod
     def realise(self, point: np.ndarray) -> np.ndarray:
@@ -80,8 +91,7 @@ class InputSet(ABC):
 
     def support(self) -> Window | None:
         """A box around the voxels that can differ from the clean image; None if none can."""
-        z, y, x = (slice(0, length) for length in self.shape[1:])
-        return z, y, x
+        return whole(self.shape)
 
     def crop(self, window: Window) -> "InputSet":
         """The same parameters on the image cut to a window. Only a set that `is_local` has one."""

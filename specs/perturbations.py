@@ -1,19 +1,23 @@
 """From the texts of perturbations to the set of images that they allow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from specs import geometry
-from specs.affine_set import AffineSet
 from specs.errors import SpecError
+from specs.families import FAMILIES, Clean, FieldReader
 from specs.input_set import InputSet
-from specs.intensity import INTENSITY
+from specs.intensity_set import IntensitySet
 from specs.phrase import Phrase
-from specs.random_noise import UNBOUNDED
 from specs.steps import Step
 
-WORDS = (*INTENSITY, *geometry.WORDS, *UNBOUNDED)
+WORDS = (*FAMILIES, *geometry.WORDS)
+_SYMMETRIC = {"eps", "strength", "degrees", "pixels", "percent", "contrast", "offset"}  # ± each of their numbers
+
+
+def phrases_of(texts: str | Sequence[str]) -> list[Phrase]:
+    return [Phrase.parse(text, WORDS) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
 def parse_phrases(image: np.ndarray, texts: Sequence[str]) -> list[Phrase]:
@@ -21,26 +25,66 @@ def parse_phrases(image: np.ndarray, texts: Sequence[str]) -> list[Phrase]:
         raise SpecError(f"an image is [channel, z, y, x] with at least one voxel; this one has shape {image.shape}")
     if not np.isfinite([image.min(), image.max()]).all():
         raise SpecError("the image holds NaN or infinity")
-    return [Phrase.parse(text, WORDS) for text in ([texts] if isinstance(texts, str) else texts)]
+    return phrases_of(texts)
 
 
-def step_of(phrase: Phrase, image: np.ndarray) -> Step | Phrase:
+def unprovable(phrase: Phrase) -> str:
+    """Why only `assess` takes a perturbation, if so."""
+    return FAMILIES[phrase.word].unprovable if phrase.word in FAMILIES else ""
+
+
+def step_of(phrase: Phrase, clean: Clean) -> Step | Phrase:
     """A step for a change of intensity, and the bare phrase of a motion."""
-    if phrase.word in UNBOUNDED:
-        raise phrase.error("it has no bound, so nothing holds for every input; assess gives a statistical guarantee")
-    return INTENSITY[phrase.word](phrase, image) if phrase.word in INTENSITY else phrase
+    if cause := unprovable(phrase):
+        raise phrase.error(f"{cause}; assess gives a statistical guarantee")
+    step = FAMILIES[phrase.word].of(phrase, clean) if phrase.word in FAMILIES else phrase
+    assert isinstance(step, Step | Phrase)
+    return step
 
 
-def parse_steps(image: np.ndarray, texts: Sequence[str]) -> list[Step | Phrase]:
-    return [step_of(phrase, image) for phrase in parse_phrases(image, texts)]
+def parse_steps(clean: Clean, texts: Sequence[str]) -> list[Step | Phrase]:
+    return [step_of(phrase, clean) for phrase in parse_phrases(clean.image, texts)]
 
 
-def compose(image: np.ndarray, steps: Sequence[Step | Phrase], spacing: Sequence[float] = (1, 1, 1)) -> InputSet:
+def compose(clean: Clean, steps: Sequence[Step | Phrase]) -> InputSet:
     """The set that the steps make of a clean image."""
     intensity = [step for step in steps if not isinstance(step, Phrase)]
-    return AffineSet(image, intensity) if len(intensity) == len(steps) else geometry.moved(image, steps, spacing)
+    if len(intensity) == len(steps):
+        return IntensitySet(clean.image, intensity)
+    return geometry.moved(clean.image, steps, clean.spacing)
 
 
-def perturb(image: np.ndarray, texts: Sequence[str], spacing: Sequence[float] = (1, 1, 1)) -> InputSet:
+def perturb(
+    image: np.ndarray,
+    texts: Sequence[str],
+    spacing: Sequence[float] | None = None,
+    read_field: FieldReader | None = None,
+) -> InputSet:
     """Every image that the perturbations, applied in order, make of a clean `[channel, z, y, x]` image."""
-    return compose(image, parse_steps(image, texts), spacing)
+    clean = Clean(image, spacing, read_field)
+    return compose(clean, parse_steps(clean, texts))
+
+
+def field_files(texts: Sequence[str]) -> list[str]:
+    """The distinct files that the perturbations name, in order."""
+    fields = (phrase.settings for phrase in phrases_of(texts) if phrase.word == "field")
+    return list(dict.fromkeys(settings["file"] for settings in fields if "file" in settings))
+
+
+def with_files(texts: Sequence[str], names: Mapping[str, str]) -> list[str]:
+    """The same perturbations with other names for their files."""
+    pairs = zip(texts, phrases_of(texts), strict=True)
+    return [one.text(file=names[one.settings["file"]]) if "file" in one.settings else text for text, one in pairs]
+
+
+def strength_range(texts: Sequence[str]) -> tuple[float, float] | None:
+    """The ends of a set's one parameter, in the units in which it was stated."""
+    ranges = []
+    for phrase in phrases_of(texts):
+        if "high" in phrase.settings:
+            ranges.append(phrase.interval())
+        for key in phrase.settings.keys() & _SYMMETRIC:
+            sizes = phrase.without(key, "mm").numbers(key, 1, 2, 3)
+            ranges += [(0 if phrase.word == "darkening" else -size, size) for size in sizes]
+    moving = [(low, high) for low, high in ranges if low < high]
+    return moving[0] if len(moving) == 1 else None

@@ -11,6 +11,8 @@ from specs.errors import SpecError
 LONGEST = 1000  # characters
 LARGEST = 1e30  # float32 ends near 3e38
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+# A file's name may hold spaces and commas: it is quoted, or runs up to the next setting.
+_FILE = re.compile(r"""\sfile\s*=\s*(?:"([^"]+)"|'([^']+)'|(?!\w+=[-+.\d?]+(?:\s|$))(\S.*?))(?=\s+\w+\s*=|\s*$)""")
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -28,11 +30,12 @@ class Phrase:
     def parse(cls, text: str, words: Collection[str]) -> "Phrase":
         if len(text) > LONGEST:
             raise SpecError(f"a perturbation has at most {LONGEST} characters; this one has {len(text)}")
-        word, *items = re.sub(r" ?([=,]) ?", r"\1", " ".join(text.split())).split(" ")
+        files = [f"file={''.join(names)}" for names in _FILE.findall(text)]
+        word, *items = re.sub(r" ?([=,]) ?", r"\1", " ".join(_FILE.sub("", text).split())).split(" ")
         if word not in words:
             raise SpecError(f"unknown perturbation {word!r}; {suggestion(word, words)}")
         phrase = cls(word, {})
-        for item in items:
+        for item in *files, *items:
             key, _, value = item.partition("=")
             if not key or not value:
                 raise phrase.error(f"expected key=value, found {item!r}")
@@ -40,6 +43,12 @@ class Phrase:
                 raise phrase.error(f"{key} is given twice")
             phrase.settings[key] = value
         return phrase
+
+    def text(self, **settings: str) -> str:
+        """Written out again, with some settings replaced."""
+        items = (self.settings | settings).items()
+        quoted = (f'{key}="{value}"' if re.search(r"\s|^'", value) else f"{key}={value}" for key, value in items)
+        return " ".join([self.word, *quoted])
 
     def error(self, cause: str) -> SpecError:
         return SpecError(f"{self.word}: {cause}")
@@ -68,20 +77,44 @@ class Phrase:
     def number(self, key: str) -> float:
         return self.numbers(key, 1)[0]
 
-    def magnitude(self, key: str) -> float:
-        if (value := self.number(key)) < 0:
-            raise self.error(f"{key} must not be negative, found {self.settings[key]}")
-        return value
+    def without(self, key: str, unit: str) -> "Phrase":
+        """With a unit taken off each number of a setting."""
+        numbers = (part.removesuffix(unit) for part in self.settings[key].split(","))
+        return Phrase(self.word, self.settings | {key: ",".join(numbers)})
 
-    def lengths(self, key: str, spacing: Sequence[float] | None) -> tuple[float, ...]:
-        """One length, in voxels or ending in `mm`, as voxels along z, y and x."""
-        text = self.settings[key]
-        length = Phrase(self.word, {key: text.removesuffix("mm")}).magnitude(key)
-        if not text.endswith("mm"):
-            return (length,) * 3
+    def magnitudes(self, key: str, *counts: int) -> list[float]:
+        if min(values := self.numbers(key, *counts)) < 0:
+            raise self.error(f"{key} must not be negative, found {self.settings[key]}")
+        return values
+
+    def magnitude(self, key: str) -> float:
+        return self.magnitudes(key, 1)[0]
+
+    def lengths(self, key: str, spacing: Sequence[float] | None, *counts: int) -> tuple[float, ...]:
+        """Lengths in voxels, or ending in `mm`, as voxels along each axis. A single one serves for z, y and x."""
+        text, sizes = self.settings[key], self.without(key, "mm").magnitudes(key, *(counts or (1,)))
+        in_mm = {part.endswith("mm") for part, size in zip(text.split(","), sizes, strict=True) if size}
+        if len(in_mm) > 1:
+            raise self.error(f"{key}={text} mixes mm with voxels; end each length in mm, or none")
+        sizes *= 3 if len(sizes) == 1 else 1
+        if not any(in_mm):
+            return tuple(sizes)
         if not spacing:
             raise self.error(f"{key}={text} needs the size of a voxel; give --spacing, or a length in voxels")
-        return tuple(length / size for size in spacing)
+        return tuple(size / side for size, side in zip(sizes, spacing, strict=False))
+
+    def voxels(self, key: str, spacing: Sequence[float] | None) -> tuple[int, ...]:
+        """One length as whole voxels along z, y and x. In mm it is rounded, though never to nothing."""
+        if not self.settings[key].endswith("mm"):
+            self.integers(key, 1)
+        return tuple(max(math.floor(size + 0.5), int(size > 0)) for size in self.lengths(key, spacing))
+
+    def count(self, key: str, most: int) -> int:
+        """1 unless given."""
+        (value,) = self.integers(key, 1) if key in self.settings else (1,)
+        if not 1 <= value <= most:
+            raise self.error(f"{key} must be from 1 to {most}, found {self.settings[key]}")
+        return value
 
     def integers(self, key: str, *counts: int) -> list[int]:
         values = self.numbers(key, *counts)

@@ -1,14 +1,12 @@
-"""The two ways in which one perturbation changes intensities. Both are affine in the image and in their parameters."""
+"""The ways in which one perturbation changes intensities. Each is affine in the image, and in its parameters."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from specs.filter_step import FilterStep
 from specs.input_set import Fields, Voxels
-
-Shape = tuple[int, int, int, int]
-Window = tuple[slice, slice, slice]  # z, y, x; each has a start and a stop inside the image
+from specs.windows import Shape, Window, bounding, common, is_dense, relocate, seen_from, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,27 +35,33 @@ class VoxelStep:
         flat[self.touched] = self.base if self.overwrites else flat[self.touched] + self.base
         np.add.at(flat, self.index, self.span * point)
 
-    def change(self, erased: np.ndarray) -> Voxels:
-        """What each parameter adds from 0 to 1, except at the flat positions that later steps overwrite."""
-        return Voxels(self.index, np.where(np.isin(self.index, erased), 0.0, self.span))
+    def change(self, image: np.ndarray, half: np.ndarray) -> Voxels:
+        """What each parameter adds over `half` of its range."""
+        return Voxels(self.index, self.span * half)
+
+    def moves(self, channels: slice) -> bool:
+        """Whether a parameter may have an effect on these channels."""
+        size = int(np.prod(self.shape[1:]))
+        return bool(self.span[(channels.start * size <= self.index) & (self.index < channels.stop * size)].any())
+
+    def moving(self) -> np.ndarray:
+        return self.span != 0
 
     def support(self) -> Window | None:
         if not len(self.touched):
             return None
-        if _is_dense(self.touched, self.shape):
+        if is_dense(self.touched, self.shape):
             is_touched = np.zeros(self.shape, bool)
             is_touched.reshape(-1)[self.touched] = True
-            places = [np.flatnonzero(is_touched.any(others)) for others in ((0, 2, 3), (0, 1, 3), (0, 1, 2))]
-        else:
-            places = list(np.unravel_index(self.touched, self.shape)[1:])
-        z, y, x = (slice(int(at.min()), int(at.max()) + 1) for at in places)
+            return bounding(is_touched)
+        z, y, x = (slice(int(at.min()), int(at.max()) + 1) for at in np.unravel_index(self.touched, self.shape)[1:])
         return z, y, x
 
     def crop(self, window: Window) -> "VoxelStep":
-        touched, kept = _relocate(self.touched, self.shape, window)
+        touched, kept = relocate(self.touched, self.shape, window)
         is_same = np.array_equal(self.index, self.touched)
-        index, inside = (touched, kept) if is_same else _relocate(self.index, self.shape, window)
-        shape = _shape_of(self.shape[0], window)
+        index, inside = (touched, kept) if is_same else relocate(self.index, self.shape, window)
+        shape = shape_of(self.shape[0], window)
         return replace(self, shape=shape, touched=touched[kept], index=index, span=self.span * inside)
 
 
@@ -67,65 +71,55 @@ class FieldStep:
 
     shape: Shape
     window: Window
-    pattern: np.ndarray  # float64 [channel, z, y, x] over the window; an axis of length 1 repeats
+    pattern: np.ndarray  # [channel, z, y, x] over the window, of any real type; an axis of length 1 repeats
     low: float
     high: float
 
     parameters = 1
-    overwritten = np.zeros(0, np.int64)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it adds the same to all voxels of a channel."""
+        return self.pattern[0].size == 1 and shape_of(self.shape[0], self.window) == self.shape
 
     def apply(self, image: np.ndarray, point: np.ndarray) -> None:
-        image[:, *self.window] += (self.low + point[0] * (self.high - self.low)) * self.pattern
+        image[:, *self.window] += self._times(self.low + point[0] * (self.high - self.low))
 
-    def change(self, erased: np.ndarray) -> Fields:
-        values = np.empty((1, *_shape_of(self.shape[0], self.window)))
-        values[0] = (self.high - self.low) * self.pattern
-        index, inside = _relocate(erased, self.shape, self.window)
-        values.reshape(-1)[index[inside]] = 0
+    def change(self, image: np.ndarray, half: np.ndarray) -> Fields:
+        values = np.empty((1, *shape_of(self.shape[0], self.window)))
+        values[0] = self._times((self.high - self.low) * half[0])
         z, y, x = (axis.start for axis in self.window)
         return Fields(values, (z, y, x))
+
+    def moves(self, channels: slice) -> bool:
+        return self.low < self.high and bool(self.pattern[channels if len(self.pattern) > 1 else 0].any())
+
+    def moving(self) -> np.ndarray:
+        return np.array([self.moves(slice(None))])
 
     def support(self) -> Window | None:
         return self.window if (self.low or self.high) and self.pattern.any() else None
 
     def crop(self, window: Window) -> "FieldStep":
-        shape = _shape_of(self.shape[0], window)
-        shared = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(self.window, window, strict=True)]
-        if any(start >= stop for start, stop in shared):
+        shape = shape_of(self.shape[0], window)
+        if not (shared := common(self.window, window)):
             return replace(self, shape=shape, window=(slice(0, 1),) * 3, pattern=np.zeros((1, 1, 1, 1)))
+        spans = zip(seen_from(shared, self.window), self.pattern.shape[1:], strict=True)
+        pattern = self.pattern[:, *(span if length > 1 else slice(None) for span, length in spans)]
+        return replace(self, shape=shape, window=seen_from(shared, window), pattern=pattern)
 
-        def seen_from(frame: Window) -> Window:
-            z, y, x = (slice(a - axis.start, b - axis.start) for (a, b), axis in zip(shared, frame, strict=True))
-            return z, y, x
+    def trimmed(self) -> "FieldStep":
+        """The same step in the smallest window, which keeps its generator and its cone small."""
+        if not (box := bounding(self.pattern)):
+            return self
+        z, y, x = (
+            slice(outer.start + span.start, outer.start + span.stop) if length > 1 else outer
+            for outer, span, length in zip(self.window, box, self.pattern.shape[1:], strict=True)
+        )
+        return replace(self, window=(z, y, x), pattern=self.pattern[:, *box])
 
-        whole = np.broadcast_to(self.pattern, _shape_of(self.shape[0], self.window))
-        return replace(self, shape=shape, window=seen_from(window), pattern=whole[:, *seen_from(self.window)])
-
-
-Step = VoxelStep | FieldStep
-
-
-def _shape_of(channels: int, window: Window) -> Shape:
-    z, y, x = (axis.stop - axis.start for axis in window)
-    return channels, z, y, x
-
-
-def _is_dense(index: np.ndarray, shape: Shape) -> bool:
-    """Whether a table of the whole image is smaller than the coordinates of these positions."""
-    return 4 * len(index) > math.prod(shape)
+    def _times(self, factor: float) -> np.ndarray:
+        return np.multiply(factor, self.pattern, dtype=np.float64)
 
 
-def _relocate(index: np.ndarray, shape: Shape, window: Window) -> tuple[np.ndarray, np.ndarray]:
-    """Flat positions in the image as flat positions in a window (0 if outside), and which of them are inside."""
-    if _is_dense(index, shape):
-        table, part = np.zeros(shape, np.int64), _shape_of(shape[0], window)
-        table[:, *window] = np.arange(1, math.prod(part) + 1).reshape(part)
-        flat = table.reshape(-1)[index]
-        inside = flat > 0
-        return np.subtract(flat, inside, out=flat), inside
-    channel, *place = np.unravel_index(index, shape)
-    inside, flat = np.ones(len(index), bool), channel
-    for at, axis in zip(place, window, strict=True):
-        inside &= (axis.start <= at) & (at < axis.stop)
-        flat = flat * (axis.stop - axis.start) + at - axis.start
-    return flat * inside, inside
+Step = VoxelStep | FieldStep | FilterStep

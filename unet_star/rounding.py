@@ -77,6 +77,10 @@ CURVE_TAIL = 1e-11
 # no larger gets no variable. Twice this is the enclosure's `doubt`, which joins the input's drift.
 MESH_SHARE = 1e-10
 
+# A gain, blur, bias field or ghost, as a share of the largest intensity that it is given. It is summed in float64, over
+# some hundreds of a kernel's terms at most, and may cancel. This is the enclosure's `doubt`.
+FILTER_SHARE = 1e-13
+
 # Reading a VNN-LIB property.
 
 # Float64 epsilons for each term of a sum. A weight or limit is within eps / 2 of the number as written, and so is a

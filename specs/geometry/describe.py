@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from specs.phrase import Phrase
-from specs.steps import FieldStep, Step
+from specs.steps import Step, VoxelStep
 
 RANGES = ("degrees", "pixels", "percent", "contrast", "offset")  # settings with one parameter for each number, in order
 
 
-def describe(steps: Sequence[Step | Phrase], point: np.ndarray) -> list[str]:
+def describe(phrases: Sequence[Phrase], steps: Sequence[Step | Phrase], point: np.ndarray) -> list[str]:
     """One line for each step, such as `rotation degrees=-12.5`."""
     lines, start = [], 0
-    for step in steps:
+    for phrase, step in zip(phrases, steps, strict=True):
         if isinstance(step, Phrase):
             settings = dict(step.settings)
             for key in filter(settings.__contains__, RANGES):
@@ -21,11 +21,11 @@ def describe(steps: Sequence[Step | Phrase], point: np.ndarray) -> list[str]:
                 values = extents * (2 * point[start : start + len(extents)] - 1) + 0.0  # no negative zero
                 settings[key], start = ",".join(f"{value:.6g}" for value in values), start + len(extents)
             lines.append(" ".join([step.word, *(f"{key}={value}" for key, value in settings.items())]))
+        elif isinstance(step, VoxelStep):
+            lines.append(f"changes to {step.parameters} pixels")
+            start += step.parameters
         else:
-            lines.append(
-                f"beam-hardening of {step.low + point[start] * (step.high - step.low):.6g}"
-                if isinstance(step, FieldStep)
-                else f"changes to {step.parameters} pixels"
-            )
+            values = step.low + point[start : start + step.parameters] * (step.high - step.low)
+            lines.append(f"{phrase.word} of {', '.join(f'{value:.6g}' for value in values)}")
             start += step.parameters
     return lines

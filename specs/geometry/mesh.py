@@ -60,7 +60,7 @@ class Mesh:
         return self.voxel_spread() + abs(self.shared).sum(0)
 
     def scale_deviations(self, factor: np.ndarray) -> "Mesh":
-        """Everything but the nodes, times a factor `[channel, z, y, x]` of at least 0."""
+        """Everything but the nodes, times a factor `[channel, z, y, x]`. A negative one swaps `below` and `above`."""
         flat = factor.reshape(-1)
         parameters = tuple(
             Voxels(term.index, term.radius * flat[term.index]) if isinstance(term, Voxels) else term

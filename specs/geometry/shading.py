@@ -1,10 +1,12 @@
 """The stages that change intensities and move nothing."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from specs.filter_step import FilterStep
 from specs.geometry.mesh import Knob, Mesh, Stage
 from specs.input_set import Voxels
 from specs.steps import FieldStep, VoxelStep
@@ -81,7 +83,7 @@ def _chord_gap(grid: np.ndarray) -> np.ndarray:
 
 
 class FieldStage(Stage):
-    """Beam hardening. It is linear along its own new axis of the grid, so the mesh stays exact."""
+    """A multiple of a pattern. It is linear along its own new axis of the grid, so the mesh stays exact."""
 
     parameters = 1
     knobs = (Knob(),)
@@ -96,6 +98,28 @@ class FieldStage(Stage):
     def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
         values = [self.apply(image.copy(), point) for image in mesh.values for point in knots[0][:, None]]
         return replace(mesh, values=np.array(values), parameters=(*mesh.parameters, *knots))
+
+
+class FilterStage(Stage):
+    """Gain, blur, a bias field or ghosting. It is affine in the image and along each of its own new axes of the grid.
+
+    So the nodes' interpolation stays exact, and the step itself carries the deviations from that.
+    """
+
+    def __init__(self, step: FilterStep) -> None:
+        self.step, self.parameters, self.knobs = step, step.parameters, [Knob()] * step.parameters
+
+    def apply(self, image: np.ndarray, point: np.ndarray) -> np.ndarray:
+        self.step.apply(image, point)
+        return image
+
+    def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
+        points = [np.array(point) for point in itertools.product(*knots)]
+        values = np.array([self.apply(image.copy(), point) for image in mesh.values for point in points])
+        factor, added = self.step.carry_voxels(mesh.voxel_spread() + np.maximum(-mesh.below, mesh.above), low, high)
+        scaled, shared = mesh.scale_deviations(factor), np.concatenate(self.step.carry(mesh.shared, low, high))
+        below, above = np.minimum(scaled.below, scaled.above), np.maximum(scaled.below, scaled.above)
+        return Mesh(values, (*scaled.parameters, *knots), shared, below - added, above + added)
 
 
 class VoxelStage(Stage):

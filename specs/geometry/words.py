@@ -7,20 +7,22 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from specs.errors import SpecError
+from specs.filter_step import FilterStep
 from specs.geometry.maps import Map, Shift, Slide, Turn, Zoom
 from specs.geometry.mesh import Stage
 from specs.geometry.motion import Motion
 from specs.geometry.moved_set import DEFAULT_RANK, Constraints, MovedSet
-from specs.geometry.shading import Brightness, FieldStage, VoxelStage
+from specs.geometry.shading import Brightness, FieldStage, FilterStage, VoxelStage
 from specs.phrase import Phrase
 from specs.steps import FieldStep, Step
 
 Z, Y, X, ONE = range(4)
 TURNS = {"z": (X, Y), "x": (Y, Z), "y": (Z, X)}  # a positive angle turns the first axis towards the second
 COMMON = ("fill", "channel")
+Spacing = Sequence[float] | None
 
 
-def rotation(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+def rotation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
     phrase.expect("degrees", *(() if flat else ("axis",)), optional=["axis", *COMMON])
     axis, degrees = phrase.settings.get("axis", "z"), phrase.magnitude("degrees")
     if axis not in (["z"] if flat else TURNS):
@@ -28,35 +30,35 @@ def rotation(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
     if degrees > 360:
         raise phrase.error(f"degrees must be at most 360, found {phrase.settings['degrees']}")
     one, other = TURNS[axis]
-    ratio = spacing[other] / spacing[one]
+    ratio = spacing[other] / spacing[one] if spacing else 1.0
     basis = [_entry(one, one) + _entry(other, other), ratio * _entry(one, other) - _entry(other, one) / ratio]
     return [Turn(math.radians(degrees), np.array(basis))]
 
 
-def translation(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+def translation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
     phrase.expect("pixels", optional=COMMON)
-    axes, pixels = (X, Y) if flat else (Z, Y, X), phrase.numbers("pixels", 2, 3)
-    if len(pixels) != len(axes):
+    axes = (X, Y) if flat else (Z, Y, X)
+    if len(phrase.without("pixels", "mm").numbers("pixels", 2, 3)) != len(axes):
         wanted = "X,Y in a 2D image" if flat else "Z,Y,X in a volume"
         raise phrase.error(f"pixels takes {wanted}, found {phrase.settings['pixels']!r}")
-    if min(pixels) < 0:
-        raise phrase.error(f"pixels must not be negative, found {phrase.settings['pixels']}")
+    pixels = phrase.lengths("pixels", spacing and [spacing[axis] for axis in axes], len(axes))
     return [Shift(extent, _entry(axis, ONE)[None]) for axis, extent in zip(axes, pixels, strict=True)]
 
 
-def scale(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+def scale(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
     phrase.expect("percent", optional=COMMON)
     if (percent := phrase.magnitude("percent")) >= 100:
         raise phrase.error(f"percent must be below 100, which shrinks the image to nothing; found {percent:g}")
     return [Zoom(percent / 100, np.diag([float(not flat), 1, 1, 0])[None])]
 
 
-def shear(phrase: Phrase, spacing: Sequence[float], flat: bool) -> list[Map]:
+def shear(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
     phrase.expect("percent", optional=COMMON)
-    return [Slide(phrase.magnitude("percent") / 100, spacing[Y] / spacing[X] * _entry(X, Y)[None])]
+    ratio = spacing[Y] / spacing[X] if spacing else 1.0
+    return [Slide(phrase.magnitude("percent") / 100, ratio * _entry(X, Y)[None])]
 
 
-MOTIONS: dict[str, Callable[[Phrase, Sequence[float], bool], list[Map]]] = {
+MOTIONS: dict[str, Callable[[Phrase, Spacing, bool], list[Map]]] = {
     "rotation": rotation,
     "translation": translation,
     "scale": scale,
@@ -68,7 +70,7 @@ WORDS = (*MOTIONS, "brightness")
 def moved(
     image: np.ndarray,
     steps: Sequence[Step | Phrase],
-    spacing: Sequence[float] = (1, 1, 1),
+    spacing: Spacing = None,
     constraints: Constraints = "joint",
     rank: int = DEFAULT_RANK,
 ) -> MovedSet:
@@ -76,9 +78,9 @@ def moved(
     return MovedSet(image, stages_of(image, steps, spacing), constraints, rank)
 
 
-def stages_of(image: np.ndarray, steps: Sequence[Step | Phrase], spacing: Sequence[float]) -> list[Stage]:
+def stages_of(image: np.ndarray, steps: Sequence[Step | Phrase], spacing: Spacing) -> list[Stage]:
     """Motions in a row share one interpolation."""
-    if len(spacing) != 3 or not all(0 < length < math.inf for length in spacing):
+    if spacing is not None and (len(spacing) != 3 or not all(0 < length < math.inf for length in spacing)):
         raise SpecError(f"the voxel spacing must be three positive numbers, found {tuple(spacing)}")
 
     def moved_channels(step: Step | Phrase) -> slice | None:
@@ -93,7 +95,7 @@ def stages_of(image: np.ndarray, steps: Sequence[Step | Phrase], spacing: Sequen
     return stages
 
 
-def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Sequence[float], channels: slice) -> Motion:
+def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Spacing, channels: slice) -> Motion:
     flat = image.shape[1] == 1
     maps = [one for phrase in phrases for one in MOTIONS[phrase.word](phrase, spacing, flat)]
     fills = {phrase.number("fill") for phrase in phrases if "fill" in phrase.settings}
@@ -103,6 +105,8 @@ def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Sequence[floa
 
 
 def _shading(step: Step | Phrase, image: np.ndarray) -> Stage:
+    if isinstance(step, FilterStep):
+        return FilterStage(step)
     if not isinstance(step, Phrase):
         return FieldStage(step) if isinstance(step, FieldStep) else VoxelStage(step)
     step.expect("contrast", "offset", optional=["channel"])

@@ -7,17 +7,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from specs.errors import SpecError
+from specs.families import Clean
 from specs.input_set import InputSet
 from specs.perturbations import compose, parse_steps
 from specs.phrase import Phrase, suggestion
 from specs.steps import FieldStep, Step
 from specs.vnnlib.scanner import Scanner, shown
+from specs.windows import whole
 
 HEADER = "unet-star-spec"
 MOST_STEPS = 1000
@@ -62,7 +65,7 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
     image = _array(scanner, folder)
     scanner.expect(")")
 
-    steps: list[Step | Phrase] = []
+    steps: list[Step | tuple[str, int]] = []  # a text waits for the spacing, which may come later
     settings: dict[str, list[float]] = {}
     labels: Literal["largest", "regions"] | None = None
     while scanner.peek():
@@ -79,11 +82,7 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
         elif word == "labels":
             labels = _labels(scanner)
         elif word == "generators":
-            text = scanner.string()
-            try:
-                steps += parse_steps(image, [text])
-            except SpecError as error:
-                raise scanner.error(str(error)) from None
+            steps.append((scanner.string(), opened))
         else:
             values = settings[word] = [scanner.number(scanner.next()) for _ in range(3 if word == "spacing" else 1)]
             if min(values) < 0 or word == "spacing" and min(values) == 0:
@@ -91,8 +90,16 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
         scanner.close(opened)
     if "max-changed" not in settings:
         raise scanner.error("the spec ends without (max-changed SHARE)")
-    input_set = compose(image, steps, settings.get("spacing", (1, 1, 1)))
+    clean = Clean(image, settings.get("spacing"), partial(_read, folder))
+    input_set = compose(clean, [_parsed(scanner, clean, *one) if isinstance(one, tuple) else one for one in steps])
     return ExtendedSpec(image, input_set, settings["max-changed"][0], labels or "largest")
+
+
+def _parsed(scanner: Scanner, clean: Clean, text: str, position: int) -> Step | Phrase:
+    try:
+        return parse_steps(clean, [text])[0]
+    except SpecError as error:
+        raise scanner.error(str(error), position) from None
 
 
 def _labels(scanner: Scanner) -> Literal["largest", "regions"]:
@@ -108,25 +115,31 @@ def _generator(scanner: Scanner, folder: Path, image: np.ndarray) -> FieldStep:
     low, high = scanner.number(scanner.next()), scanner.number(scanner.next())
     if low > high:
         raise scanner.error(f"the range's low end {low:g} is above its high end {high:g}")
-    z, y, x = (slice(0, length) for length in image.shape[1:])
-    return FieldStep(image.shape, (z, y, x), pattern.astype(np.float64), low, high)
+    return FieldStep(image.shape, whole(image.shape), pattern, low, high)
 
 
 def _array(scanner: Scanner, folder: Path) -> np.ndarray:
     """The `.npy` file that the next string names, as `[channel, z, y, x]`."""
     name = scanner.string()
     try:
-        if Path(name).is_absolute() or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
-            raise scanner.error(f"{shown(name)} lies outside the spec's folder")
-        if not path.is_file():
-            raise scanner.error(f"{shown(name)} is not a file in the spec's folder")
-        array = np.array(np.lib.format.open_memmap(path, mode="r"))  # never unpickles, and checks the length first
-    except SpecError:
-        raise
-    except (OSError, RuntimeError, ValueError) as error:
-        raise scanner.error(f"{shown(name)} is not a readable .npy file: {error}") from None
+        array = _read(folder, name)
+    except SpecError as error:
+        raise scanner.error(str(error)) from None
     if array.dtype.kind not in "fiu" or array.ndim not in (3, 4) or not array.size:
         raise scanner.error(f"{shown(name)} must hold numbers as (z, y, x) or (channel, z, y, x)")
     if not np.isfinite([array.min(), array.max()]).all():
         raise scanner.error(f"{shown(name)} holds NaN or infinity")
     return array.reshape(-1, *array.shape[-3:])
+
+
+def _read(folder: Path, name: str) -> np.ndarray:
+    try:
+        if Path(name).is_absolute() or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise SpecError(f"{shown(name)} lies outside the spec's folder")
+        if not path.is_file():
+            raise SpecError(f"{shown(name)} is not a file in the spec's folder")
+        return np.array(np.lib.format.open_memmap(path, mode="r"))  # never unpickles, and checks the length first
+    except SpecError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise SpecError(f"{shown(name)} is not a readable .npy file: {error}") from None

@@ -169,6 +169,18 @@ def test_a_mesh_needs_room(monkeypatch):
     needs(monkeypatch, "MESH_SHARE", is_right)
 
 
+def test_a_filter_that_cancels_needs_room(monkeypatch):
+    """Nearly all of each value is taken away, and its rounding stays."""
+    members = perturb(np.random.default_rng(0).random((1, 1, 8, 8)) * 1e6, ["gain low=-1 high=-0.999999999999"])
+    low, high = np.zeros(1), np.ones(1)
+
+    def is_right():
+        enclosure = members.enclose(low, high)
+        return (abs(members.realise(low) - enclosure.anchor) <= enclosure.radius * 1.000001 + enclosure.doubt).all()
+
+    needs(monkeypatch, "FILTER_SHARE", is_right)
+
+
 def test_the_tail_of_a_curve_needs_room(monkeypatch):
     shape, layer = (1, 1, 1, 1), Curve("silu")
     graph, inside = Graph(shape, ()).then("silu", layer, shape), float(curve_value(torch.tensor(-60.0), layer))

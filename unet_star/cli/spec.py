@@ -35,5 +35,5 @@ def run(arguments: argparse.Namespace) -> int:
         force=arguments.force,
         on_warning=print_warning,
     )
-    print(f"Wrote {path}; keep it with the anchor-*.npy file that it names.")
+    print(f"Wrote {path}; keep it with the .npy files that it names.")
     return 0

@@ -8,7 +8,7 @@ from onnx_ops.footprint import IN_PLACE, footprint
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Conv, ConvTranspose, Layer, Resample, Shape
 from onnx_ops.lowering.variable import four, replaced
-from specs.steps import Window
+from specs.windows import Window
 from unet_star.graph.rewrite import UpThenConv
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from specs.input_set import Window
+from specs.windows import Window
 from unet_star import tuning
 from unet_star.archive import save_arrays
 from unet_star.clock import Clock

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from specs.steps import Window
+from specs.windows import Window
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import reference_pass
 from unet_star.execution.pool import Pool, one_by_one

@@ -3,7 +3,7 @@
 import math
 
 from onnx_ops.reach import reach
-from specs.steps import Window
+from specs.windows import Window
 from unet_star.errors import InputError
 from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.graph.rewrite import simplified

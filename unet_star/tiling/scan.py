@@ -8,9 +8,9 @@ import numpy as np
 from onnx_ops import Network
 from onnx_ops.reach import reach, tiling
 from specs.input_set import InputSet
-from specs.steps import Window
+from specs.windows import Window, common
 from unet_star.options import Options
-from unet_star.tiling.tiles import Tile, Tiling, common, is_nearly, shape_of, window_of
+from unet_star.tiling.tiles import Tile, Tiling, is_nearly, shape_of, window_of
 
 SMALL = 2**18  # voxels of a volume that is not worth tiling
 

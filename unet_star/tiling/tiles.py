@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from onnx_ops.reach import Reach
-from specs.steps import Window
+from specs.windows import Window
 
 NEARLY = 0.85  # of the voxels; leaving out the rest saves less than a network of its own costs
 THINNEST = 4  # a core is at least the halo over this, even if memory is short, since the cost has no other limit
@@ -42,11 +42,6 @@ def shape_of(window: Window) -> tuple[int, ...]:
 
 def is_nearly(part: Window, whole: Window) -> bool:
     return math.prod(shape_of(part)) >= NEARLY * math.prod(shape_of(whole))
-
-
-def common(first: Window, second: Window) -> Window | None:
-    z, y, x = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
-    return (z, y, x) if min(shape_of((z, y, x))) > 0 else None
 
 
 @dataclass(frozen=True)

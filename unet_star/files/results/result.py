@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from specs.perturbations import field_files, with_files
 from unet_star.archive import save_arrays
 from unet_star.errors import InputError, bad_input_errors
 from unet_star.files.results.wording import Report
@@ -93,12 +94,14 @@ class Result:
 
 
 def write_stored_subject(subject: Subject, report: Report, folder: Path) -> None:
-    """The image, any region, and the report with the image's place in its scan."""
+    """The image, any region and fields, and the report with the image's place in its scan."""
     np.save(folder / "image.npy", subject.image)
     if subject.asked is not None:
         np.save(folder / "asked.npy", subject.asked.reshape(report["output_shape"]))
         if subject.placement and subject.asked.shape == subject.image.shape[1:]:
             write_scan(subject.placement.to_scan(subject.asked.view(np.uint8)[None]), folder / "asked.nii.gz")
+    for name, stored in _field_copies(report).items():
+        np.save(folder / stored, subject.fields[name])
     write_report(report | {"placement": subject.placement and asdict(subject.placement)}, folder)
 
 
@@ -107,7 +110,13 @@ def read_stored_subject(folder: Path, report: Report, mask: np.ndarray | None = 
     placement, steps = report.pop("placement"), Preprocessing(**report["inputs"]["preprocessing"])
     shape = (1, 1, 1, *report["output_shape"])[-3:]
     asked = read_array(folder / "asked.npy").reshape(shape) != 0 if report["inputs"].get("region") else None
-    return Subject(read_array(folder / "image.npy"), steps, placement and Placement(**placement), mask, asked=asked)
+    fields = {name: read_array(folder / stored) for name, stored in _field_copies(report).items()}
+    return Subject(read_array(folder / "image.npy"), steps, placement and Placement(**placement), mask, asked=asked, fields=fields)
+
+
+def _field_copies(report: Report) -> dict[str, str]:
+    names = field_files(report["inputs"]["perturbations"])
+    return {name: f"field-{number}.npy" for number, name in enumerate(names, 1)}
 
 
 def write_report(report: Report, folder: Path) -> None:
@@ -132,6 +141,9 @@ def differences(earlier: Report, now: Report) -> list[str]:
         inputs = json.loads(json.dumps(report.get("inputs", {})))  # as it is read back, with lists for tuples
         files = {name: inputs[name] for name in ("model", "image", "mask", "region") if inputs.get(name)}
         hashes = {name: file.get("verified_sha256", file) for name, file in files.items()}
+        if fields := {entry["file"]: entry["verified_sha256"] for entry in inputs.get("fields", ())}:  # may have moved
+            texts = with_files(inputs["perturbations"], {name: str(number) for number, name in enumerate(fields)})
+            hashes |= {"perturbations": texts, "fields": list(fields.values())}
         return inputs | hashes | {name: report.get("options", {}).get(name) for name in ("method", "relu", "concat")}
 
     before = question(earlier)

@@ -13,6 +13,7 @@ from onnx_ops.ports import Port
 from unet_star.errors import InputError
 from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import as_image, as_labels, read_array
+from unet_star.files.scans.fields import read_field
 from unet_star.files.scans.formats import read_scan
 from unet_star.files.scans.placement import Placement, orientation_of, turned
 from unet_star.files.scans.preprocessing import Preprocessing
@@ -28,6 +29,13 @@ class Subject:
     mask: np.ndarray | None = None  # uint8 [z, y, x], the ground truth on the model's grid
     notes: tuple[str, ...] = ()  # what had to be decided or changed to read the files
     asked: np.ndarray | None = None  # bool [z, y, x] of the output: the region that the question is limited to
+    fields: dict[str, np.ndarray] = field(default_factory=dict)  # by the names that perturbations give their files
+
+    def read_field(self, name: str) -> np.ndarray:
+        """Each file is read once, so that all of a run is about one artefact. A stored result brings its own."""
+        if name not in self.fields:
+            self.fields[name] = read_field(name, self.placement, self.preprocessing.average)
+        return self.fields[name]
 
     @property
     def spacing(self) -> tuple[float, ...] | None:

@@ -15,6 +15,7 @@ from specs.geometry import Constraints, MovedSet
 from specs.input_set import InputSet
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import Overdue, alarm
+from unet_star.files.scans.fields import read_field
 from unet_star.options import Options
 from unet_star.search import find_violation
 from unet_star.search.outcomes import Answer
@@ -51,7 +52,7 @@ class Certifier:
     options: Options
 
     def input_set(self, image: np.ndarray) -> InputSet:
-        images = perturb(image, self.texts)
+        images = perturb(image, self.texts, read_field=read_field)
         return images.with_constraints(self.constraints, self.rank) if isinstance(images, MovedSet) else images
 
     def decide(self, image: np.ndarray, label: int) -> Outcome:

@@ -9,14 +9,16 @@ from typing import Any, get_args
 import numpy as np
 
 from onnx_ops import load_model
+from specs.families import Clean
 from specs.geometry import DEFAULT_RANK, Constraints, describe
-from specs.perturbations import parse_steps
+from specs.perturbations import parse_steps, phrases_of
 from unet_star.errors import InputError
 from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import result_folder
 from unet_star.files.results.result import FORMAT, Report, write_report
 from unet_star.files.scans.dataset import Dataset, read_dataset
+from unet_star.files.scans.fields import read_field
 from unet_star.options import Options
 from unet_star.tasks.classification.grid import Grid
 from unet_star.tasks.classification.image import Certifier, Outcome, Word
@@ -108,6 +110,7 @@ def _findings(found: Sequence[Outcome], images: Sequence[np.ndarray], texts: Seq
         "verdicts": verdicts,
         "counterexamples": {str(i): point.tolist() for i, point in points.items()},
         "counterexample_values": {
-            str(i): describe(parse_steps(images[i], texts), point) for i, point in points.items()
+            str(i): describe(phrases_of(texts), parse_steps(Clean(images[i], None, read_field), texts), point)
+            for i, point in points.items()
         },
     }

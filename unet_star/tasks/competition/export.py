@@ -17,6 +17,7 @@ from unet_star.files.atomic import result_folder
 TIE = 2.0**-14  # a label that leads by less than this is partly counted as changed
 MOST_DENSE = 2**24  # weights in a first layer that is one matrix
 MOST_BYTES = 2**31 - 2**27  # of constants, within ONNX's 2 GB
+_PRODUCT = "a gain, blur, bias field or ghost after another perturbation multiplies their parameters, which"
 
 
 def export(model: Any, spec: Path | str, out: Path | str, *, force: bool = False) -> Path:
@@ -32,7 +33,8 @@ def export(model: Any, spec: Path | str, out: Path | str, *, force: bool = False
 
 def exported(model: Any, spec: ExtendedSpec) -> tuple[onnx.ModelProto, str]:
     if not spec.input_set.affine:
-        raise InputError("a geometric perturbation can only be enclosed, not written as a layer, so it has no export")
+        cause = _PRODUCT if spec.input_set.is_local else "a geometric perturbation"
+        raise InputError(f"{cause} can only be enclosed, not written as a layer, so it has no export")
     network = load_model(model, labels=spec.labels).segmenter(spec.image.shape)
     labels, _ = network.segment(spec.image)
     allowed, inputs = spec.allowed(labels), max(spec.input_set.parameters, 1)
@@ -100,10 +102,7 @@ def _generators(input_set: InputSet, inputs: int) -> tuple[np.ndarray, sparse.cs
                 sparse.csc_array((2 * term.radius, term.index, np.arange(len(term.index) + 1)), (size, len(term.index)))
             )
         else:
-            whole = np.zeros((len(term.values), *input_set.shape))
-            window = (slice(at, at + length) for at, length in zip(term.origin, term.values.shape[2:], strict=True))
-            whole[:, :, *window] = 2 * term.values
-            columns.append(sparse.csc_array(whole.reshape(-1, size).T))
+            columns.append(sparse.csc_array(2 * term.dense(input_set.shape).reshape(-1, size).T))
     matrix = sparse.hstack(columns, format="csr") if columns else sparse.csr_array((size, inputs))
     return input_set.realise(ends[0]).ravel(), matrix
 

@@ -1,6 +1,5 @@
 """Writing an extended spec."""
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from unet_star.files.atomic import result_file
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, read_subject
 from unet_star.tasks.segmentation.deployment import label_warnings
+from unet_star.tasks.segmentation.record import digest_array
 
 
 def spec(
@@ -34,7 +34,7 @@ def spec(
 ) -> Path:
     """State that no perturbed image changes more than `max_changed` times as many labels as are foreground.
 
-    The image is stored beside `out` and named by its hash, so the specs of one image share one file. The spec
+    The image and any field are stored beside `out` and named by their hashes, so specs share those files. The spec
     records `labels="regions"`, so `verify` and `export` read the model the same way.
     """
     out, texts = Path(out), [perturb] if isinstance(perturb, str) else perturb
@@ -47,17 +47,21 @@ def spec(
     with result_file(out, force) as path:
         loaded = load_model(model, labels=labels)
         subject = read_subject(image, preprocessing, mask, loaded.ports[0])
-        anchor, spacing = subject.image, subject.spacing or (1, 1, 1)
-        network = loaded.segmenter(anchor.shape)  # these two refuse now what `verify` would refuse later
-        perturbations.perturb(anchor, texts, spacing)
-        digest = hashlib.sha256(anchor.data)
-        digest.update(f"{anchor.dtype} {anchor.shape}".encode())
-        name = f"anchor-{digest.hexdigest()[:16]}.npy"
-        regions = bool(network.labels and network.labels.regions)
-        path.write_text(format_extension(name, spacing, texts, max_changed, regions), encoding="utf-8")
-        with result_file(out.parent / name) as stored:
-            np.save(stored, anchor)
+        network = loaded.segmenter(subject.image.shape)  # these two refuse now what `verify` would refuse later
+        perturbations.perturb(subject.image, texts, subject.spacing, subject.read_field)
+        anchor = _store(subject.image, "anchor", out.parent)
+        copies = {name: _store(array, "field", out.parent) for name, array in subject.fields.items()}
+        texts, regions = perturbations.with_files(texts, copies), bool(network.labels and network.labels.regions)
+        text = format_extension(anchor, subject.spacing or (1, 1, 1), texts, max_changed, regions)
+        path.write_text(text, encoding="utf-8")
     if on_warning:
         for warning in (*label_warnings(network), *subject.notes):
             on_warning(warning)
     return out
+
+
+def _store(array: np.ndarray, role: str, folder: Path) -> str:
+    name = f"{role}-{digest_array(array)[:16]}.npy"
+    with result_file(folder / name) as stored:
+        np.save(stored, array)
+    return name

@@ -12,8 +12,7 @@ from onnx_ops import Model, ModelError, Network, load_model
 from onnx_ops.ports import Port
 from specs import perturb
 from specs.input_set import VARIES, InputSet
-from specs.perturbations import WORDS
-from specs.phrase import Phrase
+from specs.perturbations import strength_range
 from unet_star.files.results.result import Report, Result
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_flat, read_subject
@@ -28,6 +27,7 @@ from unet_star.tasks.segmentation.observed import observed
 from unet_star.tasks.segmentation.record import (
     check_mask,
     describe_inputs,
+    describe_perturbations,
     output_spacing,
     placement_advice,
     provenance,
@@ -92,7 +92,7 @@ class Case:
         return bool(self.network.labels and self.network.labels.regions)
 
     def input_set(self, texts: Sequence[str]) -> InputSet:
-        return perturb(self.subject.image, texts, self.subject.spacing or (1, 1, 1))
+        return perturb(self.subject.image, texts, self.subject.spacing, self.subject.read_field)
 
     def segment(self) -> np.ndarray:
         """onnxruntime's labels of the clean image."""
@@ -107,7 +107,7 @@ class Case:
 
     def asked(self, texts: Sequence[str], options: Options) -> Report:
         """The part of a report that says what was asked."""
-        inputs = self.inputs | {"perturbations": list(texts)}
+        inputs = self.inputs | describe_perturbations(texts, self.subject)
         return {"warnings": list(self.warnings), "inputs": inputs, **provenance(options)}
 
     def conclude(
@@ -118,7 +118,7 @@ class Case:
             [np.argwhere(plane[None] == Verdict.UNSTABLE) + (z, 0, 0) for z, plane in enumerate(found.verdicts)]
         )
         shape, part = found.verdicts.shape, found.proved_part
-        ends = _strength_range(texts) if input_set.parameters == 1 else None
+        ends = strength_range(texts) if input_set.parameters == 1 else None
         report = {
             "task": "analyze",
             "status": found.status,
@@ -147,7 +147,7 @@ class Case:
     def measure(self, input_set: InputSet, found: VoxelVerdicts, distances: bool = True) -> Report:
         ends = (np.broadcast_to(end, input_set.parameters) for end in (0.0, 1.0))
         # Only robust voxels need theirs, and following a motion takes 300 bytes and a microsecond for each voxel.
-        is_vain = not (input_set.affine or found.labels.size <= SMALL or (found.verdicts == Verdict.ROBUST).any())
+        is_vain = not (input_set.is_local or found.labels.size <= SMALL or (found.verdicts == Verdict.ROBUST).any())
         expected = (
             np.broadcast_to(np.int8(VARIES), found.labels.shape)
             if is_vain
@@ -192,16 +192,3 @@ def _network(model: Model, subject: Subject, threads: int) -> Network:
 def changed(labels: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """The voxels whose label is not the one expected of them."""
     return (labels != expected) & (expected != VARIES)
-
-
-def _strength_range(texts: Sequence[str]) -> tuple[float, float] | None:
-    """The ends of a set's one parameter, in the units in which it was stated."""
-    ranges = []
-    for phrase in (Phrase.parse(text, WORDS) for text in texts):
-        if "high" in phrase.settings:
-            ranges.append(phrase.interval())
-        for key in phrase.settings.keys() & {"eps", "degrees", "pixels", "percent", "contrast", "offset"}:
-            sizes = phrase.numbers(key, 1, 2, 3)
-            ranges += [(0 if phrase.word == "darkening" else -size, size) for size in sizes]
-    moving = [(low, high) for low, high in ranges if low < high]
-    return moving[0] if len(moving) == 1 else None

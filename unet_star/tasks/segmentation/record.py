@@ -15,6 +15,7 @@ import numpy as np
 
 import unet_star
 from onnx_ops.errors import SizeError
+from specs.perturbations import field_files
 from unet_star.errors import InputError
 from unet_star.files.results.wording import Report
 from unet_star.files.scans.region import is_box, read_region
@@ -29,6 +30,13 @@ def as_texts(perturb: str | Sequence[str]) -> list[str]:
 
 def digest(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def digest_array(array: np.ndarray) -> str:
+    """Of its values, their type and their shape."""
+    hashed = hashlib.sha256(np.ascontiguousarray(array).data)
+    hashed.update(f"{array.dtype} {array.shape}".encode())
+    return hashed.hexdigest()
 
 
 def identify(source: object) -> Report:
@@ -76,6 +84,12 @@ def within(region: Source, subject: Subject, inputs: Report, output: tuple[int, 
     source = {"name": region, "sha256": None} if is_box(region) else identify(region)
     stated = source | {"verified_sha256": digest(asked), "voxels": int(np.count_nonzero(asked))}
     return replace(subject, asked=asked), inputs | {"region": stated}
+
+
+def describe_perturbations(texts: Sequence[str], subject: Subject) -> Report:
+    """With the hash of each field, as it was used."""
+    fields = [{"file": name, "verified_sha256": digest_array(subject.read_field(name))} for name in field_files(texts)]
+    return {"perturbations": list(texts)} | ({"fields": fields} if fields else {})
 
 
 def check_mask(subject: Subject, output: tuple[int, ...]) -> None:

@@ -12,7 +12,7 @@ from unet_star.files.results.result import Result, intact, parts_of, read_report
 from unet_star.search.outcomes import Verdict
 from unet_star.tasks.segmentation.assessment import stored
 from unet_star.tasks.segmentation.case import Case, changed
-from unet_star.tasks.segmentation.record import digest
+from unet_star.tasks.segmentation.record import digest, digest_array
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,9 @@ def _check_hashes(result: Result | Assessment) -> Iterator[str]:
     for name, content in ("model", result.model), ("image", result.subject.image), ("region", result.subject.asked):
         if content is not None and digest(content) != result.report["inputs"][name]["verified_sha256"]:
             yield f"the stored {name} is not the one that was verified"
+    for entry in result.report["inputs"].get("fields", ()):
+        if digest_array(result.subject.fields[entry["file"]]) != entry["verified_sha256"]:
+            yield f"the stored copy of {entry['file']} is not the one that was verified"
 
 
 def _check_files(result: Result) -> Iterator[str]:

@@ -4,34 +4,41 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specs.perturbations import WORDS
+from specs.perturbations import phrases_of
 from specs.phrase import Phrase
 from unet_star.errors import InputError
 
 PRECISION = 0.01  # the search stops once its two ends are this close, relative to the larger
 _FINEST = 1e-6  # or relative to the whole range, for an answer near zero
-_WIDENING = {"high", "eps", "degrees", "pixels", "percent", "contrast", "offset"}
-_WHOLE = {"size", "corner", "slices", "channel"}
+_WIDENING = {"high", "eps", "strength", "degrees", "pixels", "percent", "contrast", "offset"}
+_WHOLE = {"size", "corner", "slices", "channel", "order", "count", "shift"}
+_BLANK = re.compile(r"(-?)\?(mm|%)?")
 
 
 class Template:
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = list(texts)
-        self._phrases = [Phrase.parse(text, WORDS) for text in texts]
-        self._blanks = [item for phrase in self._phrases for item in phrase.settings.items() if "?" in item[1]]
+        self._phrases = phrases_of(texts)
+        self._blanks = [item for phrase in self._phrases for item in _blanks(phrase).items()]
         if not self._blanks:
             raise InputError('write ? for the value to search, as in "beam-hardening low=0 high=?"')
         for key, value in self._blanks:
-            if not all(part in ("?", "-?") for part in value.split(",") if "?" in part):
+            if not all(_BLANK.fullmatch(part) for part in value.split(",") if "?" in part):
                 raise InputError(f"? stands for a whole number of a setting, not for a piece of {key}={value}")
-        self.whole = any(key in _WHOLE for key, _ in self._blanks)
+        self.whole = any(key in _WHOLE and not value.endswith("mm") for key, value in self._blanks)
         # Whether the set of a strength holds the sets of all lower ones.
         self.nested = all(
             value == "-?" if key == "low" else key in _WIDENING and "-" not in value for key, value in self._blanks
         )
 
     def at(self, strength: float) -> list[str]:
-        return [re.sub(r"(-?)\?", lambda sign: repr(-strength if sign[1] else strength), text) for text in self.texts]
+        def filled(blank: re.Match[str]) -> str:
+            return repr(-strength if blank[1] else strength) + (blank[2] or "")
+
+        return [
+            phrase.text(**{key: _BLANK.sub(filled, value) for key, value in _blanks(phrase).items()})
+            for phrase in self._phrases
+        ]
 
     @property
     def start(self) -> float | None:
@@ -41,8 +48,11 @@ class Template:
     def between(self, low: float, high: float) -> list[str]:
         """The part of that range from one strength to another."""
         (phrase,) = self._phrases
-        settings = phrase.settings | {"low": repr(low), "high": repr(high)}
-        return [" ".join([phrase.word, *(f"{key}={value}" for key, value in settings.items())])]
+        return [phrase.text(low=repr(low), high=repr(high))]
+
+
+def _blanks(phrase: Phrase) -> dict[str, str]:
+    return {key: value for key, value in phrase.settings.items() if "?" in value and key != "file"}
 
 
 @dataclass

@@ -59,7 +59,8 @@ def _chosen(result: Result, folder: Path, index: int | None, voxel: Sequence[int
 
 
 def input_set_of(result: Result) -> InputSet:
-    return perturb(result.subject.image, result.report["inputs"]["perturbations"], result.subject.spacing or (1, 1, 1))
+    subject = result.subject
+    return perturb(subject.image, result.report["inputs"]["perturbations"], subject.spacing, subject.read_field)
 
 
 def witness_point(result: Result, index: int | None) -> np.ndarray:

@@ -26,7 +26,14 @@ from unet_star.tasks.segmentation.assessment.budget import Budget
 from unet_star.tasks.segmentation.assessment.segmenter import Segmenter
 from unet_star.tasks.segmentation.deployment import Deployment, regions_warning
 from unet_star.tasks.segmentation.figures import Groups
-from unet_star.tasks.segmentation.record import check_mask, describe_inputs, output_spacing, size_advice, within
+from unet_star.tasks.segmentation.record import (
+    check_mask,
+    describe_inputs,
+    describe_perturbations,
+    output_spacing,
+    size_advice,
+    within,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +73,9 @@ class Experiment:
             subject = read_subject(image, preprocessing, mask, ports_of(proto := load_proto(loaded))[0], options.memory)
         inputs = describe_inputs(model, proto.SerializeToString(), image, mask, subject, deployment)
         box = BlackBox(proto, deployment.output, deployment.labels, options.device != "cpu")
+        inputs |= describe_perturbations(texts, subject) | {"seed": seed}
         with size_advice(subject):
-            return cls._of(subject, box, deployment, options, inputs | {"perturbations": list(texts), "seed": seed})
+            return cls._of(subject, box, deployment, options, inputs)
 
     @classmethod
     def of(cls, stored: Assessment) -> "Experiment":
@@ -87,7 +95,7 @@ class Experiment:
         segmenter = Segmenter(box, subject.preprocessing, windows)
         moves = any(phrase.word in MOTIONS for phrase in parse_phrases(image, texts))
         budget, segmenter = Budget.of(segmenter, image, moves, options.memory).fitted(segmenter, image.shape)
-        distribution = Distribution(image, texts, subject.spacing)
+        distribution = Distribution(image, texts, subject.spacing, subject.read_field)
         box.keeps_memory = budget.keeps_memory
         if options.device == "cuda" and box.session.device != "cuda":
             raise InputError("--device cuda: onnxruntime has no working CUDA provider; install onnxruntime-gpu")
@@ -115,10 +123,9 @@ class Experiment:
 
     def under(self, texts: Sequence[str], seed: int) -> "Experiment":
         """The same kinds of perturbation with other values."""
-        distribution = Distribution(self.subject.image, texts, self.subject.spacing)
-        return replace(
-            self, distribution=distribution, inputs=self.inputs | {"perturbations": list(texts), "seed": seed}
-        )
+        distribution = Distribution(self.subject.image, texts, self.subject.spacing, self.subject.read_field)
+        inputs = self.inputs | describe_perturbations(texts, self.subject) | {"seed": seed}
+        return replace(self, distribution=distribution, inputs=inputs)
 
     def member(self, index: int) -> Member:
         return self.distribution.draw(self.inputs["seed"], index)

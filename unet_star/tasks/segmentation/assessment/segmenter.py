@@ -7,7 +7,7 @@ from onnxruntime import RunOptions
 
 from onnx_ops.black_box import BlackBox, Output
 from onnx_ops.sliding import Windows, check_blendable
-from specs.steps import Window
+from specs.windows import Window
 from unet_star.files.scans.preprocessing import Preprocessing
 
 

@@ -24,7 +24,8 @@ def drawn_image(result: Assessment, index: int | None = None, voxel: Sequence[in
     index, inputs = result.report["worst_draw"] if index is None else index, result.report["inputs"]
     if index not in range(len(result.sample)):
         raise InputError(f"there is no draw {index or 0}: the assessment made {len(result.sample)}, numbered from 0")
-    distribution = Distribution(result.subject.image, inputs["perturbations"], result.subject.spacing)
+    subject = result.subject
+    distribution = Distribution(subject.image, inputs["perturbations"], subject.spacing, subject.read_field)
     return distribution.draw(inputs["seed"], index).image
 
 

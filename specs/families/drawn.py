@@ -1,0 +1,119 @@
+"""Families that have a distribution but no enclosure, so they can be drawn and never proved."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from specs.families.registry import Clean, family
+from specs.phrase import Phrase
+
+BRIGHT = 99  # the percentile that stands for the brightest tissue
+_UNBOUNDED = "it has no bound, so nothing holds for every input"
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """Normal noise of deviation `sigma` on each voxel; with a `zero`, on both parts of a complex signal."""
+
+    channels: slice
+    sigma: np.ndarray  # [chosen channels]
+    mixers: tuple[np.ndarray, ...] = ()  # along z, y and x: the square root of the correlation matrix
+    zero: np.ndarray | None = None  # [chosen channels], the value of no signal in a magnitude image
+
+    def draw(self, image: np.ndarray, random: np.random.Generator) -> None:
+        for channel, volume in enumerate(image[self.channels]):
+            volume += self._field(volume.shape, self.sigma[channel], random)
+            if self.zero is not None:
+                volume -= self.zero[channel]
+                np.hypot(volume, self._field(volume.shape, self.sigma[channel], random), out=volume)
+                volume += self.zero[channel]
+
+    def _field(self, shape: tuple[int, ...], sigma: float, random: np.random.Generator) -> np.ndarray:
+        field = random.standard_normal(shape)
+        for mixer in self.mixers:  # each contraction moves the first axis to the end
+            field = np.tensordot(field, mixer, (0, 0))
+        field *= sigma
+        return field
+
+
+@dataclass(frozen=True, eq=False)
+class Gamma:
+    channels: slice
+    low: float
+    high: float
+    ranges: list[tuple[float, float]]  # of each chosen channel
+
+    def draw(self, image: np.ndarray, random: np.random.Generator) -> None:
+        power = random.uniform(self.low, self.high)
+        for volume, (least, most) in zip(image[self.channels], self.ranges, strict=True):
+            for plane in volume:
+                inside = (least < plane) & (plane < most)
+                plane[inside] = least + (most - least) * ((plane[inside] - least) / (most - least)) ** power
+
+
+@family(
+    "gaussian-noise sigma=S [length=L]",
+    example="sigma=30 length=1",
+    usual="Small liver lesions stay visible in CT up to about 15 HU [5].",
+    unprovable=_UNBOUNDED,
+)
+def gaussian_noise(phrase: Phrase, clean: Clean) -> Noise:
+    """Adds normal noise of deviation `S` to each voxel, independently.
+
+    With `L`, voxels `d` apart have the correlation `exp(−d²/4L²)`, as after a Gaussian filter of deviation `L`.
+    """
+    lengths = phrase.lengths("length", clean.spacing) if "length" in phrase.settings else (0.0,)
+    mixers = tuple(map(_mixer, clean.image.shape[1:], lengths)) if any(lengths) else ()
+    return Noise(clean.channels(phrase), _sigmas(phrase, clean), mixers)
+
+
+@family(
+    "rician-noise sigma=S [zero=V]",
+    example="sigma=40 zero=min",
+    usual="A few percent of the brightest tissue [2], as in `sigma=3%`",
+    unprovable=_UNBOUNDED,
+)
+def rician_noise(phrase: Phrase, clean: Clean) -> Noise:
+    """`V + hypot(image − V + n₁, n₂)` for two such independent noises: a magnitude MR image's.
+
+    An image with negative values must state `V`.
+    """
+    channels = clean.channels(phrase)
+    if "zero" not in phrase.settings and (least := clean.image[channels].min()) < 0:
+        raise phrase.error(f"a magnitude is never negative, but the image goes down to {least:g}; give zero=, the "
+                           "value that stands for no signal")  # fmt: skip
+    return Noise(channels, _sigmas(phrase, clean), zero=clean.levels(phrase, "zero"))
+
+
+@family(
+    "gamma low=A high=B [range=L,H]",
+    example="low=0.5 high=0.5",
+    usual="nnU-Net trains with 0.7 to 1.5 [4].",
+    unprovable="it is not linear in its exponent, so it has no generators",
+)
+def gamma(phrase: Phrase, clean: Clean) -> Gamma:
+    """`L + (H − L)·((image − L)/(H − L))^t` between `L` and `H`, by default each clean channel's least and most."""
+    (low, high), channels = phrase.interval(), clean.channels(phrase)
+    if low <= 0:
+        raise phrase.error(f"an exponent is above 0, and 1 changes nothing; found low={phrase.settings['low']}")
+    if "range" not in phrase.settings:
+        return Gamma(channels, low, high, [(float(one.min()), float(one.max())) for one in clean.image[channels]])
+    least, most = phrase.numbers("range", 2)
+    if least >= most:
+        raise phrase.error(f"range={phrase.settings['range']} needs its low end first")
+    return Gamma(channels, low, high, [(least, most)] * (channels.stop - channels.start))
+
+
+def _sigmas(phrase: Phrase, clean: Clean) -> np.ndarray:
+    """For each chosen channel. A percentage is of the span from its least value to its brightest tissue."""
+    volumes, (size,) = clean.image[clean.channels(phrase)], phrase.without("sigma", "%").magnitudes("sigma", 1)
+    if not phrase.settings["sigma"].endswith("%"):
+        return np.full(len(volumes), size)
+    return size / 100 * np.array([float(np.percentile(one, BRIGHT)) - float(one.min()) for one in volumes])
+
+
+def _mixer(voxels: int, length: float) -> np.ndarray:
+    """A filter would have to invent the noise beyond the border. This is as strong there as anywhere else."""
+    distance = np.subtract.outer(np.arange(voxels), np.arange(voxels))
+    values, vectors = np.linalg.eigh(np.exp(-((distance / (2 * max(length, 1e-3))) ** 2)))
+    return vectors * np.sqrt(values.clip(0)) @ vectors.T

@@ -1,0 +1,77 @@
+"""Families whose change is made from the image itself."""
+
+import itertools
+
+import numpy as np
+
+from specs.families.registry import Clean, family
+from specs.filter_step import Blur, FilterStep, Ghost
+from specs.phrase import Phrase
+from specs.steps import Step
+
+HIGHEST_ORDER = 5
+
+
+@family(
+    "gain low=A high=B [about=V]",
+    example="low=0 high=0.5",
+    usual="±3%, which is 30 HU in dense bone, is our choice for CT. nnU-Net trains with ±25% [4].",
+)
+def gain(phrase: Phrase, clean: Clean) -> Step:
+    """`image + t·(image − V)`: a change of contrast, as from another tube voltage."""
+    return FilterStep(clean.image.shape, clean.channels(phrase), *phrase.interval(), clean.levels(phrase, "about"))
+
+
+@family(
+    "blur sigma=S low=A high=B",
+    example="sigma=2.5 low=0 high=1",
+    usual="nnU-Net trains with `t = 1` and `S` from 0.5 to 1 voxel [4].",
+)
+def blur(phrase: Phrase, clean: Clean) -> Step:
+    """`image + t·(G − image)`, where `G` is SciPy's `gaussian_filter(image, S, mode="nearest")`: another kernel.
+
+    A negative `t` sharpens. `sigma=Z,Y,X` gives each axis its own.
+    """
+    shape, sigma = clean.image.shape, phrase.lengths("sigma", clean.spacing, 1, 3)
+    if max(sigma) > max(shape[1:]):
+        raise phrase.error(f"sigma={phrase.settings['sigma']} is longer than the image's {max(shape[1:])} voxels")
+    return FilterStep(shape, clean.channels(phrase), *phrase.interval(), np.zeros(1), Blur(sigma))
+
+
+@family(
+    "bias-field strength=S [order=N] [zero=V]",
+    example="strength=0.3 zero=-160",
+    usual="A field within ±10 to ±20% over the brain [2]. With `order=1`, `S` is its swing along each axis.",
+)
+def bias_field(phrase: Phrase, clean: Clean) -> Step:
+    """`V + (image − V)·(1 + Σ cᵢφᵢ)` with each `cᵢ` within ±`S`: an MR coil's uneven sensitivity.
+
+    The `φᵢ` are the monomials of degree 1 to `N` (default 1) in coordinates from −1 to 1.
+    """
+    shape, strength, order = clean.image.shape, phrase.magnitude("strength"), phrase.count("order", HIGHEST_ORDER)
+    axes = [axis for axis in range(3) if shape[1 + axis] > 1]
+    terms = [term for n in range(1, order + 1) for term in itertools.combinations_with_replacement(axes, n)]
+    places = tuple(np.linspace(-1, 1, length) for length in shape[1:])
+    zero = clean.levels(phrase, "zero")
+    return FilterStep(shape, clean.channels(phrase), -strength, strength, zero, None, tuple(terms), places)
+
+
+@family(
+    "ghosting low=A high=B [axis=z|y|x] [shift=L] [zero=V]",
+    example="low=0 high=0.3 zero=-160",
+    usual="Up to 2.5% of the signal, in the ACR's phantom test [3]",
+)
+def ghosting(phrase: Phrase, clean: Clean) -> Step:
+    """`image + t·roll(image − V, L)` along the phase-encoding axis, `y` by default.
+
+    `L` is half of that axis unless given: the Nyquist ghost.
+    """
+    shape, name = clean.image.shape, phrase.settings.get("axis", "y")
+    if name not in ("z", "y", "x"):
+        raise phrase.error(f"axis must be z, y or x, found {name!r}")
+    length = shape[1 + (axis := "zyx".index(name))]
+    shift = phrase.voxels("shift", clean.spacing)[axis] if "shift" in phrase.settings else length // 2
+    if not 0 < shift < length:
+        raise phrase.error(f"a shift of {shift} voxels leaves no ghost along {name}, which has {length}")
+    zero = clean.levels(phrase, "zero")
+    return FilterStep(shape, clean.channels(phrase), *phrase.interval(), zero, Ghost(axis, shift))
