@@ -111,7 +111,9 @@ def read_stored_subject(folder: Path, report: Report, mask: np.ndarray | None = 
     shape = (1, 1, 1, *report["output_shape"])[-3:]
     asked = read_array(folder / "asked.npy").reshape(shape) != 0 if report["inputs"].get("region") else None
     fields = {name: read_array(folder / stored) for name, stored in _field_copies(report).items()}
-    return Subject(read_array(folder / "image.npy"), steps, placement and Placement(**placement), mask, asked=asked, fields=fields)
+    return Subject(
+        read_array(folder / "image.npy"), steps, placement and Placement(**placement), mask, asked=asked, fields=fields
+    )
 
 
 def _field_copies(report: Report) -> dict[str, str]:
