@@ -166,6 +166,9 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
     def values(record: dict[str, Any]) -> dict[str, Any]:
         return {key: array(value) if isinstance(value, str) else value for key, value in record.items()}
 
+    if "gaps" not in entry:  # an earlier file does not record where it abandoned questions
+        gaps = [(0.0, 1.0)] * bool(len(array(entry["abandoned"])))
+        entry |= {"cleanest": 0.0, "gaps": gaps, "ties": entry["abandoned"], "forecast": None}
     tile = Tile(*map(_window, entry["tile"]))
     part = Part(
         tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]), entry["baseline"], entry["cleanest"]
@@ -187,9 +190,6 @@ def _upgrade(state: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     state["cones"] = [([(0, length) for length in arrays["labels"].shape], None)]
     for number, entry in enumerate(state["frontiers"]):
         entry |= (entry["baseline"] or {"lost": None, "slack": 0.0}) | {"baseline": 0.5, "replays": {}}
-        is_whole = entry["units"] or entry["lost"]  # where it abandoned questions is not recorded
-        gaps = [] if is_whole and not len(arrays[entry["abandoned"]]) else [(0.0, 1.0)]
-        entry |= {"cleanest": 0.0, "gaps": gaps, "ties": entry["abandoned"], "forecast": None}
         if entry["lost"]:
             entry["advice"].append(EARLIER_RULE)
             continue
