@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import re
 from math import prod
 
 import numpy as np
@@ -55,6 +56,31 @@ def gemm(
     if bias is not None:
         y = add(b, y, b.affine(bias, beta) if isinstance(bias, Variable) else beta * bias.astype(np.float64))
     return fused_activation(b, y, activation, [p for p in (activation_alpha, activation_beta) if p is not None])
+
+
+@operator("Einsum")
+def einsum(b: Builder, left: Value, right: Value, *, equation: str) -> Variable:
+    """Of two operands, where it is a matrix product: with `->`, and without `...` or a diagonal."""
+    if not (found := re.fullmatch(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]*)", equation.replace(" ", ""))):
+        raise Refusal(f"equation={equation} is not supported")
+    one, other, result = found.groups()
+    batch, summed = ([a for a in one if a in other and (a in result) == kept] for kept in (True, False))
+    rows, columns = [a for a in one if a not in other], [a for a in other if a not in one]
+    lengths = dict(zip(one + other, left.shape + right.shape, strict=True))
+    is_plain = len(set(one)) == left.ndim and len(set(other)) == right.ndim
+    if not is_plain or sorted(result) != sorted(batch + rows + columns):
+        raise Refusal(f"equation={equation} is not supported")
+    if left.shape != tuple(lengths[a] for a in one):
+        raise Refusal("its operands must not broadcast")
+
+    def matrices(x: Value, names: str, *groups: list[str]) -> Value:
+        order = [names.index(a) for group in groups for a in group]
+        shape = [prod(lengths[a] for a in group) for group in groups]
+        return b.reshape(x.transposed(order), shape) if isinstance(x, Variable) else x.transpose(order).reshape(shape)
+
+    y = matmul(b, matrices(left, one, batch, rows, summed), matrices(right, other, batch, summed, columns))
+    made = batch + rows + columns
+    return b.reshape(y, [lengths[a] for a in made]).transposed([made.index(a) for a in result])
 
 
 def _of_two(b: Builder, left: Variable, right: Variable) -> Variable:

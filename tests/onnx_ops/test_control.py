@@ -80,6 +80,14 @@ def test_a_product_of_two_tensors(left, right):
     agree(s)
 
 
+@pytest.mark.parametrize("equation", ["blxd,blyd->blxy", "bhxy,bhyd->bhxd", "ab,cad->dcb", "abc, cb -> a"])
+def test_einsum(equation):
+    shapes = [[ord(a) % 3 + 2 for a in names.strip()] for names in equation.split("->")[0].split(",")]
+    s = Sketch(*shapes[0], y=shapes[1])
+    s.Einsum("x", "y", equation=equation)
+    agree(s)
+
+
 @pytest.mark.parametrize(("opset", "axis"), [(11, 1), (11, 2), (17, 0), (17, 1), (17, -1)])
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
 def test_a_softmax_inside(opset, axis, order):
