@@ -83,7 +83,10 @@ def _highs(polytope: Polytope) -> Solve:
 
     def solve(cost: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         highs.changeColsCost(variables, columns, cost)
-        highs.run()
+        if highs.run() == highspy.HighsStatus.kError:
+            # A process has one pool of HiGHS's threads. If another user made it, only 0, for any number, is taken.
+            highs.setOptionValue("threads", 0)
+            highs.run()
         solution = highs.getSolution()
         is_valid = solution.dual_valid and len(solution.row_dual) == constraints  # it refuses rows with huge entries
         return (-np.array(solution.row_dual), np.array(solution.col_value)) if is_valid else None

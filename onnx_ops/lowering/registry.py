@@ -24,6 +24,7 @@ class Operator:
     function: Callable[..., Operand | list[Value]]
     inputs: tuple[inspect.Parameter, ...]
     attributes: tuple[str, ...]
+    stands_alone: bool  # or else it works only inside a pattern, or at a model's end
 
     def lower(self, builder: Builder, inputs: Sequence[Operand | None]) -> Sequence[Operand]:
         attributes = attributes_of(builder.node)
@@ -42,14 +43,14 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str) -> Callable[[Lowering], Lowering]:
+def operator(*names: str, in_patterns: tuple[str, ...] = ()) -> Callable[[Lowering], Lowering]:
     """Register a lowering. Its docstring, one line, goes into the manual."""
 
     def register(function: Lowering) -> Lowering:
         _, *parameters = inspect.signature(function).parameters.values()
         inputs = tuple(p for p in parameters if p.kind != p.KEYWORD_ONLY)
         attributes = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
-        OPERATORS.update(dict.fromkeys(names, Operator(function, inputs, attributes)))
+        OPERATORS.update({name: Operator(function, inputs, attributes, name in names) for name in names + in_patterns})
         return function
 
     return register

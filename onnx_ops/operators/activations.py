@@ -134,13 +134,13 @@ def swish(b: Builder, x: Variable, *, alpha: float | None = None) -> Variable:
     return b.affine(b.apply(Curve("silu"), b.affine(x, alpha)), 1 / alpha)
 
 
-@operator("Erf")
+@operator(in_patterns=("Erf",))
 def erf(b: Builder, x: Variable) -> Variable:
     """Only as part of a GELU."""
     return b.apply(Blocked("it is supported only as part of a GELU"), x)
 
 
-@operator("Softmax", "LogSoftmax")
+@operator("Softmax", in_patterns=("LogSoftmax",))
 def softmax(b: Builder, x: Variable, *, axis: int | None = None) -> Variable:
     """At the end it is peeled off. Elsewhere a Softmax is enclosed, and a LogSoftmax is refused."""
     axis = normalize_axis_index((1 if b.opset < 13 else -1) if axis is None else axis, x.ndim)
@@ -157,7 +157,7 @@ def softmax(b: Builder, x: Variable, *, axis: int | None = None) -> Variable:
     return y
 
 
-@operator("ArgMax")
+@operator(in_patterns=("ArgMax",))
 def argmax(b: Builder, x: Variable, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Variable:
     """Only over the classes at the end of a segmentation model, or in a count of correct pixels."""
     axis = normalize_axis_index(axis, x.ndim)

@@ -109,7 +109,7 @@ def _labels(scanner: Scanner) -> Literal["largest", "regions"]:
 
 
 def _generator(scanner: Scanner, folder: Path, image: np.ndarray) -> FieldStep:
-    pattern = _array(scanner, folder)
+    pattern = _array(scanner, folder, ranks=range(5))
     if any(own not in (1, length) for own, length in zip(pattern.shape, image.shape, strict=True)):
         raise scanner.error(f"the generator's shape {pattern.shape} does not broadcast to the anchor's {image.shape}")
     low, high = scanner.number(scanner.next()), scanner.number(scanner.next())
@@ -118,18 +118,18 @@ def _generator(scanner: Scanner, folder: Path, image: np.ndarray) -> FieldStep:
     return FieldStep(image.shape, whole(image.shape), pattern, low, high)
 
 
-def _array(scanner: Scanner, folder: Path) -> np.ndarray:
+def _array(scanner: Scanner, folder: Path, ranks: range = range(3, 5)) -> np.ndarray:
     """The `.npy` file that the next string names, as `[channel, z, y, x]`."""
     name = scanner.string()
     try:
         array = _read(folder, name)
     except SpecError as error:
         raise scanner.error(str(error)) from None
-    if array.dtype.kind not in "fiu" or array.ndim not in (3, 4) or not array.size:
+    if array.dtype.kind not in "fiu" or array.ndim not in ranks or not array.size:
         raise scanner.error(f"{shown(name)} must hold numbers as (z, y, x) or (channel, z, y, x)")
     if not np.isfinite([array.min(), array.max()]).all():
         raise scanner.error(f"{shown(name)} holds NaN or infinity")
-    return array.reshape(-1, *array.shape[-3:])
+    return array.reshape((1, 1, 1, 1, *array.shape)[-4:])
 
 
 def _read(folder: Path, name: str) -> np.ndarray:

@@ -158,3 +158,53 @@ def test_a_replayed_witness_settles_a_dispute_before_the_expected_column(
     witness_path(results[0], 3).parent.mkdir()
     witness_path(results[0], 3).write_text(f"((X_0 {x})\n (X_1 1.0)\n (Y_0 3.0)\n (Y_1 0.0))")
     assert [score.points for score in compare(results, instances=tmp_path / "instances.csv").scores.values()] == points
+
+
+def official(path, *rows):
+    path.write_text("".join(f"c,{onnx},{vnnlib},1,{word},{seconds}\n" for onnx, vnnlib, word, seconds in rows))
+    return path
+
+
+def test_files_of_one_name_in_two_folders_are_two_instances(tmp_path):
+    def row(root, topic, word):
+        return f"{root}onnx/{topic}/a.onnx", f"{root}vnnlib/{topic}/a.vnnlib", word, 1
+
+    root = "vnncomp2026_benchmarks/benchmarks/c/2.0/"
+    theirs = official(tmp_path / "a.csv", row(root, "medical", "sat"), *[row(root, "robot", "unsat")] * 2)
+    ours = official(tmp_path / "b.csv", *[row("", "robot", "unsat")] * 2, row("", "medical", "sat"))
+    found = compare([ours, theirs])
+    assert (found.instances, found.left_out, found.disagreements) == (3, 0, ())
+    with pytest.raises(InputError, match="no instance in common"):
+        compare([official(ours, row("", "robot", "sat")), official(theirs, row(root, "medical", "sat"))])
+    elsewhere = [official(path, (f"/{path.stem}/x.onnx", "specs/x.vnnlib", "sat", 1)) for path in (ours, theirs)]
+    assert compare(elsewhere).instances == 1
+
+
+@pytest.mark.parametrize("category", ["c", "1.0"])
+def test_the_new_layout_gives_the_category_and_a_late_answer_is_none(category, tmp_path):
+    (tmp_path / "c/1.0").mkdir(parents=True)
+    (tmp_path / "c/1.0/instances.csv").write_text("onnx/a.onnx,vnnlib/a.vnnlib,20\n")
+    assert read_instances(tmp_path / "c/1.0/instances.csv")[0].category == "c"
+    late = official(tmp_path / "late.csv", ("c/1.0/onnx/a.onnx", "c/1.0/vnnlib/a.vnnlib", "sat", 20.5))
+    (tmp_path / "ours.csv").write_text(f"{category},onnx/a.onnx,vnnlib/a.vnnlib,1,unsat,20\n")
+    found = compare([tmp_path / "ours.csv", late], instances=tmp_path)
+    assert [score.points for score in found.scores.values()] == [10, 0] and (found.late, found.untimed) == (1, 0)
+    assert compare([late], timeout=20).scores["late"].points == 0
+    assert "a late answer counts" in compare([late]).markdown()
+
+
+@pytest.mark.parametrize(("x", "truth"), [(1.0, "sat"), (0.0, "")])
+def test_a_witness_of_two_networks_settles_a_dispute(linear, tmp_path, x, truth):
+    networks = "".join(
+        f"(declare-network {f} (declare-input {f}x real [1,2]) (declare-output {f}y real [1,2]))" for f in "fg"
+    )
+    box = "".join(f"(assert (>= {f}x[0,{i}] 0))(assert (<= {f}x[0,{i}] 1))" for f in "fg" for i in (0, 1))
+    (tmp_path / "q.vnnlib").write_text(f"(vnnlib-version <2.0>){networks}{box}(assert (>= gy[0,0] (+ fy[0,0] 2.9)))")
+    field = "\"[('f', 'linear.onnx'), ('g', 'linear.onnx')]\""
+    (tmp_path / "instances.csv").write_text(f"benchmark,onnx,vnnlib,timeout\nc,{field},q.vnnlib,9")
+    tables = [official(tmp_path / f"{word}.csv", (field, "q.vnnlib", word, 1)) for word in ("sat", "unsat")]
+    witness_path(tables[0], 1).parent.mkdir()
+    witness_path(tables[0], 1).write_text(
+        f"fx real [1,2]\n0\n0\nfy real [1, 2]\n9\n9\ngx real [1,2]\n{x}\n1.0\ngy real [1,2]\n9\n9\n"
+    )
+    assert compare(tables, instances=tmp_path / "instances.csv").disagreements[0].truth == truth

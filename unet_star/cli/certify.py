@@ -7,7 +7,7 @@ from pathlib import Path
 
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, count, options_from
-from unet_star.cli.terminal import print_lines
+from unet_star.cli.terminal import print_lines, print_warnings
 
 SHOWN = 10  # counterexamples; report.json has them all
 
@@ -60,6 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     for index, values in list(report["counterexample_values"].items())[:SHOWN]:
         lines[f"Image {index}"] = f"changes class at {', then '.join(values)}"
     print_lines(lines)
+    print_warnings(report)
     print(f"Wrote {arguments.out / 'report.json'}.")
     return 0
 

@@ -37,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     if journal.inherited():  # there is no time to load the program again
         return _give_up(arguments.result, bool(networks))
     verify = unet_star.verify  # loading it counts towards the timeout
+    from unet_star import native
+
     options = replace(options, timeout=max(options.timeout - (time.monotonic() - started), 1e-3))
     found = verify(
         networks or read_networks(str(arguments.files[0])), arguments.files[-1], arguments.result, options=options
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.writelines(f"{line}\n" for line in found.witness_lines())
     if found.bracket:
         print("the most labels that one input changes: from {} to {}".format(*found.bracket), file=sys.stderr)
-    for note in found.notes:
+    for note in *found.notes, *native.warnings():
         print(note, file=sys.stderr)
     return 0
 

@@ -9,10 +9,24 @@ from torch import Tensor
 
 VECTOR_BYTES = 64  # the widest instruction set to use
 
-_built = importlib.util.find_spec("unet_star.native._kernels")
-LIBRARY = ctypes.CDLL(_built.origin) if _built else None
-
 Field = int | np.ndarray | Tensor | ctypes.Array | None
+
+
+def _load() -> ctypes.CDLL | None:
+    built = importlib.util.find_spec("unet_star.native._kernels")
+    try:
+        return ctypes.CDLL(built.origin) if built else None
+    except OSError:  # it was built for another machine, or against a library that is gone
+        return None
+
+
+LIBRARY = _load()
+
+
+def warnings() -> tuple[str, ...]:
+    if LIBRARY is not None:
+        return ()
+    return ("The compiled kernels are missing, which makes proofs slower. Install a C++ compiler, then reinstall.",)
 
 
 def serves(tensor: Tensor) -> bool:

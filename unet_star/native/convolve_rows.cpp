@@ -155,14 +155,14 @@ void convolve(const Machine& machine, const Windows& in, const Windows& out, con
     const int threads = machine.threads_for(in.count * cells[0] * cells[1] * cells[2] * s.tap_count / 8);
     // Slabs keep the patch in the second-level cache, and give a lone window to all threads.
     const Index fitting = std::max<Index>(2, 400000 / (plane * sizeof(T)));
-    const Index wanted = std::max((cells[0] + fitting - 1) / fitting, in.count < 4 * threads ? Index(threads) : 1);
+    const Index wanted = std::max<Index>((cells[0] + fitting - 1) / fitting, in.count < 4 * threads ? threads : 1);
     const Index slab = (cells[0] + wanted - 1) / wanted, slabs = (cells[0] + slab - 1) / slab;
     const Plan plan(in, out, s, cells, slab, machine.vector_bytes() / sizeof(T));
 #pragma omp parallel num_threads(threads)
     {
         static thread_local std::vector<T> scratch;
         const size_t patch = in.channels * plan.phases * plan.pitch;
-        scratch.resize(std::max(scratch.size(), patch + 6 * plan.pitch));
+        scratch.resize(std::max<size_t>(scratch.size(), patch + 6 * plan.pitch));
 #pragma omp for schedule(dynamic)
         for (Index item = 0; item < in.count * slabs; item++)
             machine.run([&](auto bytes) INLINE_LAMBDA {

@@ -8,7 +8,8 @@
 #include <type_traits>
 #include <vector>
 
-using Index = int64_t;
+using Index = long long;  // as int64_t is on macOS, so that a mismatch with `long` fails on Linux too
+static_assert(sizeof(Index) == 8);
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))

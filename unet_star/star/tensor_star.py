@@ -14,6 +14,7 @@ from onnx_ops.layers import Shape
 from specs.input_set import Enclosure, Fields, Voxels
 from unet_star import rounding, tuning
 from unet_star.clock import Clock
+from unet_star.errors import InputError
 from unet_star.lp import Polytope
 from unet_star.star.drift import Drift
 from unet_star.star.generators import kernels
@@ -43,9 +44,24 @@ class TensorStar:
     def of(
         anchor: np.ndarray, generators: np.ndarray, matrix: np.ndarray | None = None, limit: np.ndarray | None = None
     ) -> "TensorStar":
-        """From dense generators `[n, channel, z, y, x]` and, if given, the constraints `matrix @ v <= limit`."""
+        """From dense generators `[n, *anchor.shape]` and, if given, the constraints `matrix @ v <= limit`.
+
+        An anchor of fewer than four axes gets leading axes of 1. Each generator is broadcast to the anchor.
+        """
+        anchor, generators = np.asarray(anchor, float), np.asarray(generators, float)
+        shape, count = (1, 1, 1, 1, *anchor.shape)[-4:], len(np.atleast_1d(generators))
+        own = (1, 1, 1, 1, *generators.shape[1:])[-4:]
+        is_whole = anchor.size and anchor.size == math.prod(shape) and generators.size == count * math.prod(own)
+        if not (is_whole and generators.ndim and all(n in (1, length) for n, length in zip(own, shape, strict=True))):
+            raise InputError(
+                f"generators of shape {generators.shape} do not fit an anchor of shape {anchor.shape}; "
+                "give [n, channel, z, y, x] and [channel, z, y, x], or their last axes"
+            )
         rows = None if matrix is None else sparse.csr_array(matrix)
-        return TensorStar.enclosing(Enclosure(np.asarray(anchor), (Fields(np.asarray(generators)),), rows, limit))
+        if (None if rows is None else (*rows.shape,)) != (None if limit is None else (*np.shape(limit), count)):
+            raise InputError(f"constraints need a matrix with {count} columns, and a limit for each of its rows")
+        fields = Fields(np.broadcast_to(generators.reshape(count, *own), (count, *shape)))
+        return TensorStar.enclosing(Enclosure(anchor.reshape(shape), (fields,), rows, limit))
 
     @staticmethod
     def enclosing(enclosure: Enclosure, dtype: torch.dtype = torch.float64, device: str = "cpu") -> "TensorStar":
@@ -110,15 +126,22 @@ class TensorStar:
             upper.view(-1)[moving] = rows.anchor + most + rows.noise
         return lower, upper
 
-    def contains(self, tensor: np.ndarray | Tensor, tolerance: float = 1e-6, solver: str = "highs") -> bool:
-        """Whether some member is within `tolerance` of `tensor` at every entry, by one LP."""
+    def contains(self, tensor: np.ndarray | Tensor, tolerance: float | None = None, solver: str = "highs") -> bool:
+        """Whether some member is within `tolerance` of `tensor` at every entry, by one LP.
+
+        By default each entry is allowed its rounding: to float32, and through the model that `reach` took it.
+        """
         offset = torch.as_tensor(tensor).to(self.anchor).reshape(self.shape) - self.anchor
-        if not (offset.abs() <= self.radius + tolerance).all():
+        allowed = torch.zeros_like(offset)
+        if tolerance is None:
+            tolerance, allowed = 1e-6, torch.finfo(torch.float32).eps * (self.anchor.abs() + self.radius)
+            allowed += self.slack() if self.drift else 0
+        if not (offset.abs() <= self.radius + allowed + tolerance).all():
             return False
         moving = self.radius.flatten().nonzero()[:, 0]
         rows, target = self.rows(moving), offset.flatten()[moving]
-        misses = torch.cat([rows.weights, -rows.weights]).numpy(force=True)
-        limit = torch.cat([rows.noise + target, rows.noise - target]).numpy(force=True)
+        misses, spare = torch.cat([rows.weights, -rows.weights]).numpy(force=True), rows.noise + allowed.flatten()[moving]
+        limit = torch.cat([spare + target, spare - target]).numpy(force=True)
         return Polytope(solver, *self.predicate.inequalities()).least_excess(misses, limit)[0] <= tolerance
 
     def rows(self, neurons: Tensor) -> Rows:

@@ -4,12 +4,12 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from unet_star.errors import InputError
-from unet_star.files.competition.networks import Models, read_networks
+from unet_star.files.competition.networks import Models, files_of, read_networks
 
 MOST_BYTES = 64 * 2**20
 _FORMULA = tuple("=+-@")  # a spreadsheet would run a cell that starts so
@@ -18,9 +18,20 @@ Key = tuple[str, str, str]
 
 
 def key_of(category: str, onnx: str, vnnlib: str) -> Key:
-    """What identifies an instance across machines: its category and its files' names, unpacked."""
-    model, spec = (PurePosixPath(name).name.removesuffix(".gz") for name in (onnx, vnnlib))
-    return category, model, spec
+    """What identifies an instance across machines: its category, and its files' paths inside the benchmark."""
+    models = files_of(read_networks(onnx))
+    return category, " + ".join(_inside(path, category) for path in models), _inside(Path(vnnlib), category)
+
+
+def _inside(path: Path, category: str) -> str:
+    """`benchmarks/safenlp/1.0/onnx/medical/a.onnx.gz` is `medical/a.onnx`."""
+    roots = [i for i, part in enumerate(path.parts[:-1], 1) if part in (category, "onnx", "vnnlib") or _is_version(part)]
+    return Path(*path.parts[max(roots, default=0) :]).as_posix().removesuffix(".gz")
+
+
+def _is_version(folder: str) -> bool:
+    """Since 2026 a benchmark has a folder for each version of VNN-LIB."""
+    return re.fullmatch(r"\d\.\d", folder) is not None
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,7 @@ def read_instances(path: Path) -> list[Instance]:
     """Rows of `onnx,vnnlib,timeout`, or a header that names those and, if it likes, `benchmark` and `expected`."""
     instances: list[Instance] = []
     folder = path.absolute().parent
+    home = folder.resolve().parent if _is_version(folder.resolve().name) else folder.resolve()
     columns = needed = ["onnx", "vnnlib", "timeout"]
     for where, cells in _rows(path):
         if not instances and set(needed) <= {cell.lower() for cell in cells}:
@@ -87,7 +99,7 @@ def read_instances(path: Path) -> list[Instance]:
             raise InputError(f"{where}: expected {','.join(columns)} with commas between")
         if (timeout := _number(row["timeout"], where)) <= 0:
             raise InputError(f"{where}: a timeout must be above 0")
-        category = row.get("benchmark") or folder.resolve().name
+        category = row.get("benchmark") or home.name
         instances.append(
             Instance(category, folder, row["onnx"], row["vnnlib"], timeout, row.get("expected", "").lower())
         )
@@ -96,12 +108,15 @@ def read_instances(path: Path) -> list[Instance]:
     return instances
 
 
-def read_results(path: Path) -> list[Run]:
-    runs = []
+def read_results(path: Path, listed: Sequence[Instance] = ()) -> list[Run]:
+    """Where a table has a version such as `1.0` for the category, the `listed` instances tell which one it is."""
+    runs, categories = [], {instance.category for instance in listed}
     for where, cells in _rows(path):
         if len(cells) < 6 or any(cells[6:]) or not all(cells[:3]) or not re.fullmatch(r"\w*", cells[4], re.ASCII):
             raise InputError(f"{where}: expected category,onnx,vnnlib,prepare_seconds,result,run_seconds")
         category, onnx, vnnlib = (cell.removeprefix("'") for cell in cells[:3])
+        if _is_version(category) and len(categories) == 1:
+            (category,) = categories
         result = {"holds": "unsat", "violated": "sat"}.get(cells[4].lower(), cells[4].lower())  # the words of 2021
         runs.append(Run(category, onnx, vnnlib, _number(cells[3], where), result, _number(cells[5], where)))
     return runs

@@ -1,7 +1,7 @@
 """The answer to a property, in the formats of VNN-COMP and of VNN-LIB 2.0."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -62,8 +62,12 @@ class Verification:
             yield tensor, values.reshape(tensor.shape).astype(np.float64 if element == "real" else element)
 
 
-def read_witness_inputs(text: str) -> np.ndarray:
-    """The inputs of a witness in the competition's format, by any tool."""
+def read_witness_inputs(text: str, tensors: Sequence[Tensor] = ()) -> np.ndarray:
+    """The inputs of any tool's witness, in either format. Without declared `tensors`, they are its first tensor."""
+    _, *parts = re.split(r"^[ \t]*(\S+)[ \t]+\w+[ \t]+\[[\d, \t]*\]", text, flags=re.MULTILINE)
+    if assigned := dict(zip(parts[::2], parts[1::2], strict=True)):
+        names = [tensor.name for tensor in tensors if tensor.role == "input"] or parts[:1]
+        return np.array([value for name in names for value in assigned.get(name, "").split()], float)
     values = {int(i): float(value) for i, value in re.findall(r"\(\s*X_(\d{1,9})\s+([^\s()]+)\s*\)", text)}
     return np.array([values.get(i, np.nan) for i in range(len(values))])
 

@@ -12,6 +12,7 @@ from onnx_ops import load_model
 from specs.families import Clean
 from specs.geometry import DEFAULT_RANK, Constraints, describe
 from specs.perturbations import parse_steps, phrases_of
+from unet_star import native
 from unet_star.errors import InputError
 from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import until_interrupted
@@ -76,6 +77,7 @@ def certify(
                 "total": time.perf_counter() - begun,
                 "images": [round(outcome.seconds, 4) for outcome in found],
             },
+            "warnings": list(native.warnings()),
             "constraints": constraints,
             "rank": rank if constraints == "decomposition" else None,
             "splits": splits,

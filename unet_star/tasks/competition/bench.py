@@ -51,7 +51,7 @@ def bench(
         if not path.is_file():
             raise InputError(f"{instances} lists {path}, which is not a file")
 
-    runs = read_results(out) if out.exists() else []
+    runs = read_results(out, listed) if out.exists() else []
     done = Counter((run.category, run.onnx, run.vnnlib) for run in runs)
     table = "".join(f"{line}\n" for line in out.read_text(encoding="utf-8-sig").splitlines()) if runs else ""
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,9 @@
 """Scores and disagreements of several tools' results."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from unet_star.errors import InputError
 from unet_star.files.atomic import result_folder
 from unet_star.files.competition.tables import Instance, Key, Run, read_instances, read_results, witness_path
+from unet_star.tasks.competition.matching import Entry, by_entry, shared_keys
 
 RIGHT, WRONG = 10, -150  # points, as since 2023
 _ANSWERS = ("sat", "unsat")
@@ -39,9 +41,16 @@ class Comparison:
     disagreements: tuple[Disagreement, ...]
     instances: int
     left_out: int  # those that some tool did not run
+    late: int = 0  # answers that came after their timeout, and count as none
+    untimed: int = 0  # instances whose timeout is not known
 
     def markdown(self) -> str:
-        lines = [f"{self.instances} instances; {self.left_out} more are left out, since not every tool ran them.", ""]
+        lines = [f"{self.instances} instances; {self.left_out} more are left out, since not every tool ran them."]
+        if self.late:
+            lines.append(f"{self.late} answers came after their timeout, and count as unsolved.")
+        if self.untimed:
+            lines.append(f"For {self.untimed} instances a late answer counts; give --instances or --timeout.")
+        lines.append("")
         scores = [
             [tool, s.sat, s.unsat, s.wrong, s.unsolved, s.points, f"{s.percent:.1f}"] for tool, s in self.scores.items()
         ]
@@ -57,35 +66,42 @@ def compare(
     out: Path | str | None = None,
     *,
     instances: Path | str | None = None,
+    timeout: float | None = None,
     force: bool = False,
 ) -> Comparison:
     """Score `results.csv` files on the instances that all of them hold, and write a table and a plot to `out`.
 
-    Answers that nothing disputes count as right. With `instances`, a dispute is settled by replaying the witnesses
-    that `bench` kept, or else by that table's `expected` column.
+    Answers that nothing disputes count as right. `instances` is an `instances.csv`, or a folder above several. It
+    gives the timeouts, which `timeout` caps. With it, a dispute is settled by replaying the witnesses that `bench`
+    kept, or else by its `expected` column.
     """
     paths = _named([Path(path) for path in results])
-    tools = {tool: _by_instance(read_results(path)) for tool, path in paths.items()}
-    listed = {instance.key: instance for instance in read_instances(Path(instances))} if instances else {}
+    known = _read_listed(Path(instances)) if instances else []
+    tables = {tool: read_results(path, known) for tool, path in paths.items()}
+    keys = shared_keys([known, *tables.values()])
+    tools = {tool: by_entry(runs, keys) for tool, runs in tables.items()}
+    listed = {keys[instance.key]: instance for instance in known}
     shared = sorted(set.intersection(*map(set, tools.values())))
     if not shared:
         raise InputError("these results have no instance in common; instances match by category and file names")
 
-    truths, disagreements = {}, []
-    for key in shared:
-        answers = {tool: runs[key][1].result for tool, runs in tools.items()}
-        expected = listed[key].expected if key in listed else ""
-        known = {"not-sat": "unsat", "not-unsat": "sat"}.get(expected, expected)
-        claims = {*answers.values()}.intersection(_ANSWERS) | {known}.intersection((*_ANSWERS, "error"))
-        if len(claims) > 1:
-            witnesses = (witness_path(paths[tool], tools[tool][key][0]) for tool in tools if answers[tool] == "sat")
-            refuted = key in listed and any(_is_witness(path, listed[key]) for path in witnesses)
-            truths[key] = "sat" if refuted else known if known in claims else ""
-            disagreements.append(Disagreement(key, answers, truths[key]))
-        else:
-            truths[key] = next(iter(claims), "")
-    scores = _scores({tool: [runs[key][1] for key in shared] for tool, runs in tools.items()}, truths)
-    comparison = Comparison(scores, tuple(disagreements), len(shared), len(set().union(*tools.values())) - len(shared))
+    truths, disagreements, late = {}, [], 0
+    scored: dict[str, dict[Entry, Run]] = {tool: {} for tool in tools}
+    for entry in shared:
+        instance = listed.get(entry.key)
+        limit = min(instance.timeout if instance else math.inf, timeout or math.inf)
+        for tool, runs in tools.items():
+            run = runs[entry][1]
+            late += (is_late := run.result in _ANSWERS and run.seconds > limit)
+            scored[tool][entry] = replace(run, result="timeout") if is_late else run
+        answers = {tool: runs[entry].result for tool, runs in scored.items()}
+        witnesses = [witness_path(paths[tool], tools[tool][entry][0]) for tool in tools if answers[tool] == "sat"]
+        truths[entry], is_disputed = _truth(answers.values(), instance, witnesses)
+        if is_disputed:
+            disagreements.append(Disagreement(entry.key, answers, truths[entry]))
+    scores, left_out = _scores(scored, truths), len(set().union(*tools.values())) - len(shared)
+    untimed = 0 if timeout else sum(entry.key not in listed for entry in shared)
+    comparison = Comparison(scores, tuple(disagreements), len(shared), left_out, late, untimed)
     if out is not None:
         with result_folder(out, force) as folder:
             (folder / "comparison.md").write_text(comparison.markdown(), encoding="utf-8")
@@ -101,28 +117,36 @@ def _named(paths: Sequence[Path]) -> dict[str, Path]:
     return {name if names.count(name) == 1 else str(path): path for name, path in zip(names, paths, strict=True)}
 
 
-def _by_instance(runs: Sequence[Run]) -> dict[Key, tuple[int, Run]]:
-    """Each instance's first row and its number, without the `test_nano` rows that only measure start-up."""
-    rows = reversed(list(enumerate(runs, 1)))
-    return {run.key: (row, run) for row, run in rows if run.category == "test" or run.key[1] != "test_nano.onnx"}
+def _read_listed(path: Path) -> list[Instance]:
+    if not (tables := sorted(path.rglob("instances.csv")) if path.is_dir() else [path]):
+        raise InputError(f"{path} holds no instances.csv")
+    return [instance for table in tables for instance in read_instances(table)]
 
 
-def _scores(tools: dict[str, list[Run]], truths: dict[Key, str]) -> dict[str, Score]:
-    def worth(run: Run) -> int:
-        return (
-            0
-            if run.result not in _ANSWERS or not truths[run.key]
-            else RIGHT
-            if run.result == truths[run.key]
-            else WRONG
-        )
+def _truth(answers: Iterable[str], instance: Instance | None, witnesses: Sequence[Path]) -> tuple[str, bool]:
+    """The right answer, which is empty if nothing settles it, and whether it is disputed."""
+    expected = instance.expected if instance else ""
+    known = {"not-sat": "unsat", "not-unsat": "sat"}.get(expected, expected)
+    claims = {*answers}.intersection(_ANSWERS) | {known}.intersection((*_ANSWERS, "error"))
+    if len(claims) < 2:
+        return next(iter(claims), ""), False
+    if instance and any(_is_witness(path, instance) for path in witnesses):
+        return "sat", True
+    return known if known in claims else "", True
 
-    _, benchmark = np.unique([key[0] for key in truths], return_inverse=True)
-    points = {tool: np.array([worth(run) for run in runs]) for tool, runs in tools.items()}
+
+def _scores(tools: dict[str, dict[Entry, Run]], truths: dict[Entry, str]) -> dict[str, Score]:
+    def worth(run: Run, truth: str) -> int:
+        if run.result not in _ANSWERS or not truth:
+            return 0
+        return RIGHT if run.result == truth else WRONG
+
+    _, benchmark = np.unique([entry.key[0] for entry in truths], return_inverse=True)
+    points = {tool: np.array([worth(runs[entry], truths[entry]) for entry in truths]) for tool, runs in tools.items()}
     totals = {tool: np.bincount(benchmark, each).clip(0) for tool, each in points.items()}
     best, scores = np.max(list(totals.values()), axis=0).clip(1), {}
     for tool, runs in tools.items():
-        right, each = [run for run in runs if worth(run) == RIGHT], points[tool]
+        right, each = [run for entry, run in runs.items() if worth(run, truths[entry]) == RIGHT], points[tool]
         sat, seconds = sum(run.result == "sat" for run in right), tuple(sorted(run.seconds for run in right))
         counts = sat, len(right) - sat, int((each == WRONG).sum()), int((each == 0).sum()), int(each.sum())
         scores[tool] = Score(*counts, float(100 * (totals[tool] / best).sum()), seconds)
@@ -136,9 +160,9 @@ def _is_witness(path: Path, instance: Instance) -> bool:
     from unet_star.tasks.competition.queries.judge import Judge
 
     with suppress(OSError, ValueError):  # what cannot be read or replayed refutes nobody
-        inputs = read_witness_inputs(path.read_text(encoding="utf-8"))
-        if isinstance(claim := read_spec(instance.path(instance.vnnlib)), Property) and len(inputs) == claim.inputs:
-            return claim.holds(inputs, Judge(bind(instance.path(instance.onnx), claim), claim).outputs(inputs))
+        text, claim = path.read_text(encoding="utf-8"), read_spec(instance.path(instance.vnnlib))
+        if isinstance(claim, Property) and len(inputs := read_witness_inputs(text, claim.tensors)) == claim.inputs:
+            return claim.holds(inputs, Judge(bind(instance.models, claim), claim).outputs(inputs))
     return False
 
 

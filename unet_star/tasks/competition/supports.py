@@ -1,33 +1,43 @@
 """The answers to the `supports` command of VNN-LIB 2.0."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 
 def _operators() -> list[str]:
     from onnx_ops.lowering.registry import OPERATORS
 
-    return sorted(name for name in OPERATORS if "." not in name)
+    alone = (name for name, operator in OPERATORS.items() if operator.stands_alone and "." not in name)
+    return sorted({"Constant", "ConstantOfShape", *alone})  # those two are always folded
 
 
 def _opsets() -> list[str]:
-    from onnx import defs
+    """Every witness is replayed, and onnxruntime lags behind onnx. It tells its newest opset only by refusing others."""
+    from onnx import defs, parser
 
+    from onnx_ops import ModelError
     from onnx_ops.files import OLDEST_OPSET
+    from onnx_ops.runtime import Session
 
-    return [str(OLDEST_OPSET), str(defs.onnx_opset_version())]
+    model = '<ir_version: 8, opset_import: ["": {}]> probe (float[1] x) => (float[1] y) {{ y = Identity(x) }}'
+    for newest in range(defs.onnx_opset_version(), OLDEST_OPSET, -1):
+        with suppress(ModelError):
+            Session(parser.parse_model(model.format(newest)), [])
+            break
+    return [str(OLDEST_OPSET), str(newest)]
 
 
 CAPABILITIES: dict[str, str | Callable[[], list[str]]] = {
     "vnnlib-versions": "1.0 2.0",
     "onnx-opset-versions": _opsets,
-    "onnx-element-types": "real float32 float64",
+    "onnx-element-types": "real",  # the standard keeps float types for analyses that are sound in floats
     "onnx-operators": _operators,
     "hidden-node-theories": "NH H",
     "multiple-input-output-theories": "SIO MIO",
     "multiple-network-theories": "SNET MENET MINET MNET",
     "multiple-node-comparison-theories": "SNC MNC",
     "arithmetic-complexity-theories": "BND OUTC LIN",
-    "optimised-disjunctive-reasoning": "true",
+    "optimised-disjunctive-reasoning": "false",  # disjunctions are multiplied out
     "serialise-assignments": "true",
 }
 

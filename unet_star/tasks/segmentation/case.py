@@ -13,6 +13,7 @@ from onnx_ops.ports import Port
 from specs import perturb
 from specs.input_set import VARIES, InputSet
 from specs.perturbations import strength_range
+from unet_star import native
 from unet_star.files.results.result import Report, Result
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_flat, read_subject
@@ -68,7 +69,7 @@ class Case:
         inputs = describe_inputs(model, onnx, image, mask, subject, deployment)
         # Blending hides how the model itself ends.
         own = loaded.segmenter((len(subject.image), *deployment.window)) if deployment.window else network
-        return cls(subject, network, onnx, inputs, options, started, label_warnings(own))
+        return cls(subject, network, onnx, inputs, options, started, (*label_warnings(own), *native.warnings()))
 
     @classmethod
     def of(cls, result: Result) -> "Case":

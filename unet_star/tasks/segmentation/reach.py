@@ -1,16 +1,21 @@
 """One star through one model, for users who work with stars themselves."""
 
+from dataclasses import replace
 from typing import Any
 
 from onnx_ops import load_model
 from unet_star import star as stars
 from unet_star.options import Options
 from unet_star.star import TensorStar
+from unet_star.star.drift import Drift
 
 
 def reach(model: Any, star: TensorStar, options: Options | None = None) -> TensorStar:
     """A star that holds the model's class scores for every image in `star`, in real arithmetic.
 
     Scores are taken before any final Softmax, Sigmoid or ArgMax. A single logit is paired with a background score of 0.
+    The star carries the runtime's rounding beside its members, which `contains` allows for.
     """
-    return stars.reach(load_model(model).segmenter(star.shape).graph, star, options)
+    network = load_model(model).segmenter(star.shape)
+    drift = star.drift or Drift.of_input(star.anchor, star.radius.to(star.dtype), network.precision)
+    return stars.reach(network.graph, replace(star, drift=drift), options)

@@ -1,0 +1,43 @@
+"""Which rows of several tables are about the same instance."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from unet_star.files.competition.tables import Instance, Key, Run
+
+
+class Entry(NamedTuple):
+    key: Key
+    repeat: int  # some benchmarks list an instance twice, and it then scores twice
+
+
+def shared_keys(tables: Sequence[Sequence[Instance | Run]]) -> dict[Key, Key]:
+    """Each key, and the one that stands for it. Files of one name are the same, unless their folders say otherwise."""
+    namesakes, held = defaultdict(set), [{row.key for row in table} for table in tables]
+    for key in set().union(*held):
+        namesakes[key[0], PurePosixPath(key[1]).name, PurePosixPath(key[2]).name].add(key)
+    keys = {}
+    for group in namesakes.values():
+        is_one = all(len(group & table) < 2 for table in held) and all(map(_may_be_one, zip(*group, strict=True)))
+        shortest = min(group, key=lambda key: (len("".join(key)), key))
+        keys |= {key: shortest if is_one else key for key in group}
+    return keys
+
+
+def _may_be_one(paths: Sequence[str]) -> bool:
+    """The folders of an absolute path are another machine's."""
+    relative = [path for path in paths if not path.startswith("/")]
+    return all(f"/{max(relative, key=len)}".endswith(f"/{path}") for path in relative)
+
+
+def by_entry(runs: Sequence[Run], keys: dict[Key, Key]) -> dict[Entry, tuple[int, Run]]:
+    """Each row and its number, without the `test_nano` rows that only measure start-up."""
+    entries, seen = {}, Counter[Key]()
+    for row, run in enumerate(runs, 1):
+        key = keys[run.key]
+        if PurePosixPath(key[1]).name != "test_nano.onnx" or (run.category == "test" and not seen[key]):
+            entries[Entry(key, seen[key])] = row, run
+            seen[key] += 1
+    return entries
