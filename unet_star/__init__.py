@@ -18,6 +18,7 @@ _HOMES = {
     "cohort": "unet_star.tasks.segmentation.cohort",
     "demo": "unet_star.tasks.demo",
     "inspect": "unet_star.tasks.segmentation.inspect",
+    "protocol": "unet_star.tasks.segmentation.protocol.run",
     "replay": "unet_star.tasks.segmentation.replay",
     "report": "unet_star.tasks.segmentation.report",
     "tolerance": "unet_star.tasks.segmentation.tolerance",

@@ -40,7 +40,7 @@ def blur(phrase: Phrase, clean: Clean) -> Step:
 
 @family(
     "bias-field strength=S [order=N] [zero=V]",
-    example="strength=0.3 zero=-160",
+    example="strength=0.3 zero=min",
     usual="A field within ±10 to ±20% over the brain [2]. With `order=1`, `S` is its swing along each axis.",
 )
 def bias_field(phrase: Phrase, clean: Clean) -> Step:
@@ -58,7 +58,7 @@ def bias_field(phrase: Phrase, clean: Clean) -> Step:
 
 @family(
     "ghosting low=A high=B [axis=z|y|x] [shift=L] [zero=V]",
-    example="low=0 high=0.3 zero=-160",
+    example="low=0 high=0.3 zero=min",
     usual="Up to 2.5% of the signal, in the ACR's phantom test [3]",
 )
 def ghosting(phrase: Phrase, clean: Clean) -> Step:

@@ -19,7 +19,7 @@ def darkening(phrase: Phrase, clean: Clean) -> Step:
     return _voxel_step(image, bright, 0.0, span, overwrites=True)
 
 
-@family("patch corner=Z,Y,X size=N low=A high=B", example="corner=0,44,80 size=14 low=0 high=300")
+@family("patch corner=Z,Y,X size=N low=A high=B", example="corner=44,80 size=14 low=0 high=300")
 def patch(phrase: Phrase, clean: Clean) -> Step:
     """Each voxel of the `N³` cube takes any value from `A` to `B`. A 2D image takes `corner=Y,X` and gets a square."""
     image, (low, high) = clean.image, phrase.interval()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import ndimage, optimize
 
+from docs import draw_families
 from specs import SpecError, perturb
 from specs.distribution import Distribution
 from specs.families import FAMILIES
@@ -269,6 +270,12 @@ def test_a_bad_text_is_refused_with_its_cause(image, text, cause):
 def test_too_many_products_are_refused(image):
     with pytest.raises(SpecError, match="multiply their parameters"):
         members(image, ["bias-field strength=0.1 order=4"] * 2)
+
+
+def test_the_manual_has_the_registrys_table_and_each_example_shows():
+    page, image = draw_families.PAGE.read_text(encoding="utf-8"), np.random.default_rng(0).random((1, 1, 128, 128)) * 500
+    assert draw_families.table() in page and draw_families.with_table(page) == page
+    assert all(abs(draw_families.member(family, image) - image).max() > 40 for family in FAMILIES.values())
 
 
 def test_each_family_is_defined_here_or_beside():

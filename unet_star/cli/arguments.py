@@ -44,9 +44,11 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def add_perturb(parser: argparse.ArgumentParser, example: str = "beam-hardening low=0 high=5") -> None:
+def add_perturb(
+    parser: argparse._ActionsContainer, example: str = "beam-hardening low=0 high=5", required: bool = True
+) -> None:
     parser.add_argument(
-        "--perturb", required=True, action="extend", nargs="+", metavar="TEXT", help=f'such as "{example}"; repeats'
+        "--perturb", required=required, action="extend", nargs="+", metavar="TEXT", help=f'such as "{example}"; repeats'
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from unet_star.files.atomic import result_file
-from unet_star.files.results import likely, next_steps, pictures, rows, wording
+from unet_star.files.results import likely, next_steps, pictures, rows, signing, wording
 from unet_star.files.results.wording import Report
 
 _TEMPLATES = jinja2.Environment(
@@ -16,7 +16,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"wording": wording, "likely": likely, "next_steps": next_steps, "rows": rows}
+_TEMPLATES.globals |= {"wording": wording, "likely": likely, "next_steps": next_steps, "rows": rows, "signing": signing}
 _PROVED = {"organ": pictures.ORGAN, "flip": pictures.FLIP, "unknown": pictures.UNKNOWN}
 _LIKELY = {"organ": "#9aa7b5", "flip": "#d414e8", "rare": "#f5b8fb", "unknown": "#6d5bf0"}  # none is a proof's
 

@@ -148,8 +148,8 @@ def differences(earlier: Report, now: Report) -> list[str]:
             hashes |= {"perturbations": texts, "fields": list(fields.values())}
         return inputs | hashes | {name: report.get("options", {}).get(name) for name in ("method", "relu", "concat")}
 
-    before = question(earlier)
-    return [name for name, value in question(now).items() if before.get(name) != value]
+    before, after = question(earlier), question(now)
+    return [name for name in after | before if before.get(name) != after.get(name)]
 
 
 def parts_of(folder: Path, report: Report) -> list[Path]:

@@ -1,16 +1,14 @@
 """How a scan becomes the model's input, as options or a TOML file state it."""
 
 import math
-import tomllib
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from specs.phrase import suggestion
 from unet_star.errors import InputError
+from unet_star.files.settings import read_settings
 
 FORMAT = 1
-_LONGEST = 65536  # bytes
 
 
 @dataclass(frozen=True)
@@ -57,21 +55,7 @@ class Preprocessing:
 
     @classmethod
     def read(cls, path: Path | str) -> "Preprocessing":
-        path = Path(path)
-        if path.stat().st_size > _LONGEST:
-            raise InputError(f"{path} is not a preprocessing file, which has at most {_LONGEST:,} bytes")
-        try:
-            settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
-        if not settings:
-            raise InputError(f"{path} states no preprocessing")
-        if (version := settings.pop("format", FORMAT)) != FORMAT:
-            raise InputError(f"{path} has format {version!r}; this version of unet-star reads format {FORMAT}")
-        known = [field.name for field in fields(cls)]
-        for key in settings:
-            if key not in known:
-                raise InputError(f"{path}: unknown setting {key!r}; {suggestion(key, known)}")
+        settings = read_settings(Path(path), "preprocessing", FORMAT, [field.name for field in fields(cls)])
         try:
             return cls(**settings)
         except InputError as error:

@@ -20,9 +20,9 @@ _ORGANS = {
 }
 
 
-def phantom(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def phantom(random: np.random.Generator, size: int = SIZE) -> tuple[np.ndarray, np.ndarray]:
     """A uint8 image and its kidney mask, both `[z, y, x]`."""
-    grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, SIZE)] * 3, indexing="ij"), axis=-1)
+    grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, size)] * 3, indexing="ij"), axis=-1)
     image, kidneys = np.zeros(grid.shape[:3]), np.zeros(grid.shape[:3], bool)
     for name, (centre, radii, grey) in _ORGANS.items():
         offset = (grid - random.normal(centre, 0.03)) / (np.array(radii) * random.uniform(0.88, 1.12, 3))

@@ -63,17 +63,32 @@ def analyze(
             return decide(case, texts, options, started, on_progress)
         if resume and not force and (out / "report.json").exists():
             _check_resumable(out, case.asked(texts, options))
-        checkpoint = options.checkpoint or checkpoint_beside(out, resume, bool(stopped))
-        if not stopped:
-            journal.note("the checkpoint is of this run")
-        result = decide(case, texts, replace(options, checkpoint=checkpoint), started, on_progress, stopped)
-        with result_folder(out, force or resume) as folder:
-            save(result, folder)
-            if checkpoint and checkpoint.exists() and result.report["status"] != "complete":
-                try:
-                    os.link(checkpoint, folder / _CHECKPOINT)  # it may have gigabytes, and is never changed in place
-                except OSError:
-                    shutil.copy(checkpoint, folder / _CHECKPOINT)
+        return decide_into(case, texts, options, started, out, force or resume, resume, on_progress, stopped)
+
+
+def decide_into(
+    case: Case,
+    texts: Sequence[str],
+    options: Options,
+    started: float,
+    out: Path,
+    force: bool,
+    resume: bool,
+    on_progress: Callable[[Progress], None] | None = None,
+    stopped: str | None = None,
+) -> Result:
+    """`decide`, with a result folder that keeps the checkpoint of a run that did not finish."""
+    checkpoint = options.checkpoint or checkpoint_beside(out, resume, bool(stopped))
+    if not stopped:
+        journal.note("the checkpoint is of this run")
+    result = decide(case, texts, replace(options, checkpoint=checkpoint), started, on_progress, stopped)
+    with result_folder(out, force) as folder:
+        save(result, folder)
+        if checkpoint and checkpoint.exists() and result.report["status"] != "complete":
+            try:
+                os.link(checkpoint, folder / _CHECKPOINT)  # it may have gigabytes, and is never changed in place
+            except OSError:
+                shutil.copy(checkpoint, folder / _CHECKPOINT)
     if checkpoint and not options.checkpoint:
         checkpoint.unlink(missing_ok=True)
     return result

@@ -33,7 +33,7 @@ def report(folder: Path | str) -> Path:
                 part = "likely" if "likely" in stored["parts"] else "exceeded"
                 shown = _drawn(Assessment.read(folder / part)) if stored["parts"] else {"viewer": None}
                 return write_page(folder, stored, part=part, **shown)
-            case "cohort" | "assess-cohort":
+            case "cohort" | "assess-cohort" | "protocol":
                 for scan in parts_of(folder, stored):
                     report(scan)
                 return write_page(folder, stored)

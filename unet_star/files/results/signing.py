@@ -1,0 +1,50 @@
+"""A protocol's result in words, for the terminal and for the page that is signed."""
+
+from collections import Counter
+
+from unet_star.files.results.gates import Limits
+from unet_star.files.results.wording import Report, counted, down, places_for, up
+
+UNITS = {"HU": "in HU", "scan": "in the scan's units", "model": "in the units of the model's input"}
+_BOUNDS = {"dice": "Dice at least {}", "volume_change": "volume within {} mL", "hausdorff": "surface within {} mm"}
+_ANSWERS = {
+    "proved": "passed with proof",
+    "statistical": "passed statistically",
+    "observed": "failed by a real input",
+    None: "undecided",
+}
+
+
+def summary(report: Report) -> str:
+    kinds = Counter(row["kind"] for row in report["rows"])
+    counts = ", ".join(f"{kinds[kind]} {words}" for kind, words in _ANSWERS.items() if kinds[kind])
+    return f"Of {counted(len(report['rows']), 'artefact')}, {counts}."
+
+
+def next_step(report: Report) -> str | None:
+    if report["status"] == "timeout":
+        return "The time ran out. Run the same command with --resume and a longer --timeout."
+    return None
+
+
+def limits(row: Report) -> str:
+    return str(Limits(**row["limits"]))
+
+
+def figure(figures: Report | None, key: str) -> str | None:
+    """Rounded towards the worse."""
+    if (value := (figures or {}).get(key)) is None:
+        return None
+    return down(value, 3) if key == "dice" else up(value, 3 if key == "fragility" else places_for(10 * value))
+
+
+def line(row: Report) -> str:
+    """For a terminal."""
+    words = [form.format(value) for key, form in _BOUNDS.items() if (value := figure(row["bounds"], key))]
+    parts = [
+        _ANSWERS[row["kind"]],
+        ", ".join(words),
+        row["reason"],
+        row["not_proved"] and f"no proof: {row['not_proved']}",
+    ]
+    return "; ".join(filter(None, parts))

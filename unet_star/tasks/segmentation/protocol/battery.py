@@ -1,0 +1,107 @@
+"""A protocol as its TOML file states it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from specs import SpecError
+from specs.perturbations import field_files, with_files
+from specs.phrase import suggestion
+from unet_star.errors import InputError
+from unet_star.files.results.gates import Limits
+from unet_star.files.settings import check_keys, read_settings
+from unet_star.tasks.segmentation.assessment.guarantee import Sampling
+
+FORMAT = 1
+BUILT_IN = {name: Path(__file__).with_name(f"{name}.toml") for name in ("ct", "mr")}
+UNITS = ("HU", "scan", "model")
+MOST_ARTEFACTS, LONGEST_WORDS = 50, 200
+_LIMITS, _SAMPLING = ([field.name for field in fields(kind)] for kind in (Limits, Sampling))
+_KEYS = ("name", "extends", "units", "limits", "artefact", *_SAMPLING)
+
+
+@dataclass(frozen=True)
+class Artefact:
+    name: str
+    texts: list[str]  # applied together, in order
+    limits: Limits
+    source: str  # of its strength
+
+
+@dataclass(frozen=True)
+class Battery:
+    path: Path
+    name: str
+    units: str | None  # of the strengths; None leaves that to the preprocessing
+    sampling: Sampling
+    artefacts: list[Artefact]
+
+    @classmethod
+    def read(cls, source: Path | str) -> "Battery":
+        """`ct`, `mr`, or a file."""
+        path = BUILT_IN.get(source.lower(), Path(source)) if isinstance(source, str) else source
+        if not path.is_file():
+            raise InputError(f"there is no protocol {source}; give {', '.join(BUILT_IN)} or a TOML file")
+        settings = read_settings(path, "protocol", FORMAT, _KEYS)
+        with blaming(str(path)):
+            return cls._of(path, settings)
+
+    @classmethod
+    def _of(cls, path: Path, settings: dict[str, Any]) -> "Battery":
+        shared, entries = settings.get("limits", {}), settings.get("artefact", [])
+        if not (isinstance(shared, dict) and isinstance(entries, list) and all(type(one) is dict for one in entries)):
+            raise InputError("write [limits] once, and [[artefact]], with two brackets, above each artefact")
+        check_keys(shared, _LIMITS, "[limits]")
+        base = cls.read(name) if (name := _choice(settings, "extends", tuple(BUILT_IN))) else None
+        units = _choice(settings, "units", UNITS) or (base.units if base else None)
+        if base and base.units == "HU" != units:
+            raise InputError(f"the strengths of {name} are in HU, so units cannot be {units!r}")
+        own = [_artefact(number, entry, shared, path.parent) for number, entry in enumerate(entries, 1)]
+        if len({one.name for one in own}) < len(own):
+            raise InputError("two artefacts have the same name")
+        inherited = [replace(one, limits=replace(one.limits, **shared)) for one in base.artefacts] if base else []
+        artefacts = list({one.name: one for one in (*inherited, *own)}.values())
+        if not 0 < len(artefacts) <= MOST_ARTEFACTS:
+            raise InputError(f"a protocol has from 1 to {MOST_ARTEFACTS} of [[artefact]], not {len(artefacts)}")
+        sampling = {key: settings[key] for key in _SAMPLING if key in settings}
+        if wrong := [key for key, value in sampling.items() if type(value) not in (int, float)]:
+            raise InputError(f"{wrong[0]} needs a number, not {sampling[wrong[0]]!r}")
+        return cls(path, _words(settings, "name") or path.stem, units, Sampling(**sampling), artefacts)
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, SpecError) as error:
+        raise InputError(f"{where}: {error}") from error
+
+
+def _artefact(number: int, entry: dict[str, Any], shared: dict[str, Any], folder: Path) -> Artefact:
+    """A field's file is looked for beside the protocol's."""
+    check_keys(entry, ("name", "perturb", "source", *_LIMITS), where := f"artefact {number}")
+    with blaming(where):
+        texts = given if isinstance(given := entry.get("perturb", []), list) else [given]
+        if not (texts and all(isinstance(text, str) for text in texts)):
+            raise InputError('needs perturb = "TEXT", or a list of texts that apply together')
+        files = {name: str(folder / Path(name).expanduser()) for name in field_files(texts)}
+        if not (limits := Limits(**shared | {key: entry[key] for key in _LIMITS if key in entry})):
+            raise InputError(f"has no limit; give it or [limits] one of {', '.join(_LIMITS)}")
+        name = _words(entry, "name") or ", then ".join(texts)
+        return Artefact(name, with_files(texts, files), limits, _words(entry, "source"))
+
+
+def _words(settings: dict[str, Any], key: str) -> str:
+    if not isinstance(words := settings.get(key, ""), str) or len(words) > LONGEST_WORDS:
+        raise InputError(f"{key} needs a text in quotes, of at most {LONGEST_WORDS} characters")
+    return " ".join(words.split())
+
+
+def _choice(settings: dict[str, Any], key: str, choices: tuple[str, ...]) -> str | None:
+    if not (word := _words(settings, key)):
+        return None
+    if not (chosen := {choice.lower(): choice for choice in choices}.get(word.lower())):
+        raise InputError(f"{key} cannot be {word!r}; {suggestion(word, choices)}")
+    return chosen
