@@ -86,10 +86,10 @@ class Assembly:
         still_going = self.node("Identity", going)
         more = self.node("Add", total, self.declare(term(turn), shape))
         self._scope = outer
-        flag, volume = (TensorProto.BOOL, []), (self.kind, [None] * 5)
-        inputs = {turn: (TensorProto.INT64, []), going: flag, total: volume}
-        body.input.extend(helper.make_tensor_value_info(name, *kind) for name, kind in inputs.items())
-        body.output.extend(helper.make_tensor_value_info(n, *kind) for n, kind in ((still_going, flag), (more, volume)))
+        declared = helper.make_tensor_value_info
+        body.input.append(declared(turn, TensorProto.INT64, []))
+        for ports, flag, volume in (body.input, going, total), (body.output, still_going, more):
+            ports.extend([declared(flag, TensorProto.BOOL, []), declared(volume, self.kind, [None] * 5)])
         nothing = self.constant(np.zeros((1,) * 5))
         return self.declare(self.node("Loop", self.constant(count), "", nothing, body=body), shape)
 

@@ -40,7 +40,7 @@ def sliding_window(
     network = model.segmenter((shape[0], *window))
     assert network.labels
     check_blendable(network.labels.threshold is None, network.labels.tap.target.stored[1:], window)
-    source, classes = _in_recent_opset(network.model.proto), network.labels.tap.target.stored[0]
+    source, classes = in_recent_opset(network.model.proto), network.labels.tap.target.stored[0]
     graph = Assembly("sliding_window", source.opset_import, network.inputs.ports[0].precision)
     scores = windows.assemble(graph, INPUT, partial(_copy, graph, network, graph.include(source, "net/")))
     if network.labels.threshold:
@@ -189,7 +189,7 @@ def _check_settings(window: Sequence[int], overlaps: list[float], blending: str,
         raise ModelError(f"mirrored axes are 0, 1 or 2, each once, not {list(mirror)}")
 
 
-def _in_recent_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
+def in_recent_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
     try:
         return proto if opset_of(proto) >= OLDEST_OPSET else onnx.version_converter.convert_version(proto, OLDEST_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:

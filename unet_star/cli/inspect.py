@@ -1,4 +1,4 @@
-"""Show a model's shapes, neurons, receptive field and every node that is not supported."""
+"""Show a model's shapes, neurons, receptive field and every node that is not supported, or a pipeline's steps."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,22 +7,30 @@ from typing import TYPE_CHECKING
 
 import unet_star
 from unet_star.cli.arguments import counts
+from unet_star.cli.pipeline import MODELS, add_saved_pipeline
 from unet_star.cli.terminal import print_lines
 from unet_star.errors import InputError
 
 if TYPE_CHECKING:
     from onnx_ops import Description
+    from unet_star.tasks.segmentation.inspect import PipelineDescription
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument("model", type=Path, metavar="MODEL", help=MODELS)
     parser.add_argument("--shape", type=counts, metavar="[C,]Z,Y,X", help="an image's, if the model takes several")
     parser.add_argument("--output", metavar="NAME", help="the output to segment by, of a model with several")
     parser.add_argument("--layers", action="store_true", help="also list every layer with its shape")
+    add_saved_pipeline(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = unet_star.inspect(arguments.model, arguments.shape, output=arguments.output)
+    given = {name: getattr(arguments, name) for name in ("weights", "folds", "step_size")}
+    deployment = unet_star.Deployment(**given, disable_tta=bool(arguments.disable_tta))
+    model = unet_star.inspect(arguments.model, arguments.shape, output=arguments.output, deployment=deployment)
+    if hasattr(model, "steps"):
+        _print_pipeline(model)
+        return 0
     print_lines(_declared(model) | ({} if model.unsupported else _lowered(model)))
     for layer in model.layers if arguments.layers else ():
         print(f"  {layer.kind:<14}{_size(layer.shape):<24}{layer.name}")
@@ -31,6 +39,21 @@ def run(arguments: argparse.Namespace) -> int:
     if model.unsupported:
         raise InputError(f"{arguments.model} cannot be verified; unsupported nodes: {len(model.unsupported)}")
     return 0
+
+
+def _print_pipeline(pipeline: "PipelineDescription") -> None:
+    print(f"{pipeline.kind} for {pipeline.channels} channel{'s' * (pipeline.channels > 1)}")
+    for number, step in enumerate(pipeline.steps, 1):
+        print(f"{number:>3}. {step}")
+    if pipeline.parameters is not None:
+        verdict = "only assess takes it" if pipeline.unsupported else "all its operators are supported"
+        print(f"The network has {pipeline.parameters:,} weights, and {verdict}.")
+    for problem in pipeline.unsupported:
+        print(f"Unsupported in a proof: {problem}")
+    for note in pipeline.left_out:
+        print(note)
+    if pipeline.missing:
+        print(f"It cannot be run without {pipeline.missing}, which is missing.")
 
 
 def _declared(model: "Description") -> dict[str, str]:

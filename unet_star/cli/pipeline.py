@@ -8,9 +8,11 @@ from typing import Any
 import unet_star
 from unet_star.cli.arguments import count, counts, non_negative, numbers
 
+MODELS = "an ONNX file, an nnU-Net results folder or a MONAI bundle"
+
 
 def add_model_and_image(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument("model", type=Path, metavar="MODEL", help=MODELS)
     parser.add_argument("image", type=Path, metavar="IMAGE", help=".npy, NIfTI, NRRD, MetaImage or a DICOM folder")
     parser.add_argument("--mask", type=Path, metavar="FILE", help="the ground truth, to bound the Dice against")
 
@@ -33,6 +35,12 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--scale", type=numbers, metavar="LOW,HIGH", help="what the window's ends map to")
     add("--normalise", type=numbers, metavar="MEAN,SD", help="or subtract a mean and divide by a deviation")
     add("--hounsfield", action="store_true", default=None, help="perturb in the scan's units, before the window")
+    add("--channels", type=_indices, metavar="A,B", help="the scan's channels that the model takes, in its order")
+    add = parser.add_argument_group("with any of these, the scan is perturbed and judged on its own grid").add_argument
+    add("--grid", help="centred (default), or monai or nnunet for that framework's grid, order of steps and padding")
+    add("--interpolation", help="linear (default) or cubic")
+    add("--z-score", metavar="VOXELS", help="by each channel's own mean and deviation, of all or of nonzero voxels")
+    add("--back", metavar="WHAT", help="interpolate the model's scores or their probabilities, or take the nearest")
     add = parser.add_argument_group("how the model is run").add_argument
     add("--output", metavar="NAME", help="the output to segment by, of a model with several")
     add(
@@ -47,6 +55,19 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--overlap", type=non_negative, metavar="SHARE", help="of neighbouring windows; default 0.25, or nnunet's 0.5")
     add("--blend", choices=("constant", "gaussian", "nnunet"), help="MONAI's two modes or nnU-Net's; default constant")
     add("--mirror", metavar="AXES", help="average each window over its flips along these of zyx")
+    add_saved_pipeline(parser)
+
+
+def add_saved_pipeline(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("for an nnU-Net folder or a MONAI bundle").add_argument
+    add("--weights", metavar="NAME", help="another file than checkpoint_final.pth, or than the bundle's own in models")
+    add("--folds", type=lambda text: text.split(","), metavar="0,1", help="default: the numbered folds, or else all")
+    add("--step-size", type=float, metavar="SHARE", help="of nnU-Net's windows; default 0.5")
+    add("--disable-tta", action="store_true", default=None, help="without nnU-Net's mirroring")
+
+
+def _indices(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
 
 
 def pipeline_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import check_size
@@ -45,18 +46,10 @@ class Placement:
     def plan(cls, scan: itk.Image, stored_axes: str, steps: Preprocessing, mask: np.ndarray | None) -> Placement:
         """Lay the model's grid over a turned scan."""
         extent, spacing = np.array(scan.GetSize()[::-1]), scan.GetSpacing()[::-1]
-        # Formats keep the spacing to different precisions, which must not reach the voxels.
-        step = np.round(np.round(steps.spacing or spacing, 4) / np.round(spacing, 4), 9)
-        size = np.array(steps.size or np.maximum(1, np.round(extent / step)))
-        check_size(math.prod(map(int, size)), "the resampled scan")
-        centre = (extent - 1) / 2
-        if mask is not None and steps.centre_on_mask and mask.any():
-            chosen = [axis in steps.centre_on_mask for axis in "zyx"]
-            centre = np.where(chosen, np.mean(np.nonzero(mask), axis=1), centre)
-        start = centre - (size - 1) / 2 * step
+        start, step, size = laid_over(extent, spacing, steps, mask)
         lowest = steps.clip[0] if steps.clip else float(itk.GetArrayViewFromImage(scan).min())
         return cls(
-            start=tuple(np.where(step == 1, np.floor(start), start).tolist()),  # a plain crop interpolates nothing
+            start=tuple(start.tolist()),
             step=tuple(step.tolist()),
             size=tuple(map(int, size)),
             fill=lowest if steps.fill is None else steps.fill,
@@ -91,6 +84,23 @@ class Placement:
         scan.SetOrigin(self.origin)
         scan.SetDirection(self.direction)
         return turned(scan, self.stored_axes)
+
+
+def laid_over(
+    lengths: ArrayLike, spacing: ArrayLike, steps: Preprocessing, mask: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The start, step and size of a grid about the centre of a turned scan."""
+    extent, spacing = np.array(lengths), np.array(spacing)
+    # Formats keep the spacing to different precisions, which must not reach the voxels.
+    step = np.round(np.round(steps.spacing or spacing, 4) / np.round(spacing, 4), 9)
+    size = np.array(steps.size or np.maximum(1, np.round(extent / step)))
+    check_size(math.prod(map(int, size)), "the resampled scan")
+    centre = (extent - 1) / 2
+    if mask is not None and steps.centre_on_mask and mask.any():
+        chosen = [axis in steps.centre_on_mask for axis in "zyx"]
+        centre = np.where(chosen, np.mean(np.nonzero(mask), axis=1), centre)
+    start = centre - (size - 1) / 2 * step
+    return np.where(step == 1, np.floor(start), start), step, size.astype(int)  # a plain crop interpolates nothing
 
 
 def _nearest(volume: np.ndarray, places: list[np.ndarray], fill: float) -> np.ndarray:

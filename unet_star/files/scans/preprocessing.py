@@ -1,7 +1,7 @@
 """How a scan becomes the model's input, as options or a TOML file state it."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,18 @@ from unet_star.errors import InputError
 from unet_star.files.settings import read_settings
 
 FORMAT = 1
+CHOICES = {
+    "grid": ("centred", "monai", "nnunet"),
+    "interpolation": ("linear", "cubic"),
+    "z_score": ("all", "nonzero"),
+    "back": ("scores", "probabilities", "nearest"),
+}
+_FOR_EACH_CHANNEL = ("clip", "scale", "normalise")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The steps run in the order of the fields. Triples are in the model's (z, y, x)."""
+    """Triples are in the model's (z, y, x). `clip`, `scale` and `normalise` may have a pair for each channel."""
 
     axes: str = "SAR"  # where z, y and x grow towards: one each of Superior/Inferior, Anterior/Posterior, Right/Left
     clip: tuple[float, float] | None = None  # the window, in the scan's units
@@ -25,11 +32,19 @@ class Preprocessing:
     scale: tuple[float, float] | None = None  # what the window's ends map to
     normalise: tuple[float, float] | None = None  # or a mean to subtract and a deviation to divide by
     hounsfield: bool = False  # perturb in the scan's units, before the window
+    channels: tuple[int, ...] | None = None  # those of the scan that the model takes, in its order
+    # With any of these, the scan itself is perturbed, and the verdicts are proved on its grid.
+    grid: str = "centred"  # or as that framework lays it, with its order of steps and its padding
+    interpolation: str = "linear"
+    z_score: str | None = None  # by each channel's own mean and deviation, over all voxels or those that are not zero
+    back: str | None = None  # what is interpolated to the scan's grid; the model's own scores unless this is given
 
     def __post_init__(self) -> None:
         for name, length in ("clip", 2), ("spacing", 3), ("size", 3), ("scale", 2), ("normalise", 2):
             if (value := getattr(self, name)) is not None:
-                sound = isinstance(value, list | tuple) and len(value) == length and all(map(_is_number, value))
+                count = len(value) if isinstance(value, list | tuple) else 0
+                fits = count == length or (name in _FOR_EACH_CHANNEL and count > 0 and count % 2 == 0)
+                sound = fits and all(map(_is_number, value))
                 self._require(sound, name, f"{length} numbers")
                 object.__setattr__(self, name, tuple(map(float, value)))
         if self.size:
@@ -37,17 +52,44 @@ class Preprocessing:
             object.__setattr__(self, "size", tuple(map(int, self.size)))
         pairs = sorted(str(self.axes).translate(str.maketrans("IPL", "SAR")))
         self._require(self.axes == "stored" or pairs == ["A", "R", "S"], "axes", "letters such as SAR, or stored")
-        self._require(not self.clip or self.clip[0] < self.clip[1], "clip", "its low end first")
+        self._require(all(low < high for low, high in _pairs(self.clip)), "clip", "its low end first")
         self._require(type(self.average) is int and self.average in range(1, 100, 2), "average", "an odd number")
         self._require(not self.spacing or min(self.spacing) > 0, "spacing", "lengths above 0")
         centred = isinstance(self.centre_on_mask, str) and set(self.centre_on_mask) <= set("zyx")
         self._require(centred, "centre_on_mask", "some of the letters zyx")
         self._require(self.fill is None or _is_number(self.fill), "fill", "a number")
-        self._require(not self.scale or self.scale[0] != self.scale[1], "scale", "two different ends")
-        self._require(not self.normalise or self.normalise[1] > 0, "normalise", "a deviation above 0")
+        self._require(all(low != high for low, high in _pairs(self.scale)), "scale", "two different ends")
+        self._require(all(deviation > 0 for _, deviation in _pairs(self.normalise)), "normalise", "a deviation above 0")
         self._require(isinstance(self.hounsfield, bool), "hounsfield", "true or false")
         if self.scale and (self.normalise or not self.clip):
             raise InputError("scale maps the ends of the window, so it needs clip and excludes normalise")
+        for name, choices in CHOICES.items():
+            self._require(getattr(self, name) in (*choices, getattr(Preprocessing, name)), name, " or ".join(choices))
+        if self.channels is not None:
+            listed = isinstance(self.channels, list | tuple) and len(self.channels) > 0
+            self._require(
+                listed and all(type(n) is int and n >= 0 for n in self.channels), "channels", "indices from 0"
+            )
+            object.__setattr__(self, "channels", tuple(self.channels))
+        if self.z_score and (self.scale or self.normalise):
+            raise InputError("z_score excludes scale and normalise")
+        if self.centre_on_mask and self.grid != "centred":
+            raise InputError(f"centre_on_mask needs the centred grid, not {self.grid}")
+
+    @property
+    def is_on_scan(self) -> bool:
+        """Whether all steps, and the way back, are inside the proof."""
+        is_for_each = any(len(getattr(self, name) or ()) > 2 for name in _FOR_EACH_CHANNEL)
+        return is_for_each or bool(self.stated().keys() & CHOICES.keys())
+
+    def of_channel(self, index: int, channels: int) -> "Preprocessing":
+        """With that channel's pair of each setting."""
+        own: dict[str, Any] = {}
+        for name in _FOR_EACH_CHANNEL:
+            if len(pairs := _pairs(getattr(self, name))) > 1:
+                self._require(len(pairs) == channels, name, f"one pair, or one for each of the {channels} channels")
+                own[name] = pairs[index]
+        return replace(self, **own)
 
     def _require(self, holds: bool, name: str, need: str) -> None:
         if not holds:
@@ -74,6 +116,10 @@ class Preprocessing:
             return gain, self.scale[0] - gain * self.clip[0]
         mean, deviation = self.normalise or (0.0, 1.0)
         return 1 / deviation, -mean / deviation
+
+
+def _pairs(numbers: tuple[float, ...] | None) -> list[tuple[float, float]]:
+    return list(zip(numbers[::2], numbers[1::2], strict=True)) if numbers else []
 
 
 def _is_number(value: object) -> bool:

@@ -61,13 +61,15 @@ def read_subject(
     mask: Source | None = None,
     port: Port | None = None,
     memory: float = math.inf,
+    channels: int | None = None,
 ) -> Subject:
-    """`port` is the model's input. A grid that would not fit in `memory` GB is refused before it is made."""
+    """`port` is the model's input, or else it takes `channels`. A grid that would not fit in `memory` GB is refused."""
     steps = preprocessing or Preprocessing()
-    if mask is not None and _is_array(mask) != _is_array(image):
+    if mask is not None and is_array(mask) != is_array(image):
         raise InputError("the mask and the image must both be arrays or both be scans")
-    if not _is_array(image):
-        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)), port, memory)
+    if not is_array(image):
+        channels = port.image_channels if port else channels
+        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)), channels, memory)
     if needless := sorted(steps.stated().keys() - {"spacing"}):
         raise InputError(f"an array is already the model's input, so it takes no {', '.join(needless)}; a scan does")
     truth = None if mask is None else as_labels(_load(mask, port))
@@ -79,7 +81,7 @@ def is_flat(port: Port) -> bool:
     return len(port.dims) == 4
 
 
-def _is_array(source: Source) -> bool:
+def is_array(source: Source) -> bool:
     return not isinstance(source, Path | str) or Path(source).suffix.lower() == ".npy"
 
 
@@ -97,11 +99,15 @@ def _voxels(scan: itk.Image, path: Path) -> np.ndarray:
     return as_image(np.moveaxis(array, -1, 0) if array.ndim == 4 else array, str(path))
 
 
-def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None, port: Port | None, memory: float) -> Subject:
+def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None, count: int | None, memory: float) -> Subject:
     notes: list[str] = []
-    scan = read_scan(path, port.image_channels if port else None, notes.append)
+    scan = read_scan(path, None if steps.channels else count, notes.append)
     stored_axes, scan = orientation_of(scan), turned(scan, steps.axes)
     channels, mask = _voxels(scan, path), None
+    if steps.channels:
+        if max(steps.channels) >= len(channels):
+            raise InputError(f"channels names {max(steps.channels)}, but {path} has {len(channels)}, numbered from 0")
+        channels = channels[list(steps.channels)]
     if mask_path:
         truth = read_scan(mask_path, on_note=notes.append, labels=True)
         mask = as_labels(_voxels(itk.Resample(truth, scan, interpolator=itk.sitkNearestNeighbor), mask_path))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from specs import perturb
 from specs.input_set import VARIES, InputSet
 from specs.perturbations import strength_range
 from unet_star import native
+from unet_star.files.pipelines.held import Held
 from unet_star.files.results.result import Report, Result
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_flat, read_subject
@@ -35,6 +37,7 @@ from unet_star.tasks.segmentation.record import (
     size_advice,
     within,
 )
+from unet_star.tasks.segmentation.staging import Staged, doubts_over
 from unet_star.tiling import inference
 from unet_star.tiling.scan import SMALL
 
@@ -48,6 +51,8 @@ class Case:
     options: Options
     started: float = field(default_factory=time.perf_counter)
     warnings: tuple[str, ...] = ()  # that the question may not be the one that was meant
+    held: tuple[Held, ...] = ()  # what a pipeline takes from the clean scan
+    _doubts: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # on those, for each set that was made
 
     @classmethod
     def open(
@@ -59,14 +64,22 @@ class Case:
         mask: Source | None,
         deployment: Deployment | None,
     ) -> "Case":
-        started, loaded = time.perf_counter(), load_model(model)
-        deployment = (deployment or Deployment()).completed_by(loaded)
+        started = time.perf_counter()
+        staged = Staged.of(model, image, preprocessing, mask, deployment, options.memory, for_proof=True)
+        loaded = load_model(staged.proto if staged else model)
+        deployment = staged.deployment if staged else (deployment or Deployment()).completed_by(loaded)
         loaded = load_model(loaded, deployment.output, deployment.labels)
-        subject = read_subject(image, preprocessing, mask, _port(loaded), options.memory)
-        network = _network(deployment.applied(loaded, subject.image.shape), subject, options.workers)
+        subject = staged.subject if staged else read_subject(image, preprocessing, mask, _port(loaded), options.memory)
+        if staged:
+            network = staged.network(loaded, options.workers)
+        else:
+            network = _network(deployment.applied(loaded, subject.image.shape), subject, options.workers)
         check_mask(subject, network.graph.shape(network.graph.output)[1:])
         onnx = network.model.proto.SerializeToString()
         inputs = describe_inputs(model, onnx, image, mask, subject, deployment)
+        if staged:
+            warnings = *staged.warnings, *native.warnings()
+            return cls(subject, network, onnx, inputs | staged.record, options, started, warnings, staged.held)
         # Blending hides how the model itself ends.
         own = loaded.segmenter((len(subject.image), *deployment.window)) if deployment.window else network
         return cls(subject, network, onnx, inputs, options, started, (*label_warnings(own), *native.warnings()))
@@ -93,7 +106,14 @@ class Case:
         return bool(self.network.labels and self.network.labels.regions)
 
     def input_set(self, texts: Sequence[str]) -> InputSet:
-        return perturb(self.subject.image, texts, self.subject.spacing, self.subject.read_field)
+        members = perturb(self.subject.image, texts, self.subject.spacing, self.subject.read_field)
+        if self.held:
+            self._doubts[tuple(texts)] = doubts_over(self.held, members)
+        return members
+
+    def doubts(self, texts: Sequence[str]) -> list[str]:
+        """Where a pipeline's result stops short of it. A search's texts name no one set, and get those of all."""
+        return self._doubts.get(tuple(texts), list(dict.fromkeys(chain(*self._doubts.values()))))
 
     def segment(self) -> np.ndarray:
         """onnxruntime's labels of the clean image."""
@@ -109,7 +129,7 @@ class Case:
     def asked(self, texts: Sequence[str], options: Options) -> Report:
         """The part of a report that says what was asked."""
         inputs = self.inputs | describe_perturbations(texts, self.subject)
-        return {"warnings": list(self.warnings), "inputs": inputs, **provenance(options)}
+        return {"warnings": [*self.warnings, *self.doubts(texts)], "inputs": inputs, **provenance(options)}
 
     def conclude(
         self, texts: Sequence[str], input_set: InputSet, found: VoxelVerdicts, options: Options, may_run: bool = True
@@ -136,10 +156,10 @@ class Case:
             else None,
             "forecast": found.forecast and asdict(found.forecast),
             "slack": float(found.slack) if np.isfinite(found.slack) else None,
-            "advice": [*found.advice, *placement_advice(self.subject, found.labels)],
+            "advice": [*self.doubts(texts), *found.advice, *placement_advice(self.subject, found.labels)],
             "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,
             **self.asked(texts, options),
-            "warnings": [*self.warnings, *placement_advice(self.subject, found.labels)],
+            "warnings": [*self.warnings, *self.doubts(texts), *placement_advice(self.subject, found.labels)],
         }
         witnesses = found.witnesses.reshape(len(found.witnesses), input_set.parameters)
         witness_of = found.witness_of[*unstable.T].astype(np.int32)

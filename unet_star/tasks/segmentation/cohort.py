@@ -20,6 +20,7 @@ from unet_star.execution.interrupts import until_interrupted
 from unet_star.execution.pool import Journalled, Pool, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
+from unet_star.files.pipelines.pipeline import Pipeline
 from unet_star.files.results.cohort import find_scans, mask_for, write_table
 from unet_star.files.results.gates import Limits
 from unet_star.files.results.result import Report, differences, read_report, write_report
@@ -35,6 +36,9 @@ from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.record import as_texts, digest, identify, provenance
+from unet_star.tasks.segmentation.staging import saved_pipeline
+
+_Source = bytes | Pipeline  # a pipeline is compiled for each scan
 
 
 @dataclass(frozen=True)
@@ -53,13 +57,13 @@ class _Job:
     limits: Limits
     is_second: bool = False  # the first attempt was killed, so this one only writes what that had found
 
-    def open(self, onnx: bytes) -> Case:
+    def open(self, onnx: _Source) -> Case:
         mask = mask_for(self.scan, self.masks)
         case = Case.open(onnx, self.scan, self.options, self.preprocessing, mask, self.deployment)
         case.inputs["model"] |= self.origin["model"]
         return case.within(self._region())
 
-    def experiment(self, onnx: bytes, seed: int) -> Experiment:
+    def experiment(self, onnx: _Source, seed: int) -> Experiment:
         settings = self.options, self.preprocessing, mask_for(self.scan, self.masks), self.deployment
         experiment = Experiment.open(onnx, self.scan, self.texts, seed, *settings)
         experiment.inputs["model"] |= self.origin["model"]
@@ -108,7 +112,10 @@ def cohort(
     started, options, texts, out = time.perf_counter(), options or Options(), as_texts(perturb), Path(out).absolute()
     deployment = deployment or Deployment()
     limits = Limits(fail_above, min_dice, max_volume_change, max_hausdorff, max_hausdorff95)
-    if not assess or isinstance(model, Model) or is_module(model):  # assess takes files that `load_model` refuses
+    onnx: _Source
+    if pipeline := saved_pipeline(model, preprocessing, deployment):
+        onnx = pipeline
+    elif not assess or isinstance(model, Model) or is_module(model):  # assess takes files that `load_model` refuses
         loaded = load_model(model)
         onnx, deployment = loaded.proto.SerializeToString(), deployment.completed_by(loaded)
     else:
@@ -117,7 +124,7 @@ def cohort(
     truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
     regions = _regions(region) if region else None
     inputs = {
-        "model": identify(model) | {"verified_sha256": digest(onnx)},
+        "model": identify(model) | {"verified_sha256": digest(onnx) if isinstance(onnx, bytes) else onnx.sha256},
         "perturbations": texts,
         "separately": separately,
         "region": region and {"name": Path(region).name},  # each scan's folder has the hash of its own
@@ -214,7 +221,7 @@ def _is_resumable(out: Path, report: Report) -> bool:
     return True
 
 
-def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
+def _check_some_scan_fits(onnx: _Source, jobs: list[_Job]) -> list[str]:
     """A model, a perturbation or a region that fits none of the scans is bad input, and not a table of errors.
 
     Returns the warnings of the first scan that fits: they are about the model, so all scans share them.
@@ -236,7 +243,7 @@ def _check_some_scan_fits(onnx: bytes, jobs: list[_Job]) -> list[str]:
     return []
 
 
-def _run(onnx: bytes, job: _Job) -> Report:
+def _run(onnx: _Source, job: _Job) -> Report:
     try:
         with task_memory(job.options), until_interrupted() if journal.is_kept() else nullcontext() as pressed:
             report = _assess(onnx, job, job.sampling) if job.sampling else _analyse(onnx, job)
@@ -251,7 +258,7 @@ def _run(onnx: bytes, job: _Job) -> Report:
     return job.row(report["status"], **cells_of(report, job.limits), folder=job.out.name)
 
 
-def _assess(onnx: bytes, job: _Job, sampling: Sampling) -> Report:
+def _assess(onnx: _Source, job: _Job, sampling: Sampling) -> Report:
     """Earlier draws for the same question are kept, so a finished scan costs only its reference pass."""
     clock, record = Clock(job.options.timeout), {"command": job.origin["command"]}
     run = Run(
@@ -270,7 +277,7 @@ def _assess(onnx: bytes, job: _Job, sampling: Sampling) -> Report:
     return run.finish().report
 
 
-def _analyse(onnx: bytes, job: _Job) -> Report:
+def _analyse(onnx: _Source, job: _Job) -> Report:
     started, case = time.perf_counter(), job.open(onnx)
     if not job.force and (earlier := _finished(job, case)):
         return earlier

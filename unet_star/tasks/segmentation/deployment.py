@@ -9,6 +9,8 @@ from onnx_ops.outputs import LabelRule
 from onnx_ops.sliding import Blending, sliding_window
 from unet_star.errors import InputError
 
+FOR_PIPELINES = {"weights", "folds", "step_size", "disable_tta"}
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -19,12 +21,20 @@ class Deployment:
     mirror: str = ""  # those of the axes zyx over whose flips each window is averaged
     labels: LabelRule = "largest"  # or "regions", if each channel is a mask of its own
     names: Sequence[str] | None = None  # of the labels from 1, or of the regions from 0, for sentences
+    weights: str | None = None  # another checkpoint of an nnU-Net's folds, or another file in a bundle's models
+    folds: Sequence[int | str] | None = None  # this and the next two are as for nnUNetv2_predict
+    step_size: float | None = None
+    disable_tta: bool = False
 
     def __post_init__(self) -> None:
-        if not self.window and (needless := sorted(self.stated().keys() - {"output", "labels", "names"})):
+        if not self.window and (
+            needless := sorted(self.stated().keys() - {"output", "labels", "names", *FOR_PIPELINES})
+        ):
             raise InputError(f"{needless[0]} belongs to sliding-window inference, so it needs a window")
         if not set(self.mirror) <= set("zyx"):
             raise InputError(f"mirror needs some of the letters zyx, not {self.mirror!r}")
+        if self.step_size is not None and not 0 < self.step_size <= 1:
+            raise InputError(f"step_size must be above 0 and at most 1, not {self.step_size}")
         if self.labels not in get_args(LabelRule):
             raise InputError(f"labels must be largest or regions, not {self.labels!r}")
 

@@ -1,19 +1,59 @@
 """What a model is made of."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from onnx_ops import Description, describe, load_model
+from onnx_ops.errors import UnsupportedError
+from onnx_ops.lowering.variable import image_shape
 from unet_star.errors import InputError
+from unet_star.files.pipelines.pipeline import Pipeline, exported
+from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.tasks.segmentation.staging import saved_pipeline
+
+EXAMPLE_SIZE = (96, 96, 96)  # of a scan in voxels of 1 mm, if no shape is given
 
 
-def inspect(model: Any, shape: Sequence[int] | None = None, *, output: str | None = None) -> Description:
-    """Shapes, neuron counts, the receptive field and every unsupported node. `shape` is `(channel,) z, y, x`."""
-    loaded = load_model(model, output)
+@dataclass(frozen=True)
+class PipelineDescription:
+    kind: str
+    channels: int
+    steps: tuple[str, ...]
+    left_out: tuple[str, ...]
+    missing: str | None  # a file without which it cannot be run
+    parameters: int | None = None  # of one network
+    unsupported: tuple[str, ...] = ()  # the network's nodes that `assess` takes and a proof does not
+
+
+def inspect(
+    model: Any, shape: Sequence[int] | None = None, *, output: str | None = None, deployment: Deployment | None = None
+) -> Description | PipelineDescription:
+    """Shapes, neuron counts, the receptive field and every unsupported node. `shape` is `(channel,) z, y, x`.
+
+    Of an nnU-Net folder or a MONAI bundle, the steps that were understood.
+    """
     if shape and len(shape) not in (3, 4):
         raise InputError(
             f"a shape is z,y,x or channel,z,y,x, with z = 1 for a 2D image; this one has {len(shape)} axes"
         )
+    if pipeline := saved_pipeline(model, None, deployment or Deployment()):
+        return _described(pipeline, shape[-3:] if shape else EXAMPLE_SIZE)
+    loaded = load_model(model, output)
     if shape and len(shape) == 3:
         shape = (sum(port.channels or 1 for port in loaded.ports), *shape)
     return describe(loaded, shape)
+
+
+def _described(pipeline: Pipeline, size: Sequence[int]) -> PipelineDescription:
+    example, channels = pipeline.example(size), pipeline.channels or 1
+    missing = str(example.missing) if example.missing else None
+    outline = pipeline.kind, channels, tuple(pipeline.steps), tuple(pipeline.left_out), missing
+    if example.network is None:
+        return PipelineDescription(*outline)
+    parameters = sum(weight.numel() for weight in example.network.parameters())
+    try:
+        exported(example.network, channels, example.window).lowered(image_shape(channels, example.window))
+    except UnsupportedError as error:
+        return PipelineDescription(*outline, parameters, error.problems)
+    return PipelineDescription(*outline, parameters)

@@ -177,7 +177,7 @@ def save(result: Assessment, folder: Path) -> None:
 
 def asked(experiment: Experiment, options: Options) -> Report:
     """The part of a report that says what was asked."""
-    warnings = [*experiment.warnings, *placement_advice(experiment.subject, experiment.reference)]
+    warnings = [*experiment.warnings, *experiment.doubts, *placement_advice(experiment.subject, experiment.reference)]
     return {"warnings": warnings, "inputs": experiment.inputs, **limits_only(provenance(options))}
 
 

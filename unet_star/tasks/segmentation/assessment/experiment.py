@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from specs.geometry.words import MOTIONS
 from specs.perturbations import parse_phrases
 from unet_star.clock import Clock
 from unet_star.errors import InputError
+from unet_star.files.pipelines.held import Held
 from unet_star.files.results.assessment import Assessment
 from unet_star.files.results.sample import Draw, is_pilot
 from unet_star.files.results.wording import Report
@@ -34,6 +36,9 @@ from unet_star.tasks.segmentation.record import (
     size_advice,
     within,
 )
+from unet_star.tasks.segmentation.staging import Staged, doubts_among
+
+CHECKED_DRAWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +55,7 @@ class Experiment:
     inputs: Report  # names, hashes and settings, with the perturbations and the seed
     warnings: tuple[str, ...]
     seconds: float  # of the reference pass
+    held: tuple[Held, ...] = ()  # what a pipeline takes from the clean scan
 
     @classmethod
     def open(
@@ -63,19 +69,23 @@ class Experiment:
         mask: Source | None = None,
         deployment: Deployment | None = None,
     ) -> "Experiment":
+        staged = Staged.of(model, image, preprocessing, mask, deployment, options.memory, for_proof=False)
         deployment, loaded = deployment or Deployment(), load_model(model) if is_module(model) else model
         if isinstance(loaded, Model):
             deployment = deployment.completed_by(loaded)
-        if export := getattr(loaded, "exported", None):  # a torch module, which has no ports before it sees an image
+        if staged:
+            subject, proto, deployment = staged.subject, staged.proto, staged.deployment
+        elif export := getattr(loaded, "exported", None):  # a torch module, which has no ports before it sees an image
             subject = read_subject(image, preprocessing, mask, memory=options.memory)
             proto = export((len(subject.image), *(deployment.window or subject.image.shape[1:]))).proto
         else:
             subject = read_subject(image, preprocessing, mask, ports_of(proto := load_proto(loaded))[0], options.memory)
         inputs = describe_inputs(model, proto.SerializeToString(), image, mask, subject, deployment)
         box = BlackBox(proto, deployment.output, deployment.labels, options.device != "cpu")
-        inputs |= describe_perturbations(texts, subject) | {"seed": seed}
+        inputs |= (staged.record if staged else {}) | describe_perturbations(texts, subject) | {"seed": seed}
         with size_advice(subject):
-            return cls._of(subject, box, deployment, options, inputs)
+            opened = cls._of(subject, box, deployment, options, inputs)
+        return replace(opened, warnings=staged.warnings, held=staged.held) if staged else opened
 
     @classmethod
     def of(cls, stored: Assessment) -> "Experiment":
@@ -126,6 +136,11 @@ class Experiment:
         distribution = Distribution(self.subject.image, texts, self.subject.spacing, self.subject.read_field)
         inputs = self.inputs | describe_perturbations(texts, self.subject) | {"seed": seed}
         return replace(self, distribution=distribution, inputs=inputs)
+
+    @cached_property
+    def doubts(self) -> list[str]:
+        """Where a pipeline's result stops short of it, as far as the first draws show."""
+        return doubts_among(self.held, (self.member(index).image for index in range(CHECKED_DRAWS)))
 
     def member(self, index: int) -> Member:
         return self.distribution.draw(self.inputs["seed"], index)

@@ -1,0 +1,90 @@
+"""From a network's outputs to scores on the scan's grid, whose label is the one that the pipeline writes."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from onnx_ops.outputs import LabelRule
+from unet_star.errors import InputError
+from unet_star.files.pipelines.matrices import only_selects
+from unet_star.files.pipelines.volume import Matrices, Volume, joined
+
+Activation = Literal["Softmax", "Sigmoid"]
+LARGEST_LABEL = 255
+
+
+@dataclass(frozen=True)
+class Labelling:
+    activation: Activation | None = None  # of the outputs, before the way back
+    cut: float | None = None  # each channel is a mask, where it exceeds this after the way back; or the largest wins
+    painting: tuple[tuple[int, int], ...] = ()  # masks and their labels, each painted over those before it
+    fills_outside: bool = False  # every mask is set where the way back finds no output
+
+
+def scores_on_scan(outputs: Volume, back: Matrices, labelling: Labelling) -> tuple[Volume, LabelRule]:
+    """`back` is by the file's axes. Masks and a lone score are cut at 0."""
+    outputs, cut = replace(outputs, order=(0, 1, 2)), labelling.cut
+    activation, is_pair = labelling.activation, cut is None and outputs.channels == 2
+    if cut is None and outputs.channels == 1:
+        raise InputError("the pipeline takes the largest of one channel, which is the same label everywhere")
+    if all(map(only_selects, back)):  # an activation keeps the order, so it then need not be computed
+        if activation == "Softmax" and cut is None:
+            activation = None
+        elif activation == "Sigmoid" and cut is not None:
+            activation, cut = None, logit(cut)
+    scores = _activated(outputs, activation, is_pair).resampled(back)
+    scores = scores.by("Sub", cut) if cut else scores
+    first_wins = cut is None and not is_pair
+    scores = _with_outside(scores, back, np.eye(scores.channels)[0] if first_wins else 2 * labelling.fills_outside - 1)
+    if labelling.painting:
+        return _painted(scores, labelling.painting), "largest"
+    return scores, "regions" if cut is not None and scores.channels > 1 else "largest"
+
+
+def logit(probability: float) -> float:
+    if not 0 < probability < 1:
+        raise InputError(f"a threshold of {probability:g} on a probability gives the same label everywhere")
+    return math.log(probability / (1 - probability))
+
+
+def _activated(outputs: Volume, activation: Activation | None, is_pair: bool) -> Volume:
+    """Of two classes, only their difference: the way back is linear, and for a Softmax it is tanh(difference / 2)."""
+    node = outputs.build.graph.node
+    if activation == "Sigmoid":
+        outputs = outputs.after(node("Sigmoid", outputs.tensor))
+    elif activation and not is_pair:
+        outputs = outputs.after(node("Softmax", outputs.tensor, axis=1))
+    if not is_pair:
+        return outputs
+    margin = outputs.after(node("Sub", outputs.channel(1).tensor, outputs.channel(0).tensor), channels=1)
+    return margin.after(node("Tanh", margin.by("Mul", 0.5).tensor)) if activation == "Softmax" else margin
+
+
+def _with_outside(scores: Volume, back: Matrices, lead: np.ndarray | int) -> Volume:
+    """Outside a crop all scores tie, which no proof would decide. So the label that is written there gets a lead."""
+    graph = scores.build.graph
+    for axis, matrix in enumerate(back):
+        if (outside := ~matrix.any(1)).any():
+            shift = np.reshape(lead, (-1, 1, 1, 1)) * outside.reshape(-1, *[1] * (2 - axis)).astype(float)
+            scores = scores.after(graph.node("Add", scores.tensor, graph.constant(shift)))
+    return scores
+
+
+def _painted(masks: Volume, painting: tuple[tuple[int, int], ...]) -> Volume:
+    """A score for each label. A mask shows where it is set and no later one is, so only one score is above 0."""
+    node = masks.build.graph.node
+    if not all(0 <= mask < masks.channels and 0 <= label <= LARGEST_LABEL for mask, label in painting):
+        raise InputError(f"regions need labels from 0 to {LARGEST_LABEL}, and one of {masks.channels} channels each")
+    shown: dict[int, list[str]] = {}
+    uncovered: list[str] = []  # one tensor, which is above 0 where no later mask is set
+    for mask, label in reversed(painting):
+        score = masks.channel(mask).tensor
+        shown.setdefault(label, []).append(node("Min", score, *uncovered))
+        uncovered = [node("Min", node("Neg", score), *uncovered)]
+    shown.setdefault(0, []).extend(uncovered)
+    never = masks.channel(0).by("Mul", 0).by("Sub", 1).tensor if len(shown) <= max(shown) else ""
+    best = [reduce(lambda a, b: node("Max", a, b), shown.get(label, [never])) for label in range(max(shown) + 1)]
+    return joined([masks.after(tensor, channels=1) for tensor in best])

@@ -1,0 +1,1 @@
+"""A MONAI bundle, as its inference config runs it."""

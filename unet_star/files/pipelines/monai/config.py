@@ -1,0 +1,137 @@
+"""A bundle's config as data. Values are resolved on demand, so what the pipeline does not need is never looked at."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unet_star.errors import InputError
+from unet_star.files.pipelines.monai.expressions import evaluate
+from unet_star.files.pipelines.weights import read_checkpoint, read_settings
+
+Id = tuple[str, ...]
+MOST_VALUES, DEEPEST = 100_000, 60
+_NOT_ARGUMENTS = {"_target_", "_disabled_", "_requires_", "_desc_", "_mode_"}
+
+
+@dataclass(frozen=True, eq=False)
+class Component(Mapping[str, Any]):
+    """A class that the config names, and its arguments."""
+
+    config: "Config"
+    id: Id
+    target: str
+    given: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        """Without MONAI's packages, and with one spelling of a dictionary transform. Any other package stays."""
+        name = self.target.rpartition(".")[2] if self.target.startswith("monai.") else self.target
+        return re.sub(r"(?<=[a-z])(D|Dict)$", "d", name)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.given:
+            raise KeyError(key)
+        return self.config.value((*self.id, key))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.given
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.given)
+
+    def __len__(self) -> int:
+        return len(self.given)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Config:
+    def __init__(self, root: Path, path: Path, including: "Config | None" = None) -> None:
+        self.root, self.raw = root, read_settings(path) | {"bundle_root": "."}
+        self.first: Config = including.first if including else self  # which keeps the books for files that it includes
+        self.files, self._work, self._depth, self._values = [], 0, 0, dict[Id, Any]()  # type: ignore[var-annotated]
+        self.first.files.append(path)
+
+    def get(self, *names: str) -> Any:
+        """The first of these entries that the config has."""
+        return next((self.value((name,)) for name in names if name in self.raw), None)
+
+    def value(self, id: Id) -> Any:
+        if id not in self._values:
+            self.first._work += 1
+            if self.first._work > MOST_VALUES or self.first._depth > DEEPEST:
+                raise InputError(f"{'::'.join(id)[:80]} refers to itself, or the config is too large")
+            self.first._depth += 1
+            try:
+                self._values[id] = self._resolved(id, self._entry(id))
+            finally:
+                self.first._depth -= 1
+        return self._values[id]
+
+    def reference(self, text: str, origin: Id) -> Any:
+        """`text` follows an @. Each separator at its start goes one level up from `origin`."""
+        parts = text.replace("#", "::").split("::")
+        up = next((index for index, part in enumerate(parts) if part), len(parts))
+        return self.value((*(origin[:-up] if up else ()), *parts[up:]))
+
+    def file(self, name: str) -> Path:
+        """Only the bundle's own files are read. A path from its author's machine means that name in `models`."""
+        path = Path(os.path.normpath(name))
+        is_outside = path.is_absolute() or ".." in path.parts
+        return self.root / (Path("models", path.name) if is_outside else path)
+
+    def checkpoint(self, name: str) -> Any:
+        self.first.files.append(path := self.file(name))
+        return read_checkpoint(path)
+
+    def _entry(self, id: Id) -> Any:
+        entry: Any = self.raw
+        for part in id:
+            if isinstance(entry, list):
+                entry = dict(enumerate(entry))
+            named = {str(key): value for key, value in entry.items()} if isinstance(entry, dict) else {}
+            if part not in named:
+                raise InputError(f"the config has no entry {'::'.join(id)}")
+            entry = named[part]
+        return entry
+
+    def _resolved(self, id: Id, entry: Any) -> Any:
+        if isinstance(entry, dict) and "_target_" in entry:
+            return self._component(id, entry)
+        if isinstance(entry, dict | list):
+            items = entry.items() if isinstance(entry, dict) else enumerate(entry)
+            values = {key: (item, self.value((*id, str(key)))) for key, item in items}
+            kept = {key: value for key, (item, value) in values.items() if value is not None or not _is_built(item)}
+            return kept if isinstance(entry, dict) else list(kept.values())
+        match entry[:1] if isinstance(entry, str) else None:
+            case "@":
+                return self.reference(entry[1:], id)
+            case "$":
+                return evaluate(entry[1:], lambda text: self.reference(text, id), self.checkpoint)
+            case "%":
+                if other := re.fullmatch(r"%(.*\.(?:json|ya?ml))(?:#|::)(.*)", entry):
+                    return Config(self.root, self.file(other[1]), self).reference(other[2], ())
+                return self.reference(entry[1:], id)
+        return entry
+
+    def _component(self, id: Id, entry: dict[str, Any]) -> Component | None:
+        """None if it is disabled."""
+        component = Component(
+            self, id, str(self.value((*id, "_target_"))), tuple(k for k in entry if k not in _NOT_ARGUMENTS)
+        )
+        if entry.get("_mode_", "default") != "default":
+            raise InputError(f"{component.target} has _mode_ {entry['_mode_']}, which is not supported")
+        disabled = "_disabled_" in entry and self.value((*id, "_disabled_"))
+        return None if (disabled.lower().strip() == "true" if isinstance(disabled, str) else disabled) else component
+
+
+def _is_built(item: Any) -> bool:
+    """MONAI drops a component or an expression that comes to nothing from its list."""
+    return (isinstance(item, dict) and "_target_" in item) or (isinstance(item, str) and item.startswith("$"))

@@ -1,0 +1,144 @@
+"""The Python after a `$`, parsed and never run. Arithmetic on data and a few well-known calls are understood."""
+
+import ast
+import operator
+import posixpath
+import re
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unet_star.errors import InputError
+
+LONGEST, LARGEST = 10_000, 2**63  # characters or items, and numbers
+_REFERENCE = re.compile(r"@((?:\w|#|::)*)")
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (len, int, float, bool, list, tuple, min, max)},
+    "os.path.join": posixpath.join,
+    "torch.cuda.is_available": lambda: False,
+}
+_NUMBER_TYPE = re.compile(r"(?:torch|np|numpy)\.((?:float|u?int)\d*|double|half|long|bool)")
+
+
+@dataclass(frozen=True)
+class Lambda:
+    """A function of one argument, for a step to recognise by its form."""
+
+    argument: str
+    body: ast.expr
+
+    def __repr__(self) -> str:
+        return f"lambda {self.argument}: {ast.unparse(self.body)}"
+
+
+def parsed(text: str) -> tuple[ast.expr, list[str]]:
+    """With the names `_0`, `_1` and so on for its references."""
+    references: list[str] = []
+
+    def named(match: re.Match[str]) -> str:
+        references.append(match[1])
+        return f"_{len(references) - 1}"
+
+    try:
+        if len(text) > LONGEST:
+            raise ValueError
+        return ast.parse(_REFERENCE.sub(named, text).strip(), mode="eval").body, references
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise _unknown(text) from None
+
+
+def evaluate(text: str, reference: Callable[[str], Any], load: Callable[[str], Any]) -> Any:
+    """`reference` resolves what follows an @, and `load` reads a checkpoint as data."""
+    tree, references = parsed(text)
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(constant):
+                return constant
+            case ast.Name(name) if re.fullmatch(r"_\d+", name) and int(name[1:]) < len(references):
+                return reference(references[int(name[1:])])
+            case ast.List(items) | ast.Tuple(items):
+                return [value(item) for item in items]
+            case ast.Dict(keys, items) if all(keys):
+                return {value(key): value(item) for key, item in zip(keys, items, strict=True) if key}
+            case ast.JoinedStr(parts):
+                return _limited("".join(map(value, parts)), text)
+            case ast.FormattedValue(inner, -1, None) if isinstance(shown := value(inner), str | int | float):
+                return str(shown)
+            case ast.IfExp(test, first, second):
+                return value(first if value(test) else second)
+            case ast.BoolOp(kind, operands):
+                decisive = (found for found in map(value, operands) if bool(found) == isinstance(kind, ast.Or))
+                return next(decisive, value(operands[-1]))
+            case ast.UnaryOp(kind, operand) if type(kind) in _OPERATORS:
+                return _OPERATORS[type(kind)](value(operand))
+            case ast.BinOp(left, kind, right) | ast.Compare(left, [kind], [right]) if type(kind) in _OPERATORS:
+                return _combined(type(kind), value(left), value(right), text)
+            case ast.Subscript(whole, ast.Slice(start, stop, step)):
+                return value(whole)[slice(*(end and value(end) for end in (start, stop, step)))]
+            case ast.Subscript(whole, index):
+                return value(whole)[value(index)]
+            case ast.Attribute() if known := _NUMBER_TYPE.fullmatch(ast.unparse(node)):
+                return known[1]
+            case ast.Lambda(ast.arguments(args=[argument]), body) if not references:
+                return Lambda(argument.arg, body)
+            case ast.Call():
+                return called(node)
+        raise _unknown(text)
+
+    def called(call: ast.Call) -> Any:
+        match ast.unparse(call.func), call.func, call.args:
+            case "torch.device", _, _:
+                return "cpu"
+            case "torch.load", _, [path, *_]:
+                return load(value(path))
+            case "torch.from_numpy", _, [array] if isinstance(found := value(array), np.ndarray):
+                import torch
+
+                return torch.from_numpy(found)
+            case name, _, arguments if name in _FUNCTIONS and not call.keywords:
+                return _limited(_FUNCTIONS[name](*map(value, arguments)), text)
+            case _, ast.Attribute(network, "to" | "eval" | "cuda" | "cpu"), moves if not call.keywords and all(
+                str(value(move)).startswith(("cpu", "cuda")) for move in moves
+            ):
+                if isinstance(found := value(network), Mapping):
+                    return found
+        raise _unknown(text)
+
+    return value(tree)
+
+
+def _combined(kind: type, left: Any, right: Any, text: str) -> Any:
+    sizes = [len(one) if isinstance(one, Sized) else one for one in (left, right)]
+    if kind is ast.Mult and any(isinstance(one, Sized) for one in (left, right)) and sizes[0] * sizes[1] > LONGEST:
+        raise _unknown(text)
+    return _limited(_OPERATORS[kind](left, right), text)
+
+
+def _limited(value: Any, text: str) -> Any:
+    if (isinstance(value, Sized) and len(value) > LONGEST) or (isinstance(value, int) and abs(value) > LARGEST):
+        raise _unknown(text)
+    return value
+
+
+def _unknown(text: str) -> InputError:
+    return InputError(f"the expression ${text[:200]} is not understood, and a config's Python is never run")

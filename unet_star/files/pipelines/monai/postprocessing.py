@@ -1,0 +1,123 @@
+"""What a bundle does to the network's outputs."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from unet_star.errors import InputError
+from unet_star.files.pipelines.labels import Activation, Labelling, logit
+from unet_star.files.pipelines.monai.config import Component
+from unet_star.files.pipelines.monai.forms import painting_of
+from unet_star.files.pipelines.monai.preprocessing import keys_of, own, transforms_in
+
+KEY = "pred"
+_WITHOUT_EFFECT = ("EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "CastToTyped", "SqueezeDimd", "Identityd")
+_ON_LABELS = ("KeepLargestConnectedComponentd", "FillHolesd", "RemoveSmallObjectsd")
+_ACTIVATIONS: dict[str, Activation] = {"sigmoid": "Sigmoid", "softmax": "Softmax"}
+
+
+@dataclass(eq=False)
+class Postprocessing:
+    preprocessing: list[Component]
+    image_key: str
+    labelling: Labelling = Labelling()
+    is_nearest: bool = True  # the way back
+    is_inverted: bool = False
+    is_discrete: bool = False
+    late: Activation | None = None  # an activation after the way back
+    steps: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    def read(self, transforms: list[Component]) -> None:
+        readers = {"Activationsd": self._activate, "Invertd": self._invert, "AsDiscreted": self._discretise}
+        readers |= {"Lambdad": self._paint, "SaveImaged": self._save}
+        for transform in transforms:
+            if transform.name not in (*readers, *_WITHOUT_EFFECT, *_ON_LABELS):
+                raise InputError(f"the transform {transform.name} is not supported")
+            if KEY not in keys_of(transform):
+                continue
+            if transform.name in readers:
+                readers[transform.name](transform)
+            elif transform.name in _ON_LABELS and self.is_discrete:
+                self.left_out.append(f"{transform.name} is left out: the verdicts are about the labels before it.")
+            elif not self.is_discrete and (transform.name in _ON_LABELS or "float" not in _dtype(transform)):
+                raise InputError(f"{transform.name} before AsDiscreted is not supported")
+            if transform.name == "SaveImaged":
+                break
+        if not self.is_discrete:
+            self._cut(0.5) if "Sigmoid" in (self.late, self.labelling.activation) else None
+            rule = "where one exceeds 0.5" if self.labelling.cut is not None else "the largest"
+            self.left_out.append(f"The bundle writes scores and no labels, so a label is taken to be {rule}.")
+        if not self.is_inverted:
+            self.left_out.append("The bundle has no Invertd, so each voxel of the scan shows the network's nearest.")
+
+    def _activate(self, transform: Component) -> None:
+        _only(transform, *_ACTIVATIONS)
+        for kind in (kind for name, kind in _ACTIVATIONS.items() if own(transform, name, KEY)):
+            if self.is_discrete or self.late or self.labelling.activation:
+                raise InputError("Activationsd after another, or after AsDiscreted, is not supported")
+            if self.is_inverted:
+                self.late = kind
+            else:
+                self.labelling = replace(self.labelling, activation=kind)
+            self.steps.append(f"Activationsd({kind.lower()})")
+
+    def _invert(self, transform: Component) -> None:
+        metadata = "meta_keys", "orig_meta_keys", "meta_key_postfix"
+        _only(transform, "transform", "orig_keys", "nearest_interp", "to_tensor", "device", *metadata)
+        undone = [one.id for one in transforms_in(transform["transform"])]
+        is_whole = undone == [one.id for one in self.preprocessing]
+        if self.is_inverted or not is_whole or own(transform, "orig_keys", KEY) != self.image_key:
+            raise InputError(f"Invertd is supported once, for the whole preprocessing of {self.image_key!r}")
+        self.is_inverted, self.is_nearest = True, bool(own(transform, "nearest_interp", KEY, True))
+        if self.is_discrete and not self.is_nearest and {"Spacingd", "Resized"} & {t.name for t in self.preprocessing}:
+            raise InputError("Invertd after AsDiscreted needs nearest_interp, or it writes values between the labels")
+        self.steps.append(f"Invertd(nearest_interp={self.is_nearest})")
+
+    def _discretise(self, transform: Component) -> None:
+        _only(transform, "argmax", "threshold", "to_onehot")
+        argmax, threshold = own(transform, "argmax", KEY), own(transform, "threshold", KEY)
+        if (
+            self.is_discrete
+            or bool(argmax) == (threshold is not None)
+            or (own(transform, "to_onehot", KEY) and not argmax)
+        ):
+            raise InputError("AsDiscreted is supported once, with either argmax or a threshold")
+        self.is_discrete = True
+        self.steps.append("AsDiscreted(argmax)" if argmax else f"AsDiscreted(threshold={threshold})")
+        if not argmax:
+            self._cut(float(threshold))
+        elif self.late == "Sigmoid":
+            self.left_out.append("Where two Sigmoids both round to 1, MONAI takes the first, and we the larger logit.")
+
+    def _cut(self, threshold: float) -> None:
+        if self.late == "Softmax":
+            raise InputError("AsDiscreted with a threshold on a Softmax after Invertd is not supported")
+        cut = logit(threshold) if self.late else threshold
+        self.labelling = replace(self.labelling, cut=cut, fills_outside=self.is_inverted and cut <= 0)
+        if cut < 0 and not self.is_inverted:
+            raise InputError("AsDiscreted with a threshold below 0 before Invertd is not supported")
+
+    def _paint(self, transform: Component) -> None:
+        _only(transform, "func")
+        try:
+            painting = painting_of(transform["func"])
+        except InputError as error:
+            raise InputError(f"Lambdad: {error}") from error
+        if self.labelling.cut is None or self.labelling.painting:
+            raise InputError("Lambdad is supported once, after AsDiscreted with a threshold")
+        self.labelling = replace(self.labelling, painting=painting)
+        self.steps.append(f"Lambdad(paint the masks and labels {list(painting)})")
+
+    def _save(self, transform: Component) -> None:
+        if not self.is_inverted and transform.get("resample") and transform.get("mode", "nearest") != "nearest":
+            raise InputError("SaveImaged that resamples by another mode than nearest is not supported")
+
+
+def _only(transform: Component, *understood: str) -> None:
+    for argument in transform:
+        if argument not in (*understood, "keys", "allow_missing_keys") and transform[argument] is not None:
+            raise InputError(f"{transform.name} with {argument} is not supported")
+
+
+def _dtype(transform: Component) -> Any:
+    return str(own(transform, "dtype", KEY) or "float")

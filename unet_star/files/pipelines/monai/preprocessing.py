@@ -1,0 +1,147 @@
+"""Which of a bundle's transforms are understood, and with which arguments."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from unet_star.errors import InputError
+from unet_star.files.pipelines.monai import intensity, spatial
+from unet_star.files.pipelines.monai.config import Component
+
+MOST_STEPS = 200
+_FLOATS = (None, "float32", "float64", "float", "double")
+_PADDING = "mode value"
+# A transform's function, and the arguments that it takes. None leaves the voxels as they are.
+_TRANSFORMS: dict[str, tuple[Callable[..., None] | None, str]] = {
+    "LoadImaged": (None, "reader image_only ensure_channel_first simple_keys"),
+    "EnsureChannelFirstd": (None, "strict_check channel_dim"),
+    "AddChanneld": (None, ""),
+    "EnsureTyped": (None, "data_type track_meta wrap_sequence"),
+    "CastToTyped": (None, ""),
+    "ToTensord": (None, "track_meta wrap_sequence"),
+    "ToDeviced": (None, ""),
+    "Identityd": (None, ""),
+    "Orientationd": (partial(spatial.turn, "Orientation"), "axcodes as_closest_canonical labels"),
+    "Flipd": (partial(spatial.turn, "Flip"), "spatial_axis"),
+    "Spacingd": (spatial.spacing, "pixdim diagonal mode padding_mode align_corners dtype min_pixdim max_pixdim"),
+    "Resized": (spatial.resize, "spatial_size size_mode mode align_corners"),
+    "CropForegroundd": (spatial.crop_foreground, f"select_fn margin allow_smaller k_divisible {_PADDING}"),
+    **{
+        f"{name}d": (partial(spatial.crop_or_pad, name), arguments)
+        for name, arguments in {
+            "SpatialPad": f"spatial_size method {_PADDING}",
+            "BorderPad": f"spatial_border {_PADDING}",
+            "DivisiblePad": f"k method {_PADDING}",
+            "ResizeWithPadOrCrop": f"spatial_size method {_PADDING}",
+            "CenterSpatialCrop": "roi_size",
+            "SpatialCrop": "roi_center roi_size roi_start roi_end",
+        }.items()
+    },
+    "ScaleIntensityRanged": (intensity.scale_range, "a_min a_max b_min b_max clip"),
+    "ScaleIntensityd": (intensity.scale, "minv maxv factor channel_wise"),
+    "ScaleIntensityRangePercentilesd": (
+        intensity.scale_percentiles,
+        "lower upper b_min b_max clip relative channel_wise",
+    ),
+    "NormalizeIntensityd": (intensity.normalise, "subtrahend divisor nonzero channel_wise"),
+    "ThresholdIntensityd": (intensity.threshold, "threshold above cval"),
+    "ShiftIntensityd": (intensity.shift, "offset"),
+}
+_WITHOUT_EFFECT = {"keys", "device", "allow_missing_keys", "meta_keys", "meta_key_postfix", "source_key"}
+_DEFAULTS = {"lazy": False, "anti_aliasing": False, "scale_extent": False, "recompute_affine": False}
+_FOR_EACH_KEY = {"mode", "padding_mode", "align_corners", "dtype", "anti_aliasing"}
+_READERS = (None, "itkreader", "nibabelreader")
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    name: str
+    arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.arguments.items())})"
+
+    def __call__(self, trip: spatial.Trip) -> None:
+        if function := _TRANSFORMS[self.name][0]:
+            function(trip, **self.arguments)
+
+
+def transforms_in(entry: Any) -> list[Component]:
+    """Of a Compose, with those inside it."""
+
+    def flat(entry: Any, depth: int) -> Iterator[Component]:
+        if not isinstance(entry, Component) or depth > 10:
+            raise InputError(f"{entry!r} is not a transform")
+        if entry.name != "Compose":
+            yield entry
+        elif entry.get("lazy", False) is not False:
+            raise InputError("Compose with lazy resampling is not supported")
+        else:
+            inner = entry.get("transforms", [])
+            for one in inner if isinstance(inner, list) else [inner]:
+                yield from flat(one, depth + 1) if one is not None else ()
+
+    found = [] if entry is None else list(islice(flat(entry, 0), MOST_STEPS + 1))
+    if len(found) > MOST_STEPS:
+        raise InputError(f"more than {MOST_STEPS} transforms are not supported")
+    return found
+
+
+def keys_of(transform: Component) -> list[str]:
+    return listed(transform["keys"])
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def own(transform: Component, argument: str, key: str, default: Any = None) -> Any:
+    """An argument that may have a value for each key."""
+    values = listed(transform.get(argument, default))
+    return values[keys_of(transform).index(key) if len(values) > 1 else 0]
+
+
+def steps_of(transforms: list[Component], key: str) -> list[Step]:
+    """What they do to the image under `key`."""
+    if unknown := [transform.name for transform in transforms if transform.name not in _TRANSFORMS]:
+        raise InputError(f"the transform {unknown[0]} is not supported")
+    steps = [_step(transform, key) for transform in transforms if key in keys_of(transform)]
+    if not steps or steps[0].name != "LoadImaged":
+        raise InputError(f"the preprocessing does not start with LoadImaged of {key!r}")
+    return steps
+
+
+def _step(transform: Component, key: str) -> Step:
+    name, accepted, arguments = transform.name, _TRANSFORMS[transform.name][1].split(), {}
+    for argument in (argument for argument in transform if argument not in _WITHOUT_EFFECT):
+        value = own(transform, argument, key) if argument in _FOR_EACH_KEY else transform[argument]
+        if argument == "dtype":
+            is_understood = value in _FLOATS
+        elif argument == "reader":
+            is_understood = value is None or (isinstance(value, str) and value.lower() in _READERS)
+        elif argument == "channel_dim":
+            is_understood = value in (None, "no_channel", -1)
+        else:
+            is_understood = argument in accepted or (argument in _DEFAULTS and value == _DEFAULTS[argument])
+        if not is_understood:
+            raise InputError(f"{name} with {argument}={value!r} is not supported")
+        if argument in accepted:
+            arguments[argument] = value
+    if name == "CropForegroundd" and transform["source_key"] != key:
+        raise InputError(f"{name} by {transform['source_key']!r}, which is not the image, is not supported")
+    return Step(name, arguments)
+
+
+def without_idle_scaling(steps: list[Step]) -> list[Step]:
+    """A z-score undoes a scaling just before it, so a proof need not hold that scaling's ends."""
+
+    def is_idle(step: Step, following: Step) -> bool:
+        if (step.name, following.name) != ("ScaleIntensityd", "NormalizeIntensityd"):
+            return False
+        scale, score = step.arguments, following.arguments
+        is_plain = score.keys() <= {"channel_wise"} and (score.get("channel_wise") or not scale.get("channel_wise"))
+        return bool(is_plain and None not in scale.values() and scale.get("minv", 0) < scale.get("maxv", 1))
+
+    return [step for step, following in zip(steps, [*steps[1:], steps[0]], strict=True) if not is_idle(step, following)]

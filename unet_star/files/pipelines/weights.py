@@ -1,0 +1,73 @@
+"""Checkpoints and settings, read as data."""
+
+import importlib
+import json
+import pickle
+import re
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from unet_star.errors import InputError, is_out_of_memory, one_line
+
+LONGEST_SETTINGS = 2**22  # bytes
+SAFE_TORCH = "2.6"  # before it, `weights_only` could be made to run code (CVE-2025-32434)
+
+
+def extra(module: str, name: str) -> ModuleType:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"this model needs {error.name}: pip install 'unet-star[{name}]'") from error
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON or YAML file."""
+    if path.stat().st_size > LONGEST_SETTINGS:
+        raise InputError(f"{path} has more than {LONGEST_SETTINGS:,} bytes")
+    yaml = None if path.suffix == ".json" else extra("yaml", "monai")
+    malformed = yaml.YAMLError if yaml else json.JSONDecodeError
+    try:
+        settings = (yaml.safe_load if yaml else json.loads)(path.read_bytes())
+    except (ValueError, RecursionError, malformed) as error:
+        raise InputError(f"{path} is not {'YAML' if yaml else 'JSON'}: {one_line(error)}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} holds no settings by name")
+    return settings
+
+
+def read_checkpoint(path: Path) -> Any:
+    """Tensors, plain Python values, and NumPy's arrays and scalars of numbers."""
+    import torch
+
+    if torch.__version__ < SAFE_TORCH:
+        raise InputError(f"reading {path.name} safely needs torch {SAFE_TORCH} or later")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+    builders = np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]
+    names = [(f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in ("core", "_core")]  # type: ignore[union-attr]
+    allowed: list[Any] = [*names, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    try:
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in many ways
+        if is_out_of_memory(error):
+            raise
+        found = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
+        if found:
+            raise InputError(f"{path} refers to {found[1]}, which would run code; save the weights alone") from error
+        raise InputError(f"{path} is damaged, or is not a checkpoint of plain weights") from error
+
+
+def with_weights(network: Any, weights: Any, path: Path) -> Any:
+    """Every weight must be given, and used."""
+    try:
+        network.load_state_dict(weights)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} does not fit the network that is described: {one_line(error)[:300]}") from error
+    return network.eval().requires_grad_(False)
