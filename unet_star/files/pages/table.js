@@ -7,14 +7,23 @@ function compare(a, b) {
   return Math.sign(a.dataset.value - b.dataset.value) || 0;
 }
 
+// The order goes into the address and into each link, so that it is still there on the way back from a scan.
 function sortBy(heading, order) {
   for (const other of headings) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", order);
-  const column = heading.cellIndex, sign = order === "ascending" ? 1 : -1, body = table.tBodies[0];
-  body.append(...[...body.rows].sort((a, b) => sign * compare(a.cells[column], b.cells[column])));
+  const column = heading.cellIndex, sign = order === "ascending" ? 1 : -1;
+  table.append(...scans.toSorted((a, b) => sign * compare(a.rows[0].cells[column], b.rows[0].cells[column])));
+  const hash = `#${new URLSearchParams({ sort: heading.textContent, order })}`;
+  for (const link of table.querySelectorAll("a")) link.hash = hash;
+  return hash;
 }
 
+const scans = [...table.tBodies], asked = new URLSearchParams(location.hash.slice(1));
+const named = (name) => headings.find((heading) => heading.textContent === name);
 for (const heading of headings) {
-  heading.onclick = () => sortBy(heading, heading.getAttribute("aria-sort") === "ascending" ? "descending" : "ascending");
+  heading.onclick = () => {
+    const order = heading.getAttribute("aria-sort") === "ascending" ? "descending" : "ascending";
+    history.replaceState(null, "", sortBy(heading, order));
+  };
 }
-sortBy(headings.find((heading) => heading.textContent === table.dataset.sort), "descending");
+sortBy(named(asked.get("sort")) ?? named(table.dataset.sort), asked.get("order") === "ascending" ? "ascending" : "descending");

@@ -28,14 +28,18 @@ def suggestions(report: Report) -> dict[str, str | None]:
     if not report["counts"]["unknown"]:
         return {}
     found, words = dict[str, str | None](), shlex.split(report["command"] or "")
-    is_ours = words[1:2] == ["analyze"]  # and not a part of a cohort, nor a call from Python
+    is_ours = words[1:2] == ["analyze"] and bool(_split(words[2:], (), ())[0])  # not a cohort's or a protocol's part
     if proved_little(report):
         goal = "assess gives a statistical guarantee for random inputs, which is not a proof"
         found[goal] = _assess(words[2:]) if is_ours else None
     if report["status"] == "timeout":
-        timeout = max(math.ceil(LONGER * report["options"]["timeout"]), SHORTEST)
-        found["a longer --timeout may prove more"] = _resume(words[2:], timeout) if is_ours else None
+        found["a longer --timeout may prove more"] = _resume(report)
     return found
+
+
+def with_more_time(report: Report) -> dict[str, str | None]:
+    """The same, for any other task that ran out of time."""
+    return {"go on with --resume and a longer --timeout": _resume(report)}
 
 
 def _assess(words: list[str]) -> str:
@@ -44,10 +48,14 @@ def _assess(words: list[str]) -> str:
     return shlex.join(["unet-star", "assess", *others, "--perturb", *texts, "--out", beside])
 
 
-def _resume(words: list[str], timeout: int) -> str:
-    texts, out, others = _split(words, (), ())
+def _resume(report: Report) -> str | None:
+    """None for a part of another task's folder, and for a call from Python."""
+    words = shlex.split(report["command"] or "")
+    if words[1:2] != [report["task"].removeprefix("assess-")] or not (split := _split(words[2:], (), ()))[0]:
+        return None
+    (texts, out, others), timeout = split, max(math.ceil(LONGER * report["options"]["timeout"]), SHORTEST)
     longer = ["--resume", "--timeout", str(timeout)]
-    return shlex.join(["unet-star", "analyze", *others, "--perturb", *texts, "--out", out, *longer])
+    return shlex.join(["unet-star", words[1], *others, "--perturb", *texts, "--out", out, *longer])
 
 
 def _split(words: list[str], options: tuple[str, ...], switches: tuple[str, ...]) -> tuple[list[str], str, list[str]]:

@@ -12,6 +12,7 @@ import numpy as np
 from specs.perturbations import field_files, with_files
 from unet_star.archive import save_arrays
 from unet_star.errors import InputError, bad_input_errors
+from unet_star.files.results.positions import positions
 from unet_star.files.results.wording import Report
 from unet_star.files.scans.arrays import read_array
 from unet_star.files.scans.formats import write_scan
@@ -41,9 +42,13 @@ class Result:
     @property
     def strengths(self) -> np.ndarray | None:
         """In a set with one parameter, a value of it at which each unstable voxel flips."""
-        if not (ends := self.report["strength_range"]):
-            return None
-        return ends[0] + (ends[1] - ends[0]) * self.witnesses[self.witness_of, 0]
+        return self.witness_strengths[self.witness_of] if self.report["strength_range"] else None
+
+    @property
+    def witness_strengths(self) -> np.ndarray:
+        """In a set with one parameter, each witness's value of it."""
+        low, high = self.report["strength_range"]
+        return low + (high - low) * self.witnesses[:, 0]
 
     @property
     def main_witness(self) -> int | None:
@@ -70,6 +75,10 @@ class Result:
         columns |= {"label": self.reference[*self.unstable.T], "witness": self.witness_of}
         if (strengths := self.strengths) is not None:
             columns["strength"] = strengths
+        if self.subject.placement and self.aligned:
+            voxels, found = np.column_stack([self.unstable, np.ones(len(self.unstable))]), positions(self.subject.placement)
+            columns |= zip("ijk", np.floor(found.in_file @ voxels.T + 0.5), strict=True)
+            columns |= zip(("left_mm", "posterior_mm", "superior_mm"), (found.millimetres @ voxels.T).round(3), strict=True)
         np.savetxt(path, np.column_stack(list(columns.values())), "%.15g", ",", header=",".join(columns), comments="")
 
     @classmethod

@@ -9,6 +9,7 @@ from specs.input_set import VARIES, InputSet
 from unet_star.clock import Clock
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import alarm
+from unet_star.files.results.units import in_units
 from unet_star.files.results.wording import Report
 from unet_star.files.scans.subject import Subject
 from unet_star.search.outcomes import VoxelVerdicts
@@ -18,7 +19,6 @@ from unet_star.tiling.scan import Scan
 
 SHARE, LEAST_SECONDS, MOST_SECONDS = 0.02, 0.5, 30.0  # of the timeout, for those inputs
 SLAB = 2**22  # voxels of a member that are made at once
-AIR_OR_FAT = -50  # a scan with values below this is taken for a CT
 
 
 def seconds_for(timeout: float) -> float:
@@ -47,7 +47,7 @@ def observed(scan: Scan, subject: Subject, groups: Groups, found: VoxelVerdicts,
     for column, value in (DICE, seen.worst_dice), (LEAST_VOXELS, seen.voxels[0]), (MOST_VOXELS, seen.voxels[1]):
         badness[rows, column] = np.maximum(badness[rows, column], value * BADNESS[column])
     if largest := max(change for _, change in runs):
-        report["largest_change"] = {"value": largest / abs(_gain(subject)), "unit": _unit(subject)}
+        report["largest_change"] = in_units(largest, subject)
     return report | groups.stated(badness * BADNESS, False, "worst_dice")
 
 
@@ -78,14 +78,3 @@ def _largest_change(members: InputSet, image: np.ndarray, point: np.ndarray) -> 
     depth, (z, *plane) = max(SLAB // image[:, 0].size, 1), support
     slabs = [(slice(at, min(at + depth, z.stop)), plane[0], plane[1]) for at in range(z.start, z.stop, depth)]
     return max(float(np.abs(members.crop(slab).realise(point) - image[:, *slab]).max()) for slab in slabs)
-
-
-def _gain(subject: Subject) -> float:
-    return 1.0 if subject.preprocessing.hounsfield else subject.preprocessing.gain_and_offset[0]
-
-
-def _unit(subject: Subject) -> str | None:
-    """A file does not say what its values are, but only a CT has any far below zero."""
-    assert subject.placement
-    lowest = float(subject.in_scan_units(np.array(subject.image.min())))
-    return "HU" if min(lowest, subject.placement.fill) <= AIR_OR_FAT else None

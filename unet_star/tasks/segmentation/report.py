@@ -1,12 +1,13 @@
 """The page of a result folder."""
 
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-
-import numpy as np
 
 from unet_star.errors import InputError
 from unet_star.files.pages import embedded, write_page
-from unet_star.files.pages.volumes import assessment_data, opening_voxel, viewer_data
+from unet_star.files.pages.volumes import CENTRE, assessment_data, viewer_data
+from unet_star.files.pages.witnesses import Run, Shown
 from unet_star.files.results.assessment import Assessment
 from unet_star.files.results.result import Result, intact, parts_of, read_report
 from unet_star.files.results.wording import Report
@@ -16,49 +17,59 @@ from unet_star.tasks.segmentation.witness import input_set_of, witness_point
 
 
 def report(folder: Path | str) -> Path:
-    """Write `report.html` for a result folder, and for each scan of a cohort. Returns its path."""
+    """Write `report.html` for a result folder, and for each result folder in it. Returns its path."""
     folder = Path(folder)
+    return _write(folder, _parent_of(folder))
+
+
+def _parent_of(folder: Path) -> Report | None:
+    """The report of the folder above, if its page links to this one."""
+    above = folder.resolve().parent
+    with suppress(InputError, OSError), intact(above):
+        if (above / "report.html").exists() and folder.resolve() in parts_of(above, parent := read_report(above)):
+            return parent
+    return None
+
+
+def _write(folder: Path, parent: Report | None) -> Path:
     stored = read_report(folder)
     with intact(folder):
-        match stored.get("task"):
+        match task := stored.get("task"):
             case "analyze":
-                return write_page(folder, stored, **_viewer(Result.read(folder)))
-            case "tolerance":
-                part = "refuted" if "refuted" in stored["parts"] else "proved"
-                shown = _viewer(Result.read(folder / part)) if stored["parts"] else {"viewer": None}
-                return write_page(folder, stored, plot=embedded(folder / "tolerance.png"), part=part, **shown)
+                result = Result.read(folder)
+                return write_page(folder, stored, parent, viewer=viewer_data(result, _witnesses(result)))
             case "assess":
-                return write_page(folder, stored, **_drawn(Assessment.read(folder)))
-            case "assess-tolerance":
-                part = "likely" if "likely" in stored["parts"] else "exceeded"
-                shown = _drawn(Assessment.read(folder / part)) if stored["parts"] else {"viewer": None}
-                return write_page(folder, stored, part=part, **shown)
-            case "cohort" | "assess-cohort" | "protocol":
-                for scan in parts_of(folder, stored):
-                    report(scan)
-                return write_page(folder, stored)
+                drawn = Assessment.read(folder)
+                return write_page(folder, stored, parent, viewer=assessment_data(drawn, _draws(drawn)))
+            case "tolerance" | "assess-tolerance" | "cohort" | "assess-cohort" | "protocol":
+                for part in (parts := parts_of(folder, stored)):
+                    _write(part, stored)
+                plot = embedded(folder / "tolerance.png") if task == "tolerance" else None
+                reports = {part.name: read_report(part) for part in parts if task.endswith("tolerance")}
+                return write_page(folder, stored, parent, plot=plot, parts=reports)
     raise InputError(f"{folder} was not written by analyze, assess, tolerance or cohort, so it has no page")
 
 
-def _viewer(result: Result) -> Report:
-    """The viewer's content, with the witness that accounts for most flips in the slice at which it opens."""
-    here = result.witness_of[result.unstable[:, 0] == opening_voxel(result)[0]]
-    index = int(np.bincount(here).argmax()) if len(here) else result.main_witness
-    witness, caption = None, "The centre of the set" if index is None else f"Witness {index}"
-    if index is not None or result.report["counts"]["misclassified"]:
-        input_set, point = input_set_of(result), witness_point(result, index)
-        labels = Case.of(result).segment_at(input_set, point, result.reference)
-        witness = input_set.realise(point), labels
-    if index is not None and (strengths := result.strengths) is not None:
-        caption += f", at strength {strengths[result.witness_of == index][0]:.4g}"
-    return {"viewer": viewer_data(result, witness), "shown": result.report, "caption": caption}
+def _witnesses(result: Result) -> Run:
+    opened = cache(lambda: (Case.of(result), input_set_of(result)))
+
+    def run(number: int) -> Shown:
+        (case, members), point = opened(), witness_point(result, None if number == CENTRE else number)
+        name = "The centre of the set" if number == CENTRE else f"Witness {number}"
+        if number != CENTRE and result.report["strength_range"]:
+            name += f", at strength {result.witness_strengths[number]:.6g}"
+        labels = case.segment_at(members, point, result.reference)
+        return Shown(name, members.realise(point), labels, members.expected_labels(result.reference, point, point))
+
+    return run
 
 
-def _drawn(result: Assessment) -> Report:
-    """The viewer's content, with the worst draw."""
-    worst, index = None, result.report["worst_draw"]
-    if result.sample.times.any():
-        experiment = Experiment.of(result)
-        image = experiment.member(index).image
-        worst = image, experiment.segmenter.run(image).labels()
-    return {"viewer": assessment_data(result, worst), "shown": result.report, "caption": f"The worst draw, {index}"}
+def _draws(result: Assessment) -> Run:
+    opened = cache(lambda: Experiment.of(result))
+
+    def run(number: int) -> Shown:
+        member = opened().member(number)
+        name = f"Draw {number}{', the worst' * (number == result.report['worst_draw'])}"
+        return Shown(name, member.image, opened().segmenter.run(member.image).labels(), member.moved(result.reference))
+
+    return run
