@@ -18,7 +18,8 @@ class BuildKernels(build_ext):
         for openmp in OPENMP:
             extension.extra_compile_args, extension.extra_link_args = FLAGS + openmp, openmp
             try:
-                return super().build_extension(extension)
+                super().build_extension(extension)
+                break
             except (CompileError, LinkError):
                 if not openmp:
                     raise

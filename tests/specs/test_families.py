@@ -273,7 +273,10 @@ def test_too_many_products_are_refused(image):
 
 
 def test_the_manual_has_the_registrys_table_and_each_example_shows():
-    page, image = draw_families.PAGE.read_text(encoding="utf-8"), np.random.default_rng(0).random((1, 1, 128, 128)) * 500
+    page, image = (
+        draw_families.PAGE.read_text(encoding="utf-8"),
+        np.random.default_rng(0).random((1, 1, 128, 128)) * 500,
+    )
     assert draw_families.table() in page and draw_families.with_table(page) == page
     assert all(abs(draw_families.member(family, image) - image).max() > 40 for family in FAMILIES.values())
 

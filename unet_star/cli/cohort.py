@@ -7,14 +7,14 @@ from typing import Any
 
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, options_from
-from unet_star.cli.pipeline import add_pipeline, add_region, pipeline_from
+from unet_star.cli.pipeline import MODELS, add_pipeline, add_region, pipeline_from
 from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
 from unet_star.files.results import rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument("model", type=Path, metavar="MODEL", help=MODELS)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="scan files, or a folder for each DICOM series")
     parser.add_argument("--masks", type=Path, metavar="FOLDER", help="the ground truths, named like their scans")
     add_region(parser, "a folder of masks named like their scans")

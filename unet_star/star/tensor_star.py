@@ -140,7 +140,10 @@ class TensorStar:
             return False
         moving = self.radius.flatten().nonzero()[:, 0]
         rows, target = self.rows(moving), offset.flatten()[moving]
-        misses, spare = torch.cat([rows.weights, -rows.weights]).numpy(force=True), rows.noise + allowed.flatten()[moving]
+        misses, spare = (
+            torch.cat([rows.weights, -rows.weights]).numpy(force=True),
+            rows.noise + allowed.flatten()[moving],
+        )
         limit = torch.cat([spare + target, spare - target]).numpy(force=True)
         return Polytope(solver, *self.predicate.inequalities()).least_excess(misses, limit)[0] <= tolerance
 

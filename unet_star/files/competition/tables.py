@@ -25,7 +25,9 @@ def key_of(category: str, onnx: str, vnnlib: str) -> Key:
 
 def _inside(path: Path, category: str) -> str:
     """`benchmarks/safenlp/1.0/onnx/medical/a.onnx.gz` is `medical/a.onnx`."""
-    roots = [i for i, part in enumerate(path.parts[:-1], 1) if part in (category, "onnx", "vnnlib") or _is_version(part)]
+    roots = [
+        i for i, part in enumerate(path.parts[:-1], 1) if part in (category, "onnx", "vnnlib") or _is_version(part)
+    ]
     return Path(*path.parts[max(roots, default=0) :]).as_posix().removesuffix(".gz")
 
 

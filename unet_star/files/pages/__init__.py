@@ -22,7 +22,10 @@ _TEMPLATES.globals |= {"rows": rows, "signing": signing, "table_of": table_of}
 _SHARED = {"other": "#ffffff", "unasked": pictures.NOT_ASKED}
 _PROVED = {"flip": pictures.FLIP, "gained": "#1e9bff", "unknown": pictures.UNKNOWN}
 _LIKELY = {"flip": "#d414e8", "gained": "#19e6e6", "rare": "#f5b8fb", "unknown": "#6d5bf0"}  # none is a proof's
-_CLASSES = {False: (pictures.ORGAN, "#b98cff", "#a9cf38", "#d9a679"), True: ("#9aa7b5", "#c9b48a", "#8fb59b", "#5f7f9e")}
+_CLASSES = {
+    False: (pictures.ORGAN, "#b98cff", "#a9cf38", "#d9a679"),
+    True: ("#9aa7b5", "#c9b48a", "#8fb59b", "#5f7f9e"),
+}
 
 
 def write_page(folder: Path, report: Report, parent: Report | None = None, **content: object) -> Path:

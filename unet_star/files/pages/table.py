@@ -40,7 +40,9 @@ def table_of(cohort: Report) -> Report:
         for name in measured:
             bound, seen = row.get(name), row.get(f"observed_{name}")
             found[_MEASURED[name]] = _figure(row, bound, seen, "≤", lambda value: up(value, 2), WORST)
-        flips = row.get("observed_flips") if is_assessed or "folder" not in row else row["misclassified"] + row["unstable"]
+        flips = (
+            row.get("observed_flips") if is_assessed or "folder" not in row else row["misclassified"] + row["unstable"]
+        )
         found["Flips seen" if is_assessed else "Can flip"] = _count(flips, f"of {row.get('of_interest', 0):,}")
         return found | ({} if is_assessed else {"Unknown": _count(row.get("unknown"))})
 
@@ -65,7 +67,9 @@ def _fragility(row: Report, scale: float) -> Cell:
 def _envelope(row: Report, scale: float) -> Cell:
     if (share := row.get("envelope_share")) is None:
         return Cell("not bounded" * ("folder" in row), WORST)
-    return Cell(up(share), share, f"risk {up(row['risk'])}", _bar(row["observed_flips"] / row["of_interest"], share, scale))
+    return Cell(
+        up(share), share, f"risk {up(row['risk'])}", _bar(row["observed_flips"] / row["of_interest"], share, scale)
+    )
 
 
 def _bar(seen: float, bound: float, scale: float) -> tuple[float, float]:

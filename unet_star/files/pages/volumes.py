@@ -22,7 +22,11 @@ _PLANES = {"Axial": ("S", "A", "R"), "Coronal": ("A", "S", "R"), "Sagittal": ("R
 
 def viewer_data(result: Result, run: Run | None) -> Report:
     """`run` gives a witness by its number. A voxel's mark is its verdict's place by gravity, then its side."""
-    grid, inside, has_sides = Grid(result.subject, result.verdicts.shape), result.subject.inside, result.report["volume"]
+    grid, inside, has_sides = (
+        Grid(result.subject, result.verdicts.shape),
+        result.subject.inside,
+        result.report["volume"],
+    )
     marks = [{"name": "robust", "paint": None}, NOT_ASKED, {"name": "unknown", "paint": "unknown"}]
     marks += [{"name": name, "paint": paint} for name in ("unstable", "misclassified") for paint in ("flip", "gained")]
     codes = np.array([0, 5, 3, 2], np.uint8)[result.verdicts]
@@ -35,7 +39,9 @@ def viewer_data(result: Result, run: Run | None) -> Report:
     doubt, organ = codes[z] > 1, inside(result.reference)[z] > 0
     cursor = z, *_fullest_place(is_flip[z], doubt & organ, doubt, organ)
     witness_of = np.full(codes.shape, CENTRE, np.min_scalar_type(-len(result.witnesses) - 1))
-    witness_of[result.verdicts == Verdict.MISCLASSIFIED] = CENTRE if result.main_witness is None else result.main_witness
+    witness_of[result.verdicts == Verdict.MISCLASSIFIED] = (
+        CENTRE if result.main_witness is None else result.main_witness
+    )
     witness_of[*result.unstable.T] = result.witness_of
     lists = {"can flip": is_flip, "are unknown": codes == 2}
     legend = [("flip", "can be lost"), ("gained", "can be gained")] if has_sides else [("flip", "can flip")]
@@ -50,7 +56,7 @@ def viewer_data(result: Result, run: Run | None) -> Report:
 
 
 def assessment_data(result: Assessment, run: Run | None) -> Report:
-    """A voxel's mark is 0 outside the envelope, 1 if not asked about, and else 2 more than its flip rate in per cent."""
+    """A voxel's mark is 0 outside the envelope, 1 if not asked, and else 2 more than its flip rate in per cent."""
     grid, inside, times = Grid(result.subject, result.reference.shape), result.subject.inside, result.sample.times
     envelope = inside(result.envelope) & bool(result.report["likely"])
     rates = np.ceil(times * np.float32(100) / max(len(result.sample), 1)).clip(0, 100).astype(np.uint8)
@@ -124,7 +130,9 @@ def _viewer(
             for (name, chosen), own in zip(lists.items(), rows, strict=True)
         ],
         "first": first,
-        "witnesses": witnesses(grid, run, first, rows[0], sum(map(len, texts.values()))) if run and len(rows[0]) else {},
+        "witnesses": witnesses(grid, run, first, rows[0], sum(map(len, texts.values())))
+        if run and len(rows[0])
+        else {},
     }
 
 

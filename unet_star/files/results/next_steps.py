@@ -9,6 +9,7 @@ from unet_star.files.results.wording import Report, proved_little
 
 LONGER, SHORTEST = 4, 60  # times the timeout, and the least seconds, for a run that is resumed
 _ENGINE_ONLY = ("--method", "--solver", "--relu", "--concat")
+_AGAIN = {"cohort": [], "tolerance": ["--force"]}  # a cohort resumes by itself, and a search starts anew
 
 
 def obstacles(report: Report) -> dict[str, str]:
@@ -39,7 +40,7 @@ def suggestions(report: Report) -> dict[str, str | None]:
 
 def with_more_time(report: Report) -> dict[str, str | None]:
     """The same, for any other task that ran out of time."""
-    return {"go on with --resume and a longer --timeout": _resume(report)}
+    return {"run it again with a longer --timeout": _resume(report)}
 
 
 def _assess(words: list[str]) -> str:
@@ -54,7 +55,7 @@ def _resume(report: Report) -> str | None:
     if words[1:2] != [report["task"].removeprefix("assess-")] or not (split := _split(words[2:], (), ()))[0]:
         return None
     (texts, out, others), timeout = split, max(math.ceil(LONGER * report["options"]["timeout"]), SHORTEST)
-    longer = ["--resume", "--timeout", str(timeout)]
+    longer = [*_AGAIN.get(words[1], ["--resume"]), "--timeout", str(timeout)]
     return shlex.join(["unet-star", words[1], *others, "--perturb", *texts, "--out", out, *longer])
 
 

@@ -18,7 +18,7 @@ def shared_keys(tables: Sequence[Sequence[Instance | Run]]) -> dict[Key, Key]:
     namesakes, held = defaultdict(set), [{row.key for row in table} for table in tables]
     for key in set().union(*held):
         namesakes[key[0], PurePosixPath(key[1]).name, PurePosixPath(key[2]).name].add(key)
-    keys = {}
+    keys: dict[Key, Key] = {}
     for group in namesakes.values():
         is_one = all(len(group & table) < 2 for table in held) and all(map(_may_be_one, zip(*group, strict=True)))
         shortest = min(group, key=lambda key: (len("".join(key)), key))

@@ -12,7 +12,7 @@ def _operators() -> list[str]:
 
 
 def _opsets() -> list[str]:
-    """Every witness is replayed, and onnxruntime lags behind onnx. It tells its newest opset only by refusing others."""
+    """Witnesses are replayed in onnxruntime, which lags behind onnx, and tells its newest opset only by refusing."""
     from onnx import defs, parser
 
     from onnx_ops import ModelError

@@ -24,6 +24,7 @@ from unet_star.execution.interrupts import interrupts_held, until_interrupted
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.pages import write_page
 from unet_star.files.results.result import Report, differences, read_report, write_report
+from unet_star.files.results.units import AIR_OR_FAT
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options
@@ -34,7 +35,6 @@ from unet_star.tasks.segmentation.assessment.assess import Run, asked
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
-from unet_star.tasks.segmentation.observed import AIR_OR_FAT
 from unet_star.tasks.segmentation.protocol.battery import Battery, blaming
 from unet_star.tasks.segmentation.protocol.row import Row, Way
 from unet_star.tasks.segmentation.record import identify, output_spacing, provenance
@@ -68,9 +68,8 @@ def protocol(
     """
     options, battery, out = options or Options(), Battery.read(protocol), Path(out).resolve()
     clock, steps = Clock(seconds_left(options.timeout, task_start())), _in_units(preprocessing, battery)
-    begun = Counter(
-        note for note in journal.inherited() if isinstance(note, tuple)
-    )  # each attempt is noted at its start and at its end
+    # Each attempt is noted at its start and at its end.
+    begun = Counter(note for note in journal.inherited() if isinstance(note, tuple))
     check_destination(out, force or resume or bool(begun))
     with task_memory(options):
         # A motion takes the most memory, so the tiles that suit it suit all.
