@@ -24,7 +24,7 @@ class Operator:
     function: Callable[..., Operand | list[Value]]
     inputs: tuple[inspect.Parameter, ...]
     attributes: tuple[str, ...]
-    stands_alone: bool  # or else it works only inside a pattern, or at a model's end
+    stands_alone: bool = True  # or else it works only inside a pattern, or at a model's end
 
     def lower(self, builder: Builder, inputs: Sequence[Operand | None]) -> Sequence[Operand]:
         attributes = attributes_of(builder.node)

@@ -51,7 +51,7 @@ def test_every_name_parameter_and_flag_is_still_offered():
 @pytest.mark.parametrize("folder", ["array", "scan", "timeout", "tolerance", "cohort"])
 def test_a_folder_replays_and_gets_its_page(folder):
     assert main(["replay", folder]) == main(["report", folder]) == 0
-    assert "<h1>" in Path(folder, "report.html").read_text()
+    assert "<h1>" in Path(folder, "report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("folder", ["array", "scan", "tolerance/refuted", "cohort/one"])

@@ -1,12 +1,8 @@
-from dataclasses import dataclass
-
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-
-from unet_star.cli import main
 
 
 def tiny_network(classes=2, channels=1, spatial=3):
@@ -67,26 +63,3 @@ def segment():
 def cup():
     """What beam hardening of strength 1 takes from a slice of `grey`."""
     return np.clip(1 - np.hypot(np.linspace(-1, 1, 8)[:, None], np.linspace(-1, 1, 10)), 0, None)
-
-
-@dataclass
-class Run:
-    code: int
-    out: str
-    err: str
-
-    def refused(self, cause):
-        assert (self.code, self.err.count("\n")) == (2, 1), self.err
-        assert cause in self.err
-
-
-@pytest.fixture
-def run(capfd):
-    def command(*words):
-        try:
-            code = main([str(word) for word in words])
-        except SystemExit as stop:
-            code = stop.code
-        return Run(code, *capfd.readouterr())
-
-    return command

@@ -15,7 +15,9 @@ EACH_CHANNEL, ALL_CHANNELS = (1, 2, 3), (0, 1, 2, 3)
 
 def z_score(volume: Volume, axes: Sequence[int] = EACH_CHANNEL, mask: np.ndarray | None = None) -> Volume:
     """Zero mean and unit variance, within a mask if there is one; outside it is 0."""
-    inside = None if mask is None else volume.build.graph.constant(np.broadcast_to(mask, volume.shape), np.float64)
+    inside = (
+        None if mask is None else volume.build.graph.constant(np.broadcast_to(mask, (1, *volume.shape)), np.float64)
+    )
     rule = partial(only_exactly, partial(_z_scores, axes=tuple(axes), mask=mask))
     return volume.after(_z_score_nodes(volume, axes, inside), rule)
 

@@ -120,7 +120,8 @@ def cohort(
         onnx, deployment = loaded.proto.SerializeToString(), deployment.completed_by(loaded)
     else:
         onnx = load_proto(model).SerializeToString()
-    scans = find_scans(Path(folder).absolute(), ports_of(load_proto(onnx))[0].image_channels)
+    channels = ports_of(load_proto(onnx))[0].image_channels if isinstance(onnx, bytes) else onnx.channels
+    scans = find_scans(Path(folder).absolute(), channels)
     truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
     regions = _regions(region) if region else None
     inputs = {

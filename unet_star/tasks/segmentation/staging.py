@@ -111,7 +111,8 @@ def doubts_over(held: Iterable[Held], input_set: InputSet) -> list[str]:
     if not held:
         return []
     enclosure = input_set.enclose(np.zeros(input_set.parameters), np.ones(input_set.parameters))
-    radius = enclosure.radius + enclosure.doubt
+    radius = enclosure.radius
+    radius += enclosure.doubt * (radius > 0)  # a voxel that nothing moves, such as a zero under a gain, is its anchor
     moving = [one for one in held if not one.is_kept(enclosure.anchor - radius, enclosure.anchor + radius)]
     if strict := next((one for one in moving if not one.is_crop), None):
         raise InputError(f"this perturbation may change {strict.what}, which a proof cannot follow; assess can")

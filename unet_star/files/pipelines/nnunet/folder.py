@@ -22,7 +22,8 @@ CHECKPOINT, STEP = "checkpoint_final.pth", 0.5  # the predictor's defaults
 _READERS = {"SimpleITKIO": "", "NibabelIO": "", "SimpleITKIOWithReorient": "SAR", "NibabelIOWithReorient": "SAR"}
 _HALF = (
     "nnU-Net sums its logits in float16, and on a GPU computes them so. The verdicts are about float32, "
-    "so a voxel whose two best logits differ by about a thousandth of their size may get another label."
+    "so a voxel whose two best logits differ by about a thousandth of their size may get another label. "
+    "Along the edges of the cropped volume its weights underflow, and logits up to 1 apart may swap."
 )
 
 
