@@ -9,6 +9,7 @@ from onnx_ops.errors import ModelError
 from onnx_ops.evaluate import trace
 from onnx_ops.graph import INPUT
 from onnx_ops.network import LARGE, Network
+from onnx_ops.precision import all_digits
 
 LARGEST_TENSOR = 2**29
 THREADED = 2**21  # values in a tensor; below it threads gain little, and on busy cores they wait for each other
@@ -35,7 +36,7 @@ def _compare(network: Network) -> None:
         probe = noise * spread
         expected = network.run(probe)
         lowered, largest, is_defined = torch.from_numpy(probe)[None], 0.0, True
-        with torch.no_grad():
+        with torch.no_grad(), all_digits():
             for lowered in trace(graph, lowered):  # noqa: B020
                 low, high = lowered.aminmax()
                 largest = max(largest, -float(low), float(high))

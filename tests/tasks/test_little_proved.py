@@ -44,7 +44,7 @@ def test_a_complete_proof_needs_no_next_step(result):
 def test_empty_bounds_give_way_to_what_was_observed(result, capsys, tmp_path):
     report = stopped(result, np.full_like(result.verdicts, 3))
     print_analysis(report)
-    page = write_page(tmp_path, report, viewer=volumes.viewer_data(result, None), caption="").read_text()
+    page = write_page(tmp_path, report, viewer=volumes.viewer_data(result, None)).read_text("utf-8")
     printed = capsys.readouterr().out
     for text in printed, page:
         assert text.index("40 real inputs flipped 73 voxels") < text.index("480 unknown")

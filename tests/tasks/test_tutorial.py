@@ -11,10 +11,8 @@ ROOT = Path(__file__).parents[2]
 def test_the_tutorial_runs_as_written(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.S):
-        if language == "python":
-            exec(block, {})
-        elif language == "toml":
-            Path("kidneys.toml").write_text(block)
+        if language == "toml":
+            Path("release.toml").write_text(block)
         else:
             for program, *words in map(shlex.split, block.replace("\\\n", "").splitlines()):
                 if program == "python":
@@ -24,3 +22,4 @@ def test_the_tutorial_runs_as_written(run, tmp_path, monkeypatch):
     report = Result.read("patient1").report
     assert report["counts"]["unstable"] > 0 and report["dice_with_mask"]["clean"] > 0.7
     assert all(Path(name, "report.html").exists() for name in ("patient1", "tolerance", "cohort"))
+    assert "Passed." in Path("signoff/report.html").read_text("utf-8")

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnx_ops import load_model
+from onnx_ops.precision import all_digits
 from unet_star import star as stars
 from unet_star.options import Options
 from unet_star.star import TensorStar
@@ -18,4 +19,5 @@ def reach(model: Any, star: TensorStar, options: Options | None = None) -> Tenso
     """
     network = load_model(model).segmenter(star.shape)
     drift = star.drift or Drift.of_input(star.anchor, star.radius.to(star.dtype), network.precision)
-    return stars.reach(network.graph, replace(star, drift=drift), options)
+    with all_digits(star.anchor.device.type):
+        return stars.reach(network.graph, replace(star, drift=drift), options)

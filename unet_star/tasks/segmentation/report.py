@@ -19,7 +19,7 @@ from unet_star.tasks.segmentation.witness import input_set_of, witness_point
 def report(folder: Path | str) -> Path:
     """Write `report.html` for a result folder, and for each result folder in it. Returns its path."""
     folder = Path(folder)
-    return _write(folder, _parent_of(folder))
+    return write_pages(folder, _parent_of(folder))
 
 
 def _parent_of(folder: Path) -> Report | None:
@@ -31,7 +31,7 @@ def _parent_of(folder: Path) -> Report | None:
     return None
 
 
-def _write(folder: Path, parent: Report | None) -> Path:
+def write_pages(folder: Path, parent: Report | None) -> Path:
     stored = read_report(folder)
     with intact(folder):
         match task := stored.get("task"):
@@ -43,7 +43,7 @@ def _write(folder: Path, parent: Report | None) -> Path:
                 return write_page(folder, stored, parent, viewer=assessment_data(drawn, _draws(drawn)))
             case "tolerance" | "assess-tolerance" | "cohort" | "assess-cohort" | "protocol":
                 for part in (parts := parts_of(folder, stored)):
-                    _write(part, stored)
+                    write_pages(part, stored)
                 plot = embedded(folder / "tolerance.png") if task == "tolerance" else None
                 reports = {part.name: read_report(part) for part in parts if task.endswith("tolerance")}
                 return write_page(folder, stored, parent, plot=plot, parts=reports)

@@ -38,7 +38,7 @@ from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.protocol.battery import Battery, blaming
 from unet_star.tasks.segmentation.protocol.row import Row, Way
 from unet_star.tasks.segmentation.record import identify, output_spacing, provenance
-from unet_star.tasks.segmentation.report import report as write_pages
+from unet_star.tasks.segmentation.report import write_pages
 
 PROOF_SHARE = 0.7  # of a row's time, while it may still need an assessment
 FORECAST_ROOM = 3  # times its forecast, that a proof may take of the time that is left over
@@ -175,7 +175,7 @@ class _Run:
         if row.is_open("assessment") and row.answer[0].outcome == "undecided" and not self._is_over():
             tried = self._attempt(row, "assessment", self._assess, max(clock.left, (1 - PROOF_SHARE) * clock.seconds))
         if tried and (way := row.answer[1]):
-            write_pages(self.out / row.folder(way))
+            write_pages(self.out / row.folder(way), {"task": "protocol"})
         return tried
 
     def _attempt(self, row: Row, way: Way, attempt: Callable[[Row, float], Report], seconds: float) -> bool:

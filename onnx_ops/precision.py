@@ -1,0 +1,39 @@
+"""Torch at the precision of its tensors, whatever the caller has set."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def all_digits(device: str = "cpu") -> Iterator[None]:
+    """Without TF32, bfloat16 or autocast: the slack assumes all of float32's digits."""
+    with ExitStack() as undo:
+        for kind in {"cpu", device}:
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        _use_all_digits(device, undo)
+        yield
+
+
+def _use_all_digits(device: str, undo: ExitStack) -> None:
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):  # before torch 2.9. Later, these raise once that one has been set.
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        torch.set_float32_matmul_precision("highest")
+        backends.cudnn.allow_tf32 = False
+        return
+    on_gpu = (backends.cuda.matmul, backends.cudnn.conv) if device == "cuda" else ()
+    for operation in backends.mkldnn.matmul, backends.mkldnn.conv, *on_gpu:
+        if operation.fp32_precision not in ("none", "ieee"):
+            undo.callback(_restore, operation, operation.fp32_precision)
+            operation.fp32_precision = "ieee"
+
+
+def _restore(operation: Any, precision: str) -> None:
+    """What it had only inherited, it inherits again."""
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
