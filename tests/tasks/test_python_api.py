@@ -39,10 +39,11 @@ assert float(star.ranges("highs")[1]) < 1e-3
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
-def test_a_callers_precision_is_set_aside_and_put_back(model, grey, monkeypatch):
+def test_a_callers_precision_is_set_aside_and_put_back(model, grey, request):
     plain = unet_star.analyze(model, grey, "offset low=0 high=9").verdicts
     scores = unet_star.reach(model, star := TensorStar.of(grey, [1.0]))
-    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "bf16")
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.conv, "fp32_precision", "none"))
+    torch.backends.mkldnn.conv.fp32_precision = "bf16"
     with torch.autocast("cpu"):
         assert (unet_star.analyze(model, grey, "offset low=0 high=9").verdicts == plain).all()
         assert torch.equal(unet_star.reach(model, star).anchor, scores.anchor)

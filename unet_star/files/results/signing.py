@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from unet_star.files.results.gates import Limits
 from unet_star.files.results.wording import Report, counted, down, places_for, up
 
 UNITS = {"HU": "in HU", "scan": "in the scan's units", "model": "in the units of the model's input"}
@@ -27,15 +26,11 @@ def next_step(report: Report) -> str | None:
     return None
 
 
-def limits(row: Report) -> str:
-    return str(Limits(**row["limits"]))
-
-
 def figure(figures: Report | None, key: str) -> str | None:
     """Rounded towards the worse."""
     if (value := (figures or {}).get(key)) is None:
         return None
-    return down(value, 3) if key == "dice" else up(value, 3 if key == "fragility" else places_for(10 * value))
+    return down(value, 3) if key == "dice" else up(value, 3 if key == "fragility" else places_for(10 * value or 10))
 
 
 def line(row: Report) -> str:

@@ -64,6 +64,11 @@ def settings(stated: Report) -> str:
     return "; ".join(f"{name} {value}" for name, value in stated.items() if value is not None) or "none"
 
 
+def preprocessing(inputs: Report) -> str:
+    """A pipeline's own steps, or else the stated ones."""
+    return "; ".join(inputs["pipeline"]["steps"]) if "pipeline" in inputs else settings(inputs["preprocessing"])
+
+
 def observation(report: Report) -> str | None:
     """What real inputs did. An older folder has no record of that."""
     if not (seen := report.get("observed")) or not seen["inputs"]:
