@@ -37,6 +37,14 @@ class Footprint:
         inputs, rest = np.divmod(outputs[:, None] * self.step + self.offsets, self.spread)
         return inputs[rest == 0]
 
+    def pairs(self, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each of the first so many outputs with each input that it reads."""
+        if self.table:
+            output, tap = np.nonzero(self.table.weight[:outputs])
+            return output, self.table.index[output, tap]
+        inputs, rest = np.divmod(np.arange(outputs)[:, None] * self.step + self.offsets, self.spread)
+        return np.nonzero(rest == 0)[0], inputs[rest == 0]
+
     def grown(self, length: int, backward: bool = False) -> int:
         """The most outputs that a run of inputs feeds, or the most inputs that a run of outputs reads."""
         own, other = (self.step, self.spread) if backward else (self.spread, self.step)

@@ -18,9 +18,12 @@ FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
 MANY_CROSSINGS = 10_000  # past which CROWN is faster than a star, on a shallow network
 
 # Previews
-PREVIEW_VARIABLES = 8  # of the input's; where those are few, they move the output far more than all others
+PREVIEW_VARIABLES = 32  # of the input's; where those are few, they move the output far more than all others
 ENTRY_COST = 100  # multiplications that take as long as writing and reading one entry
-PREVIEW_COST = 12  # dense generators that take as long as a preview
+PREVIEW_COST = 7  # dense generators that take as long as a preview
+KEPT_COST = 0.3  # and for each variable that it keeps, since most are drowned on the way
+DROWNED_SHARE = 0.7  # of a preview's radius: once its remainder has so much, it drops its generators
+MANY_ROWS = 500  # variables: with fewer, a layer's rows cost too little to count
 LEAST_PREVIEW_COST = 3e9  # multiplications that take as long as the smallest preview
 PREVIEW_BYTES = 48  # for each entry of the largest tensor ahead
 
@@ -36,7 +39,8 @@ SOLVER_NEAR = 0.02  # of a goal's radius: a dual bound further below zero than t
 SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
 
 # Witnesses
-GENERATORS_FOR_AN_INPUT = 400  # parameters or kinks that cost some twenty inferences, and so pay for one
+PASSES_FOR_AN_INPUT = 25  # of the forecast: a proof that costs so much more pays for one more input
+MANY_TO_OBSERVE = 10_000  # parameters: with more, all inputs are tried before the kinks are counted
 FEW_TO_OBSERVE = 150  # parameters: with fewer on a quick network, counting kinks costs a good part of the proof
 QUICK_NETWORK = 2.5e6  # entries of all tensors
 MOST_INPUTS = 32  # before any star

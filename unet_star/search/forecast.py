@@ -17,7 +17,13 @@ from unet_star.star.walk import windows_from
 
 
 def forecast(problem: Problem, unit: Unit, flips: np.ndarray) -> Forecast:
-    """For the stars alone, since close calls can take any time. Where inputs flip voxels, previews cut little."""
+    """For the stars alone, since close calls can take any time."""
+    kinks = problem.kinks(unit.low, unit.high)
+    return Forecast(kinks.count, float(tuning.FORECAST_FACTOR * star_passes(problem, unit, flips) * kinks.pass_seconds))
+
+
+def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
+    """Where inputs flip voxels, previews cut little."""
     graph, members, kinks = problem.graph, problem.input_set, problem.kinks(unit.low, unit.high)
     smooth = sum(isinstance(node.layer, Smooth) for node in graph.nodes)
     stars = (
@@ -27,8 +33,7 @@ def forecast(problem: Problem, unit: Unit, flips: np.ndarray) -> Forecast:
     born = kinks.by_node | {INPUT: members.parameters}
     generators = sum(count * _cone(graph, tensor) for tensor, count in born.items() if count)
     kept = 1.0 if smooth else tuning.KEPT_ON_A_LINE if members.parameters == 1 else tuning.KEPT_IN_A_BOX
-    passes = stars * (tuning.STAR_PASSES + tuning.SMOOTH_PASSES * smooth) + generators * max(kept, 2 * spread)
-    return Forecast(kinks.count, float(tuning.FORECAST_FACTOR * passes * kinks.pass_seconds))
+    return stars * (tuning.STAR_PASSES + tuning.SMOOTH_PASSES * smooth) + generators * max(kept, 2 * spread)
 
 
 def _cone(graph: Graph, born: int) -> float:

@@ -1,12 +1,14 @@
 """The voxels of each tensor that some outputs depend on. A star need only be right there."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from onnx_ops.footprint import footprints
+from onnx_ops.footprint import IN_PLACE, footprints
 from onnx_ops.graph import Graph, Node
 from onnx_ops.layers import Shape
 from unet_star.star.generators.block import Window, fit_windows
@@ -14,36 +16,51 @@ from unet_star.star.generators.block import Window, fit_windows
 
 @dataclass(frozen=True, eq=False)
 class Focus:
-    """The voxels, in every channel, whose z, y and x are all marked."""
+    """Some voxels, in every channel."""
 
-    lines: tuple[np.ndarray, ...]  # bool, one for each axis
+    voxels: np.ndarray  # bool [z, y, x]
 
     @staticmethod
     def around(voxels: np.ndarray, shape: Shape) -> "Focus":
-        """The smallest that holds some flat positions of one channel."""
+        """Of some flat positions of one channel."""
         marked = np.zeros(shape[1:], bool)
         marked.reshape(-1)[voxels] = True
-        return Focus(tuple(np.asarray(marked.any(others)) for others in ((1, 2), (0, 2), (0, 1))))
+        return Focus(marked)
 
-    @property
-    def is_whole(self) -> bool:
-        return all(line.all() for line in self.lines)
+    @cached_property
+    def share(self) -> float:
+        return np.count_nonzero(self.voxels) / self.voxels.size
+
+    @cached_property
+    def lines(self) -> tuple[np.ndarray, ...]:
+        """The z, y and x that its voxels have."""
+        plane = self.voxels.any(0)
+        return self.voxels.any((1, 2)), plane.any(1), plane.any(0)
 
     def mask(self, device: torch.device) -> Tensor:
-        z, y, x = (torch.as_tensor(line, device=device) for line in self.lines)
-        return z[:, None, None] & y[:, None] & x
+        return torch.as_tensor(self.voxels, device=device)
+
+    @cached_property
+    def _below(self) -> np.ndarray:
+        """How many of its voxels lie below each corner."""
+        return np.pad(self.voxels.cumsum(2, np.int32).cumsum(1).cumsum(0), (1, 0))
+
+    def _meets(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        z, y, x = np.stack([start.T, stop.T], 1)
+        counts = self._below[z[:, None, None], y[:, None], x]
+        return np.diff(np.diff(np.diff(counts, axis=0), axis=1), axis=2).ravel() > 0
 
     def clip(self, window: Window) -> tuple[np.ndarray, Window]:
         """Which windows meet the focus, and smaller ones that hold all that those have of it."""
-        start, stop = window[0].copy(), window[0] + window[1]
+        meeting = np.flatnonzero(self._meets(window[0], window[0] + window[1]))
+        start, stop = window[0][meeting], window[0][meeting] + window[1]
+        if not len(meeting):
+            return meeting, (start, (1, 1, 1))
         for axis, line in enumerate(self.lines):
-            marked = np.r_[-1, np.flatnonzero(line), len(line)]
+            marked = np.flatnonzero(line)
             start[:, axis] = marked[np.searchsorted(marked, start[:, axis])]
             stop[:, axis] = marked[np.searchsorted(marked, stop[:, axis]) - 1] + 1
-        meeting = np.flatnonzero((start < stop).all(1))
-        if not len(meeting):
-            return meeting, (start[meeting], (1, 1, 1))
-        return meeting, fit_windows(start[meeting], stop[meeting], np.array([len(line) for line in self.lines]))
+        return meeting, fit_windows(start, stop, np.array(self.voxels.shape))
 
 
 def focus_of_each(graph: Graph, wanted: Focus) -> dict[int, Focus]:
@@ -51,20 +68,26 @@ def focus_of_each(graph: Graph, wanted: Focus) -> dict[int, Focus]:
 
     A voxel in focus reads only voxels in focus, so whatever a star holds elsewhere never reaches a wanted output.
     """
-    if wanted.is_whole:
+    if wanted.share == 1:
         return {}
-    needed = {graph.output: wanted.lines}
+    needed = {graph.output: wanted}
     for index, node in reversed(list(enumerate(graph.nodes))):
         for source in node.inputs if index in needed else ():
             read = _read(node, needed[index], graph.shape(source))
-            needed[source] = tuple(map(np.logical_or, read, needed.get(source, read)))
-    return {tensor: focus for tensor, lines in needed.items() if not (focus := Focus(lines)).is_whole}
+            needed[source] = Focus(read.voxels | needed[source].voxels) if source in needed else read
+    return {tensor: focus for tensor, focus in needed.items() if focus.share < 1}
 
 
-def _read(node: Node, lines: tuple[np.ndarray, ...], source: Shape) -> tuple[np.ndarray, ...]:
-    if not (along := footprints(node, source)):
-        return tuple(np.ones(length, bool) for length in source[1:])
-    return tuple(
-        np.isin(np.arange(length), one.reads(np.flatnonzero(line)), kind="table")
-        for one, line, length in zip(along, lines, source[1:], strict=True)
-    )
+def _read(node: Node, focus: Focus, source: Shape) -> Focus:
+    along = footprints(node, source)
+    if along and all(one is IN_PLACE for one in along):
+        return focus
+    if not along or focus.share == 1:
+        return Focus(np.ones(source[1:], bool))
+    voxels = focus.voxels
+    for one, length in zip(along, source[1:], strict=True):  # each step turns the first axis into the last
+        outputs, inputs = one.pairs(len(voxels))
+        inside = (inputs >= 0) & (inputs < length)
+        reads = sparse.csr_array((inside[inside], (inputs[inside], outputs[inside])), (length, len(voxels)))
+        voxels = (reads @ voxels.reshape(len(voxels), -1)).T.reshape(*voxels.shape[1:], length)
+    return Focus(np.ascontiguousarray(voxels))

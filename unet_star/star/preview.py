@@ -14,7 +14,6 @@ from unet_star import tuning
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
-from unet_star.star.predicate import Predicate
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 
@@ -22,25 +21,36 @@ from unet_star.star.walk import Walk
 class Schedule:
     """A preview is due once the generators would have cost as much, so useless ones at most double the time."""
 
-    def __init__(self, walk: Walk) -> None:
-        self.nodes, self.memory, self.spent = walk.graph.nodes, walk.memory, 0.0
-        scattering = (i for i, node in enumerate(self.nodes) if not footprints(node, walk.graph.shape(node.inputs[0])))
-        self.local_from = max(scattering, default=-1)
+    def __init__(self, walk: Walk, parameters: int) -> None:
+        self.walk, self.nodes, self.spent = walk, walk.graph.nodes, 0.0
+        self.kept = parameters if parameters <= tuning.PREVIEW_VARIABLES else 0
+        self.costs = [generator_cost(node) for node in self.nodes]
+        self.is_local = [bool(footprints(node, walk.graph.shape(node.inputs[0]))) for node in self.nodes]
 
     def is_due(self, index: int, star: TensorStar) -> bool:
         """At the ReLU `index`, whose input is `star`."""
-        ahead = self.nodes[index + 1 :]
-        if not ahead or index < self.local_from:
+        if not (ahead := range(index + 1, len(self.nodes))):
             return False
-        stretch = itertools.takewhile(lambda node: not isinstance(node.layer, Relu), ahead)
-        self.spent += star.stored_entries / star.anchor.numel() * sum(map(generator_cost, stretch))
-        fits = tuning.PREVIEW_BYTES * max(math.prod(node.shape) for node in ahead) < self.memory
-        if (
-            is_due := fits
-            and self.spent > tuning.PREVIEW_COST * sum(map(generator_cost, ahead)) + tuning.LEAST_PREVIEW_COST
-        ):
+        self.spent += self._until_next_relu(ahead, star) + self._rows(index, star)
+        price = (tuning.PREVIEW_COST + tuning.KEPT_COST * self.kept) * sum(self.costs[index + 1 :])
+        fits = tuning.PREVIEW_BYTES * max(math.prod(self.nodes[at].shape) for at in ahead) < self.walk.memory
+        if is_due := fits and self.spent > price + tuning.LEAST_PREVIEW_COST:
             self.spent = 0.0
         return is_due
+
+    def _until_next_relu(self, ahead: range, star: TensorStar) -> float:
+        cost, dense = 0.0, star.stored_entries / star.anchor.numel()
+        for at in itertools.takewhile(lambda at: not isinstance(self.nodes[at].layer, Relu), ahead):
+            dense = dense if self.is_local[at] else star.generator_count
+            cost += dense * self.costs[at]
+        return cost
+
+    def _rows(self, index: int, star: TensorStar) -> float:
+        """Of reading and tightening the neurons in doubt."""
+        if star.predicate.variables < tuning.MANY_ROWS:
+            return 0
+        count = int(self.walk.in_doubt(index, star).count_nonzero())
+        return count * star.predicate.variables * (tuning.ENTRY_COST + star.predicate.crossing_count)
 
 
 def generator_cost(node: Node) -> float:
@@ -55,8 +65,15 @@ def generator_cost(node: Node) -> float:
     return math.prod(node.shape) * (taps + tuning.ENTRY_COST)
 
 
-def boxed(star: TensorStar, kept: Predicate, walk: Walk) -> TensorStar:
-    """A larger set over only the first few variables: the magnitudes of all other generators join the remainder."""
+def is_drowned(star: TensorStar) -> bool:
+    """Whether several generators are left that add little to the remainder, and so are not worth carrying on."""
+    if star.remainder is None or star.generator_count < 2:
+        return False
+    return bool(star.remainder.sum() > tuning.DROWNED_SHARE * star.radius.sum())
+
+
+def boxed(star: TensorStar, kept: int, walk: Walk) -> TensorStar:
+    """A larger set with only the first `kept` generators: the magnitudes of all others join the remainder."""
     chunks, own = dict[int, Chunk](), torch.zeros_like(star.anchor, dtype=torch.float64)
     radius = star.radius
 
@@ -65,6 +82,6 @@ def boxed(star: TensorStar, kept: Predicate, walk: Walk) -> TensorStar:
         return Chunk(lambda _: block, walk.cache)
 
     for key, chunk in star.chunks.items():
-        if key < kept.variables and (count := np.searchsorted((block := chunk.get({})).variables, kept.variables)):
+        if key < kept and (count := np.searchsorted((block := chunk.get({})).variables, kept)):
             chunks[key] = chunk_of(block.take(slice(count)))
-    return replace(star, chunks=chunks, predicate=kept, remainder=own.to(radius).neg_().add_(radius).clamp_(min=0))
+    return replace(star, chunks=chunks, remainder=own.to(radius).neg_().add_(radius).clamp_(min=0))

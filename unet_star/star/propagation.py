@@ -3,11 +3,9 @@
 import copy
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Concat, Normalise, Relu
-from unet_star import tuning
 from unet_star.errors import NoEnclosure
 from unet_star.graph.traverse import fold_from
 from unet_star.options import Options
@@ -15,7 +13,7 @@ from unet_star.star import rules
 from unet_star.star.focus import focus_of_each
 from unet_star.star.layers.concat import renamed
 from unet_star.star.predicate import Predicate
-from unet_star.star.preview import Schedule, boxed
+from unet_star.star.preview import Schedule, boxed, is_drowned
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 
@@ -33,12 +31,12 @@ class _Decided(Exception):
 
 def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
     """The output's star. With a focus or previews, it holds only at the outputs that were last wanted."""
-    variables_at, schedule = {INPUT: star.predicate.variables}, Schedule(walk)
+    variables_at, schedule = {INPUT: star.predicate.variables}, Schedule(walk, star.predicate.variables)
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):
             with suppress(NoEnclosure):  # boxes may overflow where the star does not
-                _refocus(walk, _preview(live, index, min(variables_at[INPUT], tuning.PREVIEW_VARIABLES), walk))
+                _refocus(walk, _preview(live, index, schedule.kept, walk))
         if isinstance(node.layer, Concat) and walk.options.concat == "rename":
             main = max(node.inputs)
             stars = [s if t == main else renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)]
@@ -60,10 +58,16 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
 def _preview(live: dict[int, TensorStar], first: int, kept: int, walk: Walk) -> TensorStar:
     """The output from the stars in hand, with boxes for all but the first `kept` variables."""
     predicate = Predicate(kept)
-    stars = {tensor: boxed(star, predicate, walk) for tensor, star in live.items()}
+    stars = {tensor: replace(boxed(star, kept, walk), predicate=predicate) for tensor, star in live.items()}
     loose = copy.copy(walk)
     loose.is_preview = True
-    out = fold_from(walk.graph, first, stars, partial(_step, loose))
+
+    def step(index: int, node: Node, inputs: list[TensorStar]) -> TensorStar:
+        if isinstance(node.layer, Relu) and is_drowned(inputs[0]):
+            inputs = [boxed(inputs[0], 0, loose)]
+        return _step(loose, index, node, inputs)
+
+    out = fold_from(walk.graph, first, stars, step)
     loose.magnitudes(out)
     return out
 

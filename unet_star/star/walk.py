@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from onnx_ops.footprint import window_size
@@ -40,7 +41,7 @@ class Walk:
     most_variables: float = math.inf
     focus: dict[int, Focus] = field(default_factory=dict)  # by tensor; outside it a star's entries mean nothing
     on_preview: Callable[[TensorStar], Focus | None] | None = None  # the outputs still wanted; None ends the walk
-    is_preview: bool = False  # crossings get no variables
+    is_preview: bool = False  # crossings and errors get no variables
     generators: int = 0  # of the last star that was measured, previews aside
     tensor: int = INPUT  # the one being made
     _peaks: dict[tuple[int, tuple[int, ...]], int] = field(default_factory=dict)
@@ -65,6 +66,15 @@ class Walk:
         if star.drift:
             star.drift.check(largest)
         return magnitudes
+
+    def in_doubt(self, relu: int, star: TensorStar) -> Tensor:
+        """The neurons in focus whose sign the radius leaves open."""
+        magnitudes = self.magnitudes(star)
+        return self.focused(relu, star.radius > (0 if self.options.is_published else magnitudes))
+
+    def focused(self, tensor: int, values: Tensor) -> Tensor:
+        """With zero outside the focus."""
+        return values * focus.mask(values.device) if (focus := self.focus.get(tensor)) else values
 
     def rows_that_fit(self, star: TensorStar) -> int:
         """How many rows over the present variables may be read; the predicate gets a part of the memory."""
@@ -104,6 +114,8 @@ class Walk:
 
     def worth_variables(self, errors: Tensor) -> Tensor:
         """Of some errors, each given as its mean over the tensor, those that would grow too much in the remainder."""
+        if self.is_preview:
+            return errors.new_zeros(0, dtype=torch.int64)
         largest, order = errors.topk(min(tuning.ERROR_VARIABLES, len(errors)))
         left = errors.sum() - largest.cumsum(0) + largest  # if this one and all after it stay
         matters = (left * self.gains[self.tensor] > tuning.REMAINDER_SHARE) & (
@@ -113,7 +125,7 @@ class Walk:
 
     def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
         """Let each entry stray by `error` more."""
-        flat = error.flatten().clone()
+        flat = self.focused(self.tensor, error).flatten().clone()
         neurons = self.worth_variables(flat / len(flat))
         variables = star.predicate.add_free(len(neurons))
         born = self.born_on(variables, neurons.numpy(force=True), flat[neurons].to(star.dtype), star.shape)

@@ -9,6 +9,7 @@ from unet_star.properties.problem import Problem
 from unet_star.search.falsify.pgd import pgd
 from unet_star.search.falsify.sampling import members
 from unet_star.search.findings import Findings
+from unet_star.search.forecast import star_passes
 
 
 def is_quick(problem: Problem) -> bool:
@@ -29,10 +30,9 @@ def observe(found: Findings, has_star: bool = True) -> None:
             return
         if is_quick(problem):
             return
-        if has_star and not found.is_settled and count < tuning.GENERATORS_FOR_AN_INPUT * tuning.MOST_INPUTS:
-            inputs = min(
-                (count + problem.kinks(found.unit.low, found.unit.high).count) // tuning.GENERATORS_FOR_AN_INPUT, inputs
-            )
+        if has_star and not found.is_settled and count < tuning.MANY_TO_OBSERVE:
+            passes = star_passes(problem, found.unit, found.open[:0])
+            inputs = min(int(passes / tuning.PASSES_FOR_AN_INPUT), inputs)
         found.falsify(itertools.islice(points, min(inputs, tuning.LINE_INPUTS) if count == 1 else inputs))
         if count > 1:
             found.falsify(pgd(found, range(inputs // tuning.FIRST_PGD_STEPS), tuning.FIRST_PGD_STEPS))

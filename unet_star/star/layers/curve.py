@@ -98,4 +98,4 @@ def _reached(layer: Curve, touched: list[Tensor], shape: Shape) -> Tensor:
 
 @rules.gains.register
 def _gains(layer: Curve, inputs: list[Tensor], shape: Shape) -> list[float]:
-    return [float((_value(layer, inputs, shape) / inputs[0]).nan_to_num(1, 1, 1).abs().clamp(max=1).mean())]
+    return [float((curve_value(inputs[0] + 0.5, layer) - curve_value(inputs[0] - 0.5, layer)).abs().mean())]

@@ -1,5 +1,6 @@
 """What all linear kinds share. Each has a map on blocks, a transpose, and a way to change its weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial, singledispatch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from onnx_ops.arithmetic import Arithmetic, weight_rows
 from onnx_ops.graph import Node
-from onnx_ops.layers import Linear, Resample, Shape
+from onnx_ops.layers import ConvTranspose, Linear, Resample, Shape
 from unet_star import rounding
 from unet_star.star import rules
 from unet_star.star.drift import Drift
@@ -148,7 +149,8 @@ def _reached(layer: Linear, touched: list[Tensor], shape: Shape) -> Tensor:
 
 @rules.gains.register
 def _gains(layer: Linear, inputs: list[Tensor], shape: Shape) -> list[float]:
-    return [float(spread(torch.ones_like(inputs[0]), layer, shape).mean())]
+    phases = math.prod(layer.stride) if isinstance(layer, ConvTranspose) else 1
+    return [float(np.abs(weight_rows(layer)).sum(1).mean()) / phases]
 
 
 def spread(radius: Tensor, layer: Linear, shape: Shape) -> Tensor:

@@ -28,11 +28,7 @@ def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> 
     (star,) = stars
     if walk.on_relu:
         walk.on_relu(walk.tensor, star)
-    magnitudes = walk.magnitudes(star)
-    in_doubt = star.radius > (0 if walk.options.is_published else magnitudes)
-    del magnitudes
-    if focus := walk.focus.get(walk.tensor):
-        in_doubt &= focus.mask(in_doubt.device)
+    in_doubt = walk.in_doubt(walk.tensor, star)
     slope, anchor = (star.anchor > 0).to(star.dtype), star.anchor.clamp(min=0)
     neurons = in_doubt.flatten().nonzero()[:, 0]
     if not len(neurons):
