@@ -35,13 +35,21 @@ def stacked(s):
     return s.conv(s.Relu(s.Concat(s.Relu(s.conv("x", 1, 2)), s.conv("x", 1, 2), axis=3)), 2, 2)
 
 
-BUILDS = [unet, residual, unpadded, coarse, ragged, smooth, stacked, normalised]
+def excited(s):
+    """A gate for each channel from the whole volume, and a Softmax over the channels."""
+    x = s.Relu(s.conv("x", 1, 3))
+    gated = s.Relu(s.Mul(x, s.Sigmoid(s.GlobalAveragePool(x))))
+    return s.conv(s.Relu(s.conv(s.Softmax(gated, axis=1), 3, 2)), 2, 2)
+
+
+BUILDS = [unet, residual, unpadded, coarse, ragged, smooth, stacked, normalised, excited]
 
 
 @pytest.fixture
 def eager(monkeypatch):
     """A preview at every ReLU."""
     monkeypatch.setattr(tuning, "PREVIEW_COST", 0)
+    monkeypatch.setattr(tuning, "KEPT_COST", 0)
     monkeypatch.setattr(tuning, "LEAST_PREVIEW_COST", -1)
 
 
@@ -76,7 +84,7 @@ def test_a_focused_star_holds_at_the_wanted_voxels(build, seed, either_kernels):
     wanted = question.voxels[: 1 + seed]
     out = question.walk(focus=focus_of_each(question.graph, Focus.around(wanted, question.shape)))
     question.assert_holds(out, wanted, question.points.shape[1])
-    if build not in (smooth, normalised):  # which give variables to their largest errors, wherever those lie
+    if build not in (smooth, normalised, excited):  # which give variables to their largest errors, wherever those lie
         whole = question.walk()
         assert out.predicate.variables < whole.predicate.variables or seed
         for one, other in (out.anchor, whole.anchor), (out.radius, whole.radius):
@@ -90,7 +98,7 @@ def test_each_preview_holds_at_the_voxels_still_wanted(build, seed, eager):
     wanted = [question.voxels]
 
     def look(loose):
-        question.assert_holds(loose, wanted[-1], tuning.PREVIEW_VARIABLES)
+        question.assert_holds(loose, wanted[-1], min(loose.generator_count, question.points.shape[1]))
         wanted.append(question.voxels[: max(8 // len(wanted) ** 2, 1)])
         return Focus.around(wanted[-1], question.shape)
 

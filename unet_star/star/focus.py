@@ -34,8 +34,7 @@ class Focus:
     @cached_property
     def lines(self) -> tuple[np.ndarray, ...]:
         """The z, y and x that its voxels have."""
-        plane = self.voxels.any(0)
-        return self.voxels.any((1, 2)), plane.any(1), plane.any(0)
+        return tuple(np.asarray(self.voxels.any(others)) for others in ((1, 2), (0, 2), (0, 1)))
 
     def mask(self, device: torch.device) -> Tensor:
         return torch.as_tensor(self.voxels, device=device)
