@@ -24,6 +24,7 @@ from unet_star.files.pipelines.volume import Build, Matrices, Volume
 from unet_star.files.scans.placement import Placement
 
 OPSET, VERSION = 17, 8  # of the operators and of the file, as torch exports them
+SMALL_WINDOWS = 32, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,23 @@ def exported(network: Any, channels: int, window: Sequence[int]) -> Model:
     if len(model.outputs) > 1:
         raise InputError(f"the network has {len(model.outputs)} outputs, and the pipeline takes one")
     return model
+
+
+def least_window(network: Any, channels: int, window: Sequence[int]) -> Sequence[int]:
+    """A smaller window that shows the same operators, since exporting at a clinical one takes gigabytes."""
+    import torch
+
+    def fits(size: Sequence[int]) -> bool:
+        shapes = {name: tensor.to("meta") for name, tensor in (*network.named_parameters(), *network.named_buffers())}
+        try:
+            torch.func.functional_call(network.eval(), shapes, torch.empty(1, channels, *size, device="meta"))
+        except (RuntimeError, ValueError, AssertionError):
+            return False
+        return True
+
+    if max(window) <= SMALL_WINDOWS[-1] or not fits(window):  # the export will then say what is wrong
+        return window
+    return next(filter(fits, ([min(length, most) for length in window] for most in SMALL_WINDOWS)), window)
 
 
 def in_windows(volume: Volume, networks: Sequence[Any], windows: Windows, flat: int | None) -> Volume:

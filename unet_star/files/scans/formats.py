@@ -18,7 +18,7 @@ from unet_star.files.scans.arrays import as_image
 from unet_star.files.scans.itk_files import read_with_itk, write_scan
 from unet_star.files.scans.volume import Volume, squared
 
-__all__ = ["is_scan_file", "read_scan", "without_later_channels", "write_scan"]
+__all__ = ["is_scan_file", "muted", "read_scan", "without_later_channels", "write_scan"]
 
 _NIFTI, _PAIRS = (".nii.gz", ".nii"), (".hdr", ".img", ".hdr.gz", ".img.gz")
 _OTHERS = (".nrrd", ".nhdr", ".mha", ".mhd")
@@ -51,7 +51,7 @@ def is_scan_file(path: Path) -> bool:
         return path.name.lower().endswith((*_NIFTI, *_OTHERS))
     from unet_star.files.scans.dicom import is_one_slice
 
-    with _muted():
+    with muted():
         return not is_one_slice(path)
 
 
@@ -88,7 +88,7 @@ def _with_other_channels(given: Volume, path: Path, channels: int, on_note: Call
 
 def _read(path: Path, labels: bool, on_note: Callable[[str], None] | None) -> Volume:
     path.stat()  # a missing file gets the system's own message
-    with _muted():
+    with muted():
         volume = _read_as_stored(path, labels)
     volume = squared(replace(volume, voxels=as_image(volume.voxels, str(path))), str(path), labels)
     if on_note:
@@ -112,7 +112,7 @@ def _read_as_stored(path: Path, labels: bool) -> Volume:
 
 
 @contextmanager
-def _muted() -> Iterator[None]:
+def muted() -> Iterator[None]:
     """The readers print their own complaints, which may quote a header, to standard error."""
     saved = os.dup(_STANDARD_ERROR)
     try:

@@ -73,6 +73,19 @@ def _millimetres(unit: str, path: Path) -> float:
     raise InputError(f"{path} states its lengths in the unit {unit[:20]!r}; save it in mm, cm, m, microns or nm")
 
 
+def itk_grid(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """The directions, spacing and origin that ITK takes from a header; None if it takes none."""
+    reader = itk.ImageFileReader()
+    try:
+        with _readable_name(path) as name:
+            reader.SetFileName(name)
+            reader.ReadImageInformation()
+    except RuntimeError:
+        return None
+    directions = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1))
+    return directions[:3, :3], np.array(reader.GetSpacing()[:3]), np.array(reader.GetOrigin()[:3])
+
+
 def write_scan(scan: "itk.Image", path: Path) -> None:
     try:
         with _writable_name(path) as name:

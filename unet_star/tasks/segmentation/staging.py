@@ -22,6 +22,11 @@ from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_array, read_subject
 from unet_star.tasks.segmentation.deployment import FOR_PIPELINES, Deployment
 
+_RESAMPLED = (
+    "The verdicts are about the pipeline run on the resampled scan. Given the scan as it is stored, it would write "
+    "other labels."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Staged:
@@ -51,14 +56,17 @@ class Staged:
         as_stored = Preprocessing(axes="stored", hounsfield=True, channels=steps.channels)
         subject = read_subject(image, as_stored, mask, memory=memory, channels=pipeline.channels)
         assert subject.placement
-        scan = Scan(subject.image, subject.placement, Path(str(image)), subject.mask)
+        path = Path(str(image))
+        own_notes = (note for note in subject.notes if note.startswith(f"{path.absolute().name} "))
+        is_resampled = pipeline.kind != "recipe" and any("was resampled" in note for note in own_notes)
+        scan = Scan(subject.image, subject.placement, None if is_resampled else path, subject.mask)
         compiled = pipeline.compile(scan, for_proof)
         record = {
             "kind": pipeline.kind,
             "sha256": pipeline.sha256,
             "steps": pipeline.steps,
             "held": list(dict.fromkeys(held.what for held in compiled.held)),
-            "left_out": list(compiled.left_out),
+            "left_out": [*compiled.left_out, *[_RESAMPLED] * is_resampled],
         }
         reading = Deployment(labels=compiled.labels, names=deployment.names or pipeline.names or None)
         return cls(subject, compiled.proto, reading, compiled.held, {"pipeline": record})

@@ -19,8 +19,10 @@ from unet_star.files.pipelines.monai import network as networks
 from unet_star.files.pipelines.monai.config import Component, Config
 from unet_star.files.pipelines.monai.postprocessing import Postprocessing
 from unet_star.files.pipelines.monai.preprocessing import Step, listed, steps_of, transforms_in, without_idle_scaling
+from unet_star.files.pipelines.monai.rounding import check_zeros
 from unet_star.files.pipelines.monai.spatial import Trip
-from unet_star.files.pipelines.pipeline import Example, Pipeline, Scan, blaming, in_windows
+from unet_star.files.pipelines.monai.statements import Statements
+from unet_star.files.pipelines.pipeline import Example, Pipeline, Scan, blaming, in_windows, least_window
 from unet_star.files.pipelines.volume import Build, Matrices, Volume
 from unet_star.files.pipelines.weights import extra, read_settings
 
@@ -31,9 +33,12 @@ _INFERERS = {"SimpleInferer": (), "SlidingWindowInferer": _WINDOWS, "SliceInfere
 _INFERERS["SlidingWindowInfererAdapt"] = _WINDOWS
 _ONLY_SPEED = "sw_batch_size sw_device device progress cache_roi_weight_map cpu_thresh buffer_steps buffer_dim"
 _HANDLERS = r"Checkpoint(Loader|Saver)|\w*StatsHandler|TensorBoard\w+|Metrics?(Saver|Logger)|Log\w+|GarbageCollector"
-_HARMLESS = (
-    r"@evaluator\.run\(\)|@checkpointloader\(|setattr\(torch\.backends|set_determinism\(|load_state_dict\(|^import "
+_EVALUATOR = (
+    "network inferer val_data_loader postprocessing val_handlers amp amp_kwargs device non_blocking epoch_length "
+    "key_val_metric additional_metrics metric_cmp_fn compile compile_kwargs"
 )
+_USUAL = {"mode": "eval", "decollate": True}
+_FEEDERS = r"(Thread|torch\.utils\.data\.)?DataLoader|(Cache|SmartCache|Persistent|LMDB|Decathlon)?Dataset"
 
 
 class Bundle(Pipeline):
@@ -47,13 +52,14 @@ class Bundle(Pipeline):
             self.inferer = _inferer(inferer)
             self.after.read(after)
             self.channels = int(networks.check_known(self.definition).get("in_channels", 1))
-            self.weights, self.key = networks.weights_of(config, handlers)
+            statements = Statements(config, self.definition, handlers)
+            self.weights, self.key = statements.weights
             self.weights = root / "models" / weights if weights else self.weights
             self.names = _names(root / "configs/metadata.json", self.after.labelling)
         self.steps = [*map(str, self.before), str(self.inferer), self.definition.name, *self.after.steps]
-        self.left_out += self.after.left_out
-        unread = [text for text in networks.statements(config) if not re.search(_HARMLESS, text)]
-        self.left_out += [f"The bundle also runs ${text[:200]}, which is left out." for text in unread]
+        self.left_out += [*self.after.left_out, *statements.left_out]
+        if config.assumes_cpu:
+            self.left_out.append("A setting depends on torch.cuda.is_available(), and is taken as with no GPU.")
 
     @property
     def files(self) -> list[Path]:  # type: ignore[override]
@@ -66,10 +72,8 @@ class Bundle(Pipeline):
             after, handlers = config.get("postprocessing"), config.get("handlers")
         elif not isinstance(evaluator, Component) or evaluator.name != "SupervisedEvaluator":
             raise InputError(f"the evaluator {evaluator!r} is not supported")
-        elif other := {"prepare_batch", "iteration_update"}.intersection(evaluator):
-            raise InputError(f"SupervisedEvaluator with {other.pop()} is not supported")
         else:
-            parts = evaluator["network"], evaluator.get("inferer"), evaluator["val_data_loader"]["dataset"]["transform"]
+            parts = evaluator["network"], evaluator.get("inferer"), _dataset_of(evaluator)["transform"]
             after, handlers = evaluator.get("postprocessing"), evaluator.get("val_handlers")
             if evaluator.get("amp"):
                 self.left_out.append("On a GPU the bundle computes in float16 (amp). The verdicts are about float32.")
@@ -90,26 +94,29 @@ class Bundle(Pipeline):
     def example(self, size: Sequence[int]) -> Example:
         noise = np.random.default_rng(0).normal(0, 1000, (self.channels or 1, *size)).astype(np.float32)
         build = Build(Assembly("example", self.opsets, self.precision), noise, for_proof=False)
-        trip = self._prepared(Volume.of(build, INPUT), np.eye(4))
+        trip = self._prepared(Volume.of(build, INPUT), np.eye(4), is_real=False)
         with blaming(f"{self.path}: {self.inferer.name}"):
             window, flat = self._window(trip.volume.size)
         window = [length for axis, length in enumerate(window) if axis != flat]
-        if self.weights.is_file():
-            return Example(self.network, window)
+        missing = None if self.weights.is_file() else self.weights
         try:
-            return Example(self._untrained(), window, self.weights)
+            network = self._untrained() if missing else self.network
         except FileNotFoundError as error:
             return Example(None, window, Path(error.filename))
+        return Example(network, least_window(network, self.channels or 1, window), missing)
 
-    def _prepared(self, volume: Volume, affine: np.ndarray) -> Trip:
+    def _prepared(self, volume: Volume, affine: np.ndarray, is_real: bool = True) -> Trip:
         trip = Trip(volume.transposed((2, 1, 0)), affine, self.after.is_nearest)
-        for step in without_idle_scaling(self.before):
+        for index, step in enumerate(steps := without_idle_scaling(self.before)):
             with blaming(f"{self.path}: {step.name}"), warnings.catch_warnings(action="ignore"):
+                if is_real:
+                    check_zeros(step, steps[:index], trip.volume, affine)
                 step(trip)
         return trip
 
     def run(self, volume: Volume, scan: Scan) -> tuple[Volume, Matrices, Labelling]:
-        trip, network = self._prepared(volume, monai_affine(scan)), self.network
+        by_itk = str(self.before[0].arguments.get("reader")).lower() == "itkreader"
+        trip, network = self._prepared(volume, monai_affine(scan, by_itk, volume.build.left_out)), self.network
         if self._is_unnormalised():
             volume.build.left_out.append(
                 "In this version of MONAI, Invertd also undoes NormalizeIntensityd on the prediction, which spoils it. "
@@ -155,6 +162,19 @@ class Bundle(Pipeline):
             return False
         is_uneven = any(given.get("channel_wise") or given.get("nonzero") for given in normalisations)
         return is_uneven or self.after.steps[-1] != "AsDiscreted(argmax)"
+
+
+def _dataset_of(evaluator: Component) -> Component:
+    """The evaluator must pass its items on as they are, to a network that does not train."""
+    for name in evaluator:
+        if name not in _EVALUATOR.split() and evaluator[name] != _USUAL.get(name):
+            raise InputError(f"SupervisedEvaluator with {name} is not supported")
+    for part in (loader := evaluator["val_data_loader"]), loader["dataset"]:
+        if not (isinstance(part, Component) and re.fullmatch(_FEEDERS, part.name)):
+            raise InputError(f"reading the data by {part!r} is not supported")
+    if loader.get("collate_fn") is not None:
+        raise InputError(f"{loader.name} with collate_fn is not supported")
+    return loader["dataset"]
 
 
 def _inferer(inferer: Any) -> Step:

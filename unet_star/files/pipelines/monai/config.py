@@ -58,6 +58,10 @@ class Config:
         self.first: Config = including.first if including else self  # which keeps the books for files that it includes
         self.files, self._work, self._depth, self._values = [], 0, 0, dict[Id, Any]()  # type: ignore[var-annotated]
         self.first.files.append(path)
+        self.required: list[Any] = []  # the `_requires_` of the components so far, which MONAI runs first
+        self.assumes_cpu = False
+        if edits := [key for key in map(str, self.raw) if re.search(r"^\+|#|::", key)]:
+            raise InputError(f"{path} changes another entry with {edits[0]}, which is not supported; merge them")
 
     def get(self, *names: str) -> Any:
         """The first of these entries that the config has."""
@@ -79,7 +83,8 @@ class Config:
         """`text` follows an @. Each separator at its start goes one level up from `origin`."""
         parts = text.replace("#", "::").split("::")
         up = next((index for index, part in enumerate(parts) if part), len(parts))
-        return self.value((*(origin[:-up] if up else ()), *parts[up:]))
+        # A macro is copied as text, so its references mean the entries of the config that includes it.
+        return self.value((*origin[:-up], *parts[up:])) if up else self.first.value(tuple(parts))
 
     def file(self, name: str) -> Path:
         """Only the bundle's own files are read. A path from its author's machine means that name in `models`."""
@@ -114,10 +119,13 @@ class Config:
             case "@":
                 return self.reference(entry[1:], id)
             case "$":
-                return evaluate(entry[1:], lambda text: self.reference(text, id), self.checkpoint)
+                found = evaluate(entry[1:], lambda text: self.reference(text, id), self.checkpoint)
+                is_device = isinstance(found, str) and found.startswith(("cpu", "cuda"))
+                self.first.assumes_cpu |= "is_available" in entry and not is_device
+                return found
             case "%":
                 if other := re.fullmatch(r"%(.*\.(?:json|ya?ml))(?:#|::)(.*)", entry):
-                    return Config(self.root, self.file(other[1]), self).reference(other[2], ())
+                    return Config(self.root, self.file(other[1]), self).value(tuple(re.split("#|::", other[2])))
                 return self.reference(entry[1:], id)
         return entry
 
@@ -129,7 +137,10 @@ class Config:
         if entry.get("_mode_", "default") != "default":
             raise InputError(f"{component.target} has _mode_ {entry['_mode_']}, which is not supported")
         disabled = "_disabled_" in entry and self.value((*id, "_disabled_"))
-        return None if (disabled.lower().strip() == "true" if isinstance(disabled, str) else disabled) else component
+        if disabled.lower().strip() == "true" if isinstance(disabled, str) else disabled:
+            return None
+        self.first.required.append(entry.get("_requires_", []))
+        return component
 
 
 def _is_built(item: Any) -> bool:

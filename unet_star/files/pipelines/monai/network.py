@@ -1,15 +1,12 @@
 """The networks that a bundle may name, and its weights."""
 
-import ast
 import inspect
 import warnings
 from pathlib import Path
 from typing import Any
 
 from unet_star.errors import InputError
-from unet_star.files.pipelines.monai.config import Component, Config
-from unet_star.files.pipelines.monai.expressions import evaluate, parsed
-from unet_star.files.pipelines.monai.preprocessing import listed
+from unet_star.files.pipelines.monai.config import Component
 from unet_star.files.pipelines.weights import extra, read_checkpoint, with_weights
 
 # None of these reads a file or the network by itself. TopologyInstance is a part of DiNTS.
@@ -17,7 +14,6 @@ NETWORKS = (
     *("UNet", "Unet", "BasicUNet", "DynUNet", "SegResNet", "SegResNetDS", "AttentionUnet", "VNet", "HighResNet"),
     *("UNETR", "SwinUNETR", "DiNTS", "TopologyInstance"),
 )
-STATEMENTS = ("initialize", "run", "evaluating", "inference", "finalize")
 _FORMER_NAMES = {"dimensions": "spatial_dims", "pos_embed": "proj_type"}
 
 
@@ -39,30 +35,6 @@ def built(network: Any) -> Any:
         return kind(**arguments)
 
 
-def weights_of(config: Config, handlers: list[Component]) -> tuple[Path, str]:
-    """The file that the bundle loads, and the network's key in it."""
-    loaders = [one for one in (*handlers, config.get("checkpointloader")) if one and one.name == "CheckpointLoader"]
-    if len({loader.id for loader in loaders}) > 1:
-        raise InputError("more than one CheckpointLoader is not supported")
-    if loaders:
-        return config.file(loaders[0]["load_path"]), next(iter(loaders[0]["load_dict"]))
-    for text in statements(config):
-        tree, references = parsed(text)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "torch.load" and node.args:
-                path = ast.unparse(node.args[0])
-                for number, reference in reversed(list(enumerate(references))):
-                    path = path.replace(f"_{number}", f"@{reference}")
-                return config.file(evaluate(path, lambda name: config.reference(name, ()), config.checkpoint)), "model"
-    return config.file("models/model.pt"), "model"
-
-
-def statements(config: Config) -> list[str]:
-    """What the bundle does when it is run."""
-    entries = (entry for name in STATEMENTS for entry in listed(config.raw.get(name, [])))
-    return [entry[1:] for entry in entries if isinstance(entry, str) and entry.startswith("$")]
-
-
-def loaded(network: Any, path: Path, key: str) -> Any:
+def loaded(network: Any, path: Path, key: str | None) -> Any:
     checkpoint = read_checkpoint(path)
     return with_weights(network, checkpoint.get(key, checkpoint) if isinstance(checkpoint, dict) else checkpoint, path)

@@ -1,13 +1,12 @@
 """What a bundle does to the network's outputs."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from unet_star.errors import InputError
 from unet_star.files.pipelines.labels import Activation, Labelling, logit
 from unet_star.files.pipelines.monai.config import Component
 from unet_star.files.pipelines.monai.forms import painting_of
-from unet_star.files.pipelines.monai.preprocessing import keys_of, own, transforms_in
+from unet_star.files.pipelines.monai.preprocessing import FLOATS, keeps_geometry, keys_of, own, transforms_in
 
 KEY = "pred"
 _WITHOUT_EFFECT = ("EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "CastToTyped", "SqueezeDimd", "Identityd")
@@ -30,16 +29,18 @@ class Postprocessing:
     def read(self, transforms: list[Component]) -> None:
         readers = {"Activationsd": self._activate, "Invertd": self._invert, "AsDiscreted": self._discretise}
         readers |= {"Lambdad": self._paint, "SaveImaged": self._save}
-        for transform in transforms:
+        for index, transform in enumerate(transforms):
             if transform.name not in (*readers, *_WITHOUT_EFFECT, *_ON_LABELS):
                 raise InputError(f"the transform {transform.name} is not supported")
             if KEY not in keys_of(transform):
                 continue
+            if not keeps_geometry(transform, KEY) and any(one.name == "Invertd" for one in transforms[index:]):
+                raise InputError(f"{transform.name} drops the geometry that Invertd needs, which is not supported")
             if transform.name in readers:
                 readers[transform.name](transform)
             elif transform.name in _ON_LABELS and self.is_discrete:
                 self.left_out.append(f"{transform.name} is left out: the verdicts are about the labels before it.")
-            elif not self.is_discrete and (transform.name in _ON_LABELS or "float" not in _dtype(transform)):
+            elif not self.is_discrete and (transform.name in _ON_LABELS or own(transform, "dtype", KEY) not in FLOATS):
                 raise InputError(f"{transform.name} before AsDiscreted is not supported")
             if transform.name == "SaveImaged":
                 break
@@ -86,8 +87,8 @@ class Postprocessing:
         self.steps.append("AsDiscreted(argmax)" if argmax else f"AsDiscreted(threshold={threshold})")
         if not argmax:
             self._cut(float(threshold))
-        elif self.late == "Sigmoid":
-            self.left_out.append("Where two Sigmoids both round to 1, MONAI takes the first, and we the larger logit.")
+        elif "Sigmoid" in (self.late, self.labelling.activation):
+            self.left_out.append("Where two Sigmoids both round to 1, MONAI takes the first, and we the larger.")
 
     def _cut(self, threshold: float) -> None:
         if self.late == "Softmax":
@@ -117,7 +118,3 @@ def _only(transform: Component, *understood: str) -> None:
     for argument in transform:
         if argument not in (*understood, "keys", "allow_missing_keys") and transform[argument] is not None:
             raise InputError(f"{transform.name} with {argument} is not supported")
-
-
-def _dtype(transform: Component) -> Any:
-    return str(own(transform, "dtype", KEY) or "float")

@@ -11,7 +11,7 @@ from unet_star.files.pipelines.monai import intensity, spatial
 from unet_star.files.pipelines.monai.config import Component
 
 MOST_STEPS = 200
-_FLOATS = (None, "float32", "float64", "float", "double")
+FLOATS = (None, "float32", "float64", "float", "double")
 _PADDING = "mode value"
 # A transform's function, and the arguments that it takes. None leaves the voxels as they are.
 _TRANSFORMS: dict[str, tuple[Callable[..., None] | None, str]] = {
@@ -52,6 +52,7 @@ _TRANSFORMS: dict[str, tuple[Callable[..., None] | None, str]] = {
 _WITHOUT_EFFECT = {"keys", "device", "allow_missing_keys", "meta_keys", "meta_key_postfix", "source_key"}
 _DEFAULTS = {"lazy": False, "anti_aliasing": False, "scale_extent": False, "recompute_affine": False}
 _FOR_EACH_KEY = {"mode", "padding_mode", "align_corners", "dtype", "anti_aliasing"}
+_CHANNELS = ("EnsureChannelFirstd", "AddChanneld")
 _READERS = (None, "itkreader", "nibabelreader")
 
 
@@ -62,6 +63,10 @@ class Step:
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.arguments.items())})"
+
+    @property
+    def has_effect(self) -> bool:
+        return _TRANSFORMS[self.name][0] is not None
 
     def __call__(self, trip: spatial.Trip) -> None:
         if function := _TRANSFORMS[self.name][0]:
@@ -103,6 +108,12 @@ def own(transform: Component, argument: str, key: str, default: Any = None) -> A
     return values[keys_of(transform).index(key) if len(values) > 1 else 0]
 
 
+def keeps_geometry(transform: Component, key: str) -> bool:
+    """Without a MetaTensor, later steps take voxels of 1 mm, and Invertd does nothing."""
+    is_tensor = transform.name != "ToNumpyd" and str(own(transform, "data_type", key, "tensor")).lower() == "tensor"
+    return is_tensor and transform.get("track_meta") in (None, True)
+
+
 def steps_of(transforms: list[Component], key: str) -> list[Step]:
     """What they do to the image under `key`."""
     if unknown := [transform.name for transform in transforms if transform.name not in _TRANSFORMS]:
@@ -110,6 +121,10 @@ def steps_of(transforms: list[Component], key: str) -> list[Step]:
     steps = [_step(transform, key) for transform in transforms if key in keys_of(transform)]
     if not steps or steps[0].name != "LoadImaged":
         raise InputError(f"the preprocessing does not start with LoadImaged of {key!r}")
+    names = [step.name for step in steps if step.has_effect or step.name in _CHANNELS]
+    late = [name for name in names if name in _CHANNELS and names[0] not in _CHANNELS]
+    if late and not steps[0].arguments.get("ensure_channel_first"):
+        raise InputError(f"{late[0]} after {names[0]}, which would take an axis for the channels, is not supported")
     return steps
 
 
@@ -118,7 +133,9 @@ def _step(transform: Component, key: str) -> Step:
     for argument in (argument for argument in transform if argument not in _WITHOUT_EFFECT):
         value = own(transform, argument, key) if argument in _FOR_EACH_KEY else transform[argument]
         if argument == "dtype":
-            is_understood = value in _FLOATS
+            is_understood = value in FLOATS and not (value is None and name == "LoadImaged")  # integers would stay
+        elif argument in ("track_meta", "data_type"):
+            is_understood = argument in accepted and keeps_geometry(transform, key)
         elif argument == "reader":
             is_understood = value is None or (isinstance(value, str) and value.lower() in _READERS)
         elif argument == "channel_dim":

@@ -10,11 +10,11 @@ import numpy as np
 from onnx_ops.sliding import Windows, window_weights
 from unet_star.errors import InputError
 from unet_star.files.pipelines import matrices
-from unet_star.files.pipelines.geometry import nnunet_spacing
+from unet_star.files.pipelines.geometry import nnunet_grid
 from unet_star.files.pipelines.labels import LARGEST_LABEL, Labelling
 from unet_star.files.pipelines.nnunet import plans, preprocessing
 from unet_star.files.pipelines.nnunet.preprocessing import Resampling
-from unet_star.files.pipelines.pipeline import Example, Pipeline, Scan, blaming, in_windows
+from unet_star.files.pipelines.pipeline import Example, Pipeline, Scan, blaming, in_windows, least_window
 from unet_star.files.pipelines.volume import Matrices, Volume, flips, joined
 from unet_star.files.pipelines.weights import read_checkpoint, read_settings, with_weights
 
@@ -86,16 +86,18 @@ class NnUnet(Pipeline):
             raise InputError(f"resampling the logits with order {self.backward.order} is not supported")
         if sorted(self.plans["transpose_forward"]) != [0, 1, 2]:
             raise InputError("transpose_forward must order the axes 0, 1 and 2")
+        if self.plans["transpose_backward"] != np.argsort(self.plans["transpose_forward"]).tolist():
+            raise InputError("transpose_backward must undo transpose_forward")
 
     def example(self, size: Sequence[int]) -> Example:
-        return Example(self.networks[0], self.window)
+        return Example(self.networks[0], least_window(self.networks[0], self.channels or 1, self.window))
 
     def run(self, volume: Volume, scan: Scan) -> tuple[Volume, Matrices, Labelling]:
         with blaming(str(self.folder)):
-            now = scan.placement.axes
+            now, stored = nnunet_grid(scan, self.plans["image_reader_writer"], volume.build.left_out)
             flipped = flips(volume.size, now, self.axes or now)
             volume = volume.towards(now, self.axes or now).transposed(self.plans["transpose_forward"])
-            spacing = [nnunet_spacing(scan)[axis] for axis in volume.order]
+            spacing = [stored[axis] for axis in volume.order]
             target = [*spacing[: 3 - len(self.configuration["spacing"])], *self.configuration["spacing"]]
             crop = preprocessing.crop_to_nonzero(volume)
             cropped = volume.resampled(crop)
