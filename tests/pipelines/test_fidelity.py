@@ -179,3 +179,16 @@ def test_what_may_change_the_labels_is_named(model, entries, cause, tmp_path):
 def test_inspect_needs_no_whole_window(tmp_path):
     folder = save_bundle(tmp_path / "model", inferer={"_target_": "SlidingWindowInferer", "roi_size": [240, 240, 160]})
     assert max(read_pipeline(folder).example((16, 16, 16)).window) <= 64
+
+
+def test_a_swin_unetr_is_monais(tmp_path):
+    pytest.importorskip("einops")
+    from monai.networks.nets import SwinUNETR
+
+    sizes = {"in_channels": 1, "out_channels": 2, "feature_size": 12, "depths": [1] * 4}
+    folder = save_bundle(tmp_path / "model", inferer={"_target_": "SlidingWindowInferer", "roi_size": [64, 32, 32]})
+    torch.manual_seed(0)
+    torch.save(SwinUNETR(**sizes).state_dict(), folder / "models/model.pt")
+    edited(folder, {"network_def": {"_target_": "SwinUNETR", **sizes}})
+    scan = write_scan(tmp_path / "scan.nii.gz")
+    assert_same(our_labels(folder, scan), bundle_labels(folder, scan)[0])

@@ -24,7 +24,7 @@ from unet_star.files.pipelines.volume import Build, Matrices, Volume
 from unet_star.files.scans.placement import Placement
 
 OPSET, VERSION = 17, 8  # of the operators and of the file, as torch exports them
-SMALL_WINDOWS = 32, 64
+SMALL_WINDOWS = (32, 32, 32), (64, 32, 32), (64, 64, 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +109,9 @@ def least_window(network: Any, channels: int, window: Sequence[int]) -> Sequence
             return False
         return True
 
-    if max(window) <= SMALL_WINDOWS[-1] or not fits(window):  # the export will then say what is wrong
+    if max(window) <= max(SMALL_WINDOWS[-1]) or not fits(window):  # the export will then say what is wrong
         return window
-    return next(filter(fits, ([min(length, most) for length in window] for most in SMALL_WINDOWS)), window)
+    return next(filter(fits, (list(map(min, window, most)) for most in SMALL_WINDOWS)), window)
 
 
 def in_windows(volume: Volume, networks: Sequence[Any], windows: Windows, flat: int | None) -> Volume:

@@ -32,7 +32,20 @@ def built(network: Any) -> Any:
         value, name = network[name], name if name in accepted else _FORMER_NAMES.get(name, name)
         arguments[name] = built(value) if isinstance(value, Component) else value
     with warnings.catch_warnings(action="ignore"):
-        return kind(**arguments)
+        module = kind(**arguments)
+    return _with_stated_channels(module) if network.name.endswith("UNETR") else module
+
+
+def _with_stated_channels(network: Any) -> Any:
+    """After attention the exporter cannot infer a norm's channels, so each gets weights that change nothing."""
+    import torch
+
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.InstanceNorm2d | torch.nn.InstanceNorm3d) and not layer.affine:
+            del layer.weight, layer.bias
+            layer.register_buffer("weight", torch.ones(layer.num_features), persistent=False)
+            layer.register_buffer("bias", torch.zeros(layer.num_features), persistent=False)
+    return network
 
 
 def loaded(network: Any, path: Path, key: str | None) -> Any:
