@@ -181,7 +181,7 @@ def test_inspect_needs_no_whole_window(tmp_path):
     assert max(read_pipeline(folder).example((16, 16, 16)).window) <= 64
 
 
-def test_a_swin_unetr_is_monais(tmp_path):
+def test_a_swin_unetr_is_monais(run, tmp_path):
     pytest.importorskip("einops")
     from monai.networks.nets import SwinUNETR
 
@@ -192,3 +192,4 @@ def test_a_swin_unetr_is_monais(tmp_path):
     edited(folder, {"network_def": {"_target_": "SwinUNETR", **sizes}})
     scan = write_scan(tmp_path / "scan.nii.gz")
     assert_same(our_labels(folder, scan), bundle_labels(folder, scan)[0])
+    assert "SwinUNETR" in run("inspect", folder).out

@@ -45,7 +45,7 @@ class Compiled:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    network: Any  # a torch module; None if a file that describes it is missing
+    network: Any  # a torch module; None if a file that describes it is missing, or if it is too costly to describe
     window: Sequence[int]  # of two or three axes
     missing: Path | None = None
 

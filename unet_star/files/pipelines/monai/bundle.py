@@ -103,6 +103,8 @@ class Bundle(Pipeline):
             network = self._untrained() if missing else self.network
         except FileNotFoundError as error:
             return Example(None, window, Path(error.filename))
+        if self.definition.name == "SwinUNETR":  # lowering its attention, to list the operators, takes gigabytes
+            return Example(None, window, missing)
         return Example(network, least_window(network, self.channels or 1, window), missing)
 
     def _prepared(self, volume: Volume, affine: np.ndarray, is_real: bool = True) -> Trip:
