@@ -38,6 +38,17 @@ LP_ROWS_PER_JOB = 512  # so that a warm start pays for building the LP
 SOLVER_NEAR = 0.02  # of a goal's radius: a dual bound further below zero than this is not worth a solver
 SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
 
+# The semidefinite relaxation
+SDP_CROSSINGS = 1500  # the most in one program
+MOST_SDP_ENTRIES = 2**25  # of one program
+SDP_GAIN = 0.7  # of what its crossings take from a zonotope's bound, a program wins back about this share
+SDP_ENTRIES = 2**21  # of the programs that are solved together
+SDP_STEPS = 60
+SDP_RANK = 8  # entries of each variable's vector
+SDP_RATE, SDP_DUAL_RATE, SDP_PENALTY = 0.5, 0.1, 1.0  # of its search
+SDP_POLISH = 16  # steps that settle the vectors under the last multipliers
+SDP_SURPLUSES = 0.02, 0.06, 0.15, 0.35, 0.8, 2.0  # by which the weights of `v² <= 1` are raised in turn
+
 # Witnesses
 PASSES_FOR_AN_INPUT = 25  # of the forecast: a proof that costs so much more pays for one more input
 MANY_TO_OBSERVE = 10_000  # parameters: with more, all inputs are tried before the kinks are counted

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,6 +63,16 @@ class Lines:
         pair = torch.where(leak > 1, torch.cat([over, tangent]), torch.cat([tangent, over]))
         return Lines(torch.cat([pair, torch.stack([turning, turning * centre, turn])]))
 
+    @staticmethod
+    def parallel(layer: Relu, centre: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        """The middle line of each parallelogram, twice, and then what the crossing's variable adds to it at +1."""
+        leak = torch.zeros_like(centre) if layer.leak is None else torch.tensor(layer.leak).to(centre).expand_as(centre)
+        crossing = (lower < 0) & (upper > 0)
+        chord = torch.where(crossing, upper / (upper - lower), upper > 0)
+        half_gap = -chord * lower * crossing / 2
+        line = leak + (1 - leak) * chord, (1 - leak) * (chord * centre + half_gap - centre.relu())
+        return torch.stack([*line, *line, (1 - leak) * half_gap])
+
 
 class PullBack:
     """Lower bounds on rows over one tensor's deviation from its value at the set's centre.
@@ -93,6 +104,12 @@ class PullBack:
             best = best.fmax(trace.backward(rows))
         return best.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
+    def on_fields(self, block: Block) -> Tensor:
+        """Rows over the input as rows over the variables that move many voxels."""
+        if not len(self.fields):
+            return self.fields.new_zeros((len(block), 0))
+        return kernels.dense(block).flatten(1) @ self.fields.flatten(1).T
+
     def blame(self, rows: Block, totals: dict[int, Tensor]) -> None:
         """Add the size of the rows' negative weights on each ReLU of the graph to `totals`."""
         trace = _Trace(self, self.graph.output, True)
@@ -112,24 +129,18 @@ class _Trace:
         self.momentum: dict[int, tuple[Tensor, Tensor]] = {}
 
     def backward(self, rows: Block) -> Tensor:
-        graph, waiting = self.owner.graph, {self.tensor: rows}
         total, size = sums = rows.values.new_zeros((2, len(rows)), dtype=torch.float64)
-        for index in range(self.tensor, INPUT, -1):
-            if (block := waiting.pop(index, None)) is None:
-                continue
-            node = graph.nodes[index]
+
+        def cross(index: int, block: Block) -> Tensor:
+            values, heights = self._cross(index, block)
+            sums.add_(heights)
+            return values
+
+        for index, block in pulled_back(self.owner.graph, self.tensor, rows, cross):
             if self.remembers:
                 self.weights[index] = block
-            if isinstance(node.layer, Relu):
-                values, heights = self._cross(index, block)
-                sums += heights
-                parts = [replace(block, values=values)]
-            else:
-                parts = _pulled(graph, node, block)
-            _hand_on(waiting, node, parts)
-        block = self.weights[INPUT] = waiting[INPUT]
         reach = (block.values.abs() * under(self.owner.voxels, block)[0]).flatten(1).sum(1)
-        reach = reach + self._on_fields(block).abs().sum(1)
+        reach = reach + self.owner.on_fields(block).abs().sum(1)
         return total - reach - rounding.SUM_ULPS * torch.finfo(reach.dtype).eps * (size + reach)
 
     def _cross(self, index: int, block: Block) -> tuple[Tensor, Tensor]:
@@ -139,18 +150,14 @@ class _Trace:
             self.lines[index] = under(self.owner.lines[index], block).expand(-1, *block.values.shape).clone()
         return through_lines(block.values, self.lines[index])
 
-    def _on_fields(self, block: Block) -> Tensor:
-        fields = self.owner.fields
-        return (
-            kernels.dense(block).flatten(1) @ fields.flatten(1).T if len(fields) else fields.new_zeros((len(block), 0))
-        )
-
     def turn(self, rate: float) -> None:
         """Follow each row's worst input forward along its lines, and turn them towards the side that it takes."""
         graph, block = self.owner.graph, self.weights[INPUT]
         moves = {INPUT: replace(block, values=-block.values.sign() * under(self.owner.voxels, block)[0])}
         if len(self.owner.fields):
-            shared = Block.whole(torch.tensordot(-self._on_fields(block).sign(), self.owner.fields, 1), block.variables)
+            shared = Block.whole(
+                torch.tensordot(-self.owner.on_fields(block).sign(), self.owner.fields, 1), block.variables
+            )
             moves[INPUT] = kernels.add(moves[INPUT], kernels.cut(shared, (block.origins, block.size)))
         for index in sorted(self.weights)[1:]:
             node, block = graph.nodes[index], self.weights[index]
@@ -180,9 +187,21 @@ class _Trace:
         return moved
 
 
-def _hand_on(waiting: dict[int, Block], node: Node, parts: list[Block]) -> None:
-    for source, part in zip(node.inputs, parts, strict=True):
-        waiting[source] = kernels.add(waiting[source], part) if source in waiting else part
+def pulled_back(
+    graph: Graph, tensor: int, rows: Block, cross: Callable[[int, Block], Tensor]
+) -> Iterator[tuple[int, Block]]:
+    """The rows' weights on each tensor that they depend on, and last on the input. `cross` takes them over a ReLU."""
+    waiting = {tensor: rows}
+    for index in range(tensor, INPUT, -1):
+        if (block := waiting.pop(index, None)) is None:
+            continue
+        yield index, block
+        node = graph.nodes[index]
+        is_relu = isinstance(node.layer, Relu)
+        parts = [replace(block, values=cross(index, block))] if is_relu else _pulled(graph, node, block)
+        for source, part in zip(node.inputs, parts, strict=True):
+            waiting[source] = kernels.add(waiting[source], part) if source in waiting else part
+    yield INPUT, waiting[INPUT]
 
 
 def _pulled(graph: Graph, node: Node, block: Block) -> list[Block]:

@@ -28,6 +28,7 @@ class BackwardRanges:
         self.pull_back = PullBack(graph, enclosure, like)
         self.anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=like.device)
         self.ranges: dict[int, tuple[Tensor, Tensor]] = {}  # of each ReLU's input
+        self.centres: dict[int, Tensor] = {}  # its value at the set's centre
 
     def update(self, wanted: dict[int, Tensor], steps: int) -> tuple[Tensor, Tensor, Tensor]:
         """One pass that narrows the `wanted` neurons that still cross. Gives the centre's output, and its range."""
@@ -84,7 +85,7 @@ class BackwardRanges:
                         lower.view(-1)[part] = lower.view(-1)[part].fmax(end.where(sign[part] > 0, -torch.inf))
                         upper.view(-1)[part] = upper.view(-1)[part].fmin(end.where(sign[part] < 0, torch.inf))
         self._check(lower, upper)
-        self.ranges[index] = lower, upper
+        self.ranges[index], self.centres[index] = (lower, upper), centre
         return lower, upper
 
     def rows_at_once(self, tensor: int, steps: int) -> int:

@@ -1,14 +1,19 @@
 """Refuting goals by CROWN (Zhang et al. 2018), with effort only on the neurons that the nearest open goals blame."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from onnx_ops.layers import Relu
 from unet_star import tuning
+from unet_star.bounds.cones import BackwardCones, Cone
 from unet_star.bounds.crown_ranges import BackwardRanges
 from unet_star.properties import evidence
 from unet_star.search.findings import Findings
+from unet_star.search.stages.semidefinite import refute_by_programs
 from unet_star.search.stages.star import number_like, parallelogram_ranges
 from unet_star.star.generators.block import Block
 from unet_star.star.predicate import Predicate
@@ -16,58 +21,82 @@ from unet_star.star.tensor_star import TensorStar
 
 
 def refute_by_crown(found: Findings) -> None:
-    problem, clock, graph, like = (
-        found.problem,
-        found.clock,
-        found.problem.graph,
-        number_like(found.problem, found.unit),
-    )
-    ranges = BackwardRanges(graph, found.enclosure, like, clock)
-    layers = {index: node.shape for index, node in enumerate(graph.nodes) if isinstance(node.layer, Relu)}
-    ranges.ranges |= parallelogram_ranges(found)
-    centre, lower, upper = ranges.update(
-        dict.fromkeys(layers.keys() - ranges.ranges, like.new_ones((), dtype=torch.bool)), 0
-    )
-    radius, drift = torch.maximum(upper - centre, centre - lower), ranges.drift(problem.network.precision)
-    box = TensorStar(centre, {}, Predicate(), like.dtype, radius, drift=drift)
-    goals = found.screen(box)
-    bounds = np.full(len(goals), -np.inf)
-
-    def rows(chosen: np.ndarray) -> Block:
-        return Block.of_rows(goals.matrix[goals.members[chosen].ravel()], box.shape, like)
-
-    def batches(chosen: np.ndarray, steps: int) -> list[np.ndarray]:
-        size = max(ranges.rows_at_once(graph.output, steps) // goals.members.shape[1], 1)
-        return np.split(chosen, range(size, len(chosen), size)) if len(chosen) else []
-
-    def bound(chosen: np.ndarray, steps: int) -> None:
-        for part in batches(chosen, steps):
-            clock.check()
-            needed = torch.tensor((goals.slack - goals.centre)[goals.members[part]], device=like.device)
-            margins = ranges.pull_back.bound(graph.output, rows(part), steps, needed.flatten()).view_as(needed) - needed
-            bounds[part] = np.maximum(bounds[part], margins.amax(1).numpy(force=True))
-        found.prove(evidence.margins(goals.questions, goals.slots, bounds))
-
-    bound(np.arange(len(goals)), 0)
-    rounds = np.zeros(len(goals), np.int64)
-    spent = {index: torch.zeros(shape, dtype=torch.int8, device=like.device) for index, shape in layers.items()}
-    while not found.is_settled and len(left := np.flatnonzero((bounds <= 0) & (rounds < len(tuning.CROWN_EFFORTS)))):
+    crown = _Crown(found)
+    crown.bound(np.arange(len(crown.goals)), 0)
+    if not found.is_settled and len(left := crown.left()):
+        crown.narrow(left, 0)
+    if not found.is_settled:
+        refute_by_programs(found, crown.goals, crown.cones())
+    while not found.is_settled and len(left := crown.left()):
         # A goal that has had its turn makes way for others, unless it is very near.
-        count = min(max(len(found.open) - problem.aim.allowed, 8), 32) if rounds.any() else len(left)
-        queue = left[np.argsort(-bounds[left] * 3.0 ** rounds[left])[:count]]
-        level = np.bincount(rounds[queue]).argmax()
-        nearest, (share, steps) = queue[rounds[queue] == level], tuning.CROWN_EFFORTS[level]
-        rounds[nearest] += 1
-        blame = {index: centre.new_zeros(shape) for index, shape in layers.items()}
-        for part in batches(nearest, 1):
-            clock.check()
-            ranges.pull_back.blame(rows(part), blame)
-        wanted = _most_blamed(blame, ranges, share)
+        count = min(max(len(found.open) - found.problem.aim.allowed, 8), 32)
+        queue = left[np.argsort(-crown.bounds[left] * 3.0 ** crown.rounds[left])[:count]]
+        level = int(np.bincount(crown.rounds[queue]).argmax())
+        crown.narrow(queue[crown.rounds[queue] == level], level)
+
+
+class _Crown:
+    """The neurons' ranges and the goals' bounds so far. Goals are named by their places."""
+
+    def __init__(self, found: Findings) -> None:
+        self.found, self.graph, self.like = found, found.problem.graph, number_like(found.problem, found.unit)
+        self.ranges = BackwardRanges(self.graph, found.enclosure, self.like, found.clock)
+        layers = {index: node.shape for index, node in enumerate(self.graph.nodes) if isinstance(node.layer, Relu)}
+        self.ranges.ranges |= parallelogram_ranges(found)
+        unbounded = dict.fromkeys(layers.keys() - self.ranges.ranges, self.like.new_ones((), dtype=torch.bool))
+        centre, lower, upper = self.ranges.update(unbounded, 0)
+        radius = torch.maximum(upper - centre, centre - lower)
+        drift = self.ranges.drift(found.problem.network.precision)
+        self.box = TensorStar(centre, {}, Predicate(), self.like.dtype, radius, drift=drift)
+        self.goals = found.screen(self.box)
+        self.bounds, self.rounds = np.full(len(self.goals), -np.inf), np.zeros(len(self.goals), np.int64)
+        self.spent = {index: self.like.new_zeros(shape, dtype=torch.int8) for index, shape in layers.items()}
+
+    def left(self) -> np.ndarray:
+        return np.flatnonzero(self.found.is_wanted(self.goals) & (self.rounds < len(tuning.CROWN_EFFORTS)))
+
+    def bound(self, places: np.ndarray, steps: int) -> None:
+        for part in self._batches(places, steps):
+            needed = self._needed(part)
+            lower = self.ranges.pull_back.bound(self.graph.output, self._rows(part), steps, needed.flatten())
+            margins = (lower.view_as(needed) - needed).amax(1)
+            self.bounds[part] = np.maximum(self.bounds[part], margins.numpy(force=True))
+        self.found.prove(evidence.margins(self.goals.questions, self.goals.slots, self.bounds))
+
+    def narrow(self, places: np.ndarray, level: int) -> None:
+        """One round: narrow the neurons that these goals blame most, and bound the goals again."""
+        share, steps = tuning.CROWN_EFFORTS[level]
+        self.rounds[places] += 1
+        blame = {index: self.box.anchor.new_zeros(spent.shape) for index, spent in self.spent.items()}
+        for part in self._batches(places, 1):
+            self.ranges.pull_back.blame(self._rows(part), blame)
+        wanted = _most_blamed(blame, self.ranges, share)
         for index, mask in wanted.items():
-            mask &= spent[index] <= steps
-            spent[index][mask] = steps + 1
-        ranges.update(wanted, steps)
-        bound(nearest, tuning.CROWN_GOAL_STEPS + steps)
+            mask &= self.spent[index] <= steps
+            self.spent[index][mask] = steps + 1
+        self.ranges.update(wanted, steps)
+        self.bound(places, tuning.CROWN_GOAL_STEPS + steps)
+
+    def cones(self) -> Iterator[tuple[int, Cone]]:
+        """For each open goal, that of its most promising row."""
+        backward, width = BackwardCones(self.ranges), self.goals.members.shape[1]
+        for part in self._batches(np.flatnonzero(self.found.is_wanted(self.goals)), 0):
+            each = backward.of(self._rows(part), -self._needed(part).flatten())
+            for place in part:
+                yield int(place), max(itertools.islice(each, width), key=lambda cone: cone.bound)
+
+    def _rows(self, places: np.ndarray) -> Block:
+        return Block.of_rows(self.goals.matrix[self.goals.members[places].ravel()], self.box.shape, self.like)
+
+    def _needed(self, places: np.ndarray) -> Tensor:
+        """What a bound on each row's deviation from the centre must pass."""
+        return torch.tensor((self.goals.slack - self.goals.centre)[self.goals.members[places]], device=self.like.device)
+
+    def _batches(self, places: np.ndarray, steps: int) -> Iterator[np.ndarray]:
+        size = max(self.ranges.rows_at_once(self.graph.output, steps) // self.goals.members.shape[1], 1)
+        for start in range(0, len(places), size):
+            self.found.clock.check()
+            yield places[start : start + size]
 
 
 def _most_blamed(blame: dict[int, Tensor], ranges: BackwardRanges, share: float) -> dict[int, Tensor]:
