@@ -53,6 +53,7 @@ class Labels:
     saturates: bool = False  # a Sigmoid was peeled off several channels, and ties those that are far from zero
     regions: bool = False  # a label is a mask, whose bit c is set where channel c exceeds the threshold
     suggests_regions: bool = False  # the real output is a Sigmoid over several channels, yet the largest is taken
+    has_head: bool = True  # a Softmax or Sigmoid was peeled off, and may tie scores that differ
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         return labels_of(self.tap.read(tensors), self.threshold, self.regions)
@@ -122,7 +123,7 @@ def end_at_scores(walk: Walk, output: str, rule: LabelRule = "largest") -> tuple
     if stored[0] == 1:
         channels = Variable(end.tensor, end.stored, end.stored, (0, 1, 2, 3))
         end = walk.builder.resample(channels, 0, np.zeros(2), np.array([0.0, 1.0]))
-    return end, tap, labels
+    return end, tap, replace(labels, has_head=scores != name)
 
 
 def end_at_outputs(walk: Walk, outputs: Sequence[str], peel: bool) -> tuple[Variable, list[Tap], Head | None]:

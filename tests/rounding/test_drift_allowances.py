@@ -97,6 +97,14 @@ def test_scores_that_a_softmax_ties_need_room(monkeypatch, kind):
     needs(monkeypatch, "HEAD_TIE", lambda: is_flip_left_open(head, [0, -1, 0], 1e-9, 2e-9, label=2))
 
 
+def test_scores_without_a_head_need_no_room_for_ties():
+    s = Sketch(1, 1, 1, 1, 1)
+    s.Mul("x", 2.0)
+    network = s.model().read_as(None, "largest").segmenter((1, 1, 1, 1))
+    is_proved, is_flipped = labels_proved(network, segment(network, 1e-9, 2e-9), np.ones((1, 1, 1), np.uint8))
+    assert is_proved.all() and not is_flipped.any()
+
+
 def test_a_logit_that_a_sigmoid_takes_for_zero_needs_room(monkeypatch):
     def is_right():
         return is_flip_left_open(lambda s, x: s.Sigmoid(x), [-1, 0], 1e-9, 2e-9, "regions", label=2)

@@ -88,8 +88,9 @@ class LabelProblem(Problem):
     def _tie(self, centre: np.ndarray, reach: np.ndarray) -> np.ndarray | float:
         """The margin that the model's head needs. Where none is enough, the widest that it can be keeps this finite."""
         eps = float(np.finfo(self.network.precision).eps)
-        if not (self.network.labels and self.network.labels.saturates):
-            return rounding.HEAD_TIE * eps
+        assert self.network.labels
+        if not self.network.labels.saturates:
+            return rounding.HEAD_TIE * eps * self.network.labels.has_head
         lower, upper = centre - reach, centre + reach
         gap = rounding.sigmoid_gap(upper.min(0), lower.max(0), eps)
         return rounding.HEAD_TIE * eps + np.minimum(gap, upper.max(0) - lower.min(0))
