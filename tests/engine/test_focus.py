@@ -106,6 +106,18 @@ def test_each_preview_holds_at_the_voxels_still_wanted(build, seed, eager):
     assert len(wanted) > 1
 
 
+@pytest.mark.parametrize("variables", [0, 1024])
+def test_a_softmax_along_voxels_keeps_the_errors_of_those_out_of_focus(variables, monkeypatch):
+    monkeypatch.setattr(tuning, "ERROR_VARIABLES", variables)
+    s = Sketch(1, 200, 1, 1, 3)
+    s.Neg(s.Softmax("x"))
+    network, (centre, generator) = s.model().function(), 2 * s.rng.standard_normal((2, 200, 1, 1, 3))
+    star, focus = TensorStar.of(centre, generator[None]), Focus.around(np.array([0]), centre.shape)
+    out = walk_graph(star, Walk(network.graph, star.anchor, options(), 1e9, focus=focus_of_each(network.graph, focus)))
+    values = np.array([network.run(centre + v * generator) for v in np.linspace(-1, 1, 11)])
+    assert (abs(values - out.anchor.numpy()) <= out.radius.numpy() + 1e-6)[..., 0].all()
+
+
 def test_a_preview_that_overflows_is_passed_over(eager, monkeypatch):
     boxed, seen = propagation.boxed, []
 

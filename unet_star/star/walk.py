@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_ops.footprint import window_size
+from onnx_ops.footprint import footprints, window_size
 from onnx_ops.graph import INPUT, Graph
 from onnx_ops.layers import Shape
 from unet_star import tuning
@@ -124,8 +124,10 @@ class Walk:
         return order[matters].sort().values
 
     def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
-        """Let each entry stray by `error` more."""
-        flat = self.focused(self.tensor, error).flatten().clone()
+        """Let each entry stray by `error` more. A layer that mixes all voxels keeps those outside the focus too."""
+        node = self.graph.nodes[self.tensor]
+        is_local = footprints(node, self.graph.shape(node.inputs[0]))
+        flat = (self.focused(self.tensor, error) if is_local else error).flatten().clone()
         neurons = self.worth_variables(flat / len(flat))
         variables = star.predicate.add_free(len(neurons))
         born = self.born_on(variables, neurons.numpy(force=True), flat[neurons].to(star.dtype), star.shape)
