@@ -13,13 +13,14 @@ from tests.engine.test_bounds import PULLED
 from tests.engine.test_transformers import windows
 from tests.onnx_ops.sketch import Sketch
 from unet_star import tuning
-from unet_star.bounds.cones import BackwardCones
+from unet_star.bounds.cones import BackwardCones, Cone
 from unet_star.bounds.crown_ranges import BackwardRanges
 from unet_star.bounds.semidefinite import lower_bounds
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
 from unet_star.search import cascade
 from unet_star.search.outcomes import Verdict
+from unet_star.search.stages.semidefinite import _enough
 from unet_star.star import TensorStar
 from unet_star.star.generators.block import Block
 
@@ -93,6 +94,12 @@ def test_a_row_out_of_range_proves_nothing(value, row):
         spoilt = getattr(program.rows, part).clone()
         spoilt[row] = value
         assert not lower_bounds([replace(program, rows=replace(program.rows, **{part: spoilt}))], Clock())[0] > 0
+
+
+@pytest.mark.parametrize("bound", [-0.1, 0.0, 0.1])
+def test_a_program_that_fails_is_not_tried_again(bound):
+    cone = Cone(bound, np.arange(5.0), None)
+    assert all(_enough(cone, tried, -1.0) > tried for tried in range(4)) and not _enough(cone, 4, -1.0)
 
 
 def test_programs_prove_voxels_that_plain_crown_leaves_and_no_fragile_one(monkeypatch):
