@@ -103,6 +103,13 @@ class Model:
             raise ModelError(found)
         return found
 
+    def on_crop(self, network: Network, shape: Sequence[int], threads: int = 1) -> Network:
+        """This segmenter on a crop of its image. An If on sizes could make that another network."""
+        part = self.for_crops(network).segmenter(shape, threads, network.exposed[0])
+        if part.branches != network.branches:
+            raise ModelError("an If takes another branch on a tile than on the volume; export the model without it")
+        return part
+
     def function(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None, peel: bool = True) -> Network:
         """The network from all inputs to all outputs, or to the logits of a final Softmax if `peel` is set.
 
@@ -144,11 +151,12 @@ class Model:
             output = finest_output(Walk(self.proto, inputs, self.outputs), self.outputs) if several else self.outputs[0]
         walk = Walk(self.proto, inputs, [output])
         end, tap, labels = end_at_scores(walk, output, self.labels)
-        return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=(output, *also))
+        exposed, branches = (output, *also), tuple(walk.branches)
+        return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=exposed, branches=branches)
 
     def _check_cheaply(self, network: Network) -> None:
         """At a small size if there is one, which for a model of a fixed size takes its twin."""
-        small = next(self._smaller(network), network)
+        small = next((one for one in self._smaller(network) if one.branches == network.branches), network)
         if is_large(small):
             with suppress(ModelError):  # the model itself has the last word
                 twin = self.for_crops(network)

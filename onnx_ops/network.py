@@ -28,6 +28,7 @@ class Network:
     labels: Labels | None = None  # of a graph that ends at class scores
     head: Head | None = None  # of a graph that ends at the logits of the model's outputs
     exposed: tuple[str, ...] = ()  # other ONNX tensors that are read, so that one session serves; labels come first
+    branches: tuple[bool, ...] = ()  # that a segmenter's Ifs take at this size
 
     @property
     def key(self) -> tuple[str, ...]:

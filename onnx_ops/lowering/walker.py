@@ -29,6 +29,7 @@ class Walk:
         self.values: dict[str, Value] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
         self.values.update(inputs.variables(self.builder))
         self._sequences: dict[str, tuple] = {}
+        self.branches: list[bool] = []  # the condition of each If, in turn
         self.producers = {name: node for node in proto.graph.node for name in node.output if name}
         self._patterns = Patterns(self.builder, self.producers, self.values)
         self._shapeless: list[str] = []  # problems after which not even a shape is known
@@ -126,6 +127,7 @@ class Walk:
         if subgraphs(node):
             if kind_of(node) != "If" or not isinstance(condition := inputs[0], np.ndarray):
                 raise Refusal("control flow is supported only as an If that depends on shapes and constants")
+            self.branches.append(bool(condition.item()))
             return self._branch(attributes_of(node)["then_branch" if condition.item() else "else_branch"])
         if kind_of(node) == "Identity" and isinstance(inputs[0], tuple):
             return [inputs[0]]

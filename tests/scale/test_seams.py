@@ -4,7 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import ValueInfoProto, helper
 
+from onnx_ops import ModelError
 from onnx_ops.sliding import Windows, sliding_window
 from specs import perturb
 from tests.engine.cases import without_witnesses
@@ -82,3 +84,19 @@ def test_no_proof_breaks_where_sliding_windows_overlap(monkeypatch, blending, mi
     result, one = decide((network, image, members), method="star"), model.segmenter((1, *window))
     assert not wrong_proofs(result, lambda member: network.segment(member)[0], members).any()
     assert not wrong_proofs(result, lambda member: windows.blend(one.run, member).argmax(0), members).any()
+
+
+def test_a_tile_that_takes_another_branch_of_an_if_is_refused(monkeypatch):
+    """Its proofs would be about another network. The volume, and one that is larger, agree."""
+
+    def by_size(s):
+        scores, is_large = unet(s), s.Greater(s.Size("x"), 6 * 38 * 46 - 1)
+        branches = {
+            name: helper.make_graph([helper.make_node(kind, [scores], [name])], name, [], [ValueInfoProto(name=name)])
+            for name, kind in (("then_branch", "Identity"), ("else_branch", "Neg"))
+        }
+        return s.If(is_large, **branches)
+
+    force_tiles(monkeypatch)
+    with pytest.raises(ModelError, match="another branch"):
+        decide(case(SPOTS, by_size))

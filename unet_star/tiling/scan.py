@@ -61,8 +61,7 @@ class Scan:
         network, threads = self.network, self.options.workers
         if tile.crop == self.whole.crop:
             return network if network.threads == threads else replace(network, threads=threads)
-        model = network.model.for_crops(network)
-        return model.segmenter((len(self.image), *shape_of(tile.crop)), threads, network.exposed[0])
+        return network.model.on_crop(network, (len(self.image), *shape_of(tile.crop)), threads)
 
     def set_on(self, tile: Tile) -> InputSet:
         members = self.input_set

@@ -88,6 +88,8 @@ class Budget:
             if repeats <= MOST_REPEATS or self.inference < LARGE_INFERENCE:
                 break
             share *= 1.25
+        for size in {shape_of(tile.crop) for tile in cover} if network.branches else ():
+            network.model.on_crop(network, (shape[0], *size))  # refuses a tile that would be another network
         on_crops = BlackBox(network.model.for_crops(network).proto, box.output, box.labels, box.cuda)
         return on_crops, Tiles(output[1:], [(tile.crop, tile.core, tile.inner) for tile in cover])
 
