@@ -159,3 +159,14 @@ def test_a_cohort_takes_a_mask_for_each_scan(run, model, grey, box, tmp_path):
     assert (first["not_asked"], first["unknown"], first["gate"]) == ("360", "0", "passed")
     assert second["gate"] == "undecided" and "no mask" in second["cause"]
     run(*command).refused("differs in region")
+
+
+def test_a_scan_does_not_borrow_the_masks_of_another(model, grey, box, tmp_path):
+    for path, array in {"scans/p_jones": grey, "scans/p_smith": grey, "masks/p_smith": box}.items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / path, array)
+    question, options = (model, tmp_path / "scans", BEAM), unet_star.Options(workers=1)
+    rows = unet_star.cohort(*question, tmp_path / "a", region=tmp_path / "masks", fail_above=1, options=options)["rows"]
+    assert [row["gate"] for row in rows] == ["undecided", "passed"]
+    rows = unet_star.cohort(*question, tmp_path / "b", masks=tmp_path / "masks", options=options)["rows"]
+    assert [row["dice_with_mask_low"] is None for row in rows] == [True, False]

@@ -40,6 +40,26 @@ def test_nothing_passes_without_a_bound(model, grey):
     assert judge(early, Limits(min_dice=0.1)).outcome == "undecided"
 
 
+@pytest.mark.parametrize("task", ["analyze", "assess"])
+def test_a_class_that_the_clean_image_lacks_fails_if_it_appears_and_is_named_otherwise(build, grey, task):
+    more, dim = {"risk": 0.2, "confidence": 0.8} if task == "assess" else {}, grey.clip(0, 100)
+    calm, wild = (
+        getattr(unet_star, task)(build(3), dim, f"offset low=0 high={high}", preprocessing=GRID, **more).report
+        for high in (1, 20)
+    )
+    assert [report["observed"]["classes"][0]["voxels"] for report in (calm, wild)] == [[0, 0], [0, 2]]
+    for limits in Limits(min_dice=1e-9), Limits(max_hausdorff=99):
+        assert judge(wild, limits).outcome == "failed"
+        assert judge(calm, limits).outcome == "passed" and judge(calm, limits).reason.endswith("lacks: class 1")
+    assert judge(calm, Limits(max_volume_change=99)) == ("passed", "")
+
+
+def test_rounding_hides_no_change_of_a_tiny_volume(model, grey):
+    steps = unet_star.Preprocessing(spacing=(1e-3, 1e-3, 1e-3))
+    report = unet_star.analyze(model, grey, BEAM, preprocessing=steps).report
+    assert judge(report, Limits(max_volume_change=0)).outcome == "failed"
+
+
 @pytest.mark.parametrize(
     "limit", [{"min_dice": 90}, {"max_hausdorff": -1}, {"max_fragility": "1"}, {"min_dice": np.nan}]
 )

@@ -22,6 +22,13 @@ def find_scans(folder: Path, channels: int | None = None) -> dict[str, Path]:
     return {_stem(scan) if taken[_stem(scan).casefold()] == 1 else scan.name: scan for scan in scans}
 
 
+def masks_open_to(scans: list[Path], masks: list[Path]) -> dict[Path, list[Path]]:
+    """A mask with one scan's very name is no other's, although `p_smith` differs from `p_jones` in a last word."""
+    stems = {path: _stem(path) for path in (*scans, *masks)}
+    taken = {stems[scan] for scan in scans}
+    return {scan: [one for one in masks if stems[one] == stems[scan] or stems[one] not in taken] for scan in scans}
+
+
 def mask_for(scan: Path, masks: list[Path]) -> Path | None:
     """The mask with the scan's name, or else the only one whose name differs in a last `_word`."""
     stem = _stem(scan)

@@ -72,7 +72,9 @@ def judge(report: Report, limits: Limits) -> Judgement:
         for whose, (seen, bound) in applying:
             what = words + (f" of {whose}" if whose else "")
             if seen is not None and sign * seen > sign * limit:
-                reached = f"{worse(seen, places)}{unit}" if seen < math.inf else "infinity, since it vanishes"
+                reached = (
+                    f"{worse(seen, places)}{unit}" if seen < math.inf else "infinity, since it vanishes or appears"
+                )
                 found["failed"].append(f"real inputs take {what} to {reached}")
             elif bound is None:
                 cause = " without a --spacing" if unit and not report["inputs"].get("spacing") else ""
@@ -81,9 +83,17 @@ def judge(report: Report, limits: Limits) -> Judgement:
                 found["undecided"].append(f"{what} is only bounded by {worse(bound, places)}{unit}")
     for outcome, reasons in found.items():
         if reasons:
-            more = [f"and {len(reasons) - 3} more"] * (len(reasons) > 3)
-            return Judgement(outcome, "; ".join(reasons[:3] + more))
+            return Judgement(outcome, "; ".join(_first_few(reasons)))
+    # A verdict does not say which label a voxel flips to, so nothing rules out a stray voxel of an absent class.
+    absent = [whose for whose, figures in _groups(report) if whose and "dice" not in figures]
+    if absent and limits.stated().keys() - {"max_fragility", "max_volume_change"}:
+        names = ", ".join(_first_few(absent))
+        return Judgement("passed", f"Dice and distances are not bounded for what the clean image lacks: {names}")
     return Judgement("passed", "")
+
+
+def _first_few(items: list[str]) -> list[str]:
+    return items[:3] + [f"and {len(items) - 3} more"] * (len(items) > 3)
 
 
 def figures_of(report: Report) -> dict[str, Figure]:
@@ -117,18 +127,22 @@ def _groups(report: Report) -> Iterator[tuple[str, dict[str, Figure]]]:
             volume, size, fragility = own["volume"] or {}, own["counts"]["of_interest"], own["fragility"]
             millilitres, ends = volume.get("clean_ml"), volume.get("ml")
         figures = {"volume_change": Figure(_change(shown.get("ml"), millilitres), _change(ends, millilitres))}
-        if size:
+        appears = place and not size and shown.get("worst_dice") == 0
+        if size or appears:
             figures["dice"] = Figure(shown.get("worst_dice"), bound.get("dice_at_least"))
             for key in "hausdorff", "hausdorff95":
-                vanishes = "ml" in shown and not shown["voxels"][0] and _millimetres(shown, key) is None
-                figures[key] = Figure(math.inf if vanishes else _millimetres(shown, key), _millimetres(bound, key))
+                is_apart = "ml" in shown and (appears or not shown["voxels"][0]) and _millimetres(shown, key) is None
+                figures[key] = Figure(math.inf if is_apart else _millimetres(shown, key), _millimetres(bound, key))
         if size and not place:
             figures["fragility"] = Figure(*fragility)
         yield name_of(own, report) if place else "", figures
 
 
 def _change(ends: list[float] | None, clean: float | None) -> float | None:
-    return None if ends is None or clean is None else round(max(clean - ends[0], ends[1] - clean), 9)
+    """Rounded to 13 digits of the volume, which drops the subtraction's noise and no voxel, however small."""
+    if ends is None or clean is None:
+        return None
+    return round(max(clean - ends[0], ends[1] - clean), 13 - math.ceil(math.log10(max(clean, ends[1]) or 1)))
 
 
 def _millimetres(figures: Report, key: str) -> float | None:

@@ -21,7 +21,7 @@ from unet_star.execution.pool import Journalled, Pool, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.pipelines.pipeline import Pipeline
-from unet_star.files.results.cohort import find_scans, mask_for, write_table
+from unet_star.files.results.cohort import find_scans, mask_for, masks_open_to, write_table
 from unet_star.files.results.gates import Limits
 from unet_star.files.results.result import Report, differences, read_report, write_report
 from unet_star.files.results.rows import ASSESSED_COLUMNS, COLUMNS, cells_of
@@ -122,8 +122,9 @@ def cohort(
         onnx = load_proto(model).SerializeToString()
     channels = ports_of(load_proto(onnx))[0].image_channels if isinstance(onnx, bytes) else onnx.channels
     scans = find_scans(Path(folder).absolute(), channels)
-    truths = list(find_scans(Path(masks).absolute()).values()) if masks else []
-    regions = _regions(region) if region else None
+    paths = list(scans.values())
+    truths = masks_open_to(paths, list(find_scans(Path(masks).absolute()).values()) if masks else [])
+    regions = _regions(region, paths) if region else None
     inputs = {
         "model": identify(model) | {"verified_sha256": digest(onnx) if isinstance(onnx, bytes) else onnx.sha256},
         "perturbations": texts,
@@ -145,8 +146,8 @@ def cohort(
     jobs = [
         _Job(
             scan,
-            truths,
-            regions,
+            truths[scan],
+            regions[scan] if isinstance(regions, dict) else regions,
             trial,
             out / f"{name}{suffix}",
             each,
@@ -187,11 +188,11 @@ def cohort(
     return report
 
 
-def _regions(region: Path | str) -> Source | list[Path]:
+def _regions(region: Path | str, scans: list[Path]) -> Source | dict[Path, list[Path]]:
     if is_box(region):
         return region
     path = Path(region).resolve(strict=True)
-    return list(find_scans(path).values()) if path.is_dir() else path
+    return masks_open_to(scans, list(find_scans(path).values())) if path.is_dir() else path
 
 
 def _local_pool(options: Options, jobs: int) -> Pool:
