@@ -111,6 +111,17 @@ def test_what_a_result_stops_short_of_is_named(run, tmp_path):
     assert "KeepLargest" in (kept := warnings("gain low=0 high=0.001")) and "CropForegroundd" not in kept
 
 
+def test_a_protocol_names_the_rows_that_stop_short(tmp_path):
+    folder = save_bundle(tmp_path / "model", (CROP, RAS, SPACING, WINDOW), (SOFTMAX, INVERT, ARGMAX))
+    scan = write_scan(tmp_path / "scan.nii.gz", border=2)
+    rows = {"Gain": "gain low=0 high=0.001", "Drift": "offset low=0 high=0.1"}
+    entries = (f'[[artefact]]\nname = "{name}"\nperturb = "{text}"\nmin_dice = 0.5\n' for name, text in rows.items())
+    (tmp_path / "own.toml").write_text("".join(entries))
+    report = unet_star.protocol(folder, scan, tmp_path / "own.toml", tmp_path / "out", options=ONE)
+    (warning,) = (one for one in report["warnings"] if "CropForegroundd" in one)
+    assert warning.startswith("Drift: ") and warning in (tmp_path / "out/report.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [

@@ -1,9 +1,11 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 
 import unet_star
 from unet_star.tasks.segmentation.protocol.battery import BUILT_IN, Battery
@@ -99,6 +101,22 @@ def test_a_fault_in_any_row_is_refused_before_the_first_runs(old, new, cause, ru
     battery.write_text(TEXT.replace(old, new))
     run("analyze", model, image, "--protocol", battery, "--out", tmp_path / "out").refused(cause)
     assert not (tmp_path / "out").exists()
+
+
+def test_strengths_in_the_models_units_are_not_applied_to_the_scan(model, grey, battery, tmp_path):
+    sitk.WriteImage(sitk.GetImageFromArray(grey), scan := tmp_path / "scan.nii")
+    battery.write_text('units = "model"\n' + TEXT)
+    with pytest.raises(unet_star.InputError, match="perturbs the scan itself"):
+        unet_star.protocol(model, scan, battery, tmp_path / "out", preprocessing=unet_star.Preprocessing(z_score="all"))
+
+
+def test_the_record_names_the_files_that_were_used(model, image, battery, tmp_path):
+    battery.write_text(TEXT.replace('= "offset low=-1 high=1"', '= "field file=implant.npy low=0 high=0.01"'))
+    used = hashlib.sha256(battery.read_bytes()).hexdigest()
+    report = unet_star.protocol(
+        model, image, battery, tmp_path / "out", options=ONE, on_row=lambda _: battery.unlink(True)
+    )
+    assert report["protocol"]["sha256"] == used and [len(row["fields"]) for row in report["rows"]] == [1, 0, 1]
 
 
 def test_a_file_from_windows_is_the_same(battery):

@@ -134,7 +134,8 @@ class Experiment:
     def under(self, texts: Sequence[str], seed: int) -> "Experiment":
         """The same kinds of perturbation with other values."""
         distribution = Distribution(self.subject.image, texts, self.subject.spacing, self.subject.read_field)
-        inputs = self.inputs | describe_perturbations(texts, self.subject) | {"seed": seed}
+        inputs = {key: value for key, value in self.inputs.items() if key != "fields"}  # these texts may name none
+        inputs |= describe_perturbations(texts, self.subject) | {"seed": seed}
         return replace(self, distribution=distribution, inputs=inputs)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from unet_star.errors import InputError
 from unet_star.files.results.gates import Limits
 from unet_star.files.settings import check_keys, read_settings
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
+from unet_star.tasks.segmentation.record import identify
 
 FORMAT = 1
 BUILT_IN = {name: Path(__file__).with_name(f"{name}.toml") for name in ("ct", "mr")}
 UNITS = ("HU", "scan", "model")
 MOST_ARTEFACTS, LONGEST_WORDS = 50, 200
-_LIMITS, _SAMPLING = ([field.name for field in fields(kind)] for kind in (Limits, Sampling))
+_LIMITS, _SAMPLING = ([one.name for one in fields(kind)] for kind in (Limits, Sampling))
 _KEYS = ("name", "extends", "units", "limits", "artefact", *_SAMPLING)
 
 
@@ -32,7 +33,7 @@ class Artefact:
 
 @dataclass(frozen=True)
 class Battery:
-    path: Path
+    file: dict[str, Any] = field(compare=False)  # name and hash as read, since it may be edited during a run
     name: str
     units: str | None  # of the strengths; None leaves that to the preprocessing
     sampling: Sampling
@@ -68,7 +69,7 @@ class Battery:
         sampling = {key: settings[key] for key in _SAMPLING if key in settings}
         if wrong := [key for key, value in sampling.items() if type(value) not in (int, float)]:
             raise InputError(f"{wrong[0]} needs a number, not {sampling[wrong[0]]!r}")
-        return cls(path, _words(settings, "name") or path.stem, units, Sampling(**sampling), artefacts)
+        return cls(identify(path), _words(settings, "name") or path.stem, units, Sampling(**sampling), artefacts)
 
 
 @contextmanager

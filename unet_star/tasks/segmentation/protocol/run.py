@@ -37,7 +37,7 @@ from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.protocol.battery import Battery, blaming
 from unet_star.tasks.segmentation.protocol.row import Row, Way
-from unet_star.tasks.segmentation.record import identify, output_spacing, provenance
+from unet_star.tasks.segmentation.record import output_spacing, provenance
 from unet_star.tasks.segmentation.report import write_pages
 
 PROOF_SHARE = 0.7  # of a row's time, while it may still need an assessment
@@ -120,6 +120,8 @@ class _Run:
 
     def check(self) -> None:
         """Refuse now what a later row would."""
+        if self.battery.units == "model" and "pipeline" in self.experiment.inputs:
+            raise InputError('a pipeline perturbs the scan itself, so the protocol cannot have units = "model"')
         has_spacing = output_spacing(self.experiment.subject, self.experiment.reference) is not None
         for row in self.rows:
             with blaming(f"{row.artefact.name}"):
@@ -225,7 +227,7 @@ class _Run:
             "task": "protocol",
             "status": "timeout" if is_cut else "complete",
             "outcome": next(one for one in ("failed", "undecided", "passed") if one in outcomes),
-            "protocol": identify(battery.path) | {"title": battery.name, "units": self._units()},
+            "protocol": battery.file | {"title": battery.name, "units": self._units()},
             "risk": battery.sampling.risk,
             "confidence": battery.sampling.confidence,
             "seed": battery.sampling.seed,
@@ -242,7 +244,9 @@ class _Run:
         return report
 
     def _record(self) -> Report:
-        record = asked(self.experiment, self.options) | provenance(self.options)
+        # What a pipeline holds fixed is in doubt for some artefacts only, so that is left to the rows.
+        record = asked(replace(self.experiment, held=()), self.options) | provenance(self.options)
+        record["warnings"] += self._row_warnings(record["warnings"])
         inputs = {
             key: value for key, value in record["inputs"].items() if key not in ("perturbations", "fields", "seed")
         }
@@ -253,6 +257,14 @@ class _Run:
                 f"{high:.4g}, so is probably not in HU. Give the CT scan itself, with --preprocessing."
             )
         return record | {"inputs": inputs}
+
+    def _row_warnings(self, shared: list[str]) -> list[str]:
+        """Those of the parts that decide the rows, each after the names of its rows."""
+        names: dict[str, list[str]] = {}
+        for row in self.rows:
+            for warning in row.reports[way]["warnings"] if (way := row.answer[1]) else ():
+                names.setdefault(warning, []).append(row.artefact.name)
+        return [f"{', '.join(rows)}: {warning}" for warning, rows in names.items() if warning not in shared]
 
     def _units(self) -> str:
         """Those in which the strengths were applied."""
