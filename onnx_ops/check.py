@@ -30,21 +30,24 @@ def check_against_runtime(network: Network) -> None:
 
 
 def _compare(network: Network) -> None:
-    graph = network.graph
-    noise = np.random.default_rng(0).standard_normal(graph.input_shape, np.float32).astype(network.precision)
-    for spread in SPREADS if noise.size <= LARGE else SPREADS[:1]:
-        probe = noise * spread
-        expected = network.run(probe)
-        lowered, largest, is_defined = torch.from_numpy(probe)[None], 0.0, True
-        with torch.no_grad(), all_digits():
-            for lowered in trace(graph, lowered):  # noqa: B020
-                low, high = lowered.aminmax()
-                largest = max(largest, -float(low), float(high))
-                is_defined &= not high.isnan()
-        # A probe may leave the domain of a root or a logarithm, and onnxruntime's ReLU need not pass a NaN on.
-        finite = np.isfinite(expected) & (is_defined or ~lowered[0].isnan().numpy())
-        difference = np.abs(lowered[0].numpy()[finite] - expected[finite]).max(initial=0)
-        if not difference <= OF_OUTPUT * np.abs(expected[finite]).max(initial=0) + OF_ANY_TENSOR * largest:
-            raise ModelError(
-                f"the model's layers, as read, differ from onnxruntime by {difference:.3g} on a test input"
-            )
+    noise = np.random.default_rng(0).standard_normal(network.graph.input_shape, np.float32).astype(network.precision)
+    probes = [noise * spread for spread in (SPREADS if noise.size <= LARGE else SPREADS[:1])]
+    if not sum(_compared(network, probe) for probe in probes):  # all left the domain of a root or a logarithm
+        _compared(network, np.abs(noise) / 8 + 0.25)
+
+
+def _compared(network: Network, probe: np.ndarray) -> bool:
+    """Whether most outputs were finite, and so could be compared."""
+    graph, expected = network.graph, network.run(probe)
+    lowered, largest, is_defined = torch.from_numpy(probe)[None], 0.0, True
+    with torch.no_grad(), all_digits():
+        for lowered in trace(graph, lowered):  # noqa: B020
+            low, high = lowered.aminmax()
+            largest = max(largest, -float(low), float(high))
+            is_defined &= not high.isnan()
+    # A probe may leave the domain of a root or a logarithm, and onnxruntime's ReLU need not pass a NaN on.
+    finite = np.isfinite(expected) & (is_defined or ~lowered[0].isnan().numpy())
+    difference = np.abs(lowered[0].numpy()[finite] - expected[finite]).max(initial=0)
+    if not difference <= OF_OUTPUT * np.abs(expected[finite]).max(initial=0) + OF_ANY_TENSOR * largest:
+        raise ModelError(f"the model's layers, as read, differ from onnxruntime by {difference:.3g} on a test input")
+    return bool(finite.mean() > 0.5)

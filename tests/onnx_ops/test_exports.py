@@ -98,8 +98,7 @@ def test_a_torch_module_is_exported_for_each_size_and_left_as_it_was():
 
 
 def test_every_shared_model_lowers(shared):
-    """Large volumes take seconds each. Attention and division by a tensor are refused by name."""
+    """Large volumes take seconds each."""
     paths = [path for folder in ("kidney", "geometric", "vnncomp") for path in (shared / folder).rglob("*.onnx*")]
-    paths = [path for path in paths if path.parent.name not in ("vit_2023", "nn4sys_2023")]
     assert len(paths) > 30
     assert {path.name: found for path in paths if (found := describe(path).unsupported)} == {}

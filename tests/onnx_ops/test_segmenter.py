@@ -161,6 +161,14 @@ def test_a_network_survives_pickling():
     assert (pickle.loads(pickle.dumps(network)).run(IMAGE) == network.run(IMAGE)).all()
 
 
+def test_a_wrong_lowering_is_refused_where_noise_gives_only_nan(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Sqrt", OPERATORS["Log"])
+    s = Sketch(1, 1, 8, 8, 8)
+    s.conv(s.Sqrt("x"), 1, 2)
+    with pytest.raises(ModelError, match="differ from onnxruntime"):
+        s.model().segmenter((1, 8, 8, 8))
+
+
 def test_a_wrong_lowering_is_refused(monkeypatch):
     leaky = Operator(lambda b, x: b.apply(Relu(np.full((1, 1, 1, 1), 0.01)), x), (), ())
     monkeypatch.setitem(OPERATORS, "Relu", leaky)
