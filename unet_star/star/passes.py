@@ -1,10 +1,13 @@
 """Passes through a graph that carry plain tensors."""
 
+import math
+
 import numpy as np
 from torch import Tensor
 
-from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Relu
+from onnx_ops.graph import Graph, Node
+from onnx_ops.layers import Add, Relu
+from unet_star import tuning
 from unet_star.graph.traverse import fold
 from unet_star.star import rules
 
@@ -36,17 +39,29 @@ def cone(graph: Graph, touched: Tensor) -> Tensor:
     return fold(graph, touched, lambda _, node, inputs: rules.reached(node.layer, inputs, node.shape))
 
 
-def box_gains(graph: Graph, image: Tensor) -> dict[int, float]:
-    """About how much a box around each tensor grows by the output, as a share of its size. It only guides effort."""
+def box_gains(graph: Graph, image: Tensor) -> np.ndarray:
+    """About how much a box around each tensor grows, as a share of the output's size. It only guides effort.
+
+    The first row is for a box that stays one, and the second for a box that the next bottleneck turns into variables.
+    """
     factors: list[list[float]] = []
 
     def step(_: int, node: Node, inputs: list[Tensor]) -> Tensor:
         factors.append(rules.gains(node.layer, inputs, node.shape))
         return node_value(node, inputs)
 
-    gains = dict.fromkeys(range(INPUT, len(graph.nodes)), 0.0)
-    gains[graph.output] = float(1 / fold(graph, image, step).abs().mean())
+    whole = [0.0] * (len(graph.nodes) + 1)  # the last is the input's
+    whole[graph.output] = last = float(1 / fold(graph, image, step).abs().mean())
+    own = whole.copy()  # only as far as the next bottleneck
     for index, node in reversed(list(enumerate(graph.nodes))):
+        onward = min(own[index], last) if is_bottleneck(node) else own[index]
         for tensor, factor in zip(node.inputs, factors[index], strict=True):
-            gains[tensor] += factor * gains[index]
-    return gains
+            whole[tensor] += factor * whole[index]
+            own[tensor] += factor * onward
+        own[index] = whole[index] if is_bottleneck(node) else own[index]
+    return np.array([whole, own])
+
+
+def is_bottleneck(node: Node) -> bool:
+    """A sum so small that each entry's remainder can get a variable, as between the blocks of a small transformer."""
+    return isinstance(node.layer, Add) and math.prod(node.shape) <= tuning.ERROR_VARIABLES

@@ -1,5 +1,6 @@
 """What the transformers of one pass through a graph share."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -55,7 +56,7 @@ class Walk:
         return Counter(tensor for node in self.graph.nodes for tensor in node.inputs)
 
     @cached_property
-    def gains(self) -> dict[int, float]:
+    def gains(self) -> np.ndarray:
         return box_gains(self.graph, self.anchor)
 
     def magnitudes(self, star: TensorStar) -> Tensor:
@@ -118,10 +119,20 @@ class Walk:
             return errors.new_zeros(0, dtype=torch.int64)
         largest, order = errors.topk(min(tuning.ERROR_VARIABLES, len(errors)))
         left = errors.sum() - largest.cumsum(0) + largest  # if this one and all after it stay
-        matters = (left * self.gains[self.tensor] > tuning.REMAINDER_SHARE) & (
+        matters = (left * self.gains[1, self.tensor] > tuning.REMAINDER_SHARE) & (
             largest * 4 * tuning.ERROR_VARIABLES > left
         )
         return order[matters].sort().values
+
+    def without_faint(self, star: TensorStar, sizes: dict[int, float]) -> TensorStar:
+        """Of the chunks with these mean magnitudes, those that no longer need their variables join the remainder."""
+        keys = sorted(sizes, key=sizes.__getitem__)
+        totals, gain = itertools.accumulate(sizes[key] for key in keys), float(self.gains[0, self.tensor])
+        is_faint = (total * gain <= tuning.REMAINDER_SHARE for total in totals)
+        if not (faint := {key: star.chunks[key] for key in itertools.compress(keys, is_faint)}):
+            return star
+        kept = {key: chunk for key, chunk in star.chunks.items() if key not in faint}
+        return replace(star, chunks=kept, remainder=replace(star, chunks=faint).radius)
 
     def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
         """Let each entry stray by `error` more. A layer that mixes all voxels keeps those outside the focus too."""

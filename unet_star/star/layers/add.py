@@ -12,6 +12,7 @@ from unet_star.star.drift import Drift
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
+from unet_star.star.passes import is_bottleneck
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk, plus
 
@@ -20,6 +21,8 @@ from unet_star.star.walk import Walk, plus
 def _transform(layer: Add, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     first, second = stars
     out = add(first, second)
+    if out.remainder is not None and is_bottleneck(node):  # a box grows with each layer, and generators do not
+        out = walk.with_errors(replace(out, remainder=None), out.remainder)
     return replace(
         out, drift=sum_drift(first.drift, second.drift, out.anchor) if first.drift and second.drift else None
     )

@@ -73,13 +73,28 @@ def _spectral_bound(matrices: Tensor) -> Tensor:
 
 
 def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
-    """Errors add up in full, since equal tokens have equal ones. No partial sum passes the product of the sizes."""
+    """The factors' errors add up in full, as they may be one tensor. No partial sum passes the product of the sizes."""
     one, other = (factor.extent() + factor.slack() for factor in (first, second))
     first.check(size := one @ other)
-    deviation = first.variance.sqrt() @ other + one @ second.variance.sqrt() + rounding.UNDERFLOW
+    deviation = _passed(first, 3, other) + _passed(second, 2, one) + rounding.UNDERFLOW
     variance = deviation.square_().addcmul_(size, size, value=rounding.roundings(one.shape[3], 1.0))
     stray = first.stray() @ other + one @ second.stray()
     return Drift(variance, anchor, lambda: stray, first.precision)
+
+
+def _passed(drift: Drift, axis: int, other: Tensor) -> Tensor:
+    """The deviation that one factor's errors give the product, whose sums run along its `axis`.
+
+    Entries that may be equal, as those of equal tokens, share their errors; so do a Softmax's outputs, which have one
+    sign, and what a cancellation left. With at most `n` in a group, the variance is at most `n` times the sum of all.
+    """
+    anchor, stray, variance = (part.movedim(axis, 3) for part in (drift.anchor, drift.stray(), drift.variance))
+    other, ordered = other.movedim(axis, 3), anchor.sort(3).values.contiguous()
+    span = 2 * (stray + drift.slack().movedim(axis, 3)).amax(3, keepdim=True)
+    near = torch.searchsorted(ordered, ordered + span, right=True) - torch.arange(anchor.shape[3], device=anchor.device)
+    is_shared = (ordered[..., :1] >= -span) | (drift.shared(drift.extent()) is not None)
+    group = near.amax(3, keepdim=True).masked_fill(is_shared, anchor.shape[3])
+    return (variance.sqrt() @ other).fmin((group * variance @ other.square()).sqrt()).movedim(3, axis)
 
 
 @rules.value.register

@@ -77,7 +77,9 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
     if star.drift:
         stray = (u_radius + mean_radius) * (1 + t) + y.abs() * (t + (least + most).abs() / 2)
         drift = _drift(star.drift.within(star.radius), layer, anchor, stray, scale * (1 + t))
-    return replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape), drift=drift)
+    out = replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape), drift=drift)
+    means = [float(size.mean(1).sum()) for _, size in sizes]
+    return walk.without_faint(out, dict(zip(star.chunks, means, strict=True)))
 
 
 def _drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale: Tensor) -> Drift:
