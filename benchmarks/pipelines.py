@@ -24,7 +24,7 @@ def table(data: Path, out: Path, chosen: list[int]) -> Table:
             sitk.GetArrayFromImage(sitk.ReadImage(out / f"{part}.nii.gz"))
             for part in ("reference", "verdicts" if command == "analyze" else "envelope")
         )
-        flips, seconds = expected[f"{name}_flips"] > 0, json.loads((out / "report.json").read_text())["seconds"]
+        flips, seconds = expected[f"{name}_flips"] > 0, json.loads((out / "report.json").read_text("utf-8"))["seconds"]
         sizes = np.count_nonzero(reference), np.count_nonzero(reference != expected[f"{name}_clean"])
         found = f"{np.count_nonzero(marks[flips])} of {flips.sum()}", np.isin(marks, (1, 2)).sum(), (marks == 3).sum()
         yield command, name, *sizes, *found, f"{seconds['total']:.0f}"

@@ -25,7 +25,7 @@ def copies(tmp_path, monkeypatch):
 
 
 def stored(folder):
-    return json.loads(Path(folder, "report.json").read_text())
+    return json.loads(Path(folder, "report.json").read_text("utf-8"))
 
 
 def keys(value, path=()):
@@ -37,7 +37,7 @@ def keys(value, path=()):
 
 def test_every_name_parameter_and_flag_is_still_offered():
     now = offered()
-    for name, before in json.loads(Path("offered.json").read_text()).items():
+    for name, before in json.loads(Path("offered.json").read_text("utf-8")).items():
         assert name in now
         for key, old in before.items():
             assert key in now[name], f"{name} lost {key}"
@@ -91,12 +91,12 @@ def test_a_run_that_timed_out_is_resumed():
 
 def test_a_cohort_keeps_its_finished_scans():
     before, finished = stored("cohort"), Path("cohort/one/report.json").read_bytes()
-    header = Path("cohort/cohort.csv").read_text().splitlines()[0].split(",")
+    header = Path("cohort/cohort.csv").read_text("utf-8").splitlines()[0].split(",")
     np.save("inputs/scans/two.npy", np.load("inputs/scans/one.npy")[::-1])
     after = unet_star.cohort("inputs/model.onnx", "inputs/scans", BEAM, "cohort", options=ONE)
     assert after["parts"] == ["one", "two"] and Path("cohort/one/report.json").read_bytes() == finished
     assert keys(before) <= keys(stored("cohort")) and before["rows"][0].items() <= after["rows"][0].items()
-    assert set(header) <= set(Path("cohort/cohort.csv").read_text().splitlines()[0].split(","))
+    assert set(header) <= set(Path("cohort/cohort.csv").read_text("utf-8").splitlines()[0].split(","))
 
 
 def test_a_tolerance_is_replaced_by_one_that_agrees():
@@ -117,12 +117,14 @@ def test_a_spec_is_verified_exported_and_written_the_same():
     plain = unet_star.export(model, spec, "plain")
     assert unet_star.verify(model, spec, options=ONE).result == "sat"
     assert unet_star.verify(plain / "model.onnx", plain / "property.vnnlib", options=ONE).result == "sat"
-    assert unet_star.spec(model, "inputs/scans/one.npy", BEAM, 0, "new.vnnlib").read_text() == spec.read_text()
+    assert unet_star.spec(model, "inputs/scans/one.npy", BEAM, 0, "new.vnnlib").read_text("utf-8") == spec.read_text(
+        "utf-8"
+    )
 
 
 def test_a_bench_is_kept_and_compared():
-    table = Path("bench/results.csv").read_text()
+    table = Path("bench/results.csv").read_text("utf-8")
     assert [run.result for run in unet_star.bench("instances.csv", "bench/results.csv")] == ["sat"]
-    assert Path("bench/results.csv").read_text() == table
+    assert Path("bench/results.csv").read_text("utf-8") == table
     (score,) = unet_star.compare(["bench/results.csv"], instances="instances.csv").scores.values()
     assert score.sat == 1

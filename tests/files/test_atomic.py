@@ -13,7 +13,7 @@ def write(out, force=False, **files):
 
 
 def contents(folder):
-    return {path.name: path.read_text() for path in folder.iterdir() if path.name != ".unet-star"}
+    return {path.name: path.read_text("utf-8") for path in folder.iterdir() if path.name != ".unet-star"}
 
 
 def test_force_replaces_the_result_and_keeps_what_a_user_added(tmp_path):

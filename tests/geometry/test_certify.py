@@ -155,7 +155,7 @@ def command(tmp_path):
 
 def test_the_command_writes_the_report_from_two_processes(command, tmp_path, capsys):
     assert command("--workers", "2", "--rank", "9999", images=(IMAGES[:, 0] / 255).astype(np.float32)) == 0
-    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    report = json.loads((tmp_path / "out" / "report.json").read_text("utf-8"))
     check(report, [ROTATION])
     assert report["counts"] == {
         w: report["verdicts"].count(w) for w in ("certified", "falsified", "misclassified", "unknown")
@@ -168,7 +168,7 @@ def test_the_command_writes_the_report_from_two_processes(command, tmp_path, cap
 
 def test_a_timeout_is_a_result(command, tmp_path):
     assert command("--timeout", "1e-9", "--workers", "1") == 0
-    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    report = json.loads((tmp_path / "out" / "report.json").read_text("utf-8"))
     assert (report["status"], report["counts"]["certified"]) == ("timeout", 0)
 
 

@@ -145,8 +145,10 @@ def test_a_cohort_and_a_tolerance_take_a_bundle(run, tmp_path):
         write_scan(scans / f"{seed}.nii.gz", shape, seed=seed)
     common = "--workers", 1, "--out"
     assert run("cohort", folder, scans, "--perturb", "offset low=0 high=1", *common, tmp_path / "all").code == 0
-    assert [row["status"] for row in json.loads((tmp_path / "all/report.json").read_text())["rows"]] == ["complete"] * 2
+    assert [row["status"] for row in json.loads((tmp_path / "all/report.json").read_text("utf-8"))["rows"]] == [
+        "complete"
+    ] * 2
     search = "--perturb", "offset low=0 high=?", "--search", "0,20", "--max-fragility", 0.02
     assert run("tolerance", folder, scans / "1.nii.gz", *search, *common, tmp_path / "one").code == 0
-    found = json.loads((tmp_path / "one/report.json").read_text())["tolerance"]
+    found = json.loads((tmp_path / "one/report.json").read_text("utf-8"))["tolerance"]
     assert 0 < found["proved"] < found["refuted"] and run("report", tmp_path / "one").code == 0

@@ -40,7 +40,7 @@ LOAD = "$@network.load_state_dict(torch.load(@bundle_root + '/models/other.pt')[
 
 def edited(folder, entries):
     path = folder / "configs/inference.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | entries))
     return folder
 
 
@@ -97,6 +97,16 @@ def test_itkreader_takes_itks_orientation_and_a_witness_may_state_another(tmp_pa
 def test_a_scan_that_was_resampled_is_not_what_the_pipeline_reads(tmp_path):
     scan = with_header(tmp_path / "scan.nii.gz", "a tilt")
     assert "as it is stored" in warnings_of(save_bundle(tmp_path / "model"), scan)
+
+
+def test_a_cohort_names_the_scans_that_a_warning_is_about(tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    write_scan(scans / "a.nii.gz")
+    with_header(scans / "b.nii.gz", "a tilt")
+    report = unet_star.cohort(
+        save_bundle(tmp_path / "model"), scans, "offset low=0 high=0.01", tmp_path / "out", options=ONE
+    )
+    assert [text[:9] for text in report["warnings"] if "as it is stored" in text] == ["b.nii.gz:"]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def in_each_fork(monkeypatch, action):
 def test_forks_share_the_memory_and_give_the_verdicts_of_one_process(monkeypatch, alone, tmp_path):
     in_each_fork(monkeypatch, lambda source, job: (tmp_path / str(os.getpid())).write_text(str(source.options.memory)))
     found = decide(case(WIDE), workers=2, memory=4)
-    assert [float(note.read_text()) for note in tmp_path.iterdir()] == pytest.approx([1.7, 1.7], abs=0.1)
+    assert [float(note.read_text("utf-8")) for note in tmp_path.iterdir()] == pytest.approx([1.7, 1.7], abs=0.1)
     assert found.status == "complete" and (alone.verdicts == Verdict.UNSTABLE).any()
     np.testing.assert_array_equal(found.verdicts, alone.verdicts)
     assert not multiprocessing.active_children()

@@ -105,7 +105,7 @@ def test_what_was_proved_is_written(ran, name, advice):
 @pytest.mark.parametrize(("name", "code"), [("contradicted", 3), ("loading", 2), ("writing", 2)])
 def test_without_a_result_there_is_one_line(ran, name, code):
     folder, codes = ran
-    last = [line for line in (folder / f"{name}.log").read_text().splitlines() if " s: fragility" not in line]
+    last = [line for line in (folder / f"{name}.log").read_text("utf-8").splitlines() if " s: fragility" not in line]
     assert codes[name] == code and len(last) == 1 and not (folder / name).exists()
 
 
@@ -123,5 +123,5 @@ def test_tolerance_keeps_the_strengths_that_were_judged(ran):
 @pytest.mark.parametrize("word", ["timeout", "unknown"])
 def test_verify_answers(ran, word):
     folder, codes = ran
-    assert codes[word] == 0 and (folder / word).read_text() == f"{word}\n"
-    assert (folder / f"{word}.log").read_text().splitlines().count(word) == 1
+    assert codes[word] == 0 and (folder / word).read_text("utf-8") == f"{word}\n"
+    assert (folder / f"{word}.log").read_text("utf-8").splitlines().count(word) == 1

@@ -182,4 +182,4 @@ def test_an_extended_spec_too_large_for_one_inference_is_refuted_by_its_paramete
     force_tiles(monkeypatch)
     spec = unet_star.spec(sketch().proto(), volume(), LINE, 0, tmp_path / "spec.vnnlib")
     unet_star.verify(sketch().proto(), spec, tmp_path / "result.txt", options=OPTIONS)
-    assert (tmp_path / "result.txt").read_text().startswith("sat\n((P_0 ")
+    assert (tmp_path / "result.txt").read_text("utf-8").startswith("sat\n((P_0 ")

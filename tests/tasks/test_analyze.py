@@ -20,7 +20,7 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "result-1"
 def test_the_folder_agrees_with_onnxruntime(run, model, image, grey, segment, cup, tmp_path):
     out = tmp_path / "new" / "out"
     assert "Fragility" in run("analyze", model, image, "--perturb", BEAM, "--out", out).out
-    report, verdicts = json.loads((out / "report.json").read_text()), np.load(out / "verdicts.npy")
+    report, verdicts = json.loads((out / "report.json").read_text("utf-8")), np.load(out / "verdicts.npy")
     clean = segment(grey)
     flipped = np.any([segment(grey - t * cup) != clean for t in np.linspace(0, 20, 201)], axis=0)
     assert flipped.any() and verdicts.dtype == np.uint8

@@ -82,7 +82,7 @@ def test_a_cohort_analyses_again_when_its_field_has_changed(run, model, image, m
 
     def fragility():
         assert run("cohort", model, scans, "--perturb", FIELD.format(measured), "--out", tmp_path / "out").code == 0
-        return json.loads((tmp_path / "out/report.json").read_text())["rows"][0]["fragility_high"]
+        return json.loads((tmp_path / "out/report.json").read_text("utf-8"))["rows"][0]["fragility_high"]
 
     weak = fragility()
     np.save(measured, 5 * np.load(measured))
@@ -176,5 +176,5 @@ def test_a_product_is_verified_and_not_exported(run, model, image, tmp_path):
 
 def test_a_spec_reads_no_field_outside_its_folder(run, model, image, measured, tmp_path):
     spec = unet_star.spec(model, image, OFFSET, 0, tmp_path / "a/spec.vnnlib")
-    spec.write_text(spec.read_text().replace("offset", f"field file={measured}"))
+    spec.write_text(spec.read_text("utf-8").replace("offset", f"field file={measured}"))
     run("verify", model, spec).refused("outside the spec's folder")

@@ -155,7 +155,7 @@ def test_a_cohort_takes_a_mask_for_each_scan(run, model, grey, box, tmp_path):
     command = "cohort", model, tmp_path / "scans", "--perturb", BEAM, "--workers", 1, "--out", tmp_path / "out"
     run(*command, "--region", "0:99,:,:").refused("along z")
     assert "region alone" in run(*command, "--region", tmp_path / "regions", "--fail-above", 1).out
-    first, second = csv.DictReader((tmp_path / "out/cohort.csv").read_text().splitlines())
+    first, second = csv.DictReader((tmp_path / "out/cohort.csv").read_text("utf-8").splitlines())
     assert (first["not_asked"], first["unknown"], first["gate"]) == ("360", "0", "passed")
     assert second["gate"] == "undecided" and "no mask" in second["cause"]
     run(*command).refused("differs in region")

@@ -53,7 +53,7 @@ def test_the_command_writes_its_folder_in_words_of_its_own(run, model, image, gr
     out = tmp_path / "out"
     done = run("assess", model, image, "--perturb", NOISE, "--out", out, *FLAGS)
     report, envelope, rate = (
-        json.loads((out / "report.json").read_text()),
+        json.loads((out / "report.json").read_text("utf-8")),
         *map(np.load, (out / "envelope.npy", out / "flip_rate.npy")),
     )
     assert done.code == 0 and "confidence 90%" in done.out and not (out / "verdicts.npy").exists()
@@ -61,7 +61,7 @@ def test_the_command_writes_its_folder_in_words_of_its_own(run, model, image, gr
     assert envelope.dtype == bool and envelope[rate > 0].all() and envelope.sum() == report["likely"]["envelope"]
     assert (report["status"], report["risk"], report["observed"]["flips"]) == ("complete", 0.1, (rate > 0).sum())
     assert run("report", out).code == 0 and (replayed := run("replay", out)).code == 0
-    shown = [done.out, replayed.out, (out / "report.html").read_text(), json.dumps(report | {"command": ""})]
+    shown = [done.out, replayed.out, (out / "report.html").read_text("utf-8"), json.dumps(report | {"command": ""})]
     assert not PROOF_WORDS.findall(" ".join(shown))
 
 
@@ -219,7 +219,7 @@ def test_bad_input_gets_one_line(run, model, image, tmp_path, words, cause):
 def test_replay_finds_an_edited_result(model, grey, tmp_path):
     result = assess(model, grey, out=(out := tmp_path / "out"))
     np.save(out / "envelope.npy", np.zeros_like(result.envelope))
-    report = json.loads((out / "report.json").read_text())
+    report = json.loads((out / "report.json").read_text("utf-8"))
     (out / "report.json").write_text(json.dumps(report | {"risk": 0.001}))
     found = " ".join(unet_star.replay(out)[0].contradictions)
     assert "outside the envelope" in found and "report's risk does not follow" in found
@@ -251,14 +251,17 @@ def test_tolerance_finds_a_strength_whose_bounds_keep_the_limit(model, grey, lim
         assert broken["observed"]["worst_dice"] < 0.95 <= kept["likely"]["dice_at_least"]
     else:
         assert kept["likely"]["envelope"] <= 0.3 * kept["clean"]["voxels"] < broken["observed"]["flips"]
-    assert not PROOF_WORDS.findall(unet_star.report(out).read_text())
+    assert not PROOF_WORDS.findall(unet_star.report(out).read_text("utf-8"))
     assert [one.contradictions for one in unet_star.replay(out)] == [(), ()]
 
 
 def test_tolerance_checks_its_low_end_if_all_else_fails(run, model, image, tmp_path):
     search = "--perturb", "gaussian-noise sigma=?", "--search", "40,50", "--min-dice", 0.999
     done = run("tolerance", model, image, *search, "--assess", *FLAGS, "--out", tmp_path / "out")
-    assert json.loads((tmp_path / "out/report.json").read_text())["tolerance"] == {"likely": None, "exceeded": 40}
+    assert json.loads((tmp_path / "out/report.json").read_text("utf-8"))["tolerance"] == {
+        "likely": None,
+        "exceeded": 40,
+    }
     assert done.code == 0 and not PROOF_WORDS.findall(done.out + done.err)
 
 
@@ -270,12 +273,12 @@ def test_a_cohort_is_assessed_gated_and_continued(run, grey, tmp_path):
     command = "cohort", model, scans, "--perturb", NOISE, "--out", out, "--fail-above", 5, "--workers", 1
     assert run(*command, "--assess", *FLAGS, "--timeout", 1e-9).code == 1
     done = run(*command, "--assess", *FLAGS)
-    (row,) = csv.DictReader((out / "cohort.csv").read_text().splitlines())
+    (row,) = csv.DictReader((out / "cohort.csv").read_text("utf-8").splitlines())
     alone = assess(model, grey).report
     assert (done.code, row["scan"], row["status"]) == (0, "'=<b>.npy", "complete")
     assert (int(row["envelope"]), int(row["observed_flips"])) == (
         alone["likely"]["envelope"],
         alone["observed"]["flips"],
     )
-    page = unet_star.report(out).read_text()
+    page = unet_star.report(out).read_text("utf-8")
     assert "<b>" not in page and not PROOF_WORDS.findall(page + done.out + ",".join(row))

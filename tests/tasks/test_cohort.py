@@ -44,9 +44,9 @@ def test_a_cohort_survives_a_bad_scan_gates_and_resumes(run, model, scans, grey,
 
     (scans / "broken.nii").unlink()
     np.save(scans / "b.npy", grey[:, ::-1])
-    before = [(out / name / "report.json").read_text() for name in ("=1+1", "b")]
+    before = [(out / name / "report.json").read_text("utf-8") for name in ("=1+1", "b")]
     assert run(*command, BEAM, "--fail-above", 1).code == 0
-    assert [(out / name / "report.json").read_text() in before for name in ("=1+1", "b")] == [True, False]
+    assert [(out / name / "report.json").read_text("utf-8") in before for name in ("=1+1", "b")] == [True, False]
     run(*command, "noise eps=1").refused("differs in perturbations")
     assert run("replay", out).code == 0
 
@@ -107,6 +107,6 @@ def test_a_row_says_what_real_inputs_did_and_has_no_empty_bound(model, grey, tmp
     (row,), seen = report["rows"], unet_star.Result.read(tmp_path / "out/scan").report["observed"]
     assert (row["observed_flips"], row["observed_worst_dice"]) == (seen["flips"], seen["worst_dice"])
     row |= {"fragility_low": 0.0, "fragility_high": 86.4, "dice_at_least": 0.0}
-    page = write_page(tmp_path, report).read_text()
+    page = write_page(tmp_path, report).read_text("utf-8")
     assert f"not bounded; {seen['inputs']} real inputs flipped" in page and "86.4000" not in page
     assert ">0.0000<" not in page

@@ -74,7 +74,7 @@ def test_a_cohort_says_of_each_scan_why_it_does_not_pass(run, model, grey, tmp_p
         np.save(scans / f"{name}.npy", image)
     command = "cohort", model, scans, "--perturb", BEAM, "--spacing", "2,1,1", "--workers", 1, "--out", tmp_path / "out"
     done = run(*command, "--max-volume-change", 0.001, "--max-hausdorff95", 5)
-    rows = list(csv.DictReader((tmp_path / "out/cohort.csv").read_text().splitlines()))
+    rows = list(csv.DictReader((tmp_path / "out/cohort.csv").read_text("utf-8").splitlines()))
     assert done.code == 1 and [row["gate"] for row in rows] == ["failed", "passed", "undecided"]
     assert "volume change" in rows[0]["gate_reason"] and float(rows[0]["observed_volume_change_ml"]) > 0.001
     assert "1 scan failed by a real input (edgy.npy); 1 scan undecided (nan.npy)" in done.out

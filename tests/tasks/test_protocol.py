@@ -47,7 +47,7 @@ def answers(report):
 
 def test_each_row_says_which_kind_of_answer_it_has(run, model, image, battery, tmp_path):
     done = run("analyze", model, image, "--protocol", battery, "--workers", 1, "--out", out := tmp_path / "out")
-    report, page = json.loads((out / "report.json").read_text()), (out / "report.html").read_text("utf-8")
+    report, page = json.loads((out / "report.json").read_text("utf-8")), (out / "report.html").read_text("utf-8")
     assert done.code == 1 and report["outcome"] == "failed" and "&lt;b&gt;Release 3" in page
     assert answers(report) == [("passed", "proved"), ("passed", "statistical"), ("failed", "observed")]
     alone = unet_star.analyze(model, image, "offset low=-1 high=1").report

@@ -54,4 +54,4 @@ def test_missing_kernels_are_named(run, model, image, tmp_path, monkeypatch):
     monkeypatch.setattr(native, "LIBRARY", None)
     done = run("analyze", model, image, "--perturb", "offset low=0 high=1", "--workers", 1, "--out", tmp_path / "out")
     assert "kernels are missing" in done.out + done.err
-    assert "kernels are missing" in (tmp_path / "out/report.json").read_text()
+    assert "kernels are missing" in (tmp_path / "out/report.json").read_text("utf-8")

@@ -64,9 +64,9 @@ def test_the_largest_of_several_sigmoids_is_warned_of(run, commands, tmp_path, c
     if command == "tolerance":
         words[-2:] = "--min-dice", 0.9  # the first channel is the largest, so nothing is segmented
     done = run(*words, *window, *QUICK, "--method", "star", "--out", out)
-    (warning,) = json.loads((out / "report.json").read_text())["warnings"]
+    (warning,) = json.loads((out / "report.json").read_text("utf-8"))["warnings"]
     assert "--labels regions" in warning and f"Warning: {warning}" in done.out
-    assert warning in unet_star.report(out).read_text()
+    assert warning in unet_star.report(out).read_text("utf-8")
 
 
 def test_spec_verify_and_inspect_warn_too(run, sigmoids, image, tmp_path):
@@ -113,7 +113,7 @@ def test_a_folder_remembers_its_regions(run, commands, tmp_path, command, window
     done = run(*commands[command], *window, *QUICK, "--labels", "regions", "--out", out)
     assert done.code == 0 and "Warning" not in done.out and ("Region 2" in done.out) == (command == "analyze")
     assert run("replay", out).code == run("report", out).code == 0
-    assert any("Region 2" in page.read_text() for page in out.rglob("report.html"))
+    assert any("Region 2" in page.read_text("utf-8") for page in out.rglob("report.html"))
 
 
 def test_tiles_keep_every_bit_of_a_label(monkeypatch):

@@ -118,11 +118,11 @@ def test_what_real_inputs_did_is_reported_and_no_empty_bound_is(run, model, imag
     search = "--perturb", "noise eps=?", "--search", "60,60", "--min-dice", 0.99
     done = run("tolerance", model, image, *search, "--out", tmp_path / "out")
     result = unet_star.Result.read(tmp_path / "out/refuted")
-    seen = json.loads((tmp_path / "out/report.json").read_text())["observed"]
+    seen = json.loads((tmp_path / "out/report.json").read_text("utf-8"))["observed"]
     inputs = (unet_star.witness(tmp_path / "out/refuted", index) for index in range(len(result.witnesses)))
     assert seen["flips"] == np.any([segment(one) != segment(grey) for one in inputs], 0).sum()
     assert seen.items() <= (result.report["observed"] | {"strength": 60}).items() and seen["worst_dice"] < 0.99
     line = f"at 60, {seen['inputs']} real inputs flipped {seen['flips']} voxels"
-    assert line in done.out and line in unet_star.report(tmp_path / "out").read_text()
+    assert line in done.out and line in unet_star.report(tmp_path / "out").read_text("utf-8")
     empty = {"analysed": True, "fragility": [0.0, 86.4], "dice": [0.0, 0.95]}
     assert wording.probe_bounds(empty) == "the worst Dice seen was 0.9500"

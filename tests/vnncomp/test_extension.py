@@ -58,7 +58,7 @@ def test_version_1_is_read(version1):
 def test_version_2_is_read(version1):
     path = Path(shutil.copy(Path(__file__).with_name("fixtures") / "version2.vnnlib", version1.parent))
     assert (read_spec(path).labels, read_spec(version1).labels) == ("regions", "largest")
-    text = path.read_text()
+    text = path.read_text("utf-8")
     for wrong, cause in ("regions) (labels regions)", "given twice"), ("all)", "largest or regions"):
         path.write_text(text.replace("regions)", wrong))
         with pytest.raises(SpecError, match=cause):
@@ -67,8 +67,8 @@ def test_version_2_is_read(version1):
 
 def test_a_reader_of_plain_vnnlib_rejects_it(version1):
     with pytest.raises(SpecError, match="line 1: unknown command"):
-        parse_property(Scanner(version1.read_text()))
-    assert "assert" not in version1.read_text()
+        parse_property(Scanner(version1.read_text("utf-8")))
+    assert "assert" not in version1.read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_bad_spec_is_refused_with_its_line(version1, tmp_path, old, new, cause
     outside = shutil.copy(version1.with_name("anchor.npy"), tmp_path / "outside.npy")
     version1.with_name("link.npy").symlink_to(outside)
     np.save(version1.with_name("objects.npy"), np.array([[[None]]]))
-    version1.write_text(version1.read_text().replace(old, new.format(outside=outside)))
+    version1.write_text(version1.read_text("utf-8").replace(old, new.format(outside=outside)))
     with pytest.raises(SpecError, match=cause):
         read_spec(version1)
 
@@ -106,7 +106,7 @@ def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, mo
     model, texts = segmenter(head), ["beam-hardening low=0 high=2 slices=1,1", "noise eps=0.001"]
     rule = "regions" if head in ("regions", "sigmoid") else "largest"
     path = spec(model, IMAGE, texts, share, tmp_path / "a.vnnlib", labels=rule)
-    assert path.read_text().startswith(f"(unet-star-spec {2 if head == 'regions' else 1})")
+    assert path.read_text("utf-8").startswith(f"(unet-star-spec {2 if head == 'regions' else 1})")
     folder = export(model, path, tmp_path / "plain")
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     extended, plain = read_spec(path), read_spec(folder / "property.vnnlib")
@@ -152,7 +152,7 @@ def test_the_commands_keep_what_exists_and_leave_nothing_after_bad_input(segment
     command = ["spec", str(segmenter()), str(tmp_path / "image.npy"), "--max-changed=0", f"--out={out}", "--perturb"]
     assert main([*command, "nois eps=1"]) == 2 and not out.parent.exists()
     assert [main([*command, "noise eps=1", *extra]) for extra in ([], [], ["--force"])] == [0, 2, 0]
-    assert len(out.read_text().splitlines()) == 5
+    assert len(out.read_text("utf-8").splitlines()) == 5
     assert main(["export", str(segmenter()), str(out), f"--out={tmp_path / 'plain'}"]) == 0
 
 

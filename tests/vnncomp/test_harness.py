@@ -27,7 +27,7 @@ def script(path, body):
 
 
 def is_running(pid_file):
-    status = Path(f"/proc/{pid_file.read_text().strip()}/cmdline")
+    status = Path(f"/proc/{pid_file.read_text('utf-8').strip()}/cmdline")
     subprocess.run(["sleep", "0.1"], check=True)
     return status.exists() and bool(status.read_bytes())
 
@@ -43,7 +43,7 @@ def test_our_scripts_through_bench(linear, property_file, tmp_path):
     (tmp_path / "instances.csv").write_bytes(b"a b.onnx,property.vnnlib,60.0\r\n")
     assert main(["bench", str(tmp_path / "instances.csv"), f"--out={tmp_path / 'results.csv'}"]) == 0
     assert [(run.category, run.result) for run in read_results(tmp_path / "results.csv")] == [(tmp_path.name, "sat")]
-    assert witness_path(tmp_path / "results.csv", 1).read_text().startswith("((X_0 ")
+    assert witness_path(tmp_path / "results.csv", 1).read_text("utf-8").startswith("((X_0 ")
 
 
 def test_a_list_of_networks_through_bench(linear, model_file, tmp_path):
@@ -57,7 +57,7 @@ def test_a_list_of_networks_through_bench(linear, model_file, tmp_path):
         (assert (and (<= 0.0 X[0] 1.0) (<= 0.0 X[1] 1.0) (== U[0] X[0]) (== U[1] X[1]) (> Y[0] (+ V[0] 1.9))))""")
     (tmp_path / "instances.csv").write_text("\"[('f', 'original/m.onnx'), ('g', 'changed/m.onnx')]\",./p.vnnlib,60")
     assert [run.result for run in bench(tmp_path / "instances.csv", tmp_path / "results.csv")] == ["sat"]
-    assert witness_path(tmp_path / "results.csv", 1).read_text().startswith("X real [2]")
+    assert witness_path(tmp_path / "results.csv", 1).read_text("utf-8").startswith("X real [2]")
 
 
 @pytest.mark.parametrize("field", ["[('f', 'a'), ('f', 'b')]", "[('f', 'a', 'b')]", "[('f', 1)]", "[('f', open('a'))]"])
@@ -69,7 +69,7 @@ def test_a_malformed_list_of_networks_is_refused(field, capsys):
 def test_bad_files_at_relative_paths_give_error_and_exit_0(tmp_path):
     (tmp_path / "-p.vnnlib").write_text("(assert")
     assert run_instance(tmp_path, "absent.onnx", "-p.vnnlib", "out.txt", "60") == 0
-    assert (tmp_path / "out.txt").read_text() == "error\n"
+    assert (tmp_path / "out.txt").read_text("utf-8") == "error\n"
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_bad_files_at_relative_paths_give_error_and_exit_0(tmp_path):
 def test_a_run_that_hangs_or_dies_leaves_a_result_and_no_process(tmp_path, body, timeout, expected):
     python = script(tmp_path / "python", f"echo $$ > pid; {body}")
     assert run_instance(tmp_path, "m", "p", "out.txt", timeout, python=python) == 0
-    assert (tmp_path / "out.txt").read_text() == f"{expected}\n"
+    assert (tmp_path / "out.txt").read_text("utf-8") == f"{expected}\n"
     assert not is_running(tmp_path / "pid")
 
 
@@ -109,7 +109,7 @@ def test_bench_resumes_and_keeps_names_as_text(other_tool, tmp_path):
     other_tool(**{"=a": "echo unsat > $1"})
     runs = other_tool(**{"=a": "exit 1", "b": "echo 'sat ((X_0 1))' > $1"})
     assert [run.result for run in runs] == ["unsat", "sat"]
-    assert ",'=a,'=a," in (tmp_path / "results.csv").read_text()
+    assert ",'=a,'=a," in (tmp_path / "results.csv").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_compare_matches_official_rows_and_scores_no_unsettled_dispute(results, 
         "ours": (20, 100),
         "official": (10, 50),
     }
-    assert "| property.vnnlib | sat | unsat | unsettled |" in (tmp_path / "out/comparison.md").read_text()
+    assert "| property.vnnlib | sat | unsat | unsettled |" in (tmp_path / "out/comparison.md").read_text("utf-8")
     assert (tmp_path / "out/cactus.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -20,7 +20,7 @@ def answer(model, spec):
     """The verdict, after checking any witness in the result file as the competition does."""
     result = spec.with_name("result.txt")
     found = verify(model, spec, result, options=OPTIONS)
-    first, _, rest = result.read_text().partition("\n")
+    first, _, rest = result.read_text("utf-8").partition("\n")
     assert first == found.result
     if first == "sat":
         assert re.fullmatch(r"\((\s*\([XY]_\d+ -?\d+\.\d+\))+\s*\)\n", rest)
@@ -223,7 +223,7 @@ def test_bad_input_is_one_line_and_error_in_the_result(linear, property_file, ca
     result = linear.with_name("result.txt")
     assert main(["verify", str(linear), str(property_file(*formulas, **sizes)), "--result", str(result)]) == 2
     assert re.fullmatch(f"unet-star: .*{cause}.*\n", capsys.readouterr().err)
-    assert result.read_text() == "error\n"
+    assert result.read_text("utf-8") == "error\n"
 
 
 def test_the_result_never_replaces_an_input(linear, property_file):

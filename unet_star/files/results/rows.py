@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from unet_star.files.results import likely
 from unet_star.files.results.gates import Limits, figures_of, judge
@@ -105,9 +106,19 @@ def gate(cohort: Report) -> str:
     parts = []
     for kind, words in ("failed", "failed by a real input"), ("undecided", "undecided"):
         if scans := list(dict.fromkeys(row["scan"] for row in cohort["rows"] if gate_of(row, cohort) == kind)):
-            listed = ", ".join(scans[:_LISTED] + ["…"] * (len(scans) > _LISTED))
-            parts.append(f"{counted(len(scans), 'scan')} {words} ({listed})")
+            parts.append(f"{counted(len(scans), 'scan')} {words} ({_listed(scans)})")
     return f"failed: {'; '.join(parts)}"
+
+
+def warnings_of(parts: Mapping[str, Sequence[str]]) -> list[str]:
+    """The warnings of some named parts. One that not all of them have comes after the names of those that do."""
+    texts = dict.fromkeys(text for own in parts.values() for text in own)
+    named = {text: [name for name, own in parts.items() if text in own] for text in texts}
+    return [text if len(names) == len(parts) else f"{_listed(names)}: {text}" for text, names in named.items()]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_LISTED] + ["…"] * (len(names) > _LISTED))
 
 
 def outcome(row: Report) -> str:

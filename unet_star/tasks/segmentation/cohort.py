@@ -24,7 +24,7 @@ from unet_star.files.pipelines.pipeline import Pipeline
 from unet_star.files.results.cohort import find_scans, mask_for, masks_open_to, write_table
 from unet_star.files.results.gates import Limits
 from unet_star.files.results.result import Report, differences, read_report, write_report
-from unet_star.files.results.rows import ASSESSED_COLUMNS, COLUMNS, cells_of
+from unet_star.files.results.rows import ASSESSED_COLUMNS, COLUMNS, cells_of, warnings_of
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.region import RegionError, is_box
 from unet_star.files.scans.subject import Source
@@ -161,7 +161,7 @@ def cohort(
         for name, scan in scans.items()
         for suffix, trial in trials.items()
     ]
-    rows = [job.row("pending") for job in jobs]
+    rows, warnings = [job.row("pending") for job in jobs], dict[str, list[str]]()
 
     def publish() -> None:
         report.update(_tally(rows), seconds={"total": time.perf_counter() - started})
@@ -181,6 +181,9 @@ def cohort(
                 waiting.appendleft(replace(job, is_second=True))
                 continue
             position = jobs.index(replace(job, is_second=False))
+            if row and "warnings" in row:
+                warnings.setdefault(job.scan.name, []).extend(row.pop("warnings"))
+                report["warnings"] = warnings_of(warnings)
             rows[position] = row or job.row("error", cause="its process died, perhaps for lack of memory")
             publish()
             if on_row:
@@ -226,7 +229,7 @@ def _is_resumable(out: Path, report: Report) -> bool:
 def _check_some_scan_fits(onnx: _Source, jobs: list[_Job]) -> list[str]:
     """A model, a perturbation or a region that fits none of the scans is bad input, and not a table of errors.
 
-    Returns the warnings of the first scan that fits: they are about the model, so all scans share them.
+    Returns the warnings of the first scan that fits, which stand until a scan has a result.
     """
     misfits = []
     for job in jobs:
@@ -257,7 +260,7 @@ def _run(onnx: _Source, job: _Job) -> Report:
         raise
     except Exception as error:  # whatever one scan does, the others go on
         return job.row("error", cause=f"{type(error).__name__}: {one_line(error)}")
-    return job.row(report["status"], **cells_of(report, job.limits), folder=job.out.name)
+    return job.row(report["status"], **cells_of(report, job.limits), folder=job.out.name, warnings=report["warnings"])
 
 
 def _assess(onnx: _Source, job: _Job, sampling: Sampling) -> Report:
