@@ -65,6 +65,9 @@ NUDGE = 1e-7  # of a constraint's range: how far inside it a solver's point is m
 
 # Branch and bound
 FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
+GRID_PARAMETERS = 4  # up to this many, a box with too many kinks is cut into a grid before any star
+CELL_KINKS = 4  # along all sides of one cell, in units of `cheap_kinks`
+MOST_CELLS = 1024  # of that grid
 CROWD = 1.6  # crossings of the first ReLU that each parameter allows, in units of `cheap_kinks`
 NARROWEST = 2.0**-26  # of a parameter's range: float32 tells no finer boxes apart
 HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, its star seldom proves anything

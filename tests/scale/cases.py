@@ -44,7 +44,7 @@ def volume(shape=(6, 38, 46), seed=3):
 
 def case(text=LINE, build=unet, shape=(6, 38, 46), seed=3):
     image = volume(shape, seed)
-    return sketch(build, seed).model().segmenter(image.shape), image, perturb(image, [text])
+    return sketch(build, seed).model().segmenter(image.shape), image, perturb(image, text.split(" then "))
 
 
 def decide(question, **settings):

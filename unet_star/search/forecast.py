@@ -8,7 +8,7 @@ from onnx_ops.graph import INPUT, Graph
 from onnx_ops.layers import Smooth
 from unet_star import tuning
 from unet_star.properties.problem import Problem
-from unet_star.search.branching.input_splitting import cheap_kinks
+from unet_star.search.branching.input_splitting import cheap_kinks, grid_of
 from unet_star.search.outcomes import Forecast
 from unet_star.search.unit import Unit
 from unet_star.star.focus import Focus
@@ -33,6 +33,9 @@ def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
     born = kinks.by_node | {INPUT: members.parameters}
     generators = sum(count * _cone(graph, tensor) for tensor, count in born.items() if count)
     kept = 1.0 if smooth else tuning.KEPT_ON_A_LINE if members.parameters == 1 else tuning.KEPT_IN_A_BOX
+    if (cells := math.prod(grid_of(problem, unit))) > 1:
+        stars, kept = cells, kept if smooth else tuning.KEPT_ON_A_LINE
+        generators *= cells * tuning.CELL_KINKS * cheap_kinks(problem) / kinks.count
     return stars * (tuning.STAR_PASSES + tuning.SMOOTH_PASSES * smooth) + generators * max(kept, 2 * spread)
 
 

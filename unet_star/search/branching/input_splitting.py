@@ -1,5 +1,6 @@
 """When and where to cut a box of parameters, so that each part gets a star of its own."""
 
+import itertools
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -32,8 +33,10 @@ def branches_inside(problem: Problem, net: Relaxation) -> bool:
 def pieces(problem: Problem, unit: Unit) -> list[Unit]:
     """Smaller boxes, if two plain passes show that a star for this one would be wasted."""
     input_set = problem.input_set
+    if input_set.affine and input_set.parameters == 1:
+        return _pieces_of_a_line(problem, unit) if unit.depth < 2 else []
     if input_set.affine:
-        return _pieces_of_a_line(problem, unit) if input_set.parameters == 1 and unit.depth < 2 else []
+        return [] if unit.depth else _pieces_of_a_box(problem, unit)
     if unit.bound > -np.inf or not may_help(problem, unit):
         return []
     # With one parameter, halves cost little more than the whole, so they are made sooner.
@@ -84,6 +87,28 @@ def _pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
     count = math.ceil(problem.kinks(unit.low, unit.high).count / cheap_kinks(problem))
     edges = np.linspace(unit.low, unit.high, count + 1)
     return [replace(unit, low=edges[i], high=edges[i + 1], depth=2) for i in range(count if count > 1 else 0)]
+
+
+def grid_of(problem: Problem, unit: Unit) -> list[int]:
+    """Into how many parts to cut each of a few parameters, so that no cell has too many kinks for one star."""
+    parameters, most = problem.input_set.parameters, tuning.CELL_KINKS * cheap_kinks(problem)
+    is_few = problem.input_set.affine and 1 < parameters <= tuning.GRID_PARAMETERS
+    # The parameters' effects may partly cancel between the box's ends.
+    if not (is_few and problem.neurons > most and problem.kinks(unit.low, unit.high).count > most / 4):
+        return [1] * parameters
+    ends = np.where(np.eye(parameters, dtype=bool), unit.high, unit.low)
+    counts, parts = np.array([problem.kinks(unit.low, end).count for end in ends]), np.ones(parameters, int)
+    while (counts / parts).sum() > most and parts.prod() < tuning.MOST_CELLS:
+        parts[(counts / parts).argmax()] += 1
+    return parts.tolist()
+
+
+def _pieces_of_a_box(problem: Problem, unit: Unit) -> list[Unit]:
+    if math.prod(grid := grid_of(problem, unit)) == 1:
+        return []
+    edges = [np.linspace(unit.low[axis], unit.high[axis], parts + 1) for axis, parts in enumerate(grid)]
+    cells = [np.array(sides).T for sides in itertools.product(*map(itertools.pairwise, edges))]
+    return [replace(unit, low=low, high=high, depth=1) for low, high in cells]
 
 
 def halves(problem: Problem, unit: Unit, influence: np.ndarray | None) -> list[Unit]:

@@ -13,10 +13,10 @@ from unet_star.search.forecast import star_passes
 
 
 def is_quick(problem: Problem) -> bool:
-    """Whether counting the kinks would be a good part of the whole proof. A line's are counted anyway, to cut it."""
+    """Whether counting the kinks would be a good part of the whole proof. A small box's are counted to cut it."""
     members, entries = problem.input_set, sum(math.prod(node.shape) for node in problem.graph.nodes)
     is_linear = not any(isinstance(node.layer, Smooth) for node in problem.graph.nodes)
-    is_few = members.affine and members.parameters != 1 and members.parameters < tuning.FEW_TO_OBSERVE
+    is_few = members.affine and tuning.GRID_PARAMETERS < members.parameters < tuning.FEW_TO_OBSERVE
     return is_few and is_linear and entries < tuning.QUICK_NETWORK
 
 
