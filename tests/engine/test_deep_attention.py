@@ -62,3 +62,17 @@ def test_a_products_terms_share_their_errors_if_they_may_be_equal_or_are_probabi
     anchor = torch.tensor(entries).view(1, 1, 1, 4).movedim(3, axis)
     drift = Drift(torch.ones_like(anchor), anchor, lambda: torch.zeros_like(anchor), np.float32)
     assert float(matmul._passed(drift, axis, torch.ones_like(anchor).mT)) == pytest.approx(deviation)
+
+
+def test_the_slack_covers_products_of_multiples_of_one_rounded_number():
+    s = Sketch(1, 32, 1, 4, opset=20)
+    x = s.MatMul(s.LayerNormalization("x", np.ones(4), np.zeros(4)), np.array([[0.1], [0.03], [0.02], [0.01]]))
+    x = s.Sub(s.Relu(s.Add(x, 513.0)), 512.0)
+    for _ in range(3):
+        y = s.MatMul(x, np.linspace(-1, 1, 64)[None] * (3 / 64) ** 0.5)
+        x = s.Relu(s.MatMul(y, s.Transpose(y, perm=[0, 1, 3, 2])))
+    network = s.model().function(peel=False)
+    star = TensorStar.of(image := s.rng.standard_normal(network.graph.input_shape, np.float32), np.zeros((1, 1)))
+    drift = Drift.of_input(star.anchor, star.radius, np.float32)
+    out = reach(network.graph, TensorStar(star.anchor, {}, star.predicate, star.dtype, drift=drift), options())
+    assert (8 * np.abs(network.run(image) - out.anchor.numpy()) < out.slack().numpy()).all()

@@ -76,7 +76,9 @@ def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
     """The factors' errors add up in full, as they may be one tensor. No partial sum passes the product of the sizes."""
     one, other = (factor.extent() + factor.slack() for factor in (first, second))
     first.check(size := one @ other)
-    deviation = _passed(first, 3, other) + _passed(second, 2, one) + rounding.UNDERFLOW
+    left, right = _passed(first, 3, other), _passed(second, 2, one)
+    deviation = left.maximum(_aligned(first, 3, second)) + right.maximum(_aligned(second, 2, first))
+    deviation += rounding.UNDERFLOW
     variance = deviation.square_().addcmul_(size, size, value=rounding.roundings(one.shape[3], 1.0))
     stray = first.stray() @ other + one @ second.stray()
     return Drift(variance, anchor, lambda: stray, first.precision)
@@ -95,6 +97,13 @@ def _passed(drift: Drift, axis: int, other: Tensor) -> Tensor:
     is_shared = (ordered[..., :1] >= -span) | (drift.shared(drift.extent()) is not None)
     group = near.amax(3, keepdim=True).masked_fill(is_shared, anchor.shape[3])
     return (variance.sqrt() @ other).fmin((group * variance @ other.square()).sqrt()).movedim(3, axis)
+
+
+def _aligned(drift: Drift, axis: int, other: Drift) -> Tensor:
+    """The same if the errors have their entries' signs, as they do where all are multiples of one rounded number."""
+    deviation, sign = drift.variance.sqrt().movedim(axis, 3), drift.anchor.sign().movedim(axis, 3)
+    anchor, stray = (part.to(deviation).movedim(axis, 3) for part in (other.anchor, other.stray()))
+    return (((deviation * sign.to(deviation)) @ anchor).abs() + deviation @ stray).movedim(3, axis)
 
 
 @rules.value.register
