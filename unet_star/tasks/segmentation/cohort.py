@@ -181,8 +181,8 @@ def cohort(
                 waiting.appendleft(replace(job, is_second=True))
                 continue
             position = jobs.index(replace(job, is_second=False))
-            if row and "warnings" in row:
-                warnings.setdefault(job.scan.name, []).extend(row.pop("warnings"))
+            if row and (own := row.pop("warnings", None)) is not None:
+                warnings.setdefault(job.scan.name, []).extend(own)
                 report["warnings"] = warnings_of(warnings)
             rows[position] = row or job.row("error", cause="its process died, perhaps for lack of memory")
             publish()
@@ -260,7 +260,8 @@ def _run(onnx: _Source, job: _Job) -> Report:
         raise
     except Exception as error:  # whatever one scan does, the others go on
         return job.row("error", cause=f"{type(error).__name__}: {one_line(error)}")
-    return job.row(report["status"], **cells_of(report, job.limits), folder=job.out.name, warnings=report["warnings"])
+    warnings = report.get("warnings")  # a stored result of format 1 has none
+    return job.row(report["status"], **cells_of(report, job.limits), folder=job.out.name, warnings=warnings)
 
 
 def _assess(onnx: _Source, job: _Job, sampling: Sampling) -> Report:
