@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from typing import Any, get_args
@@ -16,7 +17,7 @@ from onnx_ops.lowering.registry import attributes_of
 from onnx_ops.lowering.variable import four
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
-from onnx_ops.outputs import LabelRule, end_at_outputs, end_at_scores, finest_output
+from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, finest_output
 from onnx_ops.ports import Inputs, Port, declared_ports
 from onnx_ops.reach import reach
 from onnx_ops.runtime import Session
@@ -151,6 +152,8 @@ class Model:
             output = finest_output(Walk(self.proto, inputs, self.outputs), self.outputs) if several else self.outputs[0]
         walk = Walk(self.proto, inputs, [output])
         end, tap, labels = end_at_scores(walk, output, self.labels)
+        if any(entry.key == HEAD_FOLLOWS for entry in self.proto.metadata_props):
+            labels = replace(labels, has_head=True)
         exposed, branches = (output, *also), tuple(walk.branches)
         return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=exposed, branches=branches)
 

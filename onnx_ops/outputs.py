@@ -15,6 +15,7 @@ from onnx_ops.lowering.variable import Dims, Variable, four, image_shape
 from onnx_ops.lowering.walker import Walk
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
+HEAD_FOLLOWS = "unet_star.head_follows"  # in a model's metadata: its user applies a Softmax or Sigmoid to the output
 LabelRule = Literal["largest", "regions"]
 MOST_REGIONS = 8  # a mask must fit the uint8 in which tiles, result files and the viewer carry labels
 
@@ -53,7 +54,7 @@ class Labels:
     saturates: bool = False  # a Sigmoid was peeled off several channels, and ties those that are far from zero
     regions: bool = False  # a label is a mask, whose bit c is set where channel c exceeds the threshold
     suggests_regions: bool = False  # the real output is a Sigmoid over several channels, yet the largest is taken
-    has_head: bool = True  # a Softmax or Sigmoid was peeled off, and may tie scores that differ
+    has_head: bool = True  # a Softmax or Sigmoid was peeled off or follows, and may tie scores that differ
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         return labels_of(self.tap.read(tensors), self.threshold, self.regions)

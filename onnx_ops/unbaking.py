@@ -40,7 +40,12 @@ def unbaked(walk: Walk, output: str, axes: Collection[int]) -> onnx.ModelProto:
     read = {name for node in rewriter.nodes for name in node.input}
     weights = [tensor for tensor in source.graph.initializer if tensor.name in read]
     graph = helper.make_graph(rewriter.nodes, source.graph.name, inputs, [onnx.ValueInfoProto(name=output)], weights)
-    return onnx.ModelProto(graph=graph, opset_import=source.opset_import, ir_version=max(source.ir_version, 4))
+    return onnx.ModelProto(
+        graph=graph,
+        opset_import=source.opset_import,
+        ir_version=max(source.ir_version, 4),
+        metadata_props=source.metadata_props,
+    )
 
 
 class _Rewriter:

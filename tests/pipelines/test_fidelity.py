@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import unet_star
+from onnx_ops import Model
+from tests.onnx_ops.sketch import Sketch
 from tests.pipelines.frameworks import (
     ARGMAX,
     INVERT,
@@ -29,6 +31,7 @@ from tests.pipelines.frameworks import (
 from unet_star.errors import InputError
 from unet_star.files.pipelines.reading import read_pipeline
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.case import Case
 
 pytest.importorskip("monai")
 DATASET = {"_target_": "Dataset", "transform": "@preprocessing"}
@@ -97,6 +100,18 @@ def test_itkreader_takes_itks_orientation_and_a_witness_may_state_another(tmp_pa
 def test_a_scan_that_was_resampled_is_not_what_the_pipeline_reads(tmp_path):
     scan = with_header(tmp_path / "scan.nii.gz", "a tilt")
     assert "as it is stored" in warnings_of(save_bundle(tmp_path / "model"), scan)
+
+
+def test_a_pipeline_and_its_tiles_keep_room_for_the_ties_of_the_frameworks_softmax(tmp_path):
+    folder = save_bundle(tmp_path / "model")
+    network = Case.open(folder, write_scan(tmp_path / "scan.nii.gz"), ONE, None, None, None).network
+    assert network.labels.has_head
+    model = Sketch(1, 1, 12, 14, 16)
+    model.conv("x", 1, 2)
+    proto = model.model().proto
+    proto.metadata_props.extend(network.model.proto.metadata_props)
+    whole = Model(proto).segmenter((1, 12, 14, 16))
+    assert whole.model.on_crop(whole, (1, 6, 7, 8)).labels.has_head
 
 
 def test_a_cohort_names_the_scans_that_a_warning_is_about(tmp_path):

@@ -14,7 +14,7 @@ import onnx
 
 from onnx_ops import Model
 from onnx_ops.assembly import INPUT, Assembly
-from onnx_ops.outputs import LabelRule
+from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule
 from onnx_ops.runtime import Session
 from onnx_ops.sliding import Windows, check_blendable
 from unet_star.errors import InputError, bad_input_errors, is_out_of_memory, one_line
@@ -84,6 +84,7 @@ class Pipeline(ABC):
         build = Build(Assembly("pipeline", self.opsets, self.precision), scan.image, for_proof)
         scores, labels = scores_on_scan(*self.run(Volume.of(build, INPUT), scan))
         proto = build.graph.finish(scan.image.shape, scores.tensor, scores.shape, VERSION)
+        proto.metadata_props.add(key=HEAD_FOLLOWS, value="true")  # a last activation keeps the order, and is left out
         return Compiled(proto, labels, tuple(build.held), (*self.left_out, *build.left_out))
 
 
