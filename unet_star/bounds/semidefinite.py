@@ -8,18 +8,17 @@ A heuristic finds multipliers, and only `_certified` turns them into a bound.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from unet_star import rounding, tuning
 from unet_star.clock import Clock
-from unet_star.star.predicate import Rows
+from unet_star.star.predicate import Parallelograms, Rows
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Program(Parallelograms):
     """Rows over variables in `[-1, 1]`: the inputs `x` of some crossings, and last the goal.
 
     Variable `i` is that of crossing `i`, so `relu(x) = slope * x + half_gap * (1 + v)`. The others are free.
@@ -38,14 +37,6 @@ class Program:
 
     def __len__(self) -> int:
         return len(self.lower)
-
-    @cached_property
-    def slope(self) -> Tensor:
-        return self.upper / (self.upper - self.lower)
-
-    @cached_property
-    def half_gap(self) -> Tensor:
-        return -self.slope * self.lower / 2
 
 
 def lower_bounds(programs: Sequence[Program], clock: Clock) -> list[float]:

@@ -32,8 +32,23 @@ class Rows:
         return torch.linalg.vector_norm(self.weights, 1, -1) + self.noise
 
 
+class Parallelograms:
+    """Around some crossing ReLUs, from the range of each one's input."""
+
+    lower: Tensor
+    upper: Tensor
+
+    @cached_property
+    def slope(self) -> Tensor:
+        return self.upper / (self.upper - self.lower)
+
+    @cached_property
+    def half_gap(self) -> Tensor:
+        return -self.slope * self.lower / 2
+
+
 @dataclass(frozen=True, eq=False)
-class Crossings:
+class Crossings(Parallelograms):
     """One layer's crossing ReLUs. Each has a variable `v` with `relu(x) = slope * x + half_gap * (1 + v)`.
 
     `v` in `[-1, 1]` is the parallelogram; the triangle adds `relu(x) >= 0` and `relu(x) >= x`. As `v` is a function of
@@ -53,14 +68,6 @@ class Crossings:
     @cached_property
     def span(self) -> slice:
         return slice(self.start, self.start + len(self.lower))
-
-    @cached_property
-    def slope(self) -> Tensor:
-        return self.upper / (self.upper - self.lower)
-
-    @cached_property
-    def half_gap(self) -> Tensor:
-        return -self.slope * self.lower / 2
 
 
 @dataclass(frozen=True, eq=False)
