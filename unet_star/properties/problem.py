@@ -13,6 +13,7 @@ from onnx_ops import Network
 from onnx_ops.graph import Graph
 from onnx_ops.layers import Relu
 from specs.input_set import InputSet
+from unet_star import tuning
 from unet_star.bounds.crown import is_shallow
 from unet_star.clock import Clock
 from unet_star.graph.rewrite import simplified
@@ -66,7 +67,7 @@ class Problem(ABC):
 
     def __init__(self, network: Network, input_set: InputSet, options: Options, aim: Aim) -> None:
         self.network, self.input_set, self.options, self.aim = network, input_set, options, aim
-        self._kinks: tuple[bytes, Kinks] | None = None
+        self._kinks: dict[bytes, Kinks] = {}
 
     @cached_property
     def graph(self) -> Graph:
@@ -91,12 +92,13 @@ class Problem(ABC):
             return self.input_set.realise(point).astype(self.network.precision)
 
     def kinks(self, low: np.ndarray, high: np.ndarray) -> Kinks:
-        """The latest box's are kept."""
-        if not self._kinks or self._kinks[0] != low.tobytes() + high.tobytes():
+        """The latest are kept: those of a box, and of each side by which it is cut into a grid."""
+        if (key := low.tobytes() + high.tobytes()) not in self._kinks:
             ends = [torch.tensor(self.image(end), device=self.options.device) for end in (low, high)]
             graph, clock = self.graph, Clock()
-            self._kinks = low.tobytes() + high.tobytes(), Kinks(kinks(graph, *ends), clock.elapsed / 2)
-        return self._kinks[1]
+            self._kinks = dict(list(self._kinks.items())[-tuning.GRID_PARAMETERS :])
+            self._kinks[key] = Kinks(kinks(graph, *ends), clock.elapsed / 2)
+        return self._kinks[key]
 
     def goal_counts(self, questions: np.ndarray) -> np.ndarray:
         return np.full(len(questions), self.goals_each)
