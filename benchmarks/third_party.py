@@ -13,7 +13,8 @@ from measuring import Table, analyze, one_pass, print_table
 
 
 def table(arguments: argparse.Namespace, out: Path) -> Table:
-    yield "Model", "Perturbation", "Kinks", "Forecast, s", "Unknown", "Allowed", "Seconds", "Passes", "Target", "GB"
+    effort = "Seconds", "Passes", "Target", "GB", "Range proved", "ms a kink"
+    yield "Model", "Perturbation", "Kinks", "Forecast, s", "Unknown", "Allowed", *effort
     with (arguments.data / "third-party/rows.csv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     for number, row in enumerate(rows, 1):
@@ -22,12 +23,22 @@ def table(arguments: argparse.Namespace, out: Path) -> Table:
         model, image, text = arguments.data / row["model"], arguments.data / row["image"], row["perturbation"]
         seconds = one_pass(model, np.load(image), 3)
         timeout = min(int(row["passes"]) * seconds, arguments.cap)
-        report = analyze(model, image, text, out, "--timeout", timeout, "--workers", 2, *row["options"].split())
+        limits = "--timeout", timeout, "--workers", arguments.workers, "--memory", arguments.memory
+        report = analyze(model, image, text, out, *limits, "--device", arguments.device, *row["options"].split())
         counts, forecast, took = report["counts"], report["forecast"], report["seconds"]["analysis"]
         expected = (forecast["kinks"], f"{forecast['seconds']:.0f}") if forecast else ("", "")
         unknown = counts["unknown"], max(counts["of_interest"] // 1000, 10)
         cost = f"{took:.0f}" + ", timeout" * (report["status"] == "timeout"), f"{took / seconds:.0f}", row["passes"]
-        yield f"`{model.stem}`", f"`{text}`", *expected, *unknown, *cost, f"{report['gb']:.1f}"
+        yield f"`{model.stem}`", f"`{text}`", *expected, *unknown, *cost, f"{report['gb']:.1f}", *progress(row, report)
+
+
+def progress(row: dict, report: dict) -> tuple[str, str]:
+    """The share of a line that is decided, and the time for each of the row's kinks in that share."""
+    if not (ends := report.get("proved_range")):
+        return "", ""
+    settings = dict(word.split("=") for word in row["perturbation"].split()[1:])
+    share = (ends[1] - ends[0]) / (float(settings["high"]) - float(settings["low"]))
+    return f"{share:.1%}", f"{1000 * report['seconds']['analysis'] / (share * int(row['kinks'])):.3g}"
 
 
 def main() -> None:
@@ -36,6 +47,9 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=("local", "whole"), default=["local", "whole"])
     parser.add_argument("--rows", type=int, nargs="+", help="of rows.csv, from 1, in place of --sets")
     parser.add_argument("--cap", type=float, default=np.inf, help="on each row's seconds")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--memory", type=float, default=4, help="in GB")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     with tempfile.TemporaryDirectory() as scratch:
         print_table(table(parser.parse_args(), Path(scratch) / "out"))
 

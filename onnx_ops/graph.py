@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from onnx_ops.arithmetic import Arithmetic
-from onnx_ops.layers import Layer, Linear, Shape
+from onnx_ops.layers import Layer, Linear, Shape, Triple
 
 INPUT = -1  # the tensor index of the graph's input; node `i` makes tensor `i`
 
@@ -15,6 +15,7 @@ class Node:
     inputs: tuple[int, ...]
     shape: Shape
     folded: Arithmetic | None = None  # if the runtime does not compute a linear layer as it stands
+    origin: Triple = (0, 0, 0)  # of a cropped tensor in the whole one
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -19,6 +19,7 @@ _HOMES = {
     "demo": "unet_star.tasks.demo",
     "inspect": "unet_star.tasks.segmentation.inspect",
     "protocol": "unet_star.tasks.segmentation.protocol.run",
+    "recheck": "unet_star.tasks.recheck",
     "replay": "unet_star.tasks.segmentation.replay",
     "report": "unet_star.tasks.segmentation.report",
     "tolerance": "unet_star.tasks.segmentation.tolerance",

@@ -27,6 +27,7 @@ class Options:
     drop_zero_generators: bool = True
     ray: str | None = None  # "local", or a cluster's address
     checkpoint: Path | None = None  # a file that keeps finished work, and is resumed if it exists
+    certificate: bool = False  # use only the stages that leave hints for `recheck`, and keep those
 
     @property
     def branches(self) -> bool:

@@ -81,6 +81,8 @@ ENVELOPE_COPIES = 3  # matrices of variables² entries
 FACES_AT_ONCE = 16  # enough for a matrix product, and few enough to prune for
 BRANCHING_ENTRIES = 2**18  # variables times domains, in one batch
 SPLIT_CANDIDATES = 3  # ReLUs that are tried for each split
+STEPS_FOR_AN_LP = 400  # of ascent, where a certificate needs multipliers for a domain that a solver would close
+PLAINLY_EMPTY = 1e-4  # of a range: by so much its ends must cross, for the checker to find a domain empty too
 
 # The forecast, in passes of one plain tensor through the graph. Fitted to the rows of docs/benchmarks.md.
 STAR_PASSES = 8  # for a star's anchor, drift and previews

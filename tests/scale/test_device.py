@@ -10,6 +10,16 @@ from tests.onnx_ops.sketch import unet
 from tests.scale.cases import LINE, case, decide, normalised, residual
 
 CUDA = torch.device("cuda")
+QUESTIONS = [
+    (LINE, unet, "exact"),
+    ("patch corner=1,3,3 size=2 low=-1 high=1", unet, "exact"),
+    ("patch corner=1,3,3 size=3 low=-0.3 high=0.3", unet, "exact"),
+    ("patch corner=1,3,3 size=2 low=-1 high=1", unet, "star"),
+    ("patch corner=1,3,3 size=1 low=-1 high=1", unet, "paper"),
+    ("noise eps=0.01", residual, "exact"),
+    (LINE, normalised, "exact"),
+    ("rotation degrees=0.5 axis=z", unet, "star"),
+]
 
 
 def is_far(value):
@@ -59,19 +69,7 @@ def test_the_pretence_catches_a_tensor_on_the_wrong_device():
         torch.ones(2, device="cuda") * 2 + torch.ones(2)
 
 
-@pytest.mark.parametrize(
-    ("text", "build", "method"),
-    [
-        (LINE, unet, "exact"),
-        ("patch corner=1,3,3 size=2 low=-1 high=1", unet, "exact"),
-        ("patch corner=1,3,3 size=3 low=-0.3 high=0.3", unet, "exact"),
-        ("patch corner=1,3,3 size=2 low=-1 high=1", unet, "star"),
-        ("patch corner=1,3,3 size=1 low=-1 high=1", unet, "paper"),
-        ("noise eps=0.01", residual, "exact"),
-        (LINE, normalised, "exact"),
-        ("rotation degrees=0.5 axis=z", unet, "star"),
-    ],
-)
+@pytest.mark.parametrize(("text", "build", "method"), QUESTIONS)
 def test_no_tensor_is_on_the_wrong_device(monkeypatch, text, build, method):
     question = case(text, build, shape=(4, 8, 8))
     expected = decide(question, method=method, timeout=2).verdicts

@@ -11,7 +11,7 @@ from unet_star.clock import Clock
 from unet_star.star.predicate import Rows
 
 
-def retighten(net: Relaxation, domains: Domains, steps: int, clock: Clock) -> None:
+def retighten(net: Relaxation, domains: Domains, steps: int | None, clock: Clock) -> None:
     """Bound the unstable ReLUs' inputs again on each domain, layer by layer, and keep whichever range is narrower."""
     for span, weights in net.layers:
         lower, upper = domains.lower[span], domains.upper[span]
@@ -31,6 +31,8 @@ def retighten(net: Relaxation, domains: Domains, steps: int, clock: Clock) -> No
             noise.repeat(1, 2)[..., None],
         )
         bounds = lower_bounds(net, domains, ends, steps, clock)
+        if steps is None:  # as the checker does, whatever other domains are in the batch
+            bounds = bounds.where((doubt.gather(0, chosen) > 0).T.repeat(1, 2), -torch.inf)
         least, most = bounds.T.to(lower).chunk(2)
         lower.scatter_reduce_(0, chosen, least, "amax")
         upper.scatter_reduce_(0, chosen, -most, "amin")

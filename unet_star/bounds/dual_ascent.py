@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from star_check.crossings import SHARPNESSES
 from unet_star import native, rounding
 from unet_star.bounds import lagrangian
 from unet_star.bounds.lagrangian import Bound, Multipliers
@@ -36,12 +37,30 @@ def minimise(
     return replace(bound, value=_finite(bound.value), last=_finite(bound.last))
 
 
-def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int, clock: Clock) -> Tensor:
-    """The values of `minimise` alone, with the long strides that suit a few steps."""
-    if not native.serves(goals.weights):
-        return minimise(net, domains, goals, steps, clock, rate=0.7).value
-    clock.check()
-    return _finite(_compiled(net, domains, goals, steps, 0.7, None, detailed=False).value)
+def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int | None, clock: Clock) -> Tensor:
+    """The values of `minimise` alone, with the long strides that suit a few steps.
+
+    Without `steps`, the best of the fixed lines that `star_check` tries too, so that a certificate need not hold them.
+    """
+
+    def values(steps: int, start: Multipliers | None) -> Tensor:
+        if not native.serves(goals.weights):
+            return minimise(net, domains, goals, steps, clock, start, rate=0.7).value
+        clock.check()
+        return _finite(_compiled(net, domains, goals, steps, 0.7, start, detailed=False).value)
+
+    if steps is not None:
+        return values(steps, None)
+    return torch.stack([values(0, None if k == 1 else _sharpened(domains, goals, k)) for k in SHARPNESSES]).amax(0)
+
+
+def _sharpened(domains: Domains, goals: Rows, sharpness: float) -> Multipliers:
+    """Lines whose slopes lie further from a half than the chords', for goals of one row."""
+    *batch, _, width = goals.weights.shape
+    chord = (domains.upper / (domains.upper - domains.lower))[:width].nan_to_num(0).clamp(0, 1)
+    slopes, zero = (0.5 + sharpness * (chord - 0.5)).clamp(0, 1), chord.new_zeros((1, *batch))
+    splits = zero.expand(0 if domains.side is None else width, *batch)
+    return Multipliers(slopes[..., None].expand(width, *batch), splits, zero[:0], zero + 1)
 
 
 def _finite(bounds: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from unet_star.clock import Clock
 from unet_star.star.predicate import Predicate, Rows
 
 
-def dual_ranges(predicate: Predicate, rows: Rows, steps: int, clock: Clock) -> tuple[Tensor, Tensor]:
+def dual_ranges(predicate: Predicate, rows: Rows, steps: int | None, clock: Clock) -> tuple[Tensor, Tensor]:
     """First the end nearer to zero, which may show the neuron stable; then the other end of those that still cross."""
     net = Relaxation(predicate, rows.weights)
     sign = torch.where(rows.anchor > 0, 1, -1)
@@ -21,7 +21,7 @@ def dual_ranges(predicate: Predicate, rows: Rows, steps: int, clock: Clock) -> t
     return torch.where(sign > 0, near, far), -torch.where(sign > 0, far, near)
 
 
-def _signed_bounds(net: Relaxation, rows: Rows, sign: Tensor, steps: int, clock: Clock) -> Tensor:
+def _signed_bounds(net: Relaxation, rows: Rows, sign: Tensor, steps: int | None, clock: Clock) -> Tensor:
     """Of each `sign * row`, on the whole predicate."""
     bounds = torch.empty_like(rows.anchor)
     batch = max(tuning.DUAL_ENTRIES // max(rows.weights.shape[1], 1), 64)

@@ -86,7 +86,7 @@ class _Dual:
 
     def first_multipliers(self, start: Multipliers | None) -> Multipliers:
         if start:
-            return Multipliers(*(tensor.clone() for tensor in start.tensors()))
+            return Multipliers(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in start.tensors()))
         batch, cost = self.cost.shape[1:], self.cost
         return Multipliers(
             self.chord.expand_as(cost).clone(),

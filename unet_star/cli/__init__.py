@@ -26,6 +26,7 @@ COMMANDS: tuple[str, ...] = (
     "report",
     "witness",
     "replay",
+    "recheck",
     "inspect",
     "certify",
     "verify",

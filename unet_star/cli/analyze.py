@@ -11,6 +11,7 @@ import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, options_from
 from unet_star.cli.pipeline import add_model_and_image, add_pipeline, add_region, pipeline_from
 from unet_star.cli.terminal import bracket_display, print_analysis, print_lines, print_warnings
+from unet_star.errors import InputError
 from unet_star.files.results import signing, wording
 
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     question.add_argument("--protocol", metavar="ct|mr|FILE", help="a battery of artefacts, each with its limits")
     add_out(parser)
     parser.add_argument("--resume", action="store_true", help="continue a run that was killed or ran out of time")
+    parser.add_argument("--certificate", action="store_true", help="keep the evidence, for unet-star recheck")
     add_options(parser, method=True)
     add_pipeline(parser)
 
@@ -31,6 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         name: getattr(arguments, name) for name in ("model", "image", "out", "mask", "region", "force", "resume")
     }
     settings |= {"options": options_from(arguments), **pipeline_from(arguments)}
+    if arguments.protocol is not None and arguments.certificate:
+        raise InputError("--certificate takes one question: give --perturb in place of --protocol")
     if arguments.protocol is not None:
         return _run_protocol(arguments.protocol, settings)
     with bracket_display(settings["options"]) as show:

@@ -24,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--serialise-assignments", type=Path, metavar="DIR", help="write a VNN-LIB 2.0 witness as NAME.pb files"
     )
+    parser.add_argument(
+        "--certificate", dest="evidence", type=Path, metavar="DIR", help="keep the evidence, for unet-star recheck"
+    )
+    parser.add_argument("--force", action="store_true", help="replace an earlier certificate there")
     add_options(parser)
 
 
@@ -40,9 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     from unet_star import native
 
     options = replace(options, timeout=max(options.timeout - (time.monotonic() - started), 1e-3))
-    found = verify(
-        networks or read_networks(str(arguments.files[0])), arguments.files[-1], arguments.result, options=options
-    )
+    files = networks or read_networks(str(arguments.files[0])), arguments.files[-1], arguments.result
+    found = verify(*files, options=options, certificate=arguments.evidence, force=arguments.force)
 
     print("timed-out" if networks and found.result == "timeout" else found.result)
     if found.tensors and arguments.serialise_assignments:

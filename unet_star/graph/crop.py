@@ -64,7 +64,8 @@ def _read(node: Node, axis: int, outputs: range, source: Shape) -> range:
 
 def _cut(node: Node, axis: int, shape: Shape, source: range, target: range) -> Node:
     layer = _shifted(node.layer, axis, source, target) if _moves(node, axis, shape) else node.layer
-    return replace(node, layer=layer, shape=four(replaced(node.shape, axis, len(target))))
+    z, y, x = replaced(node.origin, axis - 1, node.origin[axis - 1] + target.start)
+    return replace(node, layer=layer, shape=four(replaced(node.shape, axis, len(target))), origin=(z, y, x))
 
 
 def _shifted(layer: Layer, axis: int, source: range, target: range) -> Layer:

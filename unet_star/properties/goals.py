@@ -35,13 +35,15 @@ class Goals:
     slack: Tensor  # float64 [goals]
     questions: np.ndarray  # [goals]
     slots: np.ndarray  # [goals]
+    outputs: np.ndarray  # [goals, conjuncts, 2]: one that each row adds and one that it subtracts, or -1
 
     def __len__(self) -> int:
         return len(self.questions)
 
     def __getitem__(self, which: Tensor | np.ndarray) -> "Goals":
         chosen = which.numpy(force=True) if isinstance(which, Tensor) else which
-        return Goals(self.rows[chosen], self.slack[chosen], self.questions[chosen], self.slots[chosen])
+        names = self.questions[chosen], self.slots[chosen], self.outputs[chosen]
+        return Goals(self.rows[chosen], self.slack[chosen], *names)
 
     def margins(self, least: Tensor | np.ndarray) -> Evidence:
         return evidence.margins(self.questions, self.slots, least)
@@ -51,7 +53,7 @@ class Goals:
         fields = zip(*((p.rows.anchor, p.rows.weights, p.rows.noise, p.slack) for p in parts), strict=True)
         anchor, weights, noise, slack = map(torch.cat, fields)
         questions, slots = np.concatenate([(part.questions, part.slots) for part in parts], 1)
-        return Goals(Rows(anchor, weights, noise), slack, questions, slots)
+        return Goals(Rows(anchor, weights, noise), slack, questions, slots, np.concatenate([p.outputs for p in parts]))
 
     def restricted(self, net: Relaxation, parameters: int) -> tuple[Relaxation, "Goals"]:
         """The same goals on only the crossings that they depend on."""
@@ -108,4 +110,6 @@ class Shortlist:
         noise = (mixer.abs() @ sources.noise[:, None]).view(members.shape)
         slack = torch.tensor(self.slack[members]).to(noise)
         rows = Rows(torch.tensor(self.centre[members]).to(noise), weights, noise + slack)
-        return Goals(rows, slack.amax(1), self.questions[part], self.slots[part])
+        pairs = np.full((members.size, 2), -1)
+        pairs[entries.coords[0], (entries.data < 0).astype(int)] = entries.coords[1]
+        return Goals(rows, slack.amax(1), self.questions[part], self.slots[part], pairs.reshape(*members.shape, 2))

@@ -13,6 +13,7 @@ from onnx_ops import Network
 from onnx_ops.graph import Graph
 from onnx_ops.layers import Relu
 from specs.input_set import InputSet
+from star_check.zonotope import LAYER
 from unet_star import tuning
 from unet_star.bounds.crown import is_shallow
 from unet_star.clock import Clock
@@ -79,8 +80,9 @@ class Problem(ABC):
         return sum(math.prod(node.shape) for node in self.graph.nodes if isinstance(node.layer, Relu))
 
     @cached_property
-    def is_shallow(self) -> bool:
-        return is_shallow(self.graph)
+    def may_go_backward(self) -> bool:
+        """Whether CROWN can stand in for a star. It is not the published method, and it leaves no hints."""
+        return not (self.options.is_published or self.options.certificate) and is_shallow(self.graph)
 
     @property
     def centre(self) -> np.ndarray:
@@ -99,6 +101,14 @@ class Problem(ABC):
             self._kinks = dict(list(self._kinks.items())[-tuning.GRID_PARAMETERS :])
             self._kinks[key] = Kinks(kinks(graph, *ends), clock.elapsed / 2)
         return self._kinks[key]
+
+    def neuron_names(self, node: int, neurons: np.ndarray) -> np.ndarray:
+        """What a certificate calls some neurons of a ReLU."""
+        return LAYER * sum(isinstance(one.layer, Relu) for one in self.graph.nodes[: node + 1]) + neurons
+
+    def output_names(self, outputs: np.ndarray) -> np.ndarray:
+        """What a certificate calls some entries of the graph's output."""
+        return outputs
 
     def goal_counts(self, questions: np.ndarray) -> np.ndarray:
         return np.full(len(questions), self.goals_each)

@@ -120,10 +120,10 @@ class _Cascade:
             return None
         if found.is_settled or goals is None or not len(goals):
             return np.inf
-        if not self.options.branches:
+        if not (self.options.branches or self.options.certificate):
             with found.stage("solver"):
                 return solve(found, net, goals, max(3 * effort.steps, 30))
-        if input_splitting.branches_inside(self.problem, net):
+        if self.options.branches and input_splitting.branches_inside(self.problem, net):
             self._note_ties(close(found, net, goals, working_memory(self.problem)))
         return np.inf
 
@@ -161,6 +161,9 @@ class _Cascade:
         for steps, descent in ((3, 2), (most_steps, 12)):
             with found.stage("dual"):
                 bound = minimise(net, net.root, goals.rows[None], steps, self.clock)
+                if hints := found.outcome.hints:  # only the last step's multipliers are known
+                    bound = replace(bound, value=bound.last)
+                    hints.note_roots(self.problem, net, goals, bound)
                 found.prove(goals.margins(bound.value[0]))
                 is_open = found.is_wanted(goals)
                 goals, bounds = goals[is_open], bound.value[0, is_open]
@@ -210,7 +213,7 @@ class _Cascade:
         if not self.unit.depth:
             with found.stage("witness"):
                 found.falsify(pgd(found, range(3, 19), 40 if self.problem.aim.needs_all else 10))
-        if not (found.is_settled or halving_helps or self.options.is_published) and self.problem.is_shallow:
+        if not (found.is_settled or halving_helps) and self.problem.may_go_backward:
             with found.stage("backward"), suppress(NoEnclosure):
                 refute_by_crown(found)
         if not found.is_settled:

@@ -15,6 +15,7 @@ from unet_star.clock import Clock
 from unet_star.properties.evidence import Evidence
 from unet_star.properties.goals import Goals, Shortlist
 from unet_star.properties.problem import Problem, Witness
+from unet_star.search.certificate import Hints
 from unet_star.search.ledger import contradiction
 from unet_star.search.unit import Outcome, Unit
 from unet_star.star.tensor_star import TensorStar
@@ -73,6 +74,8 @@ class Findings:
     def screen(self, star: TensorStar) -> Shortlist:
         """Prove what the star's ranges show, and give the goals that they leave."""
         shortlist = Shortlist(self.problem.goals(star, self.unit.low, self.unit.high, self.open), star)
+        if self.problem.options.certificate:
+            self.outcome.hints = Hints.of(self.problem, self.unit.low, self.unit.high, star.predicate)
         self.outcome.slack = shortlist.closest_slack
         self.prove(*shortlist.evidence, self.problem.unmoved(star, shortlist.questions))
         return shortlist

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from unet_star import tuning
+from unet_star.search.certificate import Hints
 from unet_star.search.ledger import Ledger
 from unet_star.search.outcomes import Forecast
 from unet_star.search.part import Part
@@ -20,6 +21,7 @@ class Frontier:
         self.ledger, self.part = ledger, part
         self.waiting: list[tuple[float, int, int, Unit]] = []  # rank, ticket, stars made for its ancestors
         self.replays: dict[str, tuple[int, int, int]] = {}
+        self.hints: dict[Unit, Hints] = {}
         self.stages: dict[str, dict[str, float]] = {}
         self.generators = (0, 0)
         self.slack = 0.0
@@ -64,6 +66,8 @@ class Frontier:
             if witness not in self.ledger.witnesses:
                 self.ledger.witness(witness, unit)
         if outcome.is_proved is not None:
+            if outcome.hints and outcome.is_proved.any():
+                self.hints[unit] = outcome.hints
             self.ledger.prove(unit, outcome.is_proved)
         self.forecast = outcome.forecast or self.forecast
         self.replays |= outcome.replays

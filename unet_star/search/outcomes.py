@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from unet_star.search.certificate import Hints
 
 
 class Verdict(IntEnum):
@@ -56,6 +59,7 @@ class VoxelVerdicts:
     observed: Observed | None = None
     forecast: Forecast | None = None
     proved_part: ProvedPart | None = None
+    certificate: dict[str, np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,3 +83,4 @@ class Answer:
     witness: np.ndarray | None = None  # parameters in [0, 1], replayed, when sat
     bracket: tuple[int, int] | None = None  # of a count: the most seen on one input, and the most that is possible
     advice: tuple[str, ...] = ()
+    hints: tuple["Hints", ...] = ()  # for a certificate

@@ -1,6 +1,7 @@
 """One tile of a scan as a problem of its own, which any process can rebuild from the scan and a few bytes a voxel."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import Graph
+from onnx_ops.layers import Relu
 from unet_star.graph.crop import cropped
 from unet_star.properties import evidence
 from unet_star.properties.evidence import Evidence
@@ -55,6 +57,22 @@ class TileProblem(LabelProblem):
     def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
         return super().distances(output[(..., *self.tile.inner)], point, questions)
 
+    def neuron_names(self, node: int, neurons: np.ndarray) -> np.ndarray:
+        """By their place in the whole volume. A tensor's length and its start both follow the input's, at one rate."""
+        own, graphs = self.graph.nodes[node], (self.scan.network.graph, self.network.graph)
+        number = sum(isinstance(one.layer, Relu) for one in self.graph.nodes[:node])
+        whole, tile = ([one.shape for one in graph.nodes if isinstance(one.layer, Relu)][number] for graph in graphs)
+        cut = np.subtract(graphs[0].input_shape, graphs[1].input_shape)[1:]
+        start = np.subtract(whole, tile)[1:] * [span.start for span in self.tile.crop] // np.maximum(cut, 1)
+        return super().neuron_names(node, _placed(neurons, own.shape, start + own.origin, whole))
+
+    def output_names(self, outputs: np.ndarray) -> np.ndarray:
+        """The scores of a single channel are `[0, logit]`, of which the checker has only the second."""
+        graph, start = self.scan.network.graph, np.array([span.start for span in self.tile.core])
+        whole = graph.shape(graph.output)
+        names = _placed(outputs, (whole[0], *self.labels.shape), start, whole)
+        return (names - math.prod(whole[1:])).clip(-1) if self.network.taps[0].target.stored[0] == 1 else names
+
     def open(self) -> Witness:
         """Replay the baseline. A voxel that is decided by itself is then asked if it can do otherwise than there."""
         self.lost[:] = False
@@ -87,6 +105,11 @@ class TileProblem(LabelProblem):
         whole = self.input_set.enclose(np.zeros(count), np.ones(count))
         touched = (whole.radius != 0) | (whole.anchor != self.scan.image[:, *self.tile.crop])
         return cone(self.graph, torch.tensor(touched)).any(0).numpy()
+
+
+def _placed(flat: np.ndarray, part: tuple[int, ...], start: np.ndarray, whole: tuple[int, ...]) -> np.ndarray:
+    channel, *places = np.unravel_index(flat, part)
+    return np.ravel_multi_index((channel, *(at + shift for at, shift in zip(places, start, strict=True))), whole)
 
 
 def problem_of(scan: Scan, part: Part) -> TileProblem:

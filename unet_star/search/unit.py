@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from unet_star.properties.problem import Witness
+from unet_star.search.certificate import Hints
 from unet_star.search.outcomes import Forecast
 
 
@@ -35,6 +36,7 @@ class Outcome:
     lost: np.ndarray | None = None  # from a part's first unit: the voxels that its baseline flips
     forecast: Forecast | None = None  # from that unit too
     ties: np.ndarray | None = None  # questions that are given up as too close to call
+    hints: Hints | None = None  # for a certificate
     replays: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # each input's digest, and its foreground
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     generators: tuple[int, int] = (0, 0)  # of the first and the last star

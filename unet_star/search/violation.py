@@ -58,7 +58,7 @@ def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
     seen = max((len(witness.reached) for witness in ledger.witnesses), default=0)
     ends = (seen, ledger.most_reachable) if counts else None
     if ledger.most_reachable <= ledger.aim.allowed:
-        return Answer("unsat", None, ends)
+        return Answer("unsat", None, ends, hints=tuple(frontier.hints.values()))
     return Answer("unknown" if finished else "timeout", None, ends, tuple(frontier.advice))
 
 

@@ -14,6 +14,7 @@ from unet_star.execution.alarm import Overdue, alarm
 from unet_star.execution.pool import pool_for
 from unet_star.options import Options
 from unet_star.properties.problem import EACH, Aim
+from unet_star.search.certificate import packed
 from unet_star.search.checkpoint import EARLIER_RULE, Checkpoint
 from unet_star.search.frontier import Frontier, add_stages
 from unet_star.search.ledger import Ledger
@@ -139,6 +140,8 @@ def _concluded(
     for index, witness in enumerate(witnesses):
         for tile, voxels in witness.flips:
             witness_of[tile.core].flat[voxels] = index
+    hints = (one for frontier in frontiers for one in frontier.hints.values())
+    certificate = packed(hints) if scan.options.certificate else None
     return VoxelVerdicts(
         labels,
         verdicts,
@@ -155,6 +158,7 @@ def _concluded(
         _observed(_foreground(scan, labels), frontiers) if frontiers or plan.cones else None,
         _forecast(frontiers),
         proved_part(frontiers, labels.shape) if scan.input_set.parameters == 1 and is_planned else None,
+        certificate,
     )
 
 

@@ -5,13 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import onnx
 
 from specs.vnnlib.variables import MOST_VARIABLES, Tensor
 from unet_star.files.atomic import result_file
+
+if TYPE_CHECKING:
+    from unet_star.search.certificate import Hints
 
 _nothing = partial(np.zeros, 0)
 
@@ -27,6 +30,7 @@ class Verification:
     bracket: tuple[int, int] | None = None  # of changed labels: the most seen on one input, and the most possible
     tensors: tuple[Tensor, ...] = ()  # as a VNN-LIB 2.0 query declares them
     notes: tuple[str, ...] = ()
+    hints: tuple["Hints", ...] = ()  # for the certificate of an `unsat`
 
     def witness_lines(self) -> Iterator[str]:
         """Numbers read back exactly. A volume too large for any VNN-LIB file is given by its parameters."""

@@ -13,6 +13,7 @@ from specs.perturbations import field_files, with_files
 from unet_star.archive import save_arrays
 from unet_star.errors import InputError, bad_input_errors
 from unet_star.files.results.positions import positions
+from unet_star.files.results.rechecked import CERTIFICATE
 from unet_star.files.results.wording import Report
 from unet_star.files.scans.arrays import read_array
 from unet_star.files.scans.formats import write_scan
@@ -33,6 +34,7 @@ class Result:
     witness_of: np.ndarray  # [unstable voxels], a witness that flips each
     subject: Subject
     model: bytes  # the ONNX file that was verified
+    certificate: dict[str, np.ndarray] | None = None  # of a new result; `read` leaves it in the folder
 
     @property
     def aligned(self) -> bool:
@@ -63,6 +65,8 @@ class Result:
             folder / "witnesses.npz", parameters=self.witnesses, voxels=self.unstable, witness_of=self.witness_of
         )
         (folder / "model.onnx").write_bytes(self.model)
+        if self.certificate:
+            save_arrays(folder / CERTIFICATE, **self.certificate)
         self._write_unstable(folder / "unstable.csv")
         if subject.placement and self.aligned:
             outside = 0 if subject.asked is None else 3  # of the model's grid, which was not asked about either

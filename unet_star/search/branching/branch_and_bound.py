@@ -1,9 +1,12 @@
 """Branch and bound for one goal on the network of crossings, with many domains in each batch."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from star_check.trees import PLAIN, TIGHTENING
 from unet_star import tuning
 from unet_star.bounds.domain_ranges import clip, is_empty, retighten
 from unet_star.bounds.dual_ascent import minimise
@@ -15,10 +18,13 @@ from unet_star.properties import evidence
 from unet_star.properties.goals import Goals
 from unet_star.search.branching.domain_slack import DomainSlack
 from unet_star.search.branching.scores import gaps, parameter_scores
+from unet_star.search.certificate import Tree
 from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
 from unet_star.search.findings import Findings
 from unet_star.star.predicate import Rows
+
+NODE, CHOSEN, AT = -3, -2, -1  # a table's last rows: a domain's number, and how its parent was split
 
 
 def branch_and_bound(
@@ -27,11 +33,14 @@ def branch_and_bound(
     """Refute the goal or reach it. It is complete, except where the goal is within rounding of holding."""
     tree = _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock, slacks)
     tree.run(memory)
+    if found.outcome.hints and tree.notes and tree.refuted == tree.splits + 1:
+        kind = TIGHTENING if tree.on_parameters else PLAIN
+        found.outcome.hints.trees.append(tree.notes.record(found.problem, kind, goal.outputs[0]))
     found.prove(evidence.trees(goal.questions, goal.slots, np.array([tree.splits]), np.array([tree.refuted])))
 
 
 class _Branching:
-    """A table has one column for each domain: its ranges, its splits, and its parent's multipliers."""
+    """A table has one column for each domain: its ranges, its splits, its parent's multipliers, and its place."""
 
     def __init__(self, found: Findings, net: Relaxation, goal: Goals, clock: Clock, slacks: DomainSlack | None) -> None:
         self.slacks = slacks
@@ -44,7 +53,8 @@ class _Branching:
         self.splits = self.refuted = 0  # inner nodes, and leaves
         self.batches = 0
         halfspaces = len(net.halfspaces.limit) if net.halfspaces else 0
-        self.sizes = [self.variables] * 5 + [halfspaces, goal.rows.anchor.shape[1]]
+        self.sizes = [self.variables] * 5 + [halfspaces, goal.rows.anchor.shape[1], 3]
+        self.notes = Tree.on(found.problem, net) if found.outcome.hints else None
 
     @property
     def is_done(self) -> bool:
@@ -53,19 +63,20 @@ class _Branching:
     def run(self, memory: float) -> None:
         lower, upper = self.net.root.lower, self.net.root.upper
         shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
-        stack = [
-            torch.cat([lower, upper, 0 * lower, self.net.slope, lower.new_zeros((sum(self.sizes[4:6]), 1)), shares])
-        ]
+        splits, place = lower.new_zeros((sum(self.sizes[4:6]), 1)), lower.new_zeros((3, 1))
+        stack = [torch.cat([lower, upper, 0 * lower, self.net.slope, splits, shares, place])]
         size = max(tuning.BRANCHING_ENTRIES // self.variables // 32, 1) * 32
         while stack and not self.is_done:
-            if sum(table.nbytes for table in stack) > memory:
+            if sum(table.nbytes for table in stack) + (self.notes.nbytes if self.notes else 0) > memory:
                 return
             children = self._examine(_pop(stack, size))
             self.splits += children.shape[1] // 2
+            if self.notes:
+                children[NODE] = torch.tensor(self.notes.split(*children[NODE:, ::2].numpy(force=True).copy()))
             stack += [children] if children.shape[1] else []
 
     def _unpack(self, table: Tensor) -> tuple[Domains, Multipliers]:
-        lower, upper, side, *multipliers = table.split(self.sizes)
+        lower, upper, side, *multipliers, _ = table.split(self.sizes)
         return Domains(lower, upper, side), Multipliers(*(tensor[..., None] for tensor in multipliers))
 
     def _slack_of(self, domains: Domains) -> Tensor:
@@ -83,14 +94,24 @@ class _Branching:
         domains, start = self._unpack(table)
         return minimise(self.net, domains, self._rows(slack), steps, self.clock, start, rate=0.3)
 
+    def _refute(self, table: Tensor, steps: int, slack: Tensor) -> tuple[Bound, Tensor]:
+        """With the domains that stay open. For a certificate only the last step counts: its multipliers are known."""
+        bound, (domains, _) = self._bound(table, steps, slack), self._unpack(table)
+        if self.notes:
+            bound, width = replace(bound, value=bound.last), self.net.root.upper - self.net.root.lower
+            is_refuted = (bound.last[:, 0] > 0) | (domains.lower - domains.upper > tuning.PLAINLY_EMPTY * width).any(0)
+            self.notes.close(table[NODE], self.net, domains, bound.multipliers, is_refuted)
+        else:
+            is_refuted = (bound.value[:, 0] > 0) | is_empty(domains)
+        self.refuted += int(is_refuted.sum())
+        return bound, ~is_refuted
+
     def _examine(self, table: Tensor) -> Tensor:
         net, (domains, _) = self.net, self._unpack(table)
-        if self.on_parameters or not self.batches:
-            retighten(net, domains, 1 if self.batches else 3, self.clock)
+        if self.on_parameters or not (self.batches or self.notes):
+            retighten(net, domains, None if self.notes else 1 if self.batches else 3, self.clock)
         self.batches += 1
-        bound = self._bound(table, 8, slack := self._slack_of(domains))
-        is_refuted = (bound.value[:, 0] > 0) | is_empty(domains)
-        self.refuted, is_open = self.refuted + int(is_refuted.sum()), ~is_refuted
+        bound, is_open = self._refute(table, 8, slack := self._slack_of(domains))
         if not is_open.any():
             return table[:, is_open]
         if self.batches % 4 == 0:
@@ -98,11 +119,14 @@ class _Branching:
         is_open &= ~(bound.value[:, 0] > -3 * self.tie)  # ties, which no split decides
         gap = gaps(net, domains, bound)
         is_linear = is_open & (gap.amax(0) <= 1e-3 * slack)
-        for index in is_linear.nonzero()[:, 0].tolist():
+        table[3 * self.variables : NODE] = torch.cat(bound.multipliers.tensors())[..., 0]
+        is_open, linear = is_open & ~is_linear, is_linear.nonzero()[:, 0]
+        if self.notes and len(linear):
+            linear = linear[self._refute(table[:, linear], tuning.STEPS_FOR_AN_LP, slack[linear])[1]]
+        for index in linear.tolist():
             self._solve(domains[index : index + 1], slack[index : index + 1])
-        is_open &= ~is_linear
-        table[3 * self.variables :] = torch.cat(bound.multipliers.tensors())[..., 0]
-        clip(domains, bound, self.parameters)
+        if not self.notes:
+            clip(domains, bound, self.parameters)
         if self.on_parameters:
             by_parameter = parameter_scores(net, domains, bound, gap, self.parameters).argmax(0)
             chosen = torch.where(net.unstable(domains).sum(0) > 4, by_parameter, gap.argmax(0))
@@ -151,7 +175,7 @@ class _Branching:
             rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
         )
         if 0 < bound < np.inf:
-            self.refuted += 1
+            self.refuted += not self.notes
             return
         self.clock.check()
         if point is not None:
@@ -166,6 +190,7 @@ class _Branching:
         at = torch.where(is_relu, 0, (domains.lower[chosen, below] + domains.upper[chosen, below]) / 2)
         domains.upper[chosen, below], domains.lower[chosen, below + 1] = at, at
         domains.side[chosen, below], domains.side[chosen, below + 1] = -is_relu.to(at), is_relu.to(at)
+        children[CHOSEN, below], children[AT, below] = chosen.to(at), at
         return children
 
 

@@ -1,5 +1,6 @@
 """Refuting goals on the corners of the box. A split fixes a parameter, where a halving would only narrow it."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from star_check.trees import CORNERS, Record
 from unet_star import tuning
 from unet_star.bounds.convex_envelope import Envelope
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.properties import evidence
 from unet_star.properties.goals import Goals
+from unet_star.search.certificate import Tree
 from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
 from unet_star.search.findings import Findings
@@ -42,7 +45,12 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
         failures = [corners[:, ~(heights < 0)]]
         for level in np.unique(hardness[np.isfinite(hardness)]):
             group = np.flatnonzero((hardness == level) & found.is_wanted(goals)[chosen])
-            yield from _Tree(found, goals[chosen[group]], failures).search(envelope, torch.tensor(group).to(one.device))
+            tree = _Tree(found, goals[chosen[group]], failures, Tree.on(found.problem, small))
+            yield from tree.search(envelope, torch.tensor(group).to(one.device))
+            if found.outcome.hints:
+                is_active = (small.evaluate(reference[:, None])[1] > 0).numpy(force=True)
+                found.outcome.hints.trees += tree.records(is_active, shares.numpy(force=True)[chosen[group]])
+            found.prove(tree.proofs)
         if (points := torch.cat(failures, 1)).shape[1]:
             found.falsify(covering(found, goals, points, goals.values(net.evaluate(points)[0])))
 
@@ -57,8 +65,8 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
 class _Tree:
     """Faces of the box, depth first, for a group of goals that all must stay below zero on all corners."""
 
-    def __init__(self, found: Findings, goals: Goals, failures: list[Tensor]) -> None:
-        self.found, self.goals, self.failures = found, goals, failures
+    def __init__(self, found: Findings, goals: Goals, failures: list[Tensor], notes: Tree) -> None:
+        self.found, self.goals, self.failures, self.notes = found, goals, failures, notes
         self.splits, self.refuted = np.zeros((2, len(goals)), np.int64)  # inner nodes, and leaves
         self.failed = np.zeros(len(goals), bool)
 
@@ -67,10 +75,26 @@ class _Tree:
         whole = envelope.outputs.new_zeros((envelope.parameters, 1))
         if len(rows):
             free = torch.arange(envelope.parameters, device=rows.device)
-            yield from self._visit(envelope.restricted(rows, everything), np.arange(len(rows)), whole, free)
-        self.found.prove(evidence.trees(self.goals.questions, self.goals.slots, self.splits, self.refuted))
+            yield from self._visit(
+                envelope.restricted(rows, everything), np.arange(len(rows)), whole, free, np.zeros(1)
+            )
 
-    def _visit(self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor) -> Iterator[None]:
+    @property
+    def proofs(self) -> evidence.Evidence:
+        return evidence.trees(self.goals.questions, self.goals.slots, self.splits, self.refuted)
+
+    def records(self, is_active: np.ndarray, shares: np.ndarray) -> list[Record]:
+        """For each goal that is refuted. All leaves share one hint: the envelope's sides, and the goal's shares."""
+        records = []
+        for goal in np.flatnonzero(self.proofs.holds):
+            own = copy.deepcopy(self.notes)
+            own.add_leaves(np.zeros(0), is_active, 0 * is_active, shares[goal, :, None])
+            records.append(own.record(self.found.problem, CORNERS, self.goals.outputs[goal]))
+        return records
+
+    def _visit(
+        self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, nodes: np.ndarray
+    ) -> Iterator[None]:
         yield
         self.found.clock.check()
         planes, columns = envelope.planes(faces, free)
@@ -104,8 +128,12 @@ class _Tree:
         del planes, columns
         children = faces[:, kept].repeat_interleave(2, 1)
         children[free[choice], 0::2], children[free[choice], 1::2] = -1, 1
-        for part in children.split(tuning.FACES_AT_ONCE, 1):
-            yield from self._visit(envelope, members, part, free[free != free[choice]])
+        if self.found.outcome.hints:
+            nodes = nodes[kept.numpy(force=True)]
+            nodes = self.notes.split(nodes, np.full(len(nodes), int(free[choice])), 0 * nodes)
+        for start in range(0, children.shape[1], tuning.FACES_AT_ONCE):
+            part = slice(start, start + tuning.FACES_AT_ONCE)
+            yield from self._visit(envelope, members, children[:, part], free[free != free[choice]], nodes[part])
 
     def _probe(
         self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, planes: Tensor, tops: Tensor

@@ -12,7 +12,6 @@ from unet_star import rounding, tuning
 from unet_star.bounds.dual_ranges import dual_ranges
 from unet_star.bounds.line_sweep import Sweep, can_sweep
 from unet_star.bounds.lp_ranges import lp_ranges
-from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
 from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.properties.labels import LabelProblem
@@ -57,13 +56,11 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
     if isinstance(problem, LabelProblem) and not options.is_published and problem.questions > 1:
         walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
     # Past this the star proves nothing, or another way is faster.
-    has_other_way = not options.is_published and problem.neurons > 8 * tuning.MANY_CROSSINGS and problem.is_shallow
+    has_other_way = problem.neurons > 8 * tuning.MANY_CROSSINGS and problem.may_go_backward
     walk.most_variables = star.predicate.variables + (
         tuning.MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000)
     )
-    walk.tighten = (
-        partial(lp_ranges, options, found.clock) if options.is_published else _ranges(star, effort, found.clock)
-    )
+    walk.tighten = partial(lp_ranges, options, found.clock) if options.is_published else _ranges(star, effort, found)
     try:
         out = walk_graph(star, walk)
     except (MemoryError, RecursionError):
@@ -115,7 +112,8 @@ def _start(found: Findings) -> tuple[TensorStar, Walk]:
     return star, Walk(problem.graph, star.anchor, problem.options, working_memory(problem))
 
 
-def _ranges(star: TensorStar, effort: Effort, clock: Clock) -> Tighten:
+def _ranges(star: TensorStar, effort: Effort, found: Findings) -> Tighten:
+    steps = None if found.problem.options.certificate else effort.steps
     sweep = Sweep(star.anchor.new_zeros((), dtype=star.dtype))
 
     def ranges(predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -124,7 +122,7 @@ def _ranges(star: TensorStar, effort: Effort, clock: Clock) -> Tighten:
             return sweep.ranges(rows)
         work = len(rows) * sum(block.inputs.weights.numel() for block in predicate.crossings)
         if (predicate.halfspaces or predicate.crossing_count > tuning.FEW_CROSSINGS) and work < effort.most_work:
-            return dual_ranges(predicate, rows, effort.steps, clock)
+            return dual_ranges(predicate, rows, steps, found.clock)
         return rows.anchor - rows.radius, rows.anchor + rows.radius
 
     return ranges

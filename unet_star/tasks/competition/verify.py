@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,20 @@ from onnx_ops import Network, load_model
 from specs.conditions import LabelsChanged
 from specs.vnnlib import ExtendedSpec, read_spec
 from specs.vnnlib.deadline import Expired
+from specs.vnnlib.scanner import read_text
 from unet_star.errors import InputError, is_out_of_memory
 from unet_star.execution import journal
 from unet_star.execution.alarm import Overdue, alarm
 from unet_star.execution.budget import task_memory
-from unet_star.files.atomic import result_file
+from unet_star.files.atomic import check_destination, result_file
 from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
 from unet_star.search import Scan, find_violation, staying_connected
+from unet_star.tasks.competition.certificate import check_scope, write_folder
 from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.rounds import decide_property
+from unet_star.tasks.scope import certifying, in_scope
 from unet_star.tasks.segmentation.deployment import label_warnings
 from unet_star.tiling.inference import segment
 from unet_star.tiling.planning import fits_one_inference
@@ -31,21 +35,31 @@ _CAVEAT = "the query declares floating-point types, but proofs are in real arith
 
 
 def verify(
-    model: Any, spec: Path | str, result: Path | str | None = None, *, options: Options | None = None
+    model: Any,
+    spec: Path | str,
+    result: Path | str | None = None,
+    *,
+    options: Options | None = None,
+    certificate: Path | str | None = None,
+    force: bool = False,
 ) -> Verification:
     """Decide a spec, and write the competition's result file to `result`; after a failure that file says `error`.
 
-    `model` is one model or, for VNN-LIB 2.0, a mapping from the query's network names to models.
+    `model` is one model or, for VNN-LIB 2.0, a mapping from the query's network names to models. `certificate` is a
+    folder for `recheck`, and `force` replaces an earlier one.
     """
     options = options or Options()
+    decide = partial(_decide, model, Path(spec), options)
+    if certificate is not None:
+        decide = partial(_decide_into, Path(certificate), force, model, Path(spec), options)
     if result is None:
-        return _decide(model, Path(spec), options)
+        return decide()
     sources = [spec, *(model.values() if isinstance(model, Mapping) else [model])]
     if any(isinstance(source, Path | str) and Path(source).resolve() == Path(result).resolve() for source in sources):
         raise InputError(f"the result file {result} would replace an input")
     _write_word(result, "timeout")  # what is left if the process is killed
     try:
-        found = _decide(model, Path(spec), options)
+        found = decide()
     except Exception:
         _write_word(result, "error")
         raise
@@ -57,6 +71,15 @@ def verify(
 def _write_word(result: Path | str, word: str) -> None:
     with result_file(result) as path:
         path.write_text(f"{word}\n", encoding="utf-8")
+
+
+def _decide_into(out: Path, force: bool, model: Any, path: Path, options: Options) -> Verification:
+    check_destination(out, force)
+    with in_scope():
+        found = _decide(model, path, certifying(options))
+    (own,) = model.values() if isinstance(model, Mapping) else [model]
+    write_folder(out, force, found, load_model(own).proto.SerializeToString(), read_text(path))
+    return found
 
 
 def _decide(model: Any, path: Path, options: Options) -> Verification:
@@ -80,6 +103,9 @@ def _read_and_decide(model: Any, path: Path, options: Options) -> Verification:
         claim = read_spec(path, deadline)
     except Expired:
         return Verification("timeout")
+    if options.certificate:
+        with in_scope():
+            check_scope(model, claim, read_text(path))
     with staying_connected(options):
         if isinstance(claim, ExtendedSpec):
             return _decide_extended(model, claim, options, deadline)

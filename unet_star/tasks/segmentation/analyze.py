@@ -9,6 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from specs.families import FAMILIES
+from specs.input_set import InputSet
+from specs.perturbations import phrases_of
+from star_check import Rejected
+from star_check.network import read_network
 from unet_star.clock import seconds_left, task_start
 from unet_star.errors import InputError
 from unet_star.execution import journal
@@ -21,6 +26,7 @@ from unet_star.files.scans.subject import Source
 from unet_star.options import Options
 from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.outcomes import Progress
+from unet_star.tasks.scope import certifying, check_alike, in_scope
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.observed import seconds_for
@@ -78,7 +84,9 @@ def decide_into(
     stopped: str | None = None,
 ) -> Result:
     """`decide`, with a result folder that keeps the checkpoint of a run that did not finish."""
-    checkpoint = options.checkpoint or checkpoint_beside(out, resume, bool(stopped))
+    if options.certificate and resume:
+        raise InputError("--certificate: a checkpoint keeps no evidence, so the run cannot be resumed")
+    checkpoint = None if options.certificate else options.checkpoint or checkpoint_beside(out, resume, bool(stopped))
     if not stopped:
         journal.note("the checkpoint is of this run")
     result = decide(case, texts, replace(options, checkpoint=checkpoint), started, on_progress, stopped)
@@ -123,6 +131,10 @@ def decide(
     """The timeout counts from `started`. If an earlier process was `stopped`, its checkpoint is the result."""
     loaded = time.perf_counter()
     input_set = case.input_set(texts)
+    if options.certificate:
+        with in_scope():
+            options = certifying(options)
+            _check_scope(case, texts, input_set)
     building, local = time.perf_counter() - loaded, replace(options, ray=None, timeout=-math.inf)
     with staying_connected(local if stopped else options):
         writing = VOXEL_SECONDS * case.subject.image.size + PARAMETER_SECONDS * input_set.parameters
@@ -132,6 +144,15 @@ def decide(
     advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
     found = replace(found, seconds=building + found.seconds, advice=advice)
     return case.conclude(texts, input_set, found, options, may_run=not stopped)
+
+
+def _check_scope(case: Case, texts: Sequence[str], input_set: InputSet) -> None:
+    nodes = read_network(case.onnx, case.subject.image.shape, case.inputs["deployment"].get("output"))
+    check_alike(nodes, case.network.graph)
+    if motions := [phrase.word for phrase in phrases_of(texts) if phrase.word not in FAMILIES]:
+        raise Rejected(f"the perturbation {motions[0]} is out of scope: it is not linear")
+    if not input_set.affine:
+        raise Rejected("these perturbations are out of scope together, since they multiply their parameters")
 
 
 def save(result: Result, folder: Path) -> None:

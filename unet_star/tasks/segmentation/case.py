@@ -155,6 +155,7 @@ class Case:
             if ends and part
             else None,
             "forecast": found.forecast and asdict(found.forecast),
+            "rechecked": False,
             "slack": float(found.slack) if np.isfinite(found.slack) else None,
             "advice": [*self.doubts(texts), *found.advice, *placement_advice(self.subject, found.labels)],
             "output_shape": shape[1:] if is_flat(self.network.model.ports[0]) and shape[0] == 1 else shape,
@@ -163,7 +164,8 @@ class Case:
         }
         witnesses = found.witnesses.reshape(len(found.witnesses), input_set.parameters)
         witness_of = found.witness_of[*unstable.T].astype(np.int32)
-        return Result(report, found.verdicts, found.labels, witnesses, unstable, witness_of, self.subject, self.onnx)
+        arrays = found.verdicts, found.labels, witnesses, unstable, witness_of
+        return Result(report, *arrays, self.subject, self.onnx, found.certificate)
 
     def measure(self, input_set: InputSet, found: VoxelVerdicts, distances: bool = True) -> Report:
         ends = (np.broadcast_to(end, input_set.parameters) for end in (0.0, 1.0))

@@ -18,6 +18,7 @@ from specs.vnnlib.region import Region
 from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
 from unet_star.search import find_violation
+from unet_star.tasks.competition.certificate import in_property_terms
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_query
 
@@ -95,6 +96,7 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
     """The first turns are brief, so that no hard case hides an easy violation. Only a proof closes a case."""
     proved, last = np.zeros(len(cases.clauses), bool), Verification("unknown")
     again, undecided, quick = list(range(len(proved))), last, len(proved) > 1
+    hints = list(last.hints)
     while again:
         waiting, again = again, []
         for done, case in enumerate(waiting):
@@ -107,12 +109,13 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
             if last.result == "sat" or interrupted:
                 return last
             proved[case] = last.result == "unsat"
+            hints += last.hints
             if last.result == "timeout":
                 again.append(case)
             elif last.result == "unknown":
                 undecided = last
         quick = False
-    return last if proved.all() else undecided
+    return replace(last, hints=tuple(hints)) if proved.all() else undecided
 
 
 def _decide_case(cases: Cases, case: int, query: Query, options: Options, deadline: float) -> Verification:
@@ -135,5 +138,6 @@ def _decide_case(cases: Cases, case: int, query: Query, options: Options, deadli
         if answer.result == "unsat" and margin is not None:
             break
         if answer.result != "sat":
-            return Verification(answer.result, bracket=answer.bracket)
+            hints = tuple(in_property_terms(one, region, query.network) for one in answer.hints)
+            return Verification(answer.result, bracket=answer.bracket, hints=hints)
     return Verification("unknown", notes=("the only violations found are ties that fail their replay",))

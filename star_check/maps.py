@@ -1,0 +1,126 @@
+"""Linear maps on windows of `[channel, z, y, x]` tensors, and the one allowance for rounding."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray as Array
+from numpy.lib.stride_tricks import sliding_window_view
+
+TINY = 1e-200  # more than all underflow, while no magnitude passes HUGE
+HUGE = 1e50
+CORNER = np.zeros(4, int)
+
+
+def gamma(terms: int) -> float:
+    """A float64 sum of products, in any order, errs by at most this share of their magnitudes (Higham 2002, 3.1).
+
+    The eight spare roundings cover a weight that was itself rounded, and the few steps around the sum.
+    """
+    return (terms + 8) * 1.2e-16
+
+
+class Window(NamedTuple):
+    """A tensor that is zero outside a box."""
+
+    values: Array
+    origin: Array = CORNER
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + n) for at, n in zip(self.origin.tolist(), self.values.shape, strict=True))
+
+    def within(self, start: Array, stop: Array | Sequence[int]) -> "Window":
+        """Its part in a box, which may be empty."""
+        start, skip = np.maximum(start, self.origin), np.maximum(start - self.origin, 0)
+        return Window(self.values[tuple(map(slice, skip, np.maximum(stop - self.origin, 0)))], start)
+
+    def dense(self, shape: Array | Sequence[int], start: Array = CORNER) -> Array:
+        out, part = np.zeros(shape), self.within(start, start + shape)
+        out[Window(part.values, part.origin - start).box] = part.values
+        return out
+
+
+class Map(NamedTuple):
+    apply: Callable[[Array, Window], Window]  # linear in both; with `abs(weight)` it bounds magnitudes
+    weight: Array
+    terms: int = 1  # the most additions that one product goes through
+
+
+def total(parts: list[Window]) -> Window:
+    if len(parts) == 1:
+        return parts[0]
+    start = np.min([part.origin for part in parts], 0)
+    out = np.zeros(np.max([part.origin + part.values.shape for part in parts], 0) - start)
+    for part in parts:
+        out[Window(part.values, part.origin - start).box] += part.values
+    return Window(out, start)
+
+
+def points(flat: Array, values: Array, shape: Sequence[int]) -> list[Window]:
+    places = np.transpose(np.unravel_index(flat, shape))
+    return [Window(value, place) for value, place in zip(values.reshape(-1, 1, 1, 1, 1), places, strict=True)]
+
+
+def moved(offset: Array = CORNER) -> Map:
+    return Map(lambda _, x: Window(x.values, x.origin + offset), np.ones(()))
+
+
+def scaled(factors: Array) -> Map:
+    return Map(lambda weight, x: Window(x.values * weight[x.box], x.origin), factors)
+
+
+def matrix_of(index: Array, weight: Array | float, length: int) -> Array:
+    """From `[outputs, taps]`. A tap beyond an end reads that end."""
+    matrix = np.zeros((len(index), length))
+    np.add.at(matrix, (np.arange(len(index))[:, None], index.clip(0, length - 1).astype(int)), weight)
+    return matrix
+
+
+def along(axis: int, matrix: Array) -> Map:
+    def apply(weight: Array, x: Window) -> Window:
+        columns, origin = weight[:, x.box[axis]], x.origin.copy()
+        rows = np.flatnonzero(columns.any(1))
+        origin[axis], last = rows[[0, -1]] if len(rows) else (0, -1)
+        return Window(np.moveaxis(np.tensordot(columns[origin[axis] : last + 1], x.values, (1, axis)), 0, axis), origin)
+
+    return Map(apply, matrix, int(np.count_nonzero(matrix, 1).max()))
+
+
+def convolution(kernel: Array, stride: Array, dilation: Array, pad: Array, size: Array) -> Map:
+    """`[out, in, z, y, x]` weights; the other four have one entry for each spatial axis."""
+    span = (np.array(kernel.shape[2:]) - 1) * dilation
+
+    def apply(weight: Array, x: Window) -> Window:
+        first = np.maximum(-((span - pad - x.origin[1:]) // stride), 0)
+        count = np.minimum((x.origin[1:] + x.values.shape[1:] - 1 + pad) // stride + 1, size) - first
+        out = np.zeros((len(weight), *count.clip(0)))
+        if out.size:
+            read = [len(x.values), *(count - 1) * stride + span + 1], np.array([x.origin[0], *first * stride - pad])
+            planes = sliding_window_view(x.dense(*read), span[1:] + 1, (2, 3)).transpose(1, 0, 4, 5, 2, 3)
+            planes = planes[:, :, :: dilation[1], :: dilation[2], :: stride[1], :: stride[2]]
+            taps = np.moveaxis(weight[:, x.box[0]], 2, 0).reshape(weight.shape[2], len(weight), -1)
+            slab = max(2**22 // planes[0].size, 4)  # of output planes, to limit the memory
+            for z in range(0, count[0], slab):
+                part, columns = out[:, z : z + slab], planes[z * stride[0] : (z + slab - 1) * stride[0] + span[0] + 1]
+                columns = columns.reshape(len(columns), taps.shape[2], -1)
+                for at, tap in enumerate(taps):
+                    sums = tap @ columns[at * dilation[0] :: stride[0]][: part.shape[1]]
+                    part += sums.swapaxes(0, 1).reshape(part.shape)
+        return Window(out, np.array([0, *first]))
+
+    return Map(apply, kernel, kernel[0, :, 0].size + kernel.shape[2])
+
+
+def transposed(kernel: Array, stride: Array, dilation: Array, pad: Array) -> Map:
+    """`[in, out, z, y, x]` weights."""
+
+    def apply(weight: Array, x: Window) -> Window:
+        reach = (np.array(x.values.shape[1:]) - 1) * stride + 1
+        out = np.zeros((weight.shape[1], *reach + (np.array(weight.shape[2:]) - 1) * dilation))
+        for tap in np.ndindex(weight.shape[2:]):
+            places = map(slice, tap * dilation, tap * dilation + reach, stride)
+            out[:, *places] += np.tensordot(weight[x.box[0], :, *tap], x.values, (0, 0))
+        return Window(out, np.array([0, *x.origin[1:] * stride - pad]))
+
+    return Map(apply, kernel, len(kernel) + kernel[0, 0].size)

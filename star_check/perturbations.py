@@ -1,0 +1,133 @@
+"""The set of images that some perturbations allow, from their texts."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from star_check import Rejected
+from star_check.maps import Window, along, gamma, matrix_of, points
+
+
+class Members:
+    """Each lies within `error` of `base + generators @ parameters`, with each parameter in `[0, 1]`."""
+
+    def __init__(self, image: Array, texts: list[str], spacing: list[float] | None, fields: list[Array]) -> None:
+        self.clean, self.base, self.spacing = image.astype(float), image.astype(float), np.array(spacing or [1.0] * 3)
+        self.generators, self.error, self.fields, self.files = list[Window](), 0.0, fields, dict[str, int]()
+        self.is_touched, self.steps = np.zeros(image.shape, bool), len(texts)
+        for text in texts:
+            word, *items = re.split(r"\s+(\w+)\s*=\s*", " ".join(text.split()))
+            self.settings = dict(zip(items[::2], items[1::2], strict=True))
+            channel, (first, last) = (
+                self.numbers("channel", np.arange(len(image))),
+                self.numbers("slices", 0, 1e9)[[0, -1]],
+            )
+            z = np.arange(image.shape[1])[:, None, None]
+            self.where = np.isin(np.arange(len(image)), channel)[:, None, None, None] & (first <= z) & (z <= last)
+            self._voxels(word) if word in ("darkening", "patch", "noise") else self._fields(word)
+
+    def numbers(self, key: str, *default: Any) -> Array:
+        return np.array(self.settings[key].replace("mm", "").split(",") if key in self.settings else default, float)
+
+    def lengths(self, key: str, default: float = np.nan) -> Array:
+        """In voxels along z, y and x."""
+        return self.numbers(key, default) / (self.spacing if "mm" in self.settings.get(key, "") else np.ones(3))
+
+    def whole(self, key: str, default: float = np.nan) -> Array:
+        return np.maximum(np.floor(self.lengths(key, default) + 0.5), self.lengths(key, default) > 0).astype(int)
+
+    def _voxels(self, word: str) -> None:
+        chosen, (eps,) = np.broadcast_to(self.where, self.base.shape), self.numbers("eps", 0)
+        low, span = -eps, np.full(chosen.shape, 2 * eps)
+        if word == "darkening":
+            chosen, low, span = chosen & (self.clean > self.numbers("threshold")), 0, eps * self.clean
+        elif word == "patch":
+            cube = Window(
+                np.ones((len(chosen), *self.whole("size"))), np.array([0, 0, *self.numbers("corner")][-4:], int)
+            )
+            chosen, (low,) = chosen & (cube.dense(chosen.shape) > 0), self.numbers("low")
+            span += self.numbers("high") - low
+        if word != "noise":
+            self.base[chosen] = 0
+            self.generators = [Window(one.values * ~chosen[one.box], one.origin) for one in self.generators]
+        self.base[chosen] += low
+        self.generators += points(np.flatnonzero(chosen & (span != 0)), span[chosen & (span != 0)], chosen.shape)
+        self.error += gamma(0) * (abs(low) + abs(span[chosen]).max(initial=0) + abs(self.base).max())
+        self.is_touched |= chosen & ((span != 0) | (self.base != self.clean))
+
+    def _fields(self, word: str) -> None:
+        (strength,) = self.numbers("strength", np.nan)
+        (low,), (high,) = self.numbers("low", -strength), self.numbers("high", strength)
+        most, key = max(abs(low), abs(high)), "about" if word == "gain" else "zero"
+        if word in ("gain", "blur", "bias-field", "ghosting"):
+            zero = self.clean.min((1, 2, 3), keepdims=True) if self.settings.get(key) == "min" else self.numbers(key, 0)
+            patterns = list(self._responses(word, self.base - zero))
+            size = (abs(self.base).max() + abs(zero).max()) * (4 + 8 * np.nansum(self.lengths("sigma")))
+            # What the filter makes of earlier parameters is a product of two, which only the error can hold.
+            earlier = (self._responses(word, one.dense(self.base.shape)) for one in self.generators)
+            products = sum(abs(self.where * one).max() for one in itertools.chain(*earlier))
+            size += sum(abs(one.values).max() for one in self.generators) * (4 + 8 * np.nansum(self.lengths("sigma")))
+            self.error += 1.01 * most * (products + 2 * len(patterns) * self.error)
+        else:
+            pattern, size = self._pattern(word)
+            patterns = [pattern]
+        for pattern in (np.broadcast_to(self.where * one, self.base.shape) for one in patterns):
+            self.base += low * pattern
+            self.generators.append(Window((high - low) * pattern))
+            self.error += gamma(0) * (2 * most * size + abs(self.base).max())
+            self.is_touched |= most * pattern != 0
+
+    def _responses(self, word: str, image: Array) -> Iterator[Array]:
+        if word == "blur":
+            blurred = Window(image)
+            for axis, sigma in enumerate(self.lengths("sigma"), 1):
+                taps, length = np.arange(-int(4 * sigma + 0.5), int(4 * sigma + 0.5) + 1), image.shape[axis]
+                bell = np.exp(-0.5 * (taps / max(sigma, 1e-15)) ** 2)
+                step = along(axis, matrix_of(np.arange(length)[:, None] + taps, bell / bell.sum(), length))
+                blurred = step.apply(step.weight, blurred)
+            yield blurred.values - image
+        elif word == "ghosting":
+            axis = "zyx".index(self.settings.get("axis", "y"))
+            yield np.roll(image, self.whole("shift", image.shape[1 + axis] // 2)[axis], 1 + axis)
+        else:
+            places = [one for one in np.ix_(*(np.linspace(-1, 1, n) for n in image.shape[1:])) if one.size > 1]
+            for degree in range(1, int(self.numbers("order", 1)[0]) + 1) if word == "bias-field" else [0]:
+                yield from (prod(one, start=image) for one in itertools.combinations_with_replacement(places, degree))
+
+    def _pattern(self, word: str) -> tuple[Array, float]:
+        """With the size of the numbers that it is rounded against."""
+        (height, width), aspect = self.base.shape[2:], self.spacing[1] / self.spacing[2]
+        centre = self.numbers("centre" if word == "ring" else "through", (height - 1) / 2, (width - 1) / 2)
+        y, x = (np.arange(height)[:, None] - centre[0]) * aspect, np.arange(width) - centre[1]
+        side, size = self.lengths("width", max(aspect, 1))[2], abs(y).max() + abs(x).max() + 1
+        if word == "offset":
+            return np.ones(()), 1
+        if word == "beam-hardening":
+            return -(1 - np.hypot(np.linspace(-1, 1, height)[:, None], np.linspace(-1, 1, width))).clip(0), 2
+        if word == "ring":
+            radius = self.lengths("radius", min(np.ptp(y), np.ptp(x)) / 4)[2]
+            return (1 - abs(np.hypot(y, x) - radius) / side).clip(0), size + radius
+        if word == "streak":
+            (count,) = self.numbers("count", 1)
+            angles = np.radians(self.numbers("angle", 0)) + np.arange(count) * np.pi / count
+            lines = [(-1) ** k * (1 - abs(y * np.cos(a) - x * np.sin(a)) / side).clip(0) for k, a in enumerate(angles)]
+            return np.sum(lines, 0).clip(-1, 1), size * count * (1 + abs(angles).max())
+        if word != "field":
+            raise Rejected(f"the perturbation {word} is out of scope: it is not linear")
+        field = self.fields[self.files.setdefault(self.settings["file"].strip("'\""), len(self.files))].astype(float)
+        return field.reshape((1, 1, 1, 1, *field.shape)[-4:]), abs(field).max()
+
+    def enclose(self, low: Array, high: Array) -> tuple[Array, Array, dict[int, Window]]:
+        """The centre of a box of parameters, its error, and a generator for each parameter."""
+        centre, size, moves = self.base.copy(), abs(self.base), {}
+        for name, (one, first, last) in enumerate(zip(self.generators, low, high, strict=True)):
+            centre[one.box] += (first + last) / 2 * one.values
+            size[one.box] += abs(one.values) * (abs(first) + abs(last))
+            moves[name] = Window((last - first) / 2 * one.values, one.origin)
+        overlap = sum(one.values.size > 1 for one in self.generators) + self.steps
+        return centre, self.error + gamma(overlap) * size, moves

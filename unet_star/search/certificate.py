@@ -1,0 +1,119 @@
+"""The hints with which `star_check` can redo a unit's proofs. docs/certificates.md has their format."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from star_check.goals import FORMAT, TREE, UNIT
+from star_check.trees import PLAIN, Record
+from unet_star.bounds.lagrangian import Bound, Multipliers
+from unet_star.bounds.relaxation import Domains, Relaxation
+from unet_star.properties.goals import Goals
+from unet_star.properties.problem import Problem
+from unet_star.star.predicate import Predicate
+
+NAMELESS = -1  # a variable that is neither a parameter nor a crossing with a row
+
+
+@dataclass(eq=False)
+class Hints:
+    """Of one unit. Each is noted before the proof that rests on it."""
+
+    unit: Record
+    trees: list[Record] = field(default_factory=list)
+
+    @staticmethod
+    def of(problem: Problem, low: np.ndarray, high: np.ndarray, predicate: Predicate) -> "Hints":
+        names, blocks = variable_names(problem, predicate), predicate.crossings
+        ranges = [(names[one.span], _array(one.lower), _array(one.upper)) for one in blocks]
+        neurons, lower, upper = map(np.concatenate, zip((names[:0], low[:0], low[:0]), *ranges, strict=True))
+        return Hints({"low": low, "high": high, "neurons": neurons, "lower": lower, "upper": upper})
+
+    def note_roots(self, problem: Problem, net: Relaxation, goals: Goals, bound: Bound) -> None:
+        """A tree of one leaf for each goal that the last step of an ascent refutes."""
+        names = variable_names(problem, net.predicate)
+        slopes, shares = _array(bound.multipliers.slopes[:, 0]), _array(bound.multipliers.shares[:, 0])
+        matters = _array(net.is_crossing & (bound.cost[:, 0] != 0))
+        for goal in np.flatnonzero(_array(bound.last[0] > 0)):
+            tree = Tree(names, np.flatnonzero(matters[:, goal]))
+            tree.add_leaves(np.zeros(1), slopes[:, goal, None], 0 * slopes[:, goal, None], shares[:, goal, None])
+            self.trees.append(tree.record(problem, PLAIN, goals.outputs[goal]))
+
+
+class Tree:
+    """Its root is node 0, and the two children of a node have consecutive numbers."""
+
+    def __init__(self, names: np.ndarray, columns: np.ndarray) -> None:
+        self.names, self.columns, self.size = names, columns, 1  # `columns` are the variables with multipliers
+        self._splits: list[tuple[np.ndarray, ...]] = []
+        self._leaves: list[tuple[np.ndarray, ...]] = []
+
+    @property
+    def nbytes(self) -> int:
+        """About what the leaves will take. It also keeps the nodes' numbers within what float32 can count."""
+        return self.size * (8 * len(self.columns) + 2000)
+
+    @staticmethod
+    def on(problem: Problem, net: Relaxation) -> "Tree":
+        return Tree(variable_names(problem, net.predicate), np.flatnonzero(_array(net.is_crossing)))
+
+    def split(self, nodes: np.ndarray, variables: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The numbers of the children."""
+        children, self.size = self.size + np.arange(2 * len(nodes)), self.size + 2 * len(nodes)
+        self._splits.append((nodes.astype(int), children[::2], self.names[variables.astype(int)], places))
+        return children
+
+    def add_leaves(self, nodes: np.ndarray, slopes: np.ndarray, pushes: np.ndarray, shares: np.ndarray) -> None:
+        """The multipliers have a column for each leaf."""
+        self._leaves.append((nodes.astype(int), slopes[self.columns].T, pushes[self.columns].T, shares.T))
+
+    def close(self, nodes: Tensor, net: Relaxation, domains: Domains, last: Multipliers, which: Tensor) -> None:
+        """`which` of some domains are refuted under these multipliers."""
+        domains = domains[which]
+        assert domains.side is not None
+        slopes, splits, _, shares = (tensor[:, which, 0] for tensor in last.tensors())
+        slopes = torch.where(net.unstable(domains), slopes, domains.upper > 0)
+        self.add_leaves(*map(_array, (nodes[which], slopes, splits * domains.side, shares)))
+
+    def record(self, problem: Problem, kind: int, outputs: np.ndarray) -> Record:
+        """`outputs` are those of the goal's rows."""
+        children, splits, places = np.zeros(self.size, int), np.zeros(self.size, int), np.zeros(self.size)
+        for nodes, first, variables, at in self._splits:
+            children[nodes], splits[nodes], places[nodes] = first, variables, at
+        leaves, slopes, pushes, shares = map(np.concatenate, zip(*self._leaves, strict=True))
+        children[leaves] = -np.arange(len(leaves))
+        plus, minus = np.where(outputs < 0, -1, problem.output_names(outputs.clip(0))).T
+        multipliers = {"slopes": slopes, "pushes": pushes, "shares": shares}
+        return {
+            **{"kind": np.array([kind]), "plus": plus, "minus": minus, "variables": self.names[self.columns]},
+            **{"children": children, "splits": splits, "places": places},
+            **{name: np.nan_to_num(one.astype(np.float32).ravel(), posinf=0) for name, one in multipliers.items()},
+        }
+
+
+def variable_names(problem: Problem, predicate: Predicate) -> np.ndarray:
+    names = np.arange(predicate.variables)
+    names[problem.input_set.parameters :] = NAMELESS
+    for block in predicate.crossings:
+        assert block.node is not None and block.neurons is not None
+        names[block.span] = problem.neuron_names(block.node, _array(block.neurons))
+    return names
+
+
+def packed(hints: Iterable[Hints]) -> dict[str, np.ndarray]:
+    """The arrays of `certificate.npz`."""
+    hints, arrays = list(hints), {"format": np.array(FORMAT)}
+    trees = [tree | {"unit": np.array([number])} for number, one in enumerate(hints) for tree in one.trees]
+    for fields, records in (UNIT, [one.unit for one in hints]), (TREE, trees):
+        for name, kind in fields.items():
+            parts = [record[name] for record in records]
+            arrays[name] = np.concatenate([np.zeros(0, f"{kind}4"), *parts])
+            arrays[f"{name}_ends"] = np.cumsum([len(part) for part in parts], dtype=np.int64)
+    return arrays
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)

@@ -1,0 +1,68 @@
+"""The folder in which `verify` keeps a property with the certificate of its answer."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx_ops import Network
+from specs.vnnlib import ExtendedSpec, Property
+from specs.vnnlib.region import Region
+from star_check import Rejected
+from star_check.network import read_network
+from star_check.vnnlib import read_property
+from star_check.zonotope import LAYER
+from unet_star.archive import save_arrays
+from unet_star.files.atomic import result_folder
+from unet_star.files.competition.verification import Verification
+from unet_star.files.results.rechecked import CERTIFICATE
+from unet_star.files.results.result import write_report
+from unet_star.search.certificate import Hints, packed
+from unet_star.tasks.competition.queries.binding import bind
+from unet_star.tasks.competition.queries.judge import Judge
+from unet_star.tasks.scope import check_alike
+from unet_star.tasks.segmentation.record import digest
+
+ULPS = 4  # by which a box grows at the region's ends, so that it holds the numbers as they are written
+
+
+def check_scope(model: Any, claim: Property | ExtendedSpec, text: str) -> None:
+    if isinstance(claim, ExtendedSpec):
+        raise Rejected("an extended spec is out of scope; analyze --certificate takes its perturbations")
+    if claim.networks:
+        raise Rejected("a VNN-LIB 2.0 query is out of scope")
+    judge = Judge(bind(model, claim), claim)
+    nodes = read_network(judge.model.proto.SerializeToString())
+    read_property(text, math.prod(nodes[0].dims), math.prod(nodes[-1].dims))
+    check_alike(nodes, judge.model.function(judge.threads, judge.shapes).graph)
+
+
+def in_property_terms(hints: Hints, region: Region, network: Network) -> Hints:
+    """The engine's box is of parameters in `[0, 1]`, and its outputs are in the graph's order."""
+    inputs, outputs = region.generators.indices, np.append(np.argsort(network.output_order), -1)
+    size = np.spacing(np.abs(region.hull()).max(0)) * ULPS
+    ends = {}
+    for name, end, sign in ("low", 0, -1), ("high", 1, 1):
+        is_outer = np.ones(len(size), bool)
+        is_outer[inputs] = hints.unit[name] == end
+        ends[name] = region.point(hints.unit[name]) + sign * size * is_outer
+    trees = []
+    for tree in hints.trees:
+        splits = tree["splits"].copy()
+        is_parameter = (tree["children"] > 0) & (splits < LAYER)
+        splits[is_parameter] = inputs[splits[is_parameter]]
+        trees.append(tree | {"splits": splits, "plus": outputs[tree["plus"]], "minus": outputs[tree["minus"]]})
+    return replace(hints, unit=hints.unit | ends, trees=trees)
+
+
+def write_folder(out: Path, force: bool, found: Verification, model: bytes, text: str) -> None:
+    files = {"model": ("model.onnx", model), "property": ("property.vnnlib", text.encode())}
+    inputs = {role: {"verified_sha256": digest(content)} for role, (_, content) in files.items()}
+    with result_folder(out, force) as folder:
+        for name, content in files.values():
+            (folder / name).write_bytes(content)
+        found.write(folder / "result.txt")
+        save_arrays(folder / CERTIFICATE, **packed(found.hints))
+        write_report({"task": "verify", "result": found.result, "inputs": inputs, "rechecked": False}, folder)

@@ -1,0 +1,37 @@
+"""Whether `star_check` can follow a question. It is asked before the analysis, so that no certificate is in vain."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from onnx_ops.graph import Graph
+from onnx_ops.layers import Relu
+from star_check import Rejected
+from star_check.network import Node
+from unet_star.errors import InputError
+from unet_star.options import Options
+
+
+@contextmanager
+def in_scope() -> Iterator[None]:
+    try:
+        yield
+    except Rejected as error:
+        raise InputError(f"--certificate: {error}") from None
+
+
+def certifying(options: Options) -> Options:
+    """The options with which every proof leaves hints."""
+    if options.is_published:
+        raise Rejected("--method paper rests on an LP solver, which leaves no evidence")
+    if options.relu != "triangle" or options.concat != "preserve":
+        raise Rejected("the checker knows only --relu triangle and --concat preserve")
+    return replace(options, certificate=True, checkpoint=None)
+
+
+def check_alike(nodes: list[Node], graph: Graph) -> None:
+    """Hints name a neuron by its ReLU's number, so both programs must have made the same ReLUs of the model."""
+    ours = [math.prod(node.shape) for node in graph.nodes if isinstance(node.layer, Relu)]
+    if ours != [math.prod(node.shape) for node in nodes if node.is_relu]:
+        raise Rejected("the checker breaks this model's activations into other ReLUs than the verifier does")
