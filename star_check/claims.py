@@ -1,21 +1,25 @@
-"""What a result folder says is proved, as goals."""
+"""What a result folder says is proved, as goals that no input may meet, and whether its certificate refutes them."""
 
 import hashlib
 import json
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy import ndarray as Array
 
-from star_check import Rejected, vnnlib
-from star_check.goals import Goals
-from star_check.network import Node, read_network
-from star_check.perturbations import Members
+from star_check.crossings import Record, Rows, tree_refutes
+from star_check.inputs import Members, enclose_box, read_property
+from star_check.maps import Array, Node, Rejected
+from star_check.network import read_network
 from star_check.zonotope import Zonotope
 
+FORMAT, MOST_BYTES = 1, 1e9
+UNIT = {"low": "f", "high": "f", "neurons": "i", "lower": "f", "upper": "f"}
+TREE = dict.fromkeys(["unit", "kind", "plus", "minus", "variables", "children", "splits"], "i")
+TREE |= dict.fromkeys(["places", "slopes", "pushes", "shares"], "f")
 VERDICTS = "robust", "misclassified", "unstable", "unknown"
 TIE = 1e-4  # of the largest clean score: within it, float32 may have given the reference another label
 
@@ -42,10 +46,10 @@ def _property(folder: Path, report: Any, model: bytes) -> str:
     if report["result"] != "unsat":
         return f"confirmed nothing: the answer is {report['result']!r}, which needs no certificate"
     nodes = read_network(model)
-    clauses = vnnlib.read_property(text.decode("utf-8-sig"), prod(nodes[0].dims), prod(nodes[-1].dims))
+    clauses = list(read_property(text.decode(), prod(nodes[0].dims), prod(nodes[-1].dims)))
     rows = [(goal, *atom[1:]) for goal, (_, atoms) in enumerate(clauses) for atom in atoms]
-    columns = (np.array([row[i] for row in rows], kind) for i, kind in enumerate((int, int, int, float)))
-    goals = Goals(nodes, partial(vnnlib.enclose, nodes[0].shape), folder / "certificate.npz", len(clauses), *columns)
+    columns = [np.array([row[i] for row in rows], "iiid"[i]) for i in range(4)]
+    goals = Goals(nodes, partial(enclose_box, nodes[0].shape), folder, len(clauses), *columns)
     for goal, (box, _) in enumerate(clauses):
         if len(goals.unrefuted(np.array([goal]), *box)):
             raise Rejected(f"clause {goal + 1} of the violation is not refuted on its whole box")
@@ -53,10 +57,8 @@ def _property(folder: Path, report: Any, model: bytes) -> str:
 
 
 def _voxels(folder: Path, report: Any, model: bytes) -> str:
-    inputs, (verdicts, labels) = (
-        report["inputs"],
-        (np.load(folder / f"{n}.npy").ravel() for n in ("verdicts", "reference")),
-    )
+    verdicts, labels = (np.load(folder / f"{name}.npy").ravel() for name in ("verdicts", "reference"))
+    inputs, is_cut = report["inputs"], report["inputs"]["deployment"].get("labels") == "regions"
     _same("image", image := np.ascontiguousarray(np.load(folder / "image.npy")), report)
     asked = np.load(folder / "asked.npy").ravel() != 0 if inputs.get("region") else np.ones(len(labels), bool)
     counts = dict(zip(VERDICTS, np.bincount(verdicts[asked], minlength=4).tolist(), strict=True))
@@ -64,41 +66,92 @@ def _voxels(folder: Path, report: Any, model: bytes) -> str:
         raise Rejected("the report's counts are not those of the verdicts")
     fields = [np.load(folder / f"field-{number + 1}.npy") for number in range(len(inputs.get("fields", ())))]
     members = Members(image, inputs["perturbations"], inputs["spacing"], fields)
-    nodes = read_network(model, image.shape, inputs["deployment"].get("output"))
-    (channels, *shape), is_touched = nodes[-1].shape, _cone(nodes, members.is_touched)
-    is_cut = inputs["deployment"].get("labels") == "regions" or channels == 1
-    if len(labels) != prod(shape) or labels.dtype.kind != "u" or labels.max() >= (2**channels if is_cut else channels):
-        raise Rejected("the reference does not fit the model's output")
+    nodes = read_network(model, image.shape, inputs["deployment"].get("output"), is_cut)
+    (channels, *shape), cones = nodes[-1].shape, {0: members.is_touched}
+    for number, node in enumerate(nodes[1:], 1):
+        cones[number] = node.dense(cones, True) > 0
+    is_cut |= channels == 1
+    is_label = np.isin(labels, range(2 ** min(channels, 8) if is_cut else channels))
+    if nodes[0].shape != image.shape or not len(labels) == len(verdicts) == prod(shape) or not is_label.all():
+        raise Rejected("the image or the reference does not fit the model")
     # A voxel has its label while `y[plus] - y[minus]` is positive in each of its slots.
     voxels, slots = np.flatnonzero(verdicts < 2)[:, None], np.arange(channels - (not is_cut))
     own, at = labels[voxels].astype(int), slots * len(labels) + voxels
     plus = np.where(own >> slots & 1, at, -1) if is_cut else own * len(labels) + voxels + 0 * slots
     minus = np.where(own >> slots & 1, -1, at) if is_cut else at + (slots >= own) * len(labels)
-    none = (np.zeros(0, int),) * 3
-    clean = np.append(Zonotope(nodes, (members.clean, 0 * members.clean, {}), none).anchor[len(nodes) - 1], 0)
-    wrong = voxels[(clean[plus] - clean[minus] < -TIE * abs(clean).max()).any(1), 0]
-    if len(wrong):
-        raise Rejected(f"the clean image gives voxel {_place(wrong[0], shape)} another label than the reference")
+    clean = np.append(Zonotope(nodes, (members.clean, 0 * members.clean, {}), (slots[:0],) * 3).anchor[number], 0)
+    if wrong := np.count_nonzero((clean[plus] - clean[minus] < -TIE * abs(clean).max()).any(1)):
+        raise Rejected(f"the clean image gives {wrong:,} voxels another label than the reference")
     # Outside the cone, every member has the clean image's scores. Inside, a robust voxel has a goal for each slot.
-    is_lost = verdicts[voxels] == 1
-    is_owed = (is_lost | is_touched[voxels])[:, 0]
+    is_owed = ((is_lost := verdicts[voxels] == 1) | cones[len(nodes) - 1].any(0).ravel()[voxels])[:, 0]
     voxels, is_lost, plus, minus = (one[is_owed] for one in (voxels, is_lost, plus, minus))
     starts = (~is_lost | (slots == 0)).ravel()
     rows = np.cumsum(starts) - 1, np.where(is_lost, minus, plus).ravel(), np.where(is_lost, plus, minus).ravel()
-    goals = Goals(nodes, members.enclose, folder / "certificate.npz", starts.sum(), *rows, np.zeros(len(starts)))
+    goals = Goals(nodes, members.enclose, folder, starts.sum(), *rows, np.zeros(len(starts)))
     if len(left := goals.unrefuted(np.arange(starts.sum()), *np.tile([[0.0], [1.0]], len(members.generators)))):
         voxel = voxels.repeat(len(slots))[starts][left[0]]
-        raise Rejected(f"voxel {_place(voxel, shape)} is not shown to be {VERDICTS[verdicts[voxel]]} on the whole set")
+        place = tuple(map(int, np.unravel_index(voxel, shape)))
+        raise Rejected(f"voxel {place} is not shown to be {VERDICTS[verdicts[voxel]]} on the whole set")
     return "confirmed {robust:,} robust and {misclassified:,} misclassified voxels".format(**counts)
 
 
-def _cone(nodes: list[Node], is_touched: Array) -> Array:
-    """For each output voxel: some input that it depends on can change."""
-    masks = {0: 1.0 * is_touched}
-    for at, node in enumerate(nodes[1:], 1):
-        masks[at] = 1.0 * (node.dense(masks, True) > 0)
-    return masks[len(nodes) - 1].any(0).ravel()
+def _records(stored: Any, fields: dict[str, str]) -> list[Record]:
+    columns = []
+    for name, kind in fields.items():
+        if (values := stored[name]).dtype.kind != kind or values.ndim != 1 or not (abs(values) < 1e30).all():
+            raise Rejected(f"the certificate's {name} are not finite numbers of the right type")
+        columns.append(np.split(values.astype(f"{kind}8"), stored[f"{name}_ends"])[:-1])
+    return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _place(voxel: int, shape: list[int]) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(voxel, shape)))
+class Goals:
+    """Each is met where all its rows `y[plus] - y[minus] <= limit` are. `rows` has their owners, and those three."""
+
+    def __init__(self, nodes: list[Node], enclose: Callable, folder: Path, count: int, *rows: Array) -> None:
+        with np.load(folder / "certificate.npz") as stored:
+            if sum(entry.file_size for entry in stored.zip.infolist()) > MOST_BYTES or stored["format"] != FORMAT:
+                raise Rejected(f"the certificate is not of format {FORMAT}, or is larger than {MOST_BYTES / 1e9:g} GB")
+            self.units, self.trees = _records(stored, UNIT), dict[tuple, list[Record]]()
+            for tree in _records(stored, TREE):
+                self.trees.setdefault((tree["unit"][0], tree["plus"][0], tree["minus"][0]), []).append(tree)
+        self.nodes, self.enclose, self.count, self.rows, self.left = nodes, enclose, count, rows, dict[int, Array]()
+        self.boxes = np.array([(unit["low"], unit["high"]) for unit in self.units])
+
+    def unrefuted(self, goals: Array, low: Array, high: Array, near: Array | None = None) -> Array:
+        """Some of these goals that are not refuted on all of a box, if any. It is cut at the faces of the units."""
+        near = np.arange(len(self.units)) if near is None else near
+        lows, highs = self.boxes[near].reshape(len(near), 2, len(low)).swapaxes(0, 1)
+        holds = ((lows <= low) & (high <= highs)).all(1)
+        for unit in near[holds]:
+            if len(goals) and unit not in self.left:
+                self.left[unit] = self._left_by(unit, self.units[unit])
+            goals = np.intersect1d(goals, self.left.get(unit, goals))
+        is_near = ~holds & ((lows < high) & (low < highs) | (lows <= low) & (high <= highs)).all(1)
+        faces = np.concatenate([lows[is_near], highs[is_near]])
+        if not (len(goals) and (is_inside := (low < faces) & (faces < high)).any()):
+            return goals
+        is_axis = np.arange(len(low)) == is_inside.sum(0).argmax()
+        at = np.quantile(faces[is_inside & is_axis], 0.5, method="lower")
+        below = self.unrefuted(goals, low, np.where(is_axis, at, high), near[is_near])
+        return below if len(below) else self.unrefuted(goals, np.where(is_axis, at, low), high, near[is_near])
+
+    def _left_by(self, number: int, unit: Record) -> Array:
+        hints = unit["neurons"], unit["lower"], unit["upper"]
+        star = Zonotope(self.nodes, self.enclose(unit["low"], unit["high"]), hints)
+        end, is_left = len(self.nodes) - 1, np.ones(self.count, bool)
+        lower, upper, _ = (np.append(one, 0) for one in star.bounds(end, end))
+        is_left[self.rows[0][lower[self.rows[1]] - upper[self.rows[2]] > self.rows[3]]] = False
+        owner, plus, minus, limit = (one[is_left[self.rows[0]]] for one in self.rows)
+        flat, places = np.unique([plus, minus], return_inverse=True)
+        a, b = map(Rows(*((one.T * (flat >= 0)).T for one in star.rows(end, end, flat.clip(0)))).take, places)
+        rows = Rows(a.anchor - b.anchor - limit, a.weights - b.weights, a.noise + b.noise + 1e-15 * abs(limit))
+        is_left[owner[star.ranges(rows)[0] > 0]] = False
+        for goal in np.flatnonzero(is_left):
+            own = np.arange(*np.searchsorted(owner, [goal, goal + 1]))
+            row_of = {(plus[i], minus[i]): i for i in own[np.argsort(-limit[own])]}  # the strictest of alike rows
+            is_left[goal] = not (star.sweep and star.sweep.refutes(rows.take(own)))
+            for tree in (tree for pair in row_of for tree in self.trees.get((number, *pair), ())):
+                chosen = [row_of.get(pair) for pair in zip(tree["plus"], tree["minus"], strict=True)]
+                if is_left[goal] and None not in chosen:
+                    is_left[goal] = not tree_refutes(star.net, rows.take(chosen), tree)
+        return np.flatnonzero(is_left)

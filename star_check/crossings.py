@@ -1,13 +1,14 @@
-"""The ReLUs that may cross zero, as a small exact network over variables in `[-1, 1]`, and three bounds on it."""
+"""The ReLUs that may cross zero, as a small exact network over variables in `[-1, 1]`, and bounds on it."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import ndarray as Array
 
-from star_check.maps import TINY, gamma
+from star_check.maps import TINY, Array, gamma
 
+Record = dict[str, Array]
+PLAIN, TIGHTENING, CORNERS = range(3)  # the kinds of tree
 SHARPNESSES = 1, 8  # of the lines under crossings, where ranges are tightened
 
 
@@ -42,11 +43,6 @@ class Crossings:
     def parameters(self) -> int:
         return self.layers[0][0].start if self.layers else len(self.names)
 
-    def add(self, names: Array, rows: Rows, lower: Array, upper: Array, slope: Array, gap: Array) -> None:
-        self.layers.append((slice(len(self.names), len(self.names) + len(names)), rows))
-        self.names = np.append(self.names, names)
-        self.table = np.hstack([self.table, [lower, upper, slope, gap, rows.size + upper - lower]])
-
     def restricted(self, rows: Rows, names: Array) -> tuple["Crossings", Rows]:
         """Without the crossings that neither the rows nor the named variables depend on."""
         kept = rows.weights.any(0) | np.isin(self.names, names) | (np.arange(len(self.names)) < self.parameters)
@@ -71,14 +67,12 @@ class Crossings:
             chord, weight = high.clip(0) / (high.clip(0) - low.clip(None, 0) + TINY), cost[:, span] / gap
             under = slopes[:, span] if np.ndim(slopes) else (0.5 + slopes * (chord - 0.5)).clip(0, 1)
             pull = weight * (np.where(weight > 0, under, chord) - slope) - (0 if pushes is None else pushes[:, span])
-            ends = (
-                weight * (x.clip(0) - slope * x - gap) - pull * x for x in (low, high, high.clip(None, low.clip(0)))
-            )
-            total += np.min(list(ends), 0).sum(1) + pull @ layer.anchor - abs(pull) @ layer.noise
+            x = np.array([low, high, high.clip(None, low.clip(0))])
+            total += (weight * (x.clip(0) - slope * x - gap) - pull * x).min(0).sum(1)
+            total += pull @ layer.anchor - abs(pull) @ layer.noise
             size += (3 * abs(weight) + 2 * abs(pull)) @ extent
             cost[:, : span.start] += pull @ layer.weights
-        own = slice(self.parameters)
-        total += np.minimum(cost[:, own] * lower[:, own], cost[:, own] * upper[:, own]).sum(1)
+        total += np.minimum(*(cost[:, : self.parameters] * end[:, : self.parameters] for end in (lower, upper))).sum(1)
         total -= gamma(2 * len(self.names) + 4 * len(self.layers)) * size + TINY
         return np.where(np.isfinite(total), total, -np.inf)
 
@@ -86,6 +80,13 @@ class Crossings:
         signed = rows, Rows(-rows.anchor, -rows.weights, rows.noise)
         least, most = (np.max([self.least(one, lower, upper, k) for k in SHARPNESSES], 0) for one in signed)
         return least, -most
+
+    def tighten(self, lower: Array, upper: Array) -> None:
+        for span, layer in self.layers:
+            domain, neuron = np.nonzero((lower[:, span] < 0) & (upper[:, span] > 0))
+            least, most = self.ranges(layer.take(neuron), lower[domain, : span.start], upper[domain, : span.start])
+            at = domain, span.start + neuron
+            lower[at], upper[at] = np.fmax(lower[at], least), np.fmin(upper[at], most)
 
 
 class Sweep:
@@ -136,7 +137,7 @@ class Envelope:
     """
 
     def __init__(self, net: Crossings, row: Rows, is_active: Array) -> None:
-        (lower, upper, slope, gap, _), count = net.table, len(net.names)
+        (lower, upper, slope, gap, _), count, self.parameters = net.table, len(net.names), net.parameters
         self.room, self.matrices, most = gamma(count), list[Array](), np.append(1, np.maximum(-lower, upper))
         terms, error = np.eye(count, 1 + count, 1), np.full(count, self.room)  # each variable, in the new terms
         for span, rows in [*net.layers, (slice(count, count), row)]:
@@ -154,8 +155,8 @@ class Envelope:
                 error[span] = doubt / gap[span] + 2 * self.room * (abs(terms[span]) @ most + 1)
 
     def most(self, lower: Array, upper: Array) -> Array:
-        """An upper bound on each of some faces `[faces, parameters]`, from a plane above each residual in turn."""
-        count = lower.shape[1]
+        """An upper bound on each of some faces of the box, from a plane above each residual in turn."""
+        count, lower, upper = self.parameters, lower[:, : self.parameters], upper[:, : self.parameters]
         planes = np.zeros((self.matrices[-1].shape[1] + 1, len(lower), 1 + count))
         planes[0, :, 0], planes[1 : 1 + count, :, 0] = 1, (lower + upper).T / 2
         planes[1 + np.arange(count), :, 1 + np.arange(count)] = (upper - lower).T / 2
@@ -169,3 +170,31 @@ class Envelope:
             planes[start : start + len(x)] = x = x * (top.clip(0) / (top.clip(0) - bottom + TINY))[..., None]
             sizes[start : start + len(x)] = abs(x).sum(2)
         return top[0]
+
+
+def tree_refutes(net: Crossings, rows: Rows, tree: Record) -> bool:
+    """Whether some row is positive at each point. The splits are made here, so the leaves cover the box."""
+    (kind,), children, splits = tree["kind"], tree["children"], tree["splits"]
+    net, rows = net.restricted(rows, np.append(tree["variables"], splits[children > 0]))
+    shares, column_of = tree["shares"].reshape(-1, len(rows.anchor)).clip(0), {n: i for i, n in enumerate(net.names)}
+    slopes, pushes = np.tile(net.table[2], (len(shares), 1)), np.zeros((len(shares), len(net.names)))
+    for table, name in (slopes, "slopes"), (pushes, "pushes"):
+        table[:, [column_of[one] for one in tree["variables"]]] = tree[name].reshape(len(shares), -1)
+    envelope = Envelope(net, rows.mixed(-shares[:1]), 1.0 * (slopes[0] > 0.5)) if kind == CORNERS else None
+    stack, visits = [(np.zeros(1, int), net.table[:1].copy(), net.table[1:2].copy())], 0
+    while stack and (visits := visits + len(stack[-1][0])) <= len(children):
+        nodes, lower, upper = stack.pop()
+        if kind == TIGHTENING:
+            net.tighten(lower, upper)
+        is_open = ~(envelope.most(lower, upper) < 0) if envelope else ~(lower > upper).any(1)
+        leaves = -children[nodes[is_leaf := is_open & (children[nodes] <= 0)]]
+        least = net.least(rows.mixed(shares[leaves]), lower[is_leaf], upper[is_leaf], slopes[leaves], pushes[leaves])
+        nodes, lower, upper = (one[is_open & ~is_leaf].repeat(2, 0) for one in (nodes, lower, upper))
+        column, first = np.array([column_of[one] for one in splits[nodes[::2]]], int), np.arange(0, len(nodes), 2)
+        if not (least > 0).all() or (envelope and (len(leaves) or (column >= net.parameters).any())):
+            return False
+        at = tree["places"][nodes[::2]].clip(lower[first, column], upper[first, column])
+        upper[first, column], lower[first + 1, column] = (-1, 1) if envelope else (at, at)
+        nodes = children[nodes] + np.arange(len(nodes)) % 2
+        stack += [(nodes[i : i + 32], lower[i : i + 32], upper[i : i + 32]) for i in range(0, len(nodes), 32)]
+    return not stack

@@ -1,23 +1,24 @@
 """Linear maps on windows of `[channel, z, y, x]` tensors, and the one allowance for rounding."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import ndarray as Array
 from numpy.lib.stride_tricks import sliding_window_view
 
-TINY = 1e-200  # more than all underflow, while no magnitude passes HUGE
-HUGE = 1e50
+Array = np.ndarray
+TINY, HUGE = 1e-200, 1e50  # the first is more than all underflow, while no magnitude passes the second
 CORNER = np.zeros(4, int)
 
 
-def gamma(terms: int) -> float:
-    """A float64 sum of products, in any order, errs by at most this share of their magnitudes (Higham 2002, 3.1).
+class Rejected(Exception):
+    """A claim is not confirmed, or lies outside the checker's scope."""
 
-    The eight spare roundings cover a weight that was itself rounded, and the few steps around the sum.
-    """
-    return (terms + 8) * 1.2e-16
+
+def gamma(terms: int) -> float:
+    """A float64 sum of products, in any order, errs by at most this share of their magnitudes (Higham 2002, 3.1)."""
+    return (terms + 8) * 1.2e-16  # the spare ones cover a weight that was itself rounded, and the steps around the sum
 
 
 class Window(NamedTuple):
@@ -31,7 +32,6 @@ class Window(NamedTuple):
         return tuple(slice(at, at + n) for at, n in zip(self.origin.tolist(), self.values.shape, strict=True))
 
     def within(self, start: Array, stop: Array | Sequence[int]) -> "Window":
-        """Its part in a box, which may be empty."""
         start, skip = np.maximum(start, self.origin), np.maximum(start - self.origin, 0)
         return Window(self.values[tuple(map(slice, skip, np.maximum(stop - self.origin, 0)))], start)
 
@@ -47,14 +47,36 @@ class Map(NamedTuple):
     terms: int = 1  # the most additions that one product goes through
 
 
-def total(parts: list[Window]) -> Window:
-    if len(parts) == 1:
-        return parts[0]
-    start = np.min([part.origin for part in parts], 0)
-    out = np.zeros(np.max([part.origin + part.values.shape for part in parts], 0) - start)
-    for part in parts:
-        out[Window(part.values, part.origin - start).box] += part.values
-    return Window(out, start)
+class Node(NamedTuple):
+    """`bias` plus a map of each source; or the ReLU of its one source. Node 0 is the input."""
+
+    dims: tuple[int, ...]  # as ONNX has them, with a batch of 1
+    terms: list[tuple[int, Map]]
+    bias: Any = 0.0
+    is_relu: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (prod(self.dims), 1, 1, 1) if len(self.dims) < 3 else (self.dims[1], *(1, 1, *self.dims[2:])[-3:])
+
+    def axis(self, of_dims: int) -> int:
+        return of_dims + 4 - len(self.dims) if of_dims > 1 else 0
+
+    def spread(self, constant: Any) -> Array:
+        return np.broadcast_to(np.asarray(constant, float), self.dims).reshape(self.shape)
+
+    def linear(self, tensors: dict[int, Window], absolute: bool = False) -> Window:
+        parts = [m.apply(abs(m.weight) if absolute else m.weight, tensors[at]) for at, m in self.terms if at in tensors]
+        if len(parts := [part for one in parts if (part := one.within(CORNER, self.shape)).values.size]) < 2:
+            return parts[0] if parts else Window(np.zeros((0, 0, 0, 0)))
+        start = np.min([part.origin for part in parts], 0)
+        out = np.zeros(np.max([part.origin + part.values.shape for part in parts], 0) - start)
+        for part in parts:
+            out[Window(part.values, part.origin - start).box] += part.values
+        return Window(out, start)
+
+    def dense(self, tensors: dict[int, Array], absolute: bool = False) -> Array:
+        return self.linear({at: Window(tensors[at]) for at, _ in self.terms}, absolute).dense(self.shape)
 
 
 def points(flat: Array, values: Array, shape: Sequence[int]) -> list[Window]:
@@ -71,8 +93,7 @@ def scaled(factors: Array) -> Map:
 
 
 def matrix_of(index: Array, weight: Array | float, length: int) -> Array:
-    """From `[outputs, taps]`. A tap beyond an end reads that end."""
-    matrix = np.zeros((len(index), length))
+    matrix = np.zeros((len(index), length))  # from `[outputs, taps]`, where a tap beyond an end reads that end
     np.add.at(matrix, (np.arange(len(index))[:, None], index.clip(0, length - 1).astype(int)), weight)
     return matrix
 
@@ -88,7 +109,6 @@ def along(axis: int, matrix: Array) -> Map:
 
 
 def convolution(kernel: Array, stride: Array, dilation: Array, pad: Array, size: Array) -> Map:
-    """`[out, in, z, y, x]` weights; the other four have one entry for each spatial axis."""
     span = (np.array(kernel.shape[2:]) - 1) * dilation
 
     def apply(weight: Array, x: Window) -> Window:
@@ -113,8 +133,6 @@ def convolution(kernel: Array, stride: Array, dilation: Array, pad: Array, size:
 
 
 def transposed(kernel: Array, stride: Array, dilation: Array, pad: Array) -> Map:
-    """`[in, out, z, y, x]` weights."""
-
     def apply(weight: Array, x: Window) -> Window:
         reach = (np.array(x.values.shape[1:]) - 1) * stride + 1
         out = np.zeros((weight.shape[1], *reach + (np.array(weight.shape[2:]) - 1) * dilation))

@@ -1,263 +1,208 @@
-"""An ONNX model as affine nodes and ReLUs. Whatever is not spelt out here is refused."""
+"""An ONNX model as affine nodes and ReLUs. An operator or an attribute that is not spelt out here is refused."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
-from numpy import ndarray as Array
+from onnx.helper import get_attribute_value
 
-from star_check import Rejected
-from star_check.maps import CORNER, Map, Window, along, convolution, matrix_of, moved, scaled, total, transposed
+from star_check.maps import Array, Map, Node, Rejected, Window, along, convolution, matrix_of, moved, scaled, transposed
 
-Dims = tuple[int, ...]
-
-
-class Node(NamedTuple):
-    """`bias` plus a map of each source; or the ReLU of its one source. Node 0 is the input."""
-
-    dims: Dims  # as ONNX has them, with a batch of 1
-    terms: list[tuple[int, Map]]
-    bias: Any = 0.0
-    is_relu: bool = False
-
-    @property
-    def shape(self) -> Dims:
-        return (prod(self.dims), 1, 1, 1) if len(self.dims) < 3 else (self.dims[1], *(1, 1, *self.dims[2:])[-3:])
-
-    def linear(self, tensors: dict[int, Window], absolute: bool = False) -> Window | None:
-        parts = [m.apply(abs(m.weight) if absolute else m.weight, tensors[at]) for at, m in self.terms if at in tensors]
-        parts = [part for one in parts if (part := one.within(CORNER, self.shape)).values.size]
-        return total(parts) if parts else None
-
-    def dense(self, tensors: dict[int, Array], absolute: bool = False) -> Array:
-        window = self.linear({at: Window(tensors[at]) for at, _ in self.terms}, absolute)
-        return window.dense(self.shape) if window else np.zeros(self.shape)
+F = np.float32
+IDLE = {"kernel_shape", "storage_order", "momentum", "ratio", "seed", "allowzero", "cubic_coeff_a"}  # attributes
+PLAIN = {"auto_pad": "NOTSET", "spatial": 1, "keep_aspect_ratio_policy": "stretch"}  # any other must be 0
 
 
-def need(condition: object, what: str) -> None:
+def need(condition: object, otherwise: str) -> None:
     if not condition:
-        raise ValueError(what)
+        raise ValueError(otherwise)
 
 
-class Operators:
-    """A method for each operator. An `int` names a node, an array is a constant, and keywords are attributes."""
+class Lowering:
+    """An `int` names a node, and anything else is a constant."""
 
-    def __init__(self, dims: Dims, opset: int) -> None:
-        self.nodes, self.opset = [Node(dims, [])], opset
+    def __init__(self, dims: tuple[int, ...], opset: int) -> None:
+        self.nodes, self.opset, self.settings = [Node(dims, [])], opset, dict[str, Any]()
+
+    def operator(self, kind: str, x: Any, y: Any = None, *more: Any) -> int:
+        take, z = self.settings.pop, (*more, None)[0]
+        x, y = (y, x) if kind in ("Add", "Mul") and not isinstance(x, int) else (x, y)
+        dims = self.nodes[x if isinstance(x, int) else y].dims
+        match kind:
+            case "Identity" | "Dropout" if not z:
+                return x
+            case "Add":
+                return self.add(x, y)
+            case "Sub":
+                return self.operator("Add", x, self.affine(y, -1) if isinstance(y, int) else -y)
+            case "Mul" | "Div" if not isinstance(y, int):
+                return self.affine(x, y if kind == "Mul" else 1 / y.astype(float))
+            case "Gemm" | "MatMul" if isinstance(x, int):
+                matrix = take("alpha", 1) * (y if take("transB", 0) else y.T).astype(float)
+                return self.mix(x, len(dims) - 1, matrix, take("beta", 1) * np.asarray(0 if z is None else z, float))
+            case "MatMul" if len(dims) == 1:
+                return self.mix(y, 0, x.astype(float))
+            case "Conv" | "ConvTranspose":
+                return self.convolve(x, y.astype(float), z, take("output_padding", 0) if kind != "Conv" else None)
+            case "BatchNormalization":
+                scale, bias, mean, var = (one.astype(float).reshape(-1, *(1,) * len(dims[2:])) for one in (y, *more))
+                return self.affine(self.add(x, -mean), scale / np.sqrt(var + take("epsilon", F(1e-5))), bias)
+            case "Concat" if all(isinstance(one, int) for one in (x, x if y is None else y, *more)):
+                axis, parts = take("axis") % len(dims), [one for one in (x, y, *more) if one is not None]
+                *starts, length = np.cumsum([0] + [self.nodes[one].dims[axis] for one in parts])
+                moves = [moved(start * (np.arange(4) == self.nodes[x].axis(axis))) for start in starts]
+                return self.emit((*dims[:axis], length, *dims[axis + 1 :]), list(zip(parts, moves, strict=True)))
+            case "Slice" if self.opset > 9:
+                for i, axis in enumerate(range(len(y)) if (axes := (*more, None, None)[1]) is None else axes):
+                    index = np.arange(dims[axis])[y[i] : more[0][i] : more[2][i] if len(more) > 2 else 1]
+                    x = x if dims[axis] == 1 == len(index) else self.pick(x, axis % len(dims), index[:, None])
+                return x
+            case "Flatten":
+                return self.operator("Reshape", x, (prod(dims[: take("axis", 1)]), -1))
+            case "Reshape":
+                old, new = (
+                    self.nodes[x],
+                    Node(np.empty(dims).reshape([n or dims[i] for i, n in enumerate(y)]).shape, []),
+                )
+                step = Map(lambda _, window: Window(window.dense(old.shape).reshape(new.shape)), np.ones(()))
+                return self.emit(new.dims, [(x, step)])
+            case "Relu":
+                return self.emit(dims, [(x, moved())], is_relu=True)
+            case "PRelu" | "LeakyRelu" | "Abs":
+                leak = np.asarray(y if kind == "PRelu" else -1 if kind == "Abs" else take("alpha", F(0.01)), float)
+                return self.add(self.affine(x, leak), self.affine(self.operator("Relu", x), 1 - leak))
+            case "HardSigmoid":
+                return self.operator("Clip", self.affine(x, take("alpha", F(0.2)), take("beta", 0.5)), 0.0, 1.0)
+            case "Clip" if not isinstance(y := take("min", y), int) and not isinstance(z := take("max", z), int):
+                need(y is None or z is None or y < z, "its ends are not in order")
+                floored = x if y is None else self.add(self.operator("Relu", self.add(x, -y)), y)
+                return floored if z is None else self.operator("Sub", floored, self.operator("Relu", self.add(x, -z)))
+            case "MaxPool" | "AveragePool" | "GlobalAveragePool":
+                return self.pool(x, take("kernel_shape", dims[2:]), kind == "MaxPool")
+            case "Resize" if self.opset > 10:
+                return self.resize(x, z if z is not None and z.size else None, more[-1])
+        raise ValueError("the checker has no rule for it")
 
     def emit(self, dims: Any, terms: list[tuple[int, Map]], bias: Any = 0.0, is_relu: bool = False) -> int:
         node = Node(tuple(map(int, dims)), terms, is_relu=is_relu)
-        need(len(dims) <= 5 and (len(dims) < 2 or dims[0] == 1), f"a tensor has the shape {node.dims}")
-        self.nodes.append(node._replace(bias=np.broadcast_to(np.asarray(bias, float), node.dims).reshape(node.shape)))
+        need(len(dims) <= 5 and (len(dims) < 2 or dims[0] == 1), f"it makes a tensor of the shape {node.dims}")
+        self.nodes.append(node._replace(bias=node.spread(bias)))
         return len(self.nodes) - 1
 
-    def affine(self, x: int, factor: Any, bias: Any = 0.0) -> int:
-        dims, shape = self.nodes[x].dims, self.nodes[x].shape
-        return self.emit(dims, [(x, scaled(np.broadcast_to(np.asarray(factor, float), dims).reshape(shape)))], bias)
+    def add(self, x: int, y: Any) -> int:
+        if not isinstance(y, int):
+            return self.emit(self.nodes[x].dims, [(x, moved())], y)
+        for axis, (m, n) in enumerate(zip(self.nodes[x].dims, self.nodes[y].dims, strict=True)):
+            x, y = (
+                self.mix(x, axis, np.ones((n, 1))) if m < n else x,
+                self.mix(y, axis, np.ones((m, 1))) if n < m else y,
+            )
+        return self.emit(self.nodes[x].dims, [(x, moved()), (y, moved())])
 
-    def axis(self, x: int, axis: int) -> int:
-        rank = len(self.nodes[x].dims)
-        need(axis % rank or rank == 1, "it acts along the batch")
-        return axis % rank + 4 - rank if axis % rank > 1 else 0
+    def affine(self, x: int, factor: Any, bias: Any = 0.0) -> int:
+        return self.emit(self.nodes[x].dims, [(x, scaled(self.nodes[x].spread(factor)))], bias)
 
     def mix(self, x: int, axis: int, matrix: Array, bias: Any = 0.0) -> int:
-        dims = list(self.nodes[x].dims)
+        dims, step = self.nodes[x].dims, along(self.nodes[x].axis(axis), matrix)
         need(matrix.shape[1:] == (dims[axis],), "the shapes do not fit")
-        dims[axis] = len(matrix)
-        return self.emit(dims, [(x, along(self.axis(x, axis), matrix.astype(float)))], bias)
+        return self.emit((*dims[:axis], len(matrix), *dims[axis + 1 :]), [(x, step)], bias)
 
     def pick(self, x: int, axis: int, index: Array, weight: Any = 1.0) -> int:
         return self.mix(x, axis, matrix_of(index, weight, self.nodes[x].dims[axis]))
 
-    def windows(self, x: int, kernel: Any, strides: Any = 1, dilations: Any = 1, pads: Any = 0, **more: Any) -> Any:
+    def windows(self, x: int, kernel: Any) -> tuple[Array, ...]:
         """Along each spatial axis: the length, kernel, stride, dilation, and padding before and after."""
-        lengths = self.nodes[x].dims[2:]
-        need(more.pop("auto_pad", "NOTSET") in ("NOTSET", "VALID") and not more, f"it has auto_pad or {[*more]}")
-        return np.broadcast_arrays(lengths, kernel, strides, dilations, *np.resize(pads, (2, len(lengths))))
+        take, lengths = self.settings.pop, self.nodes[x].dims[2:]
+        pads = np.resize(take("pads", 0), (2, len(lengths)))
+        return np.broadcast_arrays(lengths, kernel, take("strides", 1), take("dilations", 1), *pads)
 
-    def Conv(self, x: int, w: Array, b: Any = None, *, group: int = 1, kernel_shape: Any = 0, **settings: Any) -> int:
-        extra = settings.pop("output_padding", None)  # ConvTranspose always has it
-        length, kernel, stride, dilation, before, after = self.windows(x, w.shape[2:], **settings)
-        span, blocks = (kernel - 1) * dilation + 1 - before - after, np.split(w.astype(float), group)
-        size = (length - span) // stride + 1 if extra is None else (length - 1) * stride + span + extra
-        weight = np.concatenate([np.concatenate([k * (k is one) for k in blocks], 1) for one in blocks])
+    def convolve(self, x: int, weight: Array, bias: Any, output_padding: Any) -> int:
+        length, kernel, stride, dilation, before, after = self.windows(x, weight.shape[2:])
+        is_up, bias = output_padding is not None, 0.0 if bias is None else bias.reshape(-1, *(1,) * len(length))
+        span, groups = (kernel - 1) * dilation + 1 - before - after, np.split(weight, self.settings.pop("group", 1))
+        size = (length - 1) * stride + span + output_padding if is_up else (length - span) // stride + 1
+        weight = np.concatenate([np.concatenate([other * (other is one) for other in groups], 1) for one in groups])
         weight = weight.reshape(*weight.shape[:2], *(1, 1, *kernel)[-3:])
-        three = [np.array([n, n, *v][-3:]) for v, n in ((stride, 1), (dilation, 1), (before, 0), (size, 1))]
-        terms = [(x, convolution(weight, *three) if extra is None else transposed(weight, *three[:3]))]
-        need(weight.shape[extra is None] == self.nodes[x].dims[1], "its channels do not fit")
-        bias = 0.0 if b is None else b.reshape(-1, *(1,) * len(size))
-        return self.emit((1, weight.shape[extra is not None], *size), terms, bias)
+        three = [np.array([n, n, *values][-3:]) for values, n in ((stride, 1), (dilation, 1), (before, 0), (size, 1))]
+        terms = [(x, transposed(weight, *three[:3]) if is_up else convolution(weight, *three))]
+        return self.emit((1, weight.shape[is_up], *size), terms, bias)
 
-    def ConvTranspose(self, x: int, w: Array, b: Any = None, **settings: Any) -> int:
-        return self.Conv(x, w, b, **{"output_padding": 0} | settings)
-
-    def Gemm(self, x: int, w: Array, b: Any = None, *, alpha: float = 1, beta: float = 1, **flips: int) -> int:
-        matrix, bias = w if flips.pop("transB", 0) else w.T, 0.0 if b is None else beta * b.astype(float)
-        need(not any(flips.values()), "it transposes its input")
-        return self.mix(x, -1, alpha * matrix.astype(float), bias)
-
-    def MatMul(self, x: Any, w: Any) -> int:
-        return self.Gemm(x, w) if isinstance(x, int) else self.mix(w, max(len(self.nodes[w].dims) - 2, 0), x)
-
-    def BatchNormalization(self, x: int, *constants: Array, epsilon: float = 9.999999747378752e-06, **more: Any) -> int:
-        need(not more.get("training_mode") and more.get("spatial", 1), "it is in training mode, or not spatial")
-        scale, bias, mean, var = (c.astype(float).reshape(-1, *(1,) * len(self.nodes[x].dims[2:])) for c in constants)
-        return self.affine(self.Add(x, -mean), scale / np.sqrt(var + epsilon), bias)
-
-    def Add(self, *operands: Any) -> int:
-        nodes, constants = [x for x in operands if isinstance(x, int)], [c for c in operands if not isinstance(c, int)]
-        need(len({self.nodes[x].dims for x in nodes}) == 1, "it broadcasts a tensor")
-        return self.emit(self.nodes[nodes[0]].dims, [(x, moved()) for x in nodes], *constants)
-
-    def Sub(self, x: Any, y: Any) -> int:
-        return self.Add(x, self.affine(y, -1) if isinstance(y, int) else -y)
-
-    def Mul(self, x: Any, y: Any) -> int:
-        need(isinstance(x, int) != isinstance(y, int), "it multiplies two tensors")
-        return self.affine(x, y) if isinstance(x, int) else self.affine(y, x)
-
-    def Div(self, x: int, y: Array) -> int:
-        return self.Mul(x, y if isinstance(y, int) else 1 / y.astype(float))
-
-    def Concat(self, *parts: int, axis: int) -> int:
-        dims, own = list(self.nodes[parts[0]].dims), np.arange(4) == self.axis(parts[0], axis)
-        *starts, dims[axis] = np.cumsum([0] + [self.nodes[x].dims[axis] for x in parts])
-        return self.emit(dims, [(x, moved(own * start)) for x, start in zip(parts, starts, strict=True)])
-
-    def Slice(self, x: int, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> int:
-        for i, axis in enumerate(range(len(starts)) if axes is None else axes):
-            index = np.arange(self.nodes[x].dims[axis])[starts[i] : ends[i] : 1 if steps is None else steps[i]]
-            x = x if list(index) == list(range(self.nodes[x].dims[axis])) else self.pick(x, axis, index[:, None])
-        return x
-
-    def Reshape(self, x: int, shape: Any, *, allowzero: int = 0) -> int:
-        old = self.nodes[x]
-        new = Node(np.broadcast_to(0, old.dims).reshape([n or old.dims[i] for i, n in enumerate(shape)]).shape, [])
-        return self.emit(new.dims, [(x, Map(lambda _, w: Window(w.dense(old.shape).reshape(new.shape)), np.ones(())))])
-
-    def Flatten(self, x: int, *, axis: int = 1) -> int:
-        return self.Reshape(x, (prod(self.nodes[x].dims[:axis]), -1))
-
-    def Identity(self, x: int) -> int:
-        return x
-
-    def Dropout(self, x: int, ratio: Any = 0, training: Any = False, **settings: Any) -> int:
-        need(not training, "it is in training mode")
-        return x
-
-    def Relu(self, x: int) -> int:
-        return self.emit(self.nodes[x].dims, [(x, moved())], is_relu=True)
-
-    def PRelu(self, x: int, slope: Array) -> int:
-        return self.Add(self.affine(x, slope), self.affine(self.Relu(x), 1 - slope.astype(float)))
-
-    def LeakyRelu(self, x: int, *, alpha: float = 0.009999999776482582) -> int:
-        return self.PRelu(x, np.array(alpha))
-
-    def Abs(self, x: int) -> int:
-        return self.LeakyRelu(x, alpha=-1)
-
-    def Clip(self, x: int, min: Any = None, max: Any = None) -> int:
-        need(min is None or max is None or min < max, "its ends are not in order")
-        low = x if min is None else self.Add(self.Relu(self.Add(x, -min)), min)
-        return low if max is None else self.Sub(low, self.Relu(self.Add(x, -max)))
-
-    def HardSigmoid(self, x: int, *, alpha: float = 0.20000000298023224, beta: float = 0.5) -> int:
-        return self.Clip(self.affine(x, alpha, beta), 0.0, 1.0)
-
-    def taps(self, x: int, kernel_shape: Any, ceil_mode: int = 0, storage_order: int = 0, **settings: Any) -> Any:
-        """For each axis of a pool: `[outputs, taps]` positions, and the ends of the input and of its padding."""
-        for length, size, stride, step, before, after in zip(*self.windows(x, kernel_shape, **settings), strict=True):
-            starts = np.arange(-before, length + after - (size - 1) * step + (stride - 1) * ceil_mode, stride)
+    def pool(self, x: int, kernel: Any, is_max: bool) -> int:
+        """An axis at a time. A maximum is a knockout, in which `max(p, q) = p + relu(q - p)`."""
+        is_ceil, counts_pads = self.settings.pop("ceil_mode", 0), self.settings.pop("count_include_pad", 0)
+        for axis, (length, size, stride, step, before, after) in enumerate(np.transpose(self.windows(x, kernel)), 2):
+            starts = np.arange(-before, length + after - (size - 1) * step + (stride - 1) * is_ceil, stride)
             index = starts[starts < length, None] + np.arange(size) * step
-            need(((index >= 0) & (index < length)).any(1).all(), "a window holds nothing but padding")
-            yield index, (index >= 0) & (index < length), index < length + after
-
-    def MaxPool(self, x: int, **settings: Any) -> int:
-        """A knockout along each axis, in which `max(p, q) = p + relu(q - p)`."""
-        for axis, (index, inside, _) in enumerate(list(self.taps(x, **settings)), 2):
-            held = np.ma.array(index, mask=~inside)
-            index = index.clip(held.min(1).data[:, None], held.max(1).data[:, None])
-            while index.shape[1] > 1:
+            need((inside := (index >= 0) & (index < length)).any(1).all(), "a window holds nothing but padding")
+            weight = inside / (index < length + after if counts_pads else inside).sum(1, keepdims=True)
+            index = index.clip(np.where(inside, index, length).min(1)[:, None], (inside * index).max(1)[:, None])
+            while is_max and index.shape[1] > 1:
                 pairs = np.pad(index, ((0, 0), (0, index.shape[1] % 2)), "edge").reshape(-1, 2)
-                x = self.Add(self.pick(x, axis, pairs[:, :1]), self.Relu(self.pick(x, axis, pairs, [-1, 1])))
+                gain = self.operator("Relu", self.pick(x, axis, pairs, [-1, 1]))
+                x = self.add(self.pick(x, axis, pairs[:, :1]), gain)
                 index = np.arange(len(pairs)).reshape(len(index), -1)
-            x = self.pick(x, axis, index)
+            x = self.pick(x, axis, index, 1.0 if is_max else weight)
         return x
 
-    def AveragePool(self, x: int, *, count_include_pad: int = 0, **settings: Any) -> int:
-        for axis, (index, inside, padded) in enumerate(list(self.taps(x, **settings)), 2):
-            x = self.pick(x, axis, index, inside / (padded if count_include_pad else inside).sum(1, keepdims=True))
-        return x
-
-    def GlobalAveragePool(self, x: int) -> int:
-        return self.AveragePool(x, kernel_shape=self.nodes[x].dims[2:])
-
-    def Resize(
-        self, x: int, roi: Any, scales: Any = None, sizes: Any = None, mode: str = "nearest", **more: Any
-    ) -> int:
+    def resize(self, x: int, scales: Any, sizes: Array) -> int:
         """Where each output lies in the input is rounded to float32, as in onnxruntime."""
-        lengths, rule = np.float32(self.nodes[x].dims), more.pop("coordinate_transformation_mode", "half_pixel")
-        rounding = more.pop("nearest_mode", "round_prefer_floor")
-        stated = {key for key, value in more.items() if value not in (0, "stretch")} - {"cubic_coeff_a"}
-        need(self.opset > 10 and mode in ("nearest", "linear") and not stated, f"it is {mode} or has {stated}")
-        factors = np.float32(sizes) / lengths if scales is None or not scales.size else scales
-        counts = sizes if scales is None or not scales.size else (scales * lengths).astype(int)
-        for axis in np.flatnonzero(factors != 1) if (counts != lengths).any() else ():
-            out, last = np.arange(counts[axis], dtype=np.float32), lengths[axis] - 1  # type: ignore[index]
-            at = {"asymmetric": out / factors[axis], "align_corners": out * last / max(len(out) - 1, 1)}
-            at["half_pixel"] = (out + 0.5) / factors[axis] - 0.5
-            place = (at | {"pytorch_half_pixel": at["half_pixel"] * (len(out) > 1)})[rule].astype(float)[:, None]
-            near = {"floor": np.floor(place), "ceil": np.ceil(place), "round_prefer_ceil": np.floor(place + 0.5)}
-            index = np.floor(place) + [0, 1] if mode == "linear" else near.get(rounding, np.ceil(place - 0.5))
-            x = self.pick(x, axis, index, 1 - abs(index - place) if mode == "linear" else 1.0)
+        take, lengths = self.settings.pop, np.array(self.nodes[x].dims, F)
+        rule, mode = take("coordinate_transformation_mode", "half_pixel"), take("mode", "nearest")
+        way = take("nearest_mode", "round_prefer_floor")
+        factors = sizes.astype(F) / lengths if scales is None else scales
+        counts = sizes if scales is None else (scales * lengths).astype(int)
+        for axis in np.flatnonzero((factors != 1) & (counts != lengths).any()).tolist():
+            out, factor = np.arange(counts[axis], dtype=F), factors[axis]
+            at = {"asymmetric": out / factor, "align_corners": out * (lengths[axis] - 1) / max(len(out) - 1, 1)}
+            at |= {"half_pixel": (half := (out + 0.5) / factor - 0.5), "pytorch_half_pixel": half * (len(out) > 1)}
+            place = at[rule].astype(float)[:, None]
+            half_way = {"round_prefer_ceil": np.floor(place + 0.5), "round_prefer_floor": np.ceil(place - 0.5)}
+            near = (half_way | {"floor": np.floor(place), "ceil": np.ceil(place)})[way]
+            index = {"nearest": near, "linear": np.floor(place) + [0, 1]}[mode]
+            x = self.pick(x, axis, index, 1 - abs(index - place) * (mode == "linear"))
         return x
 
+    def value(self, node: onnx.NodeProto, operands: list[Any]) -> Any:
+        need(node.domain in ("", "ai.onnx") and not any(one.HasField("g") for one in node.attribute), "it is not plain")
+        if node.op_type == "Shape" and isinstance(operands[0], int):
+            operands = [np.empty(self.nodes[operands[0]].dims)]
+        if not any(isinstance(one, int) for one in operands):
+            from onnx.reference import ReferenceEvaluator  # for constants; it is slow to load
 
-def read_network(model: bytes, image: Dims | None = None, output: str | None = None) -> list[Node]:
-    """For an `image` of that shape it ends at the scores, before a last step that keeps their order."""
-    proto = onnx.load_from_string(model)
-    graph, opset = proto.graph, max(one.version for one in proto.opset_import if one.domain in ("", "ai.onnx"))
-    if any(map(onnx.external_data_helper.uses_external_data, graph.initializer)) or opset < 7:
-        raise Rejected("the model has weights in other files, or an opset before 7")
+            feed = dict(zip(node.input, operands, strict=True))
+            return np.asarray(ReferenceEvaluator(node, opsets={"": self.opset}).run(None, feed)[0])  # type: ignore[index]
+        self.settings = {one.name: one.s.decode() or get_attribute_value(one) for one in node.attribute}
+        made = self.operator(node.op_type, *operands)
+        for name in self.settings.keys() - IDLE:
+            need(self.settings[name] == PLAIN.get(name, 0), f"it has {name}={self.settings[name]}")
+        return made
+
+
+def read_network(model: bytes, image: tuple = (), output: str | None = None, is_cut: bool = False) -> list[Node]:
+    """For an `image` of that shape it ends at the scores, before any last steps that keep their order."""
+    graph, opsets = (proto := onnx.load_from_string(model)).graph, proto.opset_import
     values: dict[str, Any] = {"": None} | {one.name: onnx.numpy_helper.to_array(one) for one in graph.initializer}
-    inputs, outputs = [one for one in graph.input if one.name not in values], [output] if output else graph.output
-    if len(inputs) != 1 or len(outputs) != 1:
-        raise Rejected(f"the model has {len(inputs)} inputs and {len(outputs)} outputs, not one of each")
+    inputs, end = [one for one in graph.input if one.name not in values], output or graph.output[0].name
     dims = tuple(max(one.dim_value, 1) for one in inputs[0].type.tensor_type.shape.dim)
-    ops = Operators((1, image[0], *image[6 - len(dims) :]) if image else dims, opset)
-    if image and ops.nodes[0].shape != image:
-        raise Rejected("the model's input is not [batch, channel, ...]")
-    makers, end = {name: node for node in graph.node for name in node.output}, output or graph.output[0].name
+    opset = max(one.version for one in opsets if one.domain in ("", "ai.onnx"))
+    lowering = Lowering((1, image[0], *image[6 - len(dims) :]) if image else dims, opset)
+    if len(inputs) > 1 or (len(graph.output) > 1 and not output) or opset < 7:
+        raise Rejected("a model with several inputs or outputs, or of an opset before 7, is out of scope")
+    picks_one = False
     for kinds in (("ArgMax",), ("Softmax", "LogSoftmax", "Sigmoid")) if image else ():
-        if (last := makers[end]).op_type in kinds and settings_of(last).get("axis", last.op_type == "Sigmoid") == 1:
-            end = last.input[0]
+        last = next(node for node in graph.node if end in node.output)
+        is_over_classes = last.op_type == "Sigmoid" or any((one.name, one.i) == ("axis", 1) for one in last.attribute)
+        if last.op_type in kinds and is_over_classes:
+            end, picks_one = last.input[0], picks_one or last.op_type != "Sigmoid"
     needed, values[inputs[0].name] = {end}, 0
     for node in reversed(graph.node):
-        needed |= set(node.input) if needed & set(filter(None, node.output)) else set()
-    for node in (node for node in graph.node if needed & set(filter(None, node.output))):
+        needed |= set(node.input) - {""} if needed & set(node.output) else set()
+    for node in (node for node in graph.node if needed & set(node.output)):
         try:
-            values[node.output[0]] = _lowered(ops, node, [values[name] for name in node.input])
+            values[node.output[0]] = lowering.value(node, [values[name] for name in node.input])
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise Rejected(f"{node.op_type} {node.name or node.output[0]!r} is out of scope: {error}") from error
-    return ops.nodes[: ops.Add(values[end]) + 1]
-
-
-def settings_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {one.name: one.s.decode() or onnx.helper.get_attribute_value(one) for one in node.attribute}
-
-
-def _lowered(ops: Operators, node: onnx.NodeProto, operands: list[Any]) -> Any:
-    need(node.domain in ("", "ai.onnx") and not any(a.HasField("g") for a in node.attribute), "it is no plain operator")
-    if node.op_type == "Constant" and node.attribute[0].name == "value":
-        return onnx.numpy_helper.to_array(node.attribute[0].t)
-    if node.op_type == "Shape" and isinstance(operands[0], int):
-        operands = [np.broadcast_to(0.0, ops.nodes[operands[0]].dims)]
-    if any(isinstance(one, int) for one in operands):
-        need(node.op_type[0].isupper() and hasattr(ops, node.op_type), "the checker has no rule for it")
-        return getattr(ops, node.op_type)(*operands, **settings_of(node))
-    from onnx.reference import ReferenceEvaluator  # for shapes and other constants; it is slow to load
-
-    feed = dict(zip(node.input, operands, strict=True))
-    return np.asarray(ReferenceEvaluator(node, opsets={"": ops.opset}).run(None, feed)[0])
+    if picks_one and (is_cut or lowering.nodes[values[end]].shape[0] == 1):
+        raise Rejected("a Softmax or an ArgMax over one channel, or over regions, is out of scope")
+    return lowering.nodes[: lowering.add(values[end], 0.0) + 1]

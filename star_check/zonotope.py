@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy import ndarray as Array
 
-from star_check import Rejected
 from star_check.crossings import Crossings, Rows, Sweep
-from star_check.maps import HUGE, TINY, Window, gamma, points, scaled
-from star_check.network import Node
+from star_check.inputs import Start
+from star_check.maps import HUGE, TINY, Array, Node, Rejected, Window, gamma, points, scaled
 
 LAYER = 2**40  # a neuron's name is its ReLU's number, from 1, times this, plus its flat position
 HELD_BYTES = 2e9  # of generators; any others are worked out again from where they last fitted
@@ -20,9 +18,8 @@ class Zonotope:
     The `hints` are names of neurons, and two ends for each. They can only widen the ranges that are proved here.
     """
 
-    def __init__(self, nodes: list[Node], start: tuple[Array, Array, dict[int, Window]], hints: tuple) -> None:
-        image, doubt, moves = start
-        self.nodes, self.hints, self.held = list(nodes), hints, 0
+    def __init__(self, nodes: list[Node], start: Start, hints: tuple) -> None:
+        self.nodes, (image, doubt, moves), self.hints, self.held = list(nodes), start, hints, 0
         self.last_read = {source: at for at, node in enumerate(nodes) for source, _ in node.terms}
         self.generators = [(0, {0: move}) for move in moves.values()]  # the node that each is at, and its live tensors
         self.net = Crossings(np.array([*moves], int), np.tile([[-1.0], [1], [0], [0], [0]], len(moves)))
@@ -63,11 +60,9 @@ class Zonotope:
 
     def _relu(self, at: int, number: int) -> None:
         """On `[l, u]`, `relu(x) - slope * x` lies in `[0, 2 * gap]`. A new variable covers that, or else the error."""
-        node, base = self.nodes[at], LAYER * number
-        source, (names, *stated) = node.terms[0][0], self.hints
+        node, source, net, (names, *stated) = self.nodes[at], self.nodes[at].terms[0][0], self.net, self.hints
         lower, upper, radius = (one.ravel() for one in self.bounds(source, at - 1))
-        is_own, is_moved = names // LAYER == number, radius > self.error[source].ravel()
-        named = names[is_own] - base
+        named, is_moved = names[is_own := names // LAYER == number] % LAYER, radius > self.error[source].ravel()
         flat = np.union1d(np.flatnonzero((lower < 0) & (upper > 0) & is_moved), named)
         rows = self.rows(source, at - 1, flat)
         least, most = self.ranges(rows)
@@ -82,7 +77,9 @@ class Zonotope:
         self.size[at] += self.nodes[at].bias
         self.error[at] += np.where(np.isin(np.arange(len(gap)), flat), 0, gap).reshape(node.shape)
         if len(flat):
-            self.net.add(base + flat, rows, lower[flat], upper[flat], slope[flat], gap[flat])
+            columns = [lower[flat], upper[flat], slope[flat], gap[flat], rows.size + upper[flat] - lower[flat]]
+            net.layers.append((slice(len(net.names), len(net.names) + len(flat)), rows))
+            net.names, net.table = np.append(net.names, LAYER * number + flat), np.hstack([net.table, columns])
             if self.sweep:
                 self.sweep.follow(rows, slope[flat], gap[flat])
         self.generators += [(at, {at: window}) for window in points(flat, gap[flat], node.shape)]
@@ -97,7 +94,7 @@ class Zonotope:
         for variable, (done, before) in enumerate(self.generators):
             live = dict(before)
             for index in range(done + 1, at + 1) if live else ():
-                if (window := self.nodes[index].linear(live)) and window.values.any():
+                if (window := self.nodes[index].linear(live)).values.any():
                     live[index] = window
                 live = {source: one for source, one in live.items() if self.last_read.get(source, index + 1) > index}
             growth = sum(one.values.nbytes for one in live.values()) - sum(one.values.nbytes for one in before.values())

@@ -4,6 +4,7 @@ With --protocol, hold the image to a battery of artefacts, write one page to sig
 """
 
 import argparse
+import shlex
 import sys
 from typing import Any
 
@@ -41,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         result = unet_star.analyze(perturb=arguments.perturb, on_progress=show, **settings)
     print_analysis(result.report)
     print(f"Wrote {arguments.out}; slices.png shows where.")
+    if arguments.certificate:
+        print(f"To confirm its proofs: {shlex.join(['unet-star', 'recheck', str(arguments.out)])}")
     return 0
 
 

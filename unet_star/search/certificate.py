@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from star_check.goals import FORMAT, TREE, UNIT
-from star_check.trees import PLAIN, Record
+from star_check.claims import FORMAT, TREE, UNIT
+from star_check.crossings import PLAIN, Record
 from unet_star.bounds.lagrangian import Bound, Multipliers
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.properties.goals import Goals

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from onnx_ops.graph import Graph
 from onnx_ops.layers import Relu
-from star_check import Rejected
-from star_check.network import Node
+from star_check.maps import Node, Rejected
 from unet_star.errors import InputError
 from unet_star.options import Options
 

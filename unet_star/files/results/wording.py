@@ -85,6 +85,14 @@ def observation(report: Report) -> str | None:
     return words + (f"; the surface moved by up to {moved}" if (moved := surface(seen.get("distance"))) else "")
 
 
+def checked(report: Report) -> dict[str, str]:
+    """Whether a second program has confirmed the proofs."""
+    if note := report.get("rechecked"):
+        return {"Rechecked": f"yes, on {note['date']}: a separate checker confirmed the proved verdicts and the counts"}
+    has_certificate = report["options"].get("certificate")
+    return {"Rechecked": "no; run unet-star recheck" if has_certificate else "no; that takes --certificate"}
+
+
 def region(report: Report) -> dict[str, str]:
     """By heading; nothing if the question is about all voxels."""
     if not (asked := report["inputs"].get("region")):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from star_check.trees import PLAIN, TIGHTENING
+from star_check.crossings import PLAIN, TIGHTENING
 from unet_star import tuning
 from unet_star.bounds.domain_ranges import clip, is_empty, retighten
 from unet_star.bounds.dual_ascent import minimise

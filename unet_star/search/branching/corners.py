@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from star_check.trees import CORNERS, Record
+from star_check.crossings import CORNERS, Record
 from unet_star import tuning
 from unet_star.bounds.convex_envelope import Envelope
 from unet_star.bounds.dual_ascent import minimise

@@ -10,9 +10,9 @@ import numpy as np
 from onnx_ops import Network
 from specs.vnnlib import ExtendedSpec, Property
 from specs.vnnlib.region import Region
-from star_check import Rejected
+from star_check.inputs import read_property
+from star_check.maps import Rejected
 from star_check.network import read_network
-from star_check.vnnlib import read_property
 from star_check.zonotope import LAYER
 from unet_star.archive import save_arrays
 from unet_star.files.atomic import result_folder
@@ -35,7 +35,7 @@ def check_scope(model: Any, claim: Property | ExtendedSpec, text: str) -> None:
         raise Rejected("a VNN-LIB 2.0 query is out of scope")
     judge = Judge(bind(model, claim), claim)
     nodes = read_network(judge.model.proto.SerializeToString())
-    read_property(text, math.prod(nodes[0].dims), math.prod(nodes[-1].dims))
+    list(read_property(text, math.prod(nodes[0].dims), math.prod(nodes[-1].dims)))
     check_alike(nodes, judge.model.function(judge.threads, judge.shapes).graph)
 
 

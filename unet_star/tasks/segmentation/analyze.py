@@ -12,7 +12,7 @@ from typing import Any
 from specs.families import FAMILIES
 from specs.input_set import InputSet
 from specs.perturbations import phrases_of
-from star_check import Rejected
+from star_check.maps import Rejected
 from star_check.network import read_network
 from unet_star.clock import seconds_left, task_start
 from unet_star.errors import InputError

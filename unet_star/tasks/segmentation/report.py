@@ -8,6 +8,7 @@ from unet_star.errors import InputError
 from unet_star.files.pages import embedded, write_page
 from unet_star.files.pages.volumes import CENTRE, assessment_data, viewer_data
 from unet_star.files.pages.witnesses import Run, Shown
+from unet_star.files.results import rechecked
 from unet_star.files.results.assessment import Assessment
 from unet_star.files.results.result import Result, intact, parts_of, read_report
 from unet_star.files.results.wording import Report
@@ -37,6 +38,7 @@ def write_pages(folder: Path, parent: Report | None) -> Path:
         match task := stored.get("task"):
             case "analyze":
                 result = Result.read(folder)
+                stored["rechecked"] = rechecked.still_holds(folder, stored) and stored["rechecked"]
                 return write_page(folder, stored, parent, viewer=viewer_data(result, _witnesses(result)))
             case "assess":
                 drawn = Assessment.read(folder)

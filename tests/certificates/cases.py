@@ -1,0 +1,64 @@
+"""Result folders with certificates, and ways to spoil them."""
+
+import hashlib
+import json
+
+import numpy as np
+
+import unet_star
+from star_check.claims import check
+from tests.engine.cases import options
+
+
+def certified(folder, proto, image, texts, deployment=None, region=None, **choices):
+    settings = options(certificate=True, **choices)
+    return unet_star.analyze(proto, image, texts, folder, options=settings, deployment=deployment, region=region)
+
+
+def as_fields(folder, image, span):
+    """The texts of the perturbations that make a `Span` of an image."""
+    texts = []
+    for number, field in enumerate([span.image - image, *span.generators]):
+        np.save(path := folder / f"{number}.npy", field)
+        texts.append(f"field file={path} low={-1 if number else 1} high=1")
+    return texts
+
+
+def confirmed(folder):
+    is_confirmed, line = check(folder)
+    assert is_confirmed, line
+    return line
+
+
+def rejected(folder):
+    is_confirmed, line = check(folder)
+    assert not is_confirmed and "\n" not in line
+    return line
+
+
+def edit_report(folder, change):
+    report = json.loads((folder / "report.json").read_text())
+    change(report)
+    (folder / "report.json").write_text(json.dumps(report))
+
+
+def rehash(folder, role, content):
+    digest = hashlib.sha256(content).hexdigest()
+    edit_report(folder, lambda report: report["inputs"][role].update(verified_sha256=digest))
+
+
+def set_verdicts(folder, verdicts):
+    """With counts to match, as a wrong engine would write them."""
+    np.save(folder / "verdicts.npy", verdicts)
+    names = "robust", "misclassified", "unstable", "unknown"
+    counts = dict(zip(names, np.bincount(verdicts.ravel(), minlength=4).tolist(), strict=True))
+    edit_report(folder, lambda report: report["counts"].update(counts))
+
+
+def stored(folder):
+    with np.load(folder / "certificate.npz") as arrays:
+        return dict(arrays)
+
+
+def store(folder, arrays):
+    np.savez(folder / "certificate.npz", **arrays)
