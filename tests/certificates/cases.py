@@ -7,7 +7,9 @@ import numpy as np
 
 import unet_star
 from star_check.claims import check
-from tests.engine.cases import options
+from tests.engine.cases import Case, options
+
+WIDE = {1: (2, 1, 0.7, 3, 0.1), 3: (3, 3, 1.0, 3, 0.1), 20: (0, 20, 0.6, 3)}  # by the number of parameters
 
 
 def certified(folder, proto, image, texts, deployment=None, region=None, **choices):
@@ -22,6 +24,13 @@ def as_fields(folder, image, span):
         np.save(path := folder / f"{number}.npy", field)
         texts.append(f"field file={path} low={-1 if number else 1} high=1")
     return texts
+
+
+def certified_case(home, parameters, **choices):
+    """The folder of a set so wide that it needs a sweep, or trees of each kind."""
+    case = Case(*WIDE[parameters])
+    certified(home / "out", case.proto, case.image, as_fields(home, case.image, case.set), **choices)
+    return home / "out"
 
 
 def confirmed(folder):

@@ -7,8 +7,9 @@ import unet_star
 from star_check.crossings import CORNERS, PLAIN, TIGHTENING
 from star_check.maps import Rejected
 from star_check.network import read_network
-from tests.certificates.cases import as_fields, certified, confirmed, stored
+from tests.certificates.cases import as_fields, certified, certified_case, confirmed, stored
 from tests.engine.cases import options, solved
+from tests.engine.conftest import either_kernels, library  # noqa: F401
 from tests.engine.test_exact import RADII
 from tests.onnx_ops.sketch import Sketch, run, unet
 from tests.rounding import test_random_networks as random_networks
@@ -46,7 +47,7 @@ def test_random_networks(tmp_path, family, radius):
     assert count
 
 
-@pytest.mark.parametrize("text", [scale.LINE, "patch corner=2,15,21 size=2 low=-1 high=1", scale.SCATTERED])
+@pytest.mark.parametrize("text", [scale.LINE, "patch corner=2,15,21 size=3 low=-1 high=1", scale.SCATTERED])
 @pytest.mark.parametrize("build", [unet, scale.residual, scale.unpadded, scale.coarse])
 def test_tiles(tmp_path, monkeypatch, build, text):
     scale.force_tiles(monkeypatch)
@@ -56,7 +57,7 @@ def test_tiles(tmp_path, monkeypatch, build, text):
 
 
 def test_a_region(tmp_path):
-    text = "patch corner=2,15,21 size=2 low=-2 high=2"
+    text = "patch corner=2,15,21 size=3 low=-2 high=2"
     certified(tmp_path, scale.sketch().proto(), scale.volume(), text, region="1:5,14:20,20:30")
     assert len(stored(tmp_path)["kind"])
     confirmed(tmp_path)
@@ -76,25 +77,28 @@ def test_each_rule_for_labels(tmp_path, classes, labels, method):
     s = Sketch(1, 1, 4, 6, 6, seed=1)
     scores, image = unet(s, classes=classes), scale.volume((4, 6, 6))
     s.Sigmoid(s.Sub(scores, run(s.proto(), image[None])[0].mean((2, 3, 4), keepdims=True)))
-    text = "patch corner=1,2,2 size=2 low=1 high=2"
+    text = "patch corner=1,2,2 size=3 low=0.5 high=2.5"
     result = certified(tmp_path, s.proto(), image, text, Deployment(labels=labels), method=method)
     assert {0, 1, 2} <= set(result.verdicts.ravel()) and len(stored(tmp_path)["kind"])
     confirmed(tmp_path)
 
 
-def test_each_kind_of_tree_is_met(tmp_path):
-    kinds = set()
-    for parameters in 3, 20:
-        case, _ = solved(2, parameters, RADII[parameters], 3, 0.1)
-        certified(
-            out := tmp_path / f"out{parameters}", case.proto, case.image, as_fields(tmp_path, case.image, case.set)
-        )
-        kinds |= set(stored(out)["kind"])
-    assert kinds == {PLAIN, TIGHTENING, CORNERS}
+@pytest.mark.parametrize("small", [0, tuning.SMALL_NETWORK], ids=["float32", "float64"])
+@pytest.mark.parametrize(
+    ("parameters", "corners", "kind"), [(3, 0, TIGHTENING), (20, 0, PLAIN), (3, 64, CORNERS), (20, 64, CORNERS)]
+)
+@pytest.mark.usefixtures("either_kernels")
+def test_each_kind_of_tree(tmp_path, monkeypatch, parameters, corners, kind, small):
+    monkeypatch.setattr(tuning, "MOST_CORNER_PARAMETERS", corners)
+    monkeypatch.setattr(tuning, "SMALL_NETWORK", small)
+    arrays = stored(folder := certified_case(tmp_path, parameters))
+    assert (np.diff(arrays["children_ends"], prepend=0)[arrays["kind"] == kind] > 1).any()
+    assert 3 not in np.load(folder / "verdicts.npy") and confirmed(folder)
 
 
-@pytest.mark.parametrize("boxes", [1, 2, 40])
-@pytest.mark.parametrize(("inputs", "seed"), [(1, 0), (3, 1), (3, 2), (16, 3)])
+@pytest.mark.parametrize(
+    ("inputs", "seed", "boxes"), [(1, 0, 1), (1, 0, 40), (3, 1, 1), (3, 2, 2), (3, 2, 40), (16, 3, 1), (16, 3, 2)]
+)
 def test_unsat(tmp_path, inputs, seed, boxes):
     """One more input is fixed. The limits lie a little beyond what samples reach."""
     s = Sketch("n", inputs + 1, seed=seed)

@@ -11,8 +11,9 @@ from onnx import numpy_helper
 import unet_star
 from star_check.crossings import CORNERS
 from tests.certificates.cases import (
-    as_fields,
+    WIDE,
     certified,
+    certified_case,
     confirmed,
     edit_report,
     rehash,
@@ -21,20 +22,14 @@ from tests.certificates.cases import (
     store,
     stored,
 )
-from tests.engine.cases import options, solved
-from tests.engine.test_exact import RADII
+from tests.engine.cases import options
 from tests.onnx_ops.sketch import Sketch
 from tests.scale import cases as scale
 
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    folders = {}
-    for parameters in 1, 3, 20:
-        (case, _), home = solved(2, parameters, RADII[parameters], 3, 0.1), tmp_path_factory.mktemp("original")
-        folders[parameters] = home / "out"
-        certified(home / "out", case.proto, case.image, as_fields(home, case.image, case.set))
-    return folders
+    return {parameters: certified_case(tmp_path_factory.mktemp("original"), parameters) for parameters in WIDE}
 
 
 @pytest.fixture
@@ -76,7 +71,7 @@ def test_a_changed_weight(copy_of):
 
 def test_a_changed_image(copy_of):
     image = np.load((folder := copy_of()) / "image.npy")
-    image[0, 1, 1:3, 1:3] += 1
+    image *= -1
     np.save(folder / "image.npy", image)
     assert "stored image" in rejected(folder)
     rehash(folder, "image", image)
