@@ -34,13 +34,17 @@ def analyze(model: Path, image: Path, text: str, out: Path, *options: object) ->
 
 def measured(task: str, model: Path, image: Path, text: str, out: Path, *options: object) -> dict:
     """The report of a fresh process, with that process's peak GB."""
-    command = task, model, image, "--perturb", text, "--out", out, "--force", *options
-    process = subprocess.Popen([sys.executable, "-m", "unet_star", *map(str, command)], stdout=subprocess.DEVNULL)
+    peak = command(task, model, image, "--perturb", text, "--out", out, "--force", *options)
+    return json.loads((out / "report.json").read_text(encoding="utf-8")) | {"gb": peak}
+
+
+def command(*words: object) -> float:
+    """The peak GB of a fresh process, which must succeed."""
+    process = subprocess.Popen([sys.executable, "-m", "unet_star", *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"{task} failed on {text}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    return json.loads((out / "report.json").read_text(encoding="utf-8")) | {"gb": peak}
+        sys.exit(f"this failed: {' '.join(map(str, words))}")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def print_table(table: Table) -> None:

@@ -62,7 +62,8 @@ def _voxels(folder: Path, report: Any, model: bytes) -> str:
     _same("image", image := np.ascontiguousarray(np.load(folder / "image.npy")), report)
     asked = np.load(folder / "asked.npy").ravel() != 0 if inputs.get("region") else np.ones(len(labels), bool)
     counts = dict(zip(VERDICTS, np.bincount(verdicts[asked], minlength=4).tolist(), strict=True))
-    if report["counts"] != counts | {"of_interest": np.count_nonzero(labels[asked])}:
+    counts |= {"of_interest": np.count_nonzero(labels[asked]), "not_asked": np.count_nonzero(~asked)}
+    if {"not_asked": 0} | report["counts"] != counts or (verdicts[~asked] != 3).any():
         raise Rejected("the report's counts are not those of the verdicts")
     fields = [np.load(folder / f"field-{number + 1}.npy") for number in range(len(inputs.get("fields", ())))]
     members = Members(image, inputs["perturbations"], inputs["spacing"], fields)

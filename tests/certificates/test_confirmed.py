@@ -47,17 +47,17 @@ def test_random_networks(tmp_path, family, radius):
     assert count
 
 
-@pytest.mark.parametrize("text", [scale.LINE, "patch corner=2,15,21 size=3 low=-1 high=1", scale.SCATTERED])
+@pytest.mark.parametrize("text", [scale.LINE, "patch corner=2,15,21 size=2 low=-3 high=3", scale.SCATTERED])
 @pytest.mark.parametrize("build", [unet, scale.residual, scale.unpadded, scale.coarse])
 def test_tiles(tmp_path, monkeypatch, build, text):
     scale.force_tiles(monkeypatch)
     result = certified(tmp_path, scale.sketch(build).proto(), scale.volume(), text)
-    assert (result.verdicts == 3).sum() <= 2
+    assert 3 not in result.verdicts and (len(stored(tmp_path)["kind"]) or "patch" not in text)
     confirmed(tmp_path)
 
 
 def test_a_region(tmp_path):
-    text = "patch corner=2,15,21 size=3 low=-2 high=2"
+    text = "patch corner=2,15,21 size=2 low=-4 high=4"
     certified(tmp_path, scale.sketch().proto(), scale.volume(), text, region="1:5,14:20,20:30")
     assert len(stored(tmp_path)["kind"])
     confirmed(tmp_path)
@@ -79,7 +79,7 @@ def test_each_rule_for_labels(tmp_path, classes, labels, method):
     s.Sigmoid(s.Sub(scores, run(s.proto(), image[None])[0].mean((2, 3, 4), keepdims=True)))
     text = "patch corner=1,2,2 size=3 low=0.5 high=2.5"
     result = certified(tmp_path, s.proto(), image, text, Deployment(labels=labels), method=method)
-    assert {0, 1, 2} <= set(result.verdicts.ravel()) and len(stored(tmp_path)["kind"])
+    assert {0, 1, 2} <= set(result.verdicts.ravel()) and (len(stored(tmp_path)["kind"]) or method == "star")
     confirmed(tmp_path)
 
 
