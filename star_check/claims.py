@@ -80,7 +80,8 @@ def _voxels(folder: Path, report: Any, model: bytes) -> str:
     own, at = labels[voxels].astype(int), slots * len(labels) + voxels
     plus = np.where(own >> slots & 1, at, -1) if is_cut else own * len(labels) + voxels + 0 * slots
     minus = np.where(own >> slots & 1, -1, at) if is_cut else at + (slots >= own) * len(labels)
-    clean = np.append(Zonotope(nodes, (members.clean, 0 * members.clean, {}), (slots[:0],) * 3).anchor[number], 0)
+    point = Zonotope(nodes, (members.clean, 0 * members.clean, {}), (slots[:0],) * 3)
+    clean, note = np.append(point.anchor[number], 0), f"; rounding alone takes {point.error[number].max():.0e} here"
     if wrong := np.count_nonzero((clean[plus] - clean[minus] < -TIE * abs(clean).max()).any(1)):
         raise Rejected(f"the clean image gives {wrong:,} voxels another label than the reference")
     # Outside the cone, every member has the clean image's scores. Inside, a robust voxel has a goal for each slot.
@@ -92,7 +93,7 @@ def _voxels(folder: Path, report: Any, model: bytes) -> str:
     if len(left := goals.unrefuted(np.arange(starts.sum()), *np.tile([[0.0], [1.0]], len(members.generators)))):
         voxel = voxels.repeat(len(slots))[starts][left[0]]
         place = tuple(map(int, np.unravel_index(voxel, shape)))
-        raise Rejected(f"voxel {place} is not shown to be {VERDICTS[verdicts[voxel]]} on the whole set")
+        raise Rejected(f"voxel {place} is not shown to be {VERDICTS[verdicts[voxel]]} on the whole set{note}")
     return "confirmed {robust:,} robust and {misclassified:,} misclassified voxels".format(**counts)
 
 

@@ -1,0 +1,144 @@
+"""Plants unsound bugs in a copy of the engine, one at a time, and rechecks what it proves. Prints a Markdown table.
+
+    python benchmarks/planted_bugs.py
+
+Witnesses are off, since they would hide a wrong proof. Exits with 1 if `recheck` confirms a wrong verdict.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from measuring import Table, print_table
+
+ROOT = Path(__file__).resolve().parents[1]
+RELU, BRANCHING = "unet_star/star/layers/relu.py", "unet_star/search/branching/branch_and_bound.py"
+ENVELOPE = "unet_star/bounds/convex_envelope.py"
+BUGS = {  # a file, some of its text, and what replaces that; perhaps several times
+    "A parallelogram is too thin": (RELU, "-chord * lower / 2, 0)", "-chord * lower / 20, 0)"),
+    "A crossing is not lifted": (RELU, "[neurons] + half_gap)", "[neurons])"),
+    "A leak is left out of the slope": (RELU, "leak.to(slope)),", "0 * leak.to(slope)),"),
+    "Too few neurons are in doubt": ("unet_star/star/walk.py", "else magnitudes))", "else 4 * magnitudes))"),
+    "A sum loses a branch": ("unet_star/star/layers/add.py", "summed(first.chunks[key], second.chunks[key])", "first.chunks[key]"),
+    "A preview drops its box": ("unet_star/star/preview.py", ".clamp_(min=0))", ".zero_())"),
+    "The focus has no halo": ("unet_star/star/focus.py", "(inputs >= 0) & (inputs < length)", "(inputs == outputs) & (inputs < length)"),
+    "The sweep misses its kinks": ("unet_star/bounds/line_sweep.py", "(x[:-1] > 0) != (x[1:] > 0)", "x[1:] != x[1:]"),
+    "One piece of a sweep is enough": ("unet_star/search/stages/sweep.py", "(start - stop).amin(0)", "(start - stop).amax(0)"),
+    "A domain's range has a wrong sign": ("unet_star/bounds/domain_ranges.py", '-most, "amin"', 'most, "amin"'),
+    "The dual's box is too small": ("unet_star/bounds/relaxation.py", "table[5] = -1, 1", "table[5] = -0.5, 0.5"),
+    "A split has its sides swapped": (BRANCHING, "-is_relu.to(at), is_relu.to(at)", "is_relu.to(at), -is_relu.to(at)"),
+    "A split has one child twice": (BRANCHING, "domains.lower[chosen, below + 1] = at", "domains.upper[chosen, below + 1] = at"),
+    "A bound near zero counts": (BRANCHING, "(bound.last[:, 0] > 0)", "(bound.last[:, 0] > -0.1)"),
+    "The envelope drops the wrong weights": (ENVELOPE, ":].clamp_(min=0)\n        return Env", ":].clamp_(max=0)\n        return Env"),
+    "Half of the corners are left out": ("unet_star/search/branching/corners.py", "1::2] = -1, 1", "1::2] = -1, -1"),
+    "Intervals are too narrow": ("unet_star/properties/goals.py", "reach = abs(matrix) @", "reach = 0.3 * abs(matrix) @"),
+    "A rival class is forgotten": ("unet_star/properties/margins.py", "else channels - 1", "else 1"),
+    "Half of a line is lost": (
+        *("unet_star/search/cascade.py", "splits = [pieces]", "splits = [pieces[: len(pieces) // 2]]"),
+        *("unet_star/search/ledger.py", "if covers(parts, unit.low, unit.high)", "if parts"),
+    ),
+    "A cone is too short": ("unet_star/tiling/tiles.py", "(span.stop - 1 + before) / step", "(span.stop - 1) / step"),
+    "An enclosure is too small": ("specs/intensity_set.py", "anchor, (last - first) / 2)", "anchor, (last - first) / 4)"),
+    "The last slice is left out": ("specs/families/patterns.py", "slice(first, last + 1)", "slice(first, last)"),
+    "A VNN-LIB box is too small": ("specs/vnnlib/region.py", "(high - low) / 2 + self._doubt", "(high - low) / 4"),
+}  # fmt: skip
+
+
+def questions(home: Path, is_planted: bool) -> Iterator[tuple[Path, np.ndarray]]:
+    """Each folder with its verdicts, among which `unsat` counts as robust. Each question takes another route."""
+    import pytest
+
+    import unet_star
+    from tests.certificates.cases import as_fields, certified
+    from tests.engine.cases import Case, options, without_witnesses
+    from tests.onnx_ops.sketch import Sketch
+    from tests.scale import cases as scale
+    from unet_star import tuning
+
+    seconds = 1.5 if is_planted else 20
+    spans = [
+        ((2, 1, 2.0, 3, 0.5), 0),
+        ((0, 1, 3.0, 3), 0),
+        *(((s, n, r, 3), c) for s, n, r in ((3, 3, 1.0), (0, 20, 0.6)) for c in (0, 64)),
+    ]
+    texts = (
+        "offset low=-0.5 high=0.5",
+        "beam-hardening low=0 high=1 slices=1,2",
+        "patch corner=2,5,5 size=1 low=-9 high=9",
+    )
+    for number, question in enumerate([*spans, *texts]):
+        with pytest.MonkeyPatch.context() as patch:
+            if is_planted:
+                without_witnesses(patch)
+            if isinstance(question, str):
+                scale.force_tiles(patch)
+                patch.setattr(tuning, "LEAST_PREVIEW_COST", -np.inf)
+                asked = (
+                    scale.sketch().proto(),
+                    scale.volume((4, 24, 24) if "patch" in question else (4, 10, 10)),
+                    question,
+                )
+            else:
+                case = Case(*question[0])
+                patch.setattr(tuning, "MOST_CORNER_PARAMETERS", question[1])
+                (fields := home / f"fields{number}").mkdir()
+                asked = case.proto, case.image, as_fields(fields, case.image, case.set)
+            yield (out := home / str(number)), certified(out, *asked, timeout=seconds).verdicts
+    s = Sketch(1, 1)
+    s.Abs(s.Sub("x", 0.8123))
+    formulas = "(>= X_0 -1)", "(<= X_0 1)", "(<= Y_0 1e-5)"
+    (spec := home / "p.vnnlib").write_text(
+        "(declare-const X_0 Real)(declare-const Y_0 Real)" + "".join(f"(assert {one})" for one in formulas)
+    )
+    answer = unet_star.verify(
+        s.proto(), spec, options=options(timeout=seconds), certificate=(out := home / "verify")
+    ).result
+    yield out, np.array([{"unsat": 0, "sat": 2}.get(answer, 3)])
+
+
+def results(edits: tuple[str, ...]) -> list[tuple[list[int], bool]]:
+    """Each question's verdicts under a bug, and whether they are confirmed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for package in "unet_star", "onnx_ops", "specs", "star_check", "tests":
+            shutil.copytree(ROOT / package, Path(scratch, package))
+        for name, old, new in zip(edits[::3], edits[1::3], edits[2::3], strict=True):
+            if (text := Path(scratch, name).read_text(encoding="utf-8")).count(old) != 1:
+                sys.exit(f"{name} does not hold {old!r} exactly once")
+            Path(scratch, name).write_text(text.replace(old, new), encoding="utf-8")
+        words, environment = [sys.executable, __file__, scratch, *edits[:1]], os.environ | {"PYTHONPATH": scratch}
+        return json.loads(subprocess.run(words, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def table() -> Table:
+    yield "Bug", "Wrong verdicts", "Results with some", "Of those, rejected"
+    truth = results(())
+    if not all(is_confirmed for _, is_confirmed in truth):
+        sys.exit("a proof of the sound engine is not confirmed")
+    for name, edits in BUGS.items():
+        found = results(edits)
+        pairs = (map(np.array, (ours[0], right[0])) for ours, right in zip(found, truth, strict=True))
+        wrong = [int(((ours < 2) & (ours != right) & (right != 3)).sum()) for ours, right in pairs]
+        missed = sum(bool(count) and is_confirmed for count, (_, is_confirmed) in zip(wrong, found, strict=True))
+        yield name, sum(wrong), np.count_nonzero(wrong), np.count_nonzero(wrong) - missed
+        if missed:
+            sys.exit("a wrong verdict was confirmed")
+
+
+def main() -> None:
+    if len(sys.argv) == 1:
+        print_table(table())
+        return
+    from star_check.claims import check
+
+    asked = questions(Path(sys.argv[1]), is_planted=len(sys.argv) > 2)
+    print(json.dumps([(verdicts.ravel().tolist(), check(folder)[0]) for folder, verdicts in asked]))
+
+
+if __name__ == "__main__":
+    main()
