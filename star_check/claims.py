@@ -28,7 +28,7 @@ def check(folder: Path) -> tuple[bool, str]:
     """Whether every proof in a folder is confirmed, and a line that says what was, or what was not."""
     try:
         report, model = json.loads((folder / "report.json").read_bytes()), (folder / "model.onnx").read_bytes()
-        _same("model", model, report)
+        _same("model", model, report["inputs"]["model"])
         with np.errstate(all="ignore"):
             return True, {"analyze": _voxels, "verify": _property}[report["task"]](folder, report, model)
     except Exception as error:  # whatever goes wrong, nothing is confirmed
@@ -36,13 +36,13 @@ def check(folder: Path) -> tuple[bool, str]:
         return False, " ".join(f"not confirmed: {cause}".split())
 
 
-def _same(name: str, content: Any, report: Any) -> None:
-    if hashlib.sha256(content).hexdigest() != report["inputs"][name]["verified_sha256"]:
+def _same(name: str, content: Any, entry: Any) -> None:
+    if hashlib.sha256(content).hexdigest() != entry["verified_sha256"]:
         raise Rejected(f"the stored {name} is not the one that the report names")
 
 
 def _property(folder: Path, report: Any, model: bytes) -> str:
-    _same("property", text := (folder / "property.vnnlib").read_bytes(), report)
+    _same("property", text := (folder / "property.vnnlib").read_bytes(), report["inputs"]["property"])
     if report["result"] != "unsat":
         return f"confirmed nothing: the answer is {report['result']!r}, which needs no certificate"
     nodes = read_network(model)
@@ -59,13 +59,15 @@ def _property(folder: Path, report: Any, model: bytes) -> str:
 def _voxels(folder: Path, report: Any, model: bytes) -> str:
     verdicts, labels = (np.load(folder / f"{name}.npy").ravel() for name in ("verdicts", "reference"))
     inputs, is_cut = report["inputs"], report["inputs"]["deployment"].get("labels") == "regions"
-    _same("image", image := np.ascontiguousarray(np.load(folder / "image.npy")), report)
+    _same("image", image := np.ascontiguousarray(np.load(folder / "image.npy")), inputs["image"])
     asked = np.load(folder / "asked.npy").ravel() != 0 if inputs.get("region") else np.ones(len(labels), bool)
     counts = dict(zip(VERDICTS, np.bincount(verdicts[asked], minlength=4).tolist(), strict=True))
     counts |= {"of_interest": np.count_nonzero(labels[asked]), "not_asked": np.count_nonzero(~asked)}
     if {"not_asked": 0} | report["counts"] != counts or (verdicts[~asked] != 3).any():
         raise Rejected("the report's counts are not those of the verdicts")
     fields = [np.load(folder / f"field-{number + 1}.npy") for number in range(len(inputs.get("fields", ())))]
+    for field, entry in zip(fields, inputs.get("fields", ()), strict=True):
+        _same("field", field.tobytes() + f"{field.dtype} {field.shape}".encode(), entry)
     members = Members(image, inputs["perturbations"], inputs["spacing"], fields)
     nodes = read_network(model, image.shape, inputs["deployment"].get("output"), is_cut)
     (channels, *shape), cones = nodes[-1].shape, {0: members.is_touched}

@@ -12,6 +12,7 @@ from star_check.maps import Array, Rejected, Window, along, gamma, matrix_of, po
 
 Start = tuple[Array, Array, dict[int, Window]]  # the centre of a box, its error, and a generator for each parameter
 Atom = tuple[str, int, int, float]  # `v[plus] - v[minus] <= limit` of the X or of the Y, where `v[-1]` is 0
+SETTING = re.compile(r"""\s(\w+)\s*=\s*(?:"([^"]+)"|'([^']+)'|(\S.*?))(?=\s+\w+\s*=|\s*$)""", re.DOTALL)
 
 
 class Members:
@@ -22,8 +23,7 @@ class Members:
         self.generators, self.error, self.fields, self.files = list[Window](), 0.0, fields, dict[str, int]()
         self.is_touched, self.steps = np.zeros(image.shape, bool), len(texts)
         for text in texts:
-            word, *items = re.split(r"\s+(\w+)\s*=\s*", " ".join(text.split()))
-            self.settings = dict(zip(items[::2], items[1::2], strict=True))
+            word, self.settings = text.split()[0], {key: "".join(value) for key, *value in SETTING.findall(text)}
             (channel, z, _, _), slices = np.ix_(*map(range, image.shape)), self.numbers("slices", 0, inf)
             self.where = np.isin(channel, self.numbers("channel", channel)) & (slices[0] <= z) & (z <= slices[-1])
             self._voxels(word) if word in ("darkening", "patch", "noise") else self._fields(word)
@@ -33,7 +33,8 @@ class Members:
 
     def lengths(self, key: str, default: float = np.nan) -> Array:
         """In voxels along z, y and x."""
-        return self.numbers(key, default) / (self.spacing if "mm" in self.settings.get(key, "") else np.ones(3))
+        in_mm = ["mm" in part for part in self.settings.get(key, "").split(",")]
+        return self.numbers(key, default) / np.where(in_mm, self.spacing, 1)
 
     def whole(self, key: str, default: float = np.nan) -> Array:
         return np.maximum(np.floor(self.lengths(key, default) + 0.5), self.lengths(key, default) > 0).astype(int)
@@ -68,6 +69,7 @@ class Members:
             earlier = (each for one in self.generators for each in self._responses(word, one.dense(shape)))
             products = sum(abs(self.where * one).max() for one in earlier)
             self.error += 1.01 * most * (products + 2 * len(patterns) * self.error)
+            self.is_touched |= self.where & (most * sum(map(abs, self._responses(word, 1.0 * self.is_touched))) != 0)
         else:
             *patterns, size = self._pattern(word)
         for pattern in (np.broadcast_to(self.where * one, shape) for one in patterns):
@@ -113,7 +115,7 @@ class Members:
             return np.sum(lines, 0).clip(-1, 1), size * count * (1 + abs(angles).max())
         if word != "field":
             raise Rejected(f"the perturbation {word} is out of scope: it is not linear")
-        field = self.fields[self.files.setdefault(self.settings["file"].strip("'\""), len(self.files))].astype(float)
+        field = self.fields[self.files.setdefault(self.settings["file"], len(self.files))].astype(float)
         return field.reshape((1, 1, 1, 1, *field.shape)[-4:]), abs(field).max()
 
     def enclose(self, low: Array, high: Array) -> Start:
@@ -135,7 +137,7 @@ def enclose_box(shape: tuple[int, ...], low: Array, high: Array) -> Start:
 def read_property(text: str, inputs: int, outputs: int) -> Iterator[tuple[Array, list[Atom]]]:
     """Each way to violate it, as a box `[2, inputs]` and rows on the outputs. Both are closed and rounded outwards."""
     stack: list[list[Any]] = [[]]
-    for token in re.findall(r"[()]|[^\s()]+", re.sub(r";.*", "", text)):
+    for token in re.findall(r"[()]|[^\s()]+", re.sub(r";[^\r\n]*", "", text)):
         stack.append([]) if token == "(" else stack[-1 - (token == ")")].append(stack.pop() if token == ")" else token)
     (commands,) = stack
     asserted = [one[1] if one[0] == "assert" and len(one) == 2 else one for one in commands]

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx.helper import get_attribute_value
+from onnx.numpy_helper import to_array
 
 from star_check.maps import Array, Map, Node, Rejected, Window, along, convolution, matrix_of, moved, scaled, transposed
 
 F = np.float32
 IDLE = {"kernel_shape", "storage_order", "momentum", "ratio", "seed", "allowzero", "cubic_coeff_a"}  # attributes
 PLAIN = {"auto_pad": "NOTSET", "spatial": 1, "keep_aspect_ratio_policy": "stretch"}  # any other must be 0
+FOLDED = {"Constant", "ConstantOfShape", "Identity", "Cast", "Shape", "Gather", "Slice", "Concat", "Expand", "Reshape"}
+FOLDED |= {"Squeeze", "Unsqueeze", "Transpose", "Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Floor", "Ceil", "Where"}
 
 
 def need(condition: object, otherwise: str) -> None:
@@ -38,7 +40,7 @@ class Lowering:
                 return self.operator("Add", x, self.affine(y, -1) if isinstance(y, int) else -y)
             case "Mul" | "Div" if not isinstance(y, int):
                 return self.affine(x, y if kind == "Mul" else 1 / y.astype(float))
-            case "Gemm" | "MatMul" if isinstance(x, int):
+            case "Gemm" | "MatMul" if isinstance(x, int) and not isinstance(z, int):
                 matrix = take("alpha", 1) * (y if take("transB", 0) else y.T).astype(float)
                 return self.mix(x, len(dims) - 1, matrix, take("beta", 1) * np.asarray(0 if z is None else z, float))
             case "MatMul" if len(dims) == 1:
@@ -61,15 +63,13 @@ class Lowering:
             case "Flatten":
                 return self.operator("Reshape", x, (prod(dims[: take("axis", 1)]), -1))
             case "Reshape":
-                old, new = (
-                    self.nodes[x],
-                    Node(np.empty(dims).reshape([n or dims[i] for i, n in enumerate(y)]).shape, []),
-                )
+                old = self.nodes[x]
+                new = Node(np.empty(dims).reshape([n or dims[i] for i, n in enumerate(y)]).shape, [])
                 step = Map(lambda _, window: Window(window.dense(old.shape).reshape(new.shape)), np.ones(()))
                 return self.emit(new.dims, [(x, step)])
             case "Relu":
                 return self.emit(dims, [(x, moved())], is_relu=True)
-            case "PRelu" | "LeakyRelu" | "Abs":
+            case "PRelu" | "LeakyRelu" | "Abs" if not isinstance(y, int):
                 leak = np.asarray(y if kind == "PRelu" else -1 if kind == "Abs" else take("alpha", F(0.01)), float)
                 return self.add(self.affine(x, leak), self.affine(self.operator("Relu", x), 1 - leak))
             case "HardSigmoid":
@@ -94,10 +94,8 @@ class Lowering:
         if not isinstance(y, int):
             return self.emit(self.nodes[x].dims, [(x, moved())], y)
         for axis, (m, n) in enumerate(zip(self.nodes[x].dims, self.nodes[y].dims, strict=True)):
-            x, y = (
-                self.mix(x, axis, np.ones((n, 1))) if m < n else x,
-                self.mix(y, axis, np.ones((m, 1))) if n < m else y,
-            )
+            x = self.mix(x, axis, np.ones((n, 1))) if m < n else x
+            y = self.mix(y, axis, np.ones((m, 1))) if n < m else y
         return self.emit(self.nodes[x].dims, [(x, moved()), (y, moved())])
 
     def affine(self, x: int, factor: Any, bias: Any = 0.0) -> int:
@@ -157,6 +155,8 @@ class Lowering:
             at = {"asymmetric": out / factor, "align_corners": out * (lengths[axis] - 1) / max(len(out) - 1, 1)}
             at |= {"half_pixel": (half := (out + 0.5) / factor - 0.5), "pytorch_half_pixel": half * (len(out) > 1)}
             place = at[rule].astype(float)[:, None]
+            is_close = (place % 1 != 0.5) & (abs(place % 1 - 0.5) < 1e-5)  # runtimes differ on what is a tie
+            need(mode != "nearest" or "round" not in way or not is_close.any(), "it samples next to a tie")
             half_way = {"round_prefer_ceil": np.floor(place + 0.5), "round_prefer_floor": np.ceil(place - 0.5)}
             near = (half_way | {"floor": np.floor(place), "ceil": np.ceil(place)})[way]
             index = {"nearest": near, "linear": np.floor(place) + [0, 1]}[mode]
@@ -164,15 +164,16 @@ class Lowering:
         return x
 
     def value(self, node: onnx.NodeProto, operands: list[Any]) -> Any:
-        need(node.domain in ("", "ai.onnx") and not any(one.HasField("g") for one in node.attribute), "it is not plain")
+        need(node.domain in ("", "ai.onnx") and len(node.output) < 3, "it is not plain")  # more are for training
         if node.op_type == "Shape" and isinstance(operands[0], int):
             operands = [np.empty(self.nodes[operands[0]].dims)]
         if not any(isinstance(one, int) for one in operands):
             from onnx.reference import ReferenceEvaluator  # for constants; it is slow to load
 
-            feed = dict(zip(node.input, operands, strict=True))
-            return np.asarray(ReferenceEvaluator(node, opsets={"": self.opset}).run(None, feed)[0])  # type: ignore[index]
-        self.settings = {one.name: one.s.decode() or get_attribute_value(one) for one in node.attribute}
+            need(node.op_type in FOLDED, "the checker does not fold it")
+            alone = ReferenceEvaluator(onnx.GraphProto(node=[node]), opsets={"": self.opset})  # a bare node has none
+            return np.asarray(alone.run(node.output[:1], dict(zip(node.input, operands, strict=True)))[0])  # type: ignore[index]
+        self.settings = {one.name: one.s.decode() or onnx.helper.get_attribute_value(one) for one in node.attribute}
         made = self.operator(node.op_type, *operands)
         for name in self.settings.keys() - IDLE:
             need(self.settings[name] == PLAIN.get(name, 0), f"it has {name}={self.settings[name]}")
@@ -182,20 +183,23 @@ class Lowering:
 def read_network(model: bytes, image: tuple = (), output: str | None = None, is_cut: bool = False) -> list[Node]:
     """For an `image` of that shape it ends at the scores, before any last steps that keep their order."""
     graph, opsets = (proto := onnx.load_from_string(model)).graph, proto.opset_import
-    values: dict[str, Any] = {"": None} | {one.name: onnx.numpy_helper.to_array(one) for one in graph.initializer}
-    inputs, end = [one for one in graph.input if one.name not in values], output or graph.output[0].name
-    dims = tuple(max(one.dim_value, 1) for one in inputs[0].type.tensor_type.shape.dim)
+    values: dict[str, Any] = {one.name: to_array(one) for one in graph.initializer if not one.external_data}
+    port, *others = (one for one in graph.input if one.name not in values)
+    end = graph.output[0].name if len(graph.output) == 1 else output
+    stated = [one.dim_value for one in port.type.tensor_type.shape.dim]  # 0 or less, where any length will do
+    dims = (1, image[0], *image[6 - len(stated) :]) if image else tuple(max(n, 1) for n in stated)
     opset = max(one.version for one in opsets if one.domain in ("", "ai.onnx"))
-    lowering = Lowering((1, image[0], *image[6 - len(dims) :]) if image else dims, opset)
-    if len(inputs) > 1 or (len(graph.output) > 1 and not output) or opset < 7:
-        raise Rejected("a model with several inputs or outputs, or of an opset before 7, is out of scope")
-    picks_one = False
+    if others or not end or opset < 7 or port.type.tensor_type.elem_type not in (1, 10, 11):  # the types of float
+        raise Rejected("a model with several inputs or outputs, on integers, or of an opset before 7, is out of scope")
+    if image and (prod(dims) != prod(image) or any(0 < n != m for n, m in zip(stated, dims, strict=False))):
+        raise Rejected("a model that does not take one image with its channels first is out of scope")
+    lowering, picks_one = Lowering(dims, opset), False
     for kinds in (("ArgMax",), ("Softmax", "LogSoftmax", "Sigmoid")) if image else ():
-        last = next(node for node in graph.node if end in node.output)
+        last = next((node for node in graph.node if end in node.output and not node.domain), onnx.NodeProto())
         is_over_classes = last.op_type == "Sigmoid" or any((one.name, one.i) == ("axis", 1) for one in last.attribute)
         if last.op_type in kinds and is_over_classes:
             end, picks_one = last.input[0], picks_one or last.op_type != "Sigmoid"
-    needed, values[inputs[0].name] = {end}, 0
+    needed, values[""], values[port.name] = {end}, None, 0
     for node in reversed(graph.node):
         needed |= set(node.input) - {""} if needed & set(node.output) else set()
     for node in (node for node in graph.node if needed & set(node.output)):
@@ -205,4 +209,6 @@ def read_network(model: bytes, image: tuple = (), output: str | None = None, is_
             raise Rejected(f"{node.op_type} {node.name or node.output[0]!r} is out of scope: {error}") from error
     if picks_one and (is_cut or lowering.nodes[values[end]].shape[0] == 1):
         raise Rejected("a Softmax or an ArgMax over one channel, or over regions, is out of scope")
+    if image and 2 < len(lowering.nodes[values[end]].dims) != len(dims):
+        raise Rejected("an output without an axis for classes, or of another rank than the input, is out of scope")
     return lowering.nodes[: lowering.add(values[end], 0.0) + 1]

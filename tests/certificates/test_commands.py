@@ -65,6 +65,7 @@ def test_a_folder_without_a_certificate_is_not_confirmed(analyse, run, tmp_path)
         (["--perturb", scale.LINE, "--method", "paper"], scale.unet, "--method paper"),
         (["--perturb", scale.LINE, "--relu", "parallelogram"], scale.unet, "--relu triangle"),
         (["--perturb", scale.LINE, "--resume"], scale.unet, "cannot be resumed"),
+        (["--perturb", scale.LINE, "--window", "4,4,4", "--output", "t8"], scale.unet, "out of scope"),
         (["--protocol", "ct"], scale.unet, "--protocol"),
     ],
 )

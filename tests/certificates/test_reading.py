@@ -117,6 +117,7 @@ def test_a_window_goes_where_its_dense_tensor_does(name):
         (lambda s: s.Conv("x", s.weights(1, 4, 3, 3, 3), auto_pad="SAME_UPPER"), "auto_pad=SAME_UPPER"),
         (lambda s: s.Gemm(s.Flatten("x"), s.weights(1344, 2), transA=1), "transA=1"),
         (lambda s: s.Resize("x", "", [1.0, 1, 1, 2, 2], mode="cubic"), "cubic"),
+        (lambda s: s.Reshape(s.conv("x", 4, 1), [1, 6, 7, 8]), "without an axis for classes"),
         (lambda s: s.Softmax("x", axis=2), "Softmax 'n0'"),
         (lambda s: s.Softmax(s.conv("x", 4, 1), axis=1), "over one channel"),
     ],
@@ -125,6 +126,11 @@ def test_what_is_not_spelt_out_is_refused_by_name(build, cause):
     build(s := Sketch(*VOLUME))
     with pytest.raises(Rejected, match=cause):
         read_network(s.proto().SerializeToString(), VOLUME[1:])
+
+
+def test_a_constant_is_folded_by_the_models_opset():
+    (s := Sketch(1, 2, 1, opset=11)).Add("x", s.Unsqueeze(s.Cast(s.Div([-7, 7], 2), to=1), axes=[1]))
+    assert output_of(read_network(s.proto().SerializeToString()), np.zeros(2)).tolist() == [[[-3], [3]]]
 
 
 def test_a_last_step_that_keeps_the_order_is_left_out():
