@@ -9,9 +9,11 @@ import torch
 from tests.engine.cases import assert_exact, assert_sound, corners_and_samples, options, solved, without_witnesses
 from tests.engine.test_transformers import windows
 from tests.onnx_ops.sketch import Sketch, unet
-from tests.scale.cases import coarse, normalised, residual, unpadded
+from tests.scale.cases import case, coarse, decide, normalised, residual, unpadded
 from unet_star import tuning
 from unet_star.graph.rewrite import simplified
+from unet_star.search import scheduler
+from unet_star.search.job import work
 from unet_star.search.stages import star as first_star
 from unet_star.star import TensorStar, propagation
 from unet_star.star.focus import Focus, focus_of_each
@@ -138,3 +140,9 @@ def test_verdicts_with_previews_are_those_of_a_milp(arguments, eager, monkeypatc
     assert previews
     without_witnesses(monkeypatch)
     assert_sound(case, case.decide(method="star"), truth)
+
+
+def test_the_slack_is_reported_when_a_preview_decides_everything(eager, monkeypatch):
+    monkeypatch.setattr(scheduler, "work", lambda source, job, watch: work(source, job))  # unwatched, as in a fork
+    question = case("offset low=-1e-6 high=1e-6", shape=(4, 8, 8))
+    assert 0 < decide(question).slack < 1e-3

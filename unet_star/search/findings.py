@@ -76,7 +76,7 @@ class Findings:
         shortlist = Shortlist(self.problem.goals(star, self.unit.low, self.unit.high, self.open), star)
         if self.problem.options.certificate:
             self.outcome.hints = Hints.of(self.problem, self.unit.low, self.unit.high, star.predicate)
-        self.outcome.slack = shortlist.closest_slack
+        self.outcome.slack = shortlist.closest_slack or self.outcome.slack  # a preview may have left no goal
         self.prove(*shortlist.evidence, self.problem.unmoved(star, shortlist.questions))
         return shortlist
 
