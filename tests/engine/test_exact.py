@@ -13,6 +13,7 @@ from tests.engine.milp import Program
 from tests.onnx_ops.sketch import Sketch
 from unet_star import tuning
 from unet_star.search import decide_voxels, find_violation
+from unet_star.search.branching.branch_and_bound import Branching
 from unet_star.search.outcomes import Verdict
 
 RADII = {1: 0.7, 3: 0.4, 20: 0.15, 70: 0.12}  # by the number of parameters; each takes another route
@@ -114,3 +115,27 @@ def test_a_flip_in_a_thin_slab_is_found(parameters):
     result = decide_voxels(load_model(s.proto()).segmenter(image.shape), image, members, options())
     assert result.verdicts.ravel().tolist() == [Verdict.UNSTABLE, Verdict.ROBUST]
     assert abs(result.witnesses[result.witness_of.flat[0]] @ shares - centre) < 1.01 * half
+
+
+def test_a_tree_goes_on_from_where_its_last_turn_stopped(monkeypatch):
+    monkeypatch.setattr(tuning, "FIRST_TURN_SECONDS", 1e-6)
+    monkeypatch.setattr(tuning, "MOST_CORNER_PARAMETERS", 0)
+    run, turns = Branching.run, []
+
+    def one_batch(tree, turn, memory):
+        turns.append(tree)
+        return run(tree, OneBatch(), memory)
+
+    monkeypatch.setattr(Branching, "run", one_batch)
+    case, truth = solved(0, 3, 1.0, 3, None)
+    assert_exact(case, case.decide(), truth)
+    assert len(turns) > len(set(turns))
+
+
+class OneBatch:
+    looks = 0
+
+    @property
+    def left(self):
+        self.looks += 1
+        return 2 - self.looks

@@ -27,24 +27,15 @@ from unet_star.star.predicate import Rows
 NODE, CHOSEN, AT = -3, -2, -1  # a table's last rows: a domain's number, and how its parent was split
 
 
-def branch_and_bound(
-    found: Findings, net: Relaxation, goal: Goals, memory: float, clock: Clock, slacks: DomainSlack | None
-) -> None:
-    """Refute the goal or reach it. It is complete, except where the goal is within rounding of holding."""
-    tree = _Branching(found, *goal.restricted(net, found.problem.input_set.parameters), clock, slacks)
-    tree.run(memory)
-    if found.outcome.hints and tree.notes and tree.refuted == tree.splits + 1:
-        kind = TIGHTENING if tree.on_parameters else PLAIN
-        found.outcome.hints.trees.append(tree.notes.record(found.problem, kind, goal.outputs[0]))
-    found.prove(evidence.trees(goal.questions, goal.slots, np.array([tree.splits]), np.array([tree.refuted])))
+class Branching:
+    """Refutes a goal or reaches it. It is complete, except where the goal is within rounding of holding.
 
+    A table has one column for each domain: its ranges, its splits, its parent's multipliers, and its place.
+    """
 
-class _Branching:
-    """A table has one column for each domain: its ranges, its splits, its parent's multipliers, and its place."""
-
-    def __init__(self, found: Findings, net: Relaxation, goal: Goals, clock: Clock, slacks: DomainSlack | None) -> None:
-        self.slacks = slacks
-        self.found, self.net, self.goal, self.clock = found, net, goal, clock
+    def __init__(self, found: Findings, net: Relaxation, goal: Goals, slacks: DomainSlack | None) -> None:
+        net, goal = goal.restricted(net, found.problem.input_set.parameters)
+        self.found, self.net, self.goal, self.clock, self.slacks = found, net, goal, found.clock, slacks
         self.parameters, self.variables = found.problem.input_set.parameters, net.predicate.variables
         self.on_parameters = self.parameters <= tuning.FEW_PARAMETERS
         self.slack = float(goal.slack)
@@ -55,25 +46,38 @@ class _Branching:
         halfspaces = len(net.halfspaces.limit) if net.halfspaces else 0
         self.sizes = [self.variables] * 5 + [halfspaces, goal.rows.anchor.shape[1], 3]
         self.notes = Tree.on(found.problem, net) if found.outcome.hints else None
+        lower, upper = net.root.lower, net.root.upper
+        shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
+        splits, place = lower.new_zeros((sum(self.sizes[4:6]), 1)), lower.new_zeros((3, 1))
+        self.stack = [torch.cat([lower, upper, 0 * lower, net.slope, splits, shares, place])]
 
     @property
     def is_done(self) -> bool:
         return self.found.is_settled or bool(self.found.reached[self.goal.questions[0]])
 
-    def run(self, memory: float) -> None:
-        lower, upper = self.net.root.lower, self.net.root.upper
-        shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
-        splits, place = lower.new_zeros((sum(self.sizes[4:6]), 1)), lower.new_zeros((3, 1))
-        stack = [torch.cat([lower, upper, 0 * lower, self.net.slope, splits, shares, place])]
-        size = max(tuning.BRANCHING_ENTRIES // self.variables // 32, 1) * 32
-        while stack and not self.is_done:
-            if sum(table.nbytes for table in stack) + (self.notes.nbytes if self.notes else 0) > memory:
-                return
-            children = self._examine(_pop(stack, size))
+    @property
+    def nbytes(self) -> int:
+        tensors = *self.stack, *(weights for _, weights in self.net.layers)
+        return sum(tensor.nbytes for tensor in tensors) + (self.notes.nbytes if self.notes else 0)
+
+    def run(self, turn: Clock, memory: float) -> bool:
+        """Go on from where the last turn stopped. False if the turn ends before the tree does."""
+        size, start = max(tuning.BRANCHING_ENTRIES // self.variables // 32, 1) * 32, self.batches
+        while self.stack and not self.is_done and (self.batches == start or self.nbytes <= memory):
+            self.clock.check()
+            if turn.left <= 0:
+                return False
+            children = self._examine(_pop(self.stack, size))
             self.splits += children.shape[1] // 2
             if self.notes:
                 children[NODE] = torch.tensor(self.notes.split(*children[NODE:, ::2].numpy(force=True).copy()))
-            stack += [children] if children.shape[1] else []
+            self.stack += [children] if children.shape[1] else []
+        found, goal = self.found, self.goal
+        if found.outcome.hints and self.notes and self.refuted == self.splits + 1:
+            kind = TIGHTENING if self.on_parameters else PLAIN
+            found.outcome.hints.trees.append(self.notes.record(found.problem, kind, goal.outputs[0]))
+        found.prove(evidence.trees(goal.questions, goal.slots, np.array([self.splits]), np.array([self.refuted])))
+        return True
 
     def _unpack(self, table: Tensor) -> tuple[Domains, Multipliers]:
         lower, upper, side, *multipliers, _ = table.split(self.sizes)

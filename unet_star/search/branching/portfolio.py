@@ -8,9 +8,9 @@ import torch
 from unet_star import tuning
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.relaxation import Relaxation
-from unet_star.clock import Clock, OutOfTime
+from unet_star.clock import Clock
 from unet_star.properties.goals import Goals
-from unet_star.search.branching.branch_and_bound import branch_and_bound
+from unet_star.search.branching.branch_and_bound import Branching
 from unet_star.search.branching.corners import search_corners
 from unet_star.search.branching.domain_slack import DomainSlack, has_domain_slack
 from unet_star.search.falsify.restarts import restarts
@@ -28,6 +28,7 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
     corners = search_corners(found, net, goals) if has_corners else None
 
     slacks = DomainSlack(found) if has_domain_slack(found) else None
+    trees: dict[int, Branching] = {}  # of goals that wait for their next turn
     random = torch.Generator().manual_seed(0)
 
     def pending() -> np.ndarray:
@@ -48,13 +49,12 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
         with found.stage("branching"):
             for goal in pending():
                 if goal in (left := pending()):
-                    # A restart repeats a third of the work at most, and keeps one tree in memory at a time.
-                    turn = Clock(min(clock.left, seconds if corners or len(left) > 1 else np.inf))
-                    try:
-                        branch_and_bound(found, net, goals[np.array([goal])], memory, turn, slacks)
-                        is_exhausted[goal] = True
-                    except OutOfTime:
-                        clock.check()
+                    trees = {other: trees[other] for other in left if other in trees}
+                    tree = trees.pop(goal, None) or Branching(found, net, goals[np.array([goal])], slacks)
+                    room = memory - sum(other.nbytes for other in trees.values())
+                    is_exhausted[goal] = tree.run(Clock(seconds if corners or len(left) > 1 else np.inf), room)
+                    if room - tree.nbytes > memory / 2:  # else it starts again, which repeats a third at most
+                        trees[goal] = tree
             if not len(pending()):
                 break
     return goals[is_exhausted & found.is_wanted(goals)]
