@@ -24,30 +24,64 @@ BUGS = {  # a file, some of its text, and what replaces that; perhaps several ti
     "A parallelogram is too thin": (RELU, "-chord * lower / 2, 0)", "-chord * lower / 20, 0)"),
     "A crossing is not lifted": (RELU, "[neurons] + half_gap)", "[neurons])"),
     "A leak is left out of the slope": (RELU, "leak.to(slope)),", "0 * leak.to(slope)),"),
+    "A weak neuron counts as dead": (RELU, "(star.anchor > 0).to(", "(star.anchor > 0.5).to("),
+    "A radius is too small": (
+        "unet_star/star/tensor_star.py",
+        "= radius.to(self.anchor)",
+        "= radius.to(self.anchor) / 2",
+    ),
     "Too few neurons are in doubt": ("unet_star/star/walk.py", "else magnitudes))", "else 4 * magnitudes))"),
-    "A sum loses a branch": ("unet_star/star/layers/add.py", "summed(first.chunks[key], second.chunks[key])", "first.chunks[key]"),
+    "A sum loses a branch": (
+        "unet_star/star/layers/add.py",
+        "summed(first.chunks[key], second.chunks[key])",
+        "first.chunks[key]",
+    ),
     "A preview drops its box": ("unet_star/star/preview.py", ".clamp_(min=0))", ".zero_())"),
-    "The focus has no halo": ("unet_star/star/focus.py", "(inputs >= 0) & (inputs < length)", "(inputs == outputs) & (inputs < length)"),
+    "The focus has no halo": (
+        "unet_star/star/focus.py",
+        "(inputs >= 0) & (inputs < length)",
+        "(inputs == outputs) & (inputs < length)",
+    ),
     "The sweep misses its kinks": ("unet_star/bounds/line_sweep.py", "(x[:-1] > 0) != (x[1:] > 0)", "x[1:] != x[1:]"),
-    "One piece of a sweep is enough": ("unet_star/search/stages/sweep.py", "(start - stop).amin(0)", "(start - stop).amax(0)"),
+    "One piece of a sweep is enough": (
+        "unet_star/search/stages/sweep.py",
+        "(start - stop).amin(0)",
+        "(start - stop).amax(0)",
+    ),
     "A domain's range has a wrong sign": ("unet_star/bounds/domain_ranges.py", '-most, "amin"', 'most, "amin"'),
     "The dual's box is too small": ("unet_star/bounds/relaxation.py", "table[5] = -1, 1", "table[5] = -0.5, 0.5"),
     "A split has its sides swapped": (BRANCHING, "-is_relu.to(at), is_relu.to(at)", "is_relu.to(at), -is_relu.to(at)"),
-    "A split has one child twice": (BRANCHING, "domains.lower[chosen, below + 1] = at", "domains.upper[chosen, below + 1] = at"),
+    "A split has one child twice": (
+        BRANCHING,
+        "domains.lower[chosen, below + 1] = at",
+        "domains.upper[chosen, below + 1] = at",
+    ),
     "A bound near zero counts": (BRANCHING, "(bound.last[:, 0] > 0)", "(bound.last[:, 0] > -0.1)"),
-    "The envelope drops the wrong weights": (ENVELOPE, ":].clamp_(min=0)\n        return Env", ":].clamp_(max=0)\n        return Env"),
+    "The envelope drops the wrong weights": (
+        ENVELOPE,
+        ":].clamp_(min=0)\n        return Env",
+        ":].clamp_(max=0)\n        return Env",
+    ),
     "Half of the corners are left out": ("unet_star/search/branching/corners.py", "1::2] = -1, 1", "1::2] = -1, -1"),
-    "Intervals are too narrow": ("unet_star/properties/goals.py", "reach = abs(matrix) @", "reach = 0.3 * abs(matrix) @"),
+    "Intervals are too narrow": (
+        "unet_star/properties/goals.py",
+        "reach = abs(matrix) @",
+        "reach = 0.3 * abs(matrix) @",
+    ),
     "A rival class is forgotten": ("unet_star/properties/margins.py", "else channels - 1", "else 1"),
     "Half of a line is lost": (
         *("unet_star/search/cascade.py", "splits = [pieces]", "splits = [pieces[: len(pieces) // 2]]"),
         *("unet_star/search/ledger.py", "if covers(parts, unit.low, unit.high)", "if parts"),
     ),
     "A cone is too short": ("unet_star/tiling/tiles.py", "(span.stop - 1 + before) / step", "(span.stop - 1) / step"),
-    "An enclosure is too small": ("specs/intensity_set.py", "anchor, (last - first) / 2)", "anchor, (last - first) / 4)"),
+    "An enclosure is too small": (
+        "specs/intensity_set.py",
+        "anchor, (last - first) / 2)",
+        "anchor, (last - first) / 4)",
+    ),
     "The last slice is left out": ("specs/families/patterns.py", "slice(first, last + 1)", "slice(first, last)"),
     "A VNN-LIB box is too small": ("specs/vnnlib/region.py", "(high - low) / 2 + self._doubt", "(high - low) / 4"),
-}  # fmt: skip
+}
 
 
 def questions(home: Path, is_planted: bool) -> Iterator[tuple[Path, np.ndarray]]:
@@ -69,7 +103,8 @@ def questions(home: Path, is_planted: bool) -> Iterator[tuple[Path, np.ndarray]]
     ]
     texts = (
         "offset low=-0.5 high=0.5",
-        "beam-hardening low=0 high=1 slices=1,2",
+        "offset low=-2 high=2",
+        "beam-hardening low=0 high=6 slices=1,2",
         "patch corner=2,5,5 size=1 low=-9 high=9",
     )
     for number, question in enumerate([*spans, *texts]):
