@@ -47,9 +47,8 @@ def _property(folder: Path, report: Any, model: bytes) -> str:
         return f"confirmed nothing: the answer is {report['result']!r}, which needs no certificate"
     nodes = read_network(model)
     clauses = list(read_property(text.decode(), prod(nodes[0].dims), prod(nodes[-1].dims)))
-    rows = [(goal, *atom[1:]) for goal, (_, atoms) in enumerate(clauses) for atom in atoms]
-    columns = [np.array([row[i] for row in rows], "iiid"[i]) for i in range(4)]
-    goals = Goals(nodes, partial(enclose_box, nodes[0].shape), folder, len(clauses), *columns)
+    rows = np.array([(goal, *atom[1:]) for goal, (_, atoms) in enumerate(clauses) for atom in atoms], "i, i, i, d")
+    goals = Goals(nodes, partial(enclose_box, nodes[0].shape), folder, len(clauses), *(rows[f"f{i}"] for i in range(4)))
     for goal, (box, _) in enumerate(clauses):
         if len(goals.unrefuted(np.array([goal]), *box)):
             raise Rejected(f"clause {goal + 1} of the violation is not refuted on its whole box")
@@ -57,10 +56,10 @@ def _property(folder: Path, report: Any, model: bytes) -> str:
 
 
 def _voxels(folder: Path, report: Any, model: bytes) -> str:
-    verdicts, labels = (np.load(folder / f"{name}.npy").ravel() for name in ("verdicts", "reference"))
+    verdicts, labels = (np.load(folder / f"{name}.npy").squeeze() for name in ("verdicts", "reference"))
     inputs, is_cut = report["inputs"], report["inputs"]["deployment"].get("labels") == "regions"
     _same("image", image := np.ascontiguousarray(np.load(folder / "image.npy")), inputs["image"])
-    asked = np.load(folder / "asked.npy").ravel() != 0 if inputs.get("region") else np.ones(len(labels), bool)
+    asked = np.load(folder / "asked.npy").squeeze() != 0 if inputs.get("region") else np.ones(labels.shape, bool)
     counts = dict(zip(VERDICTS, np.bincount(verdicts[asked], minlength=4).tolist(), strict=True))
     counts |= {"of_interest": np.count_nonzero(labels[asked]), "not_asked": np.count_nonzero(~asked)}
     if {"not_asked": 0} | report["counts"] != counts or (verdicts[~asked] != 3).any():
@@ -74,28 +73,29 @@ def _voxels(folder: Path, report: Any, model: bytes) -> str:
     for number, node in enumerate(nodes[1:], 1):
         cones[number] = node.dense(cones, True) > 0
     is_cut |= channels == 1
-    is_label = np.isin(labels, range(2 ** min(channels, 8) if is_cut else channels))
-    if nodes[0].shape != image.shape or not len(labels) == len(verdicts) == prod(shape) or not is_label.all():
+    fits = nodes[0].shape == image.shape and labels.shape == verdicts.shape == tuple(n for n in shape if n != 1)
+    if not (fits and np.isin(labels, range(2 ** min(channels, 8) if is_cut else channels)).all()):
         raise Rejected("the image or the reference does not fit the model")
     # A voxel has its label while `y[plus] - y[minus]` is positive in each of its slots.
     voxels, slots = np.flatnonzero(verdicts < 2)[:, None], np.arange(channels - (not is_cut))
-    own, at = labels[voxels].astype(int), slots * len(labels) + voxels
-    plus = np.where(own >> slots & 1, at, -1) if is_cut else own * len(labels) + voxels + 0 * slots
-    minus = np.where(own >> slots & 1, -1, at) if is_cut else at + (slots >= own) * len(labels)
+    own, at = labels.flat[voxels].astype(int), slots * labels.size + voxels
+    plus = np.where(own >> slots & 1, at, -1) if is_cut else own * labels.size + voxels + 0 * slots
+    minus = np.where(own >> slots & 1, -1, at) if is_cut else at + (slots >= own) * labels.size
     point = Zonotope(nodes, (members.clean, 0 * members.clean, {}), (slots[:0],) * 3)
-    clean, note = np.append(point.anchor[number], 0), f"; rounding alone takes {point.error[number].max():.0e} here"
-    if wrong := np.count_nonzero((clean[plus] - clean[minus] < -TIE * abs(clean).max()).any(1)):
+    clean, error = np.append(point.anchor[number], 0), np.append(point.error[number], 0)
+    tie = np.minimum(TIE * abs(clean).max(), 2**30 * (error[plus] + error[minus]))  # float32 is 2**29 times as coarse
+    if wrong := np.count_nonzero((clean[plus] - clean[minus] < -tie).any(1)):
         raise Rejected(f"the clean image gives {wrong:,} voxels another label than the reference")
     # Outside the cone, every member has the clean image's scores. Inside, a robust voxel has a goal for each slot.
-    is_owed = ((is_lost := verdicts[voxels] == 1) | cones[len(nodes) - 1].any(0).ravel()[voxels])[:, 0]
+    is_owed = ((is_lost := verdicts.flat[voxels] == 1) | cones[len(nodes) - 1].any(0).ravel()[voxels])[:, 0]
     voxels, is_lost, plus, minus = (one[is_owed] for one in (voxels, is_lost, plus, minus))
     starts = (~is_lost | (slots == 0)).ravel()
     rows = np.cumsum(starts) - 1, np.where(is_lost, minus, plus).ravel(), np.where(is_lost, plus, minus).ravel()
     goals = Goals(nodes, members.enclose, folder, starts.sum(), *rows, np.zeros(len(starts)))
     if len(left := goals.unrefuted(np.arange(starts.sum()), *np.tile([[0.0], [1.0]], len(members.generators)))):
         voxel = voxels.repeat(len(slots))[starts][left[0]]
-        place = tuple(map(int, np.unravel_index(voxel, shape)))
-        raise Rejected(f"voxel {place} is not shown to be {VERDICTS[verdicts[voxel]]} on the whole set{note}")
+        place, note = tuple(map(int, np.unravel_index(voxel, shape))), f"; rounding alone takes {error.max():.0e} here"
+        raise Rejected(f"voxel {place} is not shown to be {VERDICTS[verdicts.flat[voxel]]} on the whole set{note}")
     return "confirmed {robust:,} robust and {misclassified:,} misclassified voxels".format(**counts)
 
 

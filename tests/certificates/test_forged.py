@@ -139,6 +139,26 @@ def test_a_filter_spreads_earlier_parameters_beyond_their_cone(tmp_path, last):
     assert "voxel (0, 0, 1)" in rejected(robust(tmp_path, s.proto(), image, texts, [0, 0], [3, 0]))
 
 
+def test_a_wrong_reference_beside_a_large_score(tmp_path):
+    (s := Sketch(1, 1, 1, 2)).Sub("x", 0.5)
+    image, texts, boxes = np.float32([[[[40, 1e6]]]]), ["offset low=-1 high=1"], [np.array([[0.0], [1.0]])]
+    confirmed(robust(tmp_path, s.proto(), image, texts, [1, 1], [0, 0], boxes))
+    assert "another label" in rejected(robust(tmp_path, s.proto(), image, texts, [0, 1], [1, 0], boxes))
+
+
+@pytest.mark.parametrize("names", [["verdicts"], ["reference"], ["asked"], ["verdicts", "reference", "asked"]])
+def test_voxels_in_another_shape(tmp_path, names):
+    (s := Sketch(1, 1, 2, 3)).Sub("x", 0.5)
+    image, labels = np.float32([[[[1, 1, 1], [0, 0, 0]]]]), [1, 1, 1, 0, 0, 0]
+    robust(tmp_path, s.proto(), image, ["noise eps=0"], labels, [0] * 6, region="all")
+    for name, values in ("verdicts", [0] * 6), ("reference", labels), ("asked", [1] * 6):
+        np.save(tmp_path / f"{name}.npy", np.reshape(values, (2, 3)))
+    confirmed(tmp_path)
+    for path in (tmp_path / f"{name}.npy" for name in names):
+        np.save(path, np.load(path).reshape(3, 2))
+    rejected(tmp_path)
+
+
 def test_a_changed_field(tmp_path):
     (s := Sketch(1, 1, 1, 1)).Sub("x", 0.5)
     image, texts = np.zeros((1, 1, 1, 1), np.float32), ["field file=f.npy low=0 high=1"]
