@@ -51,6 +51,7 @@ def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int | No
 
     if steps is not None:
         return values(steps, None)
+    assert not net.predicate.halfspaces, "the fixed lines have no multipliers for halfspaces"
     return torch.stack([values(0, None if k == 1 else _sharpened(domains, goals, k)) for k in SHARPNESSES]).amax(0)
 
 
