@@ -148,8 +148,7 @@ class Lowering:
         take, lengths = self.settings.pop, np.array(self.nodes[x].dims, F)
         rule, mode = take("coordinate_transformation_mode", "half_pixel"), take("mode", "nearest")
         way = take("nearest_mode", "round_prefer_floor")
-        factors = sizes.astype(F) / lengths if scales is None else scales
-        counts = sizes if scales is None else (scales * lengths).astype(int)
+        factors, counts = (F(sizes) / lengths, sizes) if scales is None else (scales, (scales * lengths).astype(int))
         for axis in np.flatnonzero((factors != 1) & (counts != lengths).any()).tolist():
             out, factor = np.arange(counts[axis], dtype=F), factors[axis]
             at = {"asymmetric": out / factor, "align_corners": out * (lengths[axis] - 1) / max(len(out) - 1, 1)}
@@ -165,6 +164,8 @@ class Lowering:
 
     def value(self, node: onnx.NodeProto, operands: list[Any]) -> Any:
         need(node.domain in ("", "ai.onnx") and len(node.output) < 3, "it is not plain")  # more are for training
+        if node.op_type == "Constant" and (stored := node.attribute[0].t).data_type and not stored.external_data:
+            return to_array(stored)
         if node.op_type == "Shape" and isinstance(operands[0], int):
             operands = [np.empty(self.nodes[operands[0]].dims)]
         if not any(isinstance(one, int) for one in operands):
@@ -182,13 +183,13 @@ class Lowering:
 
 def read_network(model: bytes, image: tuple = (), output: str | None = None, is_cut: bool = False) -> list[Node]:
     """For an `image` of that shape it ends at the scores, before any last steps that keep their order."""
-    graph, opsets = (proto := onnx.load_from_string(model)).graph, proto.opset_import
+    graph = (proto := onnx.load_from_string(model)).graph
+    opset = max(one.version for one in proto.opset_import if one.domain in ("", "ai.onnx"))
     values: dict[str, Any] = {one.name: to_array(one) for one in graph.initializer if not one.external_data}
     port, *others = (one for one in graph.input if one.name not in values)
     end = graph.output[0].name if len(graph.output) == 1 else output
     stated = [one.dim_value for one in port.type.tensor_type.shape.dim]  # 0 or less, where any length will do
     dims = (1, image[0], *image[6 - len(stated) :]) if image else tuple(max(n, 1) for n in stated)
-    opset = max(one.version for one in opsets if one.domain in ("", "ai.onnx"))
     if others or not end or opset < 7 or port.type.tensor_type.elem_type not in (1, 10, 11):  # the types of float
         raise Rejected("a model with several inputs or outputs, on integers, or of an opset before 7, is out of scope")
     if image and (prod(dims) != prod(image) or any(0 < n != m for n, m in zip(stated, dims, strict=False))):
