@@ -69,6 +69,11 @@ GENERATOR_ULPS = 64
 # the clipping of domains.
 SUM_ULPS = 32
 
+# Of a crossing's radius: the sweep takes a value within this of zero for a kink that it has. That errs about as the sum
+# which made the value does. Where a MaxPool compares two dead ReLUs, that sum is rounding alone, and would change its
+# sign between all kinks.
+SWEEP_ZERO = 4
+
 # Past ±30 every curve is within `30 exp(-30)`, 3e-12, of a line, and is taken for that line.
 CURVE_TAIL = 1e-11
 

@@ -82,6 +82,24 @@ def test_the_sweep_needs_room(monkeypatch):
     needs(monkeypatch, "SUM_ULPS", is_right)
 
 
+def test_a_sweep_finds_no_kinks_in_rounding(monkeypatch):
+    """As in a MaxPool: each crossing of the second layer is a ReLU of the first, which is zero on a long stretch."""
+    predicate, at = Predicate(1), torch.linspace(-0.9, 0.9, 64, dtype=torch.float64)
+    predicate.add_crossings(first := Crossings(Rows(-at, torch.ones(64, 1), 0 * at), -1 - at, 1 - at))
+    weights = torch.cat([first.slope[:, None], first.half_gap.diag()], 1).float()
+    predicate.add_crossings(Crossings(Rows(first.half_gap - first.slope * at, weights, 0 * at), 0 * at - 1e-5, 1 - at))
+
+    def is_right():
+        (sweep := Sweep(SINGLE)).follow(predicate)
+        second, line = predicate.crossings[1], sweep.variables[:, :1]
+        out = second.slope * sweep.variables[:, :65].double().matmul(weights.double().T).add(second.inputs.anchor)
+        out += second.half_gap * (1 + sweep.variables[:, 65:])
+        assert (out - (line - at).relu()).abs().max() < 1e-6
+        return len(line) == 2 + 64
+
+    needs(monkeypatch, "SWEEP_ZERO", is_right)
+
+
 def test_the_convex_envelope_needs_room(monkeypatch):
     rows, net = random_rows(64, 50), Relaxation(Predicate(50), SINGLE)
 

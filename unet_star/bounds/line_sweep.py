@@ -23,7 +23,7 @@ class Sweep:
         for block in predicate.crossings:
             if block.start >= self.variables.shape[1]:
                 x = torch.addmm(block.inputs.anchor.to(self.variables), self.variables, block.inputs.weights.T)
-                piece, share = _cuts(x)
+                piece, share = _cuts(x, rounding.SWEEP_ZERO * torch.finfo(x.dtype).eps * block.inputs.radius.to(x))
                 x, earlier = (table[piece].lerp_(table[piece + 1], share[:, None]) for table in (x, self.variables))
                 born = x.relu().addcmul_(x, block.slope.to(x), value=-1).div_(block.half_gap.to(x)).sub_(1)
                 self.variables = torch.cat([earlier, born], 1)
@@ -40,9 +40,13 @@ class Sweep:
         return rows.anchor + least - margin, rows.anchor + most + margin
 
 
-def _cuts(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The old kinks and each zero of a column of `x`, in order, as a piece and a share of that piece."""
-    piece, neuron = ((x[:-1] > 0) != (x[1:] > 0)).nonzero().unbind(1)
+def _cuts(x: Tensor, blur: Tensor) -> tuple[Tensor, Tensor]:
+    """The old kinks and each zero of a column of `x`, in order, as a piece and a share of that piece.
+
+    A piece with an end within `blur` of zero is not cut. A ReLU strays from its chord there by less than that end.
+    """
+    above, below = x > blur, x < -blur
+    piece, neuron = (above[:-1] & below[1:] | below[:-1] & above[1:]).nonzero().unbind(1)
     before, after = x[piece, neuron], x[piece + 1, neuron]
     pieces = torch.arange(len(x) - 1, device=x.device)
     piece = torch.cat([pieces, piece, pieces[-1:]])
