@@ -65,6 +65,8 @@ NUDGE = 1e-7  # of a constraint's range: how far inside it a solver's point is m
 
 # Branch and bound
 FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
+FEW_KINKS = 200  # for one star, on any network
+PIECE_PASSES = 130  # that the cones of the kinks in one piece of a line may cost
 GRID_PARAMETERS = 4  # up to this many, a box with too many kinks is cut into a grid before any star
 CELL_KINKS = 4  # along all sides of one cell, in units of `cheap_kinks`
 MOST_CELLS = 1024  # of that grid

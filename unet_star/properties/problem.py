@@ -16,7 +16,6 @@ from specs.input_set import InputSet
 from star_check.zonotope import LAYER
 from unet_star import tuning
 from unet_star.bounds.crown import is_shallow
-from unet_star.clock import Clock
 from unet_star.graph.rewrite import simplified
 from unet_star.options import Options
 from unet_star.properties.evidence import Evidence
@@ -97,9 +96,8 @@ class Problem(ABC):
         """The latest are kept: those of a box, and of each side by which it is cut into a grid."""
         if (key := low.tobytes() + high.tobytes()) not in self._kinks:
             ends = [torch.tensor(self.image(end), device=self.options.device) for end in (low, high)]
-            graph, clock = self.graph, Clock()
             self._kinks = dict(list(self._kinks.items())[-tuning.GRID_PARAMETERS :])
-            self._kinks[key] = Kinks(kinks(graph, *ends), clock.elapsed / 2)
+            self._kinks[key] = Kinks(*kinks(self.graph, *ends))
         return self._kinks[key]
 
     def neuron_names(self, node: int, neurons: np.ndarray) -> np.ndarray:

@@ -4,16 +4,15 @@ import math
 
 import numpy as np
 
-from onnx_ops.graph import INPUT, Graph
+from onnx_ops.graph import INPUT
 from onnx_ops.layers import Smooth
 from unet_star import tuning
 from unet_star.properties.problem import Problem
-from unet_star.search.branching.input_splitting import cheap_kinks, grid_of
+from unet_star.search.branching.input_splitting import cheap_kinks, grid_of, piece_count
 from unet_star.search.outcomes import Forecast
 from unet_star.search.unit import Unit
+from unet_star.star.cost import cone_passes
 from unet_star.star.focus import Focus
-from unet_star.star.preview import generator_cost
-from unet_star.star.walk import windows_from
 
 
 def forecast(problem: Problem, unit: Unit, flips: np.ndarray) -> Forecast:
@@ -26,22 +25,14 @@ def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
     """Where inputs flip voxels, previews cut little."""
     graph, members, kinks = problem.graph, problem.input_set, problem.kinks(unit.low, unit.high)
     smooth = sum(isinstance(node.layer, Smooth) for node in graph.nodes)
-    stars = (
-        max(math.ceil(kinks.count / cheap_kinks(problem)), 1) if members.parameters == 1 or not members.affine else 1
-    )
+    if members.affine:
+        stars = piece_count(problem, unit) if members.parameters == 1 else 1
+    else:
+        stars = max(math.ceil(kinks.count / cheap_kinks(problem)), 1)
     spread = math.prod(line.mean() for line in Focus.around(flips, graph.shape(graph.output)).lines)
-    born = kinks.by_node | {INPUT: members.parameters}
-    generators = sum(count * _cone(graph, tensor) for tensor, count in born.items() if count)
+    generators = cone_passes(graph, kinks.by_node | {INPUT: members.parameters})
     kept = 1.0 if smooth else tuning.KEPT_ON_A_LINE if members.parameters == 1 else tuning.KEPT_IN_A_BOX
     if (cells := math.prod(grid_of(problem, unit))) > 1:
         stars, kept = cells, kept if smooth else tuning.KEPT_ON_A_LINE
         generators *= cells * tuning.CELL_KINKS * cheap_kinks(problem) / kinks.count
     return stars * (tuning.STAR_PASSES + tuning.SMOOTH_PASSES * smooth) + generators * max(kept, 2 * spread)
-
-
-def _cone(graph: Graph, born: int) -> float:
-    """The cost of one generator from a tensor to the output, in passes."""
-    costs = [generator_cost(node) for node in graph.nodes]
-    windows = windows_from(graph, born, (1, 1, 1)).items()
-    own = sum(costs[at] * math.prod(size) / math.prod(graph.shape(at)[1:]) for at, size in windows if at > born)
-    return own / max(sum(costs), 1)

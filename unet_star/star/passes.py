@@ -3,11 +3,13 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from onnx_ops.graph import Graph, Node
 from onnx_ops.layers import Add, Relu
 from unet_star import tuning
+from unet_star.clock import Clock
 from unet_star.graph.traverse import fold
 from unet_star.star import rules
 
@@ -21,17 +23,27 @@ def value(graph: Graph, image: Tensor) -> Tensor:
     return fold(graph, image, lambda _, node, inputs: node_value(node, inputs))
 
 
-def kinks(graph: Graph, first: Tensor, second: Tensor) -> dict[int, int]:
-    """By node: how many of its neurons are active for only one of two images."""
-    counts = {}
+def kinks(graph: Graph, first: Tensor, second: Tensor) -> tuple[dict[int, int], float]:
+    """By node: how many of its neurons are active for only one of two images. Also the seconds of one pass.
+
+    Each node counts with its faster time, since the first also prepares its kernel.
+    """
+    counts, seconds = {}, np.zeros((len(graph.nodes), 2))
+
+    def timed(index: int, side: int, inputs: list[Tensor]) -> Tensor:
+        clock, out = Clock(), node_value(graph.nodes[index], inputs)
+        if out.is_cuda:
+            torch.cuda.synchronize()
+        seconds[index, side] = clock.elapsed
+        return out
 
     def step(index: int, node: Node, pairs: list[list[Tensor]]) -> list[Tensor]:
         if isinstance(node.layer, Relu):
             counts[index] = int(np.count_nonzero(np.not_equal(*(side.numpy(force=True) > 0 for side in pairs[0]))))
-        return [node_value(node, [pair[side] for pair in pairs]) for side in (0, 1)]
+        return [timed(index, side, [pair[side] for pair in pairs]) for side in (0, 1)]
 
     fold(graph, [first, second], step)
-    return counts
+    return counts, float(seconds.min(1).sum())
 
 
 def cone(graph: Graph, touched: Tensor) -> Tensor:

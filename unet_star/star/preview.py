@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from onnx_ops.footprint import footprints
-from onnx_ops.graph import Node
-from onnx_ops.layers import Conv, ConvTranspose, Relu
+from onnx_ops.layers import Relu
 from unet_star import tuning
+from unet_star.star.cost import generator_cost
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
@@ -51,18 +51,6 @@ class Schedule:
             return 0
         count = int(self.walk.in_doubt(index, star).count_nonzero())
         return count * star.predicate.variables * (tuning.ENTRY_COST + star.predicate.crossing_count)
-
-
-def generator_cost(node: Node) -> float:
-    """Of one dense generator."""
-    match layer := node.layer:
-        case Conv():
-            taps = float(layer.weight[0].size)
-        case ConvTranspose():
-            taps = layer.weight[:, 0].size / math.prod(layer.stride)
-        case _:
-            taps = 0
-    return math.prod(node.shape) * (taps + tuning.ENTRY_COST)
 
 
 def is_drowned(star: TensorStar) -> bool:

@@ -17,6 +17,7 @@ from unet_star.errors import NoEnclosure
 from unet_star.properties.problem import Problem
 from unet_star.search.unit import Unit
 from unet_star.star import TensorStar, reach
+from unet_star.star.cost import cone_passes
 
 
 def may_help(problem: Problem, unit: Unit) -> bool:
@@ -80,11 +81,20 @@ def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
 
 def cheap_kinks(problem: Problem) -> float:
     """A sweep costs the cube of its kinks and a star has a fixed cost; the two balance here."""
-    return max(12 * problem.neurons ** (1 / 3), 200)
+    return max(12 * problem.neurons ** (1 / 3), tuning.FEW_KINKS)
+
+
+def piece_count(problem: Problem, unit: Unit) -> int:
+    """Of a line. Where cones are large, pieces are short: their previews decide more, and their generators fit."""
+    kinks = problem.kinks(unit.low, unit.high)
+    if kinks.count <= tuning.FEW_KINKS:
+        return 1
+    by_cones = min(cone_passes(problem.graph, kinks.by_node) / tuning.PIECE_PASSES, kinks.count / tuning.FEW_KINKS)
+    return math.ceil(max(kinks.count / cheap_kinks(problem), by_cones))
 
 
 def _pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
-    count = math.ceil(problem.kinks(unit.low, unit.high).count / cheap_kinks(problem))
+    count = piece_count(problem, unit)
     edges = np.linspace(unit.low, unit.high, count + 1)
     return [replace(unit, low=edges[i], high=edges[i + 1], depth=2) for i in range(count if count > 1 else 0)]
 
