@@ -42,7 +42,7 @@ BUGS = {  # a file, some of its text, and what replaces that; perhaps several ti
         "(inputs >= 0) & (inputs < length)",
         "(inputs == outputs) & (inputs < length)",
     ),
-    "The sweep misses its kinks": ("unet_star/bounds/line_sweep.py", "(x[:-1] > 0) != (x[1:] > 0)", "x[1:] != x[1:]"),
+    "The sweep misses its kinks": ("unet_star/bounds/line_sweep.py", "x > blur, x < -blur", "x != x, x != x"),
     "One piece of a sweep is enough": (
         "unet_star/search/stages/sweep.py",
         "(start - stop).amin(0)",
