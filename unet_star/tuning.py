@@ -88,9 +88,10 @@ PLAINLY_EMPTY = 1e-4  # of a range: by so much its ends must cross, for the chec
 
 # The forecast, in passes of one plain tensor through the graph. Fitted to the rows of docs/benchmarks.md.
 STAR_PASSES = 8  # for a star's anchor, drift and previews
-SMOOTH_PASSES = 25  # for the error variables of each smooth layer
-KEPT_ON_A_LINE, KEPT_IN_A_BOX = 0.15, 0.7  # of the generators' work, after previews
-FORECAST_FACTOR = 1.3  # a plain pass gains more from a second thread than a star does
+FIRST_STAR_PASSES = 20  # more, to prepare its kernels
+SMOOTH_PASSES = 100  # for the error variables of each smooth layer, in all stars: short pieces need few
+KEPT_ON_A_LINE, KEPT_IN_A_BOX = 0.13, 0.9  # of the generators' work, after previews
+KEPT_AMONG_FLIPS = 0.45  # the same, where voxels flip all over the volume
 FAR_BEYOND = 3  # times the timeout: a forecast above this is said at once
 
 # Scheduling

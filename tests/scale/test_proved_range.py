@@ -87,7 +87,7 @@ def test_tolerance_keeps_the_strength_that_a_cut_analysis_reached(stop_after):
 def test_the_command_gives_the_forecast_and_the_range_in_its_own_units(stop_after, tmp_path, capsys, monkeypatch):
     onnx.save(sketch().proto(), tmp_path / "model.onnx")
     np.save(tmp_path / "image.npy", volume())
-    monkeypatch.setattr(tuning, "FORECAST_FACTOR", 1e6)
+    monkeypatch.setattr(tuning, "STAR_PASSES", 1e7)
     stop_after(3)
     files = [str(tmp_path / name) for name in ("model.onnx", "image.npy")]
     text = "beam-hardening low=0.25 high=0.75"

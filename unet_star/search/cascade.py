@@ -67,7 +67,8 @@ def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | N
             clock.check()
             observe(found, has_star=not misfit)
             if not (misfit or is_quick(problem)):
-                found.outcome.forecast = forecast(problem, unit, np.flatnonzero(found.reached | problem.lost))
+                flips = np.flatnonzero(found.reached | problem.lost)
+                found.outcome.forecast = forecast(problem, unit, flips, clock.elapsed)
     except (Exception, KeyboardInterrupt) as error:
         _note_stop(found.outcome, error)
     found.outcome.advice = misfit or ""

@@ -15,10 +15,10 @@ from unet_star.star.cost import cone_passes
 from unet_star.star.focus import Focus
 
 
-def forecast(problem: Problem, unit: Unit, flips: np.ndarray) -> Forecast:
-    """For the stars alone, since close calls can take any time."""
+def forecast(problem: Problem, unit: Unit, flips: np.ndarray, spent: float) -> Forecast:
+    """The seconds `spent` so far and those of the stars. Close calls can take any time, and are left out."""
     kinks = problem.kinks(unit.low, unit.high)
-    return Forecast(kinks.count, float(tuning.FORECAST_FACTOR * star_passes(problem, unit, flips) * kinks.pass_seconds))
+    return Forecast(kinks.count, float(spent + star_passes(problem, unit, flips) * kinks.pass_seconds))
 
 
 def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
@@ -31,8 +31,9 @@ def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
         stars = max(math.ceil(kinks.count / cheap_kinks(problem)), 1)
     spread = math.prod(line.mean() for line in Focus.around(flips, graph.shape(graph.output)).lines)
     generators = cone_passes(graph, kinks.by_node | {INPUT: members.parameters})
-    kept = 1.0 if smooth else tuning.KEPT_ON_A_LINE if members.parameters == 1 else tuning.KEPT_IN_A_BOX
+    kept = tuning.KEPT_ON_A_LINE if members.parameters == 1 else tuning.KEPT_IN_A_BOX
     if (cells := math.prod(grid_of(problem, unit))) > 1:
-        stars, kept = cells, kept if smooth else tuning.KEPT_ON_A_LINE
+        stars, kept = cells, tuning.KEPT_ON_A_LINE
         generators *= cells * tuning.CELL_KINKS * cheap_kinks(problem) / kinks.count
-    return stars * (tuning.STAR_PASSES + tuning.SMOOTH_PASSES * smooth) + generators * max(kept, 2 * spread)
+    fixed = tuning.FIRST_STAR_PASSES + stars * tuning.STAR_PASSES + smooth * tuning.SMOOTH_PASSES
+    return fixed + generators * max(kept, tuning.KEPT_AMONG_FLIPS * spread)
