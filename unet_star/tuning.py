@@ -50,11 +50,12 @@ SDP_POLISH = 16  # steps that settle the vectors under the last multipliers
 SDP_SURPLUSES = 0.02, 0.06, 0.15, 0.35, 0.8, 2.0  # by which the weights of `v² <= 1` are raised in turn
 
 # Witnesses
-PASSES_FOR_AN_INPUT = 25  # of the forecast: a proof that costs so much more pays for one more input
+PASSES_FOR_AN_INPUT = 40  # of the forecast: a proof that costs so much more pays for one more input
+PASSES_FOR_A_PGD_RUN = 600  # the same; a run takes some 50
 MANY_TO_OBSERVE = 10_000  # parameters: with more, all inputs are tried before the kinks are counted
 FEW_TO_OBSERVE = 150  # parameters: with fewer on a quick network, counting kinks costs a good part of the proof
 QUICK_NETWORK = 2.5e6  # entries of all tensors
-MOST_INPUTS = 32  # before any star
+MOST_INPUTS, MOST_PGD_RUNS = 32, 3  # before any star
 MOVED_INPUTS = 96  # stars for moved volumes are slow
 LINE_INPUTS = 8  # the ends of a line flip nearly all that flips
 FIRST_PGD_STEPS = 10  # of each run before any star

@@ -65,6 +65,11 @@ def test_convolutions(kind, across_channels, dtype, monkeypatch):
             block, part = random_block(rng, source, dtype), random_block(rng, (1, *target[1:]), dtype)
             for window in (None, (part.origins, part.size)):
                 yield kernels.convolve(block, stencil, target, window).values
+                for share in 0.002, 0.05, 0.5:
+                    wanted = rng.random(target[1:]) < share
+                    image = kernels.dense(kernels.convolve(block, stencil, target, window, wanted))
+                    assert image.abs().max() < 1e3  # elsewhere too, no entry is left as it was allocated
+                    yield image[..., torch.from_numpy(wanted)]
 
     assert_twins(lambda: list(images()), monkeypatch)
 

@@ -109,5 +109,5 @@ void convolve(const Machine& machine, const Windows& in, const Windows& out, con
     }
 }
 
-extern "C" void convolve_channels32(Machine& m, Windows& in, Windows& out, Taps& s, Index*) { convolve<float>(m, in, out, s); }
-extern "C" void convolve_channels64(Machine& m, Windows& in, Windows& out, Taps& s, Index*) { convolve<double>(m, in, out, s); }
+extern "C" void convolve_channels32(Machine& m, Windows& in, Windows& out, Taps& s) { convolve<float>(m, in, out, s); }
+extern "C" void convolve_channels64(Machine& m, Windows& in, Windows& out, Taps& s) { convolve<double>(m, in, out, s); }

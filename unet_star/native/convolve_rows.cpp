@@ -134,29 +134,58 @@ INLINE void unpack(const Plan& plan, const Panel& panel, Index n, const Index* c
             }
 }
 
+// The vectors of one slab that hold a wanted output, of any phase.
+INLINE void find_wanted(const Plan& plan, const Index* cell, const uint8_t* wanted, Index lanes, std::vector<Index>& starts) {
+    static thread_local std::vector<uint8_t> marks;
+    const Index *spread = plan.stencil.spread, *shape = plan.out.shape;
+    Index stop[3];
+    for (int a = 0; a < 3; a++) stop[a] = std::min((cell[a] + plan.cells[a]) * spread[a], shape[a]);
+    marks.assign(plan.pitch, 0);
+    for (Index z = cell[0] * spread[0]; z < stop[0]; z++)
+        for (Index y = cell[1] * spread[1]; y < stop[1]; y++) {
+            uint8_t* mark = &marks[((z / spread[0] - cell[0]) * plan.grid[1] + y / spread[1] - cell[1]) * plan.grid[2]];
+            const uint8_t* row = wanted + (z * shape[1] + y) * shape[2];
+            for (Index phase = 0; phase < spread[2]; phase++)
+                for (Index x = cell[2] * spread[2] + phase, at = 0; x < stop[2]; x += spread[2]) mark[at++] |= row[x];
+        }
+    starts.clear();
+    for (Index start : plan.starts)
+        if (std::memchr(&marks[start], 1, lanes)) starts.push_back(start);
+}
+
 template <class T, int BYTES>
-INLINE void convolve_slab(const Plan& plan, Index n, Index z, T* patch, T* sums) {
+INLINE void convolve_slab(const Plan& plan, Index n, Index z, const uint8_t* wanted, T* patch, T* sums) {
+    static thread_local std::vector<Index> some;
     const Stencil& s = plan.stencil;
     Index cell[3];
     for (int a = 0; a < 3; a++) cell[a] = plan.out.origins[3 * n + a] / s.spread[a];
     cell[0] += z;
-    std::memset(patch, 0, plan.in.channels * plan.phases * plan.pitch * sizeof(T));
-    pack(plan, n, cell, patch);
+    if (wanted) {
+        find_wanted(plan, cell, wanted, BYTES / sizeof(T), some);
+        std::memset(sums, 0, 6 * plan.pitch * sizeof(T));
+    }
+    const std::vector<Index>& starts = wanted ? some : plan.starts;
+    if (!starts.empty()) {
+        std::memset(patch, 0, plan.in.channels * plan.phases * plan.pitch * sizeof(T));
+        pack(plan, n, cell, patch);
+    }
     for (const Panel* panel = s.panels; panel < s.panels + s.panel_count; panel++) {
-        multiply<T, BYTES>(panel->channels, patch, plan.starts, plan.offsets.data() + panel->first_tap,
+        multiply<T, BYTES>(panel->channels, patch, starts, plan.offsets.data() + panel->first_tap,
                            (const T*)s.weights + panel->first_weight, panel->taps, sums, plan.pitch);
         unpack(plan, *panel, n, cell, sums);
     }
 }
 
+// Outside the `wanted` voxels, if there is such a mask, an output may be left zero.
 template <class T>
-void convolve(const Machine& machine, const Windows& in, const Windows& out, const Stencil& s, const Index* cells) {
+void convolve(const Machine& machine, const Windows& in, const Windows& out, const Stencil& s, const Index* cells,
+              const uint8_t* wanted) {
     const Index plane = in.channels * s.step[0] * (cells[1] * s.step[1] + s.span[1]) * (cells[2] * s.step[2] + s.span[2]);
     const int threads = machine.threads_for(in.count * cells[0] * cells[1] * cells[2] * s.tap_count / 8);
     // Slabs keep the patch in the second-level cache, and give a lone window to all threads.
     const Index fitting = std::max<Index>(2, 400000 / (plane * sizeof(T)));
-    const Index wanted = std::max<Index>((cells[0] + fitting - 1) / fitting, in.count < 4 * threads ? threads : 1);
-    const Index slab = (cells[0] + wanted - 1) / wanted, slabs = (cells[0] + slab - 1) / slab;
+    const Index parts = std::max<Index>((cells[0] + fitting - 1) / fitting, in.count < 4 * threads ? threads : 1);
+    const Index slab = (cells[0] + parts - 1) / parts, slabs = (cells[0] + slab - 1) / slab;
     const Plan plan(in, out, s, cells, slab, machine.vector_bytes() / sizeof(T));
 #pragma omp parallel num_threads(threads)
     {
@@ -166,14 +195,14 @@ void convolve(const Machine& machine, const Windows& in, const Windows& out, con
 #pragma omp for schedule(dynamic)
         for (Index item = 0; item < in.count * slabs; item++)
             machine.run([&](auto bytes) INLINE_LAMBDA {
-                convolve_slab<T, bytes>(plan, item / slabs, item % slabs * slab, scratch.data(), scratch.data() + patch);
+                convolve_slab<T, bytes>(plan, item / slabs, item % slabs * slab, wanted, scratch.data(), scratch.data() + patch);
             });
     }
 }
 
-extern "C" void convolve_rows32(Machine& m, Windows& in, Windows& out, Stencil& s, Index* cells) {
-    convolve<float>(m, in, out, s, cells);
+extern "C" void convolve_rows32(Machine& m, Windows& in, Windows& out, Stencil& s, Index* cells, uint8_t* wanted) {
+    convolve<float>(m, in, out, s, cells, wanted);
 }
-extern "C" void convolve_rows64(Machine& m, Windows& in, Windows& out, Stencil& s, Index* cells) {
-    convolve<double>(m, in, out, s, cells);
+extern "C" void convolve_rows64(Machine& m, Windows& in, Windows& out, Stencil& s, Index* cells, uint8_t* wanted) {
+    convolve<double>(m, in, out, s, cells, wanted);
 }

@@ -22,7 +22,7 @@ def is_quick(problem: Problem) -> bool:
 
 def observe(found: Findings, has_star: bool = True) -> None:
     problem, count = found.problem, found.problem.input_set.parameters
-    points, inputs = members(count, tuning.MOVED_INPUTS), tuning.MOST_INPUTS
+    points, inputs, runs = members(count, tuning.MOVED_INPUTS), tuning.MOST_INPUTS, tuning.MOST_PGD_RUNS
     with found.stage("observed"):
         found.falsify(itertools.islice(points, 2))
         if not problem.input_set.affine:
@@ -33,6 +33,7 @@ def observe(found: Findings, has_star: bool = True) -> None:
         if has_star and not found.is_settled and count < tuning.MANY_TO_OBSERVE:
             passes = star_passes(problem, found.unit, found.open[:0])
             inputs = min(int(passes / tuning.PASSES_FOR_AN_INPUT), inputs)
+            runs = min(int(passes / tuning.PASSES_FOR_A_PGD_RUN), runs)
         found.falsify(itertools.islice(points, min(inputs, tuning.LINE_INPUTS) if count == 1 else inputs))
         if count > 1:
-            found.falsify(pgd(found, range(inputs // tuning.FIRST_PGD_STEPS), tuning.FIRST_PGD_STEPS))
+            found.falsify(pgd(found, range(runs), tuning.FIRST_PGD_STEPS))

@@ -13,15 +13,19 @@ from unet_star.star.generators.block import Block
 from unet_star.star.generators.stencil import Stencil
 
 
-def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray) -> None:
+def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray, wanted: np.ndarray | None) -> None:
     values = block.values
     across_channels = _suits_channels(block, out, stencil, cells.tolist())
     if (across_channels, values.dtype) not in stencil.prepared:
         stencil.prepared[across_channels, values.dtype] = (_for_channels if across_channels else _for_rows)(
             stencil, values
         )
-    name = "convolve_channels" if across_channels else "convolve_rows"
-    call(name, values, _windows(block), _windows(out), stencil.prepared[across_channels, values.dtype][0], cells)
+    operands = _windows(block), _windows(out), stencil.prepared[across_channels, values.dtype][0]
+    if across_channels:
+        call("convolve_channels", values, *operands)
+    else:
+        assert wanted is None or (wanted.shape, wanted.dtype) == (out.shape[1:], bool)
+        call("convolve_rows", values, *operands, cells, None if wanted is None else torch.from_numpy(wanted))
 
 
 def add_magnitudes(block: Block, radius: Tensor) -> Tensor:

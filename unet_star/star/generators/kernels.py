@@ -18,11 +18,13 @@ def _kernels(block: Block) -> ModuleType:
     return compiled if native.serves(block.values) else portable
 
 
-def convolve(block: Block, stencil: Stencil, shape: Shape, window: Window | None = None) -> Block:
-    """The whole image, or only its part in `window`."""
+def convolve(
+    block: Block, stencil: Stencil, shape: Shape, window: Window | None = None, wanted: np.ndarray | None = None
+) -> Block:
+    """The whole image, or only its part in `window`. At voxels that a mask says are not `wanted`, it may be zero."""
     origins, size = window = window or stencil.windows(block, shape)
     out = Block(block.variables, origins, block.values.new_empty((len(block), shape[0], *size)), shape)
-    _kernels(block).convolve(block, out, stencil, stencil.cells(window))
+    _kernels(block).convolve(block, out, stencil, stencil.cells(window), wanted)
     return out
 
 

@@ -8,8 +8,8 @@ from unet_star.star.generators.block import Block
 from unet_star.star.generators.stencil import Stencil
 
 
-def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray) -> None:
-    """Fill the windows of `out` with the stencil's image of `block`."""
+def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray, wanted: np.ndarray | None) -> None:
+    """Fill the windows of `out` with the stencil's image of `block`, here also at voxels that are not `wanted`."""
     values, spread = block.values, stencil.spread
     key = (values.dtype, values.device)
     if key not in stencil.prepared:

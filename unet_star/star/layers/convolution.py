@@ -30,7 +30,7 @@ def _build(layer: Conv | ConvTranspose, source: Shape, shape: Shape) -> LinearMa
     return LinearMap(
         lambda block: kernels.convolve(block, stencil, shape),
         bias,
-        push_into=lambda block, window: kernels.convolve(block, stencil, shape, window),
+        push_into=lambda block, window, wanted: kernels.convolve(block, stencil, shape, window, wanted),
         windows=lambda block: stencil.windows(block, shape),
     )
 

@@ -16,7 +16,6 @@ from onnx_ops.layers import ConvTranspose, Linear, Resample, Shape
 from unet_star import rounding
 from unet_star.star import rules
 from unet_star.star.drift import Drift
-from unet_star.star.focus import Focus
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block, Window
 from unet_star.star.tensor_star import TensorStar
@@ -32,7 +31,7 @@ class LinearMap:
     push: Push
     bias: Constant | None = None  # broadcasts to the output
     fresh: bool = True  # `push` allocates its result
-    push_into: Callable[[Block, Window], Block] | None = None  # computes only a part, where that saves work
+    push_into: Callable[[Block, Window, np.ndarray | None], Block] | None = None  # only a part, by windows and a mask
     windows: Callable[[Block], Window] | None = None  # those that `push` would fill
 
 
@@ -61,21 +60,24 @@ def _transform(layer: Linear, stars: list[TensorStar], node: Node, walk: Walk) -
 
     The remainder is a box, and the map with absolute weights takes a box to one around its image.
     """
-    (star,), shape, focus = stars, node.shape, walk.focus.get(walk.tensor)
+    (star,), shape = stars, node.shape
     rule = _map_of(layer, star.shape, shape)
-    push = partial(_push_within, focus, rule, shape) if focus and rule.windows else rule.push
+    push = partial(_push_within, walk, walk.tensor, rule, shape) if rule.windows else rule.push
     chunks = {key: chunk.then(push, rule.fresh) for key, chunk in star.chunks.items()}
     remainder = None if star.remainder is None else spread(star.remainder, layer, shape)
     anchor, drift = anchor_and_drift(layer, node, star.anchor, star.drift)
     return replace(star, anchor=anchor, chunks=chunks, remainder=remainder, drift=drift)
 
 
-def _push_within(focus: Focus, rule: LinearMap, shape: Shape, block: Block) -> Block:
+def _push_within(walk: Walk, tensor: int, rule: LinearMap, shape: Shape, block: Block) -> Block:
+    """In the focus of the moment. It only shrinks, so a block that is made again need not hold what it held."""
+    if not (focus := walk.focus.get(tensor)):
+        return rule.push(block)
     assert rule.windows and rule.push_into
     meeting, window = focus.clip(rule.windows(block))
     if not len(meeting):  # a block is never empty, so one generator stays, as a zero
         return Block(block.variables[:1], block.origins[:1] * 0, block.values.new_zeros((1, shape[0], 1, 1, 1)), shape)
-    return rule.push_into(block if len(meeting) == len(block) else block.take(meeting), window)
+    return rule.push_into(block if len(meeting) == len(block) else block.take(meeting), window, focus.voxels)
 
 
 @singledispatch
@@ -161,7 +163,7 @@ def spread(radius: Tensor, layer: Linear, shape: Shape) -> Tensor:
 def push_into(block: Block, layer: Linear, shape: Shape, window: Window) -> Block:
     """A part of the block's image, without the bias."""
     rule = _map_of(layer, block.shape, shape)
-    return rule.push_into(block, window) if rule.push_into else kernels.cut(rule.push(block), window)
+    return rule.push_into(block, window, None) if rule.push_into else kernels.cut(rule.push(block), window)
 
 
 def pull(block: Block, layer: Linear, source: Shape) -> Block:
