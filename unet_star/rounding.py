@@ -69,9 +69,9 @@ GENERATOR_ULPS = 64
 # the clipping of domains.
 SUM_ULPS = 32
 
-# Of a crossing's radius: the sweep takes a value within this of zero for a kink that it has. That errs about as the sum
-# which made the value does. Where a MaxPool compares two dead ReLUs, that sum is rounding alone, and would change its
-# sign between all kinks.
+# Of a crossing's radius: the sweep takes a value within this of zero for a kink that it has. Where a MaxPool compares
+# two dead ReLUs, the value is rounding alone, and would change its sign between all kinks. What this misses has one
+# sign in all neurons, so no slack covers it, and the sweep carries a bound on it.
 SWEEP_ZERO = 4
 
 # Past ±30 every curve is within `30 exp(-30)`, 3e-12, of a line, and is taken for that line.

@@ -100,6 +100,16 @@ def test_a_sweep_finds_no_kinks_in_rounding(monkeypatch):
     needs(monkeypatch, "SWEEP_ZERO", is_right)
 
 
+def test_a_sweeps_ranges_hold_the_kinks_that_it_passed_over():
+    """The first crossing rises only at the very end. At that kink its variable is -1, and the second's is 1."""
+    predicate, (zero, one), top = Predicate(1), torch.tensor([[0.0], [1.0]], dtype=torch.float64), 3 * 2.0**-23
+    predicate.add_crossings(Crossings(Rows(top - one, torch.ones(1, 1), zero), top - 2 * one, top * one))
+    predicate.add_crossings(Crossings(Rows(one, torch.tensor([[0.0, -1]]), zero), -2 * one, 2 * one))
+    (sweep := Sweep(SINGLE)).follow(predicate)
+    least, most = sweep.ranges(Rows(torch.zeros(3).double(), torch.eye(3), torch.zeros(3).double()))
+    assert least[1] <= -1 and most[2] >= 1
+
+
 def test_the_convex_envelope_needs_room(monkeypatch):
     rows, net = random_rows(64, 50), Relaxation(Predicate(50), SINGLE)
 

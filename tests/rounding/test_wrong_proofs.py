@@ -9,7 +9,7 @@ import pytest
 from specs import perturb
 from tests.engine.cases import options
 from tests.onnx_ops.sketch import Sketch, run
-from unet_star import rounding, verify
+from unet_star import rounding, tuning, verify
 from unet_star.search import decide_voxels
 from unet_star.search.outcomes import Verdict
 
@@ -119,3 +119,14 @@ def test_a_chain_of_equalities_that_magnifies_rounding(is_unsat):
     links = [f"(= X_{i + 1} (- (* 3 X_{i}) {exactly(2 * c)}))" for i in range(39)]
     claims = f"(= X_0 {exactly(c)})", *links, "(>= Y_0 0.69)", "(<= Y_0 0.71)"
     assert at(s, [c] * 40) == c and not is_unsat(s, [0] * 40, [1] * 40, *claims)
+
+
+def test_many_kinks_within_rounding_of_an_end_add_up(is_unsat, monkeypatch):
+    """Each ReLU rises by three epsilons at the very end, and the output takes the chords of all off again."""
+    monkeypatch.setattr(tuning, "SMALL_NETWORK", -1)
+    s = Sketch(1, 1)
+    slopes = s.rng.uniform(1, 2, 190).astype(np.float32)
+    biases = slopes * np.float32(3 * 2.0**-23 - 1)
+    hidden = s.Relu(dense(s, "x", np.append(slopes, 1)[:, None], np.append(biases, 2)))
+    dense(s, hidden, [[1] * 190 + [-(slopes + biases).sum() / 2]], [0])
+    assert not is_unsat(s, [-1], [1], f"(<= Y_0 {exactly(at(s, [0.999])[0])})")

@@ -18,25 +18,35 @@ class Sweep:
 
     def __init__(self, like: Tensor) -> None:
         self.variables = like.new_tensor([[-1.0], [1.0]])  # [kinks in order, variables]; linear in between
+        self.errors = like.new_zeros(1)  # how far each variable may be from that, for the pieces that were not cut
 
     def follow(self, predicate: Predicate) -> None:
         for block in predicate.crossings:
             if block.start >= self.variables.shape[1]:
                 x = torch.addmm(block.inputs.anchor.to(self.variables), self.variables, block.inputs.weights.T)
-                piece, share = _cuts(x, rounding.SWEEP_ZERO * torch.finfo(x.dtype).eps * block.inputs.radius.to(x))
+                blur = rounding.SWEEP_ZERO * torch.finfo(x.dtype).eps * block.inputs.radius.to(x)
+                piece, share = _cuts(x, blur)
+                missed = (sizes := x.abs()).masked_fill_(sizes > blur, 0).amax(0)
+                passed = self.error(block.inputs.weights) * block.slope.maximum(1 - block.slope)
+                self.errors = torch.cat([self.errors, ((missed + passed) / block.half_gap).to(x)])
                 x, earlier = (table[piece].lerp_(table[piece + 1], share[:, None]) for table in (x, self.variables))
                 born = x.relu().addcmul_(x, block.slope.to(x), value=-1).div_(block.half_gap.to(x)).sub_(1)
                 self.variables = torch.cat([earlier, born], 1)
+
+    def error(self, weights: Tensor) -> Tensor:
+        """How far rows with these weights may be from the line between their values at two kinks."""
+        return weights.abs() @ self.errors
 
     def values(self, rows: Rows) -> Tensor:
         """float64 `[kinks, ...]`: each row at each kink."""
         return torch.tensordot(self.variables, rows.weights, ([1], [-1])) + rows.anchor
 
     def ranges(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Exact up to the rows' noise, since a piecewise linear function has its extremes at kinks."""
+        """Exact up to the rows' noise and error, since a piecewise linear function has its extremes at kinks."""
         parts = rows.weights.split(max(tuning.SWEEP_VALUES // len(self.variables), 1))
         least, most = torch.cat([torch.stack((part @ self.variables.T).aminmax(dim=1)) for part in parts], 1)
         margin = rows.noise + rounding.SUM_ULPS * torch.finfo(least.dtype).eps * rows.radius
+        margin += torch.cat([self.error(part) for part in parts])
         return rows.anchor + least - margin, rows.anchor + most + margin
 
 

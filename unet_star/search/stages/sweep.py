@@ -15,7 +15,7 @@ def decide_on_line(found: Findings, net: Relaxation, goals: Goals) -> None:
     sweep = Sweep(goals.rows.weights)
     sweep.follow(net.predicate)
     line, values = sweep.variables[:, 0].double(), sweep.values(goals.rows)
-    eased = values - goals.rows.noise
+    eased = values - goals.rows.noise - sweep.error(goals.rows.weights)
     if cuts := net.predicate.halfspaces:
         slope, limit = (torch.tensor(array).to(line) for array in (cuts.matrix.toarray()[:, 0], cuts.limit))
         outside = line[:, None] * slope - limit
