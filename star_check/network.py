@@ -164,14 +164,14 @@ class Lowering:
 
     def value(self, node: onnx.NodeProto, operands: list[Any]) -> Any:
         need(node.domain in ("", "ai.onnx") and len(node.output) < 3, "it is not plain")  # more are for training
-        if node.op_type == "Constant" and (stored := node.attribute[0].t).data_type and not stored.external_data:
-            return to_array(stored)
+        if node.op_type == "Constant" and (held := node.attribute[0]).type == held.TENSOR and not held.t.external_data:
+            return to_array(held.t)
         if node.op_type == "Shape" and isinstance(operands[0], int):
             operands = [np.empty(self.nodes[operands[0]].dims)]
         if not any(isinstance(one, int) for one in operands):
             from onnx.reference import ReferenceEvaluator  # for constants; it is slow to load
 
-            need(node.op_type in FOLDED, "the checker does not fold it")
+            need(node.op_type in FOLDED and (operands or len(node.attribute) == 1), "the checker does not fold it")
             alone = ReferenceEvaluator(onnx.GraphProto(node=[node]), opsets={"": self.opset})  # a bare node has none
             return np.asarray(alone.run(node.output[:1], dict(zip(node.input, operands, strict=True)))[0])  # type: ignore[index]
         self.settings = {one.name: one.s.decode() or onnx.helper.get_attribute_value(one) for one in node.attribute}

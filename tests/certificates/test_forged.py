@@ -85,6 +85,15 @@ def test_a_random_constant(tmp_path):
     assert "RandomNormal" in rejected(unsat(tmp_path, s.proto(), "(>= Y_0 10)"))
 
 
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_constant_with_a_second_value(is_apart, tmp_path):
+    (s := Sketch(1, 1)).Add("x", s.Constant(value_float=-20.0))
+    attributes, decoy = s.nodes[0].attribute, helper.make_tensor("", TensorProto.FLOAT, [], [20])
+    attributes.append(helper.make_attribute("value", decoy)) if is_apart else attributes[0].t.CopyFrom(decoy)
+    assert at(s.proto(), 1) < 0
+    rejected(unsat(tmp_path, s.proto(), "(<= Y_0 0)"))
+
+
 def test_a_constant_whose_operator_changed_with_the_opset(tmp_path):
     (s := Sketch(1, 4, opset=11)).Add("x", s.Reshape(s.Softmax(np.zeros((1, 4, 1))), [1, -1]))
     assert at(s.proto(), 1, 1, 1, 1) < 1.5
