@@ -17,6 +17,7 @@ from unet_star.search.job import work
 from unet_star.search.stages import star as first_star
 from unet_star.star import TensorStar, propagation
 from unet_star.star.focus import Focus, focus_of_each
+from unet_star.star.generators.chunks import Cache
 from unet_star.star.propagation import walk_graph
 from unet_star.star.walk import Walk
 
@@ -102,6 +103,21 @@ def test_each_preview_holds_at_the_voxels_still_wanted(build, seed, eager):
     def look(loose):
         question.assert_holds(loose, wanted[-1], min(loose.generator_count, question.points.shape[1]))
         wanted.append(question.voxels[: max(8 // len(wanted) ** 2, 1)])
+        return Focus.around(wanted[-1], question.shape)
+
+    question.assert_holds(question.walk(on_preview=look), wanted[-1], question.points.shape[1])
+    assert len(wanted) > 1
+
+
+@pytest.mark.parametrize("build", [unet, residual, ragged, smooth, normalised])
+def test_blocks_that_are_made_again_in_a_narrower_focus_hold(build, eager, monkeypatch):
+    monkeypatch.setattr(Cache, "admits", lambda *_: False)
+    question = Question(build, 1, 0.05)
+    wanted = [question.voxels]
+
+    def look(loose):
+        question.assert_holds(loose, wanted[-1], min(loose.generator_count, question.points.shape[1]))
+        wanted.append(question.voxels[: max(40 // len(wanted) ** 3, 1)])
         return Focus.around(wanted[-1], question.shape)
 
     question.assert_holds(question.walk(on_preview=look), wanted[-1], question.points.shape[1])
