@@ -87,9 +87,8 @@ def cheap_kinks(problem: Problem) -> float:
 def piece_count(problem: Problem, unit: Unit) -> int:
     """Of a line. Where cones are large, pieces are short: their previews decide more, and their generators fit."""
     kinks = problem.kinks(unit.low, unit.high)
-    if kinks.count <= tuning.FEW_KINKS:
-        return 1
-    by_cones = min(cone_passes(problem.graph, kinks.by_node) / tuning.PIECE_PASSES, kinks.count / tuning.FEW_KINKS)
+    most = kinks.count / tuning.FEW_KINKS
+    by_cones = min(cone_passes(problem.graph, kinks.by_node) / tuning.PIECE_PASSES, most) if most > 1 else 1
     return math.ceil(max(kinks.count / cheap_kinks(problem), by_cones))
 
 
