@@ -87,7 +87,7 @@ def slack_of(problem: OutputProblem, seconds: float) -> tuple[float, Unit, np.nd
     is_large = np.prod(problem.graph.input_shape) > LARGE
     for share in SHARES[-1:] if is_large else SHARES:
         unit = Unit(problem.centre - share / 2, problem.centre + share / 2, np.arange(1))
-        if share and problem.kinks(unit.low, unit.high) > MOST_KINKS:
+        if share and problem.kinks(unit.low, unit.high).count > MOST_KINKS:
             continue
         found = Findings(problem, unit, Clock(seconds if share else np.inf))
         try:
