@@ -7,15 +7,13 @@ Exits with 1 if a result contradicts the independent check or the reference verd
 
 import argparse
 import csv
-import runpy
 import statistics
-import sys
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
-from measuring import Table, analyze, one_pass, print_table
+from measuring import Check, Table, analyze, one_pass, print_table
 
 OTHER_MODELS = "classic32", "monai_unet32", "dynunet32"
 OBELISK = "patch corner=48,40,48 size=3 low=100 high=102", "beam-hardening low=0 high=1 slices=47,48"
@@ -25,7 +23,7 @@ NOISES = 0.001, 0.002, 0.005, 0.01
 class Bench:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.out, self.kidney = arguments, scratch / "out", arguments.data / "kidney"
-        self.check = runpy.run_path(str(arguments.data / "check_result.py"))
+        self.check = Check(arguments.data)
         self.expected = np.load(self.kidney / "expected.npz")
         with (self.kidney / "rows.csv").open(encoding="utf-8") as file:
             self.all_rows = {int(row["row"]): row for row in csv.DictReader(file)}
@@ -56,15 +54,13 @@ class Bench:
         self.pass_times.append(self.timed_pass())
         report = analyze(model, image, text, self.out, *limits, *options)
         volume = np.load(image).squeeze()
-        _insist(text, self.check["contradictions"](model, volume, text, self.out, 64 if volume.size < 1e5 else 4))
+        self.check.by_sampling(model, volume, text, self.out, 64 if volume.size < 1e5 else 4)
         return report
 
     def run_row(self, row: dict, method: str, *options: object, timeout: float = 300) -> dict:
         text = row["perturbation"]
         report = self.run(self.model("paper32"), self.image(row), text, timeout, "--method", method, *options)
-        _insist(
-            text, self.check["against_reference"](np.load(self.out / "verdicts.npy"), self.expected[f"row{row['row']}"])
-        )
+        self.check.by_reference(text, self.out, self.expected[f"row{row['row']}"])
         return report
 
     def passes(self, report: dict) -> float:
@@ -81,11 +77,6 @@ class Bench:
             for column, digits in zip(columns, (2, 1, 2), strict=True)
         )
         return seconds, passes, gb
-
-
-def _insist(text: str, contradictions: list[str]) -> None:
-    if contradictions:
-        sys.exit(f"{text}: {'; '.join(contradictions)}")
 
 
 def _counts(report: dict) -> list[int]:

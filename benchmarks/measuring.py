@@ -1,7 +1,8 @@
-"""What the benchmarks share: one run of the command line, the unit of time, and Markdown tables."""
+"""What the benchmarks share: one run of the command line, its check, the unit of time, and Markdown tables."""
 
 import json
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -45,6 +46,24 @@ def command(*words: object) -> float:
     if status:
         sys.exit(f"this failed: {' '.join(map(str, words))}")
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+class Check:
+    """The data's own `check_result.py`, which shares no code with the engine. A contradiction ends the benchmark."""
+
+    def __init__(self, data: Path) -> None:
+        self.script = runpy.run_path(str(data / "check_result.py"))
+
+    def by_sampling(self, model: Path, volume: np.ndarray, text: str, out: Path, samples: int) -> None:
+        _insist(text, self.script["contradictions"](model, volume, text, out, samples))
+
+    def by_reference(self, text: str, out: Path, expected: np.ndarray) -> None:
+        _insist(text, self.script["against_reference"](np.load(out / "verdicts.npy"), expected))
+
+
+def _insist(text: str, contradictions: list[str]) -> None:
+    if contradictions:
+        sys.exit(f"{text}: {'; '.join(contradictions)}")
 
 
 def print_table(table: Table) -> None:

@@ -1,6 +1,8 @@
 """The rows of networks that others trained, each with its target as the timeout. Prints a Markdown table.
 
 python benchmarks/third_party.py --sets local --cap 120
+
+Exits with 1 if a result contradicts the independent check.
 """
 
 import argparse
@@ -9,7 +11,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import Table, analyze, one_pass, print_table
+from measuring import Check, Table, analyze, one_pass, print_table
+
+SAMPLES = 32
 
 
 def table(arguments: argparse.Namespace, out: Path) -> Table:
@@ -25,6 +29,8 @@ def table(arguments: argparse.Namespace, out: Path) -> Table:
         timeout = min(int(row["passes"]) * seconds, arguments.cap)
         limits = "--timeout", timeout, "--workers", arguments.workers, "--memory", arguments.memory
         report = analyze(model, image, text, out, *limits, "--device", arguments.device, *row["options"].split())
+        if not row["options"]:  # the check knows only the label of the largest score, and not regions
+            Check(arguments.data).by_sampling(model, np.load(image).squeeze(), text, out, SAMPLES)
         counts, forecast, took = report["counts"], report["forecast"], report["seconds"]["analysis"]
         expected = (forecast["kinks"], f"{forecast['seconds']:.0f}") if forecast else ("", "")
         unknown = counts["unknown"], max(counts["of_interest"] // 1000, 10)
