@@ -7,9 +7,9 @@ import SimpleITK as sitk
 
 from tests.files.scan_files import OBLIQUE, ORIGIN, SPACING, SQUARE, VOXELS, assert_is, nifti, places, read, series
 from unet_star import InputError
-from unet_star.files.results.cohort import find_scans
 from unet_star.files.scans.arrays import as_labels
 from unet_star.files.scans.formats import write_scan
+from unet_star.results.cohort import find_scans
 
 MODALITIES = np.stack([VOXELS, -VOXELS, 2 * VOXELS])
 COMPONENTS = np.moveaxis(MODALITIES, 0, -1)

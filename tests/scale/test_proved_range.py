@@ -9,7 +9,7 @@ from tests.scale.cases import case, decide, force_tiles, sketch, volume
 from unet_star import tuning
 from unet_star.cli import main
 from unet_star.clock import OutOfTime
-from unet_star.files.results import outlook
+from unet_star.results import outlook
 from unet_star.search import job
 from unet_star.search.branching import input_splitting
 from unet_star.search.outcomes import Forecast, Verdict

@@ -10,8 +10,8 @@ import SimpleITK as sitk
 import unet_star
 from unet_star import Options, Result
 from unet_star.search.voxels import frontiers_of
+from unet_star.study.measures import measure
 from unet_star.tasks.segmentation.case import Case
-from unet_star.tasks.segmentation.measures import measure
 from unet_star.tiling import scan as tiling
 from unet_star.tiling.planning import star_plan
 

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from scipy import stats
 
 from unet_star import Options, Sampling, assess
-from unet_star.files.results.sample import Sample, draws_for, is_pilot, pilot_in
+from unet_star.results.sample import Sample, draws_for, is_pilot, pilot_in
 from unet_star.tasks.segmentation.assessment.conclusion import conclude
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 

@@ -5,9 +5,9 @@ import pytest
 import SimpleITK as sitk
 
 import unet_star
-from unet_star.files.results import wording
-from unet_star.files.results.gates import Limits, figures_of, judge
-from unet_star.tasks.segmentation.measures import measure
+from unet_star.results import wording
+from unet_star.results.gates import Limits, figures_of, judge
+from unet_star.study.measures import measure
 
 BEAM = "beam-hardening low=0 high=20"
 GRID = unet_star.Preprocessing(spacing=(2, 1, 1))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from specs.input_set import VARIES
-from unet_star.files.results.wording import between
-from unet_star.tasks.segmentation.measures import measure
+from unet_star.results.wording import between
+from unet_star.study.measures import measure
 
 
 def dice(a, b):

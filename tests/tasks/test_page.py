@@ -8,9 +8,9 @@ import SimpleITK as sitk
 
 import unet_star
 from tests.tasks.test_regions import REGIONS, nested
-from unet_star.files.pages import volumes, write_page
-from unet_star.files.pages.witnesses import Shown
-from unet_star.tasks.segmentation.measures import measure
+from unet_star.results.pages import volumes, write_page
+from unet_star.results.pages.witnesses import Shown
+from unet_star.study.measures import measure
 
 BEAM = "beam-hardening low=0 high=20"
 RED, BLUE = [0xE8, 0x29, 0x0B, 255], [0x1E, 0x9B, 0xFF, 255]

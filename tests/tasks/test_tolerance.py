@@ -7,7 +7,7 @@ import torch
 
 import unet_star
 from tests.onnx_ops.sketch import Sketch
-from unet_star.files.results import wording
+from unet_star.results import wording
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 BEAM = "beam-hardening low=0 high=?"

@@ -13,7 +13,7 @@ from unet_star.cli.arguments import add_options, add_out, add_perturb, options_f
 from unet_star.cli.pipeline import add_model_and_image, add_pipeline, add_region, pipeline_from
 from unet_star.cli.terminal import bracket_display, print_analysis, print_lines, print_warnings
 from unet_star.errors import InputError
-from unet_star.files.results import signing, wording
+from unet_star.results import signing, wording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

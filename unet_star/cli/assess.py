@@ -7,7 +7,7 @@ from unet_star.cli.arguments import add_limits, add_out, add_perturb, options_fr
 from unet_star.cli.pipeline import add_model_and_image, add_pipeline, add_region, pipeline_from
 from unet_star.cli.sampling import add_sampling, sampling_from
 from unet_star.cli.terminal import print_lines, print_warnings, progress_line
-from unet_star.files.results import likely
+from unet_star.results import likely
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negat
 from unet_star.cli.pipeline import MODELS, add_pipeline, add_region, pipeline_from
 from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
-from unet_star.files.results import rows
+from unet_star.results import rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from unet_star.files.results import next_steps, outlook, wording
 from unet_star.options import Options
+from unet_star.results import next_steps, outlook, wording
 
 if TYPE_CHECKING:
     from unet_star.search.outcomes import Progress

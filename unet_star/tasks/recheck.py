@@ -8,8 +8,8 @@ import unet_star
 from star_check.claims import check
 from unet_star.errors import InputError, bad_input_errors
 from unet_star.files.atomic import result_file
-from unet_star.files.results import rechecked
-from unet_star.files.results.result import read_report, write_report
+from unet_star.results import rechecked
+from unet_star.results.result import read_report, write_report
 
 
 @dataclass(frozen=True)

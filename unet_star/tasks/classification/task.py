@@ -17,10 +17,10 @@ from unet_star.errors import InputError
 from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import result_folder
-from unet_star.files.results.result import FORMAT, Report, write_report
 from unet_star.files.scans.dataset import Dataset, read_dataset
 from unet_star.files.scans.fields import read_field
 from unet_star.options import Options
+from unet_star.results.result import FORMAT, Report, write_report
 from unet_star.tasks.classification.grid import Grid
 from unet_star.tasks.classification.image import Certifier, Outcome, Word
 from unet_star.tasks.classification.pool import outcomes

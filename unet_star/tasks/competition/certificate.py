@@ -17,8 +17,8 @@ from star_check.zonotope import LAYER
 from unet_star.archive import save_arrays
 from unet_star.files.atomic import result_folder
 from unet_star.files.competition.verification import Verification
-from unet_star.files.results.rechecked import CERTIFICATE
-from unet_star.files.results.result import write_report
+from unet_star.results.rechecked import CERTIFICATE
+from unet_star.results.result import write_report
 from unet_star.search.certificate import Hints, packed
 from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge

@@ -22,12 +22,12 @@ from unet_star.files.atomic import check_destination, result_file
 from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
 from unet_star.search import Scan, find_violation, staying_connected
+from unet_star.study.deployment import label_warnings
 from unet_star.tasks.competition.certificate import check_scope, write_folder
 from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.rounds import decide_property
 from unet_star.tasks.scope import certifying, in_scope
-from unet_star.tasks.segmentation.deployment import label_warnings
 from unet_star.tiling.inference import segment
 from unet_star.tiling.planning import fits_one_inference
 

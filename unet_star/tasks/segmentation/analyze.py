@@ -19,16 +19,16 @@ from unet_star.errors import InputError
 from unet_star.execution import journal
 from unet_star.execution.budget import task_memory
 from unet_star.files.atomic import check_destination, result_folder
-from unet_star.files.results.pictures import draw_slices
-from unet_star.files.results.result import Report, Result, differences, read_report
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options
+from unet_star.results.pictures import draw_slices
+from unet_star.results.result import Report, Result, differences, read_report
 from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.outcomes import Progress
+from unet_star.study.deployment import Deployment
 from unet_star.tasks.scope import certifying, check_alike, in_scope
 from unet_star.tasks.segmentation.case import Case
-from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.observed import seconds_for
 from unet_star.tasks.segmentation.record import as_texts
 from unet_star.tasks.segmentation.witness import witness_image, write_image

@@ -16,16 +16,16 @@ from specs.input_set import VARIES, InputSet
 from specs.perturbations import strength_range
 from unet_star import native
 from unet_star.files.pipelines.held import Held
-from unet_star.files.results.result import Report, Result
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_flat, read_subject
 from unet_star.files.scans.window import with_window
 from unet_star.options import Options
+from unet_star.results.result import Report, Result
 from unet_star.search import Scan
 from unet_star.search.outcomes import Verdict, VoxelVerdicts
-from unet_star.tasks.segmentation.deployment import Deployment, label_warnings
+from unet_star.study.deployment import Deployment, label_warnings
+from unet_star.study.measures import measure
 from unet_star.tasks.segmentation.figures import Groups
-from unet_star.tasks.segmentation.measures import measure
 from unet_star.tasks.segmentation.observed import observed
 from unet_star.tasks.segmentation.record import (
     check_mask,

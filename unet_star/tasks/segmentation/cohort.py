@@ -21,20 +21,20 @@ from unet_star.execution.pool import Journalled, Pool, pool_for
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.pipelines.pipeline import Pipeline
-from unet_star.files.results.cohort import find_scans, mask_for, masks_open_to, write_table
-from unet_star.files.results.gates import Limits
-from unet_star.files.results.result import Report, differences, read_report, write_report
-from unet_star.files.results.rows import ASSESSED_COLUMNS, COLUMNS, cells_of, warnings_of
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.region import RegionError, is_box
 from unet_star.files.scans.subject import Source
 from unet_star.options import LEAST_SHARE, Options
+from unet_star.results.cohort import find_scans, mask_for, masks_open_to, write_table
+from unet_star.results.gates import Limits
+from unet_star.results.result import Report, differences, read_report, write_report
+from unet_star.results.rows import ASSESSED_COLUMNS, COLUMNS, cells_of, warnings_of
+from unet_star.study.deployment import Deployment
 from unet_star.tasks.segmentation.analyze import checkpoint_beside, decide, save
 from unet_star.tasks.segmentation.assessment.assess import Run, limits_only
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.case import Case
-from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.record import as_texts, digest, identify, provenance
 from unet_star.tasks.segmentation.staging import saved_pipeline
 

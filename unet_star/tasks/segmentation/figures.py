@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unet_star.files.results.wording import Report
-from unet_star.tasks.segmentation import surfaces
-from unet_star.tasks.segmentation.surfaces import Bracket, Rim
+from unet_star.results.wording import Report
+from unet_star.study import surfaces
+from unet_star.study.surfaces import Bracket, Rim
 
 DICE, LEAST_VOXELS, MOST_VOXELS, LEAST_MASK_DICE, MOST_MASK_DICE, HAUSDORFF, HAUSDORFF95 = range(7)
 BADNESS = np.array([-1, -1, 1, -1, 1, 1, 1])  # the sign with which each figure grows worse

@@ -9,7 +9,7 @@ from onnx_ops.errors import UnsupportedError
 from onnx_ops.lowering.variable import image_shape
 from unet_star.errors import InputError
 from unet_star.files.pipelines.pipeline import Pipeline, exported
-from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.study.deployment import Deployment
 from unet_star.tasks.segmentation.staging import saved_pipeline
 
 EXAMPLE_SIZE = (96, 96, 96)  # of a scan in voxels of 1 mm, if no shape is given

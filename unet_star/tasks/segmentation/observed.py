@@ -9,9 +9,9 @@ from specs.input_set import VARIES, InputSet
 from unet_star.clock import Clock
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import alarm
-from unet_star.files.results.units import in_units
-from unet_star.files.results.wording import Report
 from unet_star.files.scans.subject import Subject
+from unet_star.results.units import in_units
+from unet_star.results.wording import Report
 from unet_star.search.outcomes import VoxelVerdicts
 from unet_star.tasks.segmentation.figures import BADNESS, DICE, LEAST_VOXELS, MOST_VOXELS, Groups
 from unet_star.tiling.inference import segment_at

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field, replace
 import numpy as np
 
 from specs.input_set import VARIES, InputSet
-from unet_star.files.results.result import Report
+from unet_star.results.result import Report
 from unet_star.search.outcomes import Observed, Verdict, VoxelVerdicts
+from unet_star.study.measures import dice
 from unet_star.tasks.segmentation.case import Case, changed
-from unet_star.tasks.segmentation.measures import dice
 
 
 @dataclass(eq=False)

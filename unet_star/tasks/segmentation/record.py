@@ -17,11 +17,11 @@ import unet_star
 from onnx_ops.errors import SizeError
 from specs.perturbations import field_files
 from unet_star.errors import InputError
-from unet_star.files.results.wording import Report
 from unet_star.files.scans.region import is_box, read_region
 from unet_star.files.scans.subject import Source, Subject
 from unet_star.options import Options
-from unet_star.tasks.segmentation.deployment import Deployment
+from unet_star.results.wording import Report
+from unet_star.study.deployment import Deployment
 
 
 def as_texts(perturb: str | Sequence[str]) -> list[str]:

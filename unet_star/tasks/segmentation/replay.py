@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from specs.input_set import VARIES
-from unet_star.files.results.assessment import Assessment
-from unet_star.files.results.result import Result, intact, parts_of, read_report
+from unet_star.results.assessment import Assessment
+from unet_star.results.result import Result, intact, parts_of, read_report
 from unet_star.search.outcomes import Verdict
 from unet_star.tasks.segmentation.assessment import stored
 from unet_star.tasks.segmentation.case import Case, changed

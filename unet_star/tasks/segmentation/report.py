@@ -5,13 +5,13 @@ from functools import cache
 from pathlib import Path
 
 from unet_star.errors import InputError
-from unet_star.files.pages import embedded, write_page
-from unet_star.files.pages.volumes import CENTRE, assessment_data, viewer_data
-from unet_star.files.pages.witnesses import Run, Shown
-from unet_star.files.results import rechecked
-from unet_star.files.results.assessment import Assessment
-from unet_star.files.results.result import Result, intact, parts_of, read_report
-from unet_star.files.results.wording import Report
+from unet_star.results import rechecked
+from unet_star.results.assessment import Assessment
+from unet_star.results.pages import embedded, write_page
+from unet_star.results.pages.volumes import CENTRE, assessment_data, viewer_data
+from unet_star.results.pages.witnesses import Run, Shown
+from unet_star.results.result import Result, intact, parts_of, read_report
+from unet_star.results.wording import Report
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.case import Case
 from unet_star.tasks.segmentation.witness import input_set_of, witness_point

@@ -17,10 +17,10 @@ from unet_star.errors import InputError
 from unet_star.files.pipelines.held import Held
 from unet_star.files.pipelines.pipeline import Pipeline, Scan
 from unet_star.files.pipelines.reading import is_saved_pipeline, read_pipeline
-from unet_star.files.results.wording import Report
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_array, read_subject
-from unet_star.tasks.segmentation.deployment import FOR_PIPELINES, Deployment
+from unet_star.results.wording import Report
+from unet_star.study.deployment import FOR_PIPELINES, Deployment
 
 _RESAMPLED = (
     "The verdicts are about the pipeline run on the resampled scan. Given the scan as it is stored, it would write "

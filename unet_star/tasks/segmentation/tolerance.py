@@ -17,22 +17,22 @@ from unet_star.execution.alarm import alarm
 from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import until_interrupted
 from unet_star.files.atomic import check_destination, result_folder
-from unet_star.files.results.result import Report, write_report
-from unet_star.files.results.tolerance_plot import draw_tolerance
-from unet_star.files.results.wording import down
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options
+from unet_star.results.result import Report, write_report
+from unet_star.results.tolerance_plot import draw_tolerance
+from unet_star.results.wording import down
 from unet_star.search import decide_voxels, staying_connected
 from unet_star.search.falsify.sampling import members
 from unet_star.search.outcomes import Progress, Verdict
+from unet_star.study.deployment import Deployment
+from unet_star.study.measures import dice
 from unet_star.tasks.segmentation.analyze import save
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.assessment.tolerance import LikelySearch
 from unet_star.tasks.segmentation.case import Case
-from unet_star.tasks.segmentation.deployment import Deployment
-from unet_star.tasks.segmentation.measures import dice
 from unet_star.tasks.segmentation.observed import seconds_for
 from unet_star.tasks.segmentation.probe import Probe
 from unet_star.tasks.segmentation.record import as_texts, nothing_segmented

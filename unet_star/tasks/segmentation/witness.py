@@ -9,9 +9,9 @@ from specs import perturb
 from specs.input_set import InputSet
 from unet_star.errors import InputError
 from unet_star.files.atomic import result_file
-from unet_star.files.results.assessment import Assessment
-from unet_star.files.results.result import Result, intact, read_report
 from unet_star.files.scans.images import write_image
+from unet_star.results.assessment import Assessment
+from unet_star.results.result import Result, intact, read_report
 from unet_star.search.outcomes import Verdict
 from unet_star.tasks.segmentation.assessment.stored import drawn_image
 from unet_star.tasks.segmentation.record import place_in

@@ -11,19 +11,19 @@ from unet_star.errors import InputError
 from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import interrupts_held
 from unet_star.files.atomic import check_destination, result_folder
-from unet_star.files.results.assessment import Assessment, read_sample
-from unet_star.files.results.result import Report, differences, read_report
-from unet_star.files.results.sample import Sample, draws_for
 from unet_star.files.scans.images import write_image
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, is_flat
 from unet_star.options import Options
+from unet_star.results.assessment import Assessment, read_sample
+from unet_star.results.result import Report, differences, read_report
+from unet_star.results.sample import Sample, draws_for
+from unet_star.study.deployment import Deployment
 from unet_star.tasks.segmentation.assessment.conclusion import conclude, scores_of
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.assessment.running import connected, draws, lanes
 from unet_star.tasks.segmentation.assessment.stored import drawn_image
-from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.record import as_texts, placement_advice, provenance
 
 SAVE_EVERY = 20.0  # seconds at least, and at least as many times what saving takes

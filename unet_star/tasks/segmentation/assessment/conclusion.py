@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from unet_star.files.results.sample import Sample, pilot_in
-from unet_star.files.results.wording import Report
+from unet_star.results.sample import Sample, pilot_in
+from unet_star.results.wording import Report
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling, envelope_of, limits_of
 from unet_star.tasks.segmentation.figures import (

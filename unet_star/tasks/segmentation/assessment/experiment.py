@@ -18,15 +18,15 @@ from specs.perturbations import parse_phrases
 from unet_star.clock import Clock
 from unet_star.errors import InputError
 from unet_star.files.pipelines.held import Held
-from unet_star.files.results.assessment import Assessment
-from unet_star.files.results.sample import Draw, is_pilot
-from unet_star.files.results.wording import Report
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, read_subject
 from unet_star.options import Options
+from unet_star.results.assessment import Assessment
+from unet_star.results.sample import Draw, is_pilot
+from unet_star.results.wording import Report
+from unet_star.study.deployment import Deployment, regions_warning
 from unet_star.tasks.segmentation.assessment.budget import Budget
 from unet_star.tasks.segmentation.assessment.segmenter import Segmenter
-from unet_star.tasks.segmentation.deployment import Deployment, regions_warning
 from unet_star.tasks.segmentation.figures import Groups
 from unet_star.tasks.segmentation.record import (
     check_mask,

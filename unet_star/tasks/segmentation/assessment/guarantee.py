@@ -13,7 +13,7 @@ import numpy as np
 import scipy
 
 from unet_star.errors import InputError
-from unet_star.files.results.sample import Sample, is_pilot
+from unet_star.results.sample import Sample, is_pilot
 
 MOST_DRAWS = 10**7
 SPREAD_POWER = 0.7  # 1 is right for normal margins; a ReLU network's have tails that the pilot's spread does not show

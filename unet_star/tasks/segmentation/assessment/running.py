@@ -11,8 +11,8 @@ from onnxruntime import RunOptions
 from threadpoolctl import threadpool_limits
 
 from unet_star.clock import Clock
-from unet_star.files.results.sample import Draw
 from unet_star.options import Options
+from unet_star.results.sample import Draw
 from unet_star.tasks.segmentation.assessment.budget import TORCH
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from specs.distribution import Distribution
 from unet_star.errors import InputError
-from unet_star.files.results.assessment import Assessment
+from unet_star.results.assessment import Assessment
 from unet_star.tasks.segmentation.assessment.conclusion import conclude
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling

@@ -9,9 +9,9 @@ import numpy as np
 
 from unet_star.clock import Clock
 from unet_star.files.atomic import result_folder
-from unet_star.files.results.assessment import Assessment
-from unet_star.files.results.result import Report, write_report
 from unet_star.options import Options
+from unet_star.results.assessment import Assessment
+from unet_star.results.result import Report, write_report
 from unet_star.tasks.segmentation.assessment.assess import Run, asked, save
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling

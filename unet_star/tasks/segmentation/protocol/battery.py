@@ -10,8 +10,8 @@ from specs import SpecError
 from specs.perturbations import field_files, with_files
 from specs.phrase import suggestion
 from unet_star.errors import InputError
-from unet_star.files.results.gates import Limits
 from unet_star.files.settings import check_keys, read_settings
+from unet_star.results.gates import Limits
 from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.record import identify
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from unet_star.files.results.gates import Judgement, figures_of, judge
-from unet_star.files.results.outlook import duration
-from unet_star.files.results.wording import Report
+from unet_star.results.gates import Judgement, figures_of, judge
+from unet_star.results.outlook import duration
+from unet_star.results.wording import Report
 from unet_star.tasks.segmentation.protocol.battery import Artefact
 
 Way = Literal["proof", "assessment"]

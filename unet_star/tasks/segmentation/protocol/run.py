@@ -22,19 +22,19 @@ from unet_star.execution import journal
 from unet_star.execution.budget import task_memory
 from unet_star.execution.interrupts import interrupts_held, until_interrupted
 from unet_star.files.atomic import check_destination, result_folder
-from unet_star.files.pages import write_page
-from unet_star.files.results.result import Report, differences, read_report, write_report
-from unet_star.files.results.units import AIR_OR_FAT
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source
 from unet_star.options import Options
+from unet_star.results.pages import write_page
+from unet_star.results.result import Report, differences, read_report, write_report
+from unet_star.results.units import AIR_OR_FAT
 from unet_star.search import staying_connected
 from unet_star.search.outcomes import Progress
+from unet_star.study.deployment import Deployment
 from unet_star.tasks.segmentation.analyze import decide_into
 from unet_star.tasks.segmentation.assessment.assess import Run, asked
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.case import Case
-from unet_star.tasks.segmentation.deployment import Deployment
 from unet_star.tasks.segmentation.protocol.battery import Battery, blaming
 from unet_star.tasks.segmentation.protocol.row import Row, Way
 from unet_star.tasks.segmentation.record import output_spacing, provenance

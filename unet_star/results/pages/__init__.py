@@ -6,9 +6,9 @@ from pathlib import Path
 import jinja2
 
 from unet_star.files.atomic import result_file
-from unet_star.files.pages.table import table_of
-from unet_star.files.results import likely, next_steps, outlook, pictures, rows, signing, wording
-from unet_star.files.results.wording import Report
+from unet_star.results import likely, next_steps, outlook, pictures, rows, signing, wording
+from unet_star.results.pages.table import table_of
+from unet_star.results.wording import Report
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),

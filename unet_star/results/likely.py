@@ -2,7 +2,7 @@
 
 from decimal import ROUND_CEILING, Context
 
-from unet_star.files.results.wording import (
+from unet_star.results.wording import (
     Report,
     between,
     down,

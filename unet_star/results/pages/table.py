@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from unet_star.files.results import rows
-from unet_star.files.results.wording import Report, down, exact, up
+from unet_star.results import rows
+from unet_star.results.wording import Report, down, exact, up
 
 WORST = "Infinity"  # as the page's script reads it, so that a scan without a bound sorts with the worst
 LEAST_SCALE = 0.1  # of the bars, so that a cohort with few flips looks it

@@ -3,13 +3,13 @@
 import numpy as np
 
 from specs.geometry.words import MOTIONS
-from unet_star.files.pages.thinning import Grid, packed
-from unet_star.files.pages.witnesses import Run, witnesses
-from unet_star.files.results.assessment import Assessment
-from unet_star.files.results.pictures import can_flip, slices_by_doubt
-from unet_star.files.results.positions import OPPOSITE, positions
-from unet_star.files.results.result import Result
-from unet_star.files.results.wording import Report, name_of, parts_in
+from unet_star.results.assessment import Assessment
+from unet_star.results.pages.thinning import Grid, packed
+from unet_star.results.pages.witnesses import Run, witnesses
+from unet_star.results.pictures import can_flip, slices_by_doubt
+from unet_star.results.positions import OPPOSITE, positions
+from unet_star.results.result import Result
+from unet_star.results.wording import Report, name_of, parts_in
 from unet_star.search.outcomes import Verdict
 
 MOST_LISTED = 50_000  # voxels of one kind

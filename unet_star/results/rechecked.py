@@ -5,7 +5,7 @@ import json
 from datetime import date
 from pathlib import Path
 
-from unet_star.files.results.wording import Report
+from unet_star.results.wording import Report
 
 CERTIFICATE = "certificate.npz"
 _CLAIMS = "inputs", "counts", "result"

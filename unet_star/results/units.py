@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from unet_star.files.results.wording import Report
 from unet_star.files.scans.subject import Subject
+from unet_star.results.wording import Report
 
 AIR_OR_FAT = -50  # a file does not say what its values are, but only a CT has any below this
 

@@ -12,14 +12,14 @@ import numpy as np
 from specs.perturbations import field_files, with_files
 from unet_star.archive import save_arrays
 from unet_star.errors import InputError, bad_input_errors
-from unet_star.files.results.positions import positions
-from unet_star.files.results.rechecked import CERTIFICATE
-from unet_star.files.results.wording import Report
 from unet_star.files.scans.arrays import read_array
 from unet_star.files.scans.formats import write_scan
 from unet_star.files.scans.placement import Placement
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Subject
+from unet_star.results.positions import positions
+from unet_star.results.rechecked import CERTIFICATE
+from unet_star.results.wording import Report
 
 FORMAT = 1
 

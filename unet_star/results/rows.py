@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from unet_star.files.results import likely
-from unet_star.files.results.gates import Limits, figures_of, judge
-from unet_star.files.results.wording import Report, counted, fragility_of, observation, region, up
+from unet_star.results import likely
+from unet_star.results.gates import Limits, figures_of, judge
+from unet_star.results.wording import Report, counted, fragility_of, observation, region, up
 
 _COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")
 _PROVED = ("fragility_low", "fragility_high", "dice_at_least", "dice_with_mask_low")

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from unet_star.files.results.pictures import FLIP
-from unet_star.files.results.result import Report
+from unet_star.results.pictures import FLIP
+from unet_star.results.result import Report
 
 BOUND = "#0072b2"
 _TITLES = ("Every strength tried", "Near the limit")

@@ -11,8 +11,8 @@ import numpy as np
 
 from specs.input_set import VARIES
 from unet_star.search.outcomes import Verdict
-from unet_star.tasks.segmentation import surfaces
-from unet_star.tasks.segmentation.surfaces import Bracket, Rim
+from unet_star.study import surfaces
+from unet_star.study.surfaces import Bracket, Rim
 
 
 def measure(

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from unet_star.errors import InputError
-from unet_star.files.results.result import Report, intact, read_report, read_stored_subject, write_stored_subject
-from unet_star.files.results.sample import Sample
 from unet_star.files.scans.arrays import read_array
 from unet_star.files.scans.formats import write_scan
 from unet_star.files.scans.subject import Subject
+from unet_star.results.result import Report, intact, read_report, read_stored_subject, write_stored_subject
+from unet_star.results.sample import Sample
 
 
 @dataclass(frozen=True, eq=False)

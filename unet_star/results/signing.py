@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from unet_star.files.results.wording import Report, counted, down, places_for, up
+from unet_star.results.wording import Report, counted, down, places_for, up
 
 UNITS = {"HU": "in HU", "scan": "in the scan's units", "model": "in the units of the model's input"}
 _BOUNDS = {"dice": "Dice at least {}", "volume_change": "volume within {} mL", "hausdorff": "surface within {} mm"}

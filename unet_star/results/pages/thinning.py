@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from unet_star.files.results.pictures import grey_range
 from unet_star.files.scans.subject import Subject
+from unet_star.results.pictures import grey_range
 
 MOST_VOXELS = 3_000_000  # three incompressible volumes of this size still make a page under 15 MB
 

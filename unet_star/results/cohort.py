@@ -6,8 +6,8 @@ from pathlib import Path
 
 from unet_star.errors import InputError
 from unet_star.files.atomic import MANIFEST
-from unet_star.files.results.result import Report
 from unet_star.files.scans.formats import is_scan_file, without_later_channels
+from unet_star.results.result import Report
 
 _RESERVED = {"cohort.csv", "report.json", "report.html"}
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from unet_star.clock import Clock
-from unet_star.files.pages.thinning import Grid, packed
-from unet_star.files.results.units import in_units
-from unet_star.files.results.wording import Report
+from unet_star.results.pages.thinning import Grid, packed
+from unet_star.results.units import in_units
+from unet_star.results.wording import Report
 
 MOST_BYTES, MOST_SECONDS = 8e6, 30.0  # of the page's data, and of running the model, before witnesses are left out
 LOST, GAINED, OTHER = 1, 2, 3

@@ -5,7 +5,7 @@ import math
 import shlex
 from pathlib import PurePath
 
-from unet_star.files.results.wording import Report, proved_little
+from unet_star.results.wording import Report, proved_little
 
 LONGER, SHORTEST = 4, 60  # times the timeout, and the least seconds, for a run that is resumed
 _ENGINE_ONLY = ("--method", "--solver", "--relu", "--concat")

@@ -4,8 +4,8 @@ import math
 from typing import TYPE_CHECKING
 
 from unet_star import tuning
-from unet_star.files.results.wording import Report
 from unet_star.options import Options
+from unet_star.results.wording import Report
 
 if TYPE_CHECKING:  # --help loads this file, and must not load the engine
     from unet_star.search.outcomes import Forecast, Progress

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Literal, NamedTuple
 
 from unet_star.errors import InputError
-from unet_star.files.results.wording import Report, down, exact, name_of, nothing_segmented, parts_in, up
+from unet_star.results.wording import Report, down, exact, name_of, nothing_segmented, parts_in, up
 
 Outcome = Literal["passed", "failed", "undecided"]
 # For each limit: its figure, that figure in words, its unit, and the places to which it is printed.

@@ -1,0 +1,1 @@
+"""All that a task asks about: one deployed function, one scan, their structures, and the limits on those."""
