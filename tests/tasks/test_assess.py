@@ -17,8 +17,8 @@ from onnx_ops import load_model
 from tests.onnx_ops.sketch import Sketch
 from unet_star import Assessment, Deployment, Options, Preprocessing, Sampling
 from unet_star.results.sample import Sample
+from unet_star.study.segmenter import budget
 from unet_star.tasks.segmentation.assessment import assess as task
-from unet_star.tasks.segmentation.assessment import budget
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.case import Case
 

@@ -6,10 +6,10 @@ from typing import Any, get_args
 
 from onnx_ops import Model, Network, load_model
 from onnx_ops.outputs import LabelRule
-from onnx_ops.sliding import Blending, sliding_window
+from onnx_ops.sliding import Blending, Windows, sliding_window
 from unet_star.errors import InputError
 
-FOR_PIPELINES = {"weights", "folds", "step_size", "disable_tta"}
+FOR_PIPELINES = {"weights", "folds", "step_size", "disable_tta", "trainer", "no_postprocessing"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Deployment:
     folds: Sequence[int | str] | None = None  # this and the next two are as for nnUNetv2_predict
     step_size: float | None = None
     disable_tta: bool = False
+    trainer: str | None = None  # the trainer of nnU-Net's own whose network a custom one uses
+    no_postprocessing: bool = False  # ask about the labels before a pipeline's post-processing
 
     def __post_init__(self) -> None:
         if not self.window and (
@@ -47,13 +49,20 @@ class Deployment:
         """The settings that differ from the defaults."""
         return {name: value for name, value in asdict(self).items() if value != getattr(Deployment, name)}
 
+    def windows(self, size: Sequence[int]) -> Windows | None:
+        """The sliding windows over a `[z, y, x]` volume, if there are any."""
+        return Windows(size, self.window, self.overlap, self.blend, self._mirrored) if self.window else None
+
+    @property
+    def _mirrored(self) -> list[int]:
+        return ["zyx".index(axis) for axis in self.mirror]
+
     def applied(self, model: Model, shape: Sequence[int]) -> Model:
         """One model that does all of this to an image of that shape."""
         model = load_model(model, self.output, self.completed_by(model).labels)
         if not self.window:
             return model
-        mirrored = ["zyx".index(axis) for axis in self.mirror]
-        return sliding_window(model, shape, self.window, self.overlap, self.blend, mirrored)
+        return sliding_window(model, shape, self.window, self.overlap, self.blend, self._mirrored)
 
 
 def label_warnings(network: Network) -> tuple[str, ...]:

@@ -25,8 +25,8 @@ from unet_star.results.assessment import Assessment
 from unet_star.results.sample import Draw, is_pilot
 from unet_star.results.wording import Report
 from unet_star.study.deployment import Deployment, regions_warning
-from unet_star.tasks.segmentation.assessment.budget import Budget
-from unet_star.tasks.segmentation.assessment.segmenter import Segmenter
+from unet_star.study.segmenter.budget import Budget
+from unet_star.study.segmenter.runner import Runner as Segmenter
 from unet_star.tasks.segmentation.figures import Groups
 from unet_star.tasks.segmentation.record import (
     check_mask,

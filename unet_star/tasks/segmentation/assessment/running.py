@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from unet_star.clock import Clock
 from unet_star.options import Options
 from unet_star.results.sample import Draw
-from unet_star.tasks.segmentation.assessment.budget import TORCH
+from unet_star.study.segmenter.budget import TORCH
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 
 RAY_JOB = 2**19  # voxels of the draws in one job: enough to hide Ray's milliseconds

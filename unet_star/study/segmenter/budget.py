@@ -12,7 +12,7 @@ from onnx_ops.peak_memory import peak_memory
 from onnx_ops.ports import Inputs
 from onnx_ops.reach import tiling
 from unet_star.errors import InputError
-from unet_star.tasks.segmentation.assessment.segmenter import Segmenter, Tiles
+from unet_star.study.segmenter.runner import Runner, Tiles
 
 RUNTIME = 0.25e9  # bytes of Python, NumPy, SciPy, SimpleITK and onnxruntime
 TORCH = 0.45e9  # which reading the graph for exact tiles brings in
@@ -35,8 +35,8 @@ class Budget:
     inference: float
 
     @classmethod
-    def of(cls, segmenter: Segmenter, image: np.ndarray, moves: bool, gigabytes: float) -> "Budget":
-        box, windows, voxels = segmenter.box, segmenter.windows, image[0].size
+    def of(cls, runner: Runner, image: np.ndarray, moves: bool, gigabytes: float) -> "Budget":
+        box, windows, voxels = runner.box, runner.windows, image[0].size
         shape = four((len(image), *windows.window) if windows else image.shape)
         one = peak_memory(box.proto, Inputs.of_image(box.ports, shape))
         shared = RUNTIME + MODEL_COPIES * box.proto.ByteSize() + image.nbytes + 8 * image.size + KEPT * voxels
@@ -57,24 +57,24 @@ class Budget:
         """onnxruntime's arena saves page faults, but grows by doubling, so it is only for small inferences."""
         return self.inference < min(SMALL_INFERENCE, (self.memory - self.shared - self.draw) / 2)
 
-    def fitted(self, segmenter: Segmenter, shape: tuple[int, ...]) -> tuple["Budget", Segmenter]:
+    def fitted(self, runner: Runner, shape: tuple[int, ...]) -> tuple["Budget", Runner]:
         """With tiles if one draw needs them."""
         if self.lanes:
-            return self, segmenter
+            return self, runner
         room = self.memory - self.shared - self.draw - TORCH
-        if segmenter.windows or room <= LOWERED_COPIES * segmenter.box.proto.ByteSize():
-            raise self._refusal(f", or {'a smaller' if segmenter.windows else 'a'} --window, or a smaller volume")
-        box, tiles = self._tiles(segmenter, shape, room / self.inference)
+        if runner.windows or room <= LOWERED_COPIES * runner.box.proto.ByteSize():
+            raise self._refusal(f", or {'a smaller' if runner.windows else 'a'} --window, or a smaller volume")
+        box, tiles = self._tiles(runner, shape, room / self.inference)
         largest = max(math.prod(span.stop - span.start for span in crop) for crop, _, _ in tiles.places)
         tiled = replace(self, shared=self.shared + TORCH, inference=self.inference * largest / math.prod(shape[1:]))
         if not tiled.lanes:
             raise min(self, tiled, key=Budget._needed)._refusal(", even in tiles")
-        return tiled, replace(segmenter, box=box, tiles=tiles)
+        return tiled, replace(runner, box=box, tiles=tiles)
 
-    def _tiles(self, segmenter: Segmenter, shape: tuple[int, ...], share: float) -> tuple[BlackBox, Tiles]:
+    def _tiles(self, runner: Runner, shape: tuple[int, ...], share: float) -> tuple[BlackBox, Tiles]:
         from unet_star.tiling.tiles import Tiling, shape_of, window_of
 
-        box = segmenter.box
+        box = runner.box
         try:
             network = Model(box.proto, box.output, box.labels).lowered(four(shape))  # a check might run it whole
             if (reach := tiling(network)).obstacles:

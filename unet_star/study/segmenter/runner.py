@@ -1,14 +1,19 @@
-"""A black box as it is deployed: behind the scan's intensity window, and on the whole volume, windows or tiles."""
+"""Running a network as it is deployed: behind the intensity window, and on the whole volume, windows or tiles."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from onnxruntime import RunOptions
 
 from onnx_ops.black_box import BlackBox, Output
+from onnx_ops.errors import SizeError
 from onnx_ops.sliding import Windows, check_blendable
 from specs.windows import Window
 from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -18,8 +23,8 @@ class Tiles:
 
 
 @dataclass(frozen=True, eq=False)
-class Segmenter:
-    box: BlackBox
+class Runner:
+    box: Any  # a `BlackBox` or a `Predictor`
     preprocessing: Preprocessing
     windows: Windows | None = None
     tiles: Tiles | None = None
@@ -32,7 +37,8 @@ class Segmenter:
             return self._tiled(self.tiles, image, switch) if self.tiles else self.box.run(image, switch)
 
     def _prepared(self, image: np.ndarray) -> np.ndarray:
-        steps, image = self.preprocessing, image.astype(self.box.ports[0].precision, copy=False)
+        precision = self.box.ports[0].precision if isinstance(self.box, BlackBox) else np.float32
+        steps, image = self.preprocessing, image.astype(precision, copy=False)
         if not steps.hounsfield:
             return image
         gain, offset = steps.gain_and_offset
@@ -61,3 +67,14 @@ class Segmenter:
                 whole[name][:, *core] = array[:, *inner]
         scores = None if part.scores is None else whole.get("scores", whole["values"])
         return replace(part, values=whole["values"], scores=scores)
+
+
+@contextmanager
+def size_advice(subject: Subject) -> Iterator[None]:
+    """Name the options that fit a scan to a model that refuses its size."""
+    try:
+        yield
+    except SizeError as error:
+        if subject.placement and not subject.preprocessing.size:
+            raise SizeError(f"{error}; fit the scan with --size and --spacing, or --preprocessing") from error
+        raise

@@ -1,0 +1,133 @@
+"""What every kind of model offers to the tasks."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NotRequired, Protocol, TypedDict
+
+import numpy as np
+from onnxruntime import RunOptions
+
+from onnx_ops import Network
+from specs.input_set import InputSet
+from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.subject import Source, Subject
+from unet_star.options import Options
+from unet_star.study.deployment import Deployment
+from unet_star.study.hashes import Named
+
+
+class ModelRecord(Named):
+    content_sha256: str | None  # of all weights and settings, wherever they are stored; None for the user's own code
+    files: NotRequired[list[Named]]  # those of a folder, named from that folder down
+
+
+class PipelineRecord(TypedDict):
+    kind: str
+    sha256: str | None
+    steps: list[str]  # in words. Every setting that can change a label shows here, so they are part of the identity.
+    geometry: NotRequired[dict[str, Any]]  # what the framework's reader takes from this scan's header
+
+
+class Segmentation(Protocol):
+    """One run's result on the output's `[z, y, x]` grid, before any label steps."""
+
+    @property
+    def channels(self) -> int:
+        """The number of classes or regions; 0 if the model shows only its labels."""
+
+    @property
+    def regions(self) -> bool:
+        """Whether a label is a mask with one bit for each channel."""
+
+    def labels(self) -> np.ndarray: ...
+
+    def broken(self) -> np.ndarray:
+        """The voxels whose scores are not finite."""
+
+    def margins(self, expected: np.ndarray) -> np.ndarray:
+        """How far each voxel is from losing its expected label: below 0 if it has."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What running one input takes."""
+
+    windows: int
+    inferences: int  # runs of a network
+    seconds: float  # on one core
+    shared_bytes: float  # however many inputs run
+    bytes_each: float  # for each input that runs at the same time
+    most_at_once: int  # inputs that may run at the same time, within the memory
+
+
+class DeployedModel(ABC):
+    """A model with its settings, read once for any number of scans. Picklable, unless it is the user's own code."""
+
+    preprocessing: Preprocessing
+    deployment: Deployment
+    record: ModelRecord
+    channels: int | None = None  # of an image, if the model states them
+    is_users_code = False  # it cannot be stored, moved to another process or held to a limit on memory
+
+    @abstractmethod
+    def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
+        """The scan and its ground truth, on the grid on which this model's input is perturbed."""
+
+    @abstractmethod
+    def on(self, subject: Subject, options: Options, pipeline: PipelineRecord | None = None) -> "Segmenter":
+        """The function for one scan, without running or lowering anything yet. `pipeline` is a stored result's."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> str | None:
+        """Store the model in a result folder, and return the name of its file or folder; None if it cannot be."""
+
+
+class Segmenter(ABC):
+    """The deployed function, from one scan's voxels to labels. Proofs and real runs are both about this object."""
+
+    subject: Subject
+    options: Options
+    deployment: Deployment  # as a report records it
+    pipeline: PipelineRecord | None = None
+    label_steps: tuple[dict[str, Any], ...] = ()  # that follow `run` and `network`; see `LabelSteps`
+    ignore_label: int | None = None  # in a ground truth
+    warnings: tuple[str, ...] = ()  # none of which can make an answer wrong
+    is_flat = False  # whether the model takes 2D images
+
+    @abstractmethod
+    def run(
+        self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None
+    ) -> Segmentation:
+        """Segment a `[channel, z, y, x]` image. Threads may call this at once, after `clean`.
+
+        Setting `switch.terminate` ends the run with an error. Outside the `wanted` voxels the result means nothing.
+        """
+
+    def clean(self) -> Segmentation:
+        """Segment the subject's own image, and keep whatever makes later runs cheaper."""
+        return self.run(self.subject.image)
+
+    def prepare(self, moves: bool) -> None:  # noqa: B027
+        """Fit real runs into the memory, or refuse. It comes before `cost` and any run. Motion takes more memory."""
+
+    @abstractmethod
+    def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:
+        """Within seconds, the cost of an input that differs from the clean image only in the `touched` box."""
+
+    @property
+    @abstractmethod
+    def device(self) -> str:
+        """Where real runs take place: cpu or cuda."""
+
+    @property
+    @abstractmethod
+    def network(self) -> Network:
+        """The same function as one lowered network, for proofs. A model that has none is refused."""
+
+    def check_provable(self, members: InputSet) -> None:  # noqa: B027
+        """Refuse a set on which `network` may differ from the deployed function."""
+
+    def known_output_size(self) -> tuple[int, ...] | None:
+        """The output's `[z, y, x]`, if that can be told without running or lowering the model."""
+        return self.subject.image.shape[1:] if self.pipeline or self.deployment.window else None

@@ -1,0 +1,117 @@
+"""A network that is run on its own grid: an ONNX model, behind any intensity window and sliding windows."""
+
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnxruntime import RunOptions
+
+from onnx_ops import Model, Network, load_model
+from onnx_ops.black_box import BlackBox, Output, ports_of
+from onnx_ops.loading import load_proto
+from unet_star.clock import Clock
+from unet_star.errors import InputError
+from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.subject import Source, Subject, is_flat, read_subject
+from unet_star.files.scans.window import with_window
+from unet_star.options import Options
+from unet_star.study.deployment import Deployment
+from unet_star.study.hashes import digest, identify
+from unet_star.study.segmenter.base import Cost, DeployedModel, PipelineRecord, Segmenter
+from unet_star.study.segmenter.budget import Budget
+from unet_star.study.segmenter.runner import Runner, size_advice
+
+MODEL_FILE = "model.onnx"
+
+
+class OnnxModel(DeployedModel):
+    def __init__(self, source: Any, preprocessing: Preprocessing, deployment: Deployment) -> None:
+        self.preprocessing = preprocessing
+        self.deployment = deployment.completed_by(source) if isinstance(source, Model) else deployment
+        self.proto = load_proto(source)
+        self.port = ports_of(self.proto)[0]
+        self.channels = self.port.image_channels
+        content = digest(self.proto.SerializeToString())
+        self.record = {**identify(source), "verified_sha256": content, "content_sha256": content}
+
+    def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
+        return read_subject(image, self.preprocessing, mask, self.port, memory)
+
+    def on(self, subject: Subject, options: Options, pipeline: PipelineRecord | None = None) -> Segmenter:
+        return OnnxSegmenter(self, subject, options)
+
+    def save(self, folder: Path) -> str:
+        (folder / MODEL_FILE).write_bytes(self.proto.SerializeToString())
+        return MODEL_FILE
+
+
+class OnnxSegmenter(Segmenter):
+    def __init__(self, model: OnnxModel, subject: Subject, options: Options) -> None:
+        self.model = model
+        self.subject = subject
+        self.options = options
+        self.deployment = model.deployment
+        self.is_flat = is_flat(model.port)
+        self._clean: Output | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "network"}
+
+    def prepare(self, moves: bool) -> None:
+        deployment, image = self.deployment, self.subject.image
+        box = BlackBox(self.model.proto, deployment.output, deployment.labels, self.options.device == "cuda")
+        runner = Runner(box, self.model.preprocessing, deployment.windows(image.shape[1:]))
+        with size_advice(self.subject):
+            self._budget, self._runner = Budget.of(runner, image, moves, self.options.memory).fitted(
+                runner, image.shape
+            )
+        self._runner.box.keeps_memory = self._budget.keeps_memory
+        if self.options.device == "cuda" and self.device != "cuda":
+            raise InputError("--device cuda: onnxruntime has no working CUDA provider; install onnxruntime-gpu")
+
+    def run(self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None) -> Output:
+        with size_advice(self.subject):
+            return self._runner.run(image, switch)
+
+    def clean(self) -> Output:
+        clean, self._clean = self._clean, None
+        return clean or super().clean()  # type: ignore[return-value]
+
+    def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:
+        budget, windows = self._budget, self._runner.windows
+        count = math.prod(map(len, windows.starts)) if windows else 1
+        inferences = windows.count if windows else 1
+        return Cost(count, inferences, inferences * self._seconds, budget.shared, budget.lane, budget.lanes)
+
+    @cached_property
+    def _seconds(self) -> float:
+        """The time of one inference. Without windows that is the clean run, which is kept."""
+        _ = self.device  # loading the session is no part of it
+        clock, image = Clock(), self.subject.image
+        if windows := self._runner.windows:
+            with size_advice(self.subject):
+                self._runner.box.run(np.zeros((len(image), *windows.window), np.float32))
+        else:
+            self._clean = self.run(image)
+        return clock.elapsed
+
+    @property
+    def device(self) -> str:
+        return self._runner.box.session.device
+
+    @cached_property
+    def network(self) -> Network:
+        loaded = load_model(self.model.proto, self.deployment.output, self.deployment.labels)
+        return network_of(loaded, self.model, self.subject, self.options.workers)
+
+
+def network_of(loaded: Model, model: DeployedModel, subject: Subject, threads: int) -> Network:
+    """The lowered network, with the model's sliding windows and intensity window built in."""
+    shape = subject.image.shape
+    with size_advice(subject):
+        network = model.deployment.applied(loaded, shape).segmenter(shape, threads)
+    if model.preprocessing.hounsfield:
+        return with_window(network.model, model.preprocessing).segmenter(shape, threads)
+    return network

@@ -1,0 +1,145 @@
+"""Calling the user's own function or torch module on one image, and reading what it returns as labels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnxruntime import RunOptions
+
+from onnx_ops.black_box import Output
+from onnx_ops.outputs import check_regions
+from unet_star.errors import InputError
+from unet_star.study.deployment import Deployment
+
+LARGEST_LABEL = 2**15 - 1
+
+
+class Predictor:
+    """A function from a float32 `[channel, z, y, x]` array to labels `[z, y, x]` or scores `[class, z, y, x]`.
+
+    How its output is read is settled on the first image, which is the clean one.
+    """
+
+    device = "cpu"
+
+    def __init__(self, code: Callable[..., Any], deployment: Deployment) -> None:
+        self.code = code
+        self.deployment = deployment
+        self._is_settled = False
+        self._threshold: float | None = None  # None if the output holds labels
+
+    def run(self, image: np.ndarray, switch: RunOptions | None = None) -> Output:
+        values = _arranged(self._call(np.array(image, np.float32)), image.shape[1:])  # a copy, which it may change
+        if not self._is_settled:
+            self._threshold = self._threshold_of(values)
+            self._is_settled = True
+        if self._threshold is None:
+            if not _holds_labels(values):
+                raise InputError(f"the model must return one whole label from 0 to {LARGEST_LABEL:,} for each voxel")
+            return Output(values.astype(np.min_scalar_type(int(values.max()))), None, False, None)
+        scores = values.astype(np.float32, copy=False)
+        return Output(scores, self._threshold, self.deployment.labels == "regions" and len(scores) > 1, scores)
+
+    def _call(self, image: np.ndarray) -> Any:
+        return self.code(image)
+
+    def _ends_in_sigmoid(self) -> bool:
+        return False
+
+    def _threshold_of(self, values: np.ndarray) -> float | None:
+        """Where a lone score or a region is cut. Whatever could be read in two ways is refused."""
+        rule = self.deployment.labels
+        if len(values) == 1 and _holds_labels(values) and not self._ends_in_sigmoid():
+            return None
+        is_negative = bool((values < 0).any())
+        is_softmax = len(values) > 1 and np.allclose(values.sum(0), 1, atol=1e-2)
+        if len(values) > 1 and rule != "regions":
+            if rule is None and not (is_negative or is_softmax) and values.max() <= 1:
+                raise InputError("the model returns several probabilities that do not sum to 1; state its labels rule")
+            return 0.0
+        check_regions(None, len(values))
+        if self._ends_in_sigmoid() or values.dtype == bool:
+            return 0.5
+        if not is_negative:
+            raise InputError("the model returns no negative score, so its cut is unknown; return labels or logits")
+        return 0.0
+
+
+class ModulePredictor(Predictor):
+    """A torch module in evaluation mode, on the device and in the number type of its own weights."""
+
+    def __init__(self, code: Any, deployment: Deployment) -> None:
+        import torch
+
+        super().__init__(code, deployment)
+        weights = [weight for weight in code.parameters() if weight.is_floating_point()]
+        self._like = weights[0] if weights else torch.zeros(())
+        self._is_3d = any(weight.ndim == 5 for weight in weights)
+        self._is_sigmoid = False
+        self.device = self._like.device.type
+
+    def _call(self, image: np.ndarray) -> Any:
+        import torch
+
+        sigmoids: list[Any] = []
+
+        class Watch(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = function(*args, **kwargs or {})
+                if getattr(function, "__name__", "").rstrip("_") in ("sigmoid", "special_expit"):
+                    sigmoids.append(result)
+                return result
+
+        module: Any = self.code
+        batch = torch.from_numpy(image if self._is_3d or image.shape[1] > 1 else image[:, 0])[None].to(self._like)
+        modes = {layer: layer.training for layer in module.modules()}
+        try:
+            with torch.no_grad(), Watch() if not self._is_settled else torch.no_grad():
+                output = self._chosen(module.eval()(batch))
+        finally:
+            for layer, is_training in modes.items():
+                layer.training = is_training
+        self._is_sigmoid |= any(output is result for result in sigmoids)
+        return output
+
+    def _chosen(self, output: Any) -> Any:
+        """Of several outputs, the one that is named, or else the only one with most voxels."""
+        if not isinstance(output, dict | list | tuple):
+            return output
+        named = output if isinstance(output, dict) else {str(place): one for place, one in enumerate(output)}
+        if self.deployment.output in named:
+            return named[self.deployment.output]
+        sizes = {name: one[0, 0].numel() if one.ndim > 3 else 0 for name, one in named.items()}
+        largest = [name for name, size in sizes.items() if size == max(sizes.values())]
+        if self.deployment.output or len(largest) > 1:
+            raise InputError(f"state which output of the module to segment by: {', '.join(named)}")
+        return named[largest[0]]
+
+    def _ends_in_sigmoid(self) -> bool:
+        return self._is_sigmoid
+
+
+def _arranged(result: Any, size: tuple[int, ...]) -> np.ndarray:
+    """`[channel, z, y, x]`, from an array or a tensor with or without axes for the batch, the channel or a lone z."""
+    if hasattr(result, "detach"):
+        result = result.detach().cpu()
+        result = result.float() if result.is_floating_point() else result
+    values = np.asarray(result)
+    if values.dtype.kind not in "buif" or not values.size:
+        raise InputError(f"the model must return an array of labels or scores, not {type(result).__name__}")
+    if size[0] == 1 and values.shape[-2:] == size[1:]:
+        return values.reshape(-1, *size)
+    if (
+        values.ndim < 3
+        or np.prod(values.shape[:-4]) != 1
+        or (values.ndim == 4 and values.shape[:3] == size != values.shape[1:])
+    ):
+        raise InputError(
+            f"the model returns the shape {values.shape}; give labels [z, y, x] or scores [class, z, y, x]"
+        )
+    return values.reshape(-1, *values.shape[-3:])
+
+
+def _holds_labels(values: np.ndarray) -> bool:
+    is_whole = values.dtype.kind in "bui" or bool((values == np.rint(values)).all())
+    return len(values) == 1 and is_whole and 0 <= values.min() <= values.max() <= LARGEST_LABEL
