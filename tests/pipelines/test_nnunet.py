@@ -78,7 +78,7 @@ class Planted:
 def test_nothing_in_the_folder_is_run(run, tmp_path):
     folder = save_nnunet(tmp_path / "model")
     (folder / "postprocessing.pkl").write_bytes(pickle.dumps(Planted(tmp_path / "ran")))
-    assert "postprocessing.pkl" in run("inspect", folder).out
+    run("inspect", folder).refused("--no-postprocessing")
     plans = json.loads((folder / "plans.json").read_text("utf-8"))
     plans["configurations"]["base"]["architecture"]["arch_kwargs"]["nonlin"] = "os.system"
     (folder / "plans.json").write_text(json.dumps(plans))

@@ -24,6 +24,7 @@ from unet_star.files.pipelines.volume import Build, Matrices, Volume
 from unet_star.files.scans.placement import Placement
 
 OPSET, VERSION = 17, 8  # of the operators and of the file, as torch exports them
+WITHOUT_POSTPROCESSING = "add --no-postprocessing to ask about the labels before it"
 SMALL_WINDOWS = (32, 32, 32), (64, 32, 32), (64, 64, 64)
 
 
@@ -57,7 +58,9 @@ class Pipeline(ABC):
     steps: list[str]  # as they were understood
     left_out: list[str]  # sentences on what the verdicts stop short of
     names: tuple[str, ...] = ()  # of the labels from 1, or of the masks
-    files: list[Path]  # all that it was read from
+    files: list[Path]  # all that it was read from, weights included
+    label_steps: tuple[dict[str, Any], ...] = ()  # its post-processing, as `study.label_steps` takes it
+    ignore_label: int | None = None  # marks the voxels of a mask that nobody annotated
     channels: int | None = None
     opsets: Sequence[onnx.OperatorSetIdProto] = (onnx.helper.make_opsetid("", OPSET),)
     precision: type[np.floating] = np.float32

@@ -44,13 +44,15 @@ _FEEDERS = r"(Thread|torch\.utils\.data\.)?DataLoader|(Cache|SmartCache|Persiste
 class Bundle(Pipeline):
     kind = "MONAI bundle"
 
-    def __init__(self, root: Path, path: Path, weights: str | None = None) -> None:
+    def __init__(self, root: Path, path: Path, weights: str | None = None, postprocessing: bool = True) -> None:
         self.path, self.left_out, config = path, [], Config(root, path)
         with blaming(str(path)):
             self.definition, inferer, before, after, handlers = self._parts(config)
-            self.before, self.after = steps_of(before, IMAGE), Postprocessing(before, IMAGE)
+            self.before = steps_of(before, IMAGE)
+            self.after = Postprocessing(before, IMAGE, networks.output_channels(self.definition), postprocessing)
             self.inferer = _inferer(inferer)
             self.after.read(after)
+            self.label_steps = tuple(self.after.label_steps)
             self.channels = int(networks.check_known(self.definition).get("in_channels", 1))
             statements = Statements(config, self.definition, handlers)
             self.weights, self.key = statements.weights
@@ -163,7 +165,9 @@ class Bundle(Pipeline):
         if not (normalisations and self.after.is_inverted and hasattr(transform, "inverse")):
             return False
         is_uneven = any(given.get("channel_wise") or given.get("nonzero") for given in normalisations)
-        return is_uneven or self.after.steps[-1] != "AsDiscreted(argmax)"
+        return (
+            is_uneven or [s for s in self.after.steps if s.startswith(("Invertd", "AsD"))][-1] != "AsDiscreted(argmax)"
+        )
 
 
 def _dataset_of(evaluator: Component) -> Component:

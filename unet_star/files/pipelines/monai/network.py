@@ -23,6 +23,13 @@ def check_known(network: Any) -> Component:
     return network
 
 
+def output_channels(network: Any) -> int:
+    name = "num_classes" if check_known(network).name == "DiNTS" else "out_channels"
+    if name in network:
+        return int(network[name])
+    return int(inspect.signature(getattr(extra("monai.networks.nets", "monai"), network.name)).parameters[name].default)
+
+
 def built(network: Any) -> Any:
     kind = getattr(extra("monai.networks.nets", "monai"), check_known(network).name)
     accepted, arguments = inspect.signature(kind).parameters, {}

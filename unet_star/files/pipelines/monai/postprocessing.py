@@ -1,16 +1,28 @@
 """What a bundle does to the network's outputs."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from unet_star.errors import InputError
 from unet_star.files.pipelines.labels import Activation, Labelling, logit
 from unet_star.files.pipelines.monai.config import Component
 from unet_star.files.pipelines.monai.forms import painting_of
-from unet_star.files.pipelines.monai.preprocessing import FLOATS, keeps_geometry, keys_of, own, transforms_in
+from unet_star.files.pipelines.monai.label_steps import FOLLOWED, Discrete, described
+from unet_star.files.pipelines.monai.preprocessing import (
+    FLOATS,
+    SPATIAL,
+    Step,
+    check_arguments,
+    keeps_geometry,
+    keys_of,
+    listed,
+    own,
+    transforms_in,
+)
+from unet_star.files.pipelines.pipeline import WITHOUT_POSTPROCESSING
 
 KEY = "pred"
 _WITHOUT_EFFECT = ("EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "CastToTyped", "SqueezeDimd", "Identityd")
-_ON_LABELS = ("KeepLargestConnectedComponentd", "FillHolesd", "RemoveSmallObjectsd")
 _ACTIVATIONS: dict[str, Activation] = {"sigmoid": "Sigmoid", "softmax": "Softmax"}
 
 
@@ -18,10 +30,14 @@ _ACTIVATIONS: dict[str, Activation] = {"sigmoid": "Sigmoid", "softmax": "Softmax
 class Postprocessing:
     preprocessing: list[Component]
     image_key: str
+    channels: int  # of the network's output
+    follows_label_steps: bool
     labelling: Labelling = Labelling()
     is_nearest: bool = True  # the way back
     is_inverted: bool = False
     is_discrete: bool = False
+    is_one_hot: bool = False
+    label_steps: list[dict[str, Any]] = field(default_factory=list)
     late: Activation | None = None  # an activation after the way back
     steps: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
@@ -30,17 +46,19 @@ class Postprocessing:
         readers = {"Activationsd": self._activate, "Invertd": self._invert, "AsDiscreted": self._discretise}
         readers |= {"Lambdad": self._paint, "SaveImaged": self._save}
         for index, transform in enumerate(transforms):
-            if transform.name not in (*readers, *_WITHOUT_EFFECT, *_ON_LABELS):
+            if "keys" not in transform:
                 raise InputError(f"the transform {transform.name} is not supported")
-            if KEY not in keys_of(transform):
+            is_known = transform.name in (*readers, *_WITHOUT_EFFECT, *FOLLOWED)
+            if KEY not in keys_of(transform) and is_known:
                 continue
-            if not keeps_geometry(transform, KEY) and any(one.name == "Invertd" for one in transforms[index:]):
+            later = {one.name for one in transforms[index:] if KEY in listed(one.get("keys"))}
+            if not keeps_geometry(transform, KEY) and "Invertd" in later:
                 raise InputError(f"{transform.name} drops the geometry that Invertd needs, which is not supported")
             if transform.name in readers:
                 readers[transform.name](transform)
-            elif transform.name in _ON_LABELS and self.is_discrete:
-                self.left_out.append(f"{transform.name} is left out: the verdicts are about the labels before it.")
-            elif not self.is_discrete and (transform.name in _ON_LABELS or own(transform, "dtype", KEY) not in FLOATS):
+            elif transform.name not in _WITHOUT_EFFECT:
+                self._label_step(transform, later)
+            elif not self.is_discrete and own(transform, "dtype", KEY) not in FLOATS:
                 raise InputError(f"{transform.name} before AsDiscreted is not supported")
             if transform.name == "SaveImaged":
                 break
@@ -51,8 +69,32 @@ class Postprocessing:
         if not self.is_inverted:
             self.left_out.append("The bundle has no Invertd, so each voxel of the scan shows the network's nearest.")
 
+    def _label_step(self, transform: Component, later: set[str]) -> None:
+        if not self.is_discrete:
+            raise InputError(f"the transform {transform.name} is not supported before AsDiscreted")
+        if not self.follows_label_steps:
+            return
+        try:
+            if transform.name not in FOLLOWED:
+                raise InputError(f"the transform {transform.name} is not supported")
+            if not self.is_inverted and any(one.name in SPATIAL for one in self.preprocessing):
+                raise InputError(f"{transform.name} on the network's grid, before any Invertd, is not supported")
+            if "Lambdad" in later:
+                raise InputError(f"{transform.name} before Lambdad is not supported")
+            self.label_steps.append(described(transform, self._discrete()))
+        except InputError as error:
+            raise InputError(f"{error}; {WITHOUT_POSTPROCESSING}") from None
+        self.steps.append(str(Step(transform.name, {name: transform[name] for name in transform if name != "keys"})))
+
+    def _discrete(self) -> Discrete:
+        if painting := self.labelling.painting:
+            return Discrete(range(1, max(label for _, label in painting) + 1), False)
+        if self.labelling.cut is not None and self.channels > 1:
+            return Discrete(range(self.channels), True)
+        return Discrete(range(1, max(self.channels, 2)), self.is_one_hot)
+
     def _activate(self, transform: Component) -> None:
-        _only(transform, *_ACTIVATIONS)
+        check_arguments(transform, *_ACTIVATIONS)
         for kind in (kind for name, kind in _ACTIVATIONS.items() if own(transform, name, KEY)):
             if self.is_discrete or self.late or self.labelling.activation:
                 raise InputError("Activationsd after another, or after AsDiscreted, is not supported")
@@ -64,7 +106,7 @@ class Postprocessing:
 
     def _invert(self, transform: Component) -> None:
         metadata = "meta_keys", "orig_meta_keys", "meta_key_postfix"
-        _only(transform, "transform", "orig_keys", "nearest_interp", "to_tensor", "device", *metadata)
+        check_arguments(transform, "transform", "orig_keys", "nearest_interp", "to_tensor", "device", *metadata)
         undone = [one.id for one in transforms_in(transform["transform"])]
         is_whole = undone == [one.id for one in self.preprocessing]
         if self.is_inverted or not is_whole or own(transform, "orig_keys", KEY) != self.image_key:
@@ -75,7 +117,7 @@ class Postprocessing:
         self.steps.append(f"Invertd(nearest_interp={self.is_nearest})")
 
     def _discretise(self, transform: Component) -> None:
-        _only(transform, "argmax", "threshold", "to_onehot")
+        check_arguments(transform, "argmax", "threshold", "to_onehot")
         argmax, threshold = own(transform, "argmax", KEY), own(transform, "threshold", KEY)
         if (
             self.is_discrete
@@ -84,6 +126,7 @@ class Postprocessing:
         ):
             raise InputError("AsDiscreted is supported once, with either argmax or a threshold")
         self.is_discrete = True
+        self.is_one_hot = bool(own(transform, "to_onehot", KEY))
         self.steps.append("AsDiscreted(argmax)" if argmax else f"AsDiscreted(threshold={threshold})")
         if not argmax:
             self._cut(float(threshold))
@@ -99,7 +142,7 @@ class Postprocessing:
             raise InputError("AsDiscreted with a threshold below 0 before Invertd is not supported")
 
     def _paint(self, transform: Component) -> None:
-        _only(transform, "func")
+        check_arguments(transform, "func")
         try:
             painting = painting_of(transform["func"])
         except InputError as error:
@@ -112,9 +155,3 @@ class Postprocessing:
     def _save(self, transform: Component) -> None:
         if not self.is_inverted and transform.get("resample") and transform.get("mode", "nearest") != "nearest":
             raise InputError("SaveImaged that resamples by another mode than nearest is not supported")
-
-
-def _only(transform: Component, *understood: str) -> None:
-    for argument in transform:
-        if argument not in (*understood, "keys", "allow_missing_keys") and transform[argument] is not None:
-            raise InputError(f"{transform.name} with {argument} is not supported")

@@ -49,6 +49,11 @@ _TRANSFORMS: dict[str, tuple[Callable[..., None] | None, str]] = {
     "ThresholdIntensityd": (intensity.threshold, "threshold above cval"),
     "ShiftIntensityd": (intensity.shift, "offset"),
 }
+SPATIAL = {
+    name
+    for name, (function, _) in _TRANSFORMS.items()
+    if function and getattr(function, "func", function).__module__ == spatial.__name__
+}
 _WITHOUT_EFFECT = {"keys", "device", "allow_missing_keys", "meta_keys", "meta_key_postfix", "source_key"}
 _DEFAULTS = {"lazy": False, "anti_aliasing": False, "scale_extent": False, "recompute_affine": False}
 _FOR_EACH_KEY = {"mode", "padding_mode", "align_corners", "dtype", "anti_aliasing"}
@@ -106,6 +111,12 @@ def own(transform: Component, argument: str, key: str, default: Any = None) -> A
     """An argument that may have a value for each key."""
     values = listed(transform.get(argument, default))
     return values[keys_of(transform).index(key) if len(values) > 1 else 0]
+
+
+def check_arguments(transform: Component, *understood: str) -> None:
+    for argument in transform:
+        if argument not in (*understood, "keys", "allow_missing_keys") and transform[argument] is not None:
+            raise InputError(f"{transform.name} with {argument} is not supported")
 
 
 def keeps_geometry(transform: Component, key: str) -> bool:

@@ -13,6 +13,7 @@ from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.geometry import nnunet_grid
 from unet_star.files.pipelines.labels import LARGEST_LABEL, Labelling
 from unet_star.files.pipelines.nnunet import plans, preprocessing
+from unet_star.files.pipelines.nnunet.postprocessing import label_steps_in
 from unet_star.files.pipelines.nnunet.preprocessing import Resampling
 from unet_star.files.pipelines.pipeline import Example, Pipeline, Scan, blaming, in_windows, least_window
 from unet_star.files.pipelines.volume import Matrices, Volume, flips, joined
@@ -46,6 +47,7 @@ class NnUnet(Pipeline):
         checkpoint: str | None = None,
         step: float | None = None,
         mirrors: bool = True,
+        postprocessing: bool = True,
     ) -> None:
         paths = _checkpoints(folder, folds, checkpoint or CHECKPOINT)
         self.folder, self.files = folder, [folder / "plans.json", folder / "dataset.json", *paths]
@@ -53,6 +55,8 @@ class NnUnet(Pipeline):
         with blaming(str(self.files[1])):
             self.channels = len(dataset.get("modality") or dataset["channel_names"])
             self.classes, self.labelling, self.names = _labels(dataset)
+            if "ignore" in dataset["labels"]:
+                self.ignore_label = int(dataset["labels"]["ignore"])
         first = read_checkpoint(paths[0])
         with blaming(str(paths[0])):
             name, trainer = first["init_args"]["configuration"], first["trainer_name"]
@@ -68,8 +72,12 @@ class NnUnet(Pipeline):
                 weights = (first if path == paths[0] else read_checkpoint(path))["network_weights"]
             with_weights(network, weights, path)
         self.left_out = [_HALF]
-        if next(folder.glob("**/postprocessing.pkl"), None):
-            self.left_out.append("postprocessing.pkl, which may keep only the largest component, is left out.")
+        if postprocessing:
+            numbers = [path.parent.name.removeprefix("fold_") for path in paths]
+            files, steps = label_steps_in(folder, numbers, len(self.names))
+            self.files += files
+            self.label_steps = tuple(steps)
+            self.steps += [f"keep the largest component of the labels {group}" for s in steps for group in s["groups"]]
 
     def _read_configuration(self) -> None:
         configuration, reader = self.configuration, self.plans["image_reader_writer"]
