@@ -44,6 +44,8 @@ def apply_layer(layer: Layer, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
             return _resample(layer, x)
         case layers.Reindex(source):
             return (x if source is None else x.flatten(1)[:, torch.tensor(source)]).reshape(len(x), *shape)
+        case layers.Rounded():
+            return x
         case layers.Add():
             return x + inputs[1]
         case layers.Product():

@@ -67,6 +67,8 @@ def footprint(layer: Layer, axis: int, source: Shape, shape: Shape) -> Footprint
             return Footprint(offsets if len(offsets) else IN_PLACE.offsets, step, spread, layer)
         case layers.Dense() | layers.Reindex() | layers.Normalise() | layers.MatMul() | layers.Softmax():
             return None
+        case layers.Rounded():
+            return IN_PLACE
         case layers.Concat():
             return None if layer.axis else IN_PLACE
         case layers.Resample() | layers.Affine() | layers.Add() | layers.Product() | layers.Relu() | layers.Curve():

@@ -134,8 +134,22 @@ class Normalise:
     groups: int
     epsilon: float
     one_pass: bool = True  # the runtime may take the variance as `mean(x²) - mean(x)²`, which cancels
+    sums: tuple[int, ...] = ()  # the lengths of the runtime's successive sums, if it does not add a group in one
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    """The identity, on values that the deployed program goes on to sum in float16. `half_sums.py` makes it."""
+
+    roundings: tuple[tuple[np.ndarray, ...], ...]  # factors along z, y and x, whose products add up to `counts`
+    underflows: float  # how many results may be rounded to a multiple of the least float16
+    stretch: float  # no float16 value exceeds the largest entry times this
+
+    def counts(self) -> np.ndarray:
+        """How often each voxel is rounded, broadcasting to `[z, y, x]`."""
+        return sum((np.einsum("z,y,x->zyx", *factors) for factors in self.roundings), np.zeros((1, 1, 1)))
 
 
 Linear = Conv | ConvTranspose | Dense | Affine | Resample | Reindex
 Smooth = Curve | Elementary | Product | MatMul | Softmax | Normalise
-Layer = Linear | Add | Concat | Relu | Smooth
+Layer = Linear | Add | Concat | Relu | Rounded | Smooth

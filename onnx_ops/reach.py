@@ -113,6 +113,8 @@ def _obstacle(node: Node, spans: dict[int, tuple[Span, ...]]) -> str | None:
             return "is a dense layer over the whole volume"
         case layers.MatMul() | layers.Softmax():
             return "is attention, or another product or Softmax inside the network"
+        case layers.Rounded():
+            return "is summed in float16, in an order that depends on the position"
         case layers.Reindex():
             return "rearranges voxels"
         case layers.Resample(axis, _, _, None) if axis:

@@ -14,6 +14,7 @@ from onnx_ops.model import Model, checked_rule
 from onnx_ops.network import Network
 from onnx_ops.outputs import LabelRule
 from onnx_ops.precision import all_digits
+from onnx_ops.torch_norms import ShortSums
 
 
 class TorchModel(Model):
@@ -50,7 +51,7 @@ class TorchModel(Model):
         is_3d = shape[1] > 1 or any(weight.ndim == 5 for weight in self._module.parameters())
         example, file = torch.zeros(1, *shape) if is_3d else torch.zeros(1, shape[0], *shape[2:]), io.BytesIO()
         try:
-            with warnings.catch_warnings(action="ignore"), all_digits():
+            with warnings.catch_warnings(action="ignore"), all_digits(), ShortSums():
                 torch.onnx.export(self._module, (example,), file, opset_version=17, dynamo=False)  # type: ignore[arg-type]
         except Exception as error:  # the module's own code runs here
             raise ModelError(

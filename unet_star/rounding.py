@@ -49,6 +49,15 @@ UNDERFLOW = 1e-12
 # No value may pass this share of the largest number, in any partial sum or folded step. One Add can then not overflow.
 CEILING = 1 / 4
 
+# nnU-Net's float16 sums. They are few, and nothing deep follows them, so they get a worst case and no statistics.
+
+# The most that one rounding changes a result by, as a share of it: half an `eps` of float16. Torch forms each product
+# and sum in float32 first, which the last factor covers.
+HALF_ROUNDOFF = 2**-11 * (1 + 2**-10)
+
+# Below 6e-5 a float16 is a multiple of 2^-24, so one rounding changes a result by up to half of that, however small.
+HALF_UNDERFLOW = 2**-25 * (1 + 2**-10)
+
 # The heads, in `eps`.
 
 # A Softmax tells its largest score from another once `exp` of their gap rounds below 1, and the quotient keeps that: 2.
@@ -121,6 +130,16 @@ def roundings(terms: int, repeats: float) -> float:
 def underflow(stretch: float) -> float:
     """The least deviation of a layer. What underflows in it, 1e-38 or `1e-31 u`, later steps magnify by `stretch`."""
     return UNDERFLOW * max(1.0, stretch * 1e-18)
+
+
+def half_error(roundings: np.ndarray, underflows: float) -> tuple[np.ndarray, float]:
+    """`(share, least)`: a float16 sum is the exact one of terms that are each off by `share |term| + least` at most.
+
+    Each rounding multiplies all that has been summed so far by some `1 + d`, with `|d| <= HALF_ROUNDOFF`, or else
+    adds up to `HALF_UNDERFLOW` (Higham, Accuracy and Stability, 2.1 and 4.2). So a term is off by the product of the
+    factors that it passes. The error is relative to each term and not to the sum, since windows and folds may cancel.
+    """
+    return np.expm1(roundings * math.log1p(HALF_ROUNDOFF)), underflows * HALF_UNDERFLOW
 
 
 def sigmoid_gap(lesser: np.ndarray, greater: np.ndarray, eps: float) -> np.ndarray:

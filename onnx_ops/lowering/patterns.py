@@ -15,6 +15,7 @@ from onnx_ops.lowering.polynomials import (
     GATE,
     MEAN,
     MEAN_SQUARE,
+    MOST_STRETCH,
     ONE,
     Expansion,
     Monomial,
@@ -80,7 +81,13 @@ class Patterns:
         scale, mean_scale = _factors(outer, product(X, over_root), product(MEAN, over_root))
         if not (gain > 0 and floor > 0 and isclose(gain, -opposite, rel_tol=1e-14) and (scale == -mean_scale).all()):
             raise NoMatch
-        return self.builder.affine(normalise(self.builder, x, expansion.axes, floor / gain), scale / sqrt(gain), shift)
+        if min(floor, gain) < MOST_STRETCH**-3:  # the runtime's variance could underflow
+            raise NoMatch
+        sums = max(expansion.sums, key=max)
+        # onnxruntime may fuse a formula with single means into its LayerNorm kernel, but not one with chains of them.
+        one_pass = not expansion.is_centred or min(map(len, expansion.sums)) == 1
+        y = normalise(self.builder, x, expansion.axes, floor / gain, one_pass, sums)
+        return self.builder.affine(y, scale / sqrt(gain), shift)
 
     def _activation(self, x: Variable, gate: str, inner: Polynomial, outer: Polynomial) -> Variable:
         """`scale * x * p(rate * x)`, where `v * p(v)` is a known curve."""

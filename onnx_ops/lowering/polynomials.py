@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from math import prod
 
 import numpy as np
 from onnx import NodeProto
@@ -17,7 +18,8 @@ ONE, X, MEAN, MEAN_SQUARE, GATE = (0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0), (0, 
 MEANS = ("ReduceMean", "GlobalAveragePool")
 TRANSPARENT = ("Identity", "Cast", "Expand")
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal", *TRANSPARENT, *MEANS)
-DEEPEST, MOST_TERMS = 12, 16  # past any known formula
+DEEPEST, MOST_TERMS = 14, 16  # past any known formula
+MOST_STRETCH = 1e9  # by all of a formula's constant factors together; more could undo an underflow or an overflow
 
 
 class NoMatch(Exception):
@@ -25,11 +27,18 @@ class NoMatch(Exception):
 
 
 class Expansion:
-    """Writes tensors in terms of `x` and `gate`. All means must be over the same axes, which `axes` then holds."""
+    """Writes tensors in terms of `x` and `gate`. All means must be over the same axes, which `axes` then holds.
+
+    The layer that stands for a formula rounds as its usual spellings do. So a spelling in which like terms cancel is
+    no match: the runtime would keep the rounding of the large terms, which the polynomial no longer shows.
+    """
 
     def __init__(self, producers: Mapping[str, NodeProto], values: Mapping[str, Value], x: str, gate: str) -> None:
         self.producers, self.values, self.shape = producers, values, values[x].shape
         self.axes: Dims | None = None
+        self.sums: set[Dims] = set()  # for each mean, the lengths of the sums that the runtime takes in turn
+        self.is_centred = True  # each mean of squares is of values whose mean was taken off first
+        self._stretch = 1.0
         self._known: dict[str, Polynomial] = {x: {X: np.array(1.0)}, gate: {GATE: np.array(1.0)}}
 
     def of(self, name: str, depth: int = 0) -> Polynomial:
@@ -47,6 +56,8 @@ class Expansion:
         return self._known[name]
 
     def _of_node(self, node: NodeProto, depth: int) -> Polynomial:
+        if node.op_type in MEANS:
+            return self._mean(node, depth)
         kind, first = node.op_type, self.of(node.input[0], depth)
         if kind == "Cast" and attributes_of(node)["to"] not in FLOATS:
             raise NoMatch
@@ -56,9 +67,9 @@ class Expansion:
             case "Sub":
                 return _plus(first, _negated(self.of(node.input[1], depth)))
             case "Mul":
-                return _times(first, self.of(node.input[1], depth))
+                return self._product(first, self.of(node.input[1], depth))
             case "Div":
-                return _times(first, _inverse(self.of(node.input[1], depth)))
+                return self._product(first, _inverse(self.of(node.input[1], depth)))
             case "Neg":
                 return _negated(first)
             case "Reciprocal":
@@ -67,23 +78,58 @@ class Expansion:
                 exponent = scalar(self.values[node.input[1]])
                 if exponent not in (-1, 1, 2, 3):
                     raise NoMatch
-                return _inverse(first) if exponent < 0 else reduce(_times, [first] * int(exponent))
-        return self._mean(node, first) if kind in MEANS else first
+                return _inverse(first) if exponent < 0 else reduce(self._product, [first] * int(exponent))
+        return first
 
-    def _mean(self, node: NodeProto, terms: Polynomial) -> Polynomial:
-        """Means are constant along their axes, so only the powers of x change."""
-        attributes, rank = attributes_of(node), len(self.shape)
-        which = self.values.get(node.input[1]) if len(node.input) > 1 else None
-        if self.values[node.input[0]].shape != self.shape or not isinstance(which, np.ndarray | None):
+    def _product(self, a: Polynomial, b: Polynomial) -> Polynomial:
+        for constant in (terms[ONE] for terms in (a, b) if ONE in terms):
+            self._stretch *= max(1.0, float(np.abs(constant).max()))
+        if not self._stretch <= MOST_STRETCH:
             raise NoMatch
-        axes = given_axes(which, attributes.get("axes"), rank) if node.op_type == "ReduceMean" else range(2, rank)
-        if not (axes and attributes.get("keepdims", 1)) or self.axes not in (None, tuple(sorted(axes))):
+        return reduce(_plus, ({product(m, n): f * g} for m, f in a.items() for n, g in b.items()), {})
+
+    def _mean(self, node: NodeProto, depth: int) -> Polynomial:
+        """A mean, or a chain of means over other axes each. It is constant along them: only the powers of x change."""
+        steps = [self._reduced_axes(node)]
+        while self.values[node.input[0]].shape != self.shape:
+            if (inner := self.producers.get(node.input[0])) is None or kind_of(inner) not in MEANS:
+                raise NoMatch
+            steps.append(self._reduced_axes(node := inner))
+        axes = tuple(sorted(axis for step in steps for axis in step))
+        if len(set(axes)) < len(axes) or self.axes not in (None, axes):
             raise NoMatch
-        self.axes = tuple(sorted(axes))
+        self.axes = axes
+        self.sums.add(tuple(prod(self.shape[axis] for axis in step) for step in steps))
+        terms = self.of(node.input[0], depth)
         if any(power not in (0, 1, 2) or gate for power, _, _, gate in terms):
             raise NoMatch
-        means = ({product((0, *m[1:]), (ONE, MEAN, MEAN_SQUARE)[m[0]]): np.array(scalar(f))} for m, f in terms.items())
-        return reduce(_plus, means, {})
+        self.is_centred &= product(X, X) not in terms or self._squares_centred(node.input[0])
+        means: dict[Monomial, list[float]] = {}
+        for monomial, factor in terms.items():
+            averaged = product((0, *monomial[1:]), (ONE, MEAN, MEAN_SQUARE)[monomial[0]])
+            means.setdefault(averaged, []).append(scalar(factor))
+        # A variance holds -2 mean² + mean², and no formula cancels more than that.
+        if any(sum(map(abs, factors)) > 4 * abs(sum(factors)) for factors in means.values()):
+            raise NoMatch
+        return {monomial: np.array(sum(factors)) for monomial, factors in means.items()}
+
+    def _reduced_axes(self, node: NodeProto) -> Dims:
+        attributes, rank = attributes_of(node), len(self.shape)
+        which = self.values.get(node.input[1]) if len(node.input) > 1 else None
+        if self.values[node.input[0]].ndim != rank or not isinstance(which, np.ndarray | None):
+            raise NoMatch
+        axes = given_axes(which, attributes.get("axes"), rank) if node.op_type == "ReduceMean" else range(2, rank)
+        if not (axes and attributes.get("keepdims", 1)):
+            raise NoMatch
+        return tuple(axes)
+
+    def _squares_centred(self, name: str) -> bool:
+        """Whether this tensor is `x - mean(x)` times itself."""
+        node = self.producers.get(name)
+        if node is None or not (node.op_type == "Pow" or (node.op_type == "Mul" and len(set(node.input)) == 1)):
+            return False
+        base = self._known[node.input[0]]
+        return base.keys() == {X, MEAN} and bool((base[X] == -base[MEAN]).all())
 
 
 def product(*monomials: Monomial) -> Monomial:
@@ -97,15 +143,13 @@ def scalar(value: Value) -> float:
 
 
 def _plus(a: Polynomial, b: Polynomial) -> Polynomial:
+    if any((a[monomial] * b[monomial] < 0).any() for monomial in a.keys() & b.keys()):
+        raise NoMatch
     return {monomial: np.asarray(a.get(monomial, 0.0) + b.get(monomial, 0.0)) for monomial in a.keys() | b.keys()}
 
 
 def _negated(a: Polynomial) -> Polynomial:
     return {monomial: np.asarray(-factor) for monomial, factor in a.items()}
-
-
-def _times(a: Polynomial, b: Polynomial) -> Polynomial:
-    return reduce(_plus, ({product(m, n): f * g} for m, f in a.items() for n, g in b.items()), {})
 
 
 def _inverse(a: Polynomial) -> Polynomial:

@@ -10,6 +10,7 @@ from onnx import NodeProto, numpy_helper
 import onnx_ops.operators  # noqa: F401  (fills the registry)
 from onnx_ops.errors import ModelError, Refusal, SizeError, UnsupportedError, one_line
 from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.half_sums import is_mark, read_mark
 from onnx_ops.lowering.builder import Blocked, Builder, Step
 from onnx_ops.lowering.constants import fold
 from onnx_ops.lowering.patterns import Patterns
@@ -131,6 +132,9 @@ class Walk:
             return self._branch(attributes_of(node)["then_branch" if condition.item() else "else_branch"])
         if kind_of(node) == "Identity" and isinstance(inputs[0], tuple):
             return [inputs[0]]
+        if is_mark(node) and isinstance(inputs[0], Variable):
+            image = self.builder.image(inputs[0])
+            return [self.builder.apply(read_mark(node, image.stored), image)]
         if "Sequence" not in node.op_type and not any(isinstance(value, Variable | tuple) for value in inputs):
             return fold(
                 node, [value if isinstance(value, np.ndarray) else None for value in inputs], self.builder.opset

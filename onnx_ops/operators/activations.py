@@ -137,7 +137,7 @@ def swish(b: Builder, x: Variable, *, alpha: float | None = None) -> Variable:
 @operator(in_patterns=("Erf",))
 def erf(b: Builder, x: Variable) -> Variable:
     """Only as part of a GELU."""
-    return b.apply(Blocked("it is supported only as part of a GELU"), x)
+    return b.apply(Blocked("it is supported only as part of a GELU, in which no constants cancel"), x)
 
 
 @operator("Softmax", in_patterns=("LogSoftmax",))

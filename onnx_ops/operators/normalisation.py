@@ -39,7 +39,7 @@ def batch_norm(
 @operator("InstanceNormalization")
 def instance_norm(b: Builder, x: Variable, scale: np.ndarray, bias: np.ndarray, *, epsilon: float = 1e-5) -> Variable:
     """Also between the two reshapes that make it a GroupNorm."""
-    return _per_channel(b, normalise(b, x, range(2, x.ndim), epsilon), scale, bias)
+    return _per_channel(b, normalise(b, x, range(2, x.ndim), epsilon, one_pass=False), scale, bias)
 
 
 @operator("GroupNormalization")
@@ -75,13 +75,15 @@ def layer_norm(
     return b.affine(y, scale, 0.0 if bias is None else bias)
 
 
-def normalise(b: Builder, x: Variable, axes: Sequence[int], epsilon: float) -> Variable:
-    """Zero mean and unit variance over these ONNX axes."""
+def normalise(
+    b: Builder, x: Variable, axes: Sequence[int], epsilon: float, one_pass: bool = True, sums: tuple[int, ...] = ()
+) -> Variable:
+    """Zero mean and unit variance over these ONNX axes. `one_pass` and `sums` are as in `Normalise`."""
     if not epsilon > 0:
         raise Refusal(f"epsilon={epsilon} is not positive")
     kept = [axis for axis in x.order if axis not in axes]
     order, groups = kept + [axis for axis in x.order if axis in axes], prod(x.shape[axis] for axis in kept)
-    layer = Normalise(groups, epsilon, one_pass=b.node.op_type != "InstanceNormalization")
+    layer = Normalise(groups, epsilon, one_pass, sums)
     if x.lies_in(order) and x.stored[0] % groups == 0:
         return b.apply(layer, x)
     runs = b.arrange(x, order, (groups, 1, 1, x.size // groups))

@@ -92,3 +92,33 @@ def test_another_cubic_is_not_a_gelu():
     s = Sketch(1, 2, 3)
     tanh_gelu(s, "x", cubic=0.0447)
     assert "Product" in kinds(agree(s))
+
+
+def test_a_gelu_whose_constants_cancel_is_refused():
+    s = Sketch(1, 4)
+    s.Mul(s.Mul("x", s.Sub(s.Add(s.Erf(s.Div("x", np.sqrt(2))), 4097.0), 4096.0)), 0.5)
+    with pytest.raises(UnsupportedError, match="cancel"):
+        s.model().function()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda s, x: s.Sub(s.Add(x, 4096.0), 4096.0),
+        lambda s, x: s.Sub(s.Mul(x, 4097.0), s.Mul(x, 4096.0)),
+        lambda s, x: s.Mul(s.Mul(x, 2.0**-100), 2.0**100),
+    ],
+)
+@pytest.mark.parametrize("place", ["gate", "mean", "variance"])
+def test_a_formula_that_hides_a_rounding_stays_spelt_out(spoil, place):
+    s = Sketch(1, 2, 2, 3, 4)
+
+    def at(name, x):
+        return spoil(s, x) if name == place else x
+
+    if place == "gate":
+        s.Mul("x", at("gate", s.Sigmoid("x")))
+    else:
+        centred = s.Sub("x", at("mean", s.ReduceMean("x", axes=SPACE)))
+        s.Div(centred, s.Sqrt(s.Add(at("variance", s.ReduceMean(s.Mul(centred, centred), axes=SPACE)), 1e-3)))
+    assert "Product" in kinds(agree(s, tolerance=1e-2))

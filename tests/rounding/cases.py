@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from specs.conditions import AnyOf
@@ -17,6 +18,10 @@ from unet_star.search.frontier import Frontier
 from unet_star.search.ledger import Ledger
 from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
+from unet_star.star.drift import Drift
+from unet_star.star.predicate import Predicate
+from unet_star.star.propagation import reach
+from unet_star.star.tensor_star import TensorStar
 
 MOST_STEPS = 12  # of a search; a question that can be reached would be split without end
 SECONDS = 1  # only a backstop: time that runs out proves nothing
@@ -80,3 +85,10 @@ def labels_proved(network, members, labels, **choices):
     return proved(LabelProblem(network, members, options(timeout=SECONDS, **choices), labels, EACH)), np.any(
         seen, 0
     ).ravel()
+
+
+def slack_at(network, image):
+    """Of each output, for the set of this one input."""
+    anchor = torch.tensor(image, dtype=torch.float64).view(network.graph.input_shape)
+    drift = Drift.of_input(anchor, torch.zeros_like(anchor), network.precision)
+    return reach(network.graph, TensorStar(anchor, {}, Predicate(), anchor.dtype, drift=drift)).slack().numpy()

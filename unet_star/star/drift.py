@@ -25,6 +25,7 @@ class Drift:
     is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
     is_normalised: bool = False  # a normalisation came before
     is_batch: bool = False  # each place along x is a set of its own
+    bound: Tensor | None = None  # on a further error, that of a pipeline's float16 sums; a worst case, in plain units
 
     @staticmethod
     def of_input(
@@ -61,7 +62,8 @@ class Drift:
     def slack(self) -> Tensor:
         """The anchor goes through the same sums as the runtime's values, so its errors have that variance too."""
         roundoff = math.hypot(np.finfo(self.precision).eps, torch.finfo(self.anchor.dtype).eps) / 2
-        return self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * roundoff)
+        slack = self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * roundoff)
+        return slack if self.bound is None else slack.add_(self.bound)
 
     def check(self, extent: Tensor, stretch: float = 1.0) -> None:
         """Refuse a set in which a layer that magnifies these magnitudes by `stretch` may overflow."""

@@ -4,14 +4,19 @@ import copy
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Concat, Normalise, Relu
+from onnx_ops.layers import Concat, Normalise, Relu, Rounded
 from unet_star.errors import NoEnclosure
 from unet_star.graph.traverse import fold_from
 from unet_star.options import Options
 from unet_star.star import rules
+from unet_star.star.drift import Drift
 from unet_star.star.focus import focus_of_each
 from unet_star.star.layers.concat import renamed
+from unet_star.star.layers.rounded import carried
 from unet_star.star.predicate import Predicate
 from unet_star.star.preview import Schedule, boxed, is_drowned
 from unet_star.star.tensor_star import TensorStar
@@ -86,7 +91,16 @@ def _step(walk: Walk, index: int, node: Node, stars: list[TensorStar]) -> Tensor
     assert not out.drift or out.drift.anchor is out.anchor, "each rule makes its own drift"
     if out.drift and (isinstance(node.layer, Normalise) or any(s.drift and s.drift.is_normalised for s in stars)):
         out = replace(out, drift=replace(out.drift, is_normalised=True))
+    if out.drift and any(star.drift and star.drift.bound is not None for star in stars):
+        out = replace(out, drift=replace(out.drift, bound=_worst_case(node, stars, out.drift)))
     if walk.readers[index] > 1:
         for chunk in out.chunks.values():
             chunk.reread = True
     return out
+
+
+def _worst_case(node: Node, stars: list[TensorStar], made: Drift) -> Tensor:
+    """The inputs' float16 errors as they reach a node's output, and the node's own if it is one that rounds."""
+    drifts = [star.drift for star in stars if star.drift]
+    passed = carried(node, [torch.zeros_like(one.variance) if one.bound is None else one.bound for one in drifts])
+    return passed + made.bound if isinstance(node.layer, Rounded) and made.bound is not None else passed

@@ -14,5 +14,6 @@ from unet_star.star.layers import (  # noqa: F401
     reindex,
     relu,
     resample,
+    rounded,
     softmax,
 )

@@ -90,7 +90,7 @@ def _drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale:
     """
     extent, scale, stray = drift.extent().view_as(stray), scale.to(drift.variance), stray.to(drift.variance)
     drift.check(extent, 4 * extent.shape[1] * float(extent.max()))
-    size, count = anchor.view_as(stray).to(stray).abs() + stray, rounding.roundings(extent.shape[1], 1.0) / 3
+    size, count = anchor.view_as(stray).to(stray).abs() + stray, sum_roundings(layer, extent.shape[1])
     squares = extent.mul_(scale).square_()
     mean_square = squares.mean(1, keepdim=True)
     passed, size = drift.variance.view_as(size) * scale**2, size.square_()
@@ -99,6 +99,11 @@ def _drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale:
     of_variance = size.mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
     variance = of_variance.add_(mean_square).mul_(count).add_(squares).add_(passed)
     return Drift(variance.view_as(anchor), anchor, lambda: stray.view_as(anchor), drift.precision, is_owing=True)
+
+
+def sum_roundings(layer: Normalise, entries: int) -> float:
+    """The variance that the runtime's sums add to the mean of so many `entries`, for each unit of its mean square."""
+    return sum(rounding.roundings(terms, 1.0) for terms in layer.sums or (entries,)) / 3
 
 
 def _products(
