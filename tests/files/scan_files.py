@@ -5,7 +5,8 @@ import numpy as np
 import SimpleITK as sitk
 from pydicom import Dataset, FileMetaDataset, uid
 
-from unet_star.files.scans.formats import read_scan
+from unet_star.files.scans.formats import read_volume
+from unet_star.files.scans.squaring import squared
 
 VOXELS = 4 * np.random.default_rng(0).integers(-200, 200, (12, 6, 8)).astype(np.int16)  # z, y, x
 SPACING, ORIGIN = (0.7, 0.9, 2.5), np.array([-30.0, 12, 100])  # x, y, z
@@ -22,9 +23,9 @@ def turn(degrees, axis):
 SQUARE, OBLIQUE = np.eye(3), turn(11, 0) @ turn(7, 1) @ turn(4, 2)
 
 
-def read(path, **settings):
-    notes = []
-    return read_scan(path, on_note=notes.append, **settings), " ".join(notes)
+def read(path, channels=None, labels=False):
+    volume = squared(read_volume(path, channels), path.name, labels)
+    return volume.as_itk(), " ".join(volume.notes)
 
 
 def assert_is(path, voxels=VOXELS, direction=SQUARE, spacing=SPACING, note="", within=1e-5, **settings):

@@ -96,7 +96,8 @@ def test_the_change_is_said_in_words():
 @pytest.mark.parametrize(("lowest", "unit"), [(-200, "HU"), (0, "in the scan's units")])
 def test_the_artefact_is_given_in_the_scans_units(run, model, grey, tmp_path, lowest, unit):
     sitk.WriteImage(sitk.GetImageFromArray(grey.astype(np.int16) * 4 + lowest), tmp_path / "scan.nii")
-    steps = f"--clip={lowest},{lowest + 1020}", "--scale", "0,255", "--names", "kidney"
+    (tmp_path / "steps.toml").write_text(f"clip = [{lowest}, {lowest + 1020}]\nscale = [0, 255]\nhounsfield = false")
+    steps = "--preprocessing", tmp_path / "steps.toml", "--names", "kidney"
     done = run(
         "analyze", model, tmp_path / "scan.nii", *steps, "--perturb", "offset low=-3 high=1", "--out", tmp_path / "o"
     )

@@ -10,7 +10,7 @@ from unet_star import Preprocessing
 from unet_star.files.scans.subject import read_subject
 
 BEAM = "beam-hardening low=0 high=20"
-WINDOW = Preprocessing(clip=(-200, 820), scale=(0, 255))  # 4 HU to a grey level
+WINDOW = Preprocessing(clip=(-200, 820), scale=(0, 255), hounsfield=False)  # 4 HU to a grey level
 PATIENT = "Testpatient^Private"
 RECIPE = Path(__file__).parents[2] / "examples" / "kidney32.toml"
 
@@ -103,13 +103,17 @@ def test_hounsfield_units_do_not_change_the_clean_input(scan, tmp_path):
     path, steps = save(scan, tmp_path / "ct.nii"), Preprocessing(clip=(100, 300), scale=(0, 1), spacing=(2, 0.5, 0.5))
     raw = read_subject(path, replace(steps, hounsfield=True)).image
     assert raw.max() > 300
-    np.testing.assert_allclose((raw.clip(100, 300) - 100) / 200, read_subject(path, steps).image, atol=1e-5)
+    np.testing.assert_allclose(
+        (raw.clip(100, 300) - 100) / 200, read_subject(path, replace(steps, hounsfield=False)).image, atol=1e-5
+    )
 
 
 def test_the_example_recipe_makes_the_kidney_volume(shared):
     kidney = shared / "kidney"
     subject = read_subject(
-        kidney / "ct/case08_ct.nii.gz", Preprocessing.read(RECIPE), kidney / "masks/case08_kidney.nii.gz"
+        kidney / "ct/case08_ct.nii.gz",
+        Preprocessing.read(RECIPE),
+        kidney / "masks/case08_kidney.nii.gz",
     )
     difference = np.abs(subject.image[0] - np.load(kidney / "volumes/hcc007_32.npy"))
     assert np.percentile(difference, 98) <= 0.5 and difference.max() < 3  # the stored volume is rounded
@@ -119,7 +123,7 @@ def test_a_tilted_scan_is_analysed_with_a_warning(run, model, scan, tmp_path):
     done = run(
         "analyze", model, save_dicom(scan, tmp_path / "ct", shear=1), "--perturb", BEAM, "--out", tmp_path / "out"
     )
-    assert done.code == 0 and "Warning: ct is tilted by 19.8°" in done.out
+    assert done.code == 0 and "the scan is tilted by 19.8°" in done.out
     assert sitk.ReadImage(tmp_path / "out" / "verdicts.nii.gz").GetSize() == (10, 13, 6)
 
 

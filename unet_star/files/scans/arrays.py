@@ -1,5 +1,6 @@
 """Images as `.npy` files or arrays."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from unet_star.errors import InputError
 
 MOST_VOXELS = 2**31
+FINEST_SPACING = 1e-4  # mm; a spacing is rounded to this
+WIDEST_SPACING = 1e4
 _LARGEST = np.finfo(np.float32).max
 _NEARLY_WHOLE = 0.02  # nibabel stretches the labels that it is given as floats over all values of an integer type
 
@@ -15,14 +18,20 @@ def read_array(path: Path | str) -> np.ndarray:
     try:
         mapped = np.lib.format.open_memmap(path, mode="r")  # checks the size first, and never unpickles
     except (ValueError, SyntaxError) as error:
-        raise InputError(f"{path} is not a .npy file of numbers: {error}") from error
-    check_size(mapped.size, str(path))
+        raise InputError(f"{Path(path).name} is not a .npy file of numbers: {error}") from error
+    check_size(mapped.size, Path(path).name)
     return np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
 
 
 def check_size(voxels: int, name: str) -> None:
     if not 0 < voxels <= MOST_VOXELS:
         raise InputError(f"{name} has {voxels:,} voxels; an image has from 1 to {MOST_VOXELS:,}")
+
+
+def check_spacing(lengths: Sequence[float], name: str) -> None:
+    if not all(FINEST_SPACING <= length <= WIDEST_SPACING for length in lengths):
+        stated = " x ".join(f"{length:.4g}" for length in lengths)
+        raise InputError(f"{name} has a spacing of {stated} mm; each is from {FINEST_SPACING:g} to {WIDEST_SPACING:g}")
 
 
 def as_image(array: np.ndarray, name: str = "the image", flat: bool = False) -> np.ndarray:

@@ -14,15 +14,16 @@ from unet_star.errors import InputError, is_out_of_memory
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.dicom_frames import Frame, frames_of, is_dicom, stored_values
 from unet_star.files.scans.itk_files import read_with_itk
+from unet_star.files.scans.sources import name_of
 from unet_star.files.scans.stacking import SAME_PLACE, Stack
-from unet_star.files.scans.volume import Volume
+from unet_star.files.scans.volume import DicomSource, Volume
 
 Series = list[Frame]
 _PHASES = ("TemporalPositionIdentifier", "EchoNumbers", "AcquisitionNumber", "SOPInstanceUID")
 _MOST_LISTED = 12
 
 
-def read_dicom(path: Path, labels: bool) -> Volume | None:
+def read_dicom(path: Path, name: str) -> Volume | None:
     """A folder's one series, or the series that a file belongs to. None for a file of another kind."""
     if not (path.is_dir() or is_dicom(path)):
         return None
@@ -32,13 +33,13 @@ def read_dicom(path: Path, labels: bool) -> Volume | None:
     else:
         series, others = _chosen(path, _frames(sorted((path if path.is_dir() else path.parent).iterdir()), own))
     if len(series) == 1:
-        raise InputError(f"{path} is a single slice; give a 3D scan, or the folder of a DICOM series")
+        raise InputError(f"{name} is a single slice; give a 3D scan, or the folder of a DICOM series")
     if len({frame.path for frame in series}) == 1 and "PerFrameFunctionalGroupsSequence" not in series[0].header:
         return read_with_itk(series[0].path).noting(
             "gives its frames no positions; they are stacked as they are stored"
         )
     with _blamed(path):
-        volume = _stacked(series, str(path), labels)
+        volume = _stacked(series, name)
     return volume.noting(f"also holds {others} localiser or single images, which are left out") if others else volume
 
 
@@ -61,7 +62,9 @@ def _blamed(path: Path) -> Iterator[None]:
     ) as error:
         if is_out_of_memory(error):
             raise
-        raise InputError(f"{path} is cut short or damaged, or is DICOM of a kind that cannot be read") from error
+        raise InputError(
+            f"{name_of(path)} is cut short or damaged, or is DICOM of a kind that cannot be read"
+        ) from error
 
 
 def _frames(files: list[Path], known: list[Frame] | None = None) -> list[Frame]:
@@ -79,14 +82,14 @@ def _chosen(path: Path, frames: list[Frame]) -> tuple[Series, int]:
         found = [phase for series in _grouped(frames, _uid) for part in _by_plane(series) for phase in _by_phase(part)]
         if not path.is_dir():
             if not (own := [series for series in found if any(frame.path == path for frame in series)]):
-                raise InputError(f"{path} is a DICOM file without an image")
+                raise InputError(f"{path.name} is a DICOM file without an image")
             return own[0], 0
         if not found:
-            raise InputError(f"{path} is a folder with no DICOM slices in it")
+            raise InputError("the folder has no DICOM slices in it")
         volumes = [series for series in found if len(series) > 1 and not _is_localiser(series)] or found
         if len(volumes) > 1:
             listed = "; ".join(map(_described, volumes[:_MOST_LISTED])) + "; and more" * (len(volumes) > _MOST_LISTED)
-            raise InputError(f"{path} holds {len(volumes)} DICOM series; give any file of the one to analyse: {listed}")
+            raise InputError(f"the folder holds {len(volumes)} DICOM series; give any file of the one meant: {listed}")
         return volumes[0], len(frames) - len(volumes[0])
 
 
@@ -149,7 +152,7 @@ def _described(series: Series) -> str:
     return f"{series[0].path.name} ({', '.join(str(fact) for fact in facts if fact)})"
 
 
-def _stacked(series: Series, name: str, labels: bool) -> Volume:
+def _stacked(series: Series, name: str) -> Volume:
     first, notes = series[0], []
     if len(first.header.get("SegmentSequence", ())) > 1:
         raise InputError(f"{name} is a DICOM segmentation of several segments; save it as one volume of labels")
@@ -169,10 +172,14 @@ def _stacked(series: Series, name: str, labels: bool) -> Volume:
     plane = cosines.T / np.linalg.norm(cosines, axis=1) * pixel[::-1]
     numbers = np.array([int(frame.header.get("InstanceNumber") or 0) for frame in series])
     stack = Stack(np.array(positions), plane, numbers, first.stated_gaps, name)
-    volume = stack.volume(_values([series[i] for i in stack.order]), labels)
-    for note in notes:
-        volume = volume.noting(note)
-    return volume
+    ordered = [series[index] for index in stack.order]
+    source = DicomSource(
+        files=tuple(frame.path for frame in ordered),
+        frame_of_reference=str(first.header.get("FrameOfReferenceUID") or ""),
+        modality=str(first.header.get("Modality") or ""),
+        states_hounsfield=first.states_hounsfield,
+    )
+    return Volume(_values(ordered), stack.grid(*first.shape[1:]), tuple(notes), source)
 
 
 def _values(frames: list[Frame]) -> np.ndarray:

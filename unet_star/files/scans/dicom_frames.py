@@ -65,6 +65,17 @@ class Frame:
     def shape(self) -> tuple[int, int, int]:
         return self.header.get("SamplesPerPixel", 1), self.header.Rows, self.header.Columns
 
+    @property
+    def states_hounsfield(self) -> bool:
+        """Whether the header says that the rescaled values are HU. A CT need name its unit only if it is another."""
+        rule = self.group("PixelValueTransformationSequence")
+        return self.header.get("Modality") == "CT" and rule.get("RescaleType", "HU") == "HU" and self._is_rescaled(rule)
+
+    @staticmethod
+    def _is_rescaled(rule: Dataset) -> bool:
+        """Converters write an intercept of 0 whatever the values are."""
+        return float(rule.get("RescaleIntercept") or 0) < 0
+
     def rescaled(self, stored: np.ndarray) -> np.ndarray:
         rule = self.group("PixelValueTransformationSequence")
         if rule.get("ModalityLUTSequence"):
@@ -87,7 +98,7 @@ def frames_of(path: Path) -> list[Frame]:
         return []
     count, described = int(header.get("NumberOfFrames") or 1), header.get("PerFrameFunctionalGroupsSequence")
     if described and len(described) != count:
-        raise InputError(f"{path} has {count} frames and describes {len(described)}; a frame is missing")
+        raise InputError(f"{path.name} has {count} frames and describes {len(described)}; a frame is missing")
     return [Frame(path, header, index) for index in range(count if described else min(count, 2))]
 
 
@@ -95,7 +106,7 @@ def stored_values(frame: Frame) -> np.ndarray:
     """`[frame, channel, y, x]` of all frames in this one's file, before any rescaling."""
     file = pydicom.dcmread(frame.path, force=True)
     if file.get("PhotometricInterpretation") == "PALETTE COLOR":
-        raise InputError(f"{frame.path} holds a picture with a palette, not a scan's values")
+        raise InputError(f"{frame.path.name} holds a picture with a palette, not a scan's values")
     if "TransferSyntaxUID" not in file.file_meta:
         implicit, little = file.original_encoding
         explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian

@@ -1,11 +1,11 @@
-"""A scan from its files, whatever their format. Only voxels and geometry leave this module."""
+"""A scan from its files, whatever their format."""
 
 from __future__ import annotations
 
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from unet_star.errors import InputError
-from unet_star.files.scans import itk
-from unet_star.files.scans.arrays import as_image
-from unet_star.files.scans.itk_files import read_with_itk, write_scan
-from unet_star.files.scans.volume import Volume, squared
+from unet_star.files.scans.arrays import as_image, check_spacing
+from unet_star.files.scans.itk_files import from_itk, read_with_itk, write_scan
+from unet_star.files.scans.sources import Source, is_itk_image, is_nibabel_image, name_of
+from unet_star.files.scans.volume import Volume, is_grid
 
-__all__ = ["is_scan_file", "muted", "read_scan", "without_later_channels", "write_scan"]
+__all__ = ["is_scan_file", "muted", "read_volume", "without_later_channels", "write_scan", "write_volume"]
 
 _NIFTI, _PAIRS = (".nii.gz", ".nii"), (".hdr", ".img", ".hdr.gz", ".img.gz")
 _OTHERS = (".nrrd", ".nhdr", ".mha", ".mhd")
@@ -26,23 +26,28 @@ _CHANNEL = re.compile(r"(.*)_\d{4}((?:\.[A-Za-z]+){0,2})", re.DOTALL)
 _STANDARD_ERROR = 2
 
 
-def read_scan(
-    path: Path, channels: int | None = None, on_note: Callable[[str], None] | None = None, labels: bool = False
-) -> itk.Image:
-    """A 3D scan on square axes, in mm. Its channels are the components of a vector image.
-
-    `channels` is how many the model takes. `on_note` is told whatever had to be decided or changed. `labels` are
-    never interpolated.
-    """
-    volume = _read(path, labels, on_note)
-    if channels and len(volume.voxels) == 1 < channels and _CHANNEL.fullmatch(path.name):
-        volume = _with_other_channels(volume, path, channels, on_note)
+def read_volume(source: Source, channels: int | None = None, role: str = "the scan") -> Volume:
+    """The voxels of a file or an image as they are stored. `channels` is how many the model takes."""
+    volume = _read(source, role)
+    is_one_of_several = isinstance(source, Path | str) and _CHANNEL.fullmatch(Path(source).name)
+    if channels and len(volume.voxels) == 1 < channels and is_one_of_several:
+        volume = _with_other_channels(volume, Path(str(source)), channels)
     if channels and len(volume.voxels) not in (1, channels):
         raise InputError(
-            f"{path} is 4D, with {len(volume.voxels)} volumes, and the model takes {channels}; "
+            f"{name_of(source, role)} is 4D, with {len(volume.voxels)} volumes, and the model takes {channels}; "
             "save one volume for each of its channels"
         )
-    return volume.as_itk()
+    return volume
+
+
+def write_volume(volume: Volume, path: Path) -> None:
+    """In the format that the path's suffix names."""
+    if path.name.endswith(_NIFTI):
+        from unet_star.files.scans.nifti import write_nifti
+
+        write_nifti(volume, path)
+    else:
+        write_scan(volume.as_itk(), path)
 
 
 def is_scan_file(path: Path) -> bool:
@@ -56,13 +61,13 @@ def is_scan_file(path: Path) -> bool:
 
 
 def without_later_channels(scans: list[Path], channels: int | None) -> list[Path]:
-    """Less the files that `read_scan` takes along with a case's first. Numbers may also count whole cases."""
+    """Less the files that `read_volume` takes along with a case's first. Numbers may also count whole cases."""
     first = {scan: _channel_file(scan, 0) for scan in scans if _CHANNEL.fullmatch(scan.name) and scan.suffix != ".npy"}
     later = {scan for scan in first if scan != first[scan] in first}
     if (channels or 1) == 1 or not later:
         return scans
     with suppress(InputError):  # that file's own row names the fault
-        if len(_read(first[min(later)], False, None).voxels) > 1:
+        if len(_read(first[min(later)]).voxels) > 1:
             return scans
     return [scan for scan in scans if scan not in later]
 
@@ -72,43 +77,56 @@ def _channel_file(path: Path, channel: int) -> Path:
     return path.with_name(_CHANNEL.sub(rf"\g<1>_{channel:04}\2", path.name))
 
 
-def _with_other_channels(given: Volume, path: Path, channels: int, on_note: Callable[[str], None] | None) -> Volume:
+def _with_other_channels(given: Volume, path: Path, channels: int) -> Volume:
     files = [_channel_file(path, channel) for channel in range(channels + 1)]
     if path not in files[:-1] or files.pop().exists():
-        raise InputError(f"{path} belongs to a case with more files than the model's {channels} channels")
-    if missing := [file for file in files if not file.exists()]:
-        raise InputError(f"the model takes {channels} channels, and {missing[0]} is missing")
-    volumes = [given if file == path else _read(file, False, on_note) for file in files]
-    for file, other in zip(files, volumes, strict=True):
-        apart = np.abs(other.steps - given.steps) @ given.voxels.shape[:0:-1] + np.abs(other.origin - given.origin)
-        if other.voxels.shape != given.voxels.shape or apart.max() > given.spacing.min() / 4:
-            raise InputError(f"{file} is not on the grid of {path.name}; register the channels to each other first")
+        raise InputError(f"{name_of(path)} belongs to a case with more files than the model's {channels} channels")
+    for channel, file in enumerate(files):
+        if not file.exists():
+            missing = f"its folder for channel {channel}" if path.is_dir() else file.name
+            raise InputError(f"the model takes {channels} channels, and {missing} is missing")
+    volumes = [given if file == path else _read(file) for file in files]
+    for channel, (file, other) in enumerate(zip(files, volumes, strict=True)):
+        apart = np.abs(other.grid.affine - given.grid.affine) @ [*given.grid.shape[::-1], 1]
+        if other.voxels.shape != given.voxels.shape or apart.max() > given.grid.spacing.min() / 4:
+            raise InputError(
+                f"{name_of(file, f'channel {channel}')} is not on the grid of {name_of(path)}; "
+                "register the channels to each other first"
+            )
     return replace(volumes[0], voxels=np.concatenate([volume.voxels for volume in volumes]))
 
 
-def _read(path: Path, labels: bool, on_note: Callable[[str], None] | None) -> Volume:
-    path.stat()  # a missing file gets the system's own message
+def _read(source: Source, role: str = "the scan") -> Volume:
+    name = name_of(source, role)
     with muted():
-        volume = _read_as_stored(path, labels)
-    volume = squared(replace(volume, voxels=as_image(volume.voxels, str(path))), str(path), labels)
-    if on_note:
-        for note in volume.notes:
-            on_note(f"{path.absolute().name} {note}.")
-    return volume
+        volume = _read_unchecked(source, name)
+    grid = volume.grid
+    if not (is_grid(grid.steps) and np.isfinite(grid.origin).all()):
+        raise InputError(f"{name} has a spacing or directions that span no volume")
+    check_spacing(grid.spacing.tolist(), name)
+    return replace(volume, voxels=as_image(volume.voxels, name))
 
 
-def _read_as_stored(path: Path, labels: bool) -> Volume:
+def _read_unchecked(source: Source, name: str) -> Volume:
     """Each library takes a few tenths of a second to load, so only the one that is needed does."""
-    name = "" if path.is_dir() else path.name.lower()
-    if name.endswith((*_NIFTI, *_PAIRS)):
+    if is_itk_image(source):
+        return from_itk(source, name)
+    if is_nibabel_image(source):
+        from unet_star.files.scans.nifti import from_nibabel
+
+        return from_nibabel(source, name)
+    path = Path(str(source))
+    path.stat()  # a missing file gets the system's own message
+    lower_case = "" if path.is_dir() else path.name.lower()
+    if lower_case.endswith((*_NIFTI, *_PAIRS)):
         from unet_star.files.scans.nifti import read_nifti
 
         return read_nifti(path) or read_with_itk(path)
-    if name.endswith(_OTHERS):
+    if lower_case.endswith(_OTHERS):
         return read_with_itk(path)
     from unet_star.files.scans.dicom import read_dicom
 
-    return read_dicom(path, labels) or read_with_itk(path)
+    return read_dicom(path, name) or read_with_itk(path)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""NRRD, MetaImage and whatever else SimpleITK reads, and all writing."""
+"""NRRD, MetaImage and whatever else SimpleITK reads and writes."""
 
 import math
 import os
@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import numpy as np
 from unet_star.errors import InputError, is_out_of_memory
 from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import check_size
-from unet_star.files.scans.volume import Volume
+from unet_star.files.scans.volume import Grid, Volume
 
 _MILLIMETRES = {
     "m|met(er|re)s?": 1e3,
@@ -33,22 +34,34 @@ def read_with_itk(path: Path) -> Volume:
             reader = itk.ImageFileReader()
             reader.SetFileName(name)
             reader.ReadImageInformation()
-            size = reader.GetSize()
-            if len(size) < 3:
-                raise InputError(f"{path} is a single slice; give a 3D scan, or the folder of a DICOM series")
-            if sum(length > 1 for length in (*size[3:], reader.GetNumberOfComponents())) > 1:
-                raise InputError(f"{path} has more than four axes; give one volume, or one for each channel")
-            check_size(math.prod(size) * reader.GetNumberOfComponents(), str(path))
+            _check_shape(reader.GetSize(), reader.GetNumberOfComponents(), path.name)
             scan = reader.Execute()
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
-        raise InputError(f"{path} is damaged, or is not .npy, NIfTI, NRRD, MetaImage or DICOM") from error
+        raise InputError(f"{path.name} is damaged, or is not .npy, NIfTI, NRRD, MetaImage or DICOM") from error
+    volume = from_itk(scan, path.name)
+    grid = volume.grid
+    units = _units(path)
+    return replace(volume, grid=Grid(grid.shape, units[:, None] * grid.steps, units * grid.origin))
+
+
+def from_itk(scan: "itk.Image", name: str) -> Volume:
+    """A copy of an image in memory."""
+    size = scan.GetSize()
+    _check_shape(size, scan.GetNumberOfComponentsPerPixel(), name)
     voxels = itk.GetArrayFromImage(scan)
     voxels = np.moveaxis(voxels, -1, 0) if voxels.ndim > len(size) else voxels
     steps = (np.reshape(scan.GetDirection(), (len(size), -1)) * scan.GetSpacing())[:3, :3]
-    units = _units(path)
-    return Volume(voxels.reshape(-1, *size[2::-1]), units[:, None] * steps, units * scan.GetOrigin()[:3])
+    return Volume(voxels.reshape(-1, *size[2::-1]), Grid(size[2::-1], steps, np.array(scan.GetOrigin()[:3])))
+
+
+def _check_shape(size: tuple[int, ...], components: int, name: str) -> None:
+    if len(size) < 3:
+        raise InputError(f"{name} is a single slice; give a 3D scan, or the folder of a DICOM series")
+    if sum(length > 1 for length in (*size[3:], components)) > 1:
+        raise InputError(f"{name} has more than four axes; give one volume, or one for each channel")
+    check_size(math.prod(size) * components, name)
 
 
 def _units(path: Path) -> np.ndarray:
@@ -62,7 +75,7 @@ def _units(path: Path) -> np.ndarray:
         names = re.findall(r"^DistanceUnits *= *(\S+)", header, re.M)
     units = [_millimetres(name, path) for name in names or ["mm"]]
     if len(units) < 3 and len(set(units)) > 1:
-        raise InputError(f"{path} states different units, for only some of its axes")
+        raise InputError(f"{path.name} states different units, for only some of its axes")
     return np.resize(units, 3)
 
 
@@ -70,7 +83,7 @@ def _millimetres(unit: str, path: Path) -> float:
     for pattern, length in _MILLIMETRES.items():
         if re.fullmatch(pattern, unit.strip(), re.I):
             return length
-    raise InputError(f"{path} states its lengths in the unit {unit[:20]!r}; save it in mm, cm, m, microns or nm")
+    raise InputError(f"{path.name} states its lengths in the unit {unit[:20]!r}; save it in mm, cm, m, microns or nm")
 
 
 def itk_grid(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:

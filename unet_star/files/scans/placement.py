@@ -6,7 +6,7 @@ Everything is computed on the scan turned to the model's axes, so the order in w
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
@@ -15,16 +15,10 @@ from numpy.typing import ArrayLike
 from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.squaring import is_square
+from unet_star.files.scans.volume import Grid, NiftiFields, Volume, turned, turning
 
-
-def orientation_of(scan: itk.Image) -> str:
-    """Where the array's z, y and x grow towards, such as SAR."""
-    return itk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(scan.GetDirection())[::-1]
-
-
-def turned(scan: itk.Image, axes: str) -> itk.Image:
-    """The same voxels at the same places in the patient, with their axes permuted and flipped."""
-    return scan if axes in ("stored", orientation_of(scan)) else itk.DICOMOrient(scan, axes[::-1])
+OUTSIDE = -1  # in place of an index
 
 
 @dataclass(frozen=True)
@@ -40,57 +34,85 @@ class Placement:
     scan_size: tuple[int, ...]
     scan_spacing: tuple[float, ...]
     origin: tuple[float, ...]  # of the turned scan, as ITK states it
-    direction: tuple[float, ...]
+    direction: tuple[float, ...]  # its columns have length 1, and are not perpendicular if a tilt was kept
+    nifti: NiftiFields | None = None  # the file's own qform and sform, which results carry
+    is_square: bool = True  # False if a tilt or uneven slices were kept: lengths in mm are then not exact
 
     @classmethod
-    def plan(cls, scan: itk.Image, stored_axes: str, steps: Preprocessing, mask: np.ndarray | None) -> Placement:
-        """Lay the model's grid over a turned scan."""
-        extent, spacing = np.array(scan.GetSize()[::-1]), scan.GetSpacing()[::-1]
-        start, step, size = laid_over(extent, spacing, steps, mask)
-        lowest = steps.clip[0] if steps.clip else float(itk.GetArrayViewFromImage(scan).min())
+    def plan(cls, scan: Volume, axes: str, steps: Preprocessing, mask: np.ndarray | None) -> Placement:
+        """Lay the model's grid over a scan, once that is turned to `axes`. The mask is turned already."""
+        grid = scan.grid.turned(axes)
+        start, step, size = laid_over(grid.shape, grid.spacing[::-1], steps, mask)
+        lowest = steps.clip[0] if steps.clip else float(scan.voxels.min())
         return cls(
             start=tuple(start.tolist()),
             step=tuple(step.tolist()),
             size=tuple(map(int, size)),
             fill=lowest if steps.fill is None else steps.fill,
-            axes=orientation_of(scan),
-            stored_axes=stored_axes,
-            scan_size=tuple(extent.tolist()),
-            scan_spacing=spacing,
-            origin=scan.GetOrigin(),
-            direction=scan.GetDirection(),
+            axes=axes,
+            stored_axes=scan.grid.axes,
+            scan_size=grid.shape,
+            scan_spacing=tuple(grid.spacing[::-1].tolist()),
+            origin=tuple(grid.origin.tolist()),
+            direction=tuple(grid.cosines.ravel().tolist()),
+            nifti=scan.grid.nifti,
+            is_square=is_square(scan.grid),
         )
 
     @property
     def spacing(self) -> tuple[float, ...]:
-        return tuple(round(step * round(mm, 4), 4) for step, mm in zip(self.step, self.scan_spacing, strict=True))
+        """Of the model's grid. Across tilted slices it is the distance of their planes, so the product is a volume."""
+        lengths = self.scan_spacing
+        if not self.is_square:
+            upright = np.abs(np.diag(np.linalg.qr(self.file_grid.steps, "r")))[::-1]
+            lengths = tuple(upright[turning(self.stored_axes, self.axes)[0]].tolist())
+        return tuple(round(step * round(mm, 4), 4) for step, mm in zip(self.step, lengths, strict=True))
+
+    @property
+    def file_grid(self) -> Grid:
+        """The scan's grid with its axes in the file's order."""
+        steps = np.reshape(self.direction, (3, 3)) * self.scan_spacing[::-1]
+        grid = Grid(tuple(self.scan_size), steps, np.array(self.origin))
+        return replace(grid.turned(self.stored_axes), nifti=self.nifti)
+
+    def scan_places(self) -> list[np.ndarray]:
+        """For each axis, where the turned scan's voxels lie among the model's indices."""
+        return [(np.arange(n) - a) / step for a, step, n in zip(self.start, self.step, self.scan_size, strict=True)]
+
+    def nearest(self) -> list[np.ndarray]:
+        """For each axis and each index of the turned scan, the model's nearest index, or `OUTSIDE` its grid."""
+        return _nearest_indices(self.scan_places(), self.size)
 
     def to_model(self, volume: np.ndarray, fill: float, smooth: bool) -> np.ndarray:
-        """A volume of the turned scan on the model's grid, trilinearly or from the nearest voxel."""
+        """A volume of the turned scan on the model's grid, trilinearly or from the nearest voxel. It may be a view."""
         places = [a + np.arange(n) * step for a, step, n in zip(self.start, self.step, self.size, strict=True)]
+        nearest = _nearest_indices(places, volume.shape)
         if not smooth or set(self.step) == {1}:
-            return _nearest(volume, places, fill)
+            return _taken(volume, nearest, fill)
         moved = scipy.ndimage.affine_transform(
             volume, self.step, self.start, self.size, np.float32, order=1, mode="nearest"
         )
-        return _fill_outside(moved, places, volume.shape, fill)
+        return _fill_outside(moved, nearest, fill)
+
+    def to_turned(self, volume: np.ndarray, fill: float) -> np.ndarray:
+        """A volume of the model's grid on the turned scan's, from the nearest voxel. It may be a view."""
+        return _taken(volume, self.nearest(), fill)
+
+    def in_file_order(self, channels: np.ndarray) -> Volume:
+        """`[channel, z, y, x]` values of the turned scan, with the file's own geometry."""
+        return Volume(turned(channels, self.axes, self.stored_axes), self.file_grid)
 
     def to_scan(self, channels: np.ndarray, fill: float = 0) -> itk.Image:
         """`[channel, z, y, x]` values on the model's grid as an image with the file's own geometry."""
-        places = [(np.arange(n) - a) / step for a, step, n in zip(self.start, self.step, self.scan_size, strict=True)]
-        parts = [itk.GetImageFromArray(_nearest(volume, places, fill), isVector=False) for volume in channels]
-        scan = parts[0] if len(parts) == 1 else itk.Compose(parts)
-        scan.SetSpacing(self.scan_spacing[::-1])
-        scan.SetOrigin(self.origin)
-        scan.SetDirection(self.direction)
-        return turned(scan, self.stored_axes)
+        return self.in_file_order(self.to_turned(channels, fill)).as_itk()
 
 
 def laid_over(
     lengths: ArrayLike, spacing: ArrayLike, steps: Preprocessing, mask: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The start, step and size of a grid about the centre of a turned scan."""
-    extent, spacing = np.array(lengths), np.array(spacing)
+    extent = np.array(lengths)
+    spacing = np.array(spacing)
     # Formats keep the spacing to different precisions, which must not reach the voxels.
     step = np.round(np.round(steps.spacing or spacing, 4) / np.round(spacing, 4), 9)
     size = np.array(steps.size or np.maximum(1, np.round(extent / step)))
@@ -103,12 +125,26 @@ def laid_over(
     return np.where(step == 1, np.floor(start), start), step, size.astype(int)  # a plain crop interpolates nothing
 
 
-def _nearest(volume: np.ndarray, places: list[np.ndarray], fill: float) -> np.ndarray:
-    index = [np.floor(at + 0.5).astype(int).clip(0, n - 1) for at, n in zip(places, volume.shape, strict=True)]
-    return _fill_outside(volume[np.ix_(*index)], places, volume.shape, fill)
+def _nearest_indices(places: list[np.ndarray], extent: tuple[int, ...]) -> list[np.ndarray]:
+    return [
+        np.where((at < -0.5) | (at >= length - 0.5), OUTSIDE, np.floor(at + 0.5).clip(0, length - 1)).astype(int)
+        for at, length in zip(places, extent, strict=True)
+    ]
 
 
-def _fill_outside(values: np.ndarray, places: list[np.ndarray], extent: tuple[int, ...], fill: float) -> np.ndarray:
-    for axis, (at, length) in enumerate(zip(places, extent, strict=True)):
-        np.moveaxis(values, axis, 0)[(at < -0.5) | (at >= length - 0.5)] = fill
+def _taken(volume: np.ndarray, indices: list[np.ndarray], fill: float) -> np.ndarray:
+    """The voxels of `[..., z, y, x]` at those indices. A plain crop is a view."""
+    for axis in -1, -2, -3:
+        index = indices[axis]
+        if index[0] != OUTSIDE and (np.diff(index) == 1).all():
+            volume = volume[..., index[0] : index[-1] + 1, *[slice(None)] * (-1 - axis)]
+        else:
+            volume = volume.take(index, axis)
+    return _fill_outside(volume, indices, fill)
+
+
+def _fill_outside(values: np.ndarray, indices: list[np.ndarray], fill: float) -> np.ndarray:
+    for axis, index in enumerate(indices, -3):
+        if (index == OUTSIDE).any():
+            np.moveaxis(values, axis, 0)[index == OUTSIDE] = fill
     return values

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from unet_star.errors import InputError
+from unet_star.files.scans.arrays import check_spacing
 from unet_star.files.settings import read_settings
 
 FORMAT = 1
@@ -31,7 +32,7 @@ class Preprocessing:
     fill: float | None = None  # outside the scan, in its units; by default the window's or the scan's lowest value
     scale: tuple[float, float] | None = None  # what the window's ends map to
     normalise: tuple[float, float] | None = None  # or a mean to subtract and a deviation to divide by
-    hounsfield: bool = False  # perturb in the scan's units, before the window
+    hounsfield: bool | None = None  # whether to perturb in the scan's units, before the window, or in the model's
     channels: tuple[int, ...] | None = None  # those of the scan that the model takes, in its order
     # With any of these, the scan itself is perturbed, and the verdicts are proved on its grid.
     grid: str = "centred"  # or as that framework lays it, with its order of steps and its padding
@@ -55,12 +56,13 @@ class Preprocessing:
         self._require(all(low < high for low, high in _pairs(self.clip)), "clip", "its low end first")
         self._require(type(self.average) is int and self.average in range(1, 100, 2), "average", "an odd number")
         self._require(not self.spacing or min(self.spacing) > 0, "spacing", "lengths above 0")
+        check_spacing(self.spacing or (), "the model's grid")
         centred = isinstance(self.centre_on_mask, str) and set(self.centre_on_mask) <= set("zyx")
         self._require(centred, "centre_on_mask", "some of the letters zyx")
         self._require(self.fill is None or _is_number(self.fill), "fill", "a number")
         self._require(all(low != high for low, high in _pairs(self.scale)), "scale", "two different ends")
         self._require(all(deviation > 0 for _, deviation in _pairs(self.normalise)), "normalise", "a deviation above 0")
-        self._require(isinstance(self.hounsfield, bool), "hounsfield", "true or false")
+        self._require(isinstance(self.hounsfield, bool | None), "hounsfield", "true or false")
         if self.scale and (self.normalise or not self.clip):
             raise InputError("scale maps the ends of the window, so it needs clip and excludes normalise")
         for name, choices in CHOICES.items():
@@ -75,12 +77,25 @@ class Preprocessing:
             raise InputError("z_score excludes scale and normalise")
         if self.centre_on_mask and self.grid != "centred":
             raise InputError(f"centre_on_mask needs the centred grid, not {self.grid}")
+        if self.hounsfield is False and self.is_on_scan:
+            raise InputError("these steps perturb the scan itself, in its own units, so they take no --no-hounsfield")
 
     @property
     def is_on_scan(self) -> bool:
         """Whether all steps, and the way back, are inside the proof."""
         is_for_each = any(len(getattr(self, name) or ()) > 2 for name in _FOR_EACH_CHANNEL)
         return is_for_each or bool(self.stated().keys() & CHOICES.keys())
+
+    def with_units_settled(self) -> "Preprocessing":
+        """These steps for a scan, with `hounsfield` stated wherever it matters. Ambiguous units are refused."""
+        if self.hounsfield is not None:
+            return self
+        if (self.scale or self.normalise) and not self.is_on_scan:
+            raise InputError(
+                "the preprocessing rescales the scan, so a strength's units are ambiguous; give --hounsfield for the "
+                "scan's units, or --no-hounsfield for the model's"
+            )
+        return replace(self, hounsfield=True) if self.clip else self
 
     def of_channel(self, index: int, channels: int) -> "Preprocessing":
         """With that channel's pair of each setting."""
@@ -101,7 +116,7 @@ class Preprocessing:
         try:
             return cls(**settings)
         except InputError as error:
-            raise InputError(f"{path}: {error}") from error
+            raise InputError(f"{Path(path).name}: {error}") from error
 
     def stated(self) -> dict[str, Any]:
         """The settings that differ from the defaults."""

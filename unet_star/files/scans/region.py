@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from unet_star.errors import InputError
-from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import read_array
-from unet_star.files.scans.formats import read_scan
+from unet_star.files.scans.masks import read_marked
+from unet_star.files.scans.overlay import Underlay
 from unet_star.files.scans.placement import Placement
-from unet_star.files.scans.subject import Source
+from unet_star.files.scans.sources import Source, is_array, name_of
 
 _BOX = "a box such as 10:20,:,32:64, with START:STOP for z, y and x as in NumPy"
 
@@ -23,21 +23,25 @@ def is_box(region: Source) -> bool:
     return isinstance(region, str) and re.fullmatch(r"[-\d\s:,]+", region) is not None and not Path(region).exists()
 
 
-def read_region(region: Source, shape: tuple[int, ...], placement: Placement | None) -> np.ndarray:
-    """Boolean, in the output's `[z, y, x]` shape. A mask's region is its voxels other than 0."""
+def read_region(
+    region: Source, shape: tuple[int, ...], placement: Placement | None, underlay: Underlay | None = None
+) -> np.ndarray:
+    """Boolean, in the output's `[z, y, x]` shape. A mask's region is its voxels other than 0.
+
+    `placement` and `underlay` are the subject's. One that was stored has no underlay, and its placement stands in.
+    """
     if is_box(region):
         return _box(str(region), shape)
-    name = str(region) if isinstance(region, Path | str) else "the region"
-    if not isinstance(region, Path | str):
-        values = np.asarray(region)
-    elif not Path(region).exists():
+    name = name_of(region, "the region")
+    if isinstance(region, Path | str) and not Path(region).exists():
         raise RegionError(f"the region {name} is neither a file nor {_BOX}")
-    elif Path(region).suffix.lower() == ".npy":
-        values = read_array(region)
+    if is_array(region):
+        values = read_array(region) if isinstance(region, Path | str) else np.asarray(region)
     elif placement:
-        values = _placed(Path(region), placement)
+        marked = read_marked(region, underlay or Underlay(placement.file_grid, None, placement.axes))
+        values = placement.to_model(marked, False, smooth=False)
     else:
-        raise RegionError(f"the region {name} is a scan, and the image is an array; give a .npy mask or a box")
+        raise RegionError(f"{name} is a scan, and the image is an array; give a .npy mask or a box as the region")
     if values.dtype.kind not in "biuf" or np.isnan(values).any():
         raise RegionError(f"{name} must hold real numbers, with 0 outside the region")
     if values.squeeze().shape != tuple(length for length in shape if length > 1):
@@ -59,12 +63,3 @@ def _box(text: str, shape: tuple[int, ...]) -> np.ndarray:
             raise RegionError(f"the region needs 0 <= START < STOP <= {length} along {axis}, not {start}:{stop}")
     asked[*box] = True
     return asked
-
-
-def _placed(path: Path, placement: Placement) -> np.ndarray:
-    mask = read_scan(path)
-    if mask.GetNumberOfComponentsPerPixel() > 1:
-        raise RegionError(f"the region {path} must have one channel")
-    grid = placement.scan_size[::-1], itk.Transform(), itk.sitkNearestNeighbor
-    turned = itk.Resample(mask, *grid, placement.origin, placement.scan_spacing[::-1], placement.direction)
-    return placement.to_model(itk.GetArrayFromImage(turned), 0, smooth=False)

@@ -1,11 +1,10 @@
-"""From parallel slices, each with a position, to a volume."""
+"""From parallel slices, each with a position, to a grid."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from unet_star.errors import InputError
-from unet_star.files.scans.arrays import check_size
-from unet_star.files.scans.volume import Volume
+from unet_star.files.scans.volume import Grid, UnevenSlices, as_affine, without_tilt
 
 SAME_PLACE = 1e-3  # mm
 _ROUNDING = 0.1  # mm; some scanners store positions with one decimal
@@ -22,39 +21,34 @@ class Stack:
         normal = np.cross(*plane.T)
         normal /= np.linalg.norm(normal)
         self.order = np.argsort(positions @ normal)
-        self.plane, self.name, positions = plane, name, positions[self.order]
-        self.heights = positions @ normal
-        gaps = np.diff(self.heights)
+        positions = positions[self.order]
+        heights = positions @ normal
+        gaps = np.diff(heights)
         if gaps.min() < SAME_PLACE:
-            at = self.heights[gaps.argmin()]
+            at = heights[gaps.argmin()]
             raise InputError(f"{name} has two slices at {at:g} mm; keep one phase or echo, without copies")
-        self.even, gap, first = _even_gap(self.heights, stated)
-        if not self.even:
-            gap, first = _usual_gaps(self.heights, numbers[self.order], name).min(), self.heights[0]
-        self.count = len(positions) if self.even else int((self.heights[-1] - first) / gap + 1.01)
-        sideways = positions - np.outer(self.heights, normal)
-        drift, start = np.polyfit(self.heights - first, sideways, 1)
+        is_even, gap, first = _even_gap(heights, stated)
+        self.uneven = None
+        if not is_even:
+            gap = gaps.mean()
+            first = heights[0]
+            finest = _usual_gaps(heights, numbers[self.order], name).min()
+            self.uneven = UnevenSlices((heights - first) / gap, finest / gap)
+        sideways = positions - np.outer(heights, normal)
+        drift, start = np.polyfit(heights - first, sideways, 1)
         pixel = np.linalg.norm(plane, axis=0).min()
-        if np.abs(start + np.outer(self.heights - first, drift) - sideways).max() > max(pixel / 2, _ROUNDING):
+        if np.abs(start + np.outer(heights - first, drift) - sideways).max() > max(pixel / 2, _ROUNDING):
             raise InputError(f"{name} has slices that are shifted against each other, and not by a tilt")
-        if np.linalg.norm(drift) * np.ptp(self.heights) < pixel / 2:
-            drift, start = 0, sideways.mean(0)
-        self.gap, self.step, self.origin = gap, (normal + drift) * gap, start + first * normal
+        if np.linalg.norm(drift) * np.ptp(heights) < pixel / 2:
+            drift = 0
+            start = sideways.mean(0)
+        self.steps = np.column_stack([plane, (normal + drift) * gap])
+        self.origin = start + first * normal
 
-    def volume(self, slices: np.ndarray, labels: bool) -> Volume:
-        """`slices` is `[channel, z, y, x]`, in this stack's `order`."""
-        steps = np.column_stack([self.plane, self.step])
-        if self.even:
-            return Volume(slices, steps, self.origin)
-        check_size(self.count * slices[:, 0].size, self.name)
-        places = np.interp(self.heights[0] + self.gap * np.arange(self.count), self.heights, range(len(self.heights)))
-        voxels = np.empty((len(slices), self.count, *slices.shape[2:]), np.float32)
-        for z, place in enumerate(np.round(places, 0 if labels else 6)):
-            below, above = slices[:, int(np.floor(place))], slices[:, int(np.ceil(place))]
-            voxels[:, z] = below + place % 1 * (above - below)
-        gaps = np.diff(self.heights)
-        note = f"has slices {gaps.min():.3g} to {gaps.max():.3g} mm apart, and was resampled to {self.gap:.3g} mm"
-        return Volume(voxels, steps, self.origin, (f"{note}, on which results are given",))
+    def grid(self, rows: int, columns: int) -> Grid:
+        """The grid of the slices in this stack's `order`."""
+        as_itk_reads = as_affine(without_tilt(self.steps), self.origin)
+        return Grid((len(self.order), rows, columns), self.steps, self.origin, (as_itk_reads,), uneven=self.uneven)
 
 
 def _even_gap(heights: np.ndarray, stated: list[float]) -> tuple[bool, float, float]:

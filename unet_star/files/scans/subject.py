@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +11,19 @@ import scipy
 
 from onnx_ops.ports import Port
 from unet_star.errors import InputError
-from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import as_image, as_labels, read_array
 from unet_star.files.scans.fields import read_field
-from unet_star.files.scans.formats import read_scan
-from unet_star.files.scans.placement import Placement, orientation_of, turned
+from unet_star.files.scans.formats import read_volume
+from unet_star.files.scans.hounsfield import is_hounsfield_scan, looks_like_hounsfield
+from unet_star.files.scans.masks import read_mask
+from unet_star.files.scans.overlay import Underlay
+from unet_star.files.scans.placement import Placement
 from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.sources import Source, is_array, name_of
+from unet_star.files.scans.squaring import is_square, mended, squared
+from unet_star.files.scans.volume import Volume, turned
 
-Source = np.ndarray | Path | str
+__all__ = ["Source", "Subject", "is_array", "is_flat", "is_in_hounsfield", "read_subject"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +35,9 @@ class Subject:
     notes: tuple[str, ...] = ()  # what had to be decided or changed to read the files
     asked: np.ndarray | None = None  # bool [z, y, x] of the output: the region that the question is limited to
     fields: dict[str, np.ndarray] = field(default_factory=dict)  # by the names that perturbations give their files
+    truth: np.ndarray | None = None  # uint8 [z, y, x], the whole ground truth on the turned scan's grid, or the array
+    underlay: Underlay | None = None  # what masks and regions are laid over; None for an array or a stored subject
+    is_ct: bool | None = None  # whether the scan's values are HU; None for an array or a stored subject
 
     def read_field(self, name: str) -> np.ndarray:
         """Each file is read once, so that all of a run is about one artefact. A stored result brings its own."""
@@ -62,18 +70,49 @@ def read_subject(
     port: Port | None = None,
     memory: float = math.inf,
     channels: int | None = None,
+    as_stored: bool = False,
 ) -> Subject:
-    """`port` is the model's input, or else it takes `channels`. A grid that would not fit in `memory` GB is refused."""
+    """Read an image and its mask, and take both to the model's grid.
+
+    `port` is the model's input, or else it takes `channels`. A grid that would not fit in `memory` GB is refused. A
+    tilted or unevenly spaced scan is resampled to a square grid, unless it is asked for `as_stored`.
+    """
     steps = preprocessing or Preprocessing()
     if mask is not None and is_array(mask) != is_array(image):
         raise InputError("the mask and the image must both be arrays or both be scans")
-    if not is_array(image):
-        channels = port.image_channels if port else channels
-        return _from_scan(Path(str(image)), steps, None if mask is None else Path(str(mask)), channels, memory)
-    if needless := sorted(steps.stated().keys() - {"spacing"}):
-        raise InputError(f"an array is already the model's input, so it takes no {', '.join(needless)}; a scan does")
-    truth = None if mask is None else as_labels(_load(mask, port))
-    return Subject(_load(image, port), steps, mask=truth)
+    if is_array(image):
+        return _from_array(image, steps, mask, port)
+    steps = steps.with_units_settled()
+    name = name_of(image)
+    stored = _chosen_channels(image, steps.channels, port.image_channels if port else channels)
+    is_kept = as_stored or is_square(stored.grid)
+    scan = replace(stored, grid=mended(stored.grid)) if is_kept else squared(stored, name, labels=False)
+    axes = scan.grid.axes if steps.axes == "stored" else steps.axes
+    underlay = Underlay(stored.grid, None if is_kept else scan.grid, axes, stored.dicom)
+    truth = None if mask is None else read_mask(mask, underlay)
+    placement = Placement.plan(scan, axes, steps, truth.labels if truth else None)
+    _check_fits(placement.size, len(scan.voxels), memory)
+    volumes = [_preprocess(volume, steps, placement) for volume in turned(scan.voxels, scan.grid.axes, axes)]
+    subject = Subject(
+        image=np.stack(volumes) if len(volumes) > 1 else volumes[0][None],
+        preprocessing=steps,
+        placement=placement,
+        notes=tuple(f"{name} {note}." for note in scan.notes),
+        underlay=underlay,
+        is_ct=is_hounsfield_scan(stored),
+    )
+    if not truth:
+        return subject
+    on_model = np.ascontiguousarray(placement.to_model(truth.labels, 0, smooth=False))
+    return replace(subject, mask=on_model, truth=truth.labels, notes=subject.notes + truth.notes)
+
+
+def is_in_hounsfield(subject: Subject) -> bool:
+    """Whether the values that get perturbed are Hounsfield units, as far as the header and the values can tell."""
+    steps = subject.preprocessing
+    if not steps.hounsfield and steps.gain_and_offset != (1, 0):
+        return False
+    return looks_like_hounsfield(subject.image) if subject.is_ct is None else subject.is_ct
 
 
 def is_flat(port: Port) -> bool:
@@ -81,43 +120,30 @@ def is_flat(port: Port) -> bool:
     return len(port.dims) == 4
 
 
-def is_array(source: Source) -> bool:
-    return not isinstance(source, Path | str) or Path(source).suffix.lower() == ".npy"
+def _from_array(image: Source, steps: Preprocessing, mask: Source | None, port: Port | None) -> Subject:
+    if steps.hounsfield is False:
+        steps = replace(steps, hounsfield=None)  # an array is in the model's units anyway
+    if needless := sorted(steps.stated().keys() - {"spacing"}):
+        raise InputError(f"an array is already the model's input, so it takes no {', '.join(needless)}; a scan does")
+    truth = None if mask is None else as_labels(_load(mask, port, "the mask"))
+    return Subject(_load(image, port, "the image"), steps, mask=truth, truth=truth)
 
 
-def _load(source: Source, port: Port | None) -> np.ndarray:
-    name, array = (str(source), read_array(source)) if isinstance(source, Path | str) else ("the image", source)
-    array = np.asarray(array)
+def _load(source: Source, port: Port | None, role: str) -> np.ndarray:
+    array = read_array(source) if isinstance(source, Path | str) else np.asarray(source)
     if port and port.channels_last and array.ndim >= len(port.dims) - 1:
         first = 1 - len(port.dims)  # where the channels belong, counted from the end
         array = np.moveaxis(array, -1, first) if array.shape[-1] == port.channels != array.shape[first] else array
-    return as_image(array, name, flat=port is not None and is_flat(port) and array.shape[1:-2] != (1,))
+    return as_image(array, name_of(source, role), flat=port is not None and is_flat(port) and array.shape[1:-2] != (1,))
 
 
-def _voxels(scan: itk.Image, path: Path) -> np.ndarray:
-    array = itk.GetArrayFromImage(scan)
-    return as_image(np.moveaxis(array, -1, 0) if array.ndim == 4 else array, str(path))
-
-
-def _from_scan(path: Path, steps: Preprocessing, mask_path: Path | None, count: int | None, memory: float) -> Subject:
-    notes: list[str] = []
-    scan = read_scan(path, None if steps.channels else count, notes.append)
-    stored_axes, scan = orientation_of(scan), turned(scan, steps.axes)
-    channels, mask = _voxels(scan, path), None
-    if steps.channels:
-        if max(steps.channels) >= len(channels):
-            raise InputError(f"channels names {max(steps.channels)}, but {path} has {len(channels)}, numbered from 0")
-        channels = channels[list(steps.channels)]
-    if mask_path:
-        truth = read_scan(mask_path, on_note=notes.append, labels=True)
-        mask = as_labels(_voxels(itk.Resample(truth, scan, interpolator=itk.sitkNearestNeighbor), mask_path))
-        if not mask.any():
-            raise InputError(f"{mask_path} marks no voxel inside {path}; is it that scan's mask?")
-    placement = Placement.plan(scan, stored_axes, steps, mask)
-    _check_fits(placement.size, len(channels), memory)
-    image = np.stack([_preprocess(volume, steps, placement) for volume in channels])
-    mask = None if mask is None else placement.to_model(mask, 0, smooth=False)
-    return Subject(image, steps, placement, mask, tuple(notes))
+def _chosen_channels(image: Source, chosen: tuple[int, ...] | None, count: int | None) -> Volume:
+    scan = read_volume(image, None if chosen else count)
+    if not chosen:
+        return scan
+    if max(chosen) >= len(scan.voxels):
+        raise InputError(f"channels names {max(chosen)}, but {name_of(image)} has {len(scan.voxels)}, numbered from 0")
+    return replace(scan, voxels=scan.voxels[list(chosen)])
 
 
 def _check_fits(size: tuple[int, ...], channels: int, memory: float) -> None:
@@ -132,15 +158,15 @@ def _check_fits(size: tuple[int, ...], channels: int, memory: float) -> None:
 def _preprocess(volume: np.ndarray, steps: Preprocessing, placement: Placement) -> np.ndarray:
     def resampled(values: np.ndarray) -> np.ndarray:
         values = scipy.ndimage.uniform_filter(values, steps.average) if steps.average > 1 else values
-        return placement.to_model(values, placement.fill, smooth=True)
+        return np.ascontiguousarray(placement.to_model(values, placement.fill, smooth=True))
 
     volume = volume.astype(np.float32, copy=False)
     image = resampled(volume.clip(*steps.clip) if steps.clip else volume)
-    if not steps.hounsfield:
-        gain, offset = steps.gain_and_offset
+    gain, offset = steps.gain_and_offset
+    if not steps.hounsfield and (gain, offset) != (1, 0):
         image *= gain
         image += offset
-    elif steps.clip:
+    elif steps.hounsfield and steps.clip:
         # A voxel beyond the window gets its real value back, so that the clipping in the model meets it there.
         low, high = steps.clip
         rounding = 1e-6 * (high - low)

@@ -1,30 +1,89 @@
-"""Voxels as a file places them in the patient, and the square grid that everything else works on."""
+"""Voxels, and where a file places them in the patient."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
-import scipy
 
-from unet_star.errors import InputError
 from unet_star.files.scans import itk
-from unet_star.files.scans.arrays import check_size
 
-_ROUNDED_COSINES = 0.015  # what directions with two decimals can be off square; a tilt of 1° is more
-_EXACT = 1e-6
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # and back
+NiftiFields = dict[str, list[float]]
+_OPPOSITE = dict(zip("SIAPRL", "ISPALR", strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class UnevenSlices:
+    """Where unevenly spaced slices really lie, in units of their mean gap."""
+
+    places: np.ndarray  # from 0 to the number of slices less one
+    finest: float  # the narrowest gap that holds for several slices
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The places of a volume's voxels, in mm towards Left, Posterior and Superior."""
+
+    shape: tuple[int, ...]  # (z, y, x)
+    steps: np.ndarray  # its columns are one voxel along x, y and z
+    origin: np.ndarray  # the centre of the first voxel
+    other_affines: tuple[np.ndarray, ...] = ()  # where other programs put the same voxels, such as by the qform
+    nifti: NiftiFields | None = None  # the fields of a NIfTI header that state the geometry
+    uneven: UnevenSlices | None = None
+
+    @property
+    def spacing(self) -> np.ndarray:
+        """Along x, y and z."""
+        return np.linalg.norm(self.steps, axis=0)
+
+    @property
+    def cosines(self) -> np.ndarray:
+        return self.steps / self.spacing
+
+    @property
+    def affine(self) -> np.ndarray:
+        """The 4 x 4 matrix from the indices (x, y, z) to millimetres."""
+        return as_affine(self.steps, self.origin)
+
+    @property
+    def last_index(self) -> np.ndarray:
+        """Along x, y and z."""
+        return np.array(self.shape[::-1]) - 1
+
+    @property
+    def axes(self) -> str:
+        """Where the array's z, y and x grow towards, such as SAR."""
+        return itk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(self.cosines.ravel().tolist())[::-1]
+
+    def turned(self, axes: str) -> Grid:
+        """The same places, with the axes permuted and flipped to grow towards `axes`."""
+        if axes == self.axes:
+            return self
+        order, is_flipped = turning(self.axes, axes)
+        columns = [2 - axis for axis in order[::-1]]
+        steps = self.steps[:, columns]
+        origin = self.origin + steps @ (self.last_index[columns] * is_flipped[::-1])
+        return Grid(tuple(self.shape[axis] for axis in order), np.where(is_flipped[::-1], -steps, steps), origin)
+
+
+@dataclass(frozen=True, eq=False)
+class DicomSource:
+    """The series that a volume was read from. This identifies the patient, so no result stores it."""
+
+    files: tuple[Path, ...]  # in the order of the slices
+    frame_of_reference: str  # its UID, or empty
+    modality: str
+    states_hounsfield: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Volume:
     voxels: np.ndarray  # [channel, z, y, x]
-    steps: np.ndarray  # its columns are one voxel along x, y and z, in mm towards Left, Posterior and Superior
-    origin: np.ndarray  # the centre of the first voxel
+    grid: Grid
     notes: tuple[str, ...] = ()  # what the reader had to decide or change, each to follow the file's name
-
-    @property
-    def spacing(self) -> np.ndarray:
-        return np.linalg.norm(self.steps, axis=0)
+    dicom: DicomSource | None = None
 
     def noting(self, note: str) -> Volume:
         return replace(self, notes=(*self.notes, note))
@@ -33,10 +92,14 @@ class Volume:
         several = len(self.voxels) > 1
         voxels = np.moveaxis(self.voxels, 0, -1) if several else self.voxels[0]
         scan = itk.GetImageFromArray(np.ascontiguousarray(voxels, voxels.dtype.newbyteorder("=")), isVector=several)
-        scan.SetSpacing(self.spacing.tolist())
-        scan.SetOrigin(self.origin.tolist())
-        scan.SetDirection((self.steps / self.spacing).ravel().tolist())
+        scan.SetSpacing(self.grid.spacing.tolist())
+        scan.SetOrigin(self.grid.origin.tolist())
+        scan.SetDirection(self.grid.cosines.ravel().tolist())
         return scan
+
+
+def as_affine(steps: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    return np.vstack([np.column_stack([steps, origin]), [0, 0, 0, 1]])
 
 
 def is_grid(steps: np.ndarray) -> bool:
@@ -44,52 +107,20 @@ def is_grid(steps: np.ndarray) -> bool:
     return bool(np.isfinite(steps).all() and abs(np.linalg.det(steps)) > 0.1 * np.linalg.norm(steps, axis=0).prod())
 
 
-def squared(volume: Volume, name: str, labels: bool) -> Volume:
-    """On perpendicular axes. Directions that were only rounded are mended, and a real shear is resampled."""
-    if not (is_grid(volume.steps) and np.isfinite(volume.origin).all()):
-        raise InputError(f"{name} has a spacing or directions that span no volume")
-    cosines = volume.steps / volume.spacing
-    skew = np.abs(cosines.T @ cosines - np.eye(3)).max()
-    if skew < _EXACT:
-        return volume
-    left, _, right = np.linalg.svd(cosines)
-    mended = replace(volume, steps=left @ right * volume.spacing)
-    error = np.linalg.norm(np.abs(mended.steps - volume.steps) @ _last_index(volume))
-    if error < volume.spacing.min() / 4:
-        return mended
-    if skew < _ROUNDED_COSINES:
-        return mended.noting(
-            f"has axes that are not quite square. Its voxels are kept, and move by {error:.2g} mm at most"
-        )
-    return _unsheared(volume, name, labels).noting(
-        f"is tilted by {np.degrees(np.arcsin(skew)):.1f}°, and was resampled to square axes, on which results are given"
-    )
+def without_tilt(steps: np.ndarray) -> np.ndarray:
+    """Perpendicular steps of the same lengths, which keep the slices' plane. ITK reads a tilted series so."""
+    axes, shear = np.linalg.qr(steps)
+    return axes * np.sign(np.diag(shear)) * np.linalg.norm(steps, axis=0)
 
 
-def _last_index(volume: Volume) -> np.ndarray:
-    return np.array(volume.voxels.shape[:0:-1]) - 1
+def turned(voxels: np.ndarray, now: str, wanted: str) -> np.ndarray:
+    """A view of `[..., z, y, x]` voxels whose axes grow towards `wanted`, where they grew towards `now`."""
+    order, is_flipped = turning(now, wanted)
+    moved = np.moveaxis(voxels, [axis - 3 for axis in order], [-3, -2, -1])
+    return np.flip(moved, tuple(np.flatnonzero(is_flipped) - 3))
 
 
-def _unsheared(volume: Volume, name: str, labels: bool) -> Volume:
-    """Each slice stays in its own plane, and the grid widens to hold them all."""
-    axes, shear = np.linalg.qr(volume.steps)
-    steps = axes * np.diag(shear)
-    moves = (shear / np.diag(shear)[:, None] - np.eye(3)) * _last_index(volume)  # of the far corners, in voxels
-    low, high = np.round(moves.clip(max=0).sum(1)), np.round(moves.clip(min=0).sum(1)) + _last_index(volume)
-    size = (high - low + 1).astype(int)[::-1]
-    check_size(int(size.prod()) * len(volume.voxels), name)
-    back = np.linalg.solve(volume.steps, steps)
-    voxels = [
-        scipy.ndimage.affine_transform(
-            channel,
-            back[::-1, ::-1],
-            (back @ low)[::-1],
-            tuple(size),
-            channel.dtype if labels else np.float32,
-            order=0 if labels else 1,
-            mode="grid-constant",
-            cval=0 if labels else float(channel.min()),
-        )
-        for channel in volume.voxels
-    ]
-    return replace(volume, voxels=np.stack(voxels), steps=steps, origin=volume.origin + steps @ low)
+def turning(now: str, wanted: str) -> tuple[list[int], np.ndarray]:
+    """For each new axis, the old one that it is, and whether it runs the other way."""
+    order = [now.index(letter if letter in now else _OPPOSITE[letter]) for letter in wanted]
+    return order, np.array([letter not in now for letter in wanted])

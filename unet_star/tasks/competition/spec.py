@@ -42,8 +42,8 @@ def spec(
         raise InputError(f"the share of changed labels must be 0 or more, not {max_changed}")
     if out.suffix == ".gz":
         raise InputError("a spec is a few lines of plain text; give a name without .gz")
-    if preprocessing and preprocessing.hounsfield:
-        raise InputError("a spec holds the model's own input, so its perturbations cannot be in Hounsfield units")
+    if preprocessing and preprocessing.with_units_settled().hounsfield:
+        raise InputError("a spec perturbs the model's own input, not Hounsfield units; give --no-hounsfield")
     with result_file(out, force) as path:
         loaded = load_model(model, labels=labels)
         subject = read_subject(image, preprocessing, mask, loaded.ports[0])

@@ -1,0 +1,27 @@
+"""Whether a scan's values are Hounsfield units."""
+
+import numpy as np
+
+from unet_star.files.scans.volume import Volume
+
+_NOT_CT = {"MR", "PT", "NM", "US", "RTDOSE", "MG", "OPT"}  # of DICOM's modalities; OT and SC may hold anything
+_AIR_TO_FAT = (-1100, -50)  # HU; what lies below is padding
+_DENSE_BONE = 2000  # HU
+_MOST_SAMPLED = 10**6
+
+
+def is_hounsfield_scan(scan: Volume) -> bool:
+    """By the DICOM header where that says so either way, and else by the values."""
+    if scan.dicom and scan.dicom.modality in _NOT_CT:
+        return False
+    return bool(scan.dicom and scan.dicom.states_hounsfield) or looks_like_hounsfield(scan.voxels)
+
+
+def looks_like_hounsfield(voxels: np.ndarray) -> bool:
+    """Whether there is air, lung or fat, and at most a twentieth is denser than bone.
+
+    Grey levels, z-scores and MR magnitudes fail this. Signed values of another kind, with a CT's range, pass.
+    """
+    sample = voxels.flat[:: voxels.size // _MOST_SAMPLED | 1]
+    has_air_or_fat = ((sample >= _AIR_TO_FAT[0]) & (sample <= _AIR_TO_FAT[1])).any()
+    return bool(has_air_or_fat and np.mean(sample > _DENSE_BONE) <= 0.05)
