@@ -109,7 +109,7 @@ def test_claims_on_the_scan_hold_for_nearest_and_linear_interpolation(classes, s
     steps = replace(STORED, spacing=spacing, size=(8, 9, 7))
     placement = read_subject(sitk.Image([20, 18, 19], sitk.sitkInt16), steps).placement
     scores = scipy.ndimage.uniform_filter(random.normal(size=(classes, *steps.size)), (1, 3, 3, 3))
-    members = scores + 0.15 * random.normal(size=(1, *scores.shape)) + 0.02 * random.normal(size=(3, *scores.shape))
+    members = scores + 0.3 * random.normal(size=(1, *scores.shape)) + 0.02 * random.normal(size=(3, *scores.shape))
     reference = scores.argmax(0).astype(np.uint8)
     flips = members.argmax(1) != reference
     verdicts = np.where(flips.all(0), 1, 2 * flips.any(0)).astype(np.uint8)

@@ -117,7 +117,7 @@ def _check_inside(labels: np.ndarray, to_scan: np.ndarray, shape: tuple[int, ...
         y, x = np.nonzero(plane)
         places = to_scan[:3, :2] @ [x, y] + to_scan[:3, 2:] @ [[z], [1]]
         marked += len(x)
-        beyond += np.count_nonzero(((places < low) | (places > high)).any(0))
+        beyond += int(((places < low) | (places > high)).any(0).sum())
     check_within_scan(beyond, marked, "voxels", name)
 
 

@@ -64,7 +64,7 @@ class Placement:
         """Of the model's grid. Across tilted slices it is the distance of their planes, so the product is a volume."""
         lengths = self.scan_spacing
         if not self.is_square:
-            upright = np.abs(np.diag(np.linalg.qr(self.file_grid.steps, "r")))[::-1]
+            upright = self.file_grid.upright_spacing[::-1]
             lengths = tuple(upright[turning(self.stored_axes, self.axes)[0]].tolist())
         return tuple(round(step * round(mm, 4), 4) for step, mm in zip(self.step, lengths, strict=True))
 
@@ -137,7 +137,7 @@ def _taken(volume: np.ndarray, indices: list[np.ndarray], fill: float) -> np.nda
     for axis in -1, -2, -3:
         index = indices[axis]
         if index[0] != OUTSIDE and (np.diff(index) == 1).all():
-            volume = volume[..., index[0] : index[-1] + 1, *[slice(None)] * (-1 - axis)]
+            volume = np.split(volume, [index[0], index[-1] + 1], axis)[1]
         else:
             volume = volume.take(index, axis)
     return _fill_outside(volume, indices, fill)

@@ -60,7 +60,7 @@ def _evened(volume: Volume, uneven: UnevenSlices, name: str, labels: bool) -> Vo
     for z, place in enumerate(np.round(places, 0 if labels else 6)):
         below = slices[:, int(np.floor(place))].astype(np.float32)
         voxels[:, z] = below + place % 1 * (slices[:, int(np.ceil(place))] - below)
-    mean_gap = abs(np.linalg.qr(grid.steps, "r")[2, 2])
+    mean_gap = grid.upright_spacing[2]
     gaps = mean_gap * np.diff(uneven.places)
     note = (
         f"has slices {gaps.min():.3g} to {gaps.max():.3g} mm apart, and was resampled to "

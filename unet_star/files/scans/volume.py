@@ -39,6 +39,11 @@ class Grid:
         return np.linalg.norm(self.steps, axis=0)
 
     @property
+    def upright_spacing(self) -> np.ndarray:
+        """The spacing with the distance between the slices' planes for z, which is less if they are tilted."""
+        return np.abs(np.diag(np.linalg.qr(self.steps)[1]))
+
+    @property
     def cosines(self) -> np.ndarray:
         return self.steps / self.spacing
 
