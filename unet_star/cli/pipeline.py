@@ -34,7 +34,11 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--fill", type=float, metavar="VALUE", help="outside the scan; default the window's low end")
     add("--scale", type=numbers, metavar="LOW,HIGH", help="what the window's ends map to")
     add("--normalise", type=numbers, metavar="MEAN,SD", help="or subtract a mean and divide by a deviation")
-    add("--hounsfield", action="store_true", default=None, help="perturb in the scan's units, before the window")
+    add(
+        "--hounsfield",
+        action=argparse.BooleanOptionalAction,
+        help="strengths are in the scan's units, before the window, or in the model's; needed where a scan is rescaled",
+    )
     add("--channels", type=_indices, metavar="A,B", help="the scan's channels that the model takes, in its order")
     add = parser.add_argument_group("with any of these, the scan is perturbed and judged on its own grid").add_argument
     add("--grid", help="centred (default), or monai or nnunet for that framework's grid, order of steps and padding")
@@ -64,6 +68,8 @@ def add_saved_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--folds", type=lambda text: text.split(","), metavar="0,1", help="default: the numbered folds, or else all")
     add("--step-size", type=float, metavar="SHARE", help="of nnU-Net's windows; default 0.5")
     add("--disable-tta", action="store_true", default=None, help="without nnU-Net's mirroring")
+    add("--trainer", metavar="NAME", help="the trainer of nnU-Net's own whose network a custom one uses")
+    add("--no-postprocessing", action="store_true", default=None, help="ask about the labels before post-processing")
 
 
 def _indices(text: str) -> list[int]:
