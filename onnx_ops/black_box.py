@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto, helper
 from onnxruntime import RunOptions
 
+from onnx_ops.ambiguity import check_rule, finest_output
 from onnx_ops.endings import Ending
 from onnx_ops.errors import ModelError
 from onnx_ops.lowering.variable import four
@@ -71,13 +72,20 @@ class BlackBox:
     """
 
     def __init__(
-        self, proto: onnx.ModelProto, output: str | None = None, labels: LabelRule = "largest", cuda: bool = False
+        self,
+        proto: onnx.ModelProto,
+        output: str | None = None,
+        labels: LabelRule | None = None,
+        cuda: bool = False,
+        settled: bool = False,  # as for a `Model`
     ) -> None:
+        self.settled = settled
         self.proto, self.output, self.labels, self.cuda, self.ports = proto, output, labels, cuda, ports_of(proto)
         outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         if output and output not in outputs:
             raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, outputs))}")
-        self.endings = [Ending.of(proto.graph, name, self.ports[0]) for name in ([output] if output else outputs)]
+        self._outputs = [output] if output else outputs
+        self.endings = [Ending.of(proto.graph, name, self.ports[0]) for name in self._outputs]
         self.keeps_memory = False  # between runs, which is faster but needs more; set it before the first
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,16 +100,22 @@ class BlackBox:
         return [name for ending in self.endings for name in (ending.tensor, ending.scores) if name]
 
     def run(self, image: np.ndarray, switch: RunOptions | None = None) -> Output:
-        """The output for a `[channel, z, y, x]` image. Of several, it is the first of those with most voxels."""
+        """The output for a `[channel, z, y, x]` image. Of several, it is the one with most voxels."""
         tensors = self.session.run(self._tensors, self._feed(image), switch)
         if len(self.endings) > 1:
-            self.endings = [max(self.endings, key=lambda ending: self._voxels(ending, tensors, image))]
+            endings = dict(zip(self._outputs, self.endings, strict=True))
+            voxels = {name: self._voxels(ending, tensors, image) for name, ending in endings.items()}
+            self._outputs = [finest_output(voxels, self.settled)]
+            self.endings = [endings[self._outputs[0]]]
         (ending,) = self.endings
         values = self._arranged(ending, tensors, image)
         if ending.scores or (len(values) == 1 and values.dtype.kind in "iu"):
             return self._of_labels(ending, values, tensors)
         if regions := self.labels == "regions" and len(values) > 1:
             check_regions(ending.head if ending.picks_one else None, len(values))
+        if not self.settled:
+            check_rule(self.proto, self._outputs[0], self.ports[0], values.shape, self.labels)
+            self.settled = True
         values = _as_real(values)
         return Output(values, 0.5 * ending.is_sigmoid, regions, values)
 

@@ -51,7 +51,7 @@ class Description:
 
 def describe(model: Any, shape: Sequence[int] | None = None) -> Description:
     """`model` is anything that `load_model` takes, and `shape` is an image's `[channel, z, y, x]`."""
-    loaded = load_model(model)
+    loaded = load_model(model, settled=True)
     size = four(shape) if shape else _example_shape(loaded)
     try:
         network = _network(loaded, size)

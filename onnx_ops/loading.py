@@ -7,26 +7,34 @@ from typing import Any
 
 import onnx
 
+from onnx_ops.ambiguity import with_threshold
 from onnx_ops.errors import ModelError
 from onnx_ops.files import parse_proto, read_proto
 from onnx_ops.model import Model
 from onnx_ops.outputs import LabelRule
 
 
-def load_model(source: Any, output: str | None = None, labels: LabelRule | None = None) -> Model:
+def load_model(
+    source: Any,
+    output: str | None = None,
+    labels: LabelRule | None = None,
+    threshold: float | None = None,
+    settled: bool = False,
+) -> Model:
     """From a path (`.onnx` or `.onnx.gz`), bytes, a `ModelProto` or a `torch.nn.Module`.
 
+    `threshold` is where the output is cut, if it has one channel or regions. `Model` explains the other settings.
     A `Model` keeps whichever of its own settings is not given.
     """
     if isinstance(source, Model):
-        settings = output or source.output, labels or source.labels
-        return source if settings == (source.output, source.labels) else source.read_as(*settings)
-    labels = labels or "largest"
+        settings = output or source.output, labels or source.stated_labels
+        is_same = settings == (source.output, source.stated_labels) and threshold is None and settled <= source.settled
+        return source if is_same else source.read_as(*settings, threshold, settled)
     if is_module(source):
         from onnx_ops.torch_model import TorchModel
 
-        return TorchModel(source, output, labels)
-    return Model(load_proto(source), output, labels)
+        return TorchModel(source, output, labels, threshold, settled)
+    return Model(with_threshold(load_proto(source), output, threshold), output, labels, settled)
 
 
 def is_module(source: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 import numpy as np
 import onnx
 
+from onnx_ops.ambiguity import check_rule, finest_output, with_threshold
 from onnx_ops.counter import Counter, find_tail
 from onnx_ops.errors import ModelError, SizeError
 from onnx_ops.layers import Shape
@@ -17,7 +18,7 @@ from onnx_ops.lowering.registry import attributes_of
 from onnx_ops.lowering.variable import four
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
-from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, finest_output
+from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, output_voxels
 from onnx_ops.ports import Inputs, Port, declared_ports
 from onnx_ops.reach import reach
 from onnx_ops.runtime import Session
@@ -27,20 +28,27 @@ from onnx_ops.twin import has_same_layers, is_large, twin_of
 CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is checked at the first that it takes
 
 
-def checked_rule(labels: LabelRule) -> LabelRule:
-    if labels not in get_args(LabelRule):
+def checked_rule(labels: LabelRule | None) -> LabelRule | None:
+    if labels not in (None, *get_args(LabelRule)):
         raise ModelError(f"labels must be {' or '.join(get_args(LabelRule))}, not {labels!r}")
     return labels
 
 
 class Model:
-    """Picklable. `output` names the one to segment by; the default is the first of those with most voxels.
+    """Picklable. `output` names the one to segment by; the default is the one with most voxels.
 
     With `labels="regions"` each of its channels is a mask of its own; otherwise the largest channel is the label.
+    `segmenter` refuses an output that these leave ambiguous, unless the model is `settled`: its labels were accepted
+    before, as a stored result's were, or are not asked for.
     """
 
-    def __init__(self, proto: onnx.ModelProto, output: str | None = None, labels: LabelRule = "largest") -> None:
-        self.proto, self.output, self.labels = proto, output, checked_rule(labels)
+    def __init__(
+        self, proto: onnx.ModelProto, output: str | None = None, labels: LabelRule | None = None, settled: bool = False
+    ) -> None:
+        self.proto = proto
+        self.output = output
+        self.stated_labels = checked_rule(labels)
+        self.settled = settled
         self.ports: tuple[Port, ...] = declared_ports(proto.graph)
         self.outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         self._checked: set[tuple[str, ...]] = set()
@@ -50,9 +58,15 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sessions": {}}
 
-    def read_as(self, output: str | None, labels: LabelRule) -> "Model":
-        """The same network, segmented by another output or rule."""
-        return Model(self.proto, output, labels)
+    @property
+    def labels(self) -> LabelRule:
+        return self.stated_labels or "largest"
+
+    def read_as(
+        self, output: str | None, labels: LabelRule | None, threshold: float | None = None, settled: bool = False
+    ) -> "Model":
+        """The same network, segmented by another output, rule or threshold."""
+        return Model(with_threshold(self.proto, output, threshold), output, labels, settled or self.settled)
 
     @cached_property
     def precision(self) -> type[np.floating]:
@@ -77,6 +91,7 @@ class Model:
         except SizeError as error:
             raise self._with_advice(error, image, output) from None
         if network.key not in self._checked:
+            self._check_rule(network)
             self._check_cheaply(network)
             self._checked.add(network.key)
         return network
@@ -147,15 +162,22 @@ class Model:
         return [axis for axis, shape in longer.items() if Inputs.accept(self.ports, shape)]
 
     def _segmenter(self, inputs: Inputs, threads: int, output: str | None, also: Sequence[str] = ()) -> Network:
-        if not output:
-            several = len(self.outputs) > 1
-            output = finest_output(Walk(self.proto, inputs, self.outputs), self.outputs) if several else self.outputs[0]
+        if not output and len(self.outputs) > 1:
+            whole = Walk(self.proto, inputs, self.outputs)
+            output = finest_output({name: output_voxels(whole, name) for name in self.outputs}, self.settled)
+        output = output or self.outputs[0]
         walk = Walk(self.proto, inputs, [output])
         end, tap, labels = end_at_scores(walk, output, self.labels)
         if any(entry.key == HEAD_FOLLOWS for entry in self.proto.metadata_props):
             labels = replace(labels, has_head=True)
         exposed, branches = (output, *also), tuple(walk.branches)
         return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=exposed, branches=branches)
+
+    def _check_rule(self, network: Network) -> None:
+        assert network.labels
+        if not self.settled and network.labels.threshold is not None:
+            scores = network.labels.tap
+            check_rule(self.proto, scores.name, self.ports[0], scores.target.stored, self.stated_labels)
 
     def _check_cheaply(self, network: Network) -> None:
         """At a small size if there is one, which for a model of a fixed size takes its twin."""

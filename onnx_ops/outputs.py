@@ -78,16 +78,12 @@ def labels_of(output: np.ndarray, threshold: float | None, regions: bool) -> np.
     return labels
 
 
-def finest_output(walk: Walk, outputs: Sequence[str]) -> str:
-    """The first of the outputs with most voxels. The others are taken for deep supervision or side tasks."""
-
-    def voxels(name: str) -> int:
-        if isinstance(walk.values.get(name), np.ndarray):
-            return 0
-        x = walk.variable(name)
-        return x.size if (step := walk.step(x)) and step.origin.op_type == "ArgMax" else prod(x.stored[1:])
-
-    return max(outputs, key=voxels)
+def output_voxels(walk: Walk, output: str) -> int:
+    """How many voxels an output labels; 0 for a constant."""
+    if isinstance(walk.values.get(output), np.ndarray):
+        return 0
+    x = walk.variable(output)
+    return x.size if (step := walk.step(x)) and step.origin.op_type == "ArgMax" else prod(x.stored[1:])
 
 
 def end_at_scores(walk: Walk, output: str, rule: LabelRule = "largest") -> tuple[Variable, Tap, Labels]:

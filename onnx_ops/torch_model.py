@@ -1,13 +1,18 @@
-"""A torch module, which is exported once the image's shape is known."""
+"""A torch module, which is exported once the image's shape is known, and compared with that export."""
 
 import copy
 import io
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
+from onnx_ops.ambiguity import with_threshold
+from onnx_ops.check import OF_OUTPUT, SPREADS
 from onnx_ops.errors import ModelError, one_line
 from onnx_ops.files import parse_proto
 from onnx_ops.model import Model, checked_rule
@@ -15,15 +20,33 @@ from onnx_ops.network import Network
 from onnx_ops.outputs import LabelRule
 from onnx_ops.precision import all_digits
 from onnx_ops.torch_norms import ShortSums
+from onnx_ops.torch_taint import Taint, tensors_in
+
+OF_INPUT = 1e-6  # the further difference allowed, as a share of the largest input, which may cancel
+TIED_LABELS = 1e-3  # the share of an output of whole numbers that may differ, since rounding breaks ties
 
 
 class TorchModel(Model):
     """Stands for its latest export. Each size is exported anew, since a trace holds only for the size that it saw."""
 
-    def __init__(self, module: torch.nn.Module, output: str | None = None, labels: LabelRule = "largest") -> None:
-        self._module, self.output = copy.deepcopy(module).cpu().float().eval(), output
-        self.labels = checked_rule(labels)
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        output: str | None = None,
+        labels: LabelRule | None = None,
+        threshold: float | None = None,
+        settled: bool = False,
+    ) -> None:
+        if narrow := {weight.dtype for weight in module.parameters()} & {torch.float16, torch.bfloat16}:
+            raise ModelError(f"the module computes in {narrow.pop()}, which no proof covers; give module.float()")
+        with _running("copy the module"):
+            self._module = copy.deepcopy(module).cpu().float()
+        self.output = output
+        self.stated_labels = checked_rule(labels)
+        self.threshold = threshold
+        self.settled = settled
         self._exports: dict[tuple[int, ...], Model] = {}
+        self._compared: set[tuple[int, ...]] = set()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -35,26 +58,105 @@ class TorchModel(Model):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
-    def read_as(self, output: str | None, labels: LabelRule) -> Model:
-        return TorchModel(self._module, output, labels)
+    def read_as(
+        self, output: str | None, labels: LabelRule | None, threshold: float | None = None, settled: bool = False
+    ) -> Model:
+        cut = self.threshold if threshold is None else threshold
+        return TorchModel(self._module, output, labels, cut, settled or self.settled)
 
     def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> Network:
+        if tuple(shape) not in self._compared:
+            noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+            self.check_export(noise * spread for spread in SPREADS)
         return self.exported(shape).segmenter(shape, threads, output)
 
     def exported(self, shape: Sequence[int]) -> Model:
+        """The export in evaluation mode, not yet compared with the module."""
         key = tuple(shape)
-        model = self._exports.pop(key, None) or Model(parse_proto(self._export(key)), self.output, self.labels)
+        if not (model := self._exports.pop(key, None)):
+            proto = with_threshold(parse_proto(self._export(key)), self.output, self.threshold)
+            model = Model(proto, self.output, self.stated_labels, self.settled)
         self._exports[key] = model
         return model
 
-    def _export(self, shape: tuple[int, ...]) -> bytes:
-        is_3d = shape[1] > 1 or any(weight.ndim == 5 for weight in self._module.parameters())
-        example, file = torch.zeros(1, *shape) if is_3d else torch.zeros(1, shape[0], *shape[2:]), io.BytesIO()
-        try:
-            with warnings.catch_warnings(action="ignore"), all_digits(), ShortSums():
-                torch.onnx.export(self._module, (example,), file, opset_version=17, dynamo=False)  # type: ignore[arg-type]
-        except Exception as error:  # the module's own code runs here
+    def check_export(self, images: Iterable[np.ndarray]) -> None:
+        """Refuse the module unless its export computes what it does on each `[channel, z, y, x]` input."""
+        for image in images:
+            given = self._batch(torch.tensor(image, dtype=torch.float32))
+            expected, model = self._run(given.clone()), self.exported(image.shape)
+            session = model.session(frozenset(), 1, arena=False)
+            found = session.run(model.outputs, {port.name: given.numpy() for port in model.ports})
+            if len(found) != len(expected):
+                raise self._mismatch(f"it has {len(found)} outputs for the module's {len(expected)}")
+            for (name, values), wanted in zip(found.items(), expected, strict=True):
+                is_cut = self.output in (None, name) and values.dtype.kind == "f"
+                uncut = values + self.threshold if self.threshold and is_cut else values
+                if difference := _difference(uncut, wanted, float(np.abs(image).max())):
+                    raise self._mismatch(difference)
+            self._compared.add(image.shape)
+
+    def _run(self, given: torch.Tensor) -> list[np.ndarray]:
+        """The outputs of the module as it was given, in whichever mode."""
+        with _running(f"export the module for the shape {list(given.shape)}"), torch.no_grad():
+            with Taint(given) as taint:
+                outputs = self._module(given)
+            arrays = [tensor.numpy(force=True) for tensor in tensors_in(outputs)]
+        if taint.exits:
             raise ModelError(
-                f"cannot export the module for the shape {list(example.shape)}: {one_line(error)}"
-            ) from error
+                f"the module passes the image's values to {taint.exits[0]}, which an export would freeze; "
+                "write that step in torch operations, or use assess"
+            )
+        return arrays
+
+    def _mismatch(self, difference: str) -> ModelError:
+        is_training = any(part.training for part in self._module.modules())
+        advice = "it is in training mode, so call eval() on it first" if is_training else "only assess can take it"
+        return ModelError(f"the module's export is not the module, since {difference}; {advice}")
+
+    def _batch(self, image: torch.Tensor) -> torch.Tensor:
+        """A `[channel, z, y, x]` image as the module takes it."""
+        is_3d = image.shape[1] > 1 or any(weight.ndim == 5 for weight in self._module.parameters())
+        return image[None] if is_3d else image[None, :, 0]
+
+    def _export(self, shape: tuple[int, ...]) -> bytes:
+        example, file = self._batch(torch.zeros(shape)), io.BytesIO()
+        with _running(f"export the module for the shape {list(example.shape)}"), _without_stdout():
+            module = copy.deepcopy(self._module).eval()
+            with ShortSums():
+                torch.onnx.export(module, (example,), file, opset_version=17, dynamo=False)  # type: ignore[arg-type]
         return file.getvalue()
+
+
+@contextmanager
+def _running(purpose: str) -> Iterator[None]:
+    """Around the module's own code, which may raise anything."""
+    try:
+        with warnings.catch_warnings(action="ignore"), all_digits():
+            yield
+    except Exception as error:
+        raise ModelError(f"cannot {purpose}: {one_line(error)}") from error
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    """When an export fails, torch's C++ prints the whole graph."""
+    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+        os.close(nowhere)
+
+
+def _difference(found: np.ndarray, expected: np.ndarray, largest_input: float) -> str | None:
+    """How an output of the export differs from the module's by more than rounding, if it does."""
+    if found.shape != expected.shape:
+        return f"an output has the shape {list(found.shape)} for the module's {list(expected.shape)}"
+    finite = np.isfinite(expected)  # a probe may leave the domain of a root, and a ReLU need not pass a NaN on
+    wanted = expected[finite].astype(np.float64)
+    errors = np.abs(found[finite] - wanted)
+    allowed = OF_OUTPUT * np.abs(wanted).max(initial=0) + OF_INPUT * largest_input
+    ties = TIED_LABELS * wanted.size if (wanted == wanted.round()).all() else 0
+    return f"an output differs by {errors.max():.3g}" if np.count_nonzero(~(errors <= allowed)) > ties else None

@@ -67,7 +67,7 @@ def _opens(network: Network, walk: Walk, axis: int) -> bool:
 
 def _opened(network: Network, walk: Walk, axes: Collection[int]) -> Network:
     graph, output = network.graph, network.exposed[0]
-    model = type(network.model)(unbaked(walk, output, axes), output, network.model.labels)
+    model = type(network.model)(unbaked(walk, output, axes), output, network.model.labels, settled=True)
     if not (free := model.free_axes(graph.input_shape)):
         raise SizeError("its input has no axis of the image")
     twin = model.lowered(graph.input_shape, network.threads)

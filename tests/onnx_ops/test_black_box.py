@@ -38,7 +38,7 @@ def same_labels(proto, image=IMAGE, **settings):
 @pytest.mark.parametrize("head", HEADS | MORE_HEADS)
 def test_each_head_is_read_as_analyze_reads_it(head):
     s = Sketch("batch", *SHAPE)  # with as many classes as slices, so that the shape alone is in doubt
-    output = same_labels(s.proto((HEADS | MORE_HEADS)[head](s, s.conv("x", 1, 4))))
+    output = same_labels(s.proto((HEADS | MORE_HEADS)[head](s, s.conv("x", 1, 4))), labels="largest")
     assert output.channels in (1, 4)
 
 

@@ -76,7 +76,7 @@ def test_an_unknown_rule_is_refused():
 )
 def test_only_final_sigmoids_suggest_regions(channels, head, suggests):
     s = Sketch(1, *SHAPE)
-    assert s.model(head(s, s.conv("x", 1, channels))).segmenter(SHAPE).labels.suggests_regions == suggests
+    assert s.model(head(s, s.conv("x", 1, channels))).lowered(SHAPE).labels.suggests_regions == suggests
 
 
 def test_the_rule_stays_with_the_model():

@@ -32,7 +32,7 @@ HEADS = {
 def test_a_head_is_peeled_off(head, classes):
     s = Sketch("batch", *SHAPE)
     logits = s.conv("x", 1, classes)
-    network = s.model(HEADS[head](s, logits)).segmenter(SHAPE)
+    network = s.model(HEADS[head](s, logits)).read_as(None, "largest").segmenter(SHAPE)
     expected = run(s.proto(logits), IMAGE[None])[0][0]
     labels, scores = network.segment(IMAGE)
     assert kinds(network.graph)[-1] == "Conv"

@@ -51,7 +51,9 @@ def test_monai(blending, shape, overlap):
 def test_probabilities_are_blended_as_probabilities(classes):
     (s, logits), image = normalised_unet(classes), volume(6, 6, 12)
     s.Sigmoid(s.Mul(s.Sub(logits, run(s.proto(logits), volume(*WINDOW)[None])[0].mean()), 9.0))
-    labels = sliding_window(s.model(), image.shape, WINDOW).segmenter(image.shape).segment(image)[0]
+    labels = (
+        sliding_window(s.model().read_as(None, "largest"), image.shape, WINDOW).segmenter(image.shape).segment(image)[0]
+    )
     blended = by_monai(s, image)
     assert (labels == (blended[-1] > (0.5 if classes == 1 else blended[0]))).all()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Concat, Normalise, Relu, Rounded
+from onnx_ops.layers import Concat, Relu, Rounded
 from unet_star.errors import NoEnclosure
 from unet_star.graph.traverse import fold_from
 from unet_star.options import Options
@@ -45,7 +45,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
         if isinstance(node.layer, Concat) and walk.options.concat == "rename":
             main = max(node.inputs)
             stars = [s if t == main else renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)]
-        out = _step(walk, index, node, stars)
+        out = step_through(walk, index, node, stars)
         variables_at[index] = out.predicate.variables
         return out
 
@@ -70,7 +70,7 @@ def _preview(live: dict[int, TensorStar], first: int, kept: int, walk: Walk) -> 
     def step(index: int, node: Node, inputs: list[TensorStar]) -> TensorStar:
         if isinstance(node.layer, Relu) and is_drowned(inputs[0]):
             inputs = [boxed(inputs[0], 0, loose)]
-        return _step(loose, index, node, inputs)
+        return step_through(loose, index, node, inputs)
 
     out = fold_from(walk.graph, first, stars, step)
     loose.magnitudes(out)
@@ -84,12 +84,13 @@ def _refocus(walk: Walk, preview: TensorStar) -> None:
     walk.focus = focus_of_each(walk.graph, wanted)
 
 
-def _step(walk: Walk, index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
+def step_through(walk: Walk, index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
+    """The star of one node's output, with all that its drift inherits."""
     stars[0].clock.check()
     walk.tensor = index
     out = rules.transform(node.layer, stars, node, walk)
     assert not out.drift or out.drift.anchor is out.anchor, "each rule makes its own drift"
-    if out.drift and (isinstance(node.layer, Normalise) or any(s.drift and s.drift.is_normalised for s in stars)):
+    if out.drift and any(star.drift and star.drift.is_normalised for star in stars):
         out = replace(out, drift=replace(out.drift, is_normalised=True))
     if out.drift and any(star.drift and star.drift.bound is not None for star in stars):
         out = replace(out, drift=replace(out.drift, bound=_worst_case(node, stars, out.drift)))

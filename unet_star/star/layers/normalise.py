@@ -76,13 +76,13 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
     drift = None
     if star.drift:
         stray = (u_radius + mean_radius) * (1 + t) + y.abs() * (t + (least + most).abs() / 2)
-        drift = _drift(star.drift.within(star.radius), layer, anchor, stray, scale * (1 + t))
+        drift = normalise_drift(star.drift.within(star.radius), layer, anchor, stray, scale * (1 + t))
     out = replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape), drift=drift)
     means = [float(size.mean(1).sum()) for _, size in sizes]
     return walk.without_faint(out, dict(zip(star.chunks, means, strict=True)))
 
 
-def _drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale: Tensor) -> Drift:
+def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale: Tensor) -> Drift:
     """Errors pass by the largest `scale`. The mean and the variance are long sums, whose terms may well be equal.
 
     The mean's error is relative to the mean magnitude. The variance's is relative to itself, or to the mean square if
@@ -98,7 +98,8 @@ def _drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale:
     passed += (passed.mean(1, keepdim=True) + size * (passed * size).mean(1, keepdim=True)) / size.shape[1]
     of_variance = size.mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
     variance = of_variance.add_(mean_square).mul_(count).add_(squares).add_(passed)
-    return Drift(variance.view_as(anchor), anchor, lambda: stray.view_as(anchor), drift.precision, is_owing=True)
+    stray = stray.view_as(anchor)
+    return Drift(variance.view_as(anchor), anchor, lambda: stray, drift.precision, is_owing=True, is_normalised=True)
 
 
 def sum_roundings(layer: Normalise, entries: int) -> float:
