@@ -87,13 +87,14 @@ class BlackBox:
         self._outputs = [output] if output else outputs
         self.endings = [Ending.of(proto.graph, name, self.ports[0]) for name in self._outputs]
         self.keeps_memory = False  # between runs, which is faster but needs more; set it before the first
+        self.gpu_bytes = 4e9  # the most that it may take on a card; likewise
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "session"}
 
     @cached_property
     def session(self) -> Session:
-        return Session(self.proto, self._tensors, 1, self.keeps_memory, self.cuda and has_cuda())
+        return Session(self.proto, self._tensors, 1, self.keeps_memory, self.cuda and has_cuda(), self.gpu_bytes)
 
     @property
     def _tensors(self) -> list[str]:

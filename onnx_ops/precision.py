@@ -9,11 +9,18 @@ import torch
 
 @contextmanager
 def all_digits(device: str = "cpu") -> Iterator[None]:
-    """Without TF32, bfloat16 or autocast: the slack assumes all of float32's digits."""
+    """Without TF32, bfloat16 or autocast: the slack assumes all of float32's digits.
+
+    It also assumes that a convolution is a sum of products. cuDNN may choose an FFT or Winograd's algorithm, which err
+    by far neighbours' sizes, and torch cannot tell it not to. So on a GPU it is switched off.
+    """
     with ExitStack() as undo:
         for kind in {"cpu", device}:
             undo.enter_context(torch.autocast(kind, enabled=False))
         _use_all_digits(device, undo)
+        if device == "cuda":
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         yield
 
 

@@ -19,7 +19,13 @@ class Session:
     """Gives the named tensors of a model, which need not be its outputs."""
 
     def __init__(
-        self, proto: onnx.ModelProto, tensors: Sequence[str], threads: int = 1, arena: bool = True, cuda: bool = False
+        self,
+        proto: onnx.ModelProto,
+        tensors: Sequence[str],
+        threads: int = 1,
+        arena: bool = True,
+        cuda: bool = False,
+        gpu_bytes: float = 2**62,  # the most that it may take on the card
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -29,10 +35,12 @@ class Session:
         extra = [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(tensors) if name not in declared]
         # Protobuf merges messages that are joined, which spares a copy of the weights.
         data = proto.SerializeToString() + onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString()
-        # Timing the convolution algorithms, as cuDNN does by default, could round one run differently from the next.
-        gpu = [(CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})] * cuda
+        # DEFAULT is cuDNN's plain sum of products. A search may choose an FFT or Winograd, or differ between runs.
+        settings = {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT", "gpu_mem_limit": str(int(gpu_bytes))}
+        gpu = [(CUDA, settings)] if cuda else []
         try:
-            self._session = onnxruntime.InferenceSession(data, options, providers=[*gpu, CPU])
+            # With its fallback, it would print a card's error and go on on the CPU, even in the middle of a task.
+            self._session = onnxruntime.InferenceSession(data, options, providers=[*gpu, CPU], enable_fallback=0)
         except Exception as error:  # onnxruntime's errors share no base class
             raise ModelError(f"onnxruntime cannot load the model: {one_line(error)}") from None
 

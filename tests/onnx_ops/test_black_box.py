@@ -119,8 +119,9 @@ def test_cuda_is_asked_for_where_onnxruntime_has_it(monkeypatch):
     asked, real = [], onnxruntime.InferenceSession
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(
-        onnxruntime, "InferenceSession", lambda *a, providers: asked.append(providers) or real(*a, providers[-1:])
+        onnxruntime, "InferenceSession", lambda *a, providers, **_: asked.append(providers) or real(*a, providers[-1:])
     )
     s = Sketch(1, *SHAPE)
     assert BlackBox(s.proto(s.Relu("x")), cuda=True).session.device == "cpu" == BlackBox(s.proto()).session.device
     assert asked[0][0][0] == "CUDAExecutionProvider" and asked[1] == ["CPUExecutionProvider"]
+    assert asked[0][0][1] == {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT", "gpu_mem_limit": "4000000000"}

@@ -8,6 +8,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.onnx_ops.sketch import unet
 from tests.scale.cases import LINE, case, decide, normalised, residual
+from unet_star.errors import InputError
+from unet_star.execution import budget
+from unet_star.execution.device import device_name, started_card
+from unet_star.execution.torch_settings import torch_settings
+from unet_star.options import Options
 
 CUDA = torch.device("cuda")
 QUESTIONS = [
@@ -64,16 +69,60 @@ class PretendedGpu(TorchFunctionMode):
         return result
 
 
+@pytest.fixture
+def card(monkeypatch):
+    """A card of 16 GB. The list holds each share of it to which torch was held."""
+    shares = [1.0]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Pretended")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (15e9, 16e9))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda: shares[-1])
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", shares.append)
+    started_card.cache_clear()
+    yield shares
+    started_card.cache_clear()
+
+
+def test_auto_is_the_cpu_even_beside_a_card(card):
+    with torch_settings(Options()) as chosen:
+        assert chosen.device == device_name(Options()) == "cpu" and card == [1]
+
+
+def test_cuda_has_a_memory_limit_and_no_cudnn(card):
+    options = Options(device="cuda", workers=1)
+    with PretendedGpu(), torch_settings(options) as chosen:
+        assert device_name(chosen) == "cuda (Pretended)" and not torch.backends.cudnn.enabled
+    assert card == [1, 0.25, 1] and torch.backends.cudnn.enabled
+
+
+@pytest.mark.skipif(not budget.CAN_LIMIT, reason="needs Linux")
+def test_cuda_keeps_the_limit_on_the_host(card):
+    with PretendedGpu(), budget.ceiling(Options(device="cuda", memory=2)), pytest.raises(MemoryError):
+        np.empty(3 * 10**9, np.uint8)
+
+
+@pytest.mark.parametrize("cause", ["no kernel image is available", "device(s) is/are busy or unavailable", "full"])
+def test_an_old_or_busy_card_is_refused_in_one_line(card, monkeypatch, cause):
+    def fail(*_):
+        raise RuntimeError(f"CUDA error: {cause}\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1")
+
+    if cause == "full":
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2e8, 16e9))
+    else:
+        monkeypatch.setattr(torch, "conv3d", fail)
+    with PretendedGpu(), pytest.raises(InputError, match=r"\A--device cuda: .*busy.*\Z"):
+        torch_settings(Options(device="cuda")).__enter__()
+
+
 def test_the_pretence_catches_a_tensor_on_the_wrong_device():
     with PretendedGpu(), pytest.raises(AssertionError, match="mixes devices"):
         torch.ones(2, device="cuda") * 2 + torch.ones(2)
 
 
 @pytest.mark.parametrize(("text", "build", "method"), QUESTIONS)
-def test_no_tensor_is_on_the_wrong_device(monkeypatch, text, build, method):
+def test_no_tensor_is_on_the_wrong_device(card, text, build, method):
     question = case(text, build, shape=(4, 8, 8))
     expected = decide(question, method=method, timeout=2).verdicts
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with PretendedGpu():
         found = decide(question, method=method, timeout=3, device="cuda")
     assert found.stages and not ((found.verdicts == 0) & np.isin(expected, (1, 2))).any()

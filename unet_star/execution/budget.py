@@ -62,9 +62,11 @@ def ceiling(options: Options, least: float = 0) -> Iterator[None]:
     """Holds `options.memory`, or `least` GB if that is more. Within another ceiling, that one holds."""
     global _ceiling
     is_main = threading.current_thread() is threading.main_thread()  # the limit is the whole process's
-    if not (CAN_LIMIT and is_main) or _ceiling < math.inf or _may_use_cuda(options):
+    if not (CAN_LIMIT and is_main) or _ceiling < math.inf:
         yield
         return
+    if options.device == "cuda":
+        _start_driver()
     memory = max(options.memory, least) * 1e9
     _ceiling = JOB_STRETCH * memory + _sizes()[0] - counted_bytes()
     try:
@@ -108,6 +110,11 @@ def _sizes() -> tuple[int, int]:
     return int(pages[1]) * mmap.PAGESIZE, int(pages[5]) * mmap.PAGESIZE
 
 
-def _may_use_cuda(options: Options) -> bool:
-    """`--memory` then sizes the batches on the device, whose driver maps far more than it touches."""
-    return options.device != "cpu" and Path("/dev/nvidiactl").exists()
+def _start_driver() -> None:
+    """CUDA's driver maps far more than it touches, so it starts before the mappings are measured and limited."""
+    import torch
+
+    from unet_star.execution.device import started_card
+
+    if torch.backends.cuda.is_built() and Path("/dev/nvidiactl").exists():  # `assess` may have only onnxruntime's
+        started_card()

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
@@ -30,12 +31,13 @@ class Processes(Pool):
     If `isolated`, each job gets a new process with its own threads instead, which gives its memory back at the end.
     Each process is held to `options.memory`, the pages that it shares with others included.
     Each process has a pipe of its own, since one that dies while it writes would block a shared pipe for ever.
+    A daemonic process, such as a worker of a `multiprocessing.Pool`, may have no children. It runs the jobs itself,
+    on one thread, since as a fork it may lack the threads that torch believes it has.
     """
 
-    is_here = False
-
     def __init__(self, options: Options, count: int, isolated: bool = False) -> None:
-        super().__init__(options)
+        self.is_here = multiprocessing.current_process().daemon
+        super().__init__(replace(options, workers=1) if self.is_here else options)
         self.count, self.isolated = count, isolated
 
     def each(
@@ -45,6 +47,9 @@ class Processes(Pool):
         take: Callable[[], Job | None],
         clock: Clock | None = None,
     ) -> Generator[tuple[Job, Answer | None], None, None]:
+        if self.is_here:
+            yield from super().each(work, common, take, clock)
+            return
         context: Any = multiprocessing.get_context(
             "spawn" if not CAN_FORK else "forkserver" if self.isolated else "fork"
         )

@@ -8,18 +8,26 @@ import torch
 
 from onnx_ops.precision import all_digits
 from unet_star.errors import InputError
+from unet_star.execution.device import card_memory
 from unet_star.options import Options
 
 
 @contextmanager
 def torch_settings(options: Options) -> Iterator[Options]:
-    """Yields the options with the device chosen."""
-    if options.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda: torch finds no CUDA device")
-    device = "cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu"
-    if options.branches:  # the looser choices would only leave more to branch on
-        options = replace(options, relu="triangle", concat="preserve")
-    with ExitStack() as undo, all_digits(device):
+    """Yields the options with the device chosen: `auto` is the CPU."""
+    _check_variants(options)
+    options = replace(options, device="cpu") if options.device == "auto" else options
+    with ExitStack() as undo:
+        undo.enter_context(all_digits(options.device))
+        if options.device == "cuda":
+            undo.enter_context(card_memory(options))
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(options.workers)
-        yield replace(options, device=device)  # type: ignore[arg-type]
+        yield options
+
+
+def _check_variants(options: Options) -> None:
+    """Branching works on the constraints that the looser variants of the star leave out."""
+    for name in ("relu", "concat"):
+        if options.branches and (variant := getattr(options, name)) != getattr(Options, name):
+            raise InputError(f"--{name} {variant} cannot be branched on; leave it out, or add --method star or paper")

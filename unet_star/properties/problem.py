@@ -80,8 +80,10 @@ class Problem(ABC):
 
     @cached_property
     def may_go_backward(self) -> bool:
-        """Whether CROWN can stand in for a star. It is not the published method, and it leaves no hints."""
-        return not (self.options.is_published or self.options.certificate) and is_shallow(self.graph)
+        """Whether CROWN can stand in for a star. It is no published variant of one, and it leaves no hints."""
+        options = self.options
+        is_variant = options.is_published or (options.relu, options.concat) != (Options.relu, Options.concat)
+        return not (is_variant or options.certificate) and is_shallow(self.graph)
 
     @property
     def centre(self) -> np.ndarray:
