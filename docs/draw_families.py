@@ -34,6 +34,8 @@ def member(family: Family, image: np.ndarray) -> np.ndarray:
     if family.unprovable:
         return Distribution(image, [text]).draw(0, 0).image
     measured = 150 * np.sin(x / 4) * np.exp(-((y - 70) ** 2 + (x - 50) ** 2) / 900)
+    if family.word == "slice-thickness":  # shown from the side
+        return perturb(image.swapaxes(1, 2), [text], (1.5, 1.5, 1.5)).realise(np.ones(1)).swapaxes(1, 2)
     images = perturb(image, [text], read_field=lambda name: measured)
     count = images.parameters
     return images.realise(np.ones(count) if count < 10 else np.random.default_rng(0).random(count))

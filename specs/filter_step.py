@@ -40,6 +40,39 @@ class Ghost:
 
 
 @dataclass(frozen=True, eq=False)
+class Slabs:
+    """The means over slabs along one axis, interpolated linearly between the slabs' centres."""
+
+    axis: int
+    weights: "scipy.sparse.csr_array"  # [voxel of the result, voxel of the image] along that axis
+
+    own = -1.0
+
+    @classmethod
+    def of(cls, axis: int, length: int, thickness: float) -> "Slabs":
+        """Slabs of `thickness` voxels from the first voxel's outer face on. The last one ends with the image."""
+        thickness = max(thickness, 1 / 3)  # this changes no voxel, and nor would thinner slabs
+        faces = np.append(thickness * np.arange(max(math.ceil(length / thickness - 1e-6), 1)), length)
+        voxels = np.arange(length)
+        overlaps = (np.minimum(faces[1:, None], voxels + 1) - np.maximum(faces[:-1, None], voxels)).clip(0)
+        means = overlaps / overlaps.sum(1, keepdims=True)
+        centres = (faces[1:] + faces[:-1]) / 2
+        weights = np.column_stack([np.interp(voxels + 0.5, centres, column) for column in means.T]).clip(0)
+        return cls(axis, scipy.sparse.csr_array(weights))
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        along = np.moveaxis(images, self.axis - 3, 0)
+        mixed = self.weights @ along.reshape(len(along), -1)
+        return np.moveaxis(mixed.reshape(along.shape), 0, self.axis - 3)
+
+    def halo(self, axis: int, length: int) -> int:
+        return int(np.abs(np.subtract(*self.weights.nonzero())).max(initial=0)) if axis == self.axis else 0
+
+    def crop(self, window: Window) -> "Slabs":
+        return replace(self, weights=self.weights[window[self.axis], window[self.axis]])
+
+
+@dataclass(frozen=True, eq=False)
 class FilterStep:
     """Add `sum_i t_i * profile_i * response(image - zero)`, for each `t_i` from `low` to `high`.
 
@@ -52,7 +85,7 @@ class FilterStep:
     low: float
     high: float
     zero: np.ndarray  # [chosen channels], or one for all
-    mixer: Blur | Ghost | None = None
+    mixer: Blur | Ghost | Slabs | None = None
     monomials: tuple[tuple[int, ...], ...] = ((),)  # each profile is the product of these axes' places
     places: tuple[np.ndarray, ...] = ()  # of the voxels along z, y and x
 
@@ -115,7 +148,8 @@ class FilterStep:
     def crop(self, window: Window) -> "FilterStep":
         """Right at the voxels whose `sources` lie in the window."""
         places = tuple(places[span] for places, span in zip(self.places, window, strict=False))
-        return replace(self, shape=shape_of(self.shape[0], window), places=places)
+        mixer = self.mixer.crop(window) if isinstance(self.mixer, Slabs) else self.mixer
+        return replace(self, shape=shape_of(self.shape[0], window), places=places, mixer=mixer)
 
     def _response(self, images: np.ndarray) -> np.ndarray:
         if not self.mixer:

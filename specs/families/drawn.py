@@ -1,5 +1,6 @@
 """Families that have a distribution but no enclosure, so they can be drawn and never proved."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,20 +21,29 @@ class Noise:
     mixers: tuple[np.ndarray, ...] = ()  # along z, y and x: the square root of the correlation matrix
     zero: np.ndarray | None = None  # [chosen channels], the value of no signal in a magnitude image
 
-    def draw(self, image: np.ndarray, random: np.random.Generator) -> None:
-        for channel, volume in enumerate(image[self.channels]):
-            volume += self._field(volume.shape, self.sigma[channel], random)
-            if self.zero is not None:
-                volume -= self.zero[channel]
-                np.hypot(volume, self._field(volume.shape, self.sigma[channel], random), out=volume)
-                volume += self.zero[channel]
+    parameters = 0
+    has_range = False
 
-    def _field(self, shape: tuple[int, ...], sigma: float, random: np.random.Generator) -> np.ndarray:
+    @property
+    def is_noisy(self) -> bool:
+        return bool(self.sigma.any())
+
+    def draw(self, image: np.ndarray, point: np.ndarray, random: np.random.Generator) -> None:
+        for channel, volume in enumerate(image[self.channels]):
+            for plane, noise in zip(volume, self._planes(volume.shape, self.sigma[channel], random), strict=True):
+                plane += noise
+            if self.zero is not None:
+                for plane, noise in zip(volume, self._planes(volume.shape, self.sigma[channel], random), strict=True):
+                    plane[...] = np.hypot(plane - self.zero[channel], noise) + self.zero[channel]
+
+    def _planes(self, shape: tuple[int, ...], sigma: float, random: np.random.Generator) -> Iterator[np.ndarray]:
+        """One field of noise, slice by slice. Only correlated noise is ever held whole."""
+        if not self.mixers:
+            return (sigma * random.standard_normal(shape[1:]) for _ in range(shape[0]))
         field = random.standard_normal(shape)
         for mixer in self.mixers:  # each contraction moves the first axis to the end
             field = np.tensordot(field, mixer, (0, 0))
-        field *= sigma
-        return field
+        return (sigma * plane for plane in field)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +53,15 @@ class Gamma:
     high: float
     ranges: list[tuple[float, float]]  # of each chosen channel
 
-    def draw(self, image: np.ndarray, random: np.random.Generator) -> None:
-        power = random.uniform(self.low, self.high)
+    parameters = 1
+    is_noisy = False
+
+    @property
+    def has_range(self) -> bool:
+        return self.low < self.high
+
+    def draw(self, image: np.ndarray, point: np.ndarray, random: np.random.Generator) -> None:
+        power = self.low + (self.high - self.low) * point[0]
         for volume, (least, most) in zip(image[self.channels], self.ranges, strict=True):
             for plane in volume:
                 inside = (least < plane) & (plane < most)
@@ -78,11 +95,7 @@ def rician_noise(phrase: Phrase, clean: Clean) -> Noise:
 
     An image with negative values must state `V`.
     """
-    channels = clean.channels(phrase)
-    if "zero" not in phrase.settings and (least := clean.image[channels].min()) < 0:
-        raise phrase.error(f"a magnitude is never negative, but the image goes down to {least:g}; give zero=, the "
-                           "value that stands for no signal")  # fmt: skip
-    return Noise(channels, _sigmas(phrase, clean), zero=clean.levels(phrase, "zero"))
+    return Noise(clean.channels(phrase), _sigmas(phrase, clean), zero=clean.no_signal(phrase))
 
 
 @family(

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from specs.families.registry import Clean, family
-from specs.filter_step import Blur, FilterStep, Ghost
+from specs.filter_step import Blur, FilterStep, Ghost, Slabs
 from specs.phrase import Phrase
 from specs.steps import Step
 
@@ -66,12 +66,48 @@ def ghosting(phrase: Phrase, clean: Clean) -> Step:
 
     `L` is half of that axis unless given: the Nyquist ghost.
     """
-    shape, name = clean.image.shape, phrase.settings.get("axis", "y")
-    if name not in ("z", "y", "x"):
-        raise phrase.error(f"axis must be z, y or x, found {name!r}")
-    length = shape[1 + (axis := "zyx".index(name))]
+    shape = clean.image.shape
+    axis = clean.axis(phrase, "y")
+    length = shape[1 + axis]
     shift = phrase.voxels("shift", clean.spacing)[axis] if "shift" in phrase.settings else length // 2
     if not 0 < shift < length:
-        raise phrase.error(f"a shift of {shift} voxels leaves no ghost along {name}, which has {length}")
+        raise phrase.error(f"a shift of {shift} voxels leaves no ghost along {'zyx'[axis]}, which has {length}")
     zero = clean.levels(phrase, "zero")
     return FilterStep(shape, clean.channels(phrase), *phrase.interval(), zero, Ghost(axis, shift))
+
+
+@family(
+    "slice-thickness mm=T low=A high=B",
+    example="mm=9 low=0 high=1",
+    usual="3 and 5 mm are both in use for planning radiotherapy [6].",
+)
+def slice_thickness(phrase: Phrase, clean: Clean) -> Step:
+    """`image + t·(S − image)`, where `S` is the scan as thicker slices would give it.
+
+    `S` averages it over slabs of `T` mm from its first slice on, and is linear between the slabs' centres.
+    """
+    if not clean.spacing:
+        raise phrase.error("it needs the size of a voxel; give a scan, or --spacing")
+    if (thickness := phrase.magnitude("mm")) == 0:
+        raise phrase.error("mm must be above 0")
+    return _slab_step(phrase, clean, 0, thickness / clean.spacing[0])
+
+
+@family(
+    "anisotropy factor=F low=A high=B [axis=z|y|x]",
+    example="factor=6 low=0 high=1 axis=y",
+    usual="nnU-Net trains with resolutions down to a half [4], which is `factor=2`.",
+)
+def anisotropy(phrase: Phrase, clean: Clean) -> Step:
+    """The same with slabs of `F` voxels along one axis, `z` by default: an MR scan with a coarser axis."""
+    if (factor := phrase.number("factor")) < 1:
+        raise phrase.error(f"factor must be at least 1, which changes nothing; found {phrase.settings['factor']}")
+    return _slab_step(phrase, clean, clean.axis(phrase, "z"), factor)
+
+
+def _slab_step(phrase: Phrase, clean: Clean, axis: int, thickness: float) -> Step:
+    shape = clean.image.shape
+    if shape[1 + axis] == 1:
+        raise phrase.error(f"the image is a single voxel thick along {'zyx'[axis]}")
+    slabs = Slabs.of(axis, shape[1 + axis], thickness)
+    return FilterStep(shape, clean.channels(phrase), *phrase.interval(), np.zeros(1), slabs)

@@ -31,11 +31,38 @@ class Clean:
             return volumes.min((1, 2, 3)).astype(np.float64)
         return np.full(len(volumes), phrase.number(key) if key in phrase.settings else 0.0)
 
+    def no_signal(self, phrase: Phrase) -> np.ndarray:
+        """For each chosen channel of a magnitude image: the value that `zero=` gives to no signal."""
+        if "zero" not in phrase.settings and (least := self.image[self.channels(phrase)].min()) < 0:
+            raise phrase.error(
+                f"a magnitude is never negative, but the image goes down to {least:g}; give zero=, the value that "
+                "stands for no signal"
+            )
+        return self.levels(phrase, "zero")
+
+    def axis(self, phrase: Phrase, default: str) -> int:
+        """The one of z, y and x that `axis=` names, from 0."""
+        if (name := phrase.settings.get("axis", default)) not in ("z", "y", "x"):
+            raise phrase.error(f"axis must be z, y or x, found {name!r}")
+        return "zyx".index(name)
+
 
 class Drawn(Protocol):
     """A change that has a distribution but no enclosure."""
 
-    def draw(self, image: np.ndarray, random: np.random.Generator) -> None:
+    @property
+    def parameters(self) -> int:
+        """The number of its bounded parameters, each of which is drawn from 0 to 1."""
+
+    @property
+    def has_range(self) -> bool:
+        """Whether they have an effect."""
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether anything else in it is random."""
+
+    def draw(self, image: np.ndarray, point: np.ndarray, random: np.random.Generator) -> None:
         """Perturb a float64 image in place."""
 
 

@@ -36,6 +36,17 @@ def line(degrees):
     return np.interp(abs((((X - 3) + 2j * (Y - 2)) * direction.conjugate()).imag), [0, 2.5], [1, 0])
 
 
+def thick(image, axis, halves):
+    """Slabs of so many half voxels."""
+
+    def along(values):
+        fine, places = values.repeat(2), np.arange(2 * len(values)) / 2 - 0.25
+        slabs = [slice(at, at + halves) for at in range(0, len(fine), halves)]
+        return np.interp(range(len(values)), [places[s].mean() for s in slabs], [fine[s].mean() for s in slabs])
+
+    return np.apply_along_axis(along, axis, image)
+
+
 def bias(image, c, terms):
     return image * (1 + sum(one * term for one, term in zip(c, terms, strict=True)))
 
@@ -57,6 +68,8 @@ DEFINITIONS = {
         lambda v, t: v + t * np.interp(np.hypot(2 * (Y - 2.5), X - 3), [1, 3, 5], [0, 1, 0]) * np.isin(Z, (1, 2)),
     ),
     "streak low=0 high=2 angle=30 count=2 width=2.5mm through=2,3": (0, 2, lambda v, t: v + t * (line(30) - line(120))),
+    "slice-thickness mm=7.5 low=0 high=1": (0, 1, lambda v, t: v + t * (thick(v, 1, 5) - v)),
+    "anisotropy factor=2 axis=x low=-1 high=1": (-1, 1, lambda v, t: v + t * (thick(v, 3, 4) - v)),
     "noise eps=0.1 channel=0": (-0.1, 0.1, lambda v, e: v + np.resize(e, SHAPE) * (C == 0)),
     "patch corner=1,2,3 size=1 low=0 high=3": (
         0,
@@ -65,13 +78,14 @@ DEFINITIONS = {
     ),
 }
 TEXTS = list(DEFINITIONS)
-OFFSET, GAIN, ONE_GAIN, FIELD, BLUR, FLAT_BLUR, BIAS, GHOST, _, RING, _, NOISE, PATCH = TEXTS
+OFFSET, GAIN, ONE_GAIN, FIELD, BLUR, FLAT_BLUR, BIAS, GHOST, _, RING, _, THICK, COARSE, NOISE, PATCH = TEXTS
 CHAINS = [
     *([text] for text in TEXTS),
-    *itertools.product([OFFSET, FIELD, NOISE, PATCH, GAIN, BLUR], [GAIN, ONE_GAIN, FLAT_BLUR, BIAS, GHOST]),
+    *itertools.product([OFFSET, FIELD, NOISE, PATCH, GAIN, BLUR], [GAIN, ONE_GAIN, FLAT_BLUR, BIAS, GHOST, COARSE]),
     [RING, BIAS, PATCH, BLUR, OFFSET],
     [NOISE, GAIN, BLUR, PATCH, GAIN, GHOST],
     [OFFSET, PATCH, BLUR],
+    [NOISE, COARSE, THICK, COARSE],
 ]
 
 
@@ -145,7 +159,7 @@ def test_members_enclosures_and_crops_follow_the_definition(image, texts):
     assert np.array_equal(expected[outside], image[outside])
 
 
-@pytest.mark.parametrize("text", [GAIN, FLAT_BLUR, BIAS, GHOST])
+@pytest.mark.parametrize("text", [GAIN, FLAT_BLUR, BIAS, GHOST, THICK])
 @pytest.mark.parametrize("first", [NOISE, "rotation degrees=8 axis=z", "translation pixels=0,0,1.5"])
 def test_a_filter_is_enclosed_on_either_side_of_a_motion(image, first, text, monkeypatch):
     monkeypatch.setattr(motion, "SHARED_COST", 0)  # as in a large image
@@ -259,6 +273,8 @@ def test_a_files_name_may_hold_spaces(text):
         ("ghosting low=0 high=1 shift=6", "no ghost"),
         ("ring low=0 high=1 radius=50", "outside the image"),
         ("ring low=0 high=1 width=1mm", "between voxels; give at least width=2mm"),
+        ("slice-thickness mm=0 low=0 high=1", "above 0"),
+        ("anisotropy factor=0.5 low=0 high=1", "at least 1"),
         ("streak low=0 high=1 count=1000", "from 1 to 64"),
     ],
 )
@@ -282,5 +298,5 @@ def test_the_manual_has_the_registrys_table_and_each_example_shows():
 
 
 def test_each_family_is_defined_here_or_beside():
-    beside = {"darkening", "beam-hardening", "gaussian-noise", "rician-noise", "gamma"}
+    beside = {"darkening", "beam-hardening", "gaussian-noise", "rician-noise", "gamma", "low-dose", "kspace-motion"}
     assert {text.split()[0] for text in TEXTS} | beside == set(FAMILIES)
