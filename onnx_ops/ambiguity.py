@@ -55,9 +55,13 @@ def with_threshold(proto: onnx.ModelProto, output: str | None, threshold: float 
     """The model with the threshold taken off the named output, or off each, so that it is cut at 0 as a logit is.
 
     In floating point too, `y - threshold` is positive exactly where `y` exceeds the threshold. A model that has been
-    through here, such as a stored result's, comes back as it is.
+    through here with this threshold, such as a stored result's, comes back as it is.
     """
-    if threshold is None or any(node.doc_string == STATED_CUT for node in proto.graph.node):
+    if threshold is None:
+        return proto
+    if earlier := next((node for node in proto.graph.node if node.doc_string == STATED_CUT), None):
+        if not earlier.name.endswith(f"/minus {float(threshold)}"):
+            raise ModelError(f"the model has another threshold built in, so it takes no --threshold {threshold:g}")
         return proto
     if not abs(threshold) < float(np.finfo(np.float32).max):
         raise ModelError(f"--threshold must be a finite number, not {threshold}")
@@ -77,5 +81,6 @@ def with_threshold(proto: onnx.ModelProto, output: str | None, threshold: float 
                 tensors[:] = [uncut if tensor == name else tensor for tensor in tensors]
         value = numpy_helper.from_array(np.array(threshold, helper.tensor_dtype_to_np_dtype(kinds[name])))
         cut.graph.node.append(helper.make_node("Constant", [], [level], value=value))
-        cut.graph.node.append(helper.make_node("Sub", [uncut, level], [name], doc_string=STATED_CUT))
+        minus = helper.make_node("Sub", [uncut, level], [name], f"{name}/minus {float(threshold)}", STATED_CUT)
+        cut.graph.node.append(minus)
     return cut

@@ -28,7 +28,8 @@ def load_model(
     """
     if isinstance(source, Model):
         settings = output or source.output, labels or source.stated_labels
-        is_same = settings == (source.output, source.stated_labels) and threshold is None and settled <= source.settled
+        is_cut = threshold in (None, source.threshold)
+        is_same = settings == (source.output, source.stated_labels) and is_cut and settled <= source.settled
         return source if is_same else source.read_as(*settings, threshold, settled)
     if is_module(source):
         from onnx_ops.torch_model import TorchModel

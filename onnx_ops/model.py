@@ -42,6 +42,8 @@ class Model:
     before, as a stored result's were, or are not asked for.
     """
 
+    threshold: float | None = None  # that a torch module takes off each export; a file's is built into its `proto`
+
     def __init__(
         self, proto: onnx.ModelProto, output: str | None = None, labels: LabelRule | None = None, settled: bool = False
     ) -> None:

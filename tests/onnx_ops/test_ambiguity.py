@@ -107,6 +107,8 @@ def test_a_threshold_survives_windows_and_storage():
     assert np.array_equal(for_proof(stored, threshold=0.0), run(proto, IMAGE[None])[0][0, 0] > 0)
     once = with_threshold(proto, None, 0.5)
     assert with_threshold(once, None, 0.5) == once
+    with pytest.raises(ModelError, match="another threshold"):
+        with_threshold(once, None, 0.25)
 
 
 def test_an_ambiguous_model_can_be_described():

@@ -50,8 +50,9 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add(
         "--labels",
         choices=("largest", "regions"),
-        help="a voxel's label is its largest channel (default), or each channel is a mask of its own, cut at 0.5",
+        help="a voxel's label is its largest channel, or each channel is a mask of its own; several Sigmoids need it",
     )
+    add("--threshold", type=float, metavar="T", help="where to cut an output that is no logit and no final Sigmoid")
     add(
         "--names", type=lambda text: text.split(","), metavar="A,B", help="of labels 1, 2 and on, such as kidney,tumour"
     )
@@ -80,7 +81,7 @@ def pipeline_from(arguments: argparse.Namespace) -> dict[str, Any]:
     """A task's `preprocessing` and `deployment`."""
 
     def given(settings: Any) -> dict[str, Any]:
-        return {f.name: value for f in fields(settings) if (value := getattr(arguments, f.name)) is not None}
+        return {f.name: value for f in fields(settings) if (value := getattr(arguments, f.name, None)) is not None}
 
     stated = unet_star.Preprocessing.read(arguments.preprocessing) if arguments.preprocessing else None
     return {

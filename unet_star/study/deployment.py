@@ -19,7 +19,7 @@ class Deployment:
     overlap: float | None = None  # by default MONAI's 0.25, or nnU-Net's 0.5 with its blending
     blend: Blending = "constant"
     mirror: str = ""  # those of the axes zyx over whose flips each window is averaged
-    labels: LabelRule = "largest"  # or "regions", if each channel is a mask of its own
+    labels: LabelRule | None = None  # "largest", or "regions" for a mask in each channel; several Sigmoids need it
     names: Sequence[str] | None = None  # of the labels from 1, or of the regions from 0, for sentences
     weights: str | None = None  # another checkpoint of an nnU-Net's folds, or another file in a bundle's models
     folds: Sequence[int | str] | None = None  # this and the next two are as for nnUNetv2_predict
@@ -27,23 +27,23 @@ class Deployment:
     disable_tta: bool = False
     trainer: str | None = None  # the trainer of nnU-Net's own whose network a custom one uses
     no_postprocessing: bool = False  # ask about the labels before a pipeline's post-processing
+    threshold: float | None = None  # where one channel or each region is cut; an output that is no logit needs it
 
     def __post_init__(self) -> None:
         if not self.window and (
-            needless := sorted(self.stated().keys() - {"output", "labels", "names", *FOR_PIPELINES})
+            needless := sorted(self.stated().keys() - {"output", "labels", "threshold", "names", *FOR_PIPELINES})
         ):
             raise InputError(f"{needless[0]} belongs to sliding-window inference, so it needs a window")
         if not set(self.mirror) <= set("zyx"):
             raise InputError(f"mirror needs some of the letters zyx, not {self.mirror!r}")
         if self.step_size is not None and not 0 < self.step_size <= 1:
             raise InputError(f"step_size must be above 0 and at most 1, not {self.step_size}")
-        if self.labels not in get_args(LabelRule):
+        if self.labels not in (None, *get_args(LabelRule)):
             raise InputError(f"labels must be largest or regions, not {self.labels!r}")
 
     def completed_by(self, model: Model) -> "Deployment":
         """With the settings that the model was loaded with, where these state none, so that a report records them."""
-        labels = self.labels if "labels" in self.stated() else model.labels
-        return replace(self, output=self.output or model.output, labels=labels)
+        return replace(self, output=self.output or model.output, labels=self.labels or model.stated_labels)
 
     def stated(self) -> dict[str, Any]:
         """The settings that differ from the defaults."""
@@ -59,7 +59,7 @@ class Deployment:
 
     def applied(self, model: Model, shape: Sequence[int]) -> Model:
         """One model that does all of this to an image of that shape."""
-        model = load_model(model, self.output, self.completed_by(model).labels)
+        model = load_model(model, self.output, self.labels, self.threshold)
         if not self.window:
             return model
         return sliding_window(model, shape, self.window, self.overlap, self.blend, self._mirrored)

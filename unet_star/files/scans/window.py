@@ -22,7 +22,7 @@ def with_window(model: Model, steps: Preprocessing) -> Model:
         entry.name = f"scan/{port.name}"
         for node in reversed(_window(entry.name, port, steps, opset)):
             proto.graph.node.insert(0, node)
-    return load_model(proto, model.output, model.labels)
+    return load_model(proto, model.output, model.stated_labels, settled=model.settled)
 
 
 def _window(source: str, port: Port, steps: Preprocessing, opset: int) -> list[onnx.NodeProto]:

@@ -36,4 +36,4 @@ def open_stored_model(path: Path, preprocessing: Preprocessing, deployment: Depl
     """Read what `DeployedModel.save` wrote, with the settings that its report records."""
     if path.is_dir():
         return PipelineModel.of_stored(path, preprocessing, deployment)
-    return OnnxModel(path, preprocessing, deployment)
+    return OnnxModel(path, preprocessing, deployment, settled=True)

@@ -76,7 +76,8 @@ class Budget:
 
         box = runner.box
         try:
-            network = Model(box.proto, box.output, box.labels).lowered(four(shape))  # a check might run it whole
+            model = Model(box.proto, box.output, box.labels, box.settled)
+            network = model.lowered(four(shape))  # a check might run it whole
             if (reach := tiling(network)).obstacles:
                 raise ModelError(reach.obstacles[0])
         except ModelError as error:
@@ -90,7 +91,7 @@ class Budget:
             share *= 1.25
         for size in {shape_of(tile.crop) for tile in cover} if network.branches else ():
             network.model.on_crop(network, (shape[0], *size))  # refuses a tile that would be another network
-        on_crops = BlackBox(network.model.for_crops(network).proto, box.output, box.labels, box.cuda)
+        on_crops = BlackBox(network.model.for_crops(network).proto, box.output, box.labels, box.cuda, box.settled)
         return on_crops, Tiles(output[1:], [(tile.crop, tile.core, tile.inner) for tile in cover])
 
     def _needed(self) -> float:

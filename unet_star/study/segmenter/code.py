@@ -5,14 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnxruntime import RunOptions
 
-from onnx_ops import ModelError, Network, load_model
+from onnx_ops import ModelError, Network
 from onnx_ops.black_box import Output
 from onnx_ops.loading import is_module
+from specs.input_set import InputSet
 from unet_star.clock import Clock
 from unet_star.errors import InputError
 from unet_star.files.scans.preprocessing import Preprocessing
@@ -24,6 +25,9 @@ from unet_star.study.segmenter.base import Cost, DeployedModel, PipelineRecord, 
 from unet_star.study.segmenter.network import network_of
 from unet_star.study.segmenter.predictor import ModulePredictor, Predictor
 from unet_star.study.segmenter.runner import Runner
+
+if TYPE_CHECKING:
+    from onnx_ops.torch_model import TorchModel
 
 
 class CodeModel(DeployedModel):
@@ -83,7 +87,30 @@ class CodeSegmenter(Segmenter):
 
     @cached_property
     def network(self) -> Network:
-        if not is_module(self.model.code):
+        self._check_export(self.subject.image)
+        return network_of(self._exported, self.model, self.subject, self.options.workers)
+
+    def check_provable(self, members: InputSet) -> None:
+        """The export must be the module at both ends of the set, and at one member between."""
+        between = np.random.default_rng(0).random(members.parameters)
+        for point in (np.zeros_like(between), np.ones_like(between), between):
+            self._check_export(members.realise(point))
+
+    def _check_export(self, image: np.ndarray) -> None:
+        """With sliding windows, on the one in the middle."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            image = self._runner.prepared(image)
+        if window := self.deployment.window:
+            starts = np.subtract(image.shape[1:], window).clip(min=0) // 2
+            image = image[:, *map(slice, starts, starts + window)]
+            image = np.pad(image, [(0, 0), *((0, lack) for lack in np.subtract(window, image.shape[1:]))])
+        self._exported.check_export([image])
+
+    @cached_property
+    def _exported(self) -> "TorchModel":
+        from onnx_ops.torch_model import TorchModel
+
+        module: Any = self.model.code
+        if not is_module(module):
             raise ModelError("a function can only be run, and a proof must read the network; assess takes any function")
-        loaded = load_model(self.model.code, self.deployment.output, self.deployment.labels)
-        return network_of(loaded, self.model, self.subject, self.options.workers)
+        return TorchModel(module, self.deployment.output, self.deployment.labels, self.deployment.threshold)

@@ -9,6 +9,7 @@ import numpy as np
 from onnxruntime import RunOptions
 
 from onnx_ops import Model, Network, load_model
+from onnx_ops.ambiguity import with_threshold
 from onnx_ops.black_box import BlackBox, Output, ports_of
 from onnx_ops.loading import load_proto
 from unet_star.clock import Clock
@@ -27,10 +28,13 @@ MODEL_FILE = "model.onnx"
 
 
 class OnnxModel(DeployedModel):
-    def __init__(self, source: Any, preprocessing: Preprocessing, deployment: Deployment) -> None:
+    def __init__(
+        self, source: Any, preprocessing: Preprocessing, deployment: Deployment, settled: bool = False
+    ) -> None:
+        self.settled = settled  # a stored result's model, whose output is not questioned again
         self.preprocessing = preprocessing
         self.deployment = deployment.completed_by(source) if isinstance(source, Model) else deployment
-        self.proto = load_proto(source)
+        self.proto = with_threshold(load_proto(source), self.deployment.output, deployment.threshold)
         self.port = ports_of(self.proto)[0]
         self.channels = self.port.image_channels
         content = digest(self.proto.SerializeToString())
@@ -61,13 +65,16 @@ class OnnxSegmenter(Segmenter):
 
     def prepare(self, moves: bool) -> None:
         deployment, image = self.deployment, self.subject.image
-        box = BlackBox(self.model.proto, deployment.output, deployment.labels, self.options.device == "cuda")
+        box = BlackBox(
+            self.model.proto, deployment.output, deployment.labels, self.options.device == "cuda", self.model.settled
+        )
         runner = Runner(box, self.model.preprocessing, deployment.windows(image.shape[1:]))
         with size_advice(self.subject):
             self._budget, self._runner = Budget.of(runner, image, moves, self.options.memory).fitted(
                 runner, image.shape
             )
         self._runner.box.keeps_memory = self._budget.keeps_memory
+        self._runner.box.gpu_bytes = self.options.memory * 1e9
         if self.options.device == "cuda" and self.device != "cuda":
             raise InputError("--device cuda: onnxruntime has no working CUDA provider; install onnxruntime-gpu")
 
@@ -103,7 +110,9 @@ class OnnxSegmenter(Segmenter):
 
     @cached_property
     def network(self) -> Network:
-        loaded = load_model(self.model.proto, self.deployment.output, self.deployment.labels)
+        loaded = load_model(
+            self.model.proto, self.deployment.output, self.deployment.labels, settled=self.model.settled
+        )
         return network_of(loaded, self.model, self.subject, self.options.workers)
 
 

@@ -49,6 +49,11 @@ class Predictor:
     def _threshold_of(self, values: np.ndarray) -> float | None:
         """Where a lone score or a region is cut. Whatever could be read in two ways is refused."""
         rule = self.deployment.labels
+        if self.deployment.threshold is not None:
+            if len(values) > 1 and rule != "regions":
+                raise InputError(f"a threshold cuts masks, and the model has {len(values)} channels; state regions")
+            check_regions(None, len(values))
+            return self.deployment.threshold
         if len(values) == 1 and _holds_labels(values) and not self._ends_in_sigmoid():
             return None
         is_negative = bool((values < 0).any())
@@ -61,7 +66,7 @@ class Predictor:
         if self._ends_in_sigmoid() or values.dtype == bool:
             return 0.5
         if not is_negative:
-            raise InputError("the model returns no negative score, so its cut is unknown; return labels or logits")
+            raise InputError("the model returns no negative score, so its cut is unknown; state its threshold")
         return 0.0
 
 

@@ -31,12 +31,13 @@ class Runner:
 
     def run(self, image: np.ndarray, switch: RunOptions | None = None) -> Output:
         with np.errstate(over="ignore", invalid="ignore"):
-            image = self._prepared(image)
+            image = self.prepared(image)
             if self.windows:
                 return self._blended(self.windows, image, switch)
             return self._tiled(self.tiles, image, switch) if self.tiles else self.box.run(image, switch)
 
-    def _prepared(self, image: np.ndarray) -> np.ndarray:
+    def prepared(self, image: np.ndarray) -> np.ndarray:
+        """The image in the network's own units and number type."""
         precision = self.box.ports[0].precision if isinstance(self.box, BlackBox) else np.float32
         steps, image = self.preprocessing, image.astype(precision, copy=False)
         if not steps.hounsfield:

@@ -17,7 +17,7 @@ def reach(model: Any, star: TensorStar, options: Options | None = None) -> Tenso
     Scores are taken before any final Softmax, Sigmoid or ArgMax. A single logit is paired with a background score of 0.
     The star carries the runtime's rounding beside its members, which `contains` allows for.
     """
-    network = load_model(model).segmenter(star.shape)
+    network = load_model(model, settled=True).segmenter(star.shape)
     drift = star.drift or Drift.of_input(star.anchor, star.radius.to(star.dtype), network.precision)
     with all_digits(star.anchor.device.type):
         return stars.reach(network.graph, replace(star, drift=drift), options)
