@@ -1,8 +1,7 @@
-"""What a result folder says is proved, as goals that no input may meet, and whether its certificate refutes them."""
+"""What a result folder says is proved, as goals that no input may meet. The checker starts here."""
 
 import hashlib
 import json
-from collections.abc import Callable
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -10,152 +9,160 @@ from typing import Any
 
 import numpy as np
 
-from star_check.crossings import Record, Rows, tree_refutes
-from star_check.inputs import Members, enclose_box, read_property
-from star_check.maps import Array, Node, Rejected
+from star_check.certificate import Certificate, Goals
+from star_check.maps import Array, Node, Rejected, require
 from star_check.network import read_network
+from star_check.perturbations import Members
+from star_check.vnnlib import enclose_box, read_property
 from star_check.zonotope import Zonotope
 
-FORMAT, MOST_BYTES = 1, 1e9
-UNIT = {"low": "f", "high": "f", "neurons": "i", "lower": "f", "upper": "f"}
-TREE = dict.fromkeys(["unit", "kind", "plus", "minus", "variables", "children", "splits"], "i")
-TREE |= dict.fromkeys(["places", "slopes", "pushes", "shares"], "f")
+REPORT_FORMATS = 1, 2
 VERDICTS = "robust", "misclassified", "unstable", "unknown"
+ROBUST, MISCLASSIFIED, UNSTABLE, UNKNOWN = range(4)
 TIE = 1e-4  # of the largest clean score: within it, float32 may have given the reference another label
 
 
 def check(folder: Path) -> tuple[bool, str]:
     """Whether every proof in a folder is confirmed, and a line that says what was, or what was not."""
     try:
-        report, model = json.loads((folder / "report.json").read_bytes()), (folder / "model.onnx").read_bytes()
-        _same("model", model, report["inputs"]["model"])
+        report = json.loads((folder / "report.json").read_bytes())
+        require(report.get("format", 1) in REPORT_FORMATS, "the report has a format that this checker does not know")
+        require(not report.get("postprocessing"), "the verdicts went through post-processing, which is out of scope")
+        model = (folder / "model.onnx").read_bytes()
+        _check_hash("model", model, report["inputs"]["model"])
         with np.errstate(all="ignore"):
-            return True, {"analyze": _voxels, "verify": _property}[report["task"]](folder, report, model)
+            return True, {"analyze": _check_voxels, "verify": _check_unsat}[report["task"]](folder, report, model)
     except Exception as error:  # whatever goes wrong, nothing is confirmed
         cause = error if isinstance(error, Rejected) else f"the folder is damaged ({type(error).__name__}: {error})"
         return False, " ".join(f"not confirmed: {cause}".split())
 
 
-def _same(name: str, content: Any, entry: Any) -> None:
+def _check_hash(name: str, content: Any, entry: Any) -> None:
     if hashlib.sha256(content).hexdigest() != entry["verified_sha256"]:
         raise Rejected(f"the stored {name} is not the one that the report names")
 
 
-def _property(folder: Path, report: Any, model: bytes) -> str:
-    _same("property", text := (folder / "property.vnnlib").read_bytes(), report["inputs"]["property"])
+def _check_unsat(folder: Path, report: Any, model: bytes) -> str:
+    """Each clause of the violation is one goal, on a box of its own."""
+    text = (folder / "property.vnnlib").read_bytes()
+    _check_hash("property", text, report["inputs"]["property"])
     if report["result"] != "unsat":
         return f"confirmed nothing: the answer is {report['result']!r}, which needs no certificate"
     nodes = read_network(model)
     clauses = list(read_property(text.decode(), prod(nodes[0].dims), prod(nodes[-1].dims)))
     rows = np.array([(goal, *atom[1:]) for goal, (_, atoms) in enumerate(clauses) for atom in atoms], "i, i, i, d")
-    goals = Goals(nodes, partial(enclose_box, nodes[0].shape), folder, len(clauses), *(rows[f"f{i}"] for i in range(4)))
+    goals = Goals(len(clauses), rows["f0"], rows["f1"], rows["f2"], rows["f3"])
+    certificate = Certificate(folder, nodes, partial(enclose_box, nodes[0].shape), goals)
     for goal, (box, _) in enumerate(clauses):
-        if len(goals.unrefuted(np.array([goal]), *box)):
-            raise Rejected(f"clause {goal + 1} of the violation is not refuted on its whole box")
+        left = certificate.unrefuted(np.array([goal]), *box)
+        require(not len(left), f"clause {goal + 1} of the violation is not refuted on its whole box")
     return f"confirmed unsat; clauses refuted: {len(clauses)}"
 
 
-def _voxels(folder: Path, report: Any, model: bytes) -> str:
-    verdicts, labels = (np.load(folder / f"{name}.npy").squeeze() for name in ("verdicts", "reference"))
-    inputs, is_cut = report["inputs"], report["inputs"]["deployment"].get("labels") == "regions"
-    _same("image", image := np.ascontiguousarray(np.load(folder / "image.npy")), inputs["image"])
+def _check_voxels(folder: Path, report: Any, model: bytes) -> str:
+    """Each robust or misclassified voxel that the perturbation can reach has goals, on the box of all parameters."""
+    inputs = report["inputs"]
+    verdicts = np.load(folder / "verdicts.npy").squeeze()
+    labels = np.load(folder / "reference.npy").squeeze()
     asked = np.load(folder / "asked.npy").squeeze() != 0 if inputs.get("region") else np.ones(labels.shape, bool)
-    counts = dict(zip(VERDICTS, np.bincount(verdicts[asked], minlength=4).tolist(), strict=True))
-    counts |= {"of_interest": np.count_nonzero(labels[asked]), "not_asked": np.count_nonzero(~asked)}
-    if {"not_asked": 0} | report["counts"] != counts or (verdicts[~asked] != 3).any():
-        raise Rejected("the report's counts are not those of the verdicts")
-    fields = [np.load(folder / f"field-{number + 1}.npy") for number in range(len(inputs.get("fields", ())))]
-    for field, entry in zip(fields, inputs.get("fields", ()), strict=True):
-        _same("field", field.tobytes() + f"{field.dtype} {field.shape}".encode(), entry)
+    _check_figures(report, verdicts, labels, asked)
+    members = _read_members(folder, inputs)
+    has_regions = inputs["deployment"].get("labels") == "regions"
+    nodes = read_network(model, members.clean.shape, inputs["deployment"].get("output"), has_regions)
+    channels, *shape = nodes[-1].shape
+    is_cut = has_regions or channels == 1  # each channel is a mask, cut at zero
+    fits = nodes[0].shape == members.clean.shape and labels.shape == verdicts.shape == tuple(n for n in shape if n != 1)
+    is_label = np.isin(labels, range(2 ** min(channels, 8) if is_cut else channels))
+    require(fits and is_label.all(), "the image or the reference does not fit the model")
+
+    voxels = np.flatnonzero(verdicts <= MISCLASSIFIED)
+    plus, minus = _margins(labels, voxels, channels, is_cut)
+    rounding = _check_reference(nodes, members.clean, plus, minus)
+    is_lost = verdicts.flat[voxels] == MISCLASSIFIED
+    needs_proof = is_lost | _cone(nodes, members.is_touched).ravel()[voxels]  # the others keep their clean scores
+    goals, owners = _voxel_goals(*(column[needs_proof] for column in (voxels, is_lost, plus, minus)))
+    low = np.zeros(len(members.generators))
+    left = Certificate(folder, nodes, members.enclose, goals).unrefuted(np.arange(goals.total), low, low + 1)
+    if len(left):
+        place = tuple(map(int, np.unravel_index(owners[left[0]], shape)))
+        claim = f"voxel {place} is not shown to be {VERDICTS[verdicts.flat[owners[left[0]]]]} on the whole set"
+        raise Rejected(f"{claim}; rounding alone takes {rounding:.0e} here")
+    return "confirmed {robust:,} robust and {misclassified:,} misclassified voxels".format(**report["counts"])
+
+
+def _check_figures(report: Any, verdicts: Array, labels: Array, asked: Array) -> None:
+    """Of the foreground, and of each class and region. Only the voxels that were `asked` about count."""
+    is_left_out = (verdicts[~asked] == UNKNOWN).all() and report["counts"].get("not_asked", 0) == (~asked).sum()
+    require(is_left_out, "the report's counts are not those of the verdicts")
+    verdicts, labels = verdicts[asked], labels[asked].astype(int)
+    _check_structure(report, verdicts, labels > 0, verdicts)
+    for entry in report.get("classes") or ():
+        _check_structure(entry, verdicts, is_inside := labels == entry["label"], verdicts[is_inside])
+    for entry in report.get("regions") or ():
+        _check_structure(entry, verdicts, is_inside := labels >> entry["region"] & 1 == 1, verdicts[is_inside])
+
+
+def _check_structure(stated: Any, verdicts: Array, is_inside: Array, counted: Array) -> None:
+    """Dice is least if a structure keeps only its robust voxels, and every voxel that is not robust goes against it."""
+    size = np.count_nonzero(is_inside)
+    counts = dict(zip(VERDICTS, np.bincount(counted, minlength=4).tolist(), strict=True), of_interest=size)
+    require(counts.items() <= stated["counts"].items(), "the report's counts are not those of the verdicts")
+    fragile = counts["misclassified"] + counts["unstable"]
+    fragility = [fragile / size, (fragile + counts["unknown"]) / size] if size else None
+    require(stated.get("fragility", fragility) == fragility, "the report's fragility is not that of the verdicts")
+    shared = np.count_nonzero(verdicts[is_inside] == ROBUST)
+    changes = np.count_nonzero(verdicts != ROBUST)
+    dice = 2 * shared / (2 * shared + changes) if changes else 1.0
+    require(stated.get("dice_at_least", dice) == dice, "the report's Dice is not that of the verdicts")
+
+
+def _read_members(folder: Path, inputs: Any) -> Members:
+    image = np.ascontiguousarray(np.load(folder / "image.npy"))
+    _check_hash("image", image, inputs["image"])
+    fields = []
+    for number, entry in enumerate(inputs.get("fields") or (), 1):
+        fields.append(field := np.load(folder / f"field-{number}.npy"))
+        _check_hash("field", field.tobytes() + f"{field.dtype} {field.shape}".encode(), entry)
     members = Members(image, inputs["perturbations"], inputs["spacing"], fields)
-    nodes = read_network(model, image.shape, inputs["deployment"].get("output"), is_cut)
-    (channels, *shape), cones = nodes[-1].shape, {0: members.is_touched}
+    require(len(members.files) == len(fields), "the perturbations do not name each stored field")
+    return members
+
+
+def _margins(labels: Array, voxels: Array, channels: int, is_cut: bool) -> tuple[Array, Array]:
+    """Places `[voxels, margins]` in the output. A voxel has its label while each `y[plus] - y[minus]` is above 0."""
+    own = labels.flat[voxels].astype(int)[:, None]
+    if is_cut:
+        scores = np.arange(channels) * labels.size + voxels[:, None]
+        is_inside = own >> np.arange(channels) & 1
+        return np.where(is_inside, scores, -1), np.where(is_inside, -1, scores)
+    rivals = np.arange(channels - 1) + (np.arange(channels - 1) >= own)
+    minus = rivals * labels.size + voxels[:, None]
+    return np.broadcast_to(own * labels.size + voxels[:, None], minus.shape), minus
+
+
+def _check_reference(nodes: list[Node], image: Array, plus: Array, minus: Array) -> float:
+    """Require these margins of the clean image, near ties aside. Returns the most that the checker rounds a score."""
+    point = Zonotope(nodes, (image, np.zeros_like(image), {}))
+    scores = np.append(point.anchor[point.end], 0)
+    error = np.append(point.error[point.end], 0)
+    tie = np.minimum(TIE * abs(scores).max(), 2**30 * (error[plus] + error[minus]))  # float32 is 2**29 times as coarse
+    wrong = np.count_nonzero((scores[plus] - scores[minus] < -tie).any(1))
+    require(not wrong, f"the clean image gives {wrong:,} voxels another label than the reference")
+    return error.max()
+
+
+def _cone(nodes: list[Node], is_touched: Array) -> Array:
+    """The output voxels that depend on a touched input."""
+    cones = {0: is_touched}
     for number, node in enumerate(nodes[1:], 1):
-        cones[number] = node.dense(cones, True) > 0
-    is_cut |= channels == 1
-    fits = nodes[0].shape == image.shape and labels.shape == verdicts.shape == tuple(n for n in shape if n != 1)
-    if not (fits and np.isin(labels, range(2 ** min(channels, 8) if is_cut else channels)).all()):
-        raise Rejected("the image or the reference does not fit the model")
-    # A voxel has its label while `y[plus] - y[minus]` is positive in each of its slots.
-    voxels, slots = np.flatnonzero(verdicts < 2)[:, None], np.arange(channels - (not is_cut))
-    own, at = labels.flat[voxels].astype(int), slots * labels.size + voxels
-    plus = np.where(own >> slots & 1, at, -1) if is_cut else own * labels.size + voxels + 0 * slots
-    minus = np.where(own >> slots & 1, -1, at) if is_cut else at + (slots >= own) * labels.size
-    point = Zonotope(nodes, (members.clean, 0 * members.clean, {}), (slots[:0],) * 3)
-    clean, error = np.append(point.anchor[number], 0), np.append(point.error[number], 0)
-    tie = np.minimum(TIE * abs(clean).max(), 2**30 * (error[plus] + error[minus]))  # float32 is 2**29 times as coarse
-    if wrong := np.count_nonzero((clean[plus] - clean[minus] < -tie).any(1)):
-        raise Rejected(f"the clean image gives {wrong:,} voxels another label than the reference")
-    # Outside the cone, every member has the clean image's scores. Inside, a robust voxel has a goal for each slot.
-    is_owed = ((is_lost := verdicts.flat[voxels] == 1) | cones[len(nodes) - 1].any(0).ravel()[voxels])[:, 0]
-    voxels, is_lost, plus, minus = (one[is_owed] for one in (voxels, is_lost, plus, minus))
-    starts = (~is_lost | (slots == 0)).ravel()
-    rows = np.cumsum(starts) - 1, np.where(is_lost, minus, plus).ravel(), np.where(is_lost, plus, minus).ravel()
-    goals = Goals(nodes, members.enclose, folder, starts.sum(), *rows, np.zeros(len(starts)))
-    if len(left := goals.unrefuted(np.arange(starts.sum()), *np.tile([[0.0], [1.0]], len(members.generators)))):
-        voxel = voxels.repeat(len(slots))[starts][left[0]]
-        place, note = tuple(map(int, np.unravel_index(voxel, shape))), f"; rounding alone takes {error.max():.0e} here"
-        raise Rejected(f"voxel {place} is not shown to be {VERDICTS[verdicts.flat[voxel]]} on the whole set{note}")
-    return "confirmed {robust:,} robust and {misclassified:,} misclassified voxels".format(**counts)
+        cones[number] = node.dense(cones, absolute=True) > 0
+    return cones[len(nodes) - 1].max(0)
 
 
-def _records(stored: Any, fields: dict[str, str]) -> list[Record]:
-    columns = []
-    for name, kind in fields.items():
-        if (values := stored[name]).dtype.kind != kind or values.ndim != 1 or not (abs(values) < 1e30).all():
-            raise Rejected(f"the certificate's {name} are not finite numbers of the right type")
-        columns.append(np.split(values.astype(f"{kind}8"), stored[f"{name}_ends"])[:-1])
-    return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-
-
-class Goals:
-    """Each is met where all its rows `y[plus] - y[minus] <= limit` are. `rows` has their owners, and those three."""
-
-    def __init__(self, nodes: list[Node], enclose: Callable, folder: Path, count: int, *rows: Array) -> None:
-        with np.load(folder / "certificate.npz") as stored:
-            if sum(entry.file_size for entry in stored.zip.infolist()) > MOST_BYTES or stored["format"] != FORMAT:
-                raise Rejected(f"the certificate is not of format {FORMAT}, or is larger than {MOST_BYTES / 1e9:g} GB")
-            self.units, self.trees = _records(stored, UNIT), dict[tuple, list[Record]]()
-            for tree in _records(stored, TREE):
-                self.trees.setdefault((tree["unit"][0], tree["plus"][0], tree["minus"][0]), []).append(tree)
-        self.nodes, self.enclose, self.count, self.rows, self.left = nodes, enclose, count, rows, dict[int, Array]()
-        self.boxes = np.array([(unit["low"], unit["high"]) for unit in self.units])
-
-    def unrefuted(self, goals: Array, low: Array, high: Array, near: Array | None = None) -> Array:
-        """Some of these goals that are not refuted on all of a box, if any. It is cut at the faces of the units."""
-        near = np.arange(len(self.units)) if near is None else near
-        lows, highs = self.boxes[near].reshape(len(near), 2, len(low)).swapaxes(0, 1)
-        holds = ((lows <= low) & (high <= highs)).all(1)
-        for unit in near[holds]:
-            if len(goals) and unit not in self.left:
-                self.left[unit] = self._left_by(unit, self.units[unit])
-            goals = np.intersect1d(goals, self.left.get(unit, goals))
-        is_near = ~holds & ((lows < high) & (low < highs) | (lows <= low) & (high <= highs)).all(1)
-        faces = np.concatenate([lows[is_near], highs[is_near]])
-        if not (len(goals) and (is_inside := (low < faces) & (faces < high)).any()):
-            return goals
-        is_axis = np.arange(len(low)) == is_inside.sum(0).argmax()
-        at = np.quantile(faces[is_inside & is_axis], 0.5, method="lower")
-        below = self.unrefuted(goals, low, np.where(is_axis, at, high), near[is_near])
-        return below if len(below) else self.unrefuted(goals, np.where(is_axis, at, low), high, near[is_near])
-
-    def _left_by(self, number: int, unit: Record) -> Array:
-        hints = unit["neurons"], unit["lower"], unit["upper"]
-        star = Zonotope(self.nodes, self.enclose(unit["low"], unit["high"]), hints)
-        end, is_left = len(self.nodes) - 1, np.ones(self.count, bool)
-        lower, upper, _ = (np.append(one, 0) for one in star.bounds(end, end))
-        is_left[self.rows[0][lower[self.rows[1]] - upper[self.rows[2]] > self.rows[3]]] = False
-        owner, plus, minus, limit = (one[is_left[self.rows[0]]] for one in self.rows)
-        flat, places = np.unique([plus, minus], return_inverse=True)
-        a, b = map(Rows(*((one.T * (flat >= 0)).T for one in star.rows(end, end, flat.clip(0)))).take, places)
-        rows = Rows(a.anchor - b.anchor - limit, a.weights - b.weights, a.noise + b.noise + 1e-15 * abs(limit))
-        is_left[owner[star.ranges(rows)[0] > 0]] = False
-        for goal in np.flatnonzero(is_left):
-            own = np.arange(*np.searchsorted(owner, [goal, goal + 1]))
-            row_of = {(plus[i], minus[i]): i for i in own[np.argsort(-limit[own])]}  # the strictest of alike rows
-            is_left[goal] = not (star.sweep and star.sweep.refutes(rows.take(own)))
-            for tree in (tree for pair in row_of for tree in self.trees.get((number, *pair), ())):
-                chosen = [row_of.get(pair) for pair in zip(tree["plus"], tree["minus"], strict=True)]
-                if is_left[goal] and None not in chosen:
-                    is_left[goal] = not tree_refutes(star.net, rows.take(chosen), tree)
-        return np.flatnonzero(is_left)
+def _voxel_goals(voxels: Array, is_lost: Array, plus: Array, minus: Array) -> tuple[Goals, Array]:
+    """Goals, and the voxel of each. A robust voxel must lose no margin; a lost one must never have all of them."""
+    is_lost = is_lost[:, None]
+    starts_goal = (~is_lost | (np.arange(plus.shape[1]) == 0)).ravel()
+    sides = np.where(is_lost, minus, plus).ravel(), np.where(is_lost, plus, minus).ravel()
+    goals = Goals(starts_goal.sum(), np.cumsum(starts_goal) - 1, *sides, np.zeros(plus.size))
+    return goals, voxels.repeat(plus.shape[1])[starts_goal]

@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 import unet_star
-from star_check.claims import check
+from star_check.claims import VERDICTS, check
 from tests.engine.cases import Case, options
 
 WIDE = {1: (2, 1, 0.7, 3, 0.1), 3: (3, 3, 1.0, 3, 0.1), 20: (0, 20, 0.6, 3)}  # by the number of parameters
@@ -57,11 +57,23 @@ def rehash(folder, role, content):
 
 
 def set_verdicts(folder, verdicts):
-    """With counts to match, as a wrong engine would write them."""
+    """With figures to match, as a wrong engine would write them."""
     np.save(folder / "verdicts.npy", verdicts)
-    names = "robust", "misclassified", "unstable", "unknown"
-    counts = dict(zip(names, np.bincount(verdicts.ravel(), minlength=4).tolist(), strict=True))
-    edit_report(folder, lambda report: report["counts"].update(counts))
+    labels = np.load(folder / "reference.npy")
+
+    def restate(figures, inside, counted):
+        counts = np.bincount(counted.ravel(), minlength=4).tolist()
+        size, shared = int(inside.sum()), int((verdicts[inside] == 0).sum())
+        figures["counts"].update(zip(VERDICTS, counts, strict=True), of_interest=size)
+        figures["fragility"] = [sum(counts[1:3]) / size, sum(counts[1:]) / size] if size else None
+        figures["dice_at_least"] = 2 * shared / (2 * shared + np.count_nonzero(verdicts))
+
+    def change(report):
+        restate(report, labels > 0, verdicts)
+        for entry in report["classes"]:
+            restate(entry, labels == entry["label"], verdicts[labels == entry["label"]])
+
+    edit_report(folder, change)
 
 
 def stored(folder):

@@ -5,14 +5,13 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from star_check import crossings, zonotope
-from star_check.crossings import Envelope
-from star_check.inputs import enclose_box
+from star_check import certificate, crossings, zonotope
+from star_check.certificate import Envelope
 from star_check.network import read_network
+from star_check.vnnlib import enclose_box
 from star_check.zonotope import Zonotope
 from tests.onnx_ops.sketch import Sketch
 
-NO_HINTS = (np.zeros(0, int),) * 3
 exact = np.vectorize(lambda value: Fraction(float(value)), otypes=[object])
 
 
@@ -28,7 +27,7 @@ class Perceptron:
         self.rng, self.parameters = s.rng, parameters
         centre, half = s.rng.standard_normal(4), radius * (np.arange(4) < parameters)
         self.box, nodes = (centre - half, centre + half), read_network(s.proto().SerializeToString())
-        self.star, end = Zonotope(nodes, enclose_box(nodes[0].shape, *self.box), NO_HINTS), len(nodes) - 1
+        self.star, end = Zonotope(nodes, enclose_box(nodes[0].shape, *self.box)), len(nodes) - 1
         self.bounds = [one.ravel() for one in self.star.bounds(end, end)[:2]]
         self.rows, self.net = self.star.rows(end, end, np.arange(3)), self.star.net
 
@@ -61,7 +60,7 @@ def test_no_exact_value_lies_outside_a_bound(parameters, radius, lift):
 
 
 def test_without_the_allowance_for_rounding_each_bound_breaks(monkeypatch):
-    for module in zonotope, crossings:
+    for module in zonotope, crossings, certificate:
         monkeypatch.setattr(module, "gamma", lambda terms: 0.0)
     assert set().union(*(broken_bounds(seed, 2, 1e-7, 2.0**30) for seed in range(6))) == {"interval", "ranges", "hints"}
 

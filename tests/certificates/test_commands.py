@@ -77,7 +77,7 @@ def test_an_analysis_out_of_scope_is_refused_before_it_starts(analyse, monkeypat
 
 @pytest.mark.parametrize(
     ("formula", "kind", "cause"),
-    [("(>= Y_0 2)", "Tanh", "Tanh"), ("(>= (+ Y_0 Y_1) 3)", "Relu", "(>="), ("(<= X_0 X_1)", "Relu", "two inputs")],
+    [("(>= Y_0 2)", "Tanh", "Tanh"), ("(>= (+ Y_0 Y_1) 3)", "Relu", "(+ Y"), ("(<= X_0 X_1)", "Relu", "two inputs")],
 )
 def test_a_property_out_of_scope_is_refused_before_it_starts(verify, monkeypatch, formula, kind, cause):
     monkeypatch.delattr(rounds, "_decide")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import unet_star
 from star_check.crossings import CORNERS, PLAIN, TIGHTENING
@@ -54,6 +55,32 @@ def test_tiles(tmp_path, monkeypatch, build, text):
     result = certified(tmp_path, scale.sketch(build).proto(), scale.volume(), text, timeout=4)
     assert (result.verdicts == 0).mean() > 0.8 and (len(stored(tmp_path)["kind"]) or "patch" not in text)
     confirmed(tmp_path)
+
+
+class Exported(torch.nn.Module):
+    """Each way to pad that torch has, and a layer on the channels between two permutations."""
+
+    def __init__(self):
+        super().__init__()
+        self.same = torch.nn.Conv3d(1, 3, (3, 2, 3), padding="same")
+        self.reflected = torch.nn.Conv3d(3, 3, 3, padding=1, padding_mode="reflect")
+        self.dense = torch.nn.Linear(3, 4)
+        self.last = torch.nn.Conv3d(4, 2, 2, bias=False)
+
+    def forward(self, x):
+        x = self.reflected(self.same(-x).relu()).relu()
+        x = self.dense(x.permute(0, 2, 3, 4, 1)).relu().permute(0, 4, 1, 2, 3)
+        return self.last(torch.nn.functional.pad(x, (0, 1, 1, 0, 0, 1)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_torch_exports(tmp_path):
+    torch.manual_seed(1)
+    image = scale.volume((4, 5, 6))
+    torch.onnx.export(Exported(), (torch.tensor(image[None]),), model := tmp_path / "m.onnx", dynamo=False)
+    result = certified(out := tmp_path / "out", model, image, "patch corner=1,1,1 size=2 low=-0.5 high=1")
+    assert {0, 2} <= set(result.verdicts.ravel()) and len(stored(out)["kind"])
+    confirmed(out)
 
 
 def test_a_region(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from specs import perturb
-from star_check.claims import FORMAT, TREE, UNIT
-from star_check.inputs import Members
+from star_check.certificate import FORMAT, TREE, UNIT
+from star_check.perturbations import Members
 from tests.certificates.cases import confirmed, rejected, store
 from tests.onnx_ops.sketch import Sketch, run
 from unet_star.tasks.segmentation.record import digest_array

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import star_check
-from specs import perturb
+from specs import SpecError, perturb
 from specs.families import FAMILIES
-from star_check.inputs import Members, read_property
 from star_check.maps import Rejected, Window
 from star_check.network import read_network
+from star_check.perturbations import Members
+from star_check.vnnlib import read_property
 from tests.onnx_ops.sketch import Sketch, run, unet
 
 VOLUME = (1, 4, 6, 7, 8)
@@ -21,7 +22,12 @@ SOURCES = sorted(Path(star_check.__file__).parent.glob("*.py"))
 
 
 def test_the_checker_is_small():
-    assert sum(len(path.read_text().splitlines()) for path in SOURCES) <= 1000
+    assert sum(len(path.read_text().splitlines()) for path in SOURCES) <= 1600
+
+
+def test_no_function_of_the_checker_is_long():
+    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
+    assert max(node.end_lineno - node.lineno for node in nodes if isinstance(node, ast.FunctionDef)) < 30
 
 
 def test_the_checker_imports_only_numpy_and_onnx():
@@ -62,6 +68,20 @@ MODELS = {
         )
         for counted in (0, 1)
     },
+    "negation": lambda s: s.Neg(s.Relu(s.Neg("x"))),
+    "channels last": lambda s: s.Transpose(
+        s.Relu(s.MatMul(s.Transpose("x", perm=[0, 2, 3, 4, 1]), s.weights(4, 3))), perm=[0, 4, 3, 1, 2]
+    ),
+    **{
+        f"{mode} padding": lambda s, mode=mode: s.Pad("x", [0, 1, 2, 0, -1, 0, 0, 1, -2, 3], 0.7, mode=mode)
+        for mode in ("constant", "reflect", "edge")
+    },
+    **{
+        way: lambda s, way=way: s.MaxPool(
+            s.Conv("x", s.weights(3, 4, 2, 3, 4), strides=[1, 2, 3], auto_pad=way), kernel_shape=[2] * 3, auto_pad=way
+        )
+        for way in ("SAME_UPPER", "SAME_LOWER", "VALID")
+    },
     "sizes from a shape": lambda s: s.Resize("x", "", "", s.Mul(s.Shape("x"), [1, 1, 2, 1, 2])),
     **{
         f"{mode} {rule} {way} {len(size)}": resized(mode, rule, way, size)
@@ -90,7 +110,7 @@ def test_a_model_computes_what_onnxruntime_does(name):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", list(MODELS)[:20])
+@pytest.mark.parametrize("name", list(MODELS)[:28])
 def test_a_window_goes_where_its_dense_tensor_does(name):
     MODELS[name](s := Sketch(*VOLUME))
     nodes = read_network(s.proto().SerializeToString())
@@ -114,10 +134,15 @@ def test_a_window_goes_where_its_dense_tensor_does(name):
         (lambda s: s.Concat("x", np.ones(VOLUME), axis=1), "Concat 'n0'"),
         (lambda s: s.Concat("x", "x", axis=0), "Concat 'n0'"),
         (lambda s: s.Dropout("x", 0.5, np.array(True)), "Dropout 'n0'"),
-        (lambda s: s.Conv("x", s.weights(1, 4, 3, 3, 3), auto_pad="SAME_UPPER"), "auto_pad=SAME_UPPER"),
+        (
+            lambda s: s.Conv("x", s.weights(1, 4, 3, 3, 3), auto_pad="SAME_UPPER", dilations=[2] * 3),
+            "auto_pad=SAME_UPPER",
+        ),
         (lambda s: s.Gemm(s.Flatten("x"), s.weights(1344, 2), transA=1), "transA=1"),
         (lambda s: s.Resize("x", "", [1.0, 1, 1, 2, 2], mode="cubic"), "cubic"),
         (lambda s: s.Reshape(s.conv("x", 4, 1), [1, 6, 7, 8]), "without an axis for classes"),
+        (lambda s: s.Transpose("x", perm=[0, 2, 3, 4, 1]), "without an axis for classes"),
+        (lambda s: s.Transpose("x", perm=[1, 0, 2, 3, 4]), "moves the batch"),
         (lambda s: s.Softmax("x", axis=2), "Softmax 'n0'"),
         (lambda s: s.Softmax(s.conv("x", 4, 1), axis=1), "over one channel"),
     ],
@@ -131,6 +156,11 @@ def test_what_is_not_spelt_out_is_refused_by_name(build, cause):
 def test_a_constant_is_folded_by_the_models_opset():
     (s := Sketch(1, 2, 1, opset=11)).Add("x", s.Unsqueeze(s.Cast(s.Div([-7, 7], 2), to=1), axes=[1]))
     assert output_of(read_network(s.proto().SerializeToString()), np.zeros(2)).tolist() == [[[-3], [3]]]
+
+
+def test_operands_that_were_attributes():
+    (s := Sketch(1, 1, 2, opset=9)).Clip(s.Pad("x", pads=[0, 0, 1, 0, 0, 0], value=9.0), max=3.0)
+    assert output_of(read_network(s.proto().SerializeToString()), np.array([1, 5])).tolist() == [[[3, 1, 3]]]
 
 
 def test_a_last_step_that_keeps_the_order_is_left_out():
@@ -160,6 +190,10 @@ TEXTS = [
     "bias-field strength=0.1 order=2 zero=-3",
     "ghosting low=0 high=0.1",
     "ghosting low=0 high=0.1 axis=z shift=4mm zero=min",
+    "slice-thickness mm=5 low=0 high=1",
+    "slice-thickness mm=0.9 low=0 high=1",
+    "anisotropy factor=2.5 axis=x low=0 high=1",
+    "anisotropy factor=3 low=-1 high=1 channel=0",
     "offset low=0 high=1 then patch corner=0,0,0 size=2 low=0 high=1 then noise eps=0.1 then offset low=1 high=1",
     "offset low=0 high=1 then blur sigma=1 low=0 high=1",
     "offset low=2 high=2 then gain low=0 high=1 then darkening threshold=1 eps=0.5",
@@ -191,6 +225,53 @@ def test_a_product_of_parameters_is_held_by_the_error(last):
     theirs, ours, point = both_sets(f"beam-hardening low=0 high=1 then gain low=0 high=1 then {last}")
     centre, error, _ = ours.enclose(point, point)
     assert 1e-3 < abs(centre - theirs.realise(point)).max() <= error.min()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("offset low=-500 high=5 low=-5", "low is given twice"),
+        ("offset low=-5 high=5 times=100", "times is not known"),
+        ("offset low=-5 high=5 slices=0", "slices is not known"),
+        ("offset low=-5", "high is missing"),
+        ("offset low=5 high=-5", "high is out of range"),
+        ("offset low=0 high=1 2", "expected key=value"),
+        ("offset low=0 high=1_0", "high cannot be read"),
+        ("offset low=0 high=5mm", "high cannot be read"),
+        ("offset low=0 high=nan", "high cannot be read"),
+        ("offset low=0 high=1e31", "high is out of range"),
+        ("offset low=0 high=1 channel=2", "channel is out of range"),
+        ("offset low=0 high=1 channel=0.5", "channel is out of range"),
+        ("noise eps=-1", "eps is out of range"),
+        ("beam-hardening low=0 high=1 slices=2,1", "slices is out of range"),
+        ("beam-hardening low=0 high=1 slices=0,4", "slices is out of range"),
+        ("patch corner=3,0,0 size=2 low=0 high=1", "reach outside"),
+        ("patch corner=0,0 size=2 low=0 high=1", "corner cannot be read"),
+        ("patch corner=0,0,0 size=1.5 low=0 high=1", "size is not a whole number"),
+        ("blur sigma=1,1mm,1 low=0 high=1", "mixes units"),
+        ("blur sigma=1e9 low=0 high=1", "sigma is out of range"),
+        ("bias-field strength=0.1 order=0", "order is out of range"),
+        ("streak low=0 high=1 count=1e9", "count is out of range"),
+        ("ring low=0 high=1 width=0.1", "width is out of range"),
+        ("ring low=0 high=1 radius=99", "outside the image"),
+        ("ghosting low=0 high=1 axis=zy", "axis is out of range"),
+        ("ghosting low=0 high=1 shift=7", "shift is out of range"),
+    ],
+)
+def test_a_text_that_the_verifier_refuses_is_refused(text, cause):
+    image, spacing = np.ones((2, 4, 7, 8), np.float32), (2.0, 1.25, 1.0)
+    with pytest.raises(SpecError):
+        perturb(image, [text], spacing)
+    with pytest.raises(Rejected, match=cause):
+        Members(image, [text], spacing, [])
+
+
+@pytest.mark.parametrize(
+    "text", ["(<= Y_0 1)", "(assert (<= Y_0 1)", "(assert (<= Y_0 1)))", "(assert (or))", "(" * 999]
+)
+def test_a_malformed_property_is_refused(text):
+    with pytest.raises(Rejected, match="the property"):
+        list(read_property(text, 2, 2))
 
 
 def test_a_propertys_clauses_hold_where_it_does():

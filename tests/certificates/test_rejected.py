@@ -52,10 +52,34 @@ def test_a_changed_count(copy_of):
     assert "counts" in rejected(folder)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda report: report.update(dice_at_least=1.0), "Dice"),
+        (lambda report: report.update(fragility=[0.0, 0.0]), "fragility"),
+        (lambda report: report["classes"][-1].update(dice_at_least=1.0), "Dice"),
+        (lambda report: report["classes"][0]["counts"].update(robust=999), "counts"),
+        (lambda report: report.update(postprocessing=["largest component"]), "post-processing"),
+        (lambda report: report.update(format=3), "format"),
+        (lambda report: report["inputs"]["perturbations"].pop(), "each stored field"),
+    ],
+)
+def test_a_changed_report(copy_of, change, cause):
+    edit_report(folder := copy_of(), change)
+    assert cause in rejected(folder)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_each_format_of_report(copy_of, number):
+    edit_report(folder := copy_of(), lambda report: report.update(format=number, postprocessing=[]))
+    confirmed(folder)
+
+
 def test_a_changed_reference(copy_of):
     reference = np.load((folder := copy_of()) / "reference.npy")
     lost = (np.load(folder / "verdicts.npy") < 2) & (reference > 0)
     np.save(folder / "reference.npy", np.where(lost, 3 - reference, reference))
+    set_verdicts(folder, np.load(folder / "verdicts.npy"))
     assert "another label" in rejected(folder)
 
 

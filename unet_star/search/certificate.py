@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from star_check.claims import FORMAT, TREE, UNIT
+from star_check.certificate import FORMAT, TREE, UNIT
 from star_check.crossings import PLAIN, Record
 from unet_star.bounds.lagrangian import Bound, Multipliers
 from unet_star.bounds.relaxation import Domains, Relaxation

@@ -10,9 +10,9 @@ import numpy as np
 from onnx_ops import Network
 from specs.vnnlib import ExtendedSpec, Property
 from specs.vnnlib.region import Region
-from star_check.inputs import read_property
 from star_check.maps import Rejected
 from star_check.network import read_network
+from star_check.vnnlib import read_property
 from star_check.zonotope import LAYER
 from unet_star.archive import save_arrays
 from unet_star.files.atomic import result_folder
