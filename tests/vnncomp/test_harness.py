@@ -208,3 +208,11 @@ def test_a_witness_of_two_networks_settles_a_dispute(linear, tmp_path, x, truth)
         f"fx real [1,2]\n0\n0\nfy real [1, 2]\n9\n9\ngx real [1,2]\n{x}\n1.0\ngy real [1,2]\n9\n9\n"
     )
     assert compare(tables, instances=tmp_path / "instances.csv").disagreements[0].truth == truth
+
+
+def test_the_module_runs_beside_a_users_own_modules(linear, property_file, tmp_path):
+    for name in "specs", "onnx_ops", "star_check":
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('mine')")
+    spec = property_file("(<= 0 X_0 1)", "(<= 0 X_1 1)", "(>= Y_0 4)")
+    command = [sys.executable, "-m", "unet_star", "verify", linear, spec]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "unsat\n"
