@@ -33,7 +33,7 @@ class ExtendedSpec:
     image: np.ndarray  # the anchor, [channel, z, y, x]
     input_set: InputSet
     share: float
-    labels: Literal["largest", "regions"] = "largest"
+    labels: Literal["largest", "regions"] | None = None  # unless the file states a rule
 
     def allowed(self, labels: np.ndarray) -> int:
         """How many labels one input may change. The share counts as the decimal that was written."""
@@ -41,13 +41,13 @@ class ExtendedSpec:
 
 
 def format_extension(
-    anchor: str, spacing: Sequence[float], texts: Sequence[str], share: float, regions: bool = False
+    anchor: str, spacing: Sequence[float], texts: Sequence[str], share: float, labels: str | None = None
 ) -> str:
     """In the oldest version that can say it."""
     lines = [
-        f"({HEADER} {2 if regions else 1})",
+        f"({HEADER} {2 if labels else 1})",
         f'(anchor "{anchor}")',
-        *(["(labels regions)"] if regions else []),
+        *([f"(labels {labels})"] if labels else []),
         f"(spacing {' '.join(repr(float(step)) for step in spacing)})",
         *(f'(generators "{" ".join(text.split())}")' for text in texts),
         f"(max-changed {float(share)!r})",
@@ -92,7 +92,7 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
         raise scanner.error("the spec ends without (max-changed SHARE)")
     clean = Clean(image, settings.get("spacing"), partial(_read, folder))
     input_set = compose(clean, [_parsed(scanner, clean, *one) if isinstance(one, tuple) else one for one in steps])
-    return ExtendedSpec(image, input_set, settings["max-changed"][0], labels or "largest")
+    return ExtendedSpec(image, input_set, settings["max-changed"][0], labels)
 
 
 def _parsed(scanner: Scanner, clean: Clean, text: str, position: int) -> Step | Phrase:

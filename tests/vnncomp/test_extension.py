@@ -57,7 +57,7 @@ def test_version_1_is_read(version1):
 
 def test_version_2_is_read(version1):
     path = Path(shutil.copy(Path(__file__).with_name("fixtures") / "version2.vnnlib", version1.parent))
-    assert (read_spec(path).labels, read_spec(version1).labels) == ("regions", "largest")
+    assert (read_spec(path).labels, read_spec(version1).labels) == ("regions", None)
     text = path.read_text("utf-8")
     for wrong, cause in ("regions) (labels regions)", "given twice"), ("all)", "largest or regions"):
         path.write_text(text.replace("regions)", wrong))
@@ -106,7 +106,7 @@ def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, mo
     model, texts = segmenter(head), ["beam-hardening low=0 high=2 slices=1,1", "noise eps=0.001"]
     rule = "regions" if head in ("regions", "sigmoid") else "largest"
     path = spec(model, IMAGE, texts, share, tmp_path / "a.vnnlib", labels=rule)
-    assert path.read_text("utf-8").startswith(f"(unet-star-spec {2 if head == 'regions' else 1})")
+    assert path.read_text("utf-8").startswith("(unet-star-spec 2)")
     folder = export(model, path, tmp_path / "plain")
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     extended, plain = read_spec(path), read_spec(folder / "property.vnnlib")

@@ -15,7 +15,6 @@ from unet_star.errors import InputError
 from unet_star.files.atomic import result_file
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, read_subject
-from unet_star.study.deployment import label_warnings
 from unet_star.tasks.segmentation.record import digest_array
 
 
@@ -35,7 +34,7 @@ def spec(
     """State that no perturbed image changes more than `max_changed` times as many labels as are foreground.
 
     The image and any field are stored beside `out` and named by their hashes, so specs share those files. The spec
-    records `labels="regions"`, so `verify` and `export` read the model the same way.
+    records `labels`, so `verify` and `export` read the model the same way.
     """
     out, texts = Path(out), [perturb] if isinstance(perturb, str) else perturb
     if not 0 <= max_changed < math.inf:
@@ -47,15 +46,15 @@ def spec(
     with result_file(out, force) as path:
         loaded = load_model(model, labels=labels)
         subject = read_subject(image, preprocessing, mask, loaded.ports[0])
-        network = loaded.segmenter(subject.image.shape)  # these two refuse now what `verify` would refuse later
+        loaded.segmenter(subject.image.shape)  # these two refuse now what `verify` would refuse later
         perturbations.perturb(subject.image, texts, subject.spacing, subject.read_field)
         anchor = _store(subject.image, "anchor", out.parent)
         copies = {name: _store(array, "field", out.parent) for name, array in subject.fields.items()}
-        texts, regions = perturbations.with_files(texts, copies), bool(network.labels and network.labels.regions)
-        text = format_extension(anchor, subject.spacing or (1, 1, 1), texts, max_changed, regions)
+        texts = perturbations.with_files(texts, copies)
+        text = format_extension(anchor, subject.spacing or (1, 1, 1), texts, max_changed, labels)
         path.write_text(text, encoding="utf-8")
     if on_warning:
-        for warning in (*label_warnings(network), *subject.notes):
+        for warning in subject.notes:
             on_warning(warning)
     return out
 

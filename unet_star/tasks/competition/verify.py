@@ -22,7 +22,6 @@ from unet_star.files.atomic import check_destination, result_file
 from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
 from unet_star.search import Scan, find_violation, staying_connected
-from unet_star.study.deployment import label_warnings
 from unet_star.tasks.competition.certificate import check_scope, write_folder
 from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge
@@ -119,9 +118,7 @@ def _decide_extended(model: Any, spec: ExtendedSpec, options: Options, deadline:
     if isinstance(model, Mapping):
         raise InputError("an extended spec names no network; give verify MODEL SPEC")
     network = load_model(model, labels=spec.labels).segmenter(spec.image.shape, options.workers)
-    found = _decide_labels(network, spec, options, deadline)
-    warnings = (f"Warning: {text} That is an option of `unet-star spec`." for text in label_warnings(network))
-    return replace(found, notes=(*found.notes, *warnings))
+    return _decide_labels(network, spec, options, deadline)
 
 
 def _decide_labels(network: Network, spec: ExtendedSpec, options: Options, deadline: float) -> Verification:
