@@ -56,6 +56,10 @@ def apply_layer(layer: Layer, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
             return x.reshape(-1, length, inner).softmax(1).reshape(x.shape)
         case layers.Elementary(name, exponent):
             return x.pow(exponent) if name == "power" else getattr(x, name)()
+        case layers.Wave(name):
+            return getattr(x, name)()
+        case layers.Staircase():
+            return _staircase(layer, x)
         case layers.Concat(axis):
             return torch.cat(list(inputs), axis + 1)
         case layers.Relu(leak):
@@ -104,6 +108,17 @@ def _resample(layer: layers.Resample, x: Tensor) -> Tensor:
     for tap in range(1, index.shape[1]):
         total = torch.addcmul(total, x.index_select(layer.axis + 1, index[:, tap]), weight[:, tap])
     return total
+
+
+def _staircase(layer: layers.Staircase, x: Tensor) -> Tensor:
+    """The true value, with the gradient of a ramp through the jumps, so that an attack can follow it."""
+    value = getattr(x.detach(), layer.name)()
+    if not x.requires_grad:
+        return value
+    ramp = x
+    if layer.name == "sign":
+        ramp = (x / (x.detach().abs().mean((1, 2, 3, 4), keepdim=True) + 1e-30)).tanh()
+    return value + (ramp - ramp.detach())
 
 
 def _curve(layer: layers.Curve, x: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def footprint(layer: Layer, axis: int, source: Shape, shape: Shape) -> Footprint
             return None if layer.axis else IN_PLACE
         case layers.Resample() | layers.Affine() | layers.Add() | layers.Product() | layers.Relu() | layers.Curve():
             return IN_PLACE
-        case layers.Elementary():
+        case layers.Elementary() | layers.Wave() | layers.Staircase():
             return IN_PLACE
     raise UnsupportedError(f"the layer kind {type(layer).__name__} has no footprint")
 

@@ -110,6 +110,20 @@ class Elementary:
 
 
 @dataclass(frozen=True, eq=False)
+class Wave:
+    """The sine or the cosine."""
+
+    name: Literal["sin", "cos"]
+
+
+@dataclass(frozen=True, eq=False)
+class Staircase:
+    """A function that is constant between its jumps. `round` takes a half to the even side."""
+
+    name: Literal["floor", "ceil", "round", "sign"]
+
+
+@dataclass(frozen=True, eq=False)
 class Product:
     """The elementwise product of two tensors of one shape."""
 
@@ -151,5 +165,5 @@ class Rounded:
 
 
 Linear = Conv | ConvTranspose | Dense | Affine | Resample | Reindex
-Smooth = Curve | Elementary | Product | MatMul | Softmax | Normalise
+Smooth = Curve | Elementary | Wave | Staircase | Product | MatMul | Softmax | Normalise
 Layer = Linear | Add | Concat | Relu | Rounded | Smooth

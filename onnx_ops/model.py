@@ -128,7 +128,13 @@ class Model:
             raise ModelError("an If takes another branch on a tile than on the volume; export the model without it")
         return part
 
-    def function(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None, peel: bool = True) -> Network:
+    def function(
+        self,
+        threads: int = 1,
+        shapes: Sequence[Sequence[int]] | None = None,
+        peel: bool = True,
+        is_checked: bool = True,
+    ) -> Network:
         """The network from all inputs to all outputs, or to the logits of a final Softmax if `peel` is set.
 
         `shapes`, one for each input, fixes dynamic axes. Only a Softmax of two classes can do without peeling.
@@ -136,7 +142,8 @@ class Model:
         inputs = Inputs.of_shapes(self.ports, shapes)
         walk = Walk(self.proto, inputs, self.outputs)
         end, taps, head = end_at_outputs(walk, self.outputs, peel)
-        return self._check(Network(self, walk.graph(end), inputs, tuple(taps), threads, head=head))
+        network = Network(self, walk.graph(end), inputs, tuple(taps), threads, head=head)
+        return self._check(network) if is_checked else network
 
     def counter(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None) -> Counter | None:
         """The parts of a model whose one output counts correctly labelled pixels; None for any other model."""

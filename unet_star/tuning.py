@@ -62,6 +62,11 @@ FIRST_PGD_STEPS = 10  # of each run before any star
 PGD_NEURONS = 500_000  # over all restarts
 RESTART_ENTRIES = 2**19  # variables times points, in one batch
 DESCENDING_SHARE = 1 / 16  # of the points, which go on to a descent
+CLIMB_STEPS = 300  # of the first run of a search without gradients; later runs are longer
+ATTACK_STEPS = 40  # of the shortest run of gradient descent through jumps
+ATTACK_ENTRIES = 1_000_000  # of all tensors, over the starts that run together
+FEWEST_ATTACK_STARTS = 2
+ATTACK_MOMENTUM = 0.9
 NUDGE = 1e-7  # of a constraint's range: how far inside it a solver's point is moved
 
 # Branch and bound

@@ -145,16 +145,24 @@ def softmax(b: Builder, x: Variable, *, axis: int | None = None) -> Variable:
     """At the end it is peeled off. Elsewhere a Softmax is enclosed, and a LogSoftmax is refused."""
     axis = normalize_axis_index((1 if b.opset < 13 else -1) if axis is None else axis, x.ndim)
     axes = tuple(range(axis, x.ndim)) if b.opset < 13 else (axis,)  # older opsets flatten from the axis on
-    length, outer = prod(x.shape[a] for a in axes), min((x.outer(a) for a in axes if x.shape[a] > 1), default=1)
-    places = [i for i, a in enumerate(a for a in x.order if x.shape[a] > 1) if a in axes]
-    if b.node.op_type == "Softmax" and x.shape[axis] == length == 2:
-        y = sigmoid(b, b.resample(x, axis, np.array([[0, 1], [1, 0]]), np.array([1.0, -1.0])))
-    elif b.node.op_type == "Softmax" and (np.diff(places) == 1).all():  # the axes lie together in storage
-        y = b.apply(Softmax(length, x.size // (outer * length)), x)
+    if b.node.op_type == "Softmax":
+        y = enclosed_softmax(b, x, axes)
     else:
         y = b.apply(Blocked("it is supported only at the end of the model"), x)
     b.heads[y.tensor] = axes
     return y
+
+
+def enclosed_softmax(b: Builder, x: Variable, axes: Sequence[int]) -> Variable:
+    """Over these axes together. That of two scores is the Sigmoid of their difference."""
+    length = prod(x.shape[a] for a in axes)
+    if x.shape[axes[0]] == length == 2:
+        return sigmoid(b, b.resample(x, axes[0], np.array([[0, 1], [1, 0]]), np.array([1.0, -1.0])))
+    places = [i for i, a in enumerate(a for a in x.order if x.shape[a] > 1) if a in axes]
+    if (np.diff(places) != 1).any():  # the axes do not lie together in storage
+        return b.apply(Blocked("it is supported only at the end of the model"), x)
+    outer = min((x.outer(a) for a in axes if x.shape[a] > 1), default=1)
+    return b.apply(Softmax(length, x.size // (outer * length)), x)
 
 
 @operator(in_patterns=("ArgMax",))

@@ -6,13 +6,19 @@ from functools import reduce
 import numpy as np
 
 from onnx_ops.errors import Refusal
-from onnx_ops.layers import Add, Elementary, Product
+from onnx_ops.layers import Add, Elementary, Product, Staircase, Wave
 from onnx_ops.lowering.builder import Builder, broadcast
 from onnx_ops.lowering.registry import operator
 from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.activations import at_least, at_most
 
 HIGHEST_POWER = 64
+STAIRCASES = {
+    "Floor": Staircase("floor"),
+    "Ceil": Staircase("ceil"),
+    "Round": Staircase("round"),
+    "Sign": Staircase("sign"),
+}
 
 
 @operator("Add", "Sum")
@@ -90,6 +96,18 @@ def reciprocal(b: Builder, x: Variable) -> Variable:
 def exp_or_log(b: Builder, x: Variable) -> Variable:
     """Enclosed; a logarithm where its input stays above zero."""
     return b.apply(Elementary("exp" if b.node.op_type == "Exp" else "log"), x)
+
+
+@operator("Sin", "Cos")
+def wave(b: Builder, x: Variable) -> Variable:
+    """Enclosed."""
+    return b.apply(Wave("sin" if b.node.op_type == "Sin" else "cos"), x)
+
+
+@operator("Floor", "Ceil", "Round", "Sign")
+def staircase(b: Builder, x: Variable) -> Variable:
+    """Constant where its input stays clear of a jump, and else anywhere between its values at the ends."""
+    return b.apply(STAIRCASES[b.node.op_type], x)
 
 
 @operator("Max")

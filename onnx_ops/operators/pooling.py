@@ -79,18 +79,27 @@ def reduce(
     """Over constant axes. A maximum or minimum takes one ReLU for each pair."""
     kind = b.node.op_type
     reduced = given_axes(which, axes, x.ndim) or (() if noop_with_empty_axes else range(x.ndim))
-    sign = -1.0 if "Min" in kind else 1.0
-    x = start = b.affine(x, sign)
-    for axis in sorted(reduced, reverse=True):  # the last step then sees the runtime's partial sums
-        index = np.arange(x.shape[axis])[None]
-        if "Max" in kind or "Min" in kind:
-            x = _largest(b, x, axis, index, None)
-        else:
-            x = b.resample(x, axis, index, 1.0 if "Sum" in kind else 1 / index.size)
-    if "Max" not in kind and "Min" not in kind:
-        x = b.as_one_sum(x, start, start.size // x.size)
-    x = b.affine(x, sign)
-    return x if keepdims else b.reshape(x, [length for axis, length in enumerate(x.shape) if axis not in reduced])
+    if "Max" in kind or "Min" in kind:
+        sign = -1.0 if "Min" in kind else 1.0
+        x = b.affine(x, sign)
+        for axis in sorted(reduced, reverse=True):
+            x = _largest(b, x, axis, np.arange(x.shape[axis])[None], None)
+        x = b.affine(x, sign)
+    else:
+        x = summed(b, x, reduced, is_mean="Sum" not in kind)
+    return x if keepdims else without_axes(b, x, reduced)
+
+
+def summed(b: Builder, x: Variable, axes: Sequence[int], is_mean: bool = False) -> Variable:
+    """The sum or the mean over some axes, which keep a length of 1."""
+    start = x
+    for axis in sorted(axes, reverse=True):  # the last step then sees the runtime's partial sums
+        x = b.resample(x, axis, np.arange(x.shape[axis])[None], 1 / x.shape[axis] if is_mean else 1.0)
+    return b.as_one_sum(x, start, start.size // x.size)
+
+
+def without_axes(b: Builder, x: Variable, axes: Sequence[int]) -> Variable:
+    return b.reshape(x, [length for axis, length in enumerate(x.shape) if axis not in axes])
 
 
 def _taps(window: Window, ceil_mode: int) -> tuple[np.ndarray, np.ndarray]:

@@ -148,6 +148,10 @@ CASES = {
     "clip": lambda s: s.Sum(s.Clip("x", -0.5, 1.0), s.Clip("x", "", 0.3), s.Clip("x", 0.2), s.Clip("x", 1.0, -1.0)),
     "hard": lambda s: s.Add(s.HardSigmoid("x"), s.HardSwish("x")),
     "curves": lambda s: s.Mean(s.Sigmoid("x"), s.Tanh("x"), s.Elu("x", alpha=0.7), s.Selu("x"), s.Celu("x", alpha=2.0)),
+    "waves": lambda s: s.Sub(s.Sin("x"), s.Cos(s.Mul("x", 3.0))),
+    "staircases": lambda s: s.Sum(s.Floor("x"), s.Ceil(s.Mul("x", 3.0)), s.Round("x"), s.Sign("x")),
+    "norms": lambda s: s.Sum(s.ReduceL1("x", [1]), s.ReduceL2("x", [2, -1]), s.ReduceSumSquare("x", keepdims=0)),
+    "unit vectors": lambda s: s.Add(s.LpNormalization("x", axis=1), s.LpNormalization("x", p=1)),
     "gelu": lambda s: s.Sub(s.Gelu("x"), s.Mul(3.0, s.Gelu("x", approximate="tanh"))),
     "fused gelu": lambda s: s.Add(s.QuickGelu("x", **MICROSOFT), s.FastGelu("x", s.weights(6), **MICROSOFT)),
     "bias gelu": lambda s: s.BiasGelu("x", s.weights(6), **MICROSOFT),
@@ -190,6 +194,24 @@ CASES = {
 def test_operator(name):
     s = Sketch(1, 4, 4, 6, opset=21)
     CASES[name](s)
+    agree(s)
+
+
+def packed(s, heads):
+    return s.MatMul(s.Reshape("x", [1, 8, 12]), s.weights(12, 3 * heads))
+
+
+NEWER = {
+    "rms norm": lambda s: s.RMSNormalization("x", s.weights(4, 6), axis=-2, epsilon=0.1),
+    "attention": lambda s: s.Attention("x", s.Tanh("x"), s.Relu("x")),
+    "attention with a bias": lambda s: s.Attention("x", s.Neg("x"), "x", s.weights(4, 4), scale=0.2),
+    "shared heads": lambda s: s.Attention(packed(s, 4), packed(s, 2), packed(s, 2), q_num_heads=4, kv_num_heads=2),
+}
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_operator_of_opset_23(name):
+    NEWER[name](s := Sketch(1, 4, 4, 6, opset=23))
     agree(s)
 
 

@@ -13,7 +13,7 @@ from tests.onnx_ops.sketch import Sketch, unet
 @pytest.mark.parametrize(
     "build, message",
     [
-        (lambda s: s.Cos("x"), r"node 'n0' \(Cos\): this operator is not supported"),
+        (lambda s: s.Tan("x"), r"node 'n0' \(Tan\): this operator is not supported"),
         (lambda s: s.Relu("x", domain="org.example"), r"org.example.Relu\): this operator"),
         (lambda s: s.Relu("x", threshold=1.0), "the attribute threshold is not supported"),
         (lambda s: s.Resize("x", "", [1, 1, 0.5, 0.5], mode="linear", antialias=1), "antialias=1"),
@@ -55,8 +55,8 @@ def test_a_node_is_refused_by_name(build, message):
 
 def test_describe_lists_every_unsupported_node():
     s = Sketch(1, 1, "z", "y", "x")
-    x = s.Resize(s.Relu(s.Cos(s.conv("x", 1, 2))), "", [1, 1, 0.5, 0.5, 0.5], mode="linear", antialias=1)
-    s.Sin(s.Relu(s.Mystery(s.Softplus(x), domain="org.example")))
+    x = s.Resize(s.Relu(s.Tan(s.conv("x", 1, 2))), "", [1, 1, 0.5, 0.5, 0.5], mode="linear", antialias=1)
+    s.Atan(s.Relu(s.Mystery(s.Softplus(x), domain="org.example")))
     found = describe(s.proto()).unsupported
     assert sorted(line.split("'")[1] for line in found) == ["n1", "n3", "n4", "n5", "n7"]
     with pytest.raises(ModelError, match="and 2 more, which inspect lists"):

@@ -199,7 +199,7 @@ def test_the_demo_finds_fragile_voxels(run, tmp_path):
 def test_inspect_lists_every_unsupported_node(run, build, model):
     assert "1,536 relu" in run("inspect", model, "--shape", "8,8,8").out
     proto = build()
-    proto.graph.node[1].op_type, proto.graph.node[1].name = "Sin", "wave"
+    proto.graph.node[1].op_type, proto.graph.node[1].name = "Atan", "wave"
     onnx.save(proto, model)
     inspected = run("inspect", model)
     inspected.refused("cannot be verified")

@@ -140,7 +140,7 @@ def test_probabilities_of_two_voxels_are_not_compared_by_their_logits(
 def test_an_operator_that_only_onnxruntime_knows_can_be_refuted_but_not_proved(model_file, property_file):
     model = model_file("(float[1,2] x) => (float[1,2] y) {y = Tan(x)}")
     assert answer(model, property_file(*BOX, "(>= Y_0 1.55)")) == "sat"
-    found = verify(model, property_file(*BOX, "(>= Y_0 9)"))
+    found = verify(model, property_file(*BOX, "(>= Y_0 9)"), options=Options(timeout=0.5, workers=1))
     assert found.result == "unknown" and "Tan" in found.notes[0]
 
 

@@ -16,4 +16,6 @@ from unet_star.star.layers import (  # noqa: F401
     resample,
     rounded,
     softmax,
+    staircase,
+    wave,
 )

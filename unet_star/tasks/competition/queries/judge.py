@@ -1,6 +1,7 @@
 """The replay of witnesses: the user's own model in onnxruntime, against the property as it was written."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from onnx_ops import Model
 from onnx_ops.ports import Inputs
 from specs.vnnlib import Property
 from specs.vnnlib.region import Region
+from unet_star import rounding
 from unet_star.errors import InputError
 from unet_star.files.competition.verification import Verification
 
@@ -38,18 +40,54 @@ class Judge:
         """The answer `sat`, if a point of a case's region meets the assertions."""
         latest = outputs = np.zeros(0)
         for inputs in region.witnesses(parameters, self.model.precision):
-            fed = np.concatenate([array.ravel() for array in self._feed(inputs).values()])
-            if not np.array_equal(fed, latest):  # most ways to state a point round to the same one
+            if not np.array_equal(fed := self.fed(inputs), latest):  # most ways to state a point round to the same one
                 latest, outputs = fed, self.outputs(inputs)
-            if np.isfinite(outputs).all() and self.claim.holds(inputs, outputs, case):
-                return Verification("sat", inputs, outputs, tensors=self.claim.tensors)
+            if found := self.accepted(case, inputs, outputs):
+                return found
         return None
 
-    def _feed(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
-        parts = np.split(inputs, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
+    def accepted(self, case: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> Verification | None:
+        """The answer `sat`, if these inputs and the outputs of their run meet the assertions."""
+        if np.isfinite(outputs).all() and self.claim.holds(inputs, outputs, case):
+            return Verification("sat", inputs, outputs, tensors=self.claim.tensors)
+        return None
+
+    def distance_to(self, case: np.ndarray) -> Callable[[np.ndarray], float]:
+        """A function that runs the model on some inputs, and bounds from below how far that is from a violation.
+
+        It is the least, over the case's clauses, of the most by which a comparison fails. A positive one rules a
+        violation out, since the rounding of the sums is taken off. It is NaN if an output is not finite.
+        """
+        rows, starts = self.claim.output_rows(case)
+        atoms = self.claim.atoms[rows]
+        sizes = abs(atoms.matrix)
+        clause = np.repeat(np.arange(len(case)), np.diff(starts))
+
+        def distance(inputs: np.ndarray) -> float:
+            values = np.concatenate([inputs, self.outputs(inputs)])
+            if not np.isfinite(values).all():
+                return math.nan
+            room = rounding.sum_room(np.diff(sizes.indptr), sizes @ abs(values) + abs(atoms.limit))
+            failures = np.full(len(case), -np.inf)
+            np.maximum.at(failures, clause, atoms.matrix @ values - atoms.limit - room)
+            return float(failures.min())
+
+        return distance
+
+    def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """One value for each input variable, as a tensor for each input of the model."""
+        parts = np.split(values, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
         ports = zip(self.model.ports, parts, self.shapes, strict=True)
+        return {port.name: part.reshape(shape) for port, part, shape in ports}
+
+    def fed(self, inputs: np.ndarray) -> np.ndarray:
+        """The inputs as the model gets them: rounded to its types."""
+        return np.concatenate([array.ravel() for array in self._feed(inputs).values()])
+
+    def _feed(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
+        tensors = self.split(inputs)
         with np.errstate(over="ignore"):
-            return {port.name: part.reshape(shape).astype(port.precision) for port, part, shape in ports}
+            return {port.name: tensors[port.name].astype(port.precision) for port in self.model.ports}
 
     def _check(self, role: str, count: int, arrays: list[np.ndarray]) -> None:
         tensors = [tensor for tensor in self.claim.tensors if (tensor.role == "input") == (role == "input")]

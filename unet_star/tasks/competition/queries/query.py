@@ -38,20 +38,22 @@ class Query(ABC):
 
 
 class LinearQuery(Query):
-    def __init__(self, claim: Property, judge: Judge) -> None:
+    def __init__(self, claim: Property, judge: Judge, is_checked: bool = True) -> None:
+        """A network that is not checked against onnxruntime serves only to look for witnesses."""
         model = judge.model
         matrix = claim.atoms.matrix[:, claim.inputs :]
         if claim.mixes:
             model = with_inputs_as_outputs(model)
             matrix = sparse.hstack([matrix, claim.atoms.matrix[:, : claim.inputs]], format="csr")
         self.claim = claim
+        network = model.function(judge.threads, judge.shapes, is_checked=is_checked)
         self.network, self._stated, self._eased = without_softmax(
-            model.function(judge.threads, judge.shapes), replace(claim.atoms, matrix=matrix), judge.shapes
+            network, replace(claim.atoms, matrix=matrix), judge.shapes
         )
         if self.network.head or self._eased is not self._stated:
             self.margins = (0.0, *MARGINS)
 
-    def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> Condition:
+    def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> AnyOf:
         """A strict comparison is widened to its closure, which is sound for a proof; the replay is strict."""
         network, (rows, starts) = self.network, self.claim.output_rows(case)
         atoms = (self._eased if margin is None else self._stated)[rows]

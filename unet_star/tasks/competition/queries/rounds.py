@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
-from onnx_ops.errors import UnsupportedError
+from onnx_ops.errors import ModelError, UnsupportedError
+from onnx_ops.layers import Staircase
+from onnx_ops.operators.arithmetic import STAIRCASES
 from specs import SpecError
 from specs.vnnlib import Property
 from specs.vnnlib.constraints import region_of
@@ -19,13 +21,16 @@ from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
 from unet_star.search import find_violation
 from unet_star.tasks.competition.certificate import in_property_terms
+from unet_star.tasks.competition.queries.attack import Proposals, gradient_search, proposed, random_search
+from unet_star.tasks.competition.queries.enumeration import enumerated
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_query
 
 QUICK, SHORTEST = 1.0, 0.1  # seconds for one case: at most in the first round, and at least in any
 MANY = 32  # cases, past which they are first tried as one
 GLANCE, GLANCE_SECONDS = 32, 0.05  # inputs of each case that are tried before any proof, and the time for them all
-SAMPLES = 1000  # of each case, where no proof is possible
+FIRST_ATTACK_SECONDS = 5.0  # on a model with jumps, before its proof
+PROOF_SHARE = 1 / 3  # of the time, on such a model
 
 
 class Cases:
@@ -54,13 +59,75 @@ def _decide(cases: Cases, options: Options, deadline: float) -> Verification:
     if found := _observe(cases, range(0 if many else 1, GLANCE), until):
         return found
     try:
-        query = open_query(cases.judge)
-        if many and isinstance(query, LinearQuery) and (found := _all_at_once(cases.judge, options, deadline)):
-            return found
-        return (_observe(cases, range(1), deadline) if many else None) or _take_turns(cases, query, options, deadline)
+        return _around_jumps(cases, options, deadline) or _prove(cases, options, deadline)
     except UnsupportedError as error:  # the model runs, so it can still be caught out
-        found = _observe(cases, range(SAMPLES), deadline)
+        found = _enumerate(cases, deadline) or _attack(cases, partial(random_search, cases.judge), deadline)
         return found or Verification("unknown", notes=(f"no proof was tried: {error}",))
+
+
+def _prove(cases: Cases, options: Options, deadline: float) -> Verification:
+    many = len(cases.clauses) > MANY
+    query = open_query(cases.judge)
+    if many and isinstance(query, LinearQuery) and (found := _all_at_once(cases.judge, options, deadline)):
+        return found
+    return (_observe(cases, range(1), deadline) if many else None) or _take_turns(cases, query, options, deadline)
+
+
+def _around_jumps(cases: Cases, options: Options, deadline: float) -> Verification | None:
+    """The answer for a model with Sign, Floor or the like, and None for any other.
+
+    Bounds say little across a jump, so the proof gets only a share of the time, between two attacks.
+    """
+    judge = cases.judge
+    if not any(node.op_type in STAIRCASES for node in judge.model.proto.graph.node):
+        return None
+    try:
+        query = LinearQuery(judge.claim, judge, is_checked=False)
+    except UnsupportedError:
+        return None
+    if not any(isinstance(node.layer, Staircase) for node in query.network.graph.nodes):  # they only computed shapes
+        return None
+    search = partial(gradient_search, query, options)
+    if found := _attack(cases, search, time.monotonic() + min(FIRST_ATTACK_SECONDS, seconds_left(deadline) / 10)):
+        return found
+    with suppress(ModelError, Expired):  # rounding may take the comparison with onnxruntime over a jump
+        found = _prove(cases, options, time.monotonic() + seconds_left(deadline) * PROOF_SHARE)
+        if found.result in ("sat", "unsat"):
+            return found
+    return _attack(cases, search, deadline) or Verification("timeout")
+
+
+def _enumerate(cases: Cases, deadline: float) -> Verification | None:
+    """The answer, if running every input of each case gives one."""
+    is_proved = True
+    for case, clauses in enumerate(cases.clauses):
+        if region := cases.region(case):
+            found = enumerated(cases.judge, clauses, region, deadline)
+            if found and found.result == "sat":
+                return found
+            is_proved &= found is not None
+    return Verification("unsat") if is_proved else None
+
+
+def _attack(cases: Cases, search: Callable[[np.ndarray, Region], Proposals], until: float) -> Verification | None:
+    """Give the search of each case turns that grow, until one has a witness or time is up."""
+    seconds = SHORTEST
+    while time.monotonic() < until:
+        is_any_open = False
+        for case, clauses in enumerate(cases.clauses):
+            if time.monotonic() >= until:
+                break
+            if not (region := cases.region(case)) or not len(region.middle):
+                continue
+            is_any_open = True
+            end = until if len(cases.clauses) == 1 else min(time.monotonic() + seconds, until)
+            for point in proposed(search(clauses, region), end):
+                if found := cases.judge.witness(clauses, region, point):
+                    return found
+        if not is_any_open:
+            break
+        seconds *= 4
+    return None
 
 
 def _observe(cases: Cases, draws: range, until: float) -> Verification | None:
