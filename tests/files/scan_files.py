@@ -66,10 +66,14 @@ def along(heights, direction=SQUARE):
 def series(folder, voxels=VOXELS, positions=None, direction=SQUARE, name="a", **values):
     """The names of its files say nothing of their order."""
     for z, position in enumerate(along(EVEN, direction) if positions is None else positions):
-        place = {"ImagePositionPatient": position, "ImageOrientationPatient": direction.T[:2].ravel()}
+        place = {
+            "PixelSpacing": [0.9, 0.7],
+            "ImagePositionPatient": position,
+            "ImageOrientationPatient": direction.T[:2].ravel(),
+        }
         own = {key: value(z) if callable(value) else value for key, value in values.items()}
         stored = (voxels[z] - own.get("RescaleIntercept", 0)) / own.get("RescaleSlope", 1)
-        dicom_file(folder / f"{name}{7 * z % 101}", stored, uid.CTImageStorage, PixelSpacing=[0.9, 0.7], **place | own)
+        dicom_file(folder / f"{name}{7 * z % 101}", stored, uid.CTImageStorage, **place | own)
     return folder
 
 

@@ -155,9 +155,14 @@ def cut(path, length):
         (lambda at: cut(series(at) / "a77", -10), "a77 is cut short"),
         (lambda at: cut(series(at) / "a77", 400), "a77 is cut short"),
         (lambda at: cut(series(at) / "a77", 140), "a77 is cut short"),
+        (lambda at: cut(series(at) / "a77", 0), "a77 is named as a slice of the series, but is empty"),
+        (lambda at: cut(series(at) / "a0", 100) / "a7", "a0 is named as a slice"),
+        (lambda at: series(series(at), VOXELS[:, :1], along([30]), name="last"), "last0 is a slice .* another size"),
+        (lambda at: series(at, PixelSpacing=None), "no pixel spacing"),
         (lambda at: at, "no DICOM slices"),
     ],
 )
 def test_what_is_no_volume_is_refused(make, cause, tmp_path):
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(InputError, match=cause) as refusal:
         read(make(tmp_path))
+    assert tmp_path.name not in str(refusal.value)

@@ -8,7 +8,10 @@ import SimpleITK as sitk
 from tests.files.scan_files import OBLIQUE, ORIGIN, SPACING, SQUARE, VOXELS, assert_is, nifti, places, read, series
 from unet_star import InputError
 from unet_star.files.scans.arrays import as_labels
+from unet_star.files.scans.folders import scans_in
 from unet_star.files.scans.formats import write_scan
+from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.subject import read_subject
 from unet_star.results.cohort import find_scans
 
 MODALITIES = np.stack([VOXELS, -VOXELS, 2 * VOXELS])
@@ -47,7 +50,55 @@ def test_a_qform_serves_where_there_is_no_sform(tmp_path):
     assert_is(nifti(tmp_path / "a.nii", direction=OBLIQUE, sform_code=0, **qform))
     assert_is(nifti(tmp_path / "b.nii", direction=0 * SQUARE, **qform))
     assert_is(nifti(tmp_path / "c.nii", direction=OBLIQUE, **qform), direction=OBLIQUE)
-    assert "no orientation" in read(nifti(tmp_path / "d.nii", sform_code=0))[1]
+
+
+def test_a_scan_with_no_orientation_is_not_turned(tmp_path):
+    path = nifti(tmp_path / "a.nii", sform_code=0)
+    np.testing.assert_array_equal(read_subject(path, Preprocessing(axes="stored")).image[0], VOXELS)
+    with pytest.raises(InputError, match="no orientation.*--axes stored"):
+        read_subject(path)
+
+
+def test_a_spacing_that_no_scan_has_is_refused_at_once(tmp_path):
+    for spacing in 1e-9, 1e9:
+        with pytest.raises(InputError, match="has a spacing of"):
+            read(nifti(tmp_path / "a.nii", unit=spacing))
+        with pytest.raises(InputError, match="has a spacing of"):
+            Preprocessing(spacing=(1, 1, spacing))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a." * 20000 + "a = 1",
+        "[" + "'a b' . " * 5000 + "a]",
+        "x = {" + '"\\"".' * 9000 + "a = 1}",
+        "fill = 0x" + "f" * 9000,
+    ],
+    ids=["key", "table", "inline", "number"],
+)
+def test_settings_that_would_take_long_are_refused_at_once(text, tmp_path):
+    (tmp_path / "steps.toml").write_text(text)
+    with pytest.raises(InputError, match="^steps.toml .* over 32 dotted parts"):
+        Preprocessing.read(tmp_path / "steps.toml")
+
+
+def test_a_folder_lists_each_scan_once_and_whatever_may_be_one(tmp_path):
+    image = sitk.GetImageFromArray(VOXELS)
+    for name in "a.hdr", "b.img.gz", "c.mhd", "d.nhdr", "e.nii.gz", "f.nrrd", "g.mha", "h.hdr", "i.nii.gz":
+        sitk.WriteImage(image, tmp_path / name)
+    for name in "e.nii.gz", "f.nrrd", "g.mha", "h.hdr", "h.img":
+        (tmp_path / name).rename(tmp_path / name.upper())
+    (tmp_path / "i.nii.gz").rename(tmp_path / "i.Nii.Gz")
+    series(series(tmp_path, name="x"), name="y", SeriesInstanceUID="2.25.2")
+    for name in "notes.txt", "README", ".DS_Store", "._E.NII.GZ", "lone.img", "lone.mgz", "zero.dcm":
+        (tmp_path / name).touch()
+    readable = ["E.NII.GZ", "F.NRRD", "G.MHA", "H.HDR", "a.hdr", "b.hdr.gz", "c.mhd", "d.nhdr", "x0", "y0"]
+    assert [path.name for path in scans_in(tmp_path)] == sorted(
+        [*readable, "i.Nii.Gz", "lone.img", "lone.mgz", "zero.dcm"]
+    )
+    for name in readable:
+        np.testing.assert_array_equal(sitk.GetArrayFromImage(read(tmp_path / name)[0]), VOXELS)
 
 
 @pytest.mark.parametrize("decimals", [2, 3, 5])

@@ -1,5 +1,6 @@
 """Settings in a TOML file."""
 
+import re
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -9,21 +10,27 @@ from specs.phrase import suggestion
 from unet_star.errors import InputError
 
 _LONGEST = 65536  # bytes
+# tomllib takes quadratic time over the parts of a dotted key, and Python will not print a very long number.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
+_LONG_WORD = re.compile(r"\b\w{300}")
 
 
 def read_settings(path: Path, kind: str, version: int, known: Collection[str]) -> dict[str, Any]:
     """Without `format`, which must be this version if it is given."""
     if path.stat().st_size > _LONGEST:
-        raise InputError(f"{path} is not a {kind} file, which has at most {_LONGEST:,} bytes")
+        raise InputError(f"{path.name} is not a {kind} file, which has at most {_LONGEST:,} bytes")
     try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if _DEEP_KEY.search(text) or _LONG_WORD.search(text):
+            raise ValueError("it has a key of over 32 dotted parts, or a word or number of 300 characters")
+        settings = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
+        raise InputError(f"{path.name} is not TOML in UTF-8: {error}") from error
     if not settings:
-        raise InputError(f"{path} states no {kind}")
+        raise InputError(f"{path.name} states no {kind}")
     if (found := settings.pop("format", version)) != version:
-        raise InputError(f"{path} has format {found!r}; this version of unet-star reads format {version}")
-    check_keys(settings, known, str(path))
+        raise InputError(f"{path.name} has format {found!r}; this version of unet-star reads format {version}")
+    check_keys(settings, known, path.name)
     return settings
 
 

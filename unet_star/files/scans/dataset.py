@@ -18,7 +18,7 @@ KEYS = ("images", "labels")
 
 def read_dataset(source: Dataset, count: int | None = None) -> tuple[list[np.ndarray], list[int]]:
     """The first `count` images, each `[channel, z, y, x]` with bytes divided by 255, and their labels."""
-    name, arrays = ("the data", source) if isinstance(source, Mapping) else (str(source), _read_arrays(source))
+    name, arrays = ("the data", source) if isinstance(source, Mapping) else (Path(source).name, _read_arrays(source))
     if missing := [key for key in KEYS if key not in arrays]:
         raise InputError(f"{name} has no array named {missing[0]!r}; it needs 'images' and 'labels'")
     images, labels = (np.asarray(arrays[key]) for key in KEYS)
@@ -43,5 +43,7 @@ def _read_arrays(path: Path | str) -> dict[str, np.ndarray]:
             with np.load(path, allow_pickle=False) as arrays:
                 return {key: arrays[key] for key in KEYS if key in arrays}
     except (ValueError, SyntaxError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not an .npz file of numbers: {error}") from error
-    raise InputError(f"{path} unpacks to {math.ceil(size / 2**30)} GiB, and the limit is {LARGEST // 2**30} GiB")
+        raise InputError(f"{Path(path).name} is not an .npz file of numbers: {error}") from error
+    raise InputError(
+        f"{Path(path).name} unpacks to {math.ceil(size / 2**30)} GiB, and the limit is {LARGEST // 2**30} GiB"
+    )

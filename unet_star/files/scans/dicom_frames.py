@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,24 +35,25 @@ class Frame:
 
     def group(self, name: str) -> Dataset:
         """An enhanced file states a thing for each frame or for all. A classic one states it at the top."""
-        own = self.header.get("PerFrameFunctionalGroupsSequence", [])[self.index : self.index + 1]
+        each = self.header.get("PerFrameFunctionalGroupsSequence")
+        own = [each[self.index]] if each else []
         for groups in *own, *self.header.get("SharedFunctionalGroupsSequence", []):
             if groups.get(name):
                 return groups.get(name)[0]
         return self.header
 
-    @property
+    @cached_property
     def position(self) -> np.ndarray | None:
         if self.index and self.group("PlanePositionSequence") is self.header:
             return None
         return _numbers(self.group("PlanePositionSequence").get("ImagePositionPatient"), 3)
 
-    @property
+    @cached_property
     def cosines(self) -> np.ndarray | None:
         """Along a row, and then down a column."""
         return _numbers(self.group("PlaneOrientationSequence").get("ImageOrientationPatient"), 6)
 
-    @property
+    @cached_property
     def pixel(self) -> np.ndarray | None:
         """Between rows, and then between columns."""
         return _numbers(self.group("PixelMeasuresSequence").get("PixelSpacing"), 2)
@@ -61,9 +63,16 @@ class Frame:
         measures = self.group("PixelMeasuresSequence")
         return [abs(float(gap)) for name in ("SpacingBetweenSlices", "SliceThickness") if (gap := measures.get(name))]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int, int]:
         return self.header.get("SamplesPerPixel", 1), self.header.Rows, self.header.Columns
+
+    def is_like(self, other: Frame) -> bool:
+        """Whether both have the same size, orientation and pixel spacing."""
+        pairs = (self.cosines, other.cosines), (self.pixel, other.pixel)
+        return self.shape == other.shape and all(
+            a is b if a is None or b is None else np.abs(a - b).max() <= 1e-3 for a, b in pairs
+        )
 
     @property
     def states_hounsfield(self) -> bool:
@@ -92,8 +101,8 @@ def frames_of(path: Path) -> list[Frame]:
     """A DICOMDIR or a report has none. Two stand for all those of a file that does not describe its frames."""
     header = pydicom.dcmread(path, stop_before_pixels=True, force=True, defer_size="1 MB")
     if "Rows" not in header:
-        kind = header.file_meta.get("MediaStorageSOPClassUID")
-        if header.preamble and (not kind or "Image Storage" in kind.name):
+        kind = header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID")
+        if ("Image Storage" in kind.name or kind == uid.SegmentationStorage) if kind else header.preamble:
             raise ValueError("an image's header ends early")
         return []
     count, described = int(header.get("NumberOfFrames") or 1), header.get("PerFrameFunctionalGroupsSequence")

@@ -18,7 +18,15 @@ from unet_star.files.scans.itk_files import from_itk, read_with_itk, write_scan
 from unet_star.files.scans.sources import Source, is_itk_image, is_nibabel_image, name_of
 from unet_star.files.scans.volume import Volume, is_grid
 
-__all__ = ["is_scan_file", "muted", "read_volume", "without_later_channels", "write_scan", "write_volume"]
+__all__ = [
+    "is_other_format",
+    "is_scan_file",
+    "muted",
+    "read_volume",
+    "without_later_channels",
+    "write_scan",
+    "write_volume",
+]
 
 _NIFTI, _PAIRS = (".nii.gz", ".nii"), (".hdr", ".img", ".hdr.gz", ".img.gz")
 _OTHERS = (".nrrd", ".nhdr", ".mha", ".mhd")
@@ -48,6 +56,11 @@ def write_volume(volume: Volume, path: Path) -> None:
         write_nifti(volume, path)
     else:
         write_scan(volume.as_itk(), path)
+
+
+def is_other_format(path: Path) -> bool:
+    """Whether a path's suffix names a format of scans other than DICOM, whose files may have any name."""
+    return not path.is_dir() and path.name.lower().endswith((*_NIFTI, *_PAIRS, *_OTHERS))
 
 
 def is_scan_file(path: Path) -> bool:

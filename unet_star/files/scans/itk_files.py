@@ -25,6 +25,7 @@ _MILLIMETRES = {
     "[uµμ]m|microns?|micromet(er|re)s?": 1e-3,
     "nm|nanomet(er|re)s?": 1e-6,
 }
+_READERS = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO"}
 _LONGEST_HEADER = 2**20
 
 
@@ -32,8 +33,7 @@ def read_with_itk(path: Path) -> Volume:
     try:
         with _readable_name(path) as name:
             reader = itk.ImageFileReader()
-            reader.SetFileName(name)
-            reader.ReadImageInformation()
+            _read_header(reader, name)
             _check_shape(reader.GetSize(), reader.GetNumberOfComponents(), path.name)
             scan = reader.Execute()
     except RuntimeError as error:
@@ -86,13 +86,29 @@ def _millimetres(unit: str, path: Path) -> float:
     raise InputError(f"{path.name} states its lengths in the unit {unit[:20]!r}; save it in mm, cm, m, microns or nm")
 
 
+def nrrd_fields(path: Path) -> dict[str, str]:
+    """The fields of a header; none if it cannot be read."""
+    reader = itk.ImageFileReader()
+    try:
+        with _readable_name(path) as name:
+            _read_header(reader, name)
+    except RuntimeError:
+        return {}
+    return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+
+
+def _read_header(reader: "itk.ImageFileReader", name: str) -> None:
+    reader.SetImageIO(_READERS.get(Path(name).suffix.lower(), ""))  # ITK itself knows suffixes in lower case alone
+    reader.SetFileName(name)
+    reader.ReadImageInformation()
+
+
 def itk_grid(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     """The directions, spacing and origin that ITK takes from a header; None if it takes none."""
     reader = itk.ImageFileReader()
     try:
         with _readable_name(path) as name:
-            reader.SetFileName(name)
-            reader.ReadImageInformation()
+            _read_header(reader, name)
     except RuntimeError:
         return None
     directions = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1))

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ _GEOMETRY_FIELDS = (
 
 def read_nifti(path: Path) -> Volume | None:
     """None for an Analyze pair, which has the same suffixes."""
+    suffix = Path(path.stem).suffix if path.suffix.lower() == ".gz" else path.suffix
+    if not (suffix.islower() or suffix.isupper()):  # nibabel would look for another file
+        raise InputError(f"{path.name} has a suffix in mixed case; rename it to {suffix.lower()}")
     try:
         image: Any = nibabel.load(path, mmap=False)
         if not isinstance(image, nibabel.Nifti1Pair):
@@ -96,7 +100,8 @@ def _volume(voxels: np.ndarray, header: Any) -> Volume:
     affine = in_mm @ affine
     usable = tuple(in_mm @ other for other in others if np.isfinite(other).all() and is_grid(other[:3, :3]))
     grid = Grid(shape, affine[:3, :3], affine[:3, 3], usable, _geometry_fields(header))
-    return Volume(voxels.T.reshape(-1, *shape), grid, notes)
+    is_oriented = bool(header["qform_code"]) or (bool(header["sform_code"]) and is_grid(header.get_sform()[:3, :3]))
+    return Volume(voxels.T.reshape(-1, *shape), replace(grid, is_oriented=is_oriented), notes)
 
 
 def _geometry_fields(header: Any) -> NiftiFields:
@@ -115,8 +120,7 @@ def _affines(header: Any) -> tuple[list[np.ndarray], tuple[str, ...]]:
     if sform is None or not is_grid(sform[:3, :3]):
         if (qform := header.get_qform(coded=True)[0]) is not None:
             return [RAS_TO_LPS @ qform], ()
-        note = "states no orientation; its x, y and z are taken to run to L, P and S"
-        return [np.diag([*pixdim, 1]), RAS_TO_LPS @ header.get_base_affine()], (note,)
+        return [np.diag([*pixdim, 1]), RAS_TO_LPS @ header.get_base_affine()], ()  # as ITK and nibabel do
     affine = RAS_TO_LPS @ sform
     affines = [affine, *_qform_if_sound(header)]
     spacing = np.linalg.norm(affine[:3, :3], axis=0)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from specs.windows import bounding
 from unet_star.errors import InputError
 from unet_star.files.scans.squaring import is_square, squared
 from unet_star.files.scans.volume import DicomSource, Grid, Volume, turned
@@ -50,6 +51,10 @@ class Underlay:
             raise InputError(
                 f"{name} has another frame of reference than the scan, so it is the mask of another patient or study"
             )
+
+    def check_one_geometry(self, name: str) -> None:
+        """Refuse to place points in millimetres on a scan whose header is of two minds."""
+        _only_reading(self.stored, Grid(self.stored.shape, self.stored.steps, self.stored.origin), name)
 
     def _turned(self, labels: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(turned(labels, (self.square or self.stored).axes, self.axes))
@@ -113,8 +118,8 @@ def _check_inside(labels: np.ndarray, to_scan: np.ndarray, shape: tuple[int, ...
     low = -reach[:, None]
     high = (np.array(shape[::-1]) - 1 + reach)[:, None]
     marked = beyond = 0
-    for z, plane in enumerate(labels):
-        y, x = np.nonzero(plane)
+    for z in np.flatnonzero(labels.any((1, 2))):
+        y, x = np.nonzero(labels[z])
         places = to_scan[:3, :2] @ [x, y] + to_scan[:3, 2:] @ [[z], [1]]
         marked += len(x)
         beyond += int(((places < low) | (places > high)).any(0).sum())
@@ -139,8 +144,16 @@ def _sampled(
     if slice_places is None and labels.shape == shape and (to_mask == np.eye(4)).all():
         return labels
     matrix = to_mask[2::-1, 2::-1]
-    found = np.empty(shape, labels.dtype)
+    found = np.zeros(shape, labels.dtype)
+    if not (box := bounding(labels[None])):
+        return found
+    faces = np.array(list(itertools.product(*[(span.start - 0.5, span.stop - 0.5) for span in box[::-1]], [1])))
+    reached = np.linalg.solve(to_mask, faces.T)[2::-1]  # only the voxels in this box can get a label
+    low = np.floor(reached.min(1)).clip(0, shape).astype(int)
+    high = np.ceil(reached.max(1) + 1).clip(0, shape).astype(int)
     for z, place in enumerate(range(shape[0]) if slice_places is None else slice_places):
-        offset = to_mask[2::-1, 3] + place * matrix[:, 0]
-        scipy.ndimage.affine_transform(labels, matrix, offset, output=found[z : z + 1], order=0, mode="grid-constant")
+        part = found[z : z + 1, low[1] : high[1], low[2] : high[2]]
+        if part.size and low[0] - 1 <= place <= high[0]:
+            offset = to_mask[2::-1, 3] + matrix @ [place, low[1], low[2]]
+            scipy.ndimage.affine_transform(labels, matrix, offset, output=part, order=0, mode="grid-constant")
     return found

@@ -1,6 +1,5 @@
 """How a scan becomes the model's input, as options or a TOML file state it."""
 
-import math
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -138,4 +137,4 @@ def _pairs(numbers: tuple[float, ...] | None) -> list[tuple[float, float]]:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.fabs(value) < 1e30
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30

@@ -1,6 +1,7 @@
 """The voxels that a question is limited to, from a box, an array or a mask in the scan's geometry."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +25,18 @@ def is_box(region: Source) -> bool:
 
 
 def read_region(
-    region: Source, shape: tuple[int, ...], placement: Placement | None, underlay: Underlay | None = None
+    region: Source,
+    shape: tuple[int, ...],
+    placement: Placement | None,
+    underlay: Underlay | None = None,
+    names: Sequence[str] = (),
 ) -> np.ndarray:
-    """Boolean, in the output's `[z, y, x]` shape. A mask's region is its voxels other than 0.
+    """Boolean, in the output's `[z, y, x]` shape. A mask's region is its voxels other than 0, or its `names`.
 
     `placement` and `underlay` are the subject's. One that was stored has no underlay, and its placement stands in.
     """
+    if names and (is_box(region) or is_array(region)):
+        raise RegionError("--region-names chooses among the structures of an RTSTRUCT, a SEG or a .seg.nrrd")
     if is_box(region):
         return _box(str(region), shape)
     name = name_of(region, "the region")
@@ -38,7 +45,7 @@ def read_region(
     if is_array(region):
         values = read_array(region) if isinstance(region, Path | str) else np.asarray(region)
     elif placement:
-        marked = read_marked(region, underlay or Underlay(placement.file_grid, None, placement.axes))
+        marked = read_marked(region, underlay or Underlay(placement.file_grid, None, placement.axes), names)
         values = placement.to_model(marked, False, smooth=False)
     else:
         raise RegionError(f"{name} is a scan, and the image is an array; give a .npy mask or a box as the region")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,10 +13,11 @@ import scipy
 from onnx_ops.ports import Port
 from unet_star.errors import InputError
 from unet_star.files.scans.arrays import as_image, as_labels, read_array
+from unet_star.files.scans.contours.structures import MaskMap
 from unet_star.files.scans.fields import read_field
 from unet_star.files.scans.formats import read_volume
 from unet_star.files.scans.hounsfield import is_hounsfield_scan, looks_like_hounsfield
-from unet_star.files.scans.masks import read_mask
+from unet_star.files.scans.masks import read_mask, relabelled
 from unet_star.files.scans.overlay import Underlay
 from unet_star.files.scans.placement import Placement
 from unet_star.files.scans.preprocessing import Preprocessing
@@ -36,6 +38,7 @@ class Subject:
     asked: np.ndarray | None = None  # bool [z, y, x] of the output: the region that the question is limited to
     fields: dict[str, np.ndarray] = field(default_factory=dict)  # by the names that perturbations give their files
     truth: np.ndarray | None = None  # uint8 [z, y, x], the whole ground truth on the turned scan's grid, or the array
+    structures: dict[int, str] = field(default_factory=dict)  # the names in a mask that has any, by the model's labels
     underlay: Underlay | None = None  # what masks and regions are laid over; None for an array or a stored subject
     is_ct: bool | None = None  # whether the scan's values are HU; None for an array or a stored subject
 
@@ -71,25 +74,39 @@ def read_subject(
     memory: float = math.inf,
     channels: int | None = None,
     as_stored: bool = False,
+    names: Sequence[str] = (),
+    mask_map: MaskMap | None = None,
 ) -> Subject:
     """Read an image and its mask, and take both to the model's grid.
 
     `port` is the model's input, or else it takes `channels`. A grid that would not fit in `memory` GB is refused. A
-    tilted or unevenly spaced scan is resampled to a square grid, unless it is asked for `as_stored`.
+    tilted or unevenly spaced scan is resampled to a square grid, unless it is asked for `as_stored`, or by its
+    stored axes and no spacing. A mask's structures are matched to `names`, those of the model's labels 1, 2 and on,
+    where `mask_map` does not say otherwise.
     """
     steps = preprocessing or Preprocessing()
     if mask is not None and is_array(mask) != is_array(image):
         raise InputError("the mask and the image must both be arrays or both be scans")
+    if mask_map and mask is None:
+        raise InputError("--mask-map needs a mask")
     if is_array(image):
-        return _from_array(image, steps, mask, port)
+        steps = _steps_of_array(steps)
+        labels = (
+            None
+            if mask is None
+            else relabelled(as_labels(_load(mask, port, "the mask")), names, mask_map, "the mask").labels
+        )
+        return Subject(_load(image, port, "the image"), steps, mask=labels, truth=labels)
     steps = steps.with_units_settled()
     name = name_of(image)
     stored = _chosen_channels(image, steps.channels, port.image_channels if port else channels)
-    is_kept = as_stored or is_square(stored.grid)
+    if not (stored.grid.is_oriented or steps.axes == "stored"):
+        raise InputError(f"{name} states no orientation, so it cannot be turned to {steps.axes}; give --axes stored")
+    is_kept = as_stored or is_square(stored.grid) or (steps.axes == "stored" and not steps.spacing)
     scan = replace(stored, grid=mended(stored.grid)) if is_kept else squared(stored, name, labels=False)
     axes = scan.grid.axes if steps.axes == "stored" else steps.axes
     underlay = Underlay(stored.grid, None if is_kept else scan.grid, axes, stored.dicom)
-    truth = None if mask is None else read_mask(mask, underlay)
+    truth = None if mask is None else read_mask(mask, underlay, names, mask_map)
     placement = Placement.plan(scan, axes, steps, truth.labels if truth else None)
     _check_fits(placement.size, len(scan.voxels), memory)
     volumes = [_preprocess(volume, steps, placement) for volume in turned(scan.voxels, scan.grid.axes, axes)]
@@ -104,7 +121,9 @@ def read_subject(
     if not truth:
         return subject
     on_model = np.ascontiguousarray(placement.to_model(truth.labels, 0, smooth=False))
-    return replace(subject, mask=on_model, truth=truth.labels, notes=subject.notes + truth.notes)
+    return replace(
+        subject, mask=on_model, truth=truth.labels, structures=truth.structures, notes=subject.notes + truth.notes
+    )
 
 
 def is_in_hounsfield(subject: Subject) -> bool:
@@ -120,13 +139,12 @@ def is_flat(port: Port) -> bool:
     return len(port.dims) == 4
 
 
-def _from_array(image: Source, steps: Preprocessing, mask: Source | None, port: Port | None) -> Subject:
+def _steps_of_array(steps: Preprocessing) -> Preprocessing:
     if steps.hounsfield is False:
         steps = replace(steps, hounsfield=None)  # an array is in the model's units anyway
     if needless := sorted(steps.stated().keys() - {"spacing"}):
         raise InputError(f"an array is already the model's input, so it takes no {', '.join(needless)}; a scan does")
-    truth = None if mask is None else as_labels(_load(mask, port, "the mask"))
-    return Subject(_load(image, port, "the image"), steps, mask=truth, truth=truth)
+    return steps
 
 
 def _load(source: Source, port: Port | None, role: str) -> np.ndarray:

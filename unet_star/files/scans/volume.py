@@ -32,6 +32,7 @@ class Grid:
     other_affines: tuple[np.ndarray, ...] = ()  # where other programs put the same voxels, such as by the qform
     nifti: NiftiFields | None = None  # the fields of a NIfTI header that state the geometry
     uneven: UnevenSlices | None = None
+    is_oriented: bool = True  # False if the file does not say where its axes point
 
     @property
     def spacing(self) -> np.ndarray:
@@ -78,6 +79,8 @@ class DicomSource:
     """The series that a volume was read from. This identifies the patient, so no result stores it."""
 
     files: tuple[Path, ...]  # in the order of the slices
+    frames: tuple[int, ...]  # each slice's index in its file
+    instances: frozenset[str]  # the files' UIDs
     frame_of_reference: str  # its UID, or empty
     modality: str
     states_hounsfield: bool
