@@ -14,7 +14,7 @@ import numpy as np
 from specs.errors import SpecError
 
 Mover = Callable[[np.ndarray], np.ndarray]  # from `[z, y, x]` labels to where a motion takes them
-_GLOBAL_GENERATORS = threading.Lock()
+_GLOBAL_GENERATORS = threading.RLock()  # the code may itself draw, or fork
 os.register_at_fork(
     before=_GLOBAL_GENERATORS.acquire,
     after_in_parent=_GLOBAL_GENERATORS.release,

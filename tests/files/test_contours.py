@@ -161,6 +161,8 @@ def test_slicer_segments_in_layers_or_cropped(tmp_path):
         np.testing.assert_array_equal(read_subject(scan, STORED, mask, names=["organ", "lesion"]).truth, BOTH)
     np.testing.assert_array_equal(read_subject(scan, STORED, layers).truth, BOTH)
     np.testing.assert_array_equal(read_subject(scan, STORED, shared).truth, 3 * BOTH)
+    shared.write_bytes(shared.read_bytes().replace(b"Name:=organ", b"Name:=K\xf6rper\nGr\xf6sse:=1"))
+    assert read_subject(scan, STORED, shared).structures == {3: "K?rper", 6: "lesion"}
 
 
 def test_a_map_joins_renames_and_leaves_out(tmp_path):

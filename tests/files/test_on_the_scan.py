@@ -9,7 +9,7 @@ import pytest
 import scipy
 import SimpleITK as sitk
 
-from tests.files.scan_files import EVEN, OBLIQUE, VOXELS, along, nifti, series
+from tests.files.scan_files import EVEN, OBLIQUE, VOXELS, along, nifti, series, turn
 from unet_star.errors import InputError
 from unet_star.files.scans.claims import envelope_on_scan, verdicts_on_scan
 from unet_star.files.scans.images import write_on_scan
@@ -40,6 +40,8 @@ def test_a_mask_that_matches_either_form_lies_on_the_scans_voxels(sform, tmp_pat
         subject = read_subject(scan, STORED, mask)
         np.testing.assert_array_equal(subject.truth, TRUTH)
         np.testing.assert_array_equal(read_region(mask, TRUTH.shape, subject.placement, subject.underlay), TRUTH)
+        nibabel.save(mask, tmp_path / "field.nii")
+        np.testing.assert_array_equal(subject.read_field(str(tmp_path / "field.nii"))[0], TRUTH)
     with pytest.raises(InputError, match="the sform and the qform place it differently"):
         read_subject(scan, STORED, nibabel.Nifti1Image(TRUTH.T[:4], np.eye(4)))
 
@@ -91,6 +93,17 @@ def test_a_tilted_scan_as_stored_keeps_its_voxels_and_affine(tmp_path):
     assert not subject.notes and not subject.placement.is_square and subject.spacing == (1, 1, 1)
     write_on_scan(subject.mask, subject, tmp_path / "out.nii.gz")
     np.testing.assert_allclose(nibabel.load(tmp_path / "out.nii.gz").affine, affine)
+
+
+def test_itk_reads_a_result_for_a_tilted_series_as_it_reads_the_series(tmp_path):
+    folder = series(tmp_path / "ct", positions=along(EVEN), direction=turn(20, 0))
+    theirs = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))
+    subject = read_subject(folder, STORED, theirs > 300)
+    write_on_scan(subject.mask, subject, tmp_path / "out.nii")
+    written = sitk.ReadImage(tmp_path / "out.nii")
+    assert written.IsSameImageGeometryAs(theirs, 1e-4, 1e-4)
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(written), TRUTH)
+    np.testing.assert_allclose(nibabel.load(tmp_path / "out.nii").affine[:3, 2], [0, 0, 2.5], atol=1e-5)
 
 
 def test_uneven_slices_as_stored_are_those_that_itk_reads(tmp_path):

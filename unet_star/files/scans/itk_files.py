@@ -94,7 +94,12 @@ def nrrd_fields(path: Path) -> dict[str, str]:
             _read_header(reader, name)
     except RuntimeError:
         return {}
-    return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    return fields_of(reader)
+
+
+def fields_of(image: "itk.Image | itk.ImageFileReader") -> dict[str, str]:
+    """The fields of an image's header, with `?` for bytes that are not UTF-8."""
+    return {key: _plain(image.GetMetaData(key)) for key in image.GetMetaDataKeys() if key.isascii()}
 
 
 def _read_header(reader: "itk.ImageFileReader", name: str) -> None:

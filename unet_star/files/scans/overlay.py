@@ -44,6 +44,14 @@ class Underlay:
         places = grid.uneven.places if grid.uneven else None
         return self._turned(_sampled(mask.voxels[0], grid.shape, to_mask, places))
 
+    def on_stored(self, volume: Volume, name: str) -> Volume | None:
+        """A volume with the scan's stored grid, if it has the same voxels. Another is placed by its own affine."""
+        if (to_volume := _same_voxels(self.stored, volume.grid, name)) is None:
+            if is_square(volume.grid):
+                _only_reading(self.square or self.stored, volume.grid, name)
+            return None
+        return Volume(np.stack([_sampled(one, self.stored.shape, to_volume) for one in volume.voxels]), self.stored)
+
     def check_patient(self, frame_of_reference: str, name: str) -> None:
         """Refuse a DICOM mask whose coordinates are not the scan's."""
         own = self.dicom.frame_of_reference if self.dicom else ""
@@ -107,7 +115,7 @@ def _only_reading(scan: Grid, mask: Grid, name: str) -> np.ndarray:
 
 def _ambiguous(name: str) -> InputError:
     return InputError(
-        f"{name} is not on the scan's own voxels, and the sform and the qform place it differently; save the mask on "
+        f"{name} is not on the scan's own voxels, and the sform and the qform place it differently; save it on "
         "the scan's grid"
     )
 

@@ -45,7 +45,7 @@ class Subject:
     def read_field(self, name: str) -> np.ndarray:
         """Each file is read once, so that all of a run is about one artefact. A stored result brings its own."""
         if name not in self.fields:
-            self.fields[name] = read_field(name, self.placement, self.preprocessing.average)
+            self.fields[name] = read_field(name, self.placement, self.preprocessing.average, self.underlay)
         return self.fields[name]
 
     @property

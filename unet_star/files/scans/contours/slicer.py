@@ -10,7 +10,7 @@ import numpy as np
 from unet_star.errors import InputError
 from unet_star.files.scans.contours.structures import Structure, StructureSet
 from unet_star.files.scans.formats import muted, read_volume
-from unet_star.files.scans.itk_files import nrrd_fields
+from unet_star.files.scans.itk_files import fields_of, nrrd_fields
 from unet_star.files.scans.overlay import Underlay
 from unet_star.files.scans.sources import Source, is_itk_image
 
@@ -45,7 +45,7 @@ def read_slicer(source: Source, scan: Underlay, name: str, whole: bool) -> Struc
 
 def _fields(source: Source) -> dict[str, str]:
     if is_itk_image(source):
-        return {key: source.GetMetaData(key) for key in source.GetMetaDataKeys()}  # type: ignore[union-attr]
+        return fields_of(source)
     if isinstance(source, Path | str) and str(source).lower().endswith((".nrrd", ".nhdr")):
         with muted():
             return nrrd_fields(Path(source))
