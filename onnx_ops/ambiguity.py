@@ -44,7 +44,7 @@ def check_rule(proto: onnx.ModelProto, output: str, port: Port, shape: Sequence[
             )
     elif found.has_stated_cut:
         raise ModelError(f"--threshold cuts masks, and the model has {channels} channels; add --labels regions")
-    elif rule is None and math.prod(space) > 1 and found.low >= 0 and found.high < math.inf and not found.has_softmax:
+    elif rule is None and math.prod(space) > 1 and found.is_each_own:
         raise ModelError(
             f"the model gives a Sigmoid or a like probability for each of {channels} channels; add --labels regions "
             "if each is a mask of its own, or --labels largest"

@@ -24,6 +24,7 @@ _AVERAGES = {"Resize", "Upsample", "GridSample", "AveragePool", "MaxPool", "Redu
 _AVERAGES |= {"GlobalAveragePool", "GlobalMaxPool"}
 MASKS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "And", "Or", "Not")
 _SOFTMAXES = ("Softmax", "QLinearSoftmax", "Hardmax")
+_SQUASHES = ("Sigmoid", "QLinearSigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Exp", "Clip", *MASKS)
 _FIXED = {
     **dict.fromkeys(("Sigmoid", "QLinearSigmoid", "HardSigmoid", *_SOFTMAXES, *MASKS), (0.0, 1.0)),
     **dict.fromkeys(("Tanh", "Erf", "Softsign"), (-1.0, 1.0)),
@@ -40,7 +41,7 @@ class Range:
 
 @dataclass(frozen=True)
 class OutputRange(Range):
-    has_softmax: bool = False  # the classes compete in it
+    is_each_own: bool = False  # each channel is a probability or a mask, and no Softmax makes them compete
     has_stated_cut: bool = False
 
 
@@ -73,7 +74,9 @@ def output_range(graph: onnx.GraphProto, output: str) -> OutputRange:
             follows = competing.intersection(node.input) and node.op_type not in ("Conv", "MatMul", "Gemm", *_FIXED)
             competing.update(node.output if node.op_type in _SOFTMAXES or follows else ())
     is_stated = any(node.doc_string == STATED_CUT for node in nodes)
-    return OutputRange(of(output).low, of(output).high, output in competing, is_stated)
+    whole, is_squashed = of(output), any(node.op_type in _SQUASHES for node in nodes)
+    is_each_own = is_squashed and whole.low >= 0 and whole.high < math.inf and output not in competing
+    return OutputRange(whole.low, whole.high, is_each_own, is_stated)
 
 
 def _of_node(node: NodeProto, of: Callable[[str], Range], constant: Callable[[str], np.ndarray]) -> Range:

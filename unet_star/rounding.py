@@ -20,8 +20,20 @@ DEVIATIONS = 32.0
 # Where large values cancel, their error stays, and is then far above the tensor's own rounding. Many paths carry that
 # one error, so no sum shrinks it. A variance counts as shared from this multiple of the tensor's largest square up.
 # Below it the error is under `55 u` of that size, and the slack for one more sum covers that. After a normalisation the
-# rule is off: its allowance for equal terms would pass for a cancellation, and grow to 1e7 on a network of 128³.
+# limit is larger: see `allowance_after`.
 SHARED_FROM = 1e3
+
+# Large values far away must not hide a cancellation. So the size that counts is at most this multiple of the largest in
+# the voxel and its neighbours. With 1, what a deep network gathers in its quiet regions would pass for a cancellation.
+FAR_VALUES = 4.0
+
+# An average shrinks no error that its terms share, whatever its size or origin. A sum counts as an average by this
+# power of `|sum w| / sum |w|`. The power 2 would be exact for a flat region, if errors never cancelled between
+# channels. In trained networks they do, and that would make the slack up to 30,000 times wider.
+AVERAGING_POWER = 12
+
+# A sum that passes at most this many times the variance if its errors are shared counts as no average.
+LEAST_AVERAGING = 1.25
 
 # Equal terms all round the same way. Adding `n` of them in one lane errs by up to `n u / 4` of the sum, and by `n u /
 # 18` in onnxruntime's pools, so this deviation for each term makes the slack `0.29 n u` of it.
@@ -125,6 +137,20 @@ def roundings(terms: int, repeats: float) -> float:
     `repeats` is the share of the terms that may be equal.
     """
     return (terms + 1) / 3 + (EQUAL_TERMS * repeats * terms) ** 2
+
+
+def averaging_share(balance: np.ndarray) -> np.ndarray:
+    """How far a sum whose weights have this `|sum w| / sum |w|` counts as an average, from 0 to 1."""
+    return balance**AVERAGING_POWER
+
+
+def allowance_after(before: float, own: float, gathered: float) -> float:
+    """The factor on `SHARED_FROM` after a normalisation, whose sums add the variance `own` to values of size 1.
+
+    That is no cancellation. Nor is the variance `gathered` over a deep network, so the factor follows it, but slowly:
+    a cancellation just before the layer raises the variance at once, and must stay above the limit.
+    """
+    return max(before, own, min(gathered / 10, 4 * before))
 
 
 def underflow(stretch: float) -> float:

@@ -116,12 +116,12 @@ def test_scores_that_a_sigmoid_ties_need_room(monkeypatch):
     needs(monkeypatch, "SIGMOID_TIE", lambda: is_flip_left_open(lambda s, x: s.Sigmoid(x), [20, 20], 1.0, 2.0))
 
 
-def test_smoothing_does_not_shrink_what_a_cancellation_left(monkeypatch):
+def test_smoothing_does_not_shrink_what_a_cancellation_left():
     s = Sketch(1, 1, 11, 11, 11)
     x = s.Sub("x", 1000.0)
     for _ in range(5):
         x = s.Conv(s.Relu(x), s.rng.uniform(0.9, 1.1, (1, 1, 3, 3, 3)) / 27)
-    needs(monkeypatch, "SHARED_FROM", lambda: is_sound(s, 1000.3 + 1.7e-5, count=0), without=math.inf)
+    assert is_sound(s, 1000.3 + 1.7e-5, count=0)
 
 
 def test_residual_blocks_add_up_what_a_cancellation_left(monkeypatch):

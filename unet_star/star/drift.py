@@ -23,7 +23,7 @@ class Drift:
     stray: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; on demand, since a ReLU knows better
     precision: type[np.floating]  # of the model
     is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
-    is_normalised: bool = False  # a normalisation came before
+    allowance: float = 1.0  # see `rounding.allowance_after`
     is_batch: bool = False  # each place along x is a set of its own
     bound: Tensor | None = None  # on a further error, that of a pipeline's float16 sums; a worst case, in plain units
 
@@ -52,12 +52,16 @@ class Drift:
 
     def shared(self, extent: Tensor) -> Tensor | None:
         """The deviation that is left of a cancellation, if any is: see `rounding.SHARED_FROM`."""
-        if self.is_normalised:
-            return None
         if self.is_batch:
-            return (self.variance - rounding.SHARED_FROM * extent.amax((0, 1, 2)).square()).clamp_(min=0).sqrt_()
-        limit = rounding.SHARED_FROM * float(extent.amax()) ** 2
-        return (self.variance - limit).clamp_(min=0).sqrt_() if float(self.variance.amax()) > limit else None
+            return (self.variance - self.shared_from(extent.amax((0, 1, 2)))).clamp_(min=0).sqrt_()
+        largest, sizes = self.variance.amax(0), extent.amax(0)
+        sizes = (rounding.FAR_VALUES * _largest_nearby(sizes)).clamp_(max=sizes.amax())
+        limit = self.shared_from(sizes)
+        return None if (largest <= limit).all() else (self.variance - limit).clamp_(min=0).sqrt_()
+
+    def shared_from(self, size: Tensor) -> Tensor:
+        """The variance above which an error beside values of this size is taken for what a cancellation left."""
+        return size.square().add_(rounding.UNDERFLOW**2).mul_(rounding.SHARED_FROM * self.allowance)
 
     def slack(self) -> Tensor:
         """The anchor goes through the same sums as the runtime's values, so its errors have that variance too."""
@@ -69,3 +73,12 @@ class Drift:
         """Refuse a set in which a layer that magnifies these magnitudes by `stretch` may overflow."""
         if not max(float(extent.amax()), 1.0) * stretch < rounding.CEILING * float(np.finfo(self.precision).max):
             raise NoEnclosure(OVERFLOW)
+
+
+def _largest_nearby(values: Tensor) -> Tensor:
+    """Of each voxel and its neighbours. Torch's own pool is several times slower."""
+    for axis, length in enumerate(values.shape):
+        before, values = values, values.clone()
+        for start in (0, 1):
+            values.narrow(axis, start, length - 1).clamp_(min=before.narrow(axis, 1 - start, length - 1))
+    return values

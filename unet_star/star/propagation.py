@@ -90,8 +90,8 @@ def step_through(walk: Walk, index: int, node: Node, stars: list[TensorStar]) ->
     walk.tensor = index
     out = rules.transform(node.layer, stars, node, walk)
     assert not out.drift or out.drift.anchor is out.anchor, "each rule makes its own drift"
-    if out.drift and any(star.drift and star.drift.is_normalised for star in stars):
-        out = replace(out, drift=replace(out.drift, is_normalised=True))
+    if out.drift and (allowance := max(star.drift.allowance for star in stars if star.drift)) > out.drift.allowance:
+        out = replace(out, drift=replace(out.drift, allowance=allowance))
     if out.drift and any(star.drift and star.drift.bound is not None for star in stars):
         out = replace(out, drift=replace(out.drift, bound=_worst_case(node, stars, out.drift)))
     if walk.readers[index] > 1:

@@ -15,6 +15,7 @@ from onnx_ops.graph import Node
 from onnx_ops.layers import ConvTranspose, Linear, Resample, Shape
 from unet_star import rounding
 from unet_star.star import rules
+from unet_star.star.averaging import shared_weights
 from unet_star.star.drift import Drift
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block, Window
@@ -107,12 +108,15 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
         variance += spread(drift.variance.sqrt(), layer, node.shape).square_()
         if layer.is_cubic:
             variance += _mapped(extent.square(), layer, node.shape, np.ones_like) * rounding.CUBIC_WEIGHTS**2
-    elif (shared := drift.shared(extent)) is not None:
-        variance = variance.maximum(_mapped(shared, layer, node.shape, np.positive).square_())
+    else:
+        if sums.shared:
+            variance += spread(drift.settled().variance, sums.shared, node.shape)
+        if (shared := drift.shared(extent)) is not None:
+            variance = variance.maximum(_mapped(shared, layer, node.shape, np.positive).square_())
     floor = rounding.underflow(arithmetic.stretch)
     fixed = count * rounding.FOLDED_CONSTANTS * arithmetic.constants + floor * floor
     variance.addcmul_(size, size, value=count / 3).add_(torch.from_numpy(fixed).to(variance))
-    return out, Drift(variance, out, strays, drift.precision)
+    return out, Drift(variance, out, strays, drift.precision, allowance=drift.allowance)
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,7 @@ class _Sums:
     arithmetic: Arithmetic
     repeats: float  # the share of one output's weights that equal another
     order: float  # the mean square of the weights' own partial sums, over the sum of their squares
+    shared: Linear | None  # if some of its sums average: the layer with the weights of `shared_weights`
 
 
 def _sums_of(layer: Linear, node: Node) -> _Sums:
@@ -133,7 +138,9 @@ def _sums_of(layer: Linear, node: Node) -> _Sums:
             min=1
         )
         is_pool = getattr(layer, "terms", 0) > 0
-        _sums[layer] = _Sums(node.arithmetic, 1.0 if is_pool else float(repeats.max()), float(order.max()))
+        extra = shared_weights(layer)
+        shared = None if extra is None else reweighed(layer, lambda _: extra)
+        _sums[layer] = _Sums(node.arithmetic, 1.0 if is_pool else float(repeats.max()), float(order.max()), shared)
     return _sums[layer]
 
 

@@ -94,7 +94,8 @@ def _passed(drift: Drift, axis: int, other: Tensor) -> Tensor:
     other, ordered = other.movedim(axis, 3), anchor.sort(3).values.contiguous()
     span = 2 * (stray + drift.slack().movedim(axis, 3)).amax(3, keepdim=True)
     near = torch.searchsorted(ordered, ordered + span, right=True) - torch.arange(anchor.shape[3], device=anchor.device)
-    is_shared = (ordered[..., :1] >= -span) | (drift.shared(drift.extent()) is not None)
+    limit = drift.shared_from(drift.extent().movedim(axis, 3).amax(3, keepdim=True))
+    is_shared = (ordered[..., :1] >= -span) | (variance.amax(3, keepdim=True) > limit)
     group = near.amax(3, keepdim=True).masked_fill(is_shared, anchor.shape[3])
     return (variance.sqrt() @ other).fmin((group * variance @ other.square()).sqrt()).movedim(3, axis)
 

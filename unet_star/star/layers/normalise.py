@@ -99,7 +99,8 @@ def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tenso
     of_variance = size.mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
     variance = of_variance.add_(mean_square).mul_(count).add_(squares).add_(passed)
     stray = stray.view_as(anchor)
-    return Drift(variance.view_as(anchor), anchor, lambda: stray, drift.precision, is_owing=True, is_normalised=True)
+    allowance = rounding.allowance_after(drift.allowance, count, float(variance.mean()))
+    return Drift(variance.view_as(anchor), anchor, lambda: stray, drift.precision, is_owing=True, allowance=allowance)
 
 
 def sum_roundings(layer: Normalise, entries: int) -> float:
