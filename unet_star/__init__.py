@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Has torch ask Linux for huge pages. Without them, a step on a large tensor spends most of its time in page faults.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -17,6 +17,8 @@ _HOMES = {
     "assess": "unet_star.tasks.segmentation.assessment.assess",
     "cohort": "unet_star.tasks.segmentation.cohort",
     "demo": "unet_star.tasks.demo",
+    "dry_run": "unet_star.tasks.segmentation.plan",
+    "Plan": "unet_star.tasks.segmentation.plan",
     "inspect": "unet_star.tasks.segmentation.inspect",
     "protocol": "unet_star.tasks.segmentation.protocol.run",
     "recheck": "unet_star.tasks.recheck",
@@ -33,9 +35,9 @@ _HOMES = {
     "supports": "unet_star.tasks.competition.supports",
     "Deployment": "unet_star.study.deployment",
     "Preprocessing": "unet_star.files.scans.preprocessing",
-    "Result": "unet_star.results.result",
+    "Result": "unet_star.results.analysis",
     "Assessment": "unet_star.results.assessment",
-    "Sampling": "unet_star.tasks.segmentation.assessment.guarantee",
+    "Sampling": "unet_star.tasks.segmentation.assessment.design",
     "InputError": "unet_star.errors",
     "Options": "unet_star.options",
     "TensorStar": "unet_star.star",

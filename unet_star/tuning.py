@@ -106,3 +106,9 @@ FORK_SECONDS = 1.5  # of waiting work, going by the last job
 CHECKPOINT_SECONDS = 2.0  # a shorter run that finishes writes nothing
 WORK_PER_SAVE = 30  # seconds of work for each second of writing
 SECONDS_BETWEEN_REPORTS = 0.25  # of progress
+
+# A proof's plan, before its kinks are counted.
+MULTIPLICATIONS_PER_SECOND = 3e10  # of one onnxruntime thread
+USUAL_PROOF_PASSES = 400
+QUICK_PASS_SECONDS = 2.0  # up to which a dry run waits for the engine's own forecast
+PROOF_BYTES_PER_SECOND = 2e8  # of work, until --memory is reached

@@ -12,7 +12,7 @@ from star_check.certificate import FORMAT, TREE, UNIT
 from star_check.perturbations import Members
 from tests.certificates.cases import confirmed, rejected, store
 from tests.onnx_ops.sketch import Sketch, run
-from unet_star.tasks.segmentation.record import digest_array
+from unet_star.study.hashes import digest_array
 
 
 def forge(folder, report, boxes, **contents):

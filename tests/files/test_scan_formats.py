@@ -12,7 +12,7 @@ from unet_star.files.scans.folders import scans_in
 from unet_star.files.scans.formats import write_scan
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import read_subject
-from unet_star.results.cohort import find_scans
+from unet_star.study.patients import find_scans
 
 MODALITIES = np.stack([VOXELS, -VOXELS, 2 * VOXELS])
 COMPONENTS = np.moveaxis(MODALITIES, 0, -1)

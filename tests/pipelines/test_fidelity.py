@@ -6,6 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from unet_star.tasks.segmentation.case import Case
 
 import unet_star
 from onnx_ops import Model
@@ -31,7 +32,6 @@ from tests.pipelines.frameworks import (
 from unet_star.errors import InputError
 from unet_star.files.pipelines.reading import read_pipeline
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
-from unet_star.tasks.segmentation.case import Case
 
 pytest.importorskip("monai")
 DATASET = {"_target_": "Dataset", "transform": "@preprocessing"}

@@ -11,6 +11,7 @@ import onnx
 import pytest
 import SimpleITK as sitk
 from scipy import stats
+from unet_star.tasks.segmentation.case import Case
 
 import unet_star
 from onnx_ops import load_model
@@ -20,7 +21,6 @@ from unet_star.results.sample import Sample
 from unet_star.study.segmenter import budget
 from unet_star.tasks.segmentation.assessment import assess as task
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
-from unet_star.tasks.segmentation.case import Case
 
 NOISE = "gaussian-noise sigma=4"
 QUICK = {"risk": 0.1, "confidence": 0.9}

@@ -11,8 +11,8 @@ import pytest
 import unet_star
 from unet_star.execution.pool import one_by_one
 from unet_star.execution.processes import Processes
-from unet_star.results.cohort import find_scans, mask_for
 from unet_star.results.pages import write_page
+from unet_star.study.patients import find_scans, mask_for
 
 BEAM = "beam-hardening low=0 high=20"
 

@@ -3,10 +3,10 @@ import csv
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from unet_star.results.gates import Limits, figures_of, judge
 
 import unet_star
 from unet_star.results import wording
-from unet_star.results.gates import Limits, figures_of, judge
 from unet_star.study.measures import measure
 
 BEAM = "beam-hardening low=0 high=20"

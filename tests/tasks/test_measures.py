@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specs.input_set import VARIES
-from unet_star.results.wording import between
+from unet_star.printing import between
 from unet_star.study.measures import measure
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from scipy import ndimage
 from scipy.spatial.distance import cdist
+from unet_star.tasks.segmentation.figures import HAUSDORFF, Groups
 
 import unet_star
 from specs.input_set import VARIES
 from tests.tasks.test_measures import segmentations
 from unet_star.study import surfaces
 from unet_star.study.measures import measure
-from unet_star.tasks.segmentation.figures import HAUSDORFF, Groups
 
 SPACING = (2.5, 0.7, 1.1)
 KEYS = "hausdorff", "hausdorff95"

@@ -67,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` this is the program, which has the process to itself."""
     if argv is None:
         start_command()
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a name need not be UTF-8
         gc.set_threshold(100_000)  # the collector's passes over torch's objects would take a fifth of a short run
     arguments = build_parser().parse_args(argv)
     if not (argv is None and CAN_SUPERVISE and hasattr(arguments, "memory")):

@@ -61,7 +61,7 @@ def add_limits(parser: argparse.ArgumentParser, timeout: float = Options.timeout
     group = parser.add_argument_group("time, memory and machines")
     group.add_argument("--timeout", type=positive, default=timeout, metavar="SECONDS", help=f"default {timeout:g}")
     group.add_argument("--workers", type=count, metavar="N", help="cores to use, threads included; default all")
-    group.add_argument("--device", choices=("auto", "cpu", "cuda"), help=f"default {Options.device}")
+    group.add_argument("--device", choices=("auto", "cpu", "cuda"), help="default auto, which is the CPU")
     group.add_argument("--memory", type=positive, metavar="GB", help=f"default {Options.memory:g}")
     group.add_argument("--ray", metavar="ADDRESS|local", help="spread the work over a Ray cluster")
 

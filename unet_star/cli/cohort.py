@@ -8,9 +8,9 @@ from typing import Any
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, non_negative, options_from
 from unet_star.cli.pipeline import MODELS, add_pipeline, add_region, pipeline_from
+from unet_star.cli.planning import add_dry_run, planned
 from unet_star.cli.sampling import add_sampling, optional_sampling
 from unet_star.cli.terminal import print_lines, print_warnings
-from unet_star.results import rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,29 +26,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-volume-change", type=non_negative, metavar="ML", help="the most that each class gains or loses")
     add("--max-hausdorff", type=non_negative, metavar="MM", help="the furthest that each class's surface moves")
     add("--max-hausdorff95", type=non_negative, metavar="MM", help="the same for 95%% of the surface")
+    add("--min-dice-with-mask", type=non_negative, metavar="D", help="the least Dice of each class with its mask")
     add_out(parser)
+    add_dry_run(parser)
     add_sampling(parser, optional=True)
     add_options(parser, method=True)
     add_pipeline(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from unet_star.results import rows  # which --help must not load
+
     def print_row(row: dict[str, Any]) -> None:
         gate = ": ".join(filter(None, [row.get("gate"), row.get("gate_reason")]))
         words = "; ".join(filter(None, [row["status"], rows.outcome(row), gate]))
         print(f"{row.get('folder', row['scan'])}: {words}", file=sys.stderr)
 
-    report = unet_star.cohort(
-        arguments.model,
-        arguments.folder,
-        arguments.perturb,
-        arguments.out,
+    report = planned(
+        unet_star.cohort,
+        arguments,
+        **{name: getattr(arguments, name) for name in ("model", "folder", "perturb", "out")},
         separately=arguments.separately,
         fail_above=arguments.fail_above,
         min_dice=arguments.min_dice,
         max_volume_change=arguments.max_volume_change,
         max_hausdorff=arguments.max_hausdorff,
         max_hausdorff95=arguments.max_hausdorff95,
+        min_dice_with_mask=arguments.min_dice_with_mask,
         assess=optional_sampling(arguments),
         options=options_from(arguments),
         masks=arguments.masks,
@@ -57,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
         on_row=print_row,
         **pipeline_from(arguments),
     )
+    if not report:
+        return 0
     print_lines(rows.findings(report))
     print_warnings(report)
     print(f"Wrote {arguments.out / 'cohort.csv'}.")

@@ -56,6 +56,8 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     add(
         "--names", type=lambda text: text.split(","), metavar="A,B", help="of labels 1, 2 and on, such as kidney,tumour"
     )
+    add("--mask-map", type=_mask_map, metavar="A=B,C=D", help="the model's name or label for a mask's structures")
+    add("--region-names", type=lambda text: text.split(","), metavar="A,B", help="the structures that make --region")
     add("--window", type=counts, metavar="Z,Y,X", help="verify sliding-window inference with windows of this size")
     add("--overlap", type=non_negative, metavar="SHARE", help="of neighbouring windows; default 0.25, or nnunet's 0.5")
     add("--blend", choices=("constant", "gaussian", "nnunet"), help="MONAI's two modes or nnU-Net's; default constant")
@@ -71,6 +73,15 @@ def add_saved_pipeline(parser: argparse.ArgumentParser) -> None:
     add("--disable-tta", action="store_true", default=None, help="without nnU-Net's mirroring")
     add("--trainer", metavar="NAME", help="the trainer of nnU-Net's own whose network a custom one uses")
     add("--no-postprocessing", action="store_true", default=None, help="ask about the labels before post-processing")
+
+
+def _mask_map(text: str) -> dict[str, str]:
+    from unet_star.files.scans.contours.structures import parse_mask_map
+
+    try:
+        return parse_mask_map(text)
+    except unet_star.InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _indices(text: str) -> list[int]:

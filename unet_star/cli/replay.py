@@ -16,6 +16,8 @@ def run(arguments: argparse.Namespace) -> int:
         confirmed = f"no contradiction; witnesses run: {one.witnesses}; unstable voxels flipped: {one.unstable}"
         if one.statistical:
             confirmed = f"no contradiction; draws run again: {one.witnesses}; the bounds follow from the stored sample"
+        if own_code := " and the ".join(one.not_repeated):
+            confirmed = f"the stored files are intact; no draw can be run again without the {own_code}"
         for line in one.contradictions or [confirmed]:
             print(f"{one.folder}: {line}")
     return 1 if any(one.contradictions for one in replays) else 0

@@ -8,13 +8,13 @@ from unet_star.cli.arguments import positive
 from unet_star.errors import InputError
 
 
-def add_sampling(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    add = parser.add_argument_group("statistical guarantee").add_argument
+def add_sampling(parser: argparse.ArgumentParser, scope: str = "", optional: bool = False) -> None:
+    add = parser.add_argument_group("statistical guarantee", scope or None).add_argument
     if optional:
         add("--assess", action="store_true", help="give such a guarantee, from random inputs, in place of proofs")
     add("--risk", type=positive, metavar="R", help="the share of inputs that may break the bounds; default 0.01")
     add("--confidence", type=positive, metavar="C", help="with which that holds; default 0.99")
-    add("--seed", type=int, metavar="N", help="of the draws; default 0")
+    add("--seed", type=int, metavar="N", help="of the draws, default 0; and of a proof's probes, by default fresh")
 
 
 def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -24,6 +24,6 @@ def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
 def optional_sampling(arguments: argparse.Namespace) -> Any:
     """A task's `assess`."""
     given = sampling_from(arguments)
-    if given and not arguments.assess:
-        raise InputError(f"--{next(iter(given))} belongs to a statistical guarantee, so it needs --assess")
+    if not arguments.assess and (needless := sorted(given.keys() - {"seed"})):
+        raise InputError(f"--{needless[0]} belongs to a statistical guarantee, so it needs --assess")
     return unet_star.Sampling(**given) if arguments.assess else None

@@ -2,14 +2,16 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from unet_star.options import Options
+from unet_star.printing import between, duration
 from unet_star.results import next_steps, outlook, wording
 
 if TYPE_CHECKING:
+    from unet_star.results.reports import AnalysisReport
     from unet_star.search.outcomes import Progress
 
 _QUIET_START, _LOG_INTERVAL = 1.0, 5.0  # seconds
@@ -26,25 +28,26 @@ def print_warning(text: str) -> None:
     print(f"Warning: {text}")
 
 
-def print_warnings(report: dict[str, Any]) -> None:
+def print_warnings(report: Mapping[str, Any]) -> None:
     for text in report.get("warnings", ()):
         print_warning(text)
 
 
-def print_analysis(report: dict[str, Any]) -> None:
+def print_analysis(report: "AnalysisReport") -> None:
     ending = "complete" if report["status"] == "complete" else "stopped early (timeout), with what was proved so far"
-    generators = report["generators"]
-    run = f"{ending}; {report['seconds']['analysis']:.2f} s; {generators['initial']:,} to {generators['final']:,}"
-    lines = {"Observed": f"{seen} (not a bound)"} if (seen := wording.observation(report)) else {}
+    findings = wording.findings(report)
+    lines = {heading: text for heading, text in findings.items() if heading in ("Region", "Worst structure")}
+    if seen := wording.observation(report["observed"]):
+        lines["Observed"] = f"{seen} (not a bound)"
     print_lines(
-        wording.region(report)
-        | lines
-        | wording.findings(report)
+        lines
+        | findings
+        | wording.chance_of_error(report)
         | outlook.proved_range(report)
-        | {"Analysis": f"{run} generators"}
+        | {"Analysis": f"{ending}; {report['seconds']['analysis']:.2f} s"}
         | next_steps.obstacles(report)
     )
-    for goal, command in next_steps.suggestions(report).items():
+    for goal, command in next_steps.suggestions(report, next_steps.command_line()).items():
         print(f"Next: {goal}:\n  {command}" if command else f"Next: {goal}.")
     print_warnings(report)
 
@@ -59,8 +62,25 @@ def bracket_display(options: Options) -> Iterator[Callable[["Progress"], None]]:
             is_announced, clear = True, "\r\033[K" * sys.stderr.isatty()
             print(clear + outlook.forecast_line(progress.forecast, options), file=sys.stderr, flush=True)
         ends = [n / max(progress.of_interest, 1) for n in (progress.fragile, progress.fragile + progress.unknown)]
-        bracket = f"fragility {wording.between(ends)}, {progress.unknown:,} unknown ({progress.stage})"
+        bracket = f"fragility {between(ends)}, {progress.unknown:,} unknown ({progress.stage})"
         show_line(bracket + outlook.time_left(progress))
+
+    with progress_line() as show_line:
+        yield show
+
+
+@contextmanager
+def draws_display() -> Iterator[Callable[[int, int], None]]:
+    """It shows nothing of what the draws did, which must not decide when a run is stopped."""
+    first: tuple[int, float] | None = None
+
+    def show(made: int, needed: int) -> None:
+        nonlocal first
+        first = first or (made, time.monotonic())
+        text = f"{made:,} of {needed:,} draws"
+        if made > first[0]:
+            text += f", about {duration((time.monotonic() - first[1]) / (made - first[0]) * (needed - made))} left"
+        show_line(text)
 
     with progress_line() as show_line:
         yield show

@@ -16,7 +16,7 @@ _LONG_WORD = re.compile(r"\b\w{300}")
 
 
 def read_settings(path: Path, kind: str, version: int, known: Collection[str]) -> dict[str, Any]:
-    """Without `format`, which must be this version if it is given."""
+    """Without `format`, which must be this version or an earlier one if it is given."""
     if path.stat().st_size > _LONGEST:
         raise InputError(f"{path.name} is not a {kind} file, which has at most {_LONGEST:,} bytes")
     try:
@@ -28,8 +28,8 @@ def read_settings(path: Path, kind: str, version: int, known: Collection[str]) -
         raise InputError(f"{path.name} is not TOML in UTF-8: {error}") from error
     if not settings:
         raise InputError(f"{path.name} states no {kind}")
-    if (found := settings.pop("format", version)) != version:
-        raise InputError(f"{path.name} has format {found!r}; this version of unet-star reads format {version}")
+    if (found := settings.pop("format", version)) not in range(1, version + 1):
+        raise InputError(f"{path.name} has format {found!r}; this version of unet-star reads up to format {version}")
     check_keys(settings, known, path.name)
     return settings
 

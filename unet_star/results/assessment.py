@@ -7,20 +7,30 @@ import numpy as np
 
 from unet_star.errors import InputError
 from unet_star.files.scans.arrays import read_array
-from unet_star.files.scans.formats import write_scan
+from unet_star.files.scans.claims import envelope_on_scan
+from unet_star.files.scans.images import write_on_scan, write_turned
 from unet_star.files.scans.subject import Subject
-from unet_star.results.result import Report, intact, read_report, read_stored_subject, write_stored_subject
+from unet_star.results.folder import (
+    intact,
+    read_inputs,
+    read_report,
+    shape_of,
+    stored_path,
+    write_inputs,
+    write_label_names,
+)
+from unet_star.results.reports import AssessmentReport
 from unet_star.results.sample import Sample
+from unet_star.study.figures import parts_in
 
 
 @dataclass(frozen=True, eq=False)
 class Assessment:
-    report: Report  # the contents of report.json
+    report: AssessmentReport  # the contents of report.json
     reference: np.ndarray  # unsigned [z, y, x], the model's labels on the clean image
     envelope: np.ndarray  # bool [z, y, x], outside which a random input is unlikely to flip anything
     sample: Sample
     subject: Subject
-    model: bytes  # the ONNX file that was run
 
     @property
     def flip_rate(self) -> np.ndarray:
@@ -32,36 +42,41 @@ class Assessment:
         return self.reference.shape == self.subject.image.shape[1:]
 
     def write(self, folder: Path) -> None:
-        placement = self.subject.placement
-        for name in "reference", "envelope", "flip_rate":
-            volume = getattr(self, name)
-            np.save(folder / f"{name}.npy", volume.reshape(self.report["output_shape"]))
-            if placement and self.aligned:
-                values = volume.view(np.uint8) if volume.dtype == bool else volume
-                outside = name == "envelope" and self.subject.asked is not None  # of the model's grid
-                write_scan(placement.to_scan(values[None], outside), folder / f"{name}.nii.gz")
-        if self.subject.mask is not None:
-            np.save(folder / "mask.npy", self.subject.mask)
+        """All but the model. A protocol's row that only holds draws to limits keeps no volume but its sample."""
         self.sample.write(folder / "sample.npz")
-        (folder / "model.onnx").write_bytes(self.model)
-        write_stored_subject(self.subject, self.report, folder)
+        write_inputs(self.subject, self.report, folder)
+        if is_lean(self.report):
+            return
+        volumes = {"reference": self.reference, "envelope": self.envelope, "flip_rate": self.flip_rate}
+        for name, volume in volumes.items():
+            np.save(folder / f"{name}.npy", volume.reshape(self.report["output_shape"]))
+        if (placement := self.subject.placement) and self.aligned:
+            write_on_scan(self.reference, self.subject, folder / "reference.nii.gz")
+            write_label_names(self.report, parts_in(self.report["clean"]), folder)
+            write_on_scan(volumes["flip_rate"], self.subject, folder / "flip_rate.nii.gz")
+            write_turned(
+                envelope_on_scan(self.envelope, self.reference, placement), placement, folder / "envelope.nii.gz"
+            )
 
     @classmethod
     def read(cls, folder: Path | str) -> "Assessment":
         folder = Path(folder)
         report = read_report(folder)
         if report.get("task") != "assess":
-            raise InputError(f"{folder} is not the result of one assessment; give a folder that holds envelope.npy")
+            raise InputError(f"{folder} is not the result of one assessment; give a folder that holds sample.npz")
         with intact(folder):
-            mask = read_array(folder / "mask.npy") if report["inputs"]["mask"] else None
-            subject, sample = read_stored_subject(folder, report, mask), Sample.read(folder / "sample.npz")
-            shape = sample.times.shape
-            reference, envelope = (read_array(folder / f"{n}.npy").reshape(shape) for n in ("reference", "envelope"))
-            return cls(report, reference, envelope, sample, subject, (folder / "model.onnx").read_bytes())
+            subject, reference = read_inputs(folder, report), read_reference(folder, report)
+            if is_lean(report):
+                envelope = np.ones(reference.shape, bool)
+            else:
+                envelope = read_array(folder / "envelope.npy").reshape(reference.shape)
+            return cls(report, reference, envelope, Sample.read(folder / "sample.npz"), subject)
 
 
-def read_sample(folder: Path, reference: np.ndarray) -> Sample | None:
-    """None if its flips were counted against another reference."""
-    with intact(folder):
-        same = np.array_equal(read_array(folder / "reference.npy").ravel(), reference.ravel())
-        return Sample.read(folder / "sample.npz") if same else None
+def is_lean(report: AssessmentReport) -> bool:
+    return report["stored"]["image"] != "." and report["design"]["purpose"] == "limits"
+
+
+def read_reference(folder: Path, report: AssessmentReport) -> np.ndarray:
+    home = stored_path(folder, report["stored"]["image"]) if is_lean(report) else folder
+    return read_array(home / "reference.npy").reshape(shape_of(report))

@@ -3,18 +3,38 @@
 import argparse
 import math
 import shlex
-from pathlib import PurePath
+import sys
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from unet_star.results.wording import Report, proved_little
+from unet_star.results.wording import proved_little
+
+if TYPE_CHECKING:  # --help loads this file, and must not load the engine
+    from unet_star.results.reports import AnalysisReport, Report
 
 LONGER, SHORTEST = 4, 60  # times the timeout, and the least seconds, for a run that is resumed
-_ENGINE_ONLY = ("--method", "--solver", "--relu", "--concat")
-_AGAIN = {"cohort": [], "tolerance": ["--force"]}  # a cohort resumes by itself, and a search starts anew
+ELIDED = "…/"  # stands for a path's folders in a stored command
+_PROOF_OPTIONS = ("--method", "--solver", "--relu", "--concat")
+_PROOF_SWITCHES = ("--keep-zero-generators", "--certificate")
 
 
-def obstacles(report: Report) -> dict[str, str]:
+def command_line() -> list[str]:
+    """The words of the command that is running; none for a call from Python."""
+    program = Path(sys.argv[0])
+    return ["unet-star", *sys.argv[1:]] if program.stem == "unet-star" or program.parent.name == "unet_star" else []
+
+
+def stored_command(report: "Report") -> list[str]:
+    """The words of a report's command, if it can still be run: one with its folders left out cannot."""
+    command = report["command"] or ""
+    return [] if ELIDED in command else shlex.split(command)
+
+
+def obstacles(report: "AnalysisReport") -> dict[str, str]:
     """Why voxels stayed unknown, by heading."""
-    causes = [line for line in report["advice"] if line not in report.get("warnings", ())]
+    causes = [line for line in report["advice"] if line not in report["warnings"]]
     if not report["counts"]["unknown"]:
         return {"Note": " ".join(causes)} if causes else {}
     if report["status"] == "timeout":
@@ -24,48 +44,62 @@ def obstacles(report: Report) -> dict[str, str]:
     return {"Stopped by": "; ".join(causes)} if causes else {}
 
 
-def suggestions(report: Report) -> dict[str, str | None]:
-    """What could be had next, each with its command if the analysis was run by one."""
-    if not report["counts"]["unknown"]:
-        return {}
-    found, words = dict[str, str | None](), shlex.split(report["command"] or "")
-    is_ours = words[1:2] == ["analyze"] and bool(_split(words[2:], (), ())[0])  # not a cohort's or a protocol's part
-    if proved_little(report):
+def suggestions(report: "AnalysisReport", words: Sequence[str]) -> dict[str, str | None]:
+    """What could be had next, each with its command if `words` are the one that ran the analysis."""
+    found: dict[str, str | None] = {}
+    if report["counts"]["unknown"] and proved_little(report):
         goal = "assess gives a statistical guarantee for random inputs, which is not a proof"
-        found[goal] = _assess(words[2:]) if is_ours else None
-    if report["status"] == "timeout":
-        found["a longer --timeout may prove more"] = _resume(report)
+        found[goal] = as_assessment(words) if _made(words, report) else None
+    if report["counts"]["unknown"] and report["status"] == "timeout":
+        found["a longer --timeout may prove more"] = _with_more_time(report, words)
     return found
 
 
-def with_more_time(report: Report) -> dict[str, str | None]:
+def with_more_time(report: "Report", words: Sequence[str]) -> dict[str, str | None]:
     """The same, for any other task that ran out of time."""
-    return {"run it again with a longer --timeout": _resume(report)}
+    return {"run it again with a longer --timeout": _with_more_time(report, words)}
 
 
-def _assess(words: list[str]) -> str:
-    texts, out, others = _split(words, _ENGINE_ONLY, ("--keep-zero-generators",))
-    beside = f"{PurePath(out)}-assess" if PurePath(out).name not in ("", "..") else "assess"
-    return shlex.join(["unet-star", "assess", *others, "--perturb", *texts, "--out", beside])
+def as_assessment(words: Sequence[str], *more: str) -> str:
+    """An `analyze` command as one of `assess`, with a new folder beside its own."""
+    out = Path(_known(words, ["--out"], ())[0].out).absolute()
+    names = (f"{out.name}-assess" if number == 1 else f"{out.name}-assess-{number}" for number in count(1))
+    beside = next(folder for name in names if not (folder := out.parent / name).exists())
+    beside = beside.relative_to(Path.cwd()) if beside.is_relative_to(Path.cwd()) else beside
+    options, switches = ("--out", *_PROOF_OPTIONS), ("--force", "--resume", "--dry-run", *_PROOF_SWITCHES)
+    return changed([words[0], "assess", *words[2:]], options, switches, ["--out", str(beside), *more])
 
 
-def _resume(report: Report) -> str | None:
-    """None for a part of another task's folder, and for a call from Python."""
-    words = shlex.split(report["command"] or "")
-    if words[1:2] != [report["task"].removeprefix("assess-")] or not (split := _split(words[2:], (), ()))[0]:
+def changed(words: Sequence[str], options: Sequence[str], switches: Sequence[str], more: Sequence[str]) -> str:
+    """A command without some options and switches, and with more words."""
+    known, others = _known(words, options, switches)
+    perturbations = ["--perturb", *known.perturb] if known.perturb else []
+    return shlex.join([*words[:2], *others, *perturbations, *more])
+
+
+def _made(words: Sequence[str], report: "Report") -> bool:
+    """Whether a command made this very report, and not a cohort or a protocol that holds it."""
+    is_protocol = any(word.partition("=")[0] == "--protocol" for word in words)
+    return list(words[1:2]) == [report["task"].removeprefix("assess-")] and not is_protocol
+
+
+def _with_more_time(report: "Report", words: Sequence[str]) -> str | None:
+    """A cohort resumes by itself. A search starts anew, and so does a proof that keeps a certificate."""
+    if not _made(words, report):
         return None
-    (texts, out, others), timeout = split, max(math.ceil(LONGER * report["options"]["timeout"]), SHORTEST)
-    longer = [*_AGAIN.get(words[1], ["--resume"]), "--timeout", str(timeout)]
-    return shlex.join(["unet-star", words[1], *others, "--perturb", *texts, "--out", out, *longer])
+    starts_anew = words[1] == "tolerance" or report["options"].get("certificate")
+    again = [] if words[1] == "cohort" else ["--force" if starts_anew else "--resume"]
+    timeout = max(math.ceil(LONGER * report["options"]["timeout"]), SHORTEST)
+    return changed(words, ["--timeout"], ["--force", "--resume"], [*again, "--timeout", str(timeout)])
 
 
-def _split(words: list[str], options: tuple[str, ...], switches: tuple[str, ...]) -> tuple[list[str], str, list[str]]:
-    """The perturbations, the folder, and the other words but for these and those that belonged to the one run."""
+def _known(
+    words: Sequence[str], options: Sequence[str], switches: Sequence[str]
+) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--perturb", action="extend", nargs="*", default=[])
-    for option in "--out", "--timeout", *options:
+    for option in options:
         parser.add_argument(option, nargs="?", default="", const="")  # so that no stored command can be an error
-    for switch in "--force", "--resume", *switches:
+    for switch in switches:
         parser.add_argument(switch, action="store_true")
-    known, others = parser.parse_known_args(words)
-    return known.perturb, known.out, others
+    return parser.parse_known_args(words[2:])

@@ -1,24 +1,20 @@
 """The forecast and the progress of a proof, in words."""
 
+from __future__ import annotations
+
 import math
 from typing import TYPE_CHECKING
 
 from unet_star import tuning
 from unet_star.options import Options
-from unet_star.results.wording import Report
+from unet_star.printing import duration
 
 if TYPE_CHECKING:  # --help loads this file, and must not load the engine
+    from unet_star.results.reports import AnalysisReport
     from unet_star.search.outcomes import Forecast, Progress
 
 
-def duration(seconds: float) -> str:
-    for unit, length in ("days", 86400), ("hours", 3600), ("minutes", 60):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{max(seconds, 1):.0f} s"
-
-
-def forecast_line(forecast: "Forecast", options: Options) -> str:
+def forecast_line(forecast: Forecast, options: Options) -> str:
     """The time grows with the strength, as the kinks do, and is shared among the cores."""
     line = f"Forecast: {forecast.kinks:,} kinks, about {duration(forecast.seconds)}."
     if (excess := forecast.seconds / options.timeout) <= tuning.FAR_BEYOND:
@@ -30,7 +26,7 @@ def forecast_line(forecast: "Forecast", options: Options) -> str:
     )
 
 
-def time_left(progress: "Progress") -> str:
+def time_left(progress: Progress) -> str:
     if progress.done > 0:
         return f"; {progress.done:.0%} done, about {duration(progress.seconds * (1 / progress.done - 1))} left"
     if progress.forecast and progress.forecast.seconds > progress.seconds:
@@ -38,10 +34,10 @@ def time_left(progress: "Progress") -> str:
     return ""
 
 
-def proved_range(report: Report) -> dict[str, str]:
+def proved_range(report: AnalysisReport) -> dict[str, str]:
     """By heading; nothing if the whole range is finished."""
-    ends = report.get("proved_range")
-    if not (ends and report["counts"]["unknown"]) or list(ends) == list(report["strength_range"]):
+    ends = report["proved_range"]
+    if not (ends and report["counts"]["unknown"]) or list(ends) == list(report["strength_range"] or ()):
         return {}
     return {
         "Proved range": f"from about {ends[0]:.4g} to {ends[1]:.4g}, no unknown voxel changes its label, ties aside"

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from unet_star.files.scans.subject import Subject
-from unet_star.results.result import Result
+from unet_star.results.analysis import Result
 from unet_star.search.outcomes import Verdict
 
 ORGAN, FLIP, UNKNOWN, NOT_ASKED = "#00c08b", "#e8290b", "#ffd21f", "#4a4660"

@@ -1,9 +1,11 @@
 """Where the model's voxels lie in the scan's file and in the patient."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from unet_star.errors import InputError
 from unet_star.files.scans.placement import Placement
 
 OPPOSITE = dict(zip("SIAPRL", "ISPALR", strict=True))
@@ -26,3 +28,11 @@ def positions(placement: Placement) -> Positions:
     millimetres = np.reshape(placement.direction, (3, 3)) * placement.scan_spacing[::-1] @ turned[::-1]
     millimetres[:, 3] += placement.origin
     return Positions(np.array(index), millimetres)
+
+
+def place_in(shape: tuple[int, ...], voxel: Sequence[int]) -> tuple[int, ...]:
+    """A user's indices as `(z, y, x)`. Those of a 2D image have no z."""
+    place = (0, *voxel)[-3:]
+    if len(voxel) not in (2, 3) or not all(at in range(length) for at, length in zip(place, shape, strict=True)):
+        raise InputError(f"the voxel must be whole indices (z, y, x) inside {shape}")
+    return tuple(map(int, place))

@@ -1,28 +1,33 @@
-"""The note that `recheck` leaves in a report. It holds a hash of what was confirmed, so that a change voids it."""
+"""The mark that `recheck` leaves in a report. It holds a hash of the whole result, so that any edit voids it."""
 
 import hashlib
 import json
+from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
+from typing import Any
 
-from unet_star.results.wording import Report
+from unet_star.results.reports import Rechecked
+from unet_star.study.hashes import digest_file
 
-CERTIFICATE = "certificate.npz"
-_CLAIMS = "inputs", "counts", "result"
-
-
-def note(folder: Path, report: Report) -> Report:
-    return {"date": date.today().isoformat(), "sha256": _seal(folder, report)}
+_SEALED = ("*.npy", "*.npz", "model.onnx", "property.vnnlib", "result.txt", "unstable.csv")
+_ON_THE_SCAN = ("verdicts.nii.gz", "reference.nii.gz", "asked.nii.gz", "witness.nii.gz")
 
 
-def still_holds(folder: Path, report: Report) -> bool:
-    return isinstance(stated := report.get("rechecked"), dict) and stated.get("sha256") == _seal(folder, report)
+def mark(folder: Path, report: Mapping[str, Any], has_mask: bool) -> Rechecked:
+    """For the report exactly as it is about to be written."""
+    day = date.today().isoformat()
+    return {"date": day, "has_mask": has_mask, "sha256": _seal(folder, report, day, has_mask)}
 
 
-def _seal(folder: Path, report: Report) -> str:
-    hashed = hashlib.sha256(json.dumps([report.get(key) for key in _CLAIMS], sort_keys=True).encode())
-    for name in "verdicts.npy", "reference.npy", "image.npy", "asked.npy", "model.onnx", "property.vnnlib":
-        if (folder / name).is_file():
-            with (folder / name).open("rb") as file:
-                hashed.update(hashlib.file_digest(file, "sha256").digest())
-    return hashed.hexdigest()
+def still_holds(folder: Path, report: Mapping[str, Any]) -> bool:
+    stated = report["rechecked"]
+    return isinstance(stated, dict) and stated.get("sha256") == _seal(
+        folder, report, stated.get("date"), stated.get("has_mask")
+    )
+
+
+def _seal(folder: Path, report: Mapping[str, Any], *stated: object) -> str:
+    claims = {key: value for key, value in report.items() if key != "rechecked"}
+    files = {file.name: digest_file(file) for pattern in (*_SEALED, *_ON_THE_SCAN) for file in folder.glob(pattern)}
+    return hashlib.sha256(json.dumps([claims, files, stated], sort_keys=True).encode()).hexdigest()

@@ -3,11 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from unet_star.printing import counted, down, up
 from unet_star.results import likely
-from unet_star.results.gates import Limits, figures_of, judge
-from unet_star.results.wording import Report, counted, fragility_of, observation, region, up
+from unet_star.results.judging import standings_of
+from unet_star.results.reports import AnalysisReport, AssessmentReport, CohortReport
+from unet_star.results.wording import AGAINST, chance_of_error, fragility_of, observation, region
+from unet_star.study.limits import Limits, judge, listed, worst_figures
 
+Row = dict[str, Any]  # by the table's columns
 _COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")
 _PROVED = ("fragility_low", "fragility_high", "dice_at_least", "dice_with_mask_low")
 _LIKELY = ("risk", "envelope", "envelope_share", "dice_at_least", "voxels_low", "voxels_high", "dice_with_mask_low")
@@ -21,29 +26,36 @@ _GATED = {
     "hausdorff95": "hausdorff95_mm",
 }
 _REST = (*_ORIGIN, *_OBSERVED, *_GATED.values(), *(f"observed_{one}" for one in _GATED.values()), "gate", "gate_reason")
-COLUMNS = ("scan", "status", *_COUNTS, *_PROVED, *_REST, "not_asked")
-ASSESSED_COLUMNS = ("scan", "status", "of_interest", "draws", *_LIKELY, *_REST)
+COLUMNS = ("scan", "status", *_COUNTS, *_PROVED, *_REST, "not_asked", "worst_structure")
+ASSESSED_COLUMNS = ("scan", "status", "of_interest", "draws", *_LIKELY, *_REST, "worst_structure")
 _LISTED = 10  # scans, in one line
 
 
-def cells_of(report: Report, limits: Limits) -> Report:
+def cells_of(report: Any, limits: Limits) -> Row:
+    """Of an analysis or an assessment."""
     is_assessed = report["task"] == "assess"
     cells = _likely_cells(report) if is_assessed else _proved_cells(report)
-    if seen := report.get("observed"):
+    if seen := report["observed"]:
         cells |= zip(_OBSERVED, (seen["inputs"], seen["flips"], seen["worst_dice"], *seen["voxels"]), strict=True)
-    figures = figures_of(report)
+    standings = standings_of(report)
+    figures = worst_figures(standings)
+    if dices := {one.name: one.figures["dice"] for one in standings[1:] if "dice" in one.figures}:
+        cells["worst_structure"] = min(
+            dices, key=lambda name: (1 if dices[name].seen is None else dices[name].seen, dices[name].bound or 0)
+        )
     for key, column in _GATED.items():
         attained, bound = figures[key]
         cells |= {column: bound, f"observed_{column}": None if attained == math.inf else attained}
     if limits:
-        cells["gate"], cells["gate_reason"] = judge(report, limits)
+        cells["gate"], cells["gate_reason"] = judge(standings, limits)
     cause = " ".join(dict.fromkeys([*report["advice"], *(report["warnings"] if is_assessed else ())]))
     return cells | {"seconds": round(report["seconds"]["analysis"], 3), "cause": cause}
 
 
-def _proved_cells(report: Report) -> Report:
+def _proved_cells(report: AnalysisReport) -> Row:
     low, high = report["fragility"] or (None, None)
-    return report["counts"] | {
+    return {
+        **report["counts"],
         "fragility_low": low,
         "fragility_high": high,
         "dice_at_least": report["dice_at_least"],
@@ -51,9 +63,9 @@ def _proved_cells(report: Report) -> Report:
     }
 
 
-def _likely_cells(report: Report) -> Report:
+def _likely_cells(report: AssessmentReport) -> Row:
     size, bounds = report["clean"]["voxels"], report["likely"]
-    cells = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
+    cells: Row = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
     if not bounds:
         return cells
     return cells | {
@@ -66,38 +78,33 @@ def _likely_cells(report: Report) -> Report:
     }
 
 
-def limits_in(cohort: Report) -> Limits:
-    """An older folder has a limit on fragility at most."""
-    return Limits(**cohort.get("limits", {"max_fragility": cohort["fail_above"]}))
-
-
-def gate_of(row: Report, cohort: Report) -> str:
-    """An older folder says only which scans did not pass."""
-    if "gate" in row:
-        return row["gate"]
-    if row["scan"] not in cohort["failing"]:
-        return "passed"
-    return "failed" if (row.get("fragility_low") or 0) > cohort["fail_above"] else "undecided"
-
-
-def findings(cohort: Report) -> dict[str, str]:
+def findings(cohort: CohortReport) -> dict[str, str]:
     """What a cohort shows, by heading."""
     rows, is_assessed = cohort["rows"], cohort["task"] == "assess-cohort"
     statuses = ", ".join(f"{n} {name}" for name, n in Counter(row["status"] for row in rows).items())
-    lines = region(cohort) | {"Assessments" if is_assessed else "Analyses": statuses}
+    lines = region(cohort)
+    if named := [row for row in rows if row.get("worst_structure") and row.get("observed_class_dice") is not None]:
+        worst = min(named, key=lambda row: row["observed_class_dice"])
+        seen = f"real inputs take its Dice {AGAINST} to {down(worst['observed_class_dice'])}"
+        lines["Worst structure"] = f"{worst['worst_structure']} in {worst['scan']}: {seen}"
+    lines["Assessments" if is_assessed else "Analyses"] = statuses
     if is_assessed:
-        lines["Guarantee"] = f"for each complete scan by itself, {likely.guarantee(cohort)}"
+        is_gate = cohort["limits"] and cohort["fail_above"] is None
+        scan, claim = (
+            ("scan that passed", "keeps the limits") if is_gate else ("complete scan", "meets all of the bounds")
+        )
+        lines["Guarantee"] = f"for each {scan} by itself, {likely.guarantee(cohort, claim)}"
     heading, column = ("Largest envelope", "envelope_share") if is_assessed else ("Most fragile", "fragility_high")
     if bounded := [row for row in rows if row.get(column) is not None]:
         worst = max(bounded, key=lambda row: row[column])
         lines[heading] = f"{worst['scan']}: {outcome(worst)}, under {worst['perturbation']}"
-    if limits := limits_in(cohort):
+    if limits := Limits.of(cohort["limits"]):
         meaning = "; fragility is here the envelope's" * (is_assessed and limits.max_fragility is not None)
         lines |= {"Limits": f"{limits}{meaning}", "Gate": gate(cohort)}
-    return lines
+    return lines | chance_of_error(cohort)
 
 
-def gate(cohort: Report) -> str:
+def gate(cohort: CohortReport) -> str:
     if not cohort["failing"]:
         where = " in its region" * bool(region(cohort))
         return (
@@ -105,8 +112,8 @@ def gate(cohort: Report) -> str:
         )
     parts = []
     for kind, words in ("failed", "failed by a real input"), ("undecided", "undecided"):
-        if scans := list(dict.fromkeys(row["scan"] for row in cohort["rows"] if gate_of(row, cohort) == kind)):
-            parts.append(f"{counted(len(scans), 'scan')} {words} ({_listed(scans)})")
+        if scans := list(dict.fromkeys(row["scan"] for row in cohort["rows"] if row["gate"] == kind)):
+            parts.append(f"{counted(len(scans), 'scan')} {words} ({listed(scans, _LISTED)})")
     return f"failed: {'; '.join(parts)}"
 
 
@@ -114,30 +121,27 @@ def warnings_of(parts: Mapping[str, Sequence[str]]) -> list[str]:
     """The warnings of some named parts. One that not all of them have comes after the names of those that do."""
     texts = dict.fromkeys(text for own in parts.values() for text in own)
     named = {text: [name for name, own in parts.items() if text in own] for text in texts}
-    return [text if len(names) == len(parts) else f"{_listed(names)}: {text}" for text, names in named.items()]
+    return [text if len(names) == len(parts) else f"{listed(names, _LISTED)}: {text}" for text, names in named.items()]
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_LISTED] + ["…"] * (len(names) > _LISTED))
-
-
-def outcome(row: Report) -> str:
+def outcome(row: Row) -> str:
     if row.get("envelope_share") is not None:
         bound = f"envelope {up(row['envelope_share'])} times the segmented voxels, at a risk of {up(row['risk'])}"
     elif row.get("fragility_high") is not None:
         bound = f"fragility {fragility(row)}"
     else:
-        return row.get("cause") or "the model segments nothing"
+        return (row.get("of_interest") and observed(row)) or row.get("cause") or "the model segments nothing"
     return "; ".join(filter(None, [bound, observed(row)]))
 
 
-def fragility(row: Report) -> str:
-    ends = [row.get("fragility_low"), row.get("fragility_high")]
-    return (ends[1] is not None and fragility_of({"fragility": ends})) or "not bounded"
+def fragility(row: Row) -> str:
+    return (
+        row.get("fragility_high") is not None and fragility_of([row["fragility_low"], row["fragility_high"]])
+    ) or "not bounded"
 
 
-def observed(row: Report) -> str | None:
+def observed(row: Row) -> str | None:
     if "observed_inputs" not in row:
         return None
-    seen = {name: row[f"observed_{name}"] for name in ("inputs", "flips", "worst_dice")}
-    return observation({"observed": seen | {"voxels": [row["observed_voxels_low"], row["observed_voxels_high"]]}})
+    seen: Any = {name: row[f"observed_{name}"] for name in ("inputs", "flips", "worst_dice")}
+    return observation(seen | {"voxels": [row["observed_voxels_low"], row["observed_voxels_high"]]})

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from unet_star.archive import save_arrays
 from unet_star.errors import InputError
+from unet_star.results.migrations import migrated_sample
 
-FORMAT = 2  # the figures of format 1 end before the distances
+FORMAT = 3
 PILOT_EVERY, LARGEST_PILOT = 5, 200
 _FAR = 1e18  # for a margin that is not finite; differences of it still fit float32
 
@@ -29,32 +31,33 @@ def draws_for(calibration: int) -> int:
 class Draw:
     flips: np.ndarray  # flat positions
     broken: int  # how many of those had no finite score
-    figures: np.ndarray  # [groups, figures]
+    figures: np.ndarray  # [structures, figures]
     margins: np.ndarray | None  # [z, y, x], of a pilot draw
+    has_new_label: bool = False
 
 
 @dataclass(eq=False)
 class Sample:
     """Draws 0 to `len - 1`, with none left out."""
 
-    least: np.ndarray  # float32 [z, y, x], of the margins in the pilot and on the clean image
-    most: np.ndarray
     times: np.ndarray  # uint32 [z, y, x], the draws that flipped each voxel
     flipped_by: np.ndarray  # int32 [z, y, x]: one of them, and of the pilot only if there is no other; or -1
+    margins: np.ndarray | None  # float32 [2, z, y, x]: the least and the most in the pilot and on the clean image
     figures: list[np.ndarray] = field(default_factory=list)  # for each draw
-    counts: list[tuple[int, int]] = field(default_factory=list)  # for each draw, its flipped and its broken voxels
+    counts: list[tuple[int, int, int]] = field(default_factory=list)  # flipped voxels, broken ones, and a new label
 
     @classmethod
-    def empty(cls, clean_margins: np.ndarray) -> "Sample":
-        margins, shape = _finite(clean_margins), clean_margins.shape
-        return cls(margins, margins.copy(), np.zeros(shape, np.uint32), np.full(shape, -1, np.int32))
+    def empty(cls, shape: tuple[int, ...], clean_margins: np.ndarray | None) -> "Sample":
+        """Without margins it has no pilot, and gives no envelope."""
+        margins = None if clean_margins is None else np.stack([_finite(clean_margins)] * 2)
+        return cls(np.zeros(shape, np.uint32), np.full(shape, -1, np.int32), margins)
 
     def __len__(self) -> int:
         return len(self.figures)
 
     @property
     def width(self) -> int | None:
-        """How many figures each group has. Draws that join those of an earlier format keep no more than they."""
+        """How many figures each structure has. Earlier releases measured fewer."""
         return self.figures[0].shape[1] if self.figures else None
 
     def add(self, draw: Draw) -> None:
@@ -62,26 +65,35 @@ class Sample:
         times[draw.flips] += 1
         earlier = by[draw.flips]
         by[draw.flips[(earlier < 0) | (is_pilot(earlier) & ~is_pilot(index))]] = index
-        if draw.margins is not None:
-            margins = _finite(draw.margins)
-            np.minimum(self.least, margins, out=self.least)
-            np.maximum(self.most, margins, out=self.most)
-        self.counts.append((len(draw.flips), draw.broken))
-        self.figures.append(draw.figures[:, : self.width])
+        if draw.margins is not None and self.margins is not None:
+            margins, (least, most) = _finite(draw.margins), self.margins
+            np.minimum(least, margins, out=least)
+            np.maximum(most, margins, out=most)
+        self.counts.append((len(draw.flips), draw.broken, int(draw.has_new_label)))
+        self.figures.append(draw.figures)
 
     def write(self, path: Path) -> None:
-        np.savez(path, format=FORMAT, **vars(self))
+        """Only the voxels that flipped are listed."""
+        flipped = np.flatnonzero(self.times)
+        arrays = {"format": FORMAT, "shape": self.times.shape, "figures": self.figures, "counts": self.counts}
+        arrays |= {"flipped": flipped, "times": self.times.flat[flipped], "flipped_by": self.flipped_by.flat[flipped]}
+        if self.margins is not None:
+            arrays["margins"] = self.margins
+        save_arrays(path, **{name: np.asarray(value) for name, value in arrays.items()})
 
     @classmethod
     def read(cls, path: Path) -> "Sample":
-        with np.load(path) as stored:
-            if stored["format"] not in (1, FORMAT):
-                raise InputError(
-                    f"{path} has format {stored['format']}; this version of unet-star reads 1 and {FORMAT}"
-                )
-            least, most, times, flipped_by = (stored[name] for name in ("least", "most", "times", "flipped_by"))
-            counts = [(flips, broken) for flips, broken in stored["counts"].tolist()]
-            return cls(least, most, times, flipped_by, list(stored["figures"]), counts)
+        with np.load(path) as file:
+            if not 1 <= file["format"] <= FORMAT:
+                raise InputError(f"{path} has format {file['format']}; this version of unet-star reads 1 to {FORMAT}")
+            stored = migrated_sample(dict(file))
+        sample = cls.empty(tuple(stored["shape"]), None)
+        sample.times.flat[stored["flipped"]] = stored["times"]
+        sample.flipped_by.flat[stored["flipped"]] = stored["flipped_by"]
+        sample.margins = stored.get("margins")
+        sample.figures = list(stored["figures"])
+        sample.counts = [(flips, broken, new) for flips, broken, new in stored["counts"].tolist()]
+        return sample
 
 
 def _finite(margins: np.ndarray) -> np.ndarray:

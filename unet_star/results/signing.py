@@ -1,12 +1,24 @@
 """A protocol's result in words, for the terminal and for the page that is signed."""
 
-from collections import Counter
+from __future__ import annotations
 
-from unet_star.results.wording import Report, counted, down, places_for, up
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from unet_star.printing import counted, down, up
+from unet_star.results.wording import AGAINST, places_for
+
+if TYPE_CHECKING:  # --help loads this file, and must not load the engine
+    from unet_star.results.reports import Kind, ProtocolReport, ProtocolRow
 
 UNITS = {"HU": "in HU", "scan": "in the scan's units", "model": "in the units of the model's input"}
-_BOUNDS = {"dice": "Dice at least {}", "volume_change": "volume within {} mL", "hausdorff": "surface within {} mm"}
-_ANSWERS = {
+_BOUNDS = {
+    "dice": f"Dice at least {{}} {AGAINST}",
+    "volume_change": "volume within {} mL",
+    "hausdorff": "surface within {} mm",
+}
+_ANSWERS: dict[Kind | None, str] = {
     "proved": "passed with proof",
     "statistical": "passed statistically",
     "observed": "failed by a real input",
@@ -14,26 +26,30 @@ _ANSWERS = {
 }
 
 
-def summary(report: Report) -> str:
+def summary(report: ProtocolReport) -> str:
     kinds = Counter(row["kind"] for row in report["rows"])
     counts = ", ".join(f"{kinds[kind]} {words}" for kind, words in _ANSWERS.items() if kinds[kind])
     return f"Of {counted(len(report['rows']), 'artefact')}, {counts}."
 
 
-def next_step(report: Report) -> str | None:
+def next_step(report: ProtocolReport) -> str | None:
     if report["status"] == "timeout":
         return "The time ran out. Run the same command with --resume and a longer --timeout."
     return None
 
 
-def figure(figures: Report | None, key: str) -> str | None:
+def figure(figures: Mapping[str, float | None] | None, key: str) -> str | None:
     """Rounded towards the worse."""
     if (value := (figures or {}).get(key)) is None:
         return None
-    return down(value, 3) if key == "dice" else up(value, 3 if key == "fragility" else places_for(10 * value or 10))
+    return (
+        down(value, 3)
+        if key.startswith("dice")
+        else up(value, 3 if key == "fragility" else places_for(10 * value or 10))
+    )
 
 
-def line(row: Report) -> str:
+def line(row: ProtocolRow) -> str:
     """For a terminal."""
     words = [form.format(value) for key, form in _BOUNDS.items() if (value := figure(row["bounds"], key))]
     parts = [

@@ -1,22 +1,23 @@
 """The figure of a search for tolerance."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from unet_star.results.pictures import FLIP
-from unet_star.results.result import Report
+from unet_star.results.reports import ToleranceReport
 
 BOUND = "#0072b2"
 _TITLES = ("Every strength tried", "Near the limit")
 
 
-def draw_tolerance(report: Report, path: Path) -> None:
+def draw_tolerance(report: ToleranceReport, path: Path) -> None:
     """Both bounds against strength: the whole search, and the strengths near the answer."""
     ((kind, limit),) = report["limit"].items()
     quantity = "dice" if kind == "min_dice" else "fragility"
-    probes = sorted(report["probes"], key=lambda probe: probe["strength"])
+    probes: list[Any] = sorted(report["probes"], key=lambda probe: probe["strength"])
     found = [strength for strength in report["tolerance"].values() if strength is not None]
     near = [probe for probe in probes if found and probe["strength"] <= 2 * max(found) - report["search"][0]]
     views = [probes, near] if 1 < len(near) < len(probes) else [probes]
@@ -33,7 +34,11 @@ def draw_tolerance(report: Report, path: Path) -> None:
         for (name, strength), colour in zip(report["tolerance"].items(), (BOUND, FLIP), strict=True):
             if strength is not None:
                 axes.axvline(strength, color=colour, linestyle=":", label=f"{name} at {strength:g}")
-        axes.set(xlabel="strength", ylabel="Dice" if quantity == "dice" else quantity, title=title)
+        axes.set(
+            xlabel="strength",
+            ylabel="least Dice with the clean segmentation" if quantity == "dice" else quantity,
+            title=title,
+        )
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend()
     figure.savefig(path, dpi=100)

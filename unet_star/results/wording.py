@@ -1,77 +1,53 @@
 """A report's figures in plain words, for the terminal and the page. Bounds are rounded outwards."""
 
-from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
-from typing import Any
+from __future__ import annotations
 
-Report = dict[str, Any]
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from unet_star.printing import between, counted, down, exact, up
+from unet_star.study.figures import name_of as name_among
+from unet_star.study.figures import parts_in
+
+if TYPE_CHECKING:  # --help loads this file, and must not load the engine
+    from unet_star.results.reports import AnalysisReport, Probe, Report, ToleranceReport
+    from unet_star.study.figures import Counts, Distance, Observed, Part, ProvedFigures, VolumeRange
+    from unet_star.study.identity import Inputs
+
 _VERDICTS = "robust", "misclassified", "unstable", "unknown"
+AGAINST = "with the clean segmentation"
 
 
-def down(value: float, places: int = 4) -> str:
-    return _rounded(value, places, ROUND_FLOOR)
-
-
-def up(value: float, places: int = 4) -> str:
-    return _rounded(value, places, ROUND_CEILING)
-
-
-def _rounded(value: float, places: int, rounding: str) -> str:
-    return f"{Decimal(f'{value:.14g}').quantize(Decimal(10) ** -places, rounding):f}"
-
-
-def between(ends: list[float] | None, places: int = 4) -> str:
-    if ends is None:
-        return "undefined"
-    low, high = down(ends[0], places), up(ends[1], places)
-    return low if low == high else f"{low} to {high}"
-
-
-def exact(value: float) -> str:
-    """A strength or a limit, with every digit that it was given."""
-    return f"{value:.15g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def parts_in(figures: Report) -> list[Report]:
-    """Those of each class or region."""
-    return figures.get("regions") or figures.get("classes") or []
-
-
-def name_of(part: Report, report: Report) -> str:
+def name_of(part: Part, report: Report) -> str:
     """Of a class or a region."""
-    names = report["inputs"]["deployment"].get("names") or ()
-    kind, number, first = ("region", part["region"], 0) if "region" in part else ("class", part["label"], 1)
-    return names[number - first] if number - first < len(names) else f"{kind} {number}"
+    return name_among(part, report["inputs"]["deployment"].get("names"))
 
 
-def heading_of(part: Report, report: Report) -> str:
-    plain = name_of(part, {"inputs": {"deployment": {}}})
+def heading_of(part: Part, report: Report) -> str:
+    plain = name_among(part, None)
     return plain.capitalize() + (f", {name}" if (name := name_of(part, report)) != plain else "")
 
 
-def surface(distance: Report | None) -> str | None:
+def surface(distance: Distance | None) -> str | None:
     """Both distances, as far as there are any."""
-    if not distance or distance["hausdorff"] is None:
+    if not distance or distance["hausdorff"] is None or distance["hausdorff95"] is None:
         return None
-    largest, percentile = (f"{up(distance[key], 2)} {distance['unit']}" for key in ("hausdorff", "hausdorff95"))
-    return f"{largest}, and 95% of it by {percentile}"
+    unit = distance["unit"]
+    return f"{up(distance['hausdorff'], 2)} {unit} (95th percentile: {up(distance['hausdorff95'], 2)} {unit})"
 
 
-def settings(stated: Report) -> str:
+def settings(stated: Mapping[str, Any]) -> str:
     return "; ".join(f"{name} {value}" for name, value in stated.items() if value is not None) or "none"
 
 
-def preprocessing(inputs: Report) -> str:
+def preprocessing(inputs: Inputs) -> str:
     """A pipeline's own steps, or else the stated ones."""
     return "; ".join(inputs["pipeline"]["steps"]) if "pipeline" in inputs else settings(inputs["preprocessing"])
 
 
-def observation(report: Report) -> str | None:
-    """What real inputs did. An older folder has no record of that."""
-    if not (seen := report.get("observed")) or not seen["inputs"]:
+def observation(seen: Observed | None) -> str | None:
+    """What real inputs did to the foreground."""
+    if not seen or not seen["inputs"]:
         return None
     inputs = counted(seen["inputs"], "real input")
     if not seen["flips"]:
@@ -79,18 +55,37 @@ def observation(report: Report) -> str | None:
     least, most = seen["voxels"]
     sizes = f"{least:,}" if least == most else f"{least:,} to {most:,}"
     flips = counted(seen["flips"], "voxel")
-    words = f"{inputs} flipped {flips}; the worst Dice seen was {down(seen['worst_dice'])}, with {sizes} segmented"
+    words = f"{inputs} flipped {flips}; the worst Dice {AGAINST} was {down(seen['worst_dice'])}, with {sizes} segmented"
     if "ml" in seen:
         words += f" ({between(seen['ml'], places_for(seen['ml'][1]))} mL)"
     return words + (f"; the surface moved by up to {moved}" if (moved := surface(seen.get("distance"))) else "")
 
 
-def checked(report: Report) -> dict[str, str]:
-    """Whether a second program has confirmed the proofs."""
-    if note := report.get("rechecked"):
-        return {"Rechecked": f"yes, on {note['date']}: a separate checker confirmed the proved verdicts and the counts"}
-    has_certificate = report["options"].get("certificate")
-    return {"Rechecked": "no; run unet-star recheck" if has_certificate else "no; that takes --certificate"}
+def checked(report: AnalysisReport) -> dict[str, str]:
+    """Whether a second program has confirmed the proofs, and the chance that random probes have spoilt them."""
+    lines = {
+        "Rechecked": "no; run unet-star recheck"
+        if report["options"].get("certificate")
+        else "no; that takes --certificate"
+    }
+    if isinstance(mark := report["rechecked"], dict):
+        lines["Rechecked"] = (
+            f"yes, on {mark['date']}: a separate checker confirmed the proved verdicts, and the counts, the bounds and "
+            "the copies in the scan's geometry follow from them"
+        )
+        if report["inputs"]["mask"] and not mark["has_mask"]:
+            lines["Rechecked"] += ", but for the Dice with the mask, which this folder does not hold"
+    return lines | chance_of_error(report)
+
+
+def chance_of_error(report: Mapping[str, Any]) -> dict[str, str]:
+    """By heading; nothing if no proof rests on random probes."""
+    if not (chance := report.get("error_probability")):
+        return {}
+    return {
+        "Chance of error": f"Some proofs rest on this program's own random probes, and the chance that any of them is "
+        f"wrong is below {1.05 * chance:.1e}, whichever input of the set occurs"
+    }
 
 
 def region(report: Report) -> dict[str, str]:
@@ -109,8 +104,8 @@ def places_for(millilitres: float) -> int:
     return 1 if millilitres >= 10 else 3
 
 
-def in_words(report: Report) -> str | None:
-    """Such as "13 of 452 kidney voxels (2.9%) can be lost, and 1 gained". An older folder lacks the counts."""
+def in_words(report: AnalysisReport) -> str | None:
+    """Such as "13 of 452 kidney voxels (2.9%) can be lost, and 1 gained"."""
     counts, parts = report["counts"], parts_in(report)
     size, flips = counts["of_interest"], counts["misclassified"] + counts["unstable"]
     noun = name_of(parts[0], report) if len(parts) == 1 and report["inputs"]["deployment"].get("names") else "segmented"
@@ -120,8 +115,6 @@ def in_words(report: Report) -> str | None:
     if not report["volume"]:
         some = f"{'At least ' * bool(counts['unknown'])}{counted(flips, 'voxel')}"
         return f"{some} can differ from the {size:,} {noun} moved along with the image"
-    if "lost" not in report:
-        return None
     (least, most), gained = report["lost"], _count(report["gained"], size)
     share = _ends([100 * least / size, 100 * most / size], 1, True, most < size or least == most)
     share = up(100 * least / size, 1) if least == most else share
@@ -136,26 +129,29 @@ def _count(ends: list[int], size: int) -> str:
     return f"{least:,}" if least == most else f"{least:,} to {most:,}" if most < size else f"at least {least:,}"
 
 
-def artefact(report: Report) -> str | None:
+def artefact(report: AnalysisReport) -> str | None:
     """Its size in the units of the scan, whichever it was stated in."""
-    if not (change := (report.get("observed") or {}).get("largest_change")):
+    if not (change := report["observed"] and report["observed"].get("largest_change")):
         return None
     unit = change["unit"] or "in the scan's units"
     return f"real inputs changed a voxel by up to {exact(float(format(change['value'], '.3g')))} {unit}"
 
 
-def findings(report: Report) -> dict[str, str]:
+def findings(report: AnalysisReport) -> dict[str, str]:
     """What an analysis proves or witnesses, by heading. A bound that says nothing is named, and not printed."""
     counts, bounds = report["counts"], _bounds(report, report)
-    lines = {"Change": words} if (words := in_words(report)) else {}
-    lines["Voxels"] = ", ".join(f"{counts[name]:,} {name}" for name in _VERDICTS)
+    parts = sorted(parts_in(report), key=lambda part: (not part["fragility"], part["dice_at_least"]))
+    parts = [one for one in parts if one["fragility"] or "region" in one] if len(parts) > 1 else []
+    lines = {"Worst structure": f"{name_of(parts[0], report)}: {_class_line(parts[0], report)}"} if parts else {}
+    lines |= {"Change": words} if (words := in_words(report)) else {}
+    lines["Voxels"] = ", ".join(f"{dict(counts)[name]:,} {name}" for name in _VERDICTS)
     if "not_asked" in counts:
         lines = region(report) | lines | {"Voxels": f"{lines['Voxels']}; {counts['not_asked']:,} not asked"}
     if not report["fragility"]:
         lines["Fragility"] = f"undefined: {nothing_segmented(report)}"
     endings = {
         "fragility": f": the voxels that can flip, over the {counts['of_interest']:,} segmented",
-        "Dice": " with the clean segmentation, proved for every input",
+        "Dice": f" {AGAINST}{', of all structures together' if parts else ''}, proved for every input",
         "surface": " (Hausdorff distances)",
     }
     lines |= {name[0].upper() + name[1:]: text + endings.get(name, "") for name, text in bounds.items() if text}
@@ -164,21 +160,20 @@ def findings(report: Report) -> dict[str, str]:
     if truth := report.get("dice_with_mask"):
         clean = f"{truth['clean']:.4f} on the clean image"
         lines["Dice with the mask"] = "; ".join(filter(None, [bounds["Dice with the mask"], clean]))
-    parts = report.get("regions") or [one for one in report["classes"] if one["fragility"] and report["classes"][1:]]
     lines |= {heading_of(one, report): _class_line(one, report) for one in parts}
     return lines | ({"Artefact": size} if (size := artefact(report)) else {})
 
 
-def proved_little(report: Report) -> bool:
+def proved_little(report: AnalysisReport) -> bool:
     """Whether unknown voxels outnumber the segmented ones, or leave some bound empty."""
     unknown = report["counts"]["unknown"]
     is_empty = not all(text for name, text in _bounds(report, report).items() if name != "surface")
     return unknown > 0 and (unknown >= report["counts"]["of_interest"] or is_empty)
 
 
-def _bounds(figures: Report, report: Report) -> dict[str, str | None]:
+def _bounds(figures: ProvedFigures, report: AnalysisReport) -> dict[str, str | None]:
     """Those that apply to the foreground, a class or a region; None for one that is empty."""
-    bounds = {"fragility": fragility_of(figures)} if figures["fragility"] else {}
+    bounds = {"fragility": fragility_of(figures["fragility"])} if figures["fragility"] else {}
     bounds["Dice"] = f"at least {least}" if float(least := down(figures["dice_at_least"])) else None
     if figures["volume"]:
         bounds["volume"] = _volume(figures["volume"], report["counts"])
@@ -190,17 +185,17 @@ def _bounds(figures: Report, report: Report) -> dict[str, str | None]:
     return bounds
 
 
-def fragility_of(figures: Report) -> str | None:
+def fragility_of(ends: Sequence[float]) -> str | None:
     """A high end of 1 or more says nothing, unless witnesses have come near it."""
-    low, high = figures["fragility"]
+    low, high = ends
     has_high = high < max(1, 2 * low)
     return _ends([low, high], 4, has_high or float(down(low)) > 0, has_high)
 
 
-def _volume(volume: Report, counts: Report) -> str | None:
+def _volume(volume: VolumeRange, counts: Counts) -> str | None:
     """The high end says nothing once unknown voxels have taken it far past the clean volume."""
     (least, most), clean = volume["voxels"], volume["clean_voxels"]
-    total = sum(counts[name] for name in _VERDICTS)
+    total = counts["robust"] + counts["misclassified"] + counts["unstable"] + counts["unknown"]
     has_high = most <= max(2 * clean, total / 100) or not counts["unknown"]
     has_high &= least > 0 or most < total
     if "ml" not in volume:
@@ -211,22 +206,26 @@ def _volume(volume: Report, counts: Report) -> str | None:
     return ends and f"{ends} mL ({volume['clean_ml']:.{places}f} on the clean image)"
 
 
-def _ends(ends: list[float], places: int, has_low: bool, has_high: bool) -> str | None:
+def _ends(ends: Sequence[float], places: int, has_low: bool, has_high: bool) -> str | None:
     if has_low:
         return between(ends, places) if has_high else f"at least {down(ends[0], places)}"
     return f"at most {up(ends[1], places)}" if has_high else None
 
 
-def _class_line(figures: Report, report: Report) -> str:
-    parts = [f"{name} {text}" for name, text in _bounds(figures, report).items() if text]
+def _class_line(figures: ProvedFigures, report: AnalysisReport) -> str:
+    parts = [
+        f"{name} {text} {AGAINST}" if name == "Dice" else f"{name} {text}"
+        for name, text in _bounds(figures, report).items()
+        if text
+    ]
     return "; ".join(parts) or f"not bounded; {figures['counts']['of_interest']:,} voxels on the clean image"
 
 
-def tolerance_findings(report: Report) -> dict[str, str]:
+def tolerance_findings(report: ToleranceReport) -> dict[str, str]:
     """What a search for the tolerance shows, by heading."""
     proved, refuted = report["tolerance"]["proved"], report["tolerance"]["refuted"]
     limit = report["limit"]
-    goal = f"Dice stays at least {exact(limit['min_dice'])}" if "min_dice" in limit else None
+    goal = f"each structure's Dice {AGAINST} stays at least {exact(limit['min_dice'])}" if "min_dice" in limit else None
     goal = goal or f"fragility stays at most {exact(limit['max_fragility'])}"
     reach = "and at every lower strength" if report["nested"] else "only: a lower strength is not a smaller set here"
     lines = region(report) | {
@@ -234,17 +233,28 @@ def tolerance_findings(report: Report) -> dict[str, str]:
         "Proved": "at no strength that was tried" if proved is None else f"at {exact(proved)} {reach}",
         "Refuted": "at no strength that was tried" if refuted is None else f"at {exact(refuted)}",
     }
-    if seen := observation(report):
+    if reasons := [probe["reason"] for probe in report["probes"] if probe["strength"] == refuted and probe["reason"]]:
+        lines["Refuted"] += f": {reasons[0]}"
+    if report["observed"] and (seen := observation(report["observed"])):
         lines["Observed"] = f"at {exact(report['observed']['strength'])}, {seen}"
     if undecided := [probe["strength"] for probe in report["probes"] if probe["outcome"] == "undecided"]:
         lines["Undecided"] = f"at {len(undecided)} strengths from {exact(min(undecided))} to {exact(max(undecided))}"
-    return lines
+    return lines | chance_of_error(report)
 
 
-def probe_bounds(probe: Report) -> str:
+def probe_bounds(probe: Probe) -> str:
     """Only what says something. A strength that plain inferences refuted has no proved side."""
-    (proved, seen), fragility = probe["dice"], fragility_of(probe) if probe["fragility"] else None
+    (proved, seen), fragility = probe["dice"], fragility_of(probe["fragility"]) if probe["fragility"] else None
     parts = [fragility and f"fragility {fragility}"]
     if probe["analysed"] and float(down(proved)):
-        parts.append(f"Dice at least {down(proved)}")
-    return "; ".join(filter(None, [*parts, observation(probe) or f"the worst Dice seen was {down(seen)}"]))
+        parts.append(f"each Dice at least {down(proved)} {AGAINST}")
+    return "; ".join(
+        filter(
+            None,
+            [
+                *parts,
+                probe["reason"] if probe["outcome"] != "proved" else "",
+                observation(probe["observed"]) or f"the worst Dice {AGAINST} was {down(seen)}",
+            ],
+        )
+    )

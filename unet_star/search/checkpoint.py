@@ -20,6 +20,7 @@ from unet_star.archive import save_arrays
 from unet_star.clock import Clock
 from unet_star.errors import InputError, one_line
 from unet_star.properties.problem import EACH, Witness
+from unet_star.revision import REVISION
 from unet_star.search.frontier import Frontier
 from unet_star.search.ledger import Ledger
 from unet_star.search.outcomes import Forecast
@@ -28,11 +29,7 @@ from unet_star.search.unit import Unit
 from unet_star.tiling.scan import Scan
 from unet_star.tiling.tiles import Plan, Tile
 
-FORMAT = 2
-EARLIER_RULE = (
-    "some proofs come from a checkpoint of format 1, whose slack was measured at a few members and not over the whole "
-    "set: leave out --resume to prove them anew"
-)
+FORMAT = 3
 _DAMAGE = ValueError, LookupError, TypeError, EOFError, RuntimeError, OSError, zipfile.BadZipFile, zlib.error
 
 
@@ -42,21 +39,24 @@ class Checkpoint:
         self._due, self._has_failed = tuning.CHECKPOINT_SECONDS, False
 
     def load(self) -> tuple[np.ndarray, Plan, list[Frontier]] | None:
-        """The reference labels, the tiles and their frontiers, if the file exists. It must be of the same question."""
+        """The reference labels, the tiles and their frontiers, if the file exists. It must be of the same question.
+
+        One of an earlier revision is not built on: its proofs are made again.
+        """
         if not self.path.exists():
             return None
         try:
             with np.load(self.path) as stored:
                 arrays = {name: stored[name] for name in stored}
             state = json.loads(arrays["state"].tobytes())
-            if state["format"] not in (1, FORMAT):
-                refusal = f"has format {state['format']!r}, and this version of unet-star reads 1 and {FORMAT}"
+            if state["format"] > FORMAT:
+                refusal = f"has format {state['format']!r}, and this version of unet-star reads 1 to {FORMAT}"
+            elif state.get("revision", 0) < REVISION:
+                return None
             elif changes := [name for name, digest in self._question.items() if state["question"].get(name) != digest]:
                 refusal = f"was made with another {changes[0]}"
             else:
                 labels = arrays["labels"]
-                if state["format"] == 1:
-                    _upgrade(state, arrays)
                 frontiers = [_read(entry, labels, arrays) for entry in state["frontiers"]]
                 cones = [(_window(window), cone and _window(cone)) for window, cone in state["cones"]]
                 return labels, Plan([one.part.tile for one in frontiers if one.part], cones), frontiers
@@ -78,7 +78,15 @@ class Checkpoint:
         try:
             entries = [_written(frontier, arrays) for frontier in frontiers]
             cones = [(_spans(window), cone and _spans(cone)) for window, cone in plan.cones]
-            state = json.dumps({"format": FORMAT, "question": self._question, "frontiers": entries, "cones": cones})
+            state = json.dumps(
+                {
+                    "format": FORMAT,
+                    "revision": REVISION,
+                    "question": self._question,
+                    "frontiers": entries,
+                    "cones": cones,
+                }
+            )
             with draft.open("wb") as file:
                 save_arrays(file, state=np.frombuffer(state.encode(), np.uint8), labels=labels, **arrays.named)
                 file.flush()
@@ -104,15 +112,21 @@ class Checkpoint:
         local = members.crop(support or (slice(0, 1),) * 3) if members.is_local else members
         points = [point] if members.affine else [point, np.zeros_like(point), np.ones_like(point)]
         region = None if self.scan.asked is None else _digest(np.packbits(self.scan.asked), self.scan.asked.shape)
-        # A version without regions would take all that is not owed for proved, so it must find the method changed.
-        method = f"{options.method} {options.relu} {options.concat}{' in a region' * bool(region)}"
         return {
             "region": region,
             "model": _digest(network.model.proto.SerializeToString(), network.key),
             "image": _digest(np.ascontiguousarray(image), (image.shape, image.dtype.str)),
             "perturbation": _digest(np.array([local.realise(one) for one in points]), (support, members.parameters)),
-            "method": method,
+            "label rule": "regions" if network.labels and network.labels.regions else "largest",
+            "method": f"{options.method} {options.relu} {options.concat}",
         }
+
+
+def is_outdated(path: Path) -> bool:
+    """Whether a checkpoint is there, and was made by the rules of an earlier revision."""
+    with suppress(*_DAMAGE), np.load(path) as stored:
+        return json.loads(stored["state"].tobytes()).get("revision", 0) < REVISION
+    return False
 
 
 class _Arrays:
@@ -166,9 +180,6 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
     def values(record: dict[str, Any]) -> dict[str, Any]:
         return {key: array(value) if isinstance(value, str) else value for key, value in record.items()}
 
-    if "gaps" not in entry:  # an earlier file does not record where it abandoned questions
-        gaps = [(0.0, 1.0)] * bool(len(array(entry["abandoned"])))
-        entry |= {"cleanest": 0.0, "gaps": gaps, "ties": entry["abandoned"], "forecast": None}
     tile = Tile(*map(_window, entry["tile"]))
     part = Part(
         tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]), entry["baseline"], entry["cleanest"]
@@ -183,20 +194,6 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
     frontier.stages, frontier.advice, frontier.replays = entry["stages"], entry["advice"], entry["replays"]
     frontier.forecast = entry["forecast"] and Forecast(**entry["forecast"])
     return frontier
-
-
-def _upgrade(state: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    """In format 1, a tile that is not opened owes all its questions, and a voxel in no tile is outside the cone."""
-    state["cones"] = [([(0, length) for length in arrays["labels"].shape], None)]
-    for number, entry in enumerate(state["frontiers"]):
-        entry |= (entry["baseline"] or {"lost": None, "slack": 0.0}) | {"baseline": 0.5, "replays": {}}
-        if entry["lost"]:
-            entry["advice"].append(EARLIER_RULE)
-            continue
-        arrays[name := f"all {number}"] = np.arange(arrays["labels"][_window(entry["tile"][1])].size)
-        entry["units"] = [unit | {"questions": name, "is_new": True} for unit in entry["units"]]
-        if not entry["units"]:
-            entry["abandoned"] = name
 
 
 def _spans(window: Window) -> list[tuple[int, int]]:

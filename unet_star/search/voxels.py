@@ -15,7 +15,7 @@ from unet_star.execution.pool import pool_for
 from unet_star.options import Options
 from unet_star.properties.problem import EACH, Aim
 from unet_star.search.certificate import packed
-from unet_star.search.checkpoint import EARLIER_RULE, Checkpoint
+from unet_star.search.checkpoint import Checkpoint
 from unet_star.search.frontier import Frontier, add_stages
 from unet_star.search.ledger import Ledger
 from unet_star.search.outcomes import Forecast, Observed, Progress, Verdict, VoxelVerdicts
@@ -125,7 +125,7 @@ def _concluded(
         own[frontier.ledger.reached] = Verdict.UNSTABLE
         verdicts[part.tile.core] = own.reshape(part.labels.shape)
         add_stages(stages, frontier.stages)
-        advice += [line for line in frontier.advice if is_open.any() or line == EARLIER_RULE]
+        advice += frontier.advice if is_open.any() else []
     if scan.asked is not None:  # no ledger owed these, and no cone was about them: nothing has proved them
         verdicts[~scan.asked] = Verdict.UNKNOWN
     try:

@@ -1,14 +1,15 @@
 """How a model is run in the clinic, which is what has to be verified."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, get_args
 
-from onnx_ops import Model, Network, load_model
+from onnx_ops import Model, load_model
 from onnx_ops.outputs import LabelRule
 from onnx_ops.sliding import Blending, Windows, sliding_window
 from unet_star.errors import InputError
 
+ABOUT_STRUCTURES = {"names", "mask_map", "region_names"}  # these change no label
 FOR_PIPELINES = {"weights", "folds", "step_size", "disable_tta", "trainer", "no_postprocessing"}
 
 
@@ -28,10 +29,14 @@ class Deployment:
     trainer: str | None = None  # the trainer of nnU-Net's own whose network a custom one uses
     no_postprocessing: bool = False  # ask about the labels before a pipeline's post-processing
     threshold: float | None = None  # where one channel or each region is cut; an output that is no logit needs it
+    mask_map: Mapping[str, str] | None = None  # from the names of a mask's structures to the model's names or labels
+    region_names: Sequence[str] | None = None  # the structures of a region's file that make the region
 
     def __post_init__(self) -> None:
         if not self.window and (
-            needless := sorted(self.stated().keys() - {"output", "labels", "threshold", "names", *FOR_PIPELINES})
+            needless := sorted(
+                self.stated().keys() - {"output", "labels", "threshold", *ABOUT_STRUCTURES, *FOR_PIPELINES}
+            )
         ):
             raise InputError(f"{needless[0]} belongs to sliding-window inference, so it needs a window")
         if not set(self.mirror) <= set("zyx"):
@@ -49,6 +54,14 @@ class Deployment:
         """The settings that differ from the defaults."""
         return {name: value for name, value in asdict(self).items() if value != getattr(Deployment, name)}
 
+    def matching(self, own_names: Sequence[str] = ()) -> dict[str, Any]:
+        """The arguments by which `read_subject` matches a mask's structures to a model's."""
+        return {"names": self.names or own_names, "mask_map": self.mask_map}
+
+    def of_whole_model(self) -> "Deployment":
+        """The settings that are left for a model into which `applied` has built the others."""
+        return Deployment(output=None if self.window else self.output, labels=self.labels, names=self.names)
+
     def windows(self, size: Sequence[int]) -> Windows | None:
         """The sliding windows over a `[z, y, x]` volume, if there are any."""
         return Windows(size, self.window, self.overlap, self.blend, self._mirrored) if self.window else None
@@ -63,17 +76,3 @@ class Deployment:
         if not self.window:
             return model
         return sliding_window(model, shape, self.window, self.overlap, self.blend, self._mirrored)
-
-
-def label_warnings(network: Network) -> tuple[str, ...]:
-    """The largest of several Sigmoids is seldom what their makers meant, and a proof about it would mislead."""
-    if not (network.labels and network.labels.suggests_regions):
-        return ()
-    return (regions_warning(network.graph.shape(network.graph.output)[0]),)
-
-
-def regions_warning(channels: int) -> str:
-    return (
-        f"The model ends in a Sigmoid over {channels} channels, and only the largest is read as the label. If each "
-        "channel is a mask of its own, this says nothing about those masks: use --labels regions."
-    )

@@ -1,150 +1,321 @@
-"""What the verdicts prove about fragility, Dice, volume and surface distance.
+"""Dice, volume and surface distance of each structure, for one segmentation or for all that some verdicts allow.
 
-Every bound lets each voxel that is not robust take whichever label is worst, so it holds for every single input.
+A bound lets each voxel in doubt take whichever label is worst, so it holds for every single input. A real
+segmentation is the case with no voxel in doubt, and its figures are exact.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specs.input_set import VARIES
 from unet_star.search.outcomes import Verdict
 from unet_star.study import surfaces
+from unet_star.study.figures import AllExtremes, Clean, Counts, Part, Proved, ProvedFigures, VolumeRange, parts_in
 from unet_star.study.surfaces import Bracket, Rim
+from unet_star.study.truth import OUTSIDE, Truth
+
+# The columns of a table of figures. Stored samples hold them, so new ones go at the end.
+DICE, LEAST_VOXELS, MOST_VOXELS, LEAST_MASK_DICE, MOST_MASK_DICE, HAUSDORFF, HAUSDORFF95 = range(7)
+BADNESS = np.array([-1, -1, 1, -1, 1, 1, 1])  # the sign with which each figure grows worse
+FAR = 1e9  # for the distance to a structure that has vanished, so that statistics of it stay finite
+_VERDICTS = len(Verdict)
 
 
-def measure(
-    reference: np.ndarray,
-    verdicts: np.ndarray,
-    channels: int,
-    expected: np.ndarray | None = None,
-    mask: np.ndarray | None = None,
-    spacing: Sequence[float] | None = None,
-    regions: bool = False,
-    distances: bool = True,
-    asked: np.ndarray | None = None,
-) -> dict[str, Any]:
-    """The report's figures. `expected` holds the labels that all inputs should have, if motion moves the reference.
+class Cells(NamedTuple):
+    """How many voxels have each combination of a label, an expected label and a verdict, but for steady background."""
 
-    With `regions` each of the 2^channels masks counts as a class, and a region is the classes that have its bit. A
-    ground truth's labels do not say which regions they stand for, so only its foreground is compared.
+    labels: np.ndarray
+    expected: np.ndarray
+    verdicts: np.ndarray
+    counts: np.ndarray
 
-    With `asked`, the figures are those of all segmentations cut to these voxels, with background around them.
+
+@dataclass(frozen=True)
+class Structures:
+    """Structure 0 is the foreground. Then come the labels from 1, or the regions from 0.
+
+    A set of segmentations is given by `labels` and `verdicts`. A robust voxel has its label, a misclassified one has
+    any other, and the rest may have any. Under motion a label may be VARIES: that of the moved reference, whichever.
     """
-    if asked is not None:
-        expected, mask = (None if volume is None else volume * asked for volume in (expected, mask))
-        cut = measure(reference * asked, verdicts * asked, channels, expected, mask, spacing, regions, distances)
-        others = int(asked.size - np.count_nonzero(asked))
-        return cut | {"counts": cut["counts"] | {"robust": cut["counts"]["robust"] - others, "not_asked": others}}
-    classes = 2**channels if regions else channels
-    if regions and mask is not None:
-        mask = (mask > 0).view(np.uint8)
-    table = _histogram(reference, verdicts, classes, mask)
-    foreground = np.arange(classes) > 0
-    moved = expected is not None and expected is not reference and not np.array_equal(expected, reference)
-    steady = table.sum(0)[:, Verdict.ROBUST]
-    if moved and expected is not None:
-        steady = np.bincount(expected[(verdicts == Verdict.ROBUST) & (expected != VARIES)], minlength=classes)
-    changes = int(table.sum() - table[..., Verdict.ROBUST].sum())
-    distance = (
-        _surface_bounds(expected if moved and expected is not None else reference, verdicts, spacing)
-        if distances
-        else None
-    )
 
-    def figures(members: np.ndarray, counted: np.ndarray) -> dict[str, Any]:
-        size = int(table[:, members].sum())
-        counts = {verdict.name.lower(): int(table[:, counted, verdict].sum()) for verdict in Verdict}
-        fragile = counts["misclassified"] + counts["unstable"]
-        found = {
-            "counts": {"of_interest": size, **counts},
-            "fragility": [fragile / size, (fragile + counts["unknown"]) / size] if size else None,
-            "dice_at_least": dice(int(steady[members].sum()), changes),
-            "volume": None if moved else _volume(table, members, spacing),
-        }
-        if distance:
-            found["distance"] = surfaces.stated(distance(members), spacing)
-        if mask is not None and not moved and (members is foreground or not regions):
-            marked = np.arange(len(table))
-            truth = marked > 0 if members is foreground else np.isin(marked, np.flatnonzero(members))
-            found["dice_with_mask"] = _dice_with_mask(table, members, truth)
+    parts: int  # classes other than background, or regions
+    regions: bool
+    spacing: Sequence[float] | None = None  # mm
+    drawn: Sequence[int] | None = None  # the labels that a ground truth has, if it is known to lack others
+
+    def figures(
+        self,
+        labels: np.ndarray,
+        expected: np.ndarray,
+        verdicts: np.ndarray | None = None,
+        truth: Truth | None = None,
+        distances: bool = True,
+    ) -> np.ndarray:
+        """`[structures, figures]`: the worst of each figure over the set, against the `expected` labels."""
+        return self._figures(self._cells(labels, expected, verdicts), labels, expected, verdicts, truth, distances)
+
+    def proved(
+        self,
+        reference: np.ndarray,
+        verdicts: np.ndarray,
+        expected: np.ndarray | None = None,
+        truth: Truth | None = None,
+        asked: np.ndarray | None = None,
+        distances: bool = True,
+    ) -> Proved:
+        """What verdicts prove. `expected` holds the labels that all inputs should have, if motion moves the reference.
+
+        With `asked`, the figures are those of all segmentations cut to these voxels, with background around them.
+        """
+        if asked is not None:
+            reference, verdicts = reference * asked, verdicts * asked
+            expected = None if expected is None else expected * asked
+        is_moved = expected is not None and expected is not reference and not np.array_equal(expected, reference)
+        cells = self._cells(reference, reference, verdicts)
+        if expected is not None and is_moved:
+            truth = None
+            table = self.figures(expected, expected, verdicts, None, distances)
+        else:
+            table = self._figures(cells, reference, reference, verdicts, truth, distances)
+        clean_dice = self._mask_dice(reference, None, truth)[0] if truth else None
+
+        def of(structure: int) -> ProvedFigures:
+            own = table[structure]
+            counts = self._counts(cells, structure, reference.size, asked)
+            size, fragile = counts["of_interest"], counts["misclassified"] + counts["unstable"]
+            found: ProvedFigures = {
+                **self.part(structure),
+                "counts": counts,
+                "fragility": [fragile / size, (fragile + counts["unknown"]) / size] if size else None,
+                "dice_at_least": float(own[DICE]),
+                "volume": None if is_moved else self._volume_range(size, own),
+            }
+            if distances:
+                found["distance"] = self._distance(own)
+            if clean_dice is not None and self._has_truth(structure):
+                ends = own[[LEAST_MASK_DICE, MOST_MASK_DICE]].tolist()
+                found["dice_with_mask"] = {"clean": float(clean_dice[structure]), "range": ends}
+            return found
+
+        whole: Proved = self._nested([of(structure) for structure in range(1 + self.parts)])
+        if not is_moved:
+            whole["lost"] = _flips(cells, cells.labels > 0)
+            whole["gained"] = _flips(cells, cells.labels == 0)
+        return whole
+
+    def extremes(self, table: np.ndarray, has_mask: bool, dice: str) -> AllExtremes:
+        """A table of figures as a report states it. `dice` is the key for the Dice with the clean segmentation."""
+
+        def of(structure: int) -> dict[str, Any]:
+            own = table[structure]
+            voxels = [int(own[end]) for end in (LEAST_VOXELS, MOST_VOXELS)]
+            found = {**self.part(structure), dice: float(own[DICE]), "voxels": voxels}
+            if self.spacing:
+                found["ml"] = [self._millilitres(end) for end in voxels]
+            if has_mask and self._has_truth(structure):
+                found["dice_with_mask"] = own[[LEAST_MASK_DICE, MOST_MASK_DICE]].tolist()
+            if len(own) > HAUSDORFF:
+                found["distance"] = self._distance(own)
+            return found
+
+        return self._nested([of(structure) for structure in range(len(table))])
+
+    def clean(self, table: np.ndarray, has_mask: bool) -> Clean:
+        """The clean image's table of figures as a report states it."""
+
+        def of(ends: Any) -> dict[str, Any]:
+            own = {key: ends[key] for key in ("label", "region") if key in ends}
+            return own | {key: ends[key][0] for key in ("voxels", "ml", "dice_with_mask") if key in ends}
+
+        whole = self.extremes(table, has_mask, "worst_dice")
+        return self._nested([of(one) for one in (whole, *parts_in(whole))])
+
+    def part(self, structure: int) -> Part:
+        if not structure:
+            return {}
+        return {"region": structure - 1} if self.regions else {"label": structure}
+
+    def has_new_label(self, labels: np.ndarray) -> bool:
+        """Whether a model that shows only labels has given one above all that it was known to have."""
+        return int(labels.max()) >= self._known
+
+    @property
+    def _known(self) -> int:
+        """The number of labels, background included. The next index stands for all higher ones, the last for VARIES."""
+        return 2**self.parts if self.regions else self.parts + 1
+
+    @property
+    def _all(self) -> np.ndarray:
+        """Every structure, as a column."""
+        return np.arange(1 + self.parts)[:, None]
+
+    def _has(self, structures: np.ndarray | int, indices: np.ndarray) -> np.ndarray:
+        """Whether labels, by their indices, belong to structures."""
+        is_own = (indices >> np.maximum(structures - 1, 0)) & 1 == 1 if self.regions else indices == structures
+        return np.where(structures == 0, (indices > 0) & (indices <= self._known), is_own & (indices < self._known))
+
+    def _may_have(
+        self, structures: np.ndarray | int, indices: np.ndarray, verdicts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Whether voxels with these labels and verdicts surely, and whether they possibly, belong to structures."""
+        has = self._has(structures, indices)
+        others = np.where(structures == 0, self._known - 1, self._known // 2 if self.regions else 1) - has
+        is_known = indices <= self._known
+        is_robust = is_known & (verdicts == Verdict.ROBUST)
+        is_lost = is_known & (verdicts == Verdict.MISCLASSIFIED)
+        surely = (is_robust & has) | (is_lost & (others == self._known - 1))
+        return surely, np.where(is_robust, has, ~is_lost | (others > 0))
+
+    def _indices(self, labels: np.ndarray) -> np.ndarray:
+        indices = np.minimum(labels, self._known, dtype=np.int32)
+        return np.where(indices == VARIES, self._known + 1, indices)
+
+    def _cells(self, labels: np.ndarray, expected: np.ndarray, verdicts: np.ndarray | None) -> Cells:
+        span = self._known + 2
+        codes, counts = [], []
+        depth = max(2**22 // labels[0].size, 1)  # slices at a time, which keeps the int64 copies small
+        for slab in (slice(z, z + depth) for z in range(0, len(labels), depth)):
+            is_used = (labels[slab] != 0) | (expected[slab] != 0)
+            if verdicts is not None:
+                is_used |= verdicts[slab] != 0
+            code = (
+                self._indices(labels[slab][is_used]) * np.int64(span) + self._indices(expected[slab][is_used])
+            ) * _VERDICTS
+            found = np.unique(code if verdicts is None else code + verdicts[slab][is_used], return_counts=True)
+            codes.append(found[0])
+            counts.append(found[1])
+        pairs, kinds = np.divmod(np.concatenate(codes), _VERDICTS)
+        return Cells(pairs // span, pairs % span, kinds, np.concatenate(counts))
+
+    def _figures(
+        self,
+        cells: Cells,
+        labels: np.ndarray,
+        expected: np.ndarray,
+        verdicts: np.ndarray | None,
+        truth: Truth | None,
+        distances: bool,
+    ) -> np.ndarray:
+        surely, possibly = self._may_have(self._all, cells.labels, cells.verdicts)
+        wanted = self._has(self._all, cells.expected)
+        is_steady = (cells.verdicts == Verdict.ROBUST) & (cells.labels == cells.expected)
+        may_differ = np.where(wanted, ~surely, possibly) & ~is_steady
+        table = np.ones((1 + self.parts, len(BADNESS)))
+        table[:, DICE] = dice((surely & wanted) @ cells.counts, may_differ @ cells.counts)
+        table[:, LEAST_VOXELS] = surely @ cells.counts
+        table[:, MOST_VOXELS] = possibly @ cells.counts
+        if truth:
+            table[:, LEAST_MASK_DICE], table[:, MOST_MASK_DICE] = self._mask_dice(labels, verdicts, truth)
+        table[:, HAUSDORFF:] = np.where(may_differ.any(1), FAR, 0)[:, None]
+        if distances and len(changed := np.flatnonzero(may_differ.any(1))):
+            table[changed, HAUSDORFF:] = self._distances(changed, labels, expected, verdicts)
+        return table
+
+    def _mask_dice(self, labels: np.ndarray, verdicts: np.ndarray | None, truth: Truth) -> np.ndarray:
+        """`[2, structures]`: the least and the most Dice with the truth."""
+
+        def states(voxels: np.ndarray) -> np.ndarray:
+            found = self._indices(labels.reshape(-1)[voxels]) * _VERDICTS
+            return found if verdicts is None else found + verdicts.reshape(-1)[voxels]
+
+        def totals(codes: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+            distinct, places = np.unique(codes, return_inverse=True)
+            return distinct, np.bincount(places, weights, len(distinct))
+
+        used = np.flatnonzero(labels if verdicts is None else labels | verdicts)
+        ours, sizes = totals(states(used), None if truth.weights is None else truth.weights.flat[used])
+        span = int(truth.labels.max(initial=0)) + 1
+        pairs, counts = totals(
+            np.where(truth.voxels == OUTSIDE, 0, states(truth.voxels)) * span + truth.labels, truth.counts
+        )
+        is_marked = (self._all == 0) | (self._all == pairs % span)
+        least, most = (one @ sizes for one in self._may_have(self._all, *np.divmod(ours, _VERDICTS)))
+        hits = self._may_have(self._all, *np.divmod(pairs // span, _VERDICTS))
+        fewest_hits, most_hits = ((one & is_marked) @ counts for one in hits)
+        marked = is_marked @ counts
+        found = np.array(
+            [
+                dice(fewest_hits, marked - fewest_hits + most - most_hits),
+                dice(most_hits, marked - most_hits + least - fewest_hits),
+            ]
+        )
+        found[:, [not self._has_truth(structure) for structure in range(1 + self.parts)]] = 1
         return found
 
-    whole, labels = figures(foreground, np.ones(classes, bool)), np.arange(classes)
-    if not moved:
-        whole |= {"lost": _flips(table[:, 1:]), "gained": _flips(table[:, :1])}
-    if regions:
-        inside = [labels >> region & 1 == 1 for region in range(channels)]
-        return whole | {"classes": [], "regions": [{"region": c} | figures(own, own) for c, own in enumerate(inside)]}
-    each = [{"label": label} | figures(labels == label, labels == label) for label in range(1, classes)]
-    return whole | {"classes": each}
+    def _distances(
+        self, structures: np.ndarray, labels: np.ndarray, expected: np.ndarray, verdicts: np.ndarray | None
+    ) -> np.ndarray:
+        kinds = np.zeros(labels.shape, np.uint8) if verdicts is None else verdicts
+        doubt = kinds != Verdict.ROBUST
+        if expected.dtype.kind == "i":
+            doubt |= expected == VARIES
+        rim = Rim([labels] if expected is labels else [labels, expected], doubt, self.spacing)
+        states = (self._indices(rim.around(labels)) * _VERDICTS + rim.around(kinds)).astype(np.int32)
+        wanted = self._indices(rim.around(expected)).astype(np.int32)
+        every_state = np.arange((self._known + 2) * _VERDICTS)
+        varies = wanted == self._known + 1
+        found: dict[int, tuple[float, float]] = {}
+        for structure in structures if self.parts > 1 else structures[:1]:  # a lone class is the foreground
+            surely, possibly = (one[states] for one in self._may_have(structure, *np.divmod(every_state, _VERDICTS)))
+            members = self._has(structure, every_state[: self._known + 2])[wanted]
+            found[structure] = rim.distances(Bracket(surely, possibly), Bracket(members, members | varies))
+        return np.minimum(list(found.values()), FAR)
+
+    def _counts(self, cells: Cells, structure: int, voxels: int, asked: np.ndarray | None) -> Counts:
+        """A part counts the voxels that have its labels in the reference, and the foreground counts all voxels."""
+        is_member = self._has(structure, cells.labels)
+        is_counted = is_member if structure else np.ones(len(is_member), bool)
+        each = np.bincount(cells.verdicts[is_counted], cells.counts[is_counted], _VERDICTS).astype(int).tolist()
+        counts: Counts = {
+            "of_interest": int(cells.counts[is_member].sum()),
+            "robust": each[Verdict.ROBUST],
+            "misclassified": each[Verdict.MISCLASSIFIED],
+            "unstable": each[Verdict.UNSTABLE],
+            "unknown": each[Verdict.UNKNOWN],
+        }
+        if not structure:
+            judged = voxels if asked is None else int(np.count_nonzero(asked))
+            counts["robust"] += judged - sum(each)
+            if asked is not None:
+                counts["not_asked"] = voxels - judged
+        return counts
+
+    def _volume_range(self, clean: int, own: np.ndarray) -> VolumeRange:
+        volume: VolumeRange = {"clean_voxels": clean, "voxels": [int(own[LEAST_VOXELS]), int(own[MOST_VOXELS])]}
+        if self.spacing:
+            volume["clean_ml"] = self._millilitres(clean)
+            volume["ml"] = [self._millilitres(end) for end in volume["voxels"]]
+        return volume
+
+    def _millilitres(self, voxels: int) -> float:
+        assert self.spacing
+        return voxels * math.prod(self.spacing) / 1000
+
+    def _distance(self, own: np.ndarray) -> Any:
+        return surfaces.stated(np.where(own[HAUSDORFF:] < FAR, own[HAUSDORFF:], np.inf).tolist(), self.spacing)
+
+    def _has_truth(self, structure: int) -> bool:
+        """A truth's labels do not say which regions they make, nor anything of a structure that nobody drew."""
+        if self.regions or self.drawn is None:
+            return not (self.regions and structure)
+        return set([structure] if structure else range(1, self.parts + 1)) <= set(self.drawn)
+
+    def _nested(self, each: Sequence[Any]) -> Any:
+        """The foreground's figures, with those of the others under `classes` or `regions`."""
+        foreground, *parts = each
+        return foreground | ({"classes": [], "regions": parts} if self.regions else {"classes": parts})
 
 
-def dice(shared: int, differing: int) -> float:
+def dice(shared: Any, differing: Any) -> Any:
     """Dice rises with the voxels that two sets share and falls with those in only one, so bounds carry over."""
-    return 2 * shared / (2 * shared + differing) if differing else 1.0
+    return np.where(differing > 0, 2 * shared / np.maximum(2 * shared + differing, 1e-9), 1.0)
 
 
-def _histogram(reference: np.ndarray, verdicts: np.ndarray, classes: int, mask: np.ndarray | None) -> np.ndarray:
-    """Voxel counts `[mask label, reference label, verdict]`, slice by slice to keep the int64 copies small."""
-    shape = (1 if mask is None else int(mask.max()) + 1, classes, len(Verdict))
-    table = np.zeros(math.prod(shape), np.int64)
-    for z in range(len(reference)):
-        truth = np.zeros_like(reference[z]) if mask is None else mask[z]
-        cell = (truth.astype(np.int64) * classes + reference[z]) * len(Verdict) + verdicts[z]
-        table += np.bincount(cell.ravel(), minlength=len(table))
-    return table.reshape(shape)
-
-
-def _membership(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`[reference label, verdict]`: whether such a voxel surely, and whether it possibly, has one of these labels."""
-    surely, possibly = np.zeros((len(members), len(Verdict)), bool), np.ones((len(members), len(Verdict)), bool)
-    surely[:, Verdict.ROBUST] = possibly[:, Verdict.ROBUST] = members
-    other_members = members.sum() - members
-    surely[:, Verdict.MISCLASSIFIED] = other_members == len(members) - 1
-    possibly[:, Verdict.MISCLASSIFIED] = other_members > 0
-    return surely, possibly
-
-
-def _flips(table: np.ndarray) -> list[int]:
+def _flips(cells: Cells, chosen: np.ndarray) -> list[int]:
     """How many of these voxels are known to flip, and how many may."""
-    counts = table.sum((0, 1))
-    known = int(counts[Verdict.MISCLASSIFIED] + counts[Verdict.UNSTABLE])
-    return [known, known + int(counts[Verdict.UNKNOWN])]
-
-
-def _surface_bounds(
-    expected: np.ndarray, verdicts: np.ndarray, spacing: Sequence[float] | None
-) -> Callable[[np.ndarray], tuple[float, float]]:
-    """For a set of labels, the distances between their surface in any segmentation and in the expected one."""
-    rim = Rim([expected], (verdicts != Verdict.ROBUST) | (expected == VARIES), spacing)
-    labels, kinds = rim.around(expected), rim.around(verdicts)
-    varies = labels == VARIES
-
-    def bounds(members: np.ndarray) -> tuple[float, float]:
-        surely, possibly = (table[labels, kinds] for table in _membership(members))
-        wanted = members[labels]
-        return rim.distances(Bracket(surely & ~varies, possibly | varies), Bracket(wanted & ~varies, wanted | varies))
-
-    return bounds
-
-
-def _volume(table: np.ndarray, members: np.ndarray, spacing: Sequence[float] | None) -> dict[str, Any]:
-    clean, ends = int(table[:, members].sum()), [int(table[:, cells].sum()) for cells in _membership(members)]
-    volume: dict[str, Any] = {"clean_voxels": clean, "voxels": ends}
-    if spacing:
-        millilitres = math.prod(spacing) / 1000
-        volume |= {"clean_ml": clean * millilitres, "ml": [end * millilitres for end in ends]}
-    return volume
-
-
-def _dice_with_mask(table: np.ndarray, members: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
-    inside, outside = table[truth].sum(0), table[~truth].sum(0)
-    surely, possibly = _membership(members)
-
-    def dice_of(hits: np.ndarray, strays: np.ndarray) -> float:
-        return dice(int(inside[hits].sum()), int(inside[~hits].sum() + outside[strays].sum()))
-
-    return {"clean": dice_of(members, members), "range": [dice_of(surely, possibly), dice_of(possibly, surely)]}
+    may_flip = chosen & (cells.verdicts != Verdict.ROBUST)
+    return [int(cells.counts[may_flip & (cells.verdicts != Verdict.UNKNOWN)].sum()), int(cells.counts[may_flip].sum())]

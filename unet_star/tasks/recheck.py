@@ -1,15 +1,40 @@
-"""Confirm a folder's proofs with `star_check`, and note that in its report."""
+"""Confirm a folder's proofs with `star_check`, and all that its page derives from them, and mark its report."""
 
+import json
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
 
 import unet_star
 from star_check.claims import check
-from unet_star.errors import InputError, bad_input_errors
-from unet_star.files.atomic import result_file
+from unet_star.errors import InputError, bad_input_errors, one_line
+from unet_star.files.atomic import CERTIFICATE, result_file
+from unet_star.files.scans.formats import read_volume
 from unet_star.results import rechecked
-from unet_star.results.result import read_report, write_report
+from unet_star.results.analysis import Result
+from unet_star.results.folder import intact, read_report, stored_study, write_image_files, write_report
+from unet_star.results.reports import VERSION
+from unet_star.revision import REVISION
+from unet_star.study.identity import identity_of
+
+_FIGURES = (
+    "counts",
+    "fragility",
+    "dice_at_least",
+    "volume",
+    "distance",
+    "dice_with_mask",
+    "lost",
+    "gained",
+    "classes",
+    "regions",
+)
 
 
 @dataclass(frozen=True)
@@ -22,20 +47,81 @@ def recheck(folder: Path | str) -> Recheck:
     """Redo every proof of `analyze --certificate` or `verify --certificate` without the engine."""
     if not (folder := Path(folder)).is_dir():
         raise InputError(f"{folder} is not a result folder")
-    if not (folder / rechecked.CERTIFICATE).is_file():
+    if not (folder / CERTIFICATE).is_file():
         found = Recheck(False, "not confirmed: there is no certificate; analyze or verify with --certificate")
     else:
         found = Recheck(*check(folder))
-    with suppress(*bad_input_errors()):  # a folder that is read-only or damaged stays as it is
-        _note(folder, found.confirmed)
+    try:
+        if found.confirmed and read_report(folder)["task"] == "analyze" and (fault := next(_faults(folder), None)):
+            found = Recheck(False, f"not confirmed: {fault}")
+    except bad_input_errors() as error:
+        found = Recheck(False, f"not confirmed: {one_line(error)}")
+    with suppress(*bad_input_errors()), intact(folder):  # a folder that is read-only or damaged stays as it is
+        _mark(folder, found.confirmed)
     return found
 
 
-def _note(folder: Path, is_confirmed: bool) -> None:
-    report = read_report(folder)
-    if is_confirmed or report.get("rechecked"):
-        with result_file(folder / "report.json") as path:
-            write_report(report | {"rechecked": is_confirmed and rechecked.note(folder, report)}, path.parent)
-        if (folder / "report.html").exists():
-            (folder / "report.html").unlink()  # it must not outlive its note, even if no new one can be made
-            unet_star.report(folder)
+def _faults(folder: Path) -> Iterator[str]:
+    """Where the report's figures, its flips or the other files do not follow from the verdicts that were confirmed."""
+    from unet_star.tasks.segmentation.proof.engine import Engine
+    from unet_star.tasks.segmentation.replay import contradictions
+    from unet_star.tasks.segmentation.witness import input_set_of
+
+    with intact(folder):
+        result = Result.read(folder)
+        report: Any = result.report
+        yield from contradictions(folder, result)
+        if report["revision"] == REVISION and identity_of(report) != report["identity"]:
+            yield "the report's record of its inputs was edited"
+        if not _agree(report["inputs"]["spacing"], result.subject.spacing and list(result.subject.spacing)):
+            yield "the report's spacing is not that of its scan"
+        engine = Engine(stored_study(folder, report, result.subject), result.reference)
+        derived: Any = engine.proved(input_set_of(result), result.verdicts)
+        if report["inputs"]["mask"] and result.subject.mask is None:
+            if report["revision"] == REVISION:
+                yield "the mask is missing"
+            report = _without(report, "dice_with_mask")  # earlier releases kept no mask, and the mark says so
+        for name in _FIGURES:
+            if not _agree(report.get(name), derived.get(name), name):
+                yield f"the report's {name} does not follow from the verdicts"
+        with TemporaryDirectory() as scratch:
+            result.write_copies(Path(scratch))
+            write_image_files(result.subject, Path(scratch))
+            for copy in Path(scratch).glob("*.nii.gz"):
+                if (folder / copy.name).exists() and not _is_same_scan(copy, folder / copy.name):
+                    yield f"{copy.name} is not a copy of what was confirmed"
+
+
+def _agree(stated: Any, derived: Any, name: str = "") -> bool:
+    """A stated bound on the Dice or a distance may say less than it could."""
+    if isinstance(stated, dict) and isinstance(derived, dict):
+        return all(_agree(value, derived.get(key), key) for key, value in stated.items())
+    if isinstance(stated, list) and isinstance(derived, list):
+        return len(stated) == len(derived) and all(map(_agree, stated, derived))
+    if isinstance(stated, int | float) and isinstance(derived, int | float):
+        return math.isclose(stated, derived, rel_tol=1e-12) or (name == "dice_at_least" and stated < derived)
+    return stated == derived or (stated is None and name in ("hausdorff", "hausdorff95"))
+
+
+def _without(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _without(inner, name) for key, inner in value.items() if key != name}
+    return [_without(inner, name) for inner in value] if isinstance(value, list) else value
+
+
+def _is_same_scan(first: Path, second: Path) -> bool:
+    ours, theirs = read_volume(first), read_volume(second)
+    return np.array_equal(ours.voxels, theirs.voxels) and np.allclose(ours.grid.affine, theirs.grid.affine, atol=1e-3)
+
+
+def _mark(folder: Path, is_confirmed: bool) -> None:
+    was_marked = json.loads((folder / "report.json").read_bytes()).get("rechecked")
+    if not (is_confirmed or was_marked):
+        return
+    report = {"version": VERSION, **read_report(folder)}
+    mark = is_confirmed and rechecked.mark(folder, report, has_mask=(folder / "mask.npy").exists())
+    with result_file(folder / "report.json") as path:
+        write_report(report | {"rechecked": mark}, path.parent)
+    if (folder / "report.html").exists():
+        (folder / "report.html").unlink()  # it must not outlive its mark, even if no new one can be made
+        unet_star.report(folder)

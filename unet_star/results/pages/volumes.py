@@ -1,16 +1,19 @@
 """The volumes, planes and lists of voxels that the viewer draws."""
 
+from typing import Any
+
 import numpy as np
 
 from specs.geometry.words import MOTIONS
+from unet_star.results.analysis import Result
 from unet_star.results.assessment import Assessment
 from unet_star.results.pages.thinning import Grid, packed
 from unet_star.results.pages.witnesses import Run, witnesses
 from unet_star.results.pictures import can_flip, slices_by_doubt
 from unet_star.results.positions import OPPOSITE, positions
-from unet_star.results.result import Result
-from unet_star.results.wording import Report, name_of, parts_in
+from unet_star.results.wording import name_of
 from unet_star.search.outcomes import Verdict
+from unet_star.study.figures import parts_in
 
 MOST_LISTED = 50_000  # voxels of one kind
 RARE = 10  # per cent of the draws
@@ -20,7 +23,7 @@ NOT_ASKED = {"name": "not asked", "paint": "unasked"}
 _PLANES = {"Axial": ("S", "A", "R"), "Coronal": ("A", "S", "R"), "Sagittal": ("R", "S", "A")}
 
 
-def viewer_data(result: Result, run: Run | None) -> Report:
+def viewer_data(result: Result, run: Run | None) -> dict[str, Any]:
     """`run` gives a witness by its number. A voxel's mark is its verdict's place by gravity, then its side."""
     grid, inside, has_sides = (
         Grid(result.subject, result.verdicts.shape),
@@ -47,7 +50,7 @@ def viewer_data(result: Result, run: Run | None) -> Report:
     legend = [("flip", "can be lost"), ("gained", "can be gained")] if has_sides else [("flip", "can flip")]
     if has_sides and len(parts_in(result.report)) > 1:
         legend[0] = "flip", "can be lost or relabelled"
-    strengths = result.report["strength_range"] and [f"{one:.6g}" for one in result.witness_strengths]
+    strengths = [f"{one:.6g}" for one in result.witness_strengths] if result.report["strength_range"] else None
     return _viewer(result, grid, codes, cursor, lists, witness_of, run) | {
         "marks": marks,
         "legend": [*legend, ("unknown", "unknown")],
@@ -55,7 +58,7 @@ def viewer_data(result: Result, run: Run | None) -> Report:
     }
 
 
-def assessment_data(result: Assessment, run: Run | None) -> Report:
+def assessment_data(result: Assessment, run: Run | None) -> dict[str, Any]:
     """A voxel's mark is 0 outside the envelope, 1 if not asked, and else 2 more than its flip rate in per cent."""
     grid, inside, times = Grid(result.subject, result.reference.shape), result.subject.inside, result.sample.times
     envelope = inside(result.envelope) & bool(result.report["likely"])
@@ -63,7 +66,7 @@ def assessment_data(result: Assessment, run: Run | None) -> Report:
     codes = np.where(envelope | (times > 0), rates + 2, 0)
     if result.subject.asked is not None:
         codes[~result.subject.asked] = 1
-    marks: list[Report] = [
+    marks: list[dict[str, Any]] = [
         {"name": "outside the envelope" if result.report["likely"] else "never seen to flip", "paint": None},
         NOT_ASKED,
         {"name": "in the envelope, never seen to flip", "paint": "unknown"},
@@ -99,14 +102,14 @@ def _viewer(
     lists: dict[str, np.ndarray],
     witness_of: np.ndarray,
     run: Run | None,
-) -> Report:
+) -> dict[str, Any]:
     """The first of the `lists` is that of the flips."""
     subject, reference = result.subject, result.reference
     volumes = {"grey": grid.grey(subject.image), "labels": grid.thinned(reference), "marks": grid.largest(codes)}
     texts = {name: packed(volume) for name, volume in volumes.items()}
     voxels = [_listed(chosen, cursor) for chosen in lists.values()]
     rows = [np.column_stack([at, *(one[*at.T] for one in (witness_of, reference, codes))]) for at in voxels]
-    first = result.report["worst_draw"] if isinstance(result, Assessment) else int(witness_of[cursor])
+    first = (result.report["worst_draw"] or 0) if isinstance(result, Assessment) else int(witness_of[cursor])
     parts, placed = parts_in(result.report.get("clean", result.report)), subject.placement and grid.is_aligned
     return {
         "shape": volumes["grey"].shape,
@@ -143,7 +146,7 @@ def _listed(chosen: np.ndarray, cursor: tuple[int, int, int]) -> np.ndarray:
     return np.unique(np.concatenate([*voxels, np.array([cursor])[: int(chosen[cursor])]]), axis=0)
 
 
-def _planes(result: Result | Assessment) -> list[Report]:
+def _planes(result: Result | Assessment) -> list[dict[str, Any]]:
     """A scan is shown as radiologists do. An array has no orientation, so it gets no anatomical names."""
     placement, axes = result.subject.placement, result.subject.axes
     axis_of = {letter: axis for axis, grows in enumerate(axes) for letter in (grows, OPPOSITE[grows])}

@@ -1,14 +1,13 @@
 """The real inputs that a page shows, so that each flipped voxel has one that flips it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unet_star.clock import Clock
 from unet_star.results.pages.thinning import Grid, packed
 from unet_star.results.units import in_units
-from unet_star.results.wording import Report
 
 MOST_BYTES, MOST_SECONDS = 8e6, 30.0  # of the page's data, and of running the model, before witnesses are left out
 LOST, GAINED, OTHER = 1, 2, 3
@@ -24,7 +23,7 @@ class Shown(NamedTuple):
 Run = Callable[[int], Shown]
 
 
-def witnesses(grid: Grid, run: Run, first: int, flips: np.ndarray, used: int) -> dict[str, Report]:
+def witnesses(grid: Grid, run: Run, first: int, flips: np.ndarray, used: int) -> dict[str, dict[str, Any]]:
     """By their numbers. `flips` has rows of z, y, x and a witness; `used` is the size of the page's other data.
 
     The `first` has all slices. Each other has those in which it is some voxel's witness.
@@ -40,7 +39,7 @@ def witnesses(grid: Grid, run: Run, first: int, flips: np.ndarray, used: int) ->
     return found
 
 
-def _witness(grid: Grid, shown: Shown, slices: np.ndarray) -> Report:
+def _witness(grid: Grid, shown: Shown, slices: np.ndarray) -> dict[str, Any]:
     image, labels, expected = shown.image, shown.labels, shown.expected
     changes = [grid.values(image, one) - grid.values(grid.subject.image, one) for one in range(len(image))]
     change = max(changes, key=lambda one: float(np.abs(one).max()))  # of the channel that changes most

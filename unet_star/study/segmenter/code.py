@@ -45,7 +45,7 @@ class CodeModel(DeployedModel):
         """Unless steps are stated, a function gets a scan as it is stored, as it would from its own reader."""
         is_plain = not (is_module(self.code) or is_array(image) or self.preprocessing.stated())
         steps = replace(self.preprocessing, axes="stored") if is_plain else self.preprocessing
-        return read_subject(image, steps, mask, memory=memory)
+        return read_subject(image, steps, mask, memory=memory, **self.deployment.matching())
 
     def on(self, subject: Subject, options: Options, pipeline: PipelineRecord | None = None) -> Segmenter:
         return CodeSegmenter(self, subject, options)

@@ -41,7 +41,7 @@ class OnnxModel(DeployedModel):
         self.record = {**identify(source), "verified_sha256": content, "content_sha256": content}
 
     def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
-        return read_subject(image, self.preprocessing, mask, self.port, memory)
+        return read_subject(image, self.preprocessing, mask, self.port, memory, **self.deployment.matching())
 
     def on(self, subject: Subject, options: Options, pipeline: PipelineRecord | None = None) -> Segmenter:
         return OnnxSegmenter(self, subject, options)

@@ -20,7 +20,7 @@ from unet_star.files.pipelines.reading import read_pipeline
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_array, read_subject
 from unet_star.options import Options
-from unet_star.study.deployment import FOR_PIPELINES, Deployment
+from unet_star.study.deployment import ABOUT_STRUCTURES, FOR_PIPELINES, Deployment
 from unet_star.study.hashes import digest, digest_file, identify
 from unet_star.study.segmenter.base import Cost, DeployedModel, ModelRecord, PipelineRecord, Segmentation, Segmenter
 from unet_star.study.segmenter.network import OnnxModel
@@ -64,7 +64,14 @@ class PipelineModel(DeployedModel):
     def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
         if is_array(image):
             raise InputError(f"a {self.pipeline.kind} takes a scan, since an array has no spacing or orientation")
-        subject = read_subject(image, self.preprocessing, mask, memory=memory, channels=self.channels)
+        subject = read_subject(
+            image,
+            self.preprocessing,
+            mask,
+            memory=memory,
+            channels=self.channels,
+            **self.deployment.matching(self.pipeline.names),
+        )
         self._paths[id(subject.image)] = Path(str(image))
         return subject
 
@@ -140,7 +147,7 @@ class PipelineSegmenter(Segmenter):
 def pipeline_in(path: Path, steps: Preprocessing, deployment: Deployment) -> Pipeline:
     """A pipeline's perturbations are in the scan's units anyway, so `hounsfield` may be set."""
     stated = steps.stated().keys() | deployment.stated().keys()
-    if needless := sorted(stated - {"hounsfield", "channels", "names", *FOR_PIPELINES}):
+    if needless := sorted(stated - {"hounsfield", "channels", *ABOUT_STRUCTURES, *FOR_PIPELINES}):
         raise InputError(f"an nnU-Net folder or a MONAI bundle states its own steps, so it takes no {needless[0]}")
     folds = [str(fold) for fold in deployment.folds or ()]
     return read_pipeline(path, deployment.weights, folds, deployment.step_size, not deployment.disable_tta)

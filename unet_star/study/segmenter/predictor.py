@@ -1,6 +1,7 @@
 """Calling the user's own function or torch module on one image, and reading what it returns as labels."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -71,12 +72,18 @@ class Predictor:
 
 
 class ModulePredictor(Predictor):
-    """A torch module in evaluation mode, on the device and in the number type of its own weights."""
+    """A torch module, on the device and in the number type of its own weights."""
 
     def __init__(self, code: Any, deployment: Deployment) -> None:
         import torch
 
         super().__init__(code, deployment)
+        layers = [layer for layer in code.modules() if layer.training]
+        if any(
+            getattr(one, "track_running_stats", False) or "Drop" in type(one).__name__ and getattr(one, "p", 1)
+            for one in layers
+        ):
+            raise InputError("the module is in training mode, in which it is another function; call eval() on it first")
         weights = [weight for weight in code.parameters() if weight.is_floating_point()]
         self._like = weights[0] if weights else torch.zeros(())
         self._is_3d = any(weight.ndim == 5 for weight in weights)
@@ -97,13 +104,8 @@ class ModulePredictor(Predictor):
 
         module: Any = self.code
         batch = torch.from_numpy(image if self._is_3d or image.shape[1] > 1 else image[:, 0])[None].to(self._like)
-        modes = {layer: layer.training for layer in module.modules()}
-        try:
-            with torch.no_grad(), Watch() if not self._is_settled else torch.no_grad():
-                output = self._chosen(module.eval()(batch))
-        finally:
-            for layer, is_training in modes.items():
-                layer.training = is_training
+        with torch.no_grad(), nullcontext() if self._is_settled else Watch():
+            output = self._chosen(module(batch))
         self._is_sigmoid |= any(output is result for result in sigmoids)
         return output
 

@@ -11,6 +11,7 @@ import numpy as np
 from onnx_ops import load_model
 from specs.families import Clean
 from specs.geometry import DEFAULT_RANK, Constraints, describe
+from specs.own_code import as_perturbations
 from specs.perturbations import parse_steps, phrases_of
 from unet_star import native
 from unet_star.errors import InputError
@@ -20,11 +21,12 @@ from unet_star.files.atomic import result_folder
 from unet_star.files.scans.dataset import Dataset, read_dataset
 from unet_star.files.scans.fields import read_field
 from unet_star.options import Options
-from unet_star.results.result import FORMAT, Report, write_report
+from unet_star.results.folder import write_report
+from unet_star.results.provenance import provenance
+from unet_star.study.hashes import identify
 from unet_star.tasks.classification.grid import Grid
 from unet_star.tasks.classification.image import Certifier, Outcome, Word
 from unet_star.tasks.classification.pool import outcomes
-from unet_star.tasks.segmentation.record import as_texts, identify, provenance
 
 TIMEOUT = 60.0  # seconds for each image
 
@@ -42,7 +44,7 @@ def certify(
     options: Options | None = None,
     force: bool = False,
     on_progress: Callable[[dict[str, int], int], None] | None = None,
-) -> Report:
+) -> dict[str, Any]:
     """Prove for each of the first `count` images that no perturbation changes its class, or find one that does.
 
     `data` is an `.npz` file or a mapping with `images` and `labels`. `splits` cuts every parameter into that many
@@ -56,7 +58,9 @@ def certify(
     with task_memory(options), nullcontext() if out is None else result_folder(out, force) as folder:
         images, labels = read_dataset(data, count)
         loaded, started = load_model(model), time.perf_counter()
-        certifier = Certifier(loaded.segmenter(images[0].shape), as_texts(perturb), constraints, rank, splits, options)
+        certifier = Certifier(
+            loaded.segmenter(images[0].shape), as_perturbations(perturb), constraints, rank, splits, options
+        )
         _check(certifier, images, labels)
         found = [Outcome("unknown", timed_out=True)] * len(images)
         counts = dict.fromkeys(get_args(Word), 0)
@@ -69,7 +73,6 @@ def certify(
                 if interrupted.is_set():
                     break
         report = {
-            "format": FORMAT,
             "task": "certify",
             **_findings(found, images, certifier.texts),
             "seconds": {
@@ -103,7 +106,7 @@ def _check(certifier: Certifier, images: Sequence[np.ndarray], labels: Sequence[
             Grid.of(input_set, certifier.splits)
 
 
-def _findings(found: Sequence[Outcome], images: Sequence[np.ndarray], texts: Sequence[str]) -> Report:
+def _findings(found: Sequence[Outcome], images: Sequence[np.ndarray], texts: Sequence[str]) -> dict[str, Any]:
     points = {i: outcome.counterexample for i, outcome in enumerate(found) if outcome.counterexample is not None}
     verdicts = [outcome.verdict for outcome in found]
     return {

@@ -15,15 +15,14 @@ from star_check.network import read_network
 from star_check.vnnlib import read_property
 from star_check.zonotope import LAYER
 from unet_star.archive import save_arrays
-from unet_star.files.atomic import result_folder
+from unet_star.files.atomic import CERTIFICATE, result_folder
 from unet_star.files.competition.verification import Verification
-from unet_star.results.rechecked import CERTIFICATE
-from unet_star.results.result import write_report
+from unet_star.results.folder import write_report
 from unet_star.search.certificate import Hints, packed
+from unet_star.study.hashes import digest
 from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.scope import check_alike
-from unet_star.tasks.segmentation.record import digest
 
 ULPS = 4  # by which a box grows at the region's ends, so that it holds the numbers as they are written
 

@@ -15,7 +15,7 @@ from unet_star.errors import InputError
 from unet_star.files.atomic import result_file
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, read_subject
-from unet_star.tasks.segmentation.record import digest_array
+from unet_star.study.hashes import digest_array
 
 
 def spec(

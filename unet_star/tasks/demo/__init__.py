@@ -8,11 +8,12 @@ import numpy as np
 from unet_star.files.atomic import check_destination, result_folder
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.options import Options
-from unet_star.results.result import Result
+from unet_star.results.analysis import Result
 from unet_star.search.outcomes import Progress
 from unet_star.study.deployment import Deployment
 from unet_star.tasks.demo.phantom import SPACING, phantom
-from unet_star.tasks.segmentation.analyze import analyze, save
+from unet_star.tasks.segmentation.analyze import analyze
+from unet_star.tasks.segmentation.proof.prover import save
 from unet_star.tasks.segmentation.report import report
 
 MODEL = Path(__file__).with_name("kidneys.onnx")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from onnx_ops import Description, describe, load_model
@@ -9,8 +10,10 @@ from onnx_ops.errors import UnsupportedError
 from onnx_ops.lowering.variable import image_shape
 from unet_star.errors import InputError
 from unet_star.files.pipelines.pipeline import Pipeline, exported
+from unet_star.files.pipelines.reading import is_saved_pipeline
+from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.study.deployment import Deployment
-from unet_star.tasks.segmentation.staging import saved_pipeline
+from unet_star.study.segmenter.pipeline import pipeline_in
 
 EXAMPLE_SIZE = (96, 96, 96)  # of a scan in voxels of 1 mm, if no shape is given
 
@@ -37,7 +40,8 @@ def inspect(
         raise InputError(
             f"a shape is z,y,x or channel,z,y,x, with z = 1 for a 2D image; this one has {len(shape)} axes"
         )
-    if pipeline := saved_pipeline(model, None, deployment or Deployment()):
+    if is_saved_pipeline(model):
+        pipeline = pipeline_in(Path(model), Preprocessing(), deployment or Deployment())
         return _described(pipeline, shape[-3:] if shape else EXAMPLE_SIZE)
     loaded = load_model(model, output)
     if shape and len(shape) == 3:

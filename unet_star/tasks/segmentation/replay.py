@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from specs.input_set import VARIES
+from unet_star.results.analysis import Result
 from unet_star.results.assessment import Assessment
-from unet_star.results.result import Result, intact, parts_of, read_report
+from unet_star.results.folder import intact, parts_of, read_report, stored_path, stored_study
 from unet_star.search.outcomes import Verdict
+from unet_star.study.hashes import digest, digest_array, digest_file
 from unet_star.tasks.segmentation.assessment import stored
-from unet_star.tasks.segmentation.case import Case, changed
-from unet_star.tasks.segmentation.record import digest, digest_array
+from unet_star.tasks.segmentation.proof.engine import Engine
+from unet_star.tasks.segmentation.witness import input_set_of
 
 
 @dataclass(frozen=True)
@@ -22,52 +25,61 @@ class Replay:
     unstable: int
     contradictions: tuple[str, ...]
     statistical: bool = False  # of an assessment, whose witnesses are draws and which calls no voxel unstable
+    not_repeated: tuple[str, ...] = ()  # inputs that were the user's own code, so that no draw could be run again
 
 
 def replay(folder: Path | str) -> list[Replay]:
-    """Recheck one analysis or assessment, or each of those in a cohort's or a tolerance's folder."""
+    """Recheck one analysis or assessment, or each of those in the folder of a cohort, a protocol or a tolerance."""
     folder = Path(folder)
     report = read_report(folder)
     with intact(folder):
-        return [_replay(part) for part in (parts_of(folder, report) if "parts" in report else [folder])]
+        if "parts" in report:
+            return [one for part in parts_of(folder, report) for one in replay(part)]
+        if report["task"] == "assess":
+            assessed = Assessment.read(folder)
+            found = tuple(_check_hashes(folder, assessed)) or tuple(stored.contradictions(folder, assessed))
+            return [
+                Replay(folder, len(stored.telling_draws(assessed)), 0, found, True, tuple(report["not_repeatable"]))
+            ]
+        result = Result.read(folder)
+        return [Replay(folder, len(result.witnesses), len(result.unstable), contradictions(folder, result))]
 
 
-def _replay(folder: Path) -> Replay:
-    if read_report(folder).get("task") == "assess":
-        assessed = Assessment.read(folder)
-        found = tuple(_check_hashes(assessed)) or tuple(stored.contradictions(assessed))
-        return Replay(folder, len(stored.telling_draws(assessed)), 0, found, statistical=True)
-    result = Result.read(folder)
-    contradictions = tuple(_check_files(result)) or tuple(_check_labels(result))
-    return Replay(folder, len(result.witnesses), len(result.unstable), contradictions)
+def contradictions(folder: Path, result: Result) -> tuple[str, ...]:
+    """Whatever in an analysis its own files and witnesses belie."""
+    found = list(_check_hashes(folder, result))
+    if not ((result.witnesses >= 0) & (result.witnesses <= 1)).all():
+        found.append("a witness has parameters outside [0, 1]")
+    return tuple(found or _check_labels(folder, result))
 
 
-def _check_hashes(result: Result | Assessment) -> Iterator[str]:
-    for name, content in ("model", result.model), ("image", result.subject.image), ("region", result.subject.asked):
-        if content is not None and digest(content) != result.report["inputs"][name]["verified_sha256"]:
+def _check_hashes(folder: Path, result: Result | Assessment) -> Iterator[str]:
+    inputs: Any = result.report["inputs"]
+    model = result.report["stored"]["model"]
+    hashes = {"image": digest(result.subject.image)}
+    if model and (path := stored_path(folder, model)).is_file():
+        hashes["model"] = digest_file(path)
+    for name, volume in ("region", result.subject.asked), ("mask", result.subject.truth):
+        if volume is not None:
+            hashes[name] = digest(np.ascontiguousarray(volume))
+    for name, found in hashes.items():
+        if found != inputs[name]["verified_sha256"]:
             yield f"the stored {name} is not the one that was verified"
-    for entry in result.report["inputs"].get("fields", ()):
+    for entry in inputs.get("fields", ()):
         if digest_array(result.subject.fields[entry["file"]]) != entry["verified_sha256"]:
             yield f"the stored copy of {entry['file']} is not the one that was verified"
 
 
-def _check_files(result: Result) -> Iterator[str]:
-    yield from _check_hashes(result)
-    if not ((result.witnesses >= 0) & (result.witnesses <= 1)).all():
-        yield "a witness has parameters outside [0, 1]"
-
-
-def _check_labels(result: Result) -> Iterator[str]:
-    case = Case.of(result)
-    input_set = case.input_set(result.report["inputs"]["perturbations"])
-    differs = case.segment() != result.reference  # first, while its tiles have all the memory
+def _check_labels(folder: Path, result: Result) -> Iterator[str]:
+    engine, members = Engine(stored_study(folder, result.report, result.subject)), input_set_of(result)
+    differs = engine.reference != result.reference  # first, while its tiles have all the memory
     flipped, kept = np.zeros(result.verdicts.shape, bool), np.zeros(result.verdicts.shape, bool)
     confirmed = np.zeros(result.verdicts.shape, bool)
     for index, point in enumerate(result.witnesses):
-        labels = case.segment_at(input_set, point, result.reference)
-        expected = input_set.expected_labels(result.reference, point, point)
-        flips = changed(labels, expected)
-        flipped |= flips
+        labels = engine.labels_at(members, point)
+        expected = members.expected_labels(result.reference, point, point)
+        flips = (labels != expected) & (expected != VARIES)
+        flipped |= result.subject.inside(flips)
         kept |= ~flips & (expected != VARIES)
         own = tuple(result.unstable[result.witness_of == index].T)
         confirmed[own] = flips[own]
@@ -85,5 +97,5 @@ def _check_labels(result: Result) -> Iterator[str]:
             yield f"{np.count_nonzero(voxels)} voxels {fault}, first at {first}"
     counts = {verdict.name.lower(): np.count_nonzero(result.verdicts[asked] == verdict.value) for verdict in Verdict}
     for name, count in (counts | {"of_interest": np.count_nonzero(result.reference[asked])}).items():
-        if result.report["counts"][name] != count:
-            yield f"the report counts {result.report['counts'][name]} {name}, and the arrays {count}"
+        if (stated := dict(result.report["counts"])[name]) != count:
+            yield f"the report counts {stated} {name}, and the arrays {count}"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from specs.perturbations import phrases_of
 from specs.phrase import Phrase
@@ -16,9 +17,10 @@ _BLANK = re.compile(r"(-?)\?(mm|%)?")
 
 
 class Template:
-    def __init__(self, texts: Sequence[str]) -> None:
-        self.texts = list(texts)
-        self._phrases = phrases_of(texts)
+    def __init__(self, steps: Sequence[Any]) -> None:
+        """Steps that are the user's own code stay as they are."""
+        self.steps = list(steps)
+        self._phrases = phrases_of([step for step in steps if isinstance(step, str)])
         self._blanks = [item for phrase in self._phrases for item in _blanks(phrase).items()]
         if not self._blanks:
             raise InputError('write ? for the value to search, as in "beam-hardening low=0 high=?"')
@@ -31,19 +33,20 @@ class Template:
             value == "-?" if key == "low" else key in _WIDENING and "-" not in value for key, value in self._blanks
         )
 
-    def at(self, strength: float) -> list[str]:
+    def at(self, strength: float) -> list[Any]:
         def filled(blank: re.Match[str]) -> str:
             return repr(-strength if blank[1] else strength) + (blank[2] or "")
 
-        return [
+        texts = (
             phrase.text(**{key: _BLANK.sub(filled, value) for key, value in _blanks(phrase).items()})
             for phrase in self._phrases
-        ]
+        )
+        return [next(texts) if isinstance(step, str) else step for step in self.steps]
 
     @property
     def start(self) -> float | None:
         """The fixed low end, if the strength is the high end of one perturbation's range."""
-        return self._phrases[0].number("low") if len(self.texts) == 1 and self._blanks == [("high", "?")] else None
+        return self._phrases[0].number("low") if len(self.steps) == 1 and self._blanks == [("high", "?")] else None
 
     def between(self, low: float, high: float) -> list[str]:
         """The part of that range from one strength to another."""

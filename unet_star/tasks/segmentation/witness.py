@@ -5,16 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from specs import perturb
 from specs.input_set import InputSet
 from unet_star.errors import InputError
 from unet_star.files.atomic import result_file
 from unet_star.files.scans.images import write_image
+from unet_star.results.analysis import Result
 from unet_star.results.assessment import Assessment
-from unet_star.results.result import Result, intact, read_report
+from unet_star.results.folder import intact, read_report
+from unet_star.results.positions import place_in
 from unet_star.search.outcomes import Verdict
+from unet_star.study.perturbation import Perturbation
 from unet_star.tasks.segmentation.assessment.stored import drawn_image
-from unet_star.tasks.segmentation.record import place_in
 
 _SCAN_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
 
@@ -59,8 +60,7 @@ def _chosen(result: Result, folder: Path, index: int | None, voxel: Sequence[int
 
 
 def input_set_of(result: Result) -> InputSet:
-    subject = result.subject
-    return perturb(subject.image, result.report["inputs"]["perturbations"], subject.spacing, subject.read_field)
+    return Perturbation(result.report["inputs"]["perturbations"], result.subject.fields).members(result.subject)
 
 
 def witness_point(result: Result, index: int | None) -> np.ndarray:

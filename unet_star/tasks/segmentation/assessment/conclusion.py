@@ -1,12 +1,14 @@
 """A sample's figures, as the report states them."""
 
+from typing import Any
+
 import numpy as np
 
 from unet_star.results.sample import Sample, pilot_in
-from unet_star.results.wording import Report
-from unet_star.tasks.segmentation.assessment.experiment import Experiment
-from unet_star.tasks.segmentation.assessment.guarantee import Sampling, envelope_of, limits_of
-from unet_star.tasks.segmentation.figures import (
+from unet_star.search.outcomes import Verdict
+from unet_star.study import standings
+from unet_star.study.limits import judge
+from unet_star.study.measures import (
     BADNESS,
     DICE,
     FAR,
@@ -16,79 +18,109 @@ from unet_star.tasks.segmentation.figures import (
     MOST_MASK_DICE,
     MOST_VOXELS,
 )
+from unet_star.study.study import Study
+from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.assessment.guarantee import envelope_of, limits_of
 
 
-def conclude(experiment: Experiment, sample: Sample, sampling: Sampling) -> tuple[Report, np.ndarray]:
-    """The figures and the envelope. With too few draws for any statement, the envelope is the whole volume.
+def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np.ndarray]:
+    """The figures and the envelope. Without likely bounds, the envelope is the whole volume.
 
     It also holds all voxels that are not asked about, since nothing is said of those. Its size leaves them out.
     """
-    groups, (reference, mask), asked = experiment.groups, _in_region(experiment), experiment.subject.asked
-    calibration = len(sample) - pilot_in(len(sample))
-    clean = groups.figures(reference, reference, np.zeros(reference.shape, bool), mask)[:, : sample.width]
-    signs, scores = BADNESS[: sample.width], scores_of(experiment, sample)
-    risk = max(sampling.risk, sampling.risk_after(calibration, scores))
-    badness = np.reshape(sample.figures, (-1, *clean.shape)) * signs  # [draws, groups, figures]
-    envelope, observed, likely, worst = np.ones(reference.shape, bool), None, None, None
+    study, design = experiment.study, experiment.design
+    structures, has_mask = study.clean.structures, study.truth is not None
+    clean = study.clean_figures[:, : sample.width]
+    signs = BADNESS[: sample.width]
+    badness = np.reshape(sample.figures, (-1, *clean.shape)) * signs  # [draws, structures, figures]
+    scores = scores_for(structures.parts, sample.width) if design.purpose == "bounds" else 1
+    is_cut_short = bool(len(sample)) and not all_keep_limits(experiment, sample)
+    risk = 1.0 if is_cut_short else _risk(experiment, len(sample), scores)
+    envelope, observed, likely, worst = np.ones(study.clean.reference.shape, bool), None, None, None
     if len(sample):
-        observed = {"inputs": len(sample), "flips": int(np.count_nonzero(sample.times))}
-        observed |= groups.stated(badness.max(0) * signs, mask is not None, "worst_dice")
+        extremes = structures.extremes(badness.max(0) * signs, has_mask, "worst_dice")
+        observed = {"inputs": len(sample), "flips": int(np.count_nonzero(sample.times)), **extremes}
+        if new_labels := sum(has_new_label for _, _, has_new_label in sample.counts):
+            observed["new_labels"] = new_labels
         worst = max(range(len(sample)), key=lambda index: (badness[index, 0, DICE], sample.counts[index][0]))
-    if risk < 1:
-        envelope = experiment.subject.inside(envelope_of(sample, experiment.reference))
-        likely = {"envelope": int(np.count_nonzero(envelope))}
-        likely |= groups.stated(_limits(experiment, badness, clean, envelope), mask is not None, "dice_at_least")
+    if risk < 1 and design.purpose == "bounds":
+        flipped = sample.times > 0 if experiment.is_fixed else envelope_of(sample, study.clean.reference)
+        envelope = study.subject.inside(flipped)
+        table = badness[0] * signs if experiment.is_fixed else _limits(experiment, badness, clean, envelope)
+        likely = {"envelope": int(np.count_nonzero(envelope)), **structures.extremes(table, has_mask, "dice_at_least")}
     figures = {
-        "status": "complete" if risk == sampling.risk else "timeout",
-        "draws": len(sample),
-        "pilot": pilot_in(len(sample)),
+        "status": "complete" if is_cut_short or len(sample) >= experiment.inputs_for(scores) else "timeout",
+        "draws": max(len(sample) - experiment.ends, 0) if design.purpose == "limits" else len(sample),
+        "pilot": pilot_in(len(sample)) if design.purpose == "bounds" and not experiment.is_fixed else 0,
         "scores": scores,
         "risk": risk,
-        "risk_asked": sampling.risk,
-        "confidence": sampling.confidence,
-        "clean": groups.stated(clean, mask is not None, None),
+        "risk_asked": design.sampling.risk,
+        "confidence": design.sampling.confidence,
+        "clean": structures.clean(clean, has_mask),
         "observed": observed,
         "likely": likely,
         "worst_draw": worst,
-        "broken_draws": sum(broken > 0 for _, broken in sample.counts),
+        "broken_draws": sum(broken > 0 for _, broken, _ in sample.counts),
     }
+    asked = study.subject.asked
     return figures, envelope if asked is None else envelope | ~asked
 
 
-def _in_region(experiment: Experiment) -> tuple[np.ndarray, np.ndarray | None]:
-    """The reference and the ground truth."""
-    subject = experiment.subject
-    return subject.inside(experiment.reference), None if subject.mask is None else subject.inside(subject.mask)
+def all_keep_limits(experiment: Experiment, sample: Sample, since: int = 0) -> bool:
+    """Whether some last inputs were all shown to keep the limits that were fixed beforehand, if there are any."""
+    if not (limits := experiment.design.limits):
+        return True
+    study = experiment.study
+    structures, has_mask = study.clean.structures, study.truth is not None
+    worst = (np.array(sample.figures[since:]) * BADNESS).max(0) * BADNESS
+    seen: Any = structures.extremes(worst, has_mask, "worst_dice")
+    seen["new_labels"] = sum(has_new_label for _, _, has_new_label in sample.counts[since:])
+    found = standings.of_draws(structures.clean(study.clean_figures, has_mask), seen, None, study.names)
+    return judge(standings.bounded_by(found, limits), limits).outcome == "passed"
 
 
-def scores_of(experiment: Experiment, sample: Sample) -> int:
+def scores_for(parts: int, width: int | None = None) -> int:
     """The envelope's, and one for each family of figures."""
-    return 1 + len(_families(experiment, sample.width or len(BADNESS)))
+    return 1 + len(_families(parts, width or len(BADNESS)))
 
 
-def _families(experiment: Experiment, width: int) -> list[np.ndarray]:
-    """`[groups, figures]` masks of those that share a score. Apart, an erratic class or distance widens no other."""
-    parts = experiment.groups.parts
+def _risk(experiment: Experiment, inputs: int, scores: int) -> float:
+    """The share of inputs that may break what is claimed after so many; 1 if nothing is."""
+    design = experiment.design
+    if design.purpose == "observed" or not inputs:
+        return 1.0
+    if experiment.is_fixed:
+        return design.sampling.risk
+    calibration = (inputs - experiment.ends) * design.scans if design.limits else inputs - pilot_in(inputs)
+    return max(design.sampling.risk, design.sampling.risk_after(calibration, scores))
+
+
+def _families(parts: int, width: int) -> list[np.ndarray]:
+    """`[structures, figures]` masks of those that share a score. So an erratic class or distance widens no other."""
     is_part, is_distance = np.broadcast_arrays((np.arange(1 + parts) > 0)[:, None], np.arange(width) >= HAUSDORFF)
     families = [~is_distance & is_part, ~is_distance & ~is_part] if parts > 1 else [~is_distance]
-    return families + [is_distance] * (width > HAUSDORFF)
+    return [*families, is_distance] if width > HAUSDORFF else families
 
 
 def _limits(experiment: Experiment, badness: np.ndarray, clean: np.ndarray, envelope: np.ndarray) -> np.ndarray:
-    """`[groups, figures]`. One voxel decides the Dice and distance of a class that the clean image lacks: no limit."""
-    sizes, groups, (reference, mask) = clean[:, LEAST_VOXELS], experiment.groups, _in_region(experiment)
-    signs, counts = BADNESS[: (width := clean.shape[1])], [LEAST_VOXELS, MOST_VOXELS]
+    """`[structures, figures]`. A class that the clean image lacks gets a limit on its volume alone."""
+    study: Study = experiment.study
+    structures, reference = study.clean.structures, study.subject.inside(study.clean.reference)
+    sizes, width = clean[:, LEAST_VOXELS], clean.shape[1]
+    signs, counts = BADNESS[:width], [LEAST_VOXELS, MOST_VOXELS]
     step = np.repeat(1 / np.maximum(sizes, 1), width).reshape(clean.shape)  # about what one voxel changes
-    step[:, counts], step[:, HAUSDORFF:] = 1, max(groups.spacing or [1])
+    step[:, counts] = 1
+    step[:, HAUSDORFF:] = max(structures.spacing or [1])
     always = np.array([0, 0, reference.size, 0, 1, FAR, FAR]) * BADNESS
-    limits, stated = np.tile(always[:width], (len(clean), 1)), np.tile((sizes > 0)[:, None], width)
+    limits = np.tile(always[:width], (len(clean), 1))
+    stated = np.tile((sizes > 0)[:, None], width)
     stated[:, counts] = True
-    stated[:, [LEAST_MASK_DICE, MOST_MASK_DICE]] &= mask is not None
-    for chosen in filter(np.any, (stated & family for family in _families(experiment, width))):
+    stated[:, [LEAST_MASK_DICE, MOST_MASK_DICE]] &= study.truth is not None
+    for chosen in filter(np.any, (stated & family for family in _families(structures.parts, width))):
         limits[chosen] = np.minimum(limits[chosen], limits_of(badness[:, chosen], step[chosen]))
     if not experiment.distribution.moves:  # an input that stays inside the envelope meets these too
-        implied = groups.figures(reference, reference, envelope, mask) * BADNESS
-        limits = np.minimum(limits, implied[:, :width])
+        implied = structures.figures(reference, reference, envelope * np.uint8(Verdict.UNKNOWN), study.truth)
+        limits = np.minimum(limits, (implied * BADNESS)[:, :width])
     limits[:, counts] = np.floor(limits[:, counts])
     limits[:, HAUSDORFF:][limits[:, HAUSDORFF:] > FAR / 1000] = FAR  # some part of a vanished class's
     return limits * signs + 0.0  # no negative zero

@@ -5,51 +5,13 @@ draws. With `n` of those and `k` scores, the chance of lying outside it is at mo
 whatever the model and the distribution. A poor pilot makes the region large, never wrong.
 """
 
-from bisect import bisect_left
-from dataclasses import dataclass
-from numbers import Integral
-
 import numpy as np
 import scipy
 
-from unet_star.errors import InputError
 from unet_star.results.sample import Sample, is_pilot
 
-MOST_DRAWS = 10**7
 SPREAD_POWER = 0.7  # 1 is right for normal margins; a ReLU network's have tails that the pilot's spread does not show
 PLATEAU = 0.01  # a share of voxels beyond which a tie for the largest margin is the output's saturation, not chance
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """With probability `confidence`, the bounds fail for at most the share `risk` of inputs."""
-
-    risk: float = 0.01
-    confidence: float = 0.99
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name, value in ("risk", self.risk), ("confidence", self.confidence):
-            if not 0 < value < 1:
-                raise InputError(f"the {name} must lie between 0 and 1, not {value:g}")
-        if not (isinstance(self.seed, Integral) and self.seed >= 0):
-            raise InputError(f"the seed must be a whole number of 0 or more, not {self.seed!r}")
-        for name, kind in ("risk", float), ("confidence", float), ("seed", int):  # JSON takes no NumPy scalar
-            object.__setattr__(self, name, kind(getattr(self, name)))
-
-    def risk_after(self, calibration: int, scores: int) -> float:
-        return (
-            float(scipy.special.betaincinv(scores, calibration - scores + 1, self.confidence))
-            if calibration >= scores
-            else 1.0
-        )
-
-    def calibration(self, scores: int) -> int:
-        """The fewest calibration draws that reach the risk."""
-        count = bisect_left(range(MOST_DRAWS), True, key=lambda n: self.risk_after(n, scores) <= self.risk)
-        if count == MOST_DRAWS:
-            raise InputError(f"a risk of {self.risk:g} needs more than {MOST_DRAWS:,} draws; give a larger --risk")
-        return count
 
 
 def envelope_of(sample: Sample, reference: np.ndarray) -> np.ndarray:
@@ -64,10 +26,12 @@ def envelope_of(sample: Sample, reference: np.ndarray) -> np.ndarray:
 
 def _rank(sample: Sample, reference: np.ndarray) -> np.ndarray:
     """How safe the pilot makes each voxel look: its least margin, over how far the margins around it moved."""
-    spread = scipy.ndimage.maximum_filter(sample.most - sample.least, 3)  # a neighbour's jump may be this voxel's next
+    assert sample.margins is not None
+    least, most = sample.margins
+    spread = scipy.ndimage.maximum_filter(most - least, 3)  # a neighbour's jump may be this voxel's next
     spread += spread.max() / 1000 or 1
-    rank = sample.least / spread**SPREAD_POWER
-    plateau = sample.least == sample.least.max()
+    rank = least / spread**SPREAD_POWER
+    plateau = least == least.max()
     if np.count_nonzero(plateau) > PLATEAU * plateau.size:  # bare labels, or rounded scores: go by distance instead
         inner = plateau & (scipy.ndimage.maximum_filter(reference, 3) == scipy.ndimage.minimum_filter(reference, 3))
         distance = scipy.ndimage.distance_transform_cdt(inner, "taxicab")

@@ -1,11 +1,11 @@
 """Making draws, on threads here or on Ray. They are handed over in order, so that a slow one cannot be left out."""
 
-import sys
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from itertools import takewhile
 
 from onnxruntime import RunOptions
 from threadpoolctl import threadpool_limits
@@ -13,29 +13,39 @@ from threadpoolctl import threadpool_limits
 from unet_star.clock import Clock
 from unet_star.options import Options
 from unet_star.results.sample import Draw
-from unet_star.study.segmenter.budget import TORCH
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 
 RAY_JOB = 2**19  # voxels of the draws in one job: enough to hide Ray's milliseconds
 RAY_AHEAD = 2**27  # voxels of the draws that may run ahead of the one that is waited for
 
 
-def draws(experiment: Experiment, indices: range, options: Options, clock: Clock) -> Generator[Draw, None, None]:
+def draws(experiment: Experiment, indices: range, clock: Clock) -> Generator[Draw, None, None]:
     """The draws of those indices, or as many of the first ones as there is time for."""
-    with threadpool_limits(1):  # correlated noise is a matrix product
-        yield from (_on_ray if options.ray else _on_threads)(experiment, indices, options, clock)
+    options = experiment.study.options
+    if _runs_users_code(experiment) and (options.ray or experiment.study.model.is_users_code):
+        yield from (experiment.draw(index) for index in takewhile(lambda _: clock.left > 0, indices))
+    elif options.ray:
+        yield from _on_ray(experiment, indices, options, clock)
+    else:
+        # Correlated noise is a matrix product. A lone draw may use all cores.
+        with threadpool_limits(1) if at_once(experiment) > 1 or options.workers == 1 else nullcontext():
+            yield from _on_threads(experiment, indices, clock)
 
 
-def lanes(experiment: Experiment, options: Options) -> int:
-    budget = experiment.budget
-    if "torch" in sys.modules and not experiment.segmenter.tiles:  # the caller's, or a pool's
-        budget = replace(budget, shared=budget.shared + TORCH)
-    return max(min(options.workers, budget.lanes), 1)
+def at_once(experiment: Experiment) -> int:
+    """How many draws run at the same time."""
+    return max(min(experiment.study.options.workers, experiment.cost.most_at_once), 1)
 
 
-def _on_threads(experiment: Experiment, indices: range, options: Options, clock: Clock) -> Generator[Draw, None, None]:
+def _runs_users_code(experiment: Experiment) -> bool:
+    """Such code stays in this process. A model also stays in this thread, whose settings it may depend on."""
+    return experiment.study.model.is_users_code or experiment.perturbation.is_users_code
+
+
+def _on_threads(experiment: Experiment, indices: range, clock: Clock) -> Generator[Draw, None, None]:
     """onnxruntime and NumPy let go of the interpreter's lock, and threads share one copy of the weights."""
-    switch, count, waiting, rest = RunOptions(), lanes(experiment, options), deque[Future[Draw]](), iter(indices)
+    switch, count = RunOptions(), at_once(experiment)
+    waiting, rest = deque[Future[Draw]](), iter(indices)
     threads = ThreadPoolExecutor(count)
     try:
         while clock.left > 0:
@@ -52,7 +62,7 @@ def _on_threads(experiment: Experiment, indices: range, options: Options, clock:
 def _on_ray(experiment: Experiment, indices: range, options: Options, clock: Clock) -> Generator[Draw, None, None]:
     from unet_star.execution.pool import pool_for
 
-    voxels = experiment.subject.image.size
+    voxels = experiment.study.subject.image.size
     size, ahead = min(max(RAY_JOB // voxels, 1), 16), max(RAY_AHEAD // voxels, 4 * options.workers)
     taken, due, early = indices.start, indices.start, dict[int, list[Draw]]()
 
@@ -63,7 +73,7 @@ def _on_ray(experiment: Experiment, indices: range, options: Options, clock: Clo
         start, taken = taken, min(taken + size, indices.stop)
         return range(start, taken)
 
-    with pool_for(_on_cluster(experiment, options)) as pool, closing(pool.each(_job, experiment, take, clock)) as ended:
+    with pool_for(_on_cluster(experiment)) as pool, closing(pool.each(_job, experiment, take, clock)) as ended:
         for job, answer in ended:
             early[job.start] = _job(experiment, job) if answer is None else answer  # its worker died
             while due in early:
@@ -71,19 +81,19 @@ def _on_ray(experiment: Experiment, indices: range, options: Options, clock: Clo
                 due += len(batch)
 
 
-def connected(experiment: Experiment, options: Options) -> AbstractContextManager[object]:
+def connected(experiment: Experiment) -> AbstractContextManager[object]:
     """Starts Ray once for all that follows. The pools import torch, which nothing else here needs."""
-    if not options.ray:
+    if not experiment.study.options.ray or _runs_users_code(experiment):
         return nullcontext()
     from unet_star.execution.pool import pool_for
 
-    return pool_for(_on_cluster(experiment, options))
+    return pool_for(_on_cluster(experiment))
 
 
-def _on_cluster(experiment: Experiment, options: Options) -> Options:
+def _on_cluster(experiment: Experiment) -> Options:
     """Jobs ask for a GPU only if the reference came from one."""
-    device = "cuda" if experiment.segmenter.box.session.device == "cuda" else "cpu"
-    return replace(options, workers=lanes(experiment, options), device=device)  # type: ignore[arg-type]
+    device = "cuda" if experiment.study.segmenter.device == "cuda" else "cpu"
+    return replace(experiment.study.options, workers=at_once(experiment), device=device)  # type: ignore[arg-type]
 
 
 def _job(experiment: Experiment, indices: range) -> list[Draw]:

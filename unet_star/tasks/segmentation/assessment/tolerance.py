@@ -1,50 +1,62 @@
-"""The strongest artefact at which an assessment still keeps a limit."""
+"""The strongest artefact at which random inputs are still likely to keep a limit."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from unet_star.clock import Clock
-from unet_star.files.atomic import result_folder
-from unet_star.options import Options
+from unet_star.clock import Clock, seconds_left
 from unet_star.results.assessment import Assessment
-from unet_star.results.result import Report, write_report
-from unet_star.tasks.segmentation.assessment.assess import Run, asked, save
+from unet_star.results.judging import standings_of
+from unet_star.results.reports import Probe, ToleranceReport
+from unet_star.study.limits import Limits, judge
+from unet_star.study.measures import LEAST_VOXELS
+from unet_star.study.perturbation import Perturbation
+from unet_star.study.study import Study
+from unet_star.tasks.segmentation.assessment.assessor import Assessor, check_clean_fits, plan_of
+from unet_star.tasks.segmentation.assessment.design import Design, Sampling
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
-from unet_star.tasks.segmentation.assessment.guarantee import Sampling
 from unet_star.tasks.segmentation.assessment.running import connected
-from unet_star.tasks.segmentation.figures import DICE
-from unet_star.tasks.segmentation.record import nothing_segmented
+from unet_star.tasks.segmentation.plan import Plan
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
 MOST_PROBES = 20  # any of them could be the one that passes by luck, so they share the confidence
+USUAL_PASSES = 4  # strengths of one search that take all their draws
+_OUTCOMES = {"passed": "likely", "failed": "exceeded", "undecided": "undecided"}
 
 
-@dataclass(eq=False)
 class LikelySearch:
-    experiment: Experiment
-    template: Template
-    limit: dict[str, float]
-    sampling: Sampling
-    options: Options
-    clock: Clock
-    probes: list[Report] = field(default_factory=list)
-    best: dict[str, tuple[float, Assessment]] = field(default_factory=dict)  # the latest "likely" and "exceeded"
+    task = "assess-tolerance"
 
-    def __post_init__(self) -> None:
-        self.size = int(np.count_nonzero(self.experiment.subject.inside(self.experiment.reference)))
-        if "max_fragility" in self.limit and not self.size:
-            raise nothing_segmented(self.experiment.subject)
+    def __init__(self, study: Study, template: Template, limits: Limits, sampling: Sampling, started: float) -> None:
+        self.study = study
+        self.template = template
+        self.limits = limits
+        self.sampling = sampling
+        self.started = started
+        self.clock = Clock(seconds_left(study.options.timeout, started))
+        self.probes: list[Probe] = []
+        self.best: dict[str, tuple[float, Assessor, Assessment]] = {}  # the latest "likely" and "exceeded"
 
-    def run(self, low: float, high: float, on_probe: Callable[[Report], None] | None) -> Report:
-        self.experiment.under(self.template.at(low), 0)  # refuses a bad end now
+    def plan(self, low: float, high: float, forecasts: bool) -> Plan:
+        one = plan_of(self._experiment(high), self.started)
+        more = (USUAL_PASSES - 1) * one.draws
+        return replace(one, draws=one.draws + more, seconds=one.seconds + more * one.seconds_each)
+
+    def run(self, low: float, high: float, on_probe: Callable[[Probe], None] | None) -> dict[str, Any]:
+        """The findings, for the report."""
+        self._experiment(low)  # refuses a bad end now
+        check_clean_fits(strongest := self._experiment(high))
+        begun = self.clock.elapsed
+        if not self.study.clean_figures[0, LEAST_VOXELS]:
+            raise self.study.nothing_segmented()
         # The low end is mostly 0, so it is taken to pass, and gets its draws only if nothing above it does.
         bisection, status = Bisection(low, high, self.template.whole, proved=low), "timeout"
-        with connected(self.experiment, self.options), suppress(KeyboardInterrupt):
-            started = self.clock.elapsed - self.experiment.seconds
+        with connected(strongest), suppress(KeyboardInterrupt):
             while (strength := self._next(bisection)) is not None:
                 self.probes.append(probe := self._probe(strength))
                 if on_probe:
@@ -54,28 +66,22 @@ class LikelySearch:
                 bisection.record(strength, "proved" if probe["outcome"] == "likely" else "refuted")
             else:
                 status = "complete"
-        report = {
-            "task": "assess-tolerance",
+        return {
             "status": status,
             "tolerance": {name: self.best[name][0] if name in self.best else None for name in ("likely", "exceeded")},
             "risk": self.sampling.risk,
             "confidence": self.sampling.confidence,
-            "observed": self.best["exceeded"][1].report["observed"] if "exceeded" in self.best else None,
-            "limit": self.limit,
-            "search": [low, high],
+            "observed": self.best["exceeded"][2].report["observed"] if "exceeded" in self.best else None,
             "probes": self.probes,
             "parts": list(self.best),
-            "seconds": {"analysis": self.clock.elapsed - started, "total": self.clock.elapsed},
-            **asked(self.experiment, self.options),
+            "warnings": self.study.warnings(self.study.clean.reference),
+            "seconds": {"analysis": self.clock.elapsed - begun, "total": self.clock.elapsed},
         }
-        return report | {"inputs": report["inputs"] | {"perturbations": self.template.texts}}
 
-    def write(self, report: Report, out: Path | str, force: bool) -> None:
-        with result_folder(out, force) as folder:
-            for name, (_, result) in self.best.items():
-                (folder / name).mkdir()
-                save(result, folder / name)
-            write_report(report, folder)
+    def write_parts(self, report: ToleranceReport, folder: Path) -> None:
+        for name, (_, assessor, result) in self.best.items():
+            (folder / name).mkdir()
+            assessor.save(result, folder / name)
 
     def _next(self, bisection: Bisection) -> float | None:
         if len(self.probes) < MOST_PROBES - 1 and (strength := bisection.next()) is not None:
@@ -83,27 +89,35 @@ class LikelySearch:
         tried = any(probe["strength"] == bisection.low for probe in self.probes)
         return None if tried or "likely" in self.best else bisection.low
 
-    def _probe(self, strength: float) -> Report:
-        """Fresh draws, since the earlier ones chose this strength. They end as soon as they break the limit."""
+    def _experiment(self, strength: float) -> Experiment:
+        """With fresh draws, since the earlier ones chose this strength."""
         seed = MOST_PROBES * self.sampling.seed + len(self.probes)
         sampling = replace(self.sampling, confidence=1 - (1 - self.sampling.confidence) / MOST_PROBES, seed=seed)
-        run = Run(self.experiment.under(self.template.at(strength), seed), sampling, self.options, self.clock)
-        with closing(run.steps()) as steps:
-            sample = run.sample
-            exceeded = any(not self._keeps(sample.figures[-1][0, DICE], np.count_nonzero(sample.times)) for _ in steps)
-        result = run.result()
-        likely = result.report["likely"] if result.report["status"] == "complete" else None
-        if exceeded:
-            outcome, likely, result.report["advice"] = "exceeded", None, ["The draws ended once they broke the limit."]
-        elif likely:
-            outcome = "likely" if self._keeps(likely["dice_at_least"], likely["envelope"]) else "undecided"
-        else:
-            outcome = "unfinished"
-        if outcome in ("likely", "exceeded"):
-            self.best[outcome] = strength, result
-        return {"strength": strength, "outcome": outcome, "observed": result.report["observed"], "likely": likely}
+        perturbation = Perturbation.on(self.study.subject, self.template.at(strength))
+        return Experiment.of(self.study, perturbation, Design.for_limits(sampling, self.limits))
 
-    def _keeps(self, dice: float, voxels: int | np.integer) -> bool:
-        if "min_dice" in self.limit:
-            return bool(dice >= self.limit["min_dice"])
-        return bool(voxels / self.size <= self.limit["max_fragility"])
+    def _probe(self, strength: float) -> Probe:
+        """The draws end as soon as they break the limit."""
+        assessor = Assessor(self._experiment(strength), self.clock)
+        assessor.begin()
+        fragility = math.inf if self.limits.max_fragility is None else self.limits.max_fragility
+        with closing(assessor.steps()) as steps:
+            for _ in steps:
+                if np.count_nonzero(assessor.sample.times) / self.study.clean_figures[0, LEAST_VOXELS] > fragility:
+                    break
+        result = assessor.result()
+        report = result.report
+        judged, reason = judge(standings_of(report), self.limits)
+        outcome = "unfinished" if judged == "undecided" and report["status"] != "complete" else _OUTCOMES[judged]
+        if outcome == "exceeded":
+            report["advice"] = ["The draws ended once they broke the limit."]
+        if outcome in ("likely", "exceeded"):
+            self.best[outcome] = strength, assessor, result
+        likely = report["likely"] if report["status"] == "complete" and outcome != "exceeded" else None
+        return {
+            "strength": strength,
+            "outcome": outcome,
+            "reason": reason,
+            "observed": report["observed"],
+            "likely": likely,
+        }

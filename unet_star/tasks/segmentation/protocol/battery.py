@@ -6,20 +6,24 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from specs import SpecError
 from specs.perturbations import field_files, with_files
 from specs.phrase import suggestion
 from unet_star.errors import InputError
+from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.settings import check_keys, read_settings
-from unet_star.results.gates import Limits
-from unet_star.tasks.segmentation.assessment.guarantee import Sampling
-from unet_star.tasks.segmentation.record import identify
+from unet_star.study.hashes import Named, identify
+from unet_star.study.limits import MEASURES, Limits
+from unet_star.study.perturbation import texts_of
+from unet_star.tasks.segmentation.assessment.design import Sampling
 
-FORMAT = 1
+FORMAT = 2  # adds limits for a structure, and further kinds of limit
 BUILT_IN = {name: Path(__file__).with_name(f"{name}.toml") for name in ("ct", "mr")}
 UNITS = ("HU", "scan", "model")
 MOST_ARTEFACTS, LONGEST_WORDS = 50, 200
-_LIMITS, _SAMPLING = ([one.name for one in fields(kind)] for kind in (Limits, Sampling))
+_SAMPLING = [one.name for one in fields(Sampling)]
 _KEYS = ("name", "extends", "units", "limits", "artefact", *_SAMPLING)
 
 
@@ -29,11 +33,12 @@ class Artefact:
     texts: list[str]  # applied together, in order
     limits: Limits
     source: str  # of its strength
+    is_across_slices: bool = False
 
 
 @dataclass(frozen=True)
 class Battery:
-    file: dict[str, Any] = field(compare=False)  # name and hash as read, since it may be edited during a run
+    file: Named = field(compare=False)  # name and hash as read, since it may be edited during a run
     name: str
     units: str | None  # of the strengths; None leaves that to the preprocessing
     sampling: Sampling
@@ -49,20 +54,36 @@ class Battery:
         with blaming(str(path)):
             return cls._of(path, settings)
 
+    def sampled(self, **settings: float | None) -> "Battery":
+        """With another risk, confidence or seed, where one is given."""
+        given: Any = {name: value for name, value in settings.items() if value is not None}
+        return replace(self, sampling=replace(self.sampling, **given))
+
+    def in_its_units(self, steps: Preprocessing | None) -> Preprocessing | None:
+        """An artefact in the scan's units comes before the window."""
+        if not (steps and self.units and (steps.clip or steps.normalise)):
+            return steps
+        return replace(steps, hounsfield=self.units != "model")
+
+    def for_image(self, image: np.ndarray) -> list[Artefact]:
+        """A 2D image has no thickness, so the built-in artefacts across slices do not apply to it."""
+        return [one for one in self.artefacts if image.shape[1] > 1 or not one.is_across_slices]
+
     @classmethod
     def _of(cls, path: Path, settings: dict[str, Any]) -> "Battery":
         shared, entries = settings.get("limits", {}), settings.get("artefact", [])
         if not (isinstance(shared, dict) and isinstance(entries, list) and all(type(one) is dict for one in entries)):
             raise InputError("write [limits] once, and [[artefact]], with two brackets, above each artefact")
-        check_keys(shared, _LIMITS, "[limits]")
+        with blaming("[limits]"):
+            common = Limits.of(shared)
         base = cls.read(name) if (name := _choice(settings, "extends", tuple(BUILT_IN))) else None
         units = _choice(settings, "units", UNITS) or (base.units if base else None)
         if base and base.units == "HU" != units:
             raise InputError(f"the strengths of {name} are in HU, so units cannot be {units!r}")
-        own = [_artefact(number, entry, shared, path.parent) for number, entry in enumerate(entries, 1)]
+        own = [_artefact(number, entry, common, path.parent) for number, entry in enumerate(entries, 1)]
         if len({one.name for one in own}) < len(own):
             raise InputError("two artefacts have the same name")
-        inherited = [replace(one, limits=replace(one.limits, **shared)) for one in base.artefacts] if base else []
+        inherited = [replace(one, limits=one.limits.overridden_by(common)) for one in base.artefacts] if base else []
         artefacts = list({one.name: one for one in (*inherited, *own)}.values())
         if not 0 < len(artefacts) <= MOST_ARTEFACTS:
             raise InputError(f"a protocol has from 1 to {MOST_ARTEFACTS} of [[artefact]], not {len(artefacts)}")
@@ -80,18 +101,23 @@ def blaming(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from error
 
 
-def _artefact(number: int, entry: dict[str, Any], shared: dict[str, Any], folder: Path) -> Artefact:
+def _artefact(number: int, entry: dict[str, Any], common: Limits, folder: Path) -> Artefact:
     """A field's file is looked for beside the protocol's."""
-    check_keys(entry, ("name", "perturb", "source", *_LIMITS), where := f"artefact {number}")
+    check_keys(entry, ("name", "perturb", "source", "limits", *MEASURES), where := f"artefact {number}")
     with blaming(where):
         texts = given if isinstance(given := entry.get("perturb", []), list) else [given]
         if not (texts and all(isinstance(text, str) for text in texts)):
             raise InputError('needs perturb = "TEXT", or a list of texts that apply together')
         files = {name: str(folder / Path(name).expanduser()) for name in field_files(texts)}
-        if not (limits := Limits(**shared | {key: entry[key] for key in _LIMITS if key in entry})):
-            raise InputError(f"has no limit; give it or [limits] one of {', '.join(_LIMITS)}")
-        name = _words(entry, "name") or ", then ".join(texts)
-        return Artefact(name, with_files(texts, files), limits, _words(entry, "source"))
+        if not isinstance(tables := entry.get("limits", {}), dict):
+            raise InputError("write [artefact.limits.NAME] above the limits of a structure")
+        if not (
+            limits := common.overridden_by(Limits.of(tables | {key: entry[key] for key in MEASURES if key in entry}))
+        ):
+            raise InputError(f"has no limit; give it or [limits] one of {', '.join(MEASURES)}")
+        name = _words(entry, "name") or ", then ".join(texts_of(texts))
+        is_across_slices = folder == Path(__file__).parent and texts[0].startswith(("slice-thickness", "anisotropy"))
+        return Artefact(name, with_files(texts, files), limits, _words(entry, "source"), is_across_slices)
 
 
 def _words(settings: dict[str, Any], key: str) -> str:

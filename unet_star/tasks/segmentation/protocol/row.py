@@ -2,82 +2,104 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from unet_star.results.gates import Judgement, figures_of, judge
-from unet_star.results.outlook import duration
-from unet_star.results.wording import Report
+from unet_star.printing import duration
+from unet_star.results.judging import standings_of
+from unet_star.results.reports import Kind, ProtocolRow, StructureRow
+from unet_star.study.limits import MEASURES, Judgement, Standing, judge, worst_figures
+from unet_star.study.perturbation import texts_of
 from unet_star.tasks.segmentation.protocol.battery import Artefact
 
-Way = Literal["proof", "assessment"]
-_KINDS: dict[Way, str] = {"proof": "proved", "assessment": "statistical"}
+WayName = Literal["proof", "assessment"]
+FOREGROUND = "all structures"
+_KINDS: dict[WayName, Kind] = {"proof": "proved", "assessment": "statistical"}
 
 
 @dataclass(eq=False)
 class Row:
     number: int
     artefact: Artefact
-    reports: dict[Way, Report] = field(default_factory=dict)
-    obstacles: dict[Way, str] = field(default_factory=dict)  # why a way is not to be tried again
+    reports: dict[WayName, Any] = field(default_factory=dict)
+    obstacles: dict[WayName, str] = field(default_factory=dict)  # why a way is not to be tried again
+    expected_proof: float | None = None  # seconds, by the plan, until the engine has made a forecast
 
-    def folder(self, way: Way) -> str:
+    def folder(self, way: WayName) -> str:
         words = re.findall("[a-z0-9]+", self.artefact.name.lower()[:40])
         return "-".join([f"{self.number:02}", *words, way])
 
-    def is_open(self, way: Way) -> bool:
+    def is_open(self, way: WayName) -> bool:
         """Whether more time may tell more."""
         return way not in self.obstacles and self.reports.get(way, {}).get("status") != "complete"
 
     @property
     def forecast(self) -> float | None:
         """The seconds that the proof is expected to take."""
-        return (self.reports.get("proof", {}).get("forecast") or {}).get("seconds")
+        return (self.reports.get("proof", {}).get("forecast") or {}).get("seconds", self.expected_proof)
 
     @property
-    def answer(self) -> tuple[Judgement, Way | None]:
-        """A real input that breaks a limit outweighs all else, and a proof outweighs an assessment."""
-        judged = [(judge(self.reports[way], self.artefact.limits), way) for way in _KINDS if way in self.reports]
-        for outcome in "failed", "passed":
-            if found := [pair for pair in judged if pair[0].outcome == outcome]:
-                return found[0]
-        return judged[-1] if judged else (Judgement("undecided", ""), None)
+    def answer(self) -> tuple[Judgement, WayName | None]:
+        return self._answer(self._standings())
 
     @property
     def is_settled(self) -> bool:
         (outcome, _), way = self.answer
         return outcome == "failed" or (outcome, way) == ("passed", "proof")
 
-    def stated(self) -> Report:
-        """Its entry in report.json. It has bounds only if they pass it, so their kind is the row's."""
-        ((outcome, reason), way), artefact = self.answer, self.artefact
-        kind = "observed" if outcome == "failed" else _KINDS[way] if way and outcome == "passed" else None
+    def stated(self) -> ProtocolRow:
+        """Its entry in report.json."""
+        artefact, standings = self.artefact, self._standings()
+        whole, way = self._stated(artefact.name, standings), self._answer(standings)[1]
+        if whole["outcome"] == "undecided":
+            whole["reason"] = self._shortfall(whole["reason"])
         return {
-            "name": artefact.name,
-            "perturbations": artefact.texts,
+            **whole,
+            "perturbations": texts_of(artefact.texts),
             "source": artefact.source,
             "limits": artefact.limits.stated(),
-            "outcome": outcome,
-            "kind": kind,
-            "reason": self._shortfall(reason) if outcome == "undecided" else reason,
             "not_proved": None if self.is_settled else self._not_proved(),
-            "bounds": {key: one.bound for key, one in figures_of(self.reports[way]).items()}
-            if way and outcome == "passed"
-            else None,
-            "observed": self._observed(),
             "draws": self.reports.get("assessment", {}).get("draws"),
             "fields": next((report["inputs"].get("fields", []) for report in self.reports.values()), []),
             "folder": way and self.folder(way),
+            "structures": self._structures(standings),
         }
 
-    def _observed(self) -> Report:
-        """The worst of each figure over both ways. A distance is none once a class has vanished."""
-        seen: dict[str, list[float]] = {}
-        for report in self.reports.values():
-            for key, figure in figures_of(report).items():
-                seen.setdefault(key, []).extend([] if figure.seen is None else [figure.seen])
-        worst = {key: (min if key == "dice" else max)(values) for key, values in seen.items() if values}
-        return {key: value for key, value in worst.items() if value < math.inf}
+    def _standings(self) -> dict[WayName, list[Standing]]:
+        return {way: standings_of(self.reports[way]) for way in _KINDS if way in self.reports}
+
+    def _answer(self, standings: dict[WayName, list[Standing]]) -> tuple[Judgement, WayName | None]:
+        """A real input that breaks a limit outweighs all else, and a proof outweighs an assessment."""
+        judged = [(judge(own, self.artefact.limits), way) for way, own in standings.items()]
+        for outcome in "failed", "passed":
+            if found := [pair for pair in judged if pair[0].outcome == outcome]:
+                return found[0]
+        return judged[-1] if judged else (Judgement("undecided", ""), None)
+
+    def _stated(self, name: str, standings: dict[WayName, list[Standing]]) -> StructureRow:
+        """It has bounds only if they pass it, so their kind is its own."""
+        (outcome, reason), way = self._answer(standings)
+        passing = way if outcome == "passed" else None
+        return {
+            "name": name,
+            "outcome": outcome,
+            "kind": "observed" if outcome == "failed" else passing and _KINDS[passing],
+            "reason": reason,
+            "bounds": passing and {key: one.bound for key, one in worst_figures(standings[passing]).items()},
+            "observed": _observed([standing for own in standings.values() for standing in own]),
+        }
+
+    def _structures(self, standings: dict[WayName, list[Standing]]) -> list[StructureRow]:
+        """Each structure by itself. The foreground of several is listed only if it fares worse than all of them."""
+        names = list(dict.fromkeys(standing.name for own in standings.values() for standing in own))
+        rows = []
+        for name in names:
+            chosen = {way: [one for one in own if one.name == name] for way, own in standings.items()}
+            rows.append(self._stated(name or FOREGROUND, {way: own for way, own in chosen.items() if own}))
+        if rows and names[0] is None and rows[0]["outcome"] in ("passed", *(row["outcome"] for row in rows[1:])):
+            return rows[1:]
+        return rows
 
     def _shortfall(self, reason: str) -> str:
         if cause := self.obstacles.get("assessment"):
@@ -89,10 +111,16 @@ class Row:
     def _not_proved(self) -> str:
         if cause := self.obstacles.get("proof"):
             return cause
-        if not (proof := self.reports.get("proof")):
-            return "there was no time to try"
-        if proof["status"] == "complete":
-            return judge(proof, self.artefact.limits).reason
-        if self.forecast and self.forecast > proof["seconds"]["analysis"]:
+        proof = self.reports.get("proof")
+        if proof and proof["status"] == "complete":
+            return judge(standings_of(proof), self.artefact.limits).reason
+        if self.forecast and not (proof and self.forecast <= proof["seconds"]["analysis"]):
             return f"the forecast is {duration(self.forecast)}"
-        return "the time ran out"
+        return "the time ran out" if proof else "there was no time to try"
+
+
+def _observed(standings: Sequence[Standing]) -> dict[str, float]:
+    """The worst of each figure that real inputs showed. A distance is none once a structure has vanished."""
+    worst = worst_figures(standings)
+    seen = {measure.key: worst[measure.key].seen for measure in MEASURES.values()}
+    return {key: value for key, value in seen.items() if value is not None and value < math.inf}

@@ -1,0 +1,195 @@
+"""The contents of report.json for each task. A report is a plain dict, which is checked against these when read."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, TypedDict
+
+from unet_star.study.figures import Clean, Likely, Observed, Proved
+from unet_star.study.hashes import Named
+from unet_star.study.identity import FieldRecord, Inputs
+from unet_star.study.limits import Outcome
+
+FORMAT = 1  # of the keys that other programs read. Keys are only added, so it stays.
+VERSION = 3  # of all that a folder holds; see migrations.py
+
+Status = Literal["complete", "timeout"]
+Kind = Literal["proved", "statistical", "observed"]
+
+
+class Provenance(TypedDict):
+    format: int
+    version: int
+    revision: int  # of the rules by which the answer was made
+    options: dict[str, Any]
+    versions: dict[str, str]
+    command: str | None  # without folders; None for a call from Python
+
+
+class Asked(Provenance):
+    """The part of a report that says what was asked, and is known before any work."""
+
+    task: str
+    identity: str
+    inputs: Inputs
+
+
+class Seconds(TypedDict):
+    total: float
+    analysis: NotRequired[float]
+
+
+class Report(Asked):
+    status: Status
+    seconds: Seconds
+    warnings: list[str]  # signs that the question may not be the one that was meant
+
+
+class Stored(TypedDict):
+    """Where a result's inputs are, seen from its folder. The parts of a cohort or a protocol share theirs."""
+
+    model: str | None  # None for the user's own code
+    is_whole: bool  # whether that ONNX file has all steps before the post-processing built in
+    image: str  # the folder that holds image.npy
+
+
+class OnOneImage(Report):
+    advice: list[str]
+    output_shape: Sequence[int]
+    device: str
+    stored: Stored
+    observed: Observed | None
+
+
+class Forecast(TypedDict):
+    kinks: int
+    seconds: float
+
+
+class Rechecked(TypedDict):
+    date: str
+    sha256: str  # of the report and of every file beside it
+    has_mask: bool  # whether the Dice with a mask was confirmed too
+
+
+class AnalysisReport(OnOneImage, Proved):
+    generators: dict[str, int]
+    stages: dict[str, dict[str, float]]
+    units: int
+    witnesses: int
+    strength_range: Sequence[float] | None  # of a set with one parameter
+    proved_range: Sequence[float] | None
+    forecast: Forecast | None
+    slack: float | None
+    error_probability: float  # over the program's own random probes, that any proof here is wrong
+    probe_seed: int | None
+    rechecked: Rechecked | bool
+
+
+class DesignRecord(TypedDict):
+    purpose: Literal["bounds", "limits", "observed"]
+    limits: dict[str, Any] | None  # that were fixed before the first draw
+    scans: int  # over which the draws are dealt
+    ends: int  # of the ranges, which ran before the random draws
+
+
+class AssessmentReport(OnOneImage):
+    design: DesignRecord
+    draws: int
+    pilot: int
+    scores: int
+    risk: float
+    risk_asked: float
+    confidence: float
+    clean: Clean
+    likely: Likely | None
+    worst_draw: int | None
+    broken_draws: int
+    not_repeatable: list[str]  # the inputs that were the user's own code
+
+
+class Probe(TypedDict):
+    """One strength of a search."""
+
+    strength: float
+    outcome: str
+    reason: str
+    observed: Observed | None
+    analysed: NotRequired[bool]
+    fragility: NotRequired[list[float] | None]  # seen, and proved
+    dice: NotRequired[list[float]]  # proved, and seen; of the worst structure
+    likely: NotRequired[Likely | None]
+
+
+class ToleranceReport(Report):
+    tolerance: dict[str, float | None]
+    observed: Observed | None
+    limit: dict[str, float]
+    search: list[float]
+    probes: list[Probe]
+    parts: list[str]
+    nested: NotRequired[bool]
+    error_probability: NotRequired[float]
+    risk: NotRequired[float]
+    confidence: NotRequired[float]
+
+
+class CohortReport(Report):
+    limits: dict[str, Any]
+    fail_above: float | None
+    rows: list[dict[str, Any]]  # of cohort.csv
+    failing: list[str]
+    parts: list[str]
+    error_probability: NotRequired[float]
+    risk: NotRequired[float]
+    confidence: NotRequired[float]
+
+
+class StructureRow(TypedDict):
+    name: str
+    outcome: Outcome
+    kind: Kind | None
+    reason: str
+    bounds: dict[str, float | None] | None  # by the measures' keys, if it passed
+    observed: dict[str, float]
+
+
+class ProtocolRow(StructureRow):
+    """One artefact. Its figures are those of the worst structure."""
+
+    perturbations: list[str]
+    source: str
+    limits: dict[str, Any]
+    not_proved: str | None
+    draws: int | None
+    fields: list[FieldRecord]
+    folder: str | None
+    structures: list[StructureRow]
+
+
+class ProtocolRecord(Named):
+    title: str
+    units: str
+
+
+class ProtocolReport(Report):
+    outcome: Outcome
+    protocol: ProtocolRecord
+    risk: float
+    confidence: float
+    seed: int
+    scans: int  # over which the draws were dealt. With more than 1, a row that passed says nothing of this scan alone.
+    rows: list[ProtocolRow]
+    clean: dict[str, float | None]
+    parts: list[str]
+    date: str
+    error_probability: float
+
+
+TYPES: dict[str, Any] = {
+    "analyze": AnalysisReport,
+    "assess": AssessmentReport,
+    "tolerance": ToleranceReport,
+    "assess-tolerance": ToleranceReport,
+    "cohort": CohortReport,
+    "assess-cohort": CohortReport,
+    "protocol": ProtocolReport,
+}

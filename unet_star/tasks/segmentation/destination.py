@@ -1,0 +1,81 @@
+"""Where a result goes, and whether the one that is there already can be built on. This is the one resume."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from unet_star.errors import InputError
+from unet_star.files.atomic import check_destination, result_folder
+from unet_star.results.folder import SHARED_IMAGE, SHARED_MODEL, read_report
+from unet_star.results.reports import Asked
+from unet_star.revision import REVISION
+from unet_star.study.identity import differences
+from unet_star.study.perturbation import is_code
+from unet_star.study.segmenter import DeployedModel
+
+MADE_AGAIN = "The earlier result here was made by the rules of an earlier release, so nothing was taken over from it."
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    force: bool = False  # an earlier result of any question may be replaced
+    resume: bool = False  # one of the same question is built on
+    shared_model: str | None = None  # where a part finds its model and its image, seen from its folder
+    shared_image: str | None = None
+
+    @classmethod
+    def of(cls, out: Path | str, force: bool, resume: bool) -> "Destination":
+        """Refuses now a folder that cannot be written."""
+        destination = cls(Path(out).resolve(), force, resume)
+        check_destination(destination.folder, destination.may_replace)
+        return destination
+
+    @property
+    def may_replace(self) -> bool:
+        return self.force or self.resume
+
+    def part(self, name: str, shares_image: bool = False) -> "Destination":
+        """A folder inside this one. What it holds of another question is replaced."""
+        model = self.shared_model and f"../{self.shared_model}"
+        return Destination(self.folder / name, True, self.resume, model, f"../{SHARED_IMAGE}" if shares_image else None)
+
+    def sharing(self, model: DeployedModel, name: str = SHARED_MODEL) -> "Destination":
+        """Store a model once, for all parts of this folder."""
+        if model.is_users_code:
+            return self
+        with result_folder(self.folder / name, force=True) as staged:
+            return replace(self, shared_model=f"{name}/{model.save(staged)}")
+
+    def earlier(self, asked: Asked) -> Any:
+        """The report in this folder, if the run may build on it. One of another question is refused unless forced."""
+        if not (self.resume and (self.folder / "report.json").exists()):
+            return None
+        try:
+            stored = read_report(self.folder)
+            if changes := differences(stored, asked) if "identity" in stored else ["command"]:
+                raise InputError(
+                    f"cannot resume {self.folder}, which differs in {' and '.join(changes)}; give --force to replace it"
+                )
+        except InputError:
+            if self.force:
+                return None
+            raise
+        return stored if stored["revision"] == REVISION and not not_repeatable(asked) else None
+
+    def is_outdated(self) -> bool:
+        """Whether a run that was to be resumed is of an earlier revision."""
+        try:
+            return self.resume and read_report(self.folder).get("revision", REVISION) < REVISION
+        except InputError:
+            return False
+
+
+def not_repeatable(asked: Asked) -> list[str]:
+    """The inputs that are the user's own code. No hash tells whether those have changed."""
+    inputs = asked["inputs"]
+    is_own_code = {
+        "model": inputs["model"]["content_sha256"] is None,
+        "perturbation": any(is_code(text) for text in inputs.get("perturbations", ())),
+    }
+    return [name for name, is_own in is_own_code.items() if is_own]

@@ -1,0 +1,76 @@
+"""What a proof will cost, and when it has settled its limits."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from unet_star import tuning
+from unet_star.clock import OutOfTime
+from unet_star.execution.budget import RUNTIME_BYTES
+from unet_star.options import Options
+from unet_star.search.outcomes import Progress
+from unet_star.star.cost import generator_cost
+from unet_star.study.limits import Limits, judge
+from unet_star.study.measures import LEAST_VOXELS, Structures
+from unet_star.study.perturbation import Perturbation
+from unet_star.study.standings import of_sizes
+from unet_star.study.study import Study
+from unet_star.tasks.segmentation.plan import Plan
+from unet_star.tasks.segmentation.proof.engine import Engine
+
+
+def plan_of(engine: Engine, perturbation: Perturbation, options: Options, started: float, forecasts: bool) -> Plan:
+    """A rough plan from the cost of one pass. With `forecasts`, the engine counts the kinks, if passes are quick."""
+    study = engine.study
+    if study.segmenter.pipeline:
+        study.prepare()
+        cost = study.segmenter.cost()
+        windows, inferences, one_pass = cost.windows, cost.inferences, cost.seconds
+    else:
+        sliding = study.model.deployment.windows(study.subject.image.shape[1:])
+        windows, inferences = (sliding.count // len(sliding.flips), sliding.count) if sliding else (1, 1)
+        one_pass = sum(map(generator_cost, study.segmenter.network.graph.nodes)) / tuning.MULTIPLICATIONS_PER_SECOND
+    seconds = tuning.USUAL_PROOF_PASSES * one_pass / options.workers
+    if forecasts and one_pass <= tuning.QUICK_PASS_SECONDS:
+        seconds = _forecast(engine, perturbation, options)
+    gigabytes = min(options.memory, (RUNTIME_BYTES + tuning.PROOF_BYTES_PER_SECOND * seconds) / 1e9)
+    return Plan(windows, inferences, 0, gigabytes, time.perf_counter() - started + seconds)
+
+
+def _forecast(engine: Engine, perturbation: Perturbation, options: Options) -> float:
+    forecasts: list[float] = []
+
+    def stop_at_forecast(progress: Progress) -> None:
+        if progress.forecast:
+            forecasts.append(progress.forecast.seconds)
+            raise OutOfTime
+
+    local = replace(options, checkpoint=None, certificate=False, ray=None)
+    found = engine.decide(engine.members(perturbation), local, stop_at_forecast)
+    return forecasts[0] if forecasts else found.forecast.seconds if found.forecast else found.seconds
+
+
+class Settling:
+    """Stops the engine once its bracket of flips keeps the limits, whichever structures the flips belong to.
+
+    This only saves time: the result is judged afterwards like any other.
+    """
+
+    def __init__(self, study: Study, structures: Structures, reference: np.ndarray, limits: Limits) -> None:
+        self.study = study
+        self.structures = structures
+        self.limits = limits
+        reference = study.subject.inside(reference)
+        self.sizes = structures.figures(reference, reference)[:, LEAST_VOXELS]
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.unknown and not self.study.label_steps and self._is_settled(progress):
+            raise OutOfTime
+
+    def _is_settled(self, progress: Progress) -> bool:
+        most = self.limits.max_fragility
+        if most is not None and progress.fragile > most * self.sizes[0]:
+            return True
+        standings = of_sizes(self.structures, self.sizes, progress.fragile + progress.unknown, self.study.names)
+        return judge(standings, self.limits).outcome == "passed"

@@ -1,0 +1,210 @@
+"""The strongest artefact at which a limit is proved, and the weakest at which real inputs break it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unet_star.clock import seconds_left
+from unet_star.errors import is_out_of_memory
+from unet_star.execution import journal
+from unet_star.execution.alarm import alarm
+from unet_star.execution.interrupts import until_interrupted
+from unet_star.options import Options
+from unet_star.printing import down
+from unet_star.results import reports
+from unet_star.results.tolerance_plot import draw_tolerance
+from unet_star.search import staying_connected
+from unet_star.search.falsify.sampling import members
+from unet_star.search.outcomes import Verdict
+from unet_star.study.limits import Limits
+from unet_star.study.perturbation import Perturbation
+from unet_star.study.study import Study
+from unet_star.tasks.segmentation.plan import Plan
+from unet_star.tasks.segmentation.proof.engine import Engine
+from unet_star.tasks.segmentation.proof.outlook import Settling, plan_of
+from unet_star.tasks.segmentation.proof.probe import Probe, dice_of
+from unet_star.tasks.segmentation.proof.prover import Prover, save
+from unet_star.tasks.segmentation.strengths import Bisection, Template
+
+_SAMPLES = 5  # plain inferences of each kind in a set, which refute most strengths without the engine
+_SHARE = 0.25  # of the time left, for one strength
+_USUAL_PROOFS = 2  # of a whole search, counted in proofs at its middle strength
+
+
+class ProvedSearch:
+    task = "tolerance"
+
+    def __init__(self, study: Study, template: Template, limits: Limits, options: Options, started: float) -> None:
+        self.prover = Prover(study)
+        self.template = template
+        self.limits = limits
+        self.options = options
+        self.started = started
+        self.best: dict[str, Probe] = {}  # the latest "proved" and "refuted"
+        self.history: dict[float, reports.Probe] = {}
+        self.error_probability = 0.0
+        self._deadline = self._lowest = -np.inf
+
+    @property
+    def engine(self) -> Engine:
+        return self.prover.engine
+
+    def plan(self, low: float, high: float, forecasts: bool) -> Plan:
+        middle = Perturbation.on(
+            self.engine.study.subject, self.template.at(high if self.template.whole else (low + high) / 2)
+        )
+        one = plan_of(self.engine, middle, self.options, self.started, forecasts)
+        return replace(one, seconds=_USUAL_PROOFS * one.seconds)
+
+    def run(self, low: float, high: float, on_probe: Callable[[reports.Probe], None] | None) -> dict[str, Any]:
+        """The findings, for the report."""
+        study, earlier = self.engine.study, journal.inherited()
+        for end in low, high:
+            self.engine.members(Perturbation.on(study.subject, self.template.at(end)))
+        if earlier:
+            self.prover.engine = Engine(study, earlier[0])
+        bisection = Bisection(low, high, self.template.whole)
+        with nullcontext() if earlier else staying_connected(self.options):
+            begun, spare = time.perf_counter(), 2 * self.prover.observing_seconds(self.options.timeout)
+            self._deadline = begun + seconds_left(self.options.timeout, self.started - spare)
+            if not study.subject.inside(self.engine.reference).any():
+                raise study.nothing_segmented()
+            if earlier:
+                self._recall(earlier[1:], bisection)
+            else:
+                journal.note(self.engine.raw_reference)
+                try:
+                    self._close_in(bisection, on_probe)
+                except Exception as error:
+                    if not (self.history and is_out_of_memory(error)):  # the strengths that were judged still count
+                        raise
+        shown = self.best["refuted"].strength if "refuted" in self.best else max(self.history, default=None)
+        observed = None if shown is None else self.history[shown]["observed"]
+        return {
+            "status": "complete" if bisection.next() is None else "timeout",
+            "tolerance": {"proved": bisection.proved, "refuted": bisection.refuted},
+            "observed": observed and {**observed, "strength": shown},
+            "nested": self.template.nested,
+            "error_probability": self.error_probability,
+            "probes": list(self.history.values()),
+            "parts": list(self.best),
+            "warnings": study.warnings(self.engine.reference),
+            "seconds": {"analysis": time.perf_counter() - begun, "total": time.perf_counter() - self.started},
+        }
+
+    def write_parts(self, report: reports.ToleranceReport, folder: Path) -> None:
+        for name, probe in self.best.items():
+            (folder / name).mkdir()
+            found, observed = probe.found, probe.seen.stated()
+            result = self.prover.result(probe.perturbation, probe.members, found, observed, self.options, self.started)
+            result.report["error_probability"] = self.error_probability
+            save(result, folder / name)
+        draw_tolerance(report, folder / "tolerance.png")
+
+    def _close_in(self, bisection: Bisection, on_probe: Callable[[reports.Probe], None] | None) -> None:
+        self._lowest = bisection.low
+        with until_interrupted() as interrupted, alarm(self._time_left()):
+            while (strength := bisection.next()) is not None and self._time_left() > 0 and not interrupted.is_set():
+                probe = self._probe(strength)
+                is_refuted = self._judge(probe)["outcome"] == "refuted"
+                for one in *([] if is_refuted else self._analyse(probe, hasty=True)), probe:
+                    judged = self._judge(one)
+                    if judged["outcome"] != "undecided":
+                        self.best[judged["outcome"]] = one
+                    bisection.record(one.strength, judged["outcome"])
+                    journal.note((judged, one.state(), self.error_probability))
+                    if on_probe:
+                        on_probe(judged)
+            if (refuted := self.best.get("refuted")) and not refuted.is_analysed and not interrupted.is_set():
+                self._analyse(refuted)  # so that its folder shows where the model fails and where it holds
+                self._judge(refuted)
+
+    def _probe(self, strength: float) -> Probe:
+        probe = Probe(self.engine, strength, self.template.at(strength))
+        probe.observe(self._guesses(probe))
+        return probe
+
+    def _recall(self, notes: list[tuple[reports.Probe, dict[str, Any], float]], bisection: Bisection) -> None:
+        """Take over what a process had found before it was killed."""
+        latest = {judged["outcome"]: (judged["strength"], state) for judged, state, _ in notes}
+        for outcome in latest.keys() - {"undecided"}:
+            strength, state = latest[outcome]
+            self.best[outcome] = Probe(self.engine, strength, self.template.at(strength))
+            self.best[outcome].restore(state)
+        for judged, _, self.error_probability in notes:  # noqa: B020
+            self.history[judged["strength"]] = judged
+            bisection.record(judged["strength"], judged["outcome"])
+
+    def _time_left(self) -> float:
+        return self._deadline - time.perf_counter()
+
+    def _judge(self, probe: Probe) -> reports.Probe:
+        self.history[probe.strength] = probe.judged(self.limits)
+        return self.history[probe.strength]
+
+    def _start(self, probe: Probe) -> float | None:
+        """The low end of a set that is a line of images whose high end is the strength."""
+        start = self.template.start
+        return start if probe.members.parameters == 1 and start is not None and start < probe.strength else None
+
+    def _guesses(self, probe: Probe) -> Iterator[np.ndarray]:
+        """The diagonal, random members, and the witnesses of the strengths on either side."""
+        count = probe.members.parameters
+        yield from (np.full(count, at) for at in np.linspace(1, 0, _SAMPLES))
+        if count > 1:
+            yield from ((1 + point) / 2 for point in islice(members(count, 2 + _SAMPLES), 2, None))  # past the ends
+        for other in self.best.values():
+            if (start := self._start(probe)) is not None and other.members.parameters == 1:
+                points = other.seen.witnesses * (other.strength - start) / (probe.strength - start)
+                yield from points[points[:, 0] <= 1]
+            elif other.members.parameters == count:
+                yield from other.seen.witnesses
+
+    def _analyse(self, probe: Probe, hasty: bool = False) -> list[Probe]:
+        """Run the engine; on a line of images, only on the stretch beyond the strength that is already proved.
+
+        A `hasty` run ends once it settles the limit. A stretch never does, since later strengths build on it. If time
+        cuts it short, the lower strength up to which it came is returned, if that keeps the limit.
+        """
+        if self._time_left() <= 0:
+            return []
+        engine, proved, start = self.engine, self.best.get("proved"), self._start(probe)
+        pieces, floor, part, joint = [], np.ones(len(probe.dice_floor)), probe.members, 0.0
+        if proved and start is not None:
+            pieces, floor = [proved.found], proved.dice_floor
+            stretch = self.template.between(proved.strength, probe.strength)
+            part = engine.members(Perturbation.on(engine.study.subject, stretch))
+            joint = (proved.strength - start) / (probe.strength - start)
+        watch = (
+            Settling(engine.study, engine.structures, engine.reference, self.limits)
+            if hasty and start is None and part.affine
+            else None
+        )
+        found = engine.decide(part, replace(self.options, timeout=self._time_left() * _SHARE), watch)
+        self.error_probability += getattr(found, "error_probability", 0.0)
+        probe.learn([*pieces, found], np.minimum(floor, dice_of(engine, part, found.verdicts)))
+        probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))
+        done = found.proved_part
+        if start is None or not (hasty and done and done.low == 0 and done.high < 1) or self.template.whole:
+            return []
+        if self._judge(probe)["outcome"] != "undecided":
+            return []
+        first = start + joint * (probe.strength - start)
+        if (strength := float(down(first + done.high * (probe.strength - first), 6))) <= max(first, self._lowest):
+            return []
+        verdicts = np.where(np.isin(found.verdicts, (Verdict.ROBUST, Verdict.UNKNOWN)), Verdict.ROBUST, Verdict.UNKNOWN)
+        verdicts.flat[done.ties] = Verdict.UNKNOWN
+        if engine.study.subject.asked is not None:
+            verdicts[~engine.study.subject.asked] = Verdict.UNKNOWN
+        verdicts, shorter = verdicts.astype(np.uint8), self._probe(strength)
+        shorter.learn([*pieces, replace(found, verdicts=verdicts)], np.minimum(floor, dice_of(engine, part, verdicts)))
+        if self._judge(shorter)["outcome"] == "proved":
+            return [shorter]
+        del self.history[strength]
+        return []

@@ -1,0 +1,277 @@
+"""The order of a protocol's work. Rows are decided one after the other, and the time that is left goes to proofs."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cached_property
+from threading import Event
+from typing import Any
+
+import numpy as np
+
+from onnx_ops import ModelError
+from specs import SpecError
+from specs.perturbations import phrases_of, unprovable
+from unet_star.clock import Clock, OutOfTime
+from unet_star.errors import InputError, is_out_of_memory, one_line
+from unet_star.execution import journal
+from unet_star.execution.interrupts import interrupts_held, until_interrupted
+from unet_star.execution.pool import staying_connected
+from unet_star.files.atomic import WriteError, result_folder
+from unet_star.files.scans.subject import is_in_hounsfield
+from unet_star.results.folder import SHARED_IMAGE, SHARED_MODEL, write_image_files, write_report
+from unet_star.results.pages import write_page
+from unet_star.results.provenance import asking, without_folders
+from unet_star.results.reports import ProtocolReport, ProtocolRow
+from unet_star.results.rows import warnings_of
+from unet_star.search.outcomes import Progress
+from unet_star.study.figures import name_of
+from unet_star.study.limits import MEASURES, gravest
+from unet_star.study.measures import LEAST_VOXELS
+from unet_star.study.perturbation import Perturbation
+from unet_star.study.study import Study
+from unet_star.tasks.segmentation.assessment.assessor import check_clean_fits
+from unet_star.tasks.segmentation.assessment.design import Design
+from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.destination import Destination
+from unet_star.tasks.segmentation.plan import Plan
+from unet_star.tasks.segmentation.proof.outlook import Settling
+from unet_star.tasks.segmentation.proof.prover import Prover
+from unet_star.tasks.segmentation.protocol.battery import Battery, blaming
+from unet_star.tasks.segmentation.protocol.row import Row, WayName
+from unet_star.tasks.segmentation.report import write_pages
+from unet_star.tasks.segmentation.ways import Draws, Proof, Way
+
+LEAST_PROOF_PASSES = 60  # runs of the model that lowering it and forecasting a proof may cost
+FORECAST_ROOM = 3  # times its forecast, that a proof may take of the time that is left over
+SPARE = 0.9  # of the time that is left, which proofs may fill
+SETTLE_AFTER = 5.0  # seconds, after which a proof ends as soon as it keeps the limits; a quicker one is finished
+_KILLED = "its process was killed, for lack of time or of memory"
+
+
+class Schedule:
+    """With several `scans`, this one gets its share of a cohort's draws, no proofs, and no pages of its rows."""
+
+    def __init__(self, battery: Battery, study: Study, clock: Clock, destination: Destination, scans: int = 1) -> None:
+        self.battery = battery
+        self.study = study
+        self.clock = clock
+        self.destination = destination
+        self.scans = scans
+        self.interrupted = Event()
+        self.rows = [Row(number, one) for number, one in enumerate(battery.for_image(study.subject.image), 1)]
+        self.asked = asking("protocol", study.inputs, study.options)
+        self._check()
+        for row in self.rows:
+            causes = ["the draws are pooled" if scans > 1 else "", *map(unprovable, phrases_of(row.artefact.texts))]
+            if cause := next(filter(None, causes), None):
+                row.obstacles["proof"] = cause
+
+    def recall(self, notes: Sequence[object] = ()) -> None:
+        """Take over the parts that answer the same question. `notes` are the journal's, of attempts begun and ended."""
+        if self.destination.earlier(self.asked):
+            for row in self.rows:
+                for name, way in ("proof", self._proof(row)), ("assessment", self._draws(row)):
+                    earlier = self._destination(row, name).earlier(way.asked())  # type: ignore[arg-type]
+                    if earlier and (name == "proof" or earlier["status"] != "complete" or way.is_finished(earlier, 0)):
+                        row.reports[name] = earlier  # type: ignore[index]
+        for (number, way), count in Counter(note for note in notes if isinstance(note, tuple)).items():
+            if count % 2:
+                self.rows[number - 1].obstacles[way] = _KILLED
+
+    def plan(self) -> Plan:
+        """Of the assessments, which decide every row. Proofs take only the time that these leave."""
+        plans = [self._plans[row] for row in self._undecided()] or [
+            replace(self._plans[self.rows[0]], draws=0, seconds=0)
+        ]
+        work = sum(self._assessing_seconds(row) for row in self._undecided())
+        first = plans[0]
+        return replace(
+            first,
+            draws=sum(plan.draws for plan in plans),
+            seconds=work + first.seconds - first.draws * first.seconds_each,
+        )
+
+    def work(self, on_row: Callable[[ProtocolRow], None] | None = None) -> ProtocolReport:
+        check_clean_fits(self._draws(self.rows[0]).experiment)
+        self._check_structures()
+        if not self.destination.resume:
+            self._publish(keeps_parts=False)
+        self._share_inputs()
+        self._publish()
+        with until_interrupted() as self.interrupted, staying_connected(self.study.options):
+            for row in self._undecided():
+                self._visit(row, self._decide, on_row)
+            unproved = (row for row in self.rows if not row.is_settled and row.is_open("proof"))
+            for row in sorted(unproved, key=lambda row: row.forecast or math.inf):
+                self._visit(row, self._prove_in_spare_time, on_row)
+        return self._publish()
+
+    def _undecided(self) -> list[Row]:
+        is_open = (row for row in self.rows if row.is_open("proof") or row.is_open("assessment"))
+        return [row for row in is_open if row.answer[0].outcome == "undecided"]
+
+    def _visit(self, row: Row, act: Callable[[Row], bool], on_row: Callable[[ProtocolRow], None] | None) -> None:
+        if self._is_over() or not act(row):
+            return
+        if (way := row.answer[1]) and (self.scans == 1 or row.answer[0].outcome == "failed"):
+            write_pages(self.destination.folder / row.folder(way), {"task": "protocol"})
+        self._publish()
+        if on_row:
+            on_row(row.stated())
+
+    def _decide(self, row: Row) -> bool:
+        """A proof goes first if it looks no costlier than the draws, or fits the time that all rows' draws leave."""
+        waiting = self._undecided()
+        spare = SPARE * self.clock.left - sum(map(self._assessing_seconds, waiting))
+        self._prove(row, min(max(self._assessing_seconds(row), spare / max(len(waiting), 1)), self.clock.left / 2))
+        if row.is_open("assessment") and row.answer[0].outcome == "undecided" and not self._is_over():
+            self._attempt(row, "assessment", self._draws(row), self.clock.left)
+        return True
+
+    def _prove_in_spare_time(self, row: Row) -> bool:
+        waiting = sum(not one.is_settled and one.is_open("proof") for one in self.rows[row.number - 1 :])
+        left = SPARE * self.clock.left
+        return self._prove(row, max(left / max(waiting, 1), min(FORECAST_ROOM * (row.forecast or 0), left)))
+
+    def _prove(self, row: Row, seconds: float) -> bool:
+        """Whether a proof was tried. It ends at once if its forecast is longer."""
+        if not row.is_open("proof") or ("proof" in row.reports and (row.forecast or 0) > seconds):
+            return False
+        if LEAST_PROOF_PASSES * self.study.segmenter.cost().seconds / self.study.options.workers > seconds:
+            if self.study.segmenter.pipeline:
+                row.expected_proof = self._proof(row).plan().seconds
+            return False
+        clean = self.study.clean
+        stop_if_settled = Settling(self.study, clean.structures, clean.reference, row.artefact.limits)
+
+        def watch(progress: Progress) -> None:
+            if progress.forecast and progress.forecast.seconds > seconds:
+                raise OutOfTime
+            if progress.seconds > SETTLE_AFTER:
+                stop_if_settled(progress)
+
+        self._attempt(row, "proof", replace(self._proof(row), watch=watch), seconds)
+        return True
+
+    def _attempt(self, row: Row, name: WayName, way: Way, seconds: float) -> None:
+        journal.note((row.number, name))
+        destination = replace(self._destination(row, name), resume=name in row.reports or self.destination.resume)
+        try:
+            row.reports[name] = way.answer(destination, Clock(min(seconds, self.clock.left)))
+        except WriteError:
+            raise
+        except (InputError, ModelError, SpecError) as error:
+            row.obstacles[name] = without_folders(one_line(error).partition("; assess")[0], [destination.folder])
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            row.obstacles[name] = f"it needs more than --memory {self.study.options.memory:g}"
+        journal.note((row.number, name))
+
+    @cached_property
+    def _prover(self) -> Prover:
+        return Prover(self.study)
+
+    def _proof(self, row: Row) -> Proof:
+        return Proof(self._prover, Perturbation.on(self.study.subject, row.artefact.texts))
+
+    def _draws(self, row: Row) -> Draws:
+        design = Design.for_limits(self.battery.sampling, row.artefact.limits, self.scans)
+        perturbation = Perturbation.on(self.study.subject, row.artefact.texts)
+        return Draws(Experiment.of(self.study, perturbation, design), "Continue with --resume and a longer --timeout.")
+
+    def _destination(self, row: Row, way: WayName) -> Destination:
+        return self.destination.part(row.folder(way), shares_image=True)
+
+    @cached_property
+    def _plans(self) -> dict[Row, Plan]:
+        return {row: self._draws(row).plan() for row in self.rows}
+
+    def _assessing_seconds(self, row: Row) -> float:
+        plan = self._plans[row]
+        return (
+            plan.seconds_each * max(plan.draws - row.reports.get("assessment", {}).get("draws", 0), 0)
+            if row.is_open("assessment")
+            else 0.0
+        )
+
+    def _is_over(self) -> bool:
+        return self.interrupted.is_set() or self.clock.left <= 0
+
+    def _check(self) -> None:
+        """Refuse now what a later row would."""
+        study, subject, units = self.study, self.study.subject, self.battery.units
+        if units == "model" and study.segmenter.pipeline:
+            raise InputError('a pipeline perturbs the scan itself, so the protocol cannot have units = "model"')
+        if units == "HU" and not is_in_hounsfield(subject):
+            raise InputError(
+                f"this protocol's strengths are in HU, and an image from {subject.image.min():.4g} to "
+                f"{subject.image.max():.4g} is not; give the CT scan itself, with --preprocessing"
+            )
+        study.prepare(any(Perturbation.on(subject, row.artefact.texts).moves for row in self.rows))
+        for row in self.rows:
+            with blaming(row.artefact.name):
+                self._draws(row)
+                if "min_dice_with_mask" in row.artefact.limits.names() and subject.mask is None:
+                    raise InputError("a limit on the Dice with the mask needs a mask")
+                if study.segmenter.pipeline and study.names:  # all of them, so the model need not run first
+                    row.artefact.limits.check_structures(study.names)
+
+    def _check_structures(self) -> None:
+        structures = self.study.clean.structures
+        names = [name_of(structures.part(number), self.study.names) for number in range(1, structures.parts + 1)]
+        for row in self.rows:
+            with blaming(row.artefact.name):
+                row.artefact.limits.check_structures(names)
+                if not structures.spacing and any(MEASURES[name].unit for name in row.artefact.limits.names()):
+                    raise InputError(
+                        "a limit in mL or mm needs --spacing, and an output on the image's own square grid"
+                    )
+
+    def _share_inputs(self) -> None:
+        """The model and the image are stored once, for all rows."""
+        if not self.destination.shared_model:
+            self.destination = self.destination.sharing(self.study.model)
+        with result_folder(self.destination.folder / SHARED_IMAGE, force=True) as staged:
+            write_image_files(self.study.subject, staged)
+            np.save(staged / "reference.npy", self.study.clean.reference)
+
+    def _publish(self, keeps_parts: bool = True) -> ProtocolReport:
+        study, battery, rows = self.study, self.battery, [row.stated() for row in self.rows]
+        voxels, spacing = int(study.clean_figures[0, LEAST_VOXELS]), study.clean.structures.spacing
+        is_cut = any(row.answer[0].outcome == "undecided" and row.is_open("assessment") for row in self.rows)
+        deciding = {row.artefact.name: row.reports[way]["warnings"] for row in self.rows if (way := row.answer[1])}
+        parts = [row.folder(way) for row in self.rows for way in row.reports]
+        report: Any = {
+            "task": "protocol",
+            "status": "timeout" if is_cut else "complete",
+            "outcome": gravest(row["outcome"] for row in rows),
+            "protocol": {**battery.file, "title": battery.name, "units": self._units()},
+            "risk": battery.sampling.risk,
+            "confidence": battery.sampling.confidence,
+            "seed": battery.sampling.seed,
+            "scans": self.scans,
+            "error_probability": sum(row.reports.get("proof", {}).get("error_probability", 0.0) for row in self.rows),
+            "rows": rows,
+            "clean": {"voxels": voxels, "ml": spacing and voxels * math.prod(spacing) / 1000},
+            "parts": parts,
+            "date": datetime.now(UTC).isoformat(timespec="seconds"),
+            "seconds": {"total": self.clock.elapsed},
+            "warnings": list(dict.fromkeys([*study.warnings(study.clean.reference), *warnings_of(deciding)])),
+            **self.asked,
+        }
+        kept = [*parts, SHARED_MODEL, SHARED_IMAGE] if keeps_parts else []
+        with interrupts_held(), result_folder(self.destination.folder, True, kept) as staged:
+            write_report(report, staged)
+            write_page(staged, report)
+        return report
+
+    def _units(self) -> str:
+        """Those in which the strengths were applied."""
+        subject, steps = self.study.subject, self.study.subject.preprocessing
+        if self.battery.units == "HU":
+            return "HU"
+        return "scan" if subject.placement and (steps.hounsfield or not (steps.scale or steps.normalise)) else "model"

@@ -1,0 +1,88 @@
+"""A proof and an assessment behind one interface, for the tasks that loop over scans or artefacts."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from unet_star.clock import Clock
+from unet_star.results.reports import Asked, OnOneImage
+from unet_star.search.outcomes import Progress
+from unet_star.study.perturbation import Perturbation
+from unet_star.tasks.segmentation.assessment import assessor
+from unet_star.tasks.segmentation.assessment.assessor import Assessor
+from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.destination import Destination
+from unet_star.tasks.segmentation.plan import Plan
+from unet_star.tasks.segmentation.proof import outlook
+from unet_star.tasks.segmentation.proof.prover import Prover
+
+
+class Way(Protocol):
+    """One way to answer one question about one study."""
+
+    def asked(self) -> Asked:
+        """The question, without any work on it."""
+
+    def check(self) -> None:
+        """Refuse now what `answer` would."""
+
+    def plan(self, forecasts: bool = False) -> Plan: ...
+
+    def is_finished(self, earlier: OnOneImage, seconds: float) -> bool:
+        """Whether so much time has nothing to add to an earlier answer to this question."""
+
+    def answer(self, destination: Destination, clock: Clock) -> OnOneImage: ...
+
+
+@dataclass
+class Proof:
+    prover: Prover
+    perturbation: Perturbation
+    watch: Callable[[Progress], None] | None = None  # it may raise OutOfTime
+    stopped: str | None = None  # why an earlier process ended, whose checkpoint is then the answer
+
+    def asked(self) -> Asked:
+        return self.prover.asked(self.perturbation, self.prover.study.options)
+
+    def check(self) -> None:
+        _ = self.prover.study.segmenter.network
+        self.prover.engine.members(self.perturbation)
+
+    def plan(self, forecasts: bool = False) -> Plan:
+        options = self.prover.study.options
+        return outlook.plan_of(self.prover.engine, self.perturbation, options, time.perf_counter(), forecasts)
+
+    def is_finished(self, earlier: OnOneImage, seconds: float) -> bool:
+        return earlier["status"] == "complete" or earlier["seconds"]["total"] >= 0.9 * seconds
+
+    def answer(self, destination: Destination, clock: Clock) -> OnOneImage:
+        options = replace(self.prover.study.options, timeout=clock.seconds)
+        return self.prover.answer(
+            self.perturbation, options, clock.started, destination, self.watch, self.stopped
+        ).report
+
+
+@dataclass
+class Draws:
+    experiment: Experiment
+    continuation: str = "Run it again to continue."
+
+    def asked(self) -> Asked:
+        return Assessor(self.experiment, Clock()).asked()
+
+    def check(self) -> None:
+        if self.experiment.study.segmenter.cost().seconds <= assessor.QUICK_RUN:
+            _ = self.experiment.study.clean
+
+    def plan(self, forecasts: bool = False) -> Plan:
+        return assessor.plan_of(self.experiment, time.perf_counter())
+
+    def is_finished(self, earlier: OnOneImage, seconds: float) -> bool:
+        sampling, stored = self.experiment.design.sampling, dict(earlier)
+        is_same = (stored["risk_asked"], stored["confidence"]) == (sampling.risk, sampling.confidence)
+        return is_same and earlier["status"] == "complete"
+
+    def answer(self, destination: Destination, clock: Clock) -> OnOneImage:
+        assessor.check_clean_fits(self.experiment)
+        return Assessor(self.experiment, clock, destination, self.continuation).answer().report
