@@ -9,9 +9,9 @@ import SimpleITK as sitk
 from unet_star.tasks.segmentation.case import Case
 
 import unet_star
+from tests.tasks.figures import measure
 from unet_star import Options, Result
 from unet_star.search.voxels import frontiers_of
-from unet_star.study.measures import measure
 from unet_star.tiling import scan as tiling
 from unet_star.tiling.planning import star_plan
 

@@ -6,8 +6,8 @@ import SimpleITK as sitk
 from unet_star.results.gates import Limits, figures_of, judge
 
 import unet_star
+from tests.tasks.figures import measure
 from unet_star.results import wording
-from unet_star.study.measures import measure
 
 BEAM = "beam-hardening low=0 high=20"
 GRID = unet_star.Preprocessing(spacing=(2, 1, 1))

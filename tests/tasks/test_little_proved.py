@@ -7,11 +7,11 @@ import pytest
 import SimpleITK as sitk
 
 import unet_star
+from tests.tasks.figures import measure
 from unet_star.cli import build_parser
 from unet_star.cli.terminal import print_analysis
 from unet_star.results import next_steps, wording
 from unet_star.results.pages import volumes, write_page
-from unet_star.study.measures import measure
 
 BEAM = "beam-hardening low=0 high=20"
 COMMAND = (

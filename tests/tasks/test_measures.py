@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from specs.input_set import VARIES
+from tests.tasks.figures import measure
 from unet_star.printing import between
-from unet_star.study.measures import measure
 
 
 def dice(a, b):

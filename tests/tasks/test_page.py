@@ -7,10 +7,10 @@ import pytest
 import SimpleITK as sitk
 
 import unet_star
+from tests.tasks.figures import measure
 from tests.tasks.test_regions import REGIONS, nested
 from unet_star.results.pages import volumes, write_page
 from unet_star.results.pages.witnesses import Shown
-from unet_star.study.measures import measure
 
 BEAM = "beam-hardening low=0 high=20"
 RED, BLUE = [0xE8, 0x29, 0x0B, 255], [0x1E, 0x9B, 0xFF, 255]

@@ -8,9 +8,9 @@ from unet_star.tasks.segmentation.figures import HAUSDORFF, Groups
 
 import unet_star
 from specs.input_set import VARIES
+from tests.tasks.figures import measure
 from tests.tasks.test_measures import segmentations
 from unet_star.study import surfaces
-from unet_star.study.measures import measure
 
 SPACING = (2.5, 0.7, 1.1)
 KEYS = "hausdorff", "hausdorff95"
