@@ -13,6 +13,8 @@ from onnx_ops.lowering.variable import Dims, Variable, four
 from onnx_ops.operators.activations import fused_activation
 from onnx_ops.operators.windows import Ints, Window, leading_half, windows
 
+BATCH_ORDER = (1, 0, 2, 3)
+
 
 @operator("Conv")
 def conv(
@@ -103,7 +105,10 @@ def fused_conv(
 def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, channels: int) -> tuple[Variable, Dims]:
     """The image, and for each of its spatial axes which of the stored z, y and x it is."""
     choose("kernel_shape", kernel_shape, None, list(weight.shape[2:]))
-    if not (homes := _homes(x)):
+    homes: Dims | None
+    if x.ndim == 4 and x.shape[0] > 1:  # a batch of 2D images is a volume, of which the kernel sees one slice
+        x, homes = b.arrange(x, BATCH_ORDER, (x.shape[1], x.shape[0], *x.shape[2:])), (1, 2)
+    elif not (homes := _homes(x)):
         x, homes = b.image(x), tuple(range(5 - x.ndim, 3))
     if x.shape[1] != channels:
         raise SizeError(f"it takes {channels} channel{'s' * (channels > 1)}, not {x.shape[1]}")
@@ -123,6 +128,9 @@ def _homes(x: Variable) -> Dims | None:
 
 
 def _output(b: Builder, layer: Conv | ConvTranspose, x: Variable, homes: Dims, lengths: Sequence[int]) -> Variable:
+    if x.shape[0] > 1:
+        stored = four((len(layer.bias), x.shape[0], *lengths))
+        return Variable(b.add(layer, [x], stored), stored, (x.shape[0], len(layer.bias), *lengths), BATCH_ORDER)
     stored, order = four((len(layer.bias), *_triple(lengths, homes, 1))), (0, 1, *(np.argsort(homes) + 2).tolist())
     return Variable(b.add(layer, [x], stored), stored, (1, len(layer.bias), *lengths), order)
 

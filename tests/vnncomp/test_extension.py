@@ -1,5 +1,6 @@
 """Extended specs: their format, `spec`, `export` and `generate`."""
 
+import csv
 import importlib
 import shutil
 from pathlib import Path
@@ -99,15 +100,25 @@ def test_a_bad_spec_is_refused_with_its_line(version1, tmp_path, old, new, cause
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize(("share", "dense"), [(0, True), (0, False), (0.1, True)])
-def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, monkeypatch, head, share, dense):
+@pytest.mark.parametrize(
+    ("share", "dense", "planar"),
+    [
+        (0, True, False),
+        (0, False, False),
+        (0.1, True, False),
+        (0, True, True),
+        (0.1, True, True),
+        (0.1, False, "slices"),
+    ],
+)
+def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, monkeypatch, head, share, dense, planar):
     if not dense:
         monkeypatch.setattr(importlib.import_module("unet_star.tasks.competition.export"), "MOST_DENSE", 0)
     model, texts = segmenter(head), ["beam-hardening low=0 high=2 slices=1,1", "noise eps=0.001"]
     rule = "regions" if head in ("regions", "sigmoid") else "largest"
     path = spec(model, IMAGE, texts, share, tmp_path / "a.vnnlib", labels=rule)
     assert path.read_text("utf-8").startswith("(unet-star-spec 2)")
-    folder = export(model, path, tmp_path / "plain")
+    folder = export(model, path, tmp_path / "plain", planar=planar)
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
     extended, plain = read_spec(path), read_spec(folder / "property.vnnlib")
     network, session = (
@@ -123,16 +134,18 @@ def test_an_export_is_violated_exactly_where_the_spec_is(segmenter, tmp_path, mo
         assert plain.holds(point, output.ravel()) == violated
     assert seen == {False, True}
     kinds = {node.op_type for node in onnx.load(folder / "model.onnx").graph.node}
-    assert share or kinds <= {"Gemm", "Gather", "Reshape", "Flatten", "Conv", "Mul", "Add", "Sub", "Relu", "Identity"}
+    linear = {"Gemm", "Gather", "Reshape", "Flatten", "Conv", "Mul", "Add", "Sub", "Identity"}
+    assert (share and not planar) or kinds <= linear | {"Relu"}
 
 
 @pytest.mark.parametrize(
     ("high", "share", "expected"), [(0.001, 0, "unsat"), (2, 0, "sat"), (0.2, 0.5, "unsat"), (4, 0.1, "sat")]
 )
-def test_beam_hardening_gets_one_answer_extended_and_exported(segmenter, tmp_path, high, share, expected):
+@pytest.mark.parametrize("planar", [False, True, "slices"])
+def test_beam_hardening_gets_one_answer_extended_and_exported(segmenter, tmp_path, high, share, expected, planar):
     model = segmenter()
     path = spec(model, IMAGE, f"beam-hardening low=0 high={high}", share, tmp_path / "a.vnnlib")
-    folder, found = export(model, path, tmp_path / "plain"), verify(model, path, options=OPTIONS)
+    folder, found = export(model, path, tmp_path / "plain", planar=planar), verify(model, path, options=OPTIONS)
     assert found.result == verify(folder / "model.onnx", folder / "property.vnnlib", options=OPTIONS).result == expected
     if expected == "sat":
         assert np.allclose(found.inputs, read_spec(path).input_set.realise(found.parameters).ravel())
@@ -158,8 +171,28 @@ def test_the_commands_keep_what_exists_and_leave_nothing_after_bad_input(segment
 
 def test_a_generated_benchmark_depends_on_its_seed_alone(tmp_path):
     def contents(name, seed):
-        instances = read_instances(generate(tmp_path / name, seed, count=3))
-        assert len(instances) == len(read_instances(tmp_path / name / "extended.csv")) == 3
-        return [instance.path(file).read_bytes() for instance in instances for file in (instance.onnx, instance.vnnlib)]
+        (instance,) = read_instances(generate(tmp_path / name, seed, count=1))
+        return [instance.path(file).read_bytes() for file in (instance.onnx, instance.vnnlib)]
 
     assert contents("a", 1) == contents("b", 1) != contents("c", 2)
+
+
+def test_a_generated_benchmark_has_tiers_of_more_and_more_kinks(tmp_path):
+    assert main(["generate", "--count=4", "--planar", f"--out={tmp_path}"]) == 0
+    rows = list(csv.DictReader((tmp_path / "tiers.csv").read_text("utf-8").splitlines()))
+    assert [row["tier"] for row in rows] == ["easy", "medium", "hard", "open"]
+    easy, medium, *others = (int(row["kinks"]) for row in rows)
+    assert easy < medium < min(others) and [row["nearness"] for row in rows] == ["0.50", "0.70", "0.90", "0.98"]
+    instances = read_instances(tmp_path / "instances.csv")
+    assert len(instances) == len(read_instances(tmp_path / "extended.csv")) == 4
+    for graph in (onnx.load(instance.models).graph for instance in instances):
+        assert {node.op_type for node in graph.node} == {
+            "Gemm",
+            "Reshape",
+            "Conv",
+            "ConvTranspose",
+            "Relu",
+            "Concat",
+            "Flatten",
+        }
+        assert max(len(weight.dims) for weight in graph.initializer) == 4

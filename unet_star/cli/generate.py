@@ -4,6 +4,7 @@ import argparse
 
 import unet_star
 from unet_star.cli.arguments import add_out, count, positive
+from unet_star.cli.export import add_planar
 
 
 def seed(text: str) -> int:
@@ -13,11 +14,21 @@ def seed(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=seed, default=0, metavar="N", help="default 0")
     parser.add_argument("--count", type=count, default=12, metavar="N", help="of instances; default 12")
-    parser.add_argument("--timeout", type=positive, default=300, metavar="SECONDS", help="to list; default 300")
+    parser.add_argument(
+        "--timeout", type=positive, metavar="SECONDS", help="to list; default 300, and at most 6 hours in all"
+    )
+    add_planar(parser)
     add_out(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    table = unet_star.generate(arguments.out, arguments.seed, arguments.count, arguments.timeout, force=arguments.force)
+    table = unet_star.generate(
+        arguments.out,
+        arguments.seed,
+        arguments.count,
+        arguments.timeout,
+        planar=arguments.planar,
+        force=arguments.force,
+    )
     print(f"Wrote {arguments.count} instances, listed in {table}")
     return 0
