@@ -136,7 +136,8 @@ def _add_generators(
             entry = np.minimum(rows.indptr[:-1] + k, rows.nnz - 1)
             own = graph.add("Gather", "parameters", rows.indices[entry], axis=1)
             flat = graph.add("Add", graph.add("Mul", own, rows.data[entry][None] * (k < width)), flat)
-    return graph.add("Reshape", flat, position.shape, name=name)
+    # Some tools run many inputs at once, which a batch of -1 allows.
+    return graph.add("Reshape", flat, (-1, *position.shape[1:]), name=name)
 
 
 def _add_model(graph: Writer, network: Network) -> tuple[str, tuple[int, ...]]:

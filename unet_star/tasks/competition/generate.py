@@ -34,7 +34,7 @@ def generate(
     timeout = timeout or min(TIMEOUT, max(TOTAL_TIMEOUT // count, 1))
     model = load_model(MODEL)
     network = model.segmenter((1, SIZE, SIZE, SIZE))
-    tables = {"instances.csv": "", "extended.csv": "", "tiers.csv": "name,tier,kinks,nearness,share,perturbation\n"}
+    tables = {"instances.csv": "", "extended.csv": "", "tiers.csv": "name,tier,kinks,nearness,perturbation\n"}
     with result_folder(out, force) as folder:
         for name in ("onnx", "vnnlib", "extended"):
             (folder / name).mkdir()
@@ -48,16 +48,14 @@ def generate(
             is_line = (turn + place) % 2 == 0 and tier is not TIERS[-1]
             choice = Phantom(network, image).choose(tier, turn % 3 == 1, is_line, random)
             name = f"{tier.name}_{choice.kind}_{index}"
-            path = spec(model, image, choice.text, choice.share, folder / f"extended/{name}.vnnlib")
+            path = spec(model, image, choice.text, 0, folder / f"extended/{name}.vnnlib")
             assert isinstance(extended := read_spec(path), ExtendedSpec)
             proto, plain = exported(model, extended, planar)
             (folder / f"onnx/{name}.onnx").write_bytes(proto.SerializeToString())
             (folder / f"vnnlib/{name}.vnnlib").write_text(plain, encoding="utf-8")
             tables["instances.csv"] += f"onnx/{name}.onnx,vnnlib/{name}.vnnlib,{timeout:g}\n"
             tables["extended.csv"] += f"extended/unet.onnx,extended/{name}.vnnlib,{timeout:g}\n"
-            tables["tiers.csv"] += (
-                f'{name},{tier.name},{choice.kinks},{choice.nearness:.2f},{choice.share:g},"{choice.text}"\n'
-            )
+            tables["tiers.csv"] += f'{name},{tier.name},{choice.kinks},{choice.nearness:.2f},"{choice.text}"\n'
         for name, rows in tables.items():
             (folder / name).write_text(rows, encoding="utf-8")
     return Path(out) / "instances.csv"
