@@ -25,6 +25,7 @@ from unet_star.search.falsify.pgd import pgd
 from unet_star.search.findings import Findings, Observe
 from unet_star.search.forecast import forecast
 from unet_star.search.part import TileProblem
+from unet_star.search.stages import boxes
 from unet_star.search.stages.crown import refute_by_crown
 from unet_star.search.stages.effort import Effort, efforts
 from unet_star.search.stages.observation import is_quick, observe
@@ -100,6 +101,9 @@ class _Cascade:
         ):
             found.outcome.splits = [pieces]
             return
+        if self.options.branches and boxes.applies(found):
+            with found.stage("branching"), suppress(NoEnclosure):
+                boxes.refute_on_boxes(found)
         shortfall = -np.inf
         for effort in efforts(self.problem, found.enclosure):
             if found.is_settled or not shortfall < effort.within:

@@ -1,0 +1,119 @@
+"""Branch and bound on the few parameters of a tiny network with products or curves, thousands of boxes at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unet_star import rounding, tuning
+from unet_star.bounds.affine_arithmetic import Forms, TinyNetwork, fits
+from unet_star.properties import evidence
+from unet_star.properties.outputs import OutputProblem
+from unet_star.search.findings import Findings
+from unet_star.search.stages.effort import Effort
+from unet_star.search.stages.star import output_star
+from unet_star.star import TensorStar
+
+
+def applies(found: Findings) -> bool:
+    """Its own sums are in float64, which only a model in float32 leaves room for."""
+    problem = found.problem
+    return (
+        isinstance(problem, OutputProblem)
+        and problem.input_set.affine
+        and problem.network.precision == np.float32
+        and not problem.options.certificate
+        and 0 < found.enclosure.variables == problem.input_set.parameters <= tuning.FEW_PARAMETERS
+        and found.enclosure.matrix is None
+        and fits(problem.graph)
+    )
+
+
+def refute_on_boxes(found: Findings) -> None:
+    """Give each open goal a batch in turn. The slack is that of the unit's star, which holds on all of its box."""
+    problem = found.problem
+    goals = problem.goals(output_star(found, Effort(2)), found.unit.low, found.unit.high, found.open)
+    start = TensorStar.enclosing(found.enclosure)
+    net = TinyNetwork(problem.network.graph, start.anchor.double(), start.generators.double())
+    rows = torch.tensor(goals.condition.matrix @ net.output.numpy())
+    own_rounding = rounding.GENERATOR_ULPS * np.finfo(np.float64).eps / np.finfo(np.float32).eps  # of the slack
+    rows[:, 0] -= torch.tensor(goals.condition.limit + goals.slack * (1 + float(own_rounding)))
+    searches = []
+    for goal, (first, last) in enumerate(zip(goals.condition.starts, goals.condition.starts[1:], strict=False)):
+        names = goals.questions[[goal]], goals.slots[[goal]]
+        if first < last:
+            searches.append(_search(found, net, rows[first:last], torch.tensor(goals.slack[first:last]), names))
+    while searches and not found.is_settled:
+        found.clock.check()
+        searches = [search for search in searches if next(search, False)]
+
+
+def _search(found: Findings, net: TinyNetwork, rows: Tensor, slack: Tensor, names: tuple) -> Iterator[bool]:
+    """Depth first, with a pause after each batch. It gives up at a box that only its slack keeps open."""
+    whole = rows.new_ones((net.parameters, 1))
+    stack = [torch.stack([-whole, whole])]  # of `[2, parameters, boxes]`: their low and high ends
+    batch = max(tuning.BOX_ENTRIES // (net.quantities * net.parameters), 16)
+    splits = refuted = 0
+    while stack:
+        boxes = stack.pop()
+        while stack and boxes.shape[2] < batch:
+            boxes = torch.cat([stack.pop(), boxes], 2)
+        stack += [boxes[..., :-batch]] if boxes.shape[2] > batch else []
+        boxes = boxes[..., -batch:]
+        forms = net.forms(*boxes).mixed(rows)
+        highest = (forms.centre + slack[:, None]).amax(0)
+        if highest.min() <= 0:
+            found.falsify([boxes[..., highest.argmin()].mean(0).numpy()])
+        is_open, kept, blame = _narrowed(forms, boxes)
+        is_tied = is_open & (forms.error + forms.slopes.abs().sum(1) <= slack[:, None]).all(0)
+        if found.is_settled or is_tied.any() or not (forms.centre + forms.error + forms.slopes.sum(1)).isfinite().all():
+            return
+        splits += int(is_open.sum())
+        refuted += int((~is_open).sum())
+        stack += [_halves(kept[..., is_open], blame[:, is_open])] if is_open.any() else []
+        yield True
+    found.prove(evidence.trees(*names, np.array([splits]), np.array([refuted])))
+
+
+def _narrowed(forms: Forms, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Which boxes may hold a point with no positive row, a smaller box around all such points, and what to split by.
+
+    At such a point, no sum of the rows with shares of 0 or more is positive either. The plane under such a sum leaves
+    each parameter only the values that the others, at their best, can make up for.
+    """
+    heights = forms.centre - forms.error
+    shares = _best_shares(heights, forms.slopes)
+    heights = torch.cat([heights, (shares * heights).sum(0, keepdim=True)])
+    slopes = torch.cat([forms.slopes, (shares[:, None] * forms.slopes).sum(0, keepdim=True)])
+    room = slopes.abs().sum(1) - heights
+    width = room[:, None] / slopes.abs().clamp(min=1e-300)  # that is left, from the end where the plane is lowest
+    low = torch.where(slopes < 0, 1 - width, -1).amax(0).clamp(min=-1)
+    high = torch.where(slopes > 0, width - 1, 1).amin(0).clamp(max=1)
+    is_refuted = (room < 0).any(0) | (low > high).any(0)
+    kept = torch.stack([boxes[0].lerp(boxes[1], (end + 1) / 2) for end in (low, high)])
+    blame = (shares[:, None] * (forms.blame + tuning.SLOPE_BLAME * forms.slopes.abs())).sum(0)
+    return ~is_refuted, kept, blame * (high - low)
+
+
+def _best_shares(heights: Tensor, slopes: Tensor) -> Tensor:
+    """`[rows, boxes]`: the best mix of each box's two highest rows. It is one alone, or makes some slope cancel."""
+    if len(heights) == 1:
+        return torch.ones_like(heights)
+    pair = (heights / slopes.abs().sum(1).clamp(min=1e-300)).topk(2, 0).indices
+    first, second = slopes.gather(0, pair[:, None].expand(2, *slopes.shape[1:]))
+    levels = heights.gather(0, pair)
+    cancelling = (first / (first - second)).nan_to_num(0).clamp(0, 1)
+    share = torch.cat([cancelling, torch.zeros_like(levels[:1]), torch.ones_like(levels[:1])])  # of the second
+    least = levels[0].lerp(levels[1], share) - first.lerp(second, share[:, None]).abs().sum(1)
+    best = share.gather(0, least.max(0, keepdim=True).indices)
+    return torch.zeros_like(heights).scatter(0, pair, torch.cat([1 - best, best]))
+
+
+def _halves(boxes: Tensor, blame: Tensor) -> Tensor:
+    """Each box cut across the parameter with most blame."""
+    is_cut = torch.arange(len(blame))[:, None] == blame.max(0).indices
+    low, high = boxes
+    middle = (low + high) / 2
+    below, above = torch.stack([low, middle.where(is_cut, high)]), torch.stack([middle.where(is_cut, low), high])
+    return torch.stack([below, above], 3).flatten(2)
