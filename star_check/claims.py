@@ -16,7 +16,7 @@ from star_check.perturbations import Members
 from star_check.vnnlib import enclose_box, read_property
 from star_check.zonotope import Zonotope
 
-REPORT_FORMATS = 1, 2
+POSTPROCESSED = "the verdicts went through post-processing, which is out of scope"
 VERDICTS = "robust", "misclassified", "unstable", "unknown"
 ROBUST, MISCLASSIFIED, UNSTABLE, UNKNOWN = range(4)
 TIE = 1e-4  # of the largest clean score: within it, float32 may have given the reference another label
@@ -26,8 +26,8 @@ def check(folder: Path) -> tuple[bool, str]:
     """Whether every proof in a folder is confirmed, and a line that says what was, or what was not."""
     try:
         report = json.loads((folder / "report.json").read_bytes())
-        require(report.get("format", 1) in REPORT_FORMATS, "the report has a format that this checker does not know")
-        require(not report.get("postprocessing"), "the verdicts went through post-processing, which is out of scope")
+        require(report.get("format", 1) in (1, 2), "the report has a format that this checker does not know")
+        require(not (report["inputs"].get("postprocessing") or report.get("postprocessing")), POSTPROCESSED)
         model = (folder / "model.onnx").read_bytes()
         _check_hash("model", model, report["inputs"]["model"])
         with np.errstate(all="ignore"):

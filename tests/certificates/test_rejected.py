@@ -60,6 +60,7 @@ def test_a_changed_count(copy_of):
         (lambda report: report["classes"][-1].update(dice_at_least=1.0), "Dice"),
         (lambda report: report["classes"][0]["counts"].update(robust=999), "counts"),
         (lambda report: report.update(postprocessing=["largest component"]), "post-processing"),
+        (lambda report: report["inputs"].update(postprocessing=["filled holes"]), "post-processing"),
         (lambda report: report.update(format=3), "format"),
         (lambda report: report["inputs"]["perturbations"].pop(), "each stored field"),
     ],
