@@ -216,3 +216,19 @@ def test_the_module_runs_beside_a_users_own_modules(linear, property_file, tmp_p
     spec = property_file("(<= 0 X_0 1)", "(<= 0 X_1 1)", "(>= Y_0 4)")
     command = [sys.executable, "-m", "unet_star", "verify", linear, spec]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "unsat\n"
+
+
+def test_compare_takes_start_up_off_and_marks_a_refuted_tool(tmp_path):
+    rows = {
+        "quick": [("test_nano", "unsat", 2), ("a", "unsat", 2.5), ("b", "unsat", 3.5), ("c", "sat", 2.01)],
+        "blind": [("a", "unsat", 7), ("b", "unsat", 17), ("c", "unsat", 8)],
+    }
+    for tool, runs in rows.items():
+        lines = (f"own,{name}.onnx,{name}.vnnlib,0,{result},{seconds}\n" for name, result, seconds in runs)
+        (tmp_path / f"{tool}.csv").write_text("".join(lines))
+    (tmp_path / "instances.csv").write_text("benchmark,onnx,vnnlib,timeout,expected\nown,c.onnx,c.vnnlib,60,sat\n")
+    found = compare([tmp_path / f"{tool}.csv" for tool in rows], tmp_path / "out", instances=tmp_path / "instances.csv")
+    quick, blind = found.scores.values()
+    assert (quick.start_up, quick.medians, quick.net_seconds) == (2, (3, 1), (0.1, 0.5, 1.5))
+    assert (blind.start_up, blind.medians, found.solved_by_all) == (7, (12, 5), 2)
+    assert "| blind (refuted) | 7.00 | 12.00 | 5.00 |" in found.markdown() and "quick (" not in found.markdown()

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
 from unet_star.errors import InputError
 from unet_star.files.atomic import result_folder
 from unet_star.files.competition.tables import Instance, Key, Run, read_instances, read_results, witness_path
-from unet_star.tasks.competition.matching import Entry, by_entry, shared_keys
+from unet_star.tasks.competition.matching import Entry, by_entry, measures_start_up, shared_keys
 
 RIGHT, WRONG = 10, -150  # points, as since 2023
+RESOLUTION = 0.1  # seconds, by which a start-up varies; no time without it counts as less
 _ANSWERS = ("sat", "unsat")
 
 
@@ -26,6 +28,16 @@ class Score:
     points: int
     percent: float  # of the best tool's points in each benchmark, summed over benchmarks
     seconds: tuple[float, ...]  # of each right answer, in rising order
+    start_up: float = 0.0  # seconds: the median of its `test_nano` rows, or else its quickest answer
+    medians: tuple[float, float] | None = None  # with and without start-up, on the instances that all tools solved
+
+    @property
+    def net_seconds(self) -> tuple[float, ...]:
+        return tuple(without_start_up(seconds, self.start_up) for seconds in self.seconds)
+
+
+def without_start_up(seconds: float, start_up: float) -> float:
+    return max(seconds - start_up, RESOLUTION)
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Comparison:
     left_out: int  # those that some tool did not run
     late: int = 0  # answers that came after their timeout, and count as none
     untimed: int = 0  # instances whose timeout is not known
+    solved_by_all: int = 0
 
     def markdown(self) -> str:
         lines = [f"{self.instances} instances; {self.left_out} more are left out, since not every tool ran them."]
@@ -52,9 +65,20 @@ class Comparison:
             lines.append(f"For {self.untimed} instances a late answer counts; give --instances or --timeout.")
         lines.append("")
         scores = [
-            [tool, s.sat, s.unsat, s.wrong, s.unsolved, s.points, f"{s.percent:.1f}"] for tool, s in self.scores.items()
+            [_marked(tool, s), s.sat, s.unsat, s.wrong, s.unsolved, s.points, f"{s.percent:.1f}"]
+            for tool, s in self.scores.items()
         ]
         lines += _table(["Tool", "sat", "unsat", "Wrong", "Unsolved", "Points", "Score"], scores)
+        if any(score.wrong for score in self.scores.values()):
+            lines += ["A tool with a refuted answer may not have read the models, so doubt its other answers too.", ""]
+        times = [
+            [_marked(tool, s), f"{s.start_up:.2f}", *(f"{seconds:.2f}" for seconds in s.medians)]
+            for tool, s in self.scores.items()
+            if s.medians
+        ]
+        if times:
+            lines += [f"Median seconds on the {self.solved_by_all} instances that every tool solved:", ""]
+            lines += _table(["Tool", "Start-up", "With start-up", "Without start-up"], times)
         if not self.disagreements:
             return "\n".join([*lines, "No disagreement.\n"])
         disputes = [[*row.instance, *row.answers.values(), row.truth or "unsettled"] for row in self.disagreements]
@@ -100,8 +124,13 @@ def compare(
         if is_disputed:
             disagreements.append(Disagreement(entry.key, answers, truths[entry]))
     scores, left_out = _scores(scored, truths), len(set().union(*tools.values())) - len(shared)
+    common = [
+        entry for entry in shared if all(runs[entry].result == truths[entry] in _ANSWERS for runs in scored.values())
+    ]
+    for tool, runs in scored.items():
+        scores[tool] = _timed(scores[tool], tables[tool], [runs[entry].seconds for entry in common])
     untimed = 0 if timeout else sum(entry.key not in listed for entry in shared)
-    comparison = Comparison(scores, tuple(disagreements), len(shared), left_out, late, untimed)
+    comparison = Comparison(scores, tuple(disagreements), len(shared), left_out, late, untimed, len(common))
     if out is not None:
         with result_folder(out, force) as folder:
             (folder / "comparison.md").write_text(comparison.markdown(), encoding="utf-8")
@@ -153,6 +182,19 @@ def _scores(tools: dict[str, dict[Entry, Run]], truths: dict[Entry, str]) -> dic
     return scores
 
 
+def _timed(score: Score, runs: Sequence[Run], common: Sequence[float]) -> Score:
+    """With the tool's start-up, and its medians over the seconds of the instances that all tools solved."""
+    answered = [run for run in runs if run.result in _ANSWERS]
+    trivial = [run.seconds for run in answered if measures_start_up(run.key)]
+    start_up = median(trivial) if trivial else min((run.seconds for run in answered), default=0.0)
+    medians = (median(common), without_start_up(median(common), start_up)) if common else None
+    return replace(score, start_up=start_up, medians=medians)
+
+
+def _marked(tool: str, score: Score) -> str:
+    return f"{tool} (refuted)" if score.wrong else tool
+
+
 def _is_witness(path: Path, instance: Instance) -> bool:
     from specs.vnnlib import Property, read_spec  # these are slow to load, and disputes are rare
     from unet_star.files.competition.verification import read_witness_inputs
@@ -175,12 +217,15 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]
 def _draw_cactus(scores: dict[str, Score], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    lines = [axes.plot(np.arange(len(score.seconds)) + 1, score.seconds, marker=".")[0] for score in scores.values()]
-    axes.set(xlabel="Instances solved", ylabel="Seconds for each, at most")
-    if any(seconds > 0 for score in scores.values() for seconds in score.seconds):
-        axes.set_yscale("log")
-    axes.locator_params("x", integer=True)
-    axes.legend(lines, [tool.replace("$", r"\$") for tool in scores])
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    whole, net = figure.subplots(1, 2, sharex=True, sharey=True)
+    for score in scores.values():
+        for axes, seconds in (whole, score.seconds), (net, score.net_seconds):
+            axes.plot(np.arange(len(seconds)) + 1, seconds, marker=".", linestyle=":" if score.wrong else "-")
+    whole.set(title="With start-up", xlabel="Instances solved", ylabel="Seconds for each, at most")
+    net.set(title="Without start-up", xlabel="Instances solved")
+    if any(score.seconds for score in scores.values()):
+        whole.set_yscale("log")
+    whole.locator_params("x", integer=True)
+    whole.legend(whole.lines, [_marked(tool, score).replace("$", r"\$") for tool, score in scores.items()])
     figure.savefig(path, dpi=150)

@@ -32,12 +32,17 @@ def _may_be_one(paths: Sequence[str]) -> bool:
     return all(f"/{max(relative, key=len)}".endswith(f"/{path}") for path in relative)
 
 
+def measures_start_up(key: Key) -> bool:
+    """The competition runs this trivial instance after each benchmark."""
+    return PurePosixPath(key[1]).name == "test_nano.onnx"
+
+
 def by_entry(runs: Sequence[Run], keys: dict[Key, Key]) -> dict[Entry, tuple[int, Run]]:
     """Each row and its number, without the `test_nano` rows that only measure start-up."""
     entries, seen = {}, Counter[Key]()
     for row, run in enumerate(runs, 1):
         key = keys[run.key]
-        if PurePosixPath(key[1]).name != "test_nano.onnx" or (run.category == "test" and not seen[key]):
+        if not measures_start_up(key) or (run.category == "test" and not seen[key]):
             entries[Entry(key, seen[key])] = row, run
             seen[key] += 1
     return entries
