@@ -77,6 +77,7 @@ def _from_2(report: _Json) -> None:
             report |= {"error_probability": 0.0, "probe_seed": None, "device": "cpu", "rechecked": False}
         case "assess":
             report |= {"design": {"purpose": "bounds", "limits": None, "scans": 1, "ends": 0}, "not_repeatable": []}
+            report["is_fixed"] = False
         case "tolerance" | "assess-tolerance":
             for probe in report["probes"]:
                 probe["reason"] = ""

@@ -95,6 +95,7 @@ class AssessmentReport(OnOneImage):
     design: DesignRecord
     draws: int
     pilot: int
+    is_fixed: bool  # whether the change has no randomness, so that its one input was run once
     scores: int
     risk: float
     risk_asked: float

@@ -8,6 +8,7 @@ import numpy as np
 from unet_star.archive import save_arrays
 from unet_star.errors import InputError
 from unet_star.results.migrations import migrated_sample
+from unet_star.study.measures import DICE
 
 FORMAT = 3
 PILOT_EVERY, LARGEST_PILOT = 5, 200
@@ -59,6 +60,12 @@ class Sample:
     def width(self) -> int | None:
         """How many figures each structure has. Earlier releases measured fewer."""
         return self.figures[0].shape[1] if self.figures else None
+
+    def worst_draw(self, structure: int | slice = slice(None)) -> int:
+        """The one with the least Dice of a structure, by default of any; and of those, the one with most flips."""
+        return min(
+            range(len(self)), key=lambda index: (self.figures[index][structure, DICE].min(), -self.counts[index][0])
+        )
 
     def add(self, draw: Draw) -> None:
         index, times, by = len(self), self.times.reshape(-1), self.flipped_by.reshape(-1)

@@ -10,7 +10,6 @@ from unet_star.study import standings
 from unet_star.study.limits import judge
 from unet_star.study.measures import (
     BADNESS,
-    DICE,
     FAR,
     HAUSDORFF,
     LEAST_MASK_DICE,
@@ -42,7 +41,7 @@ def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np
         observed = {"inputs": len(sample), "flips": int(np.count_nonzero(sample.times)), **extremes}
         if new_labels := sum(has_new_label for _, _, has_new_label in sample.counts):
             observed["new_labels"] = new_labels
-        worst = max(range(len(sample)), key=lambda index: (badness[index, 0, DICE], sample.counts[index][0]))
+        worst = len(sample) - 1 if is_cut_short else sample.worst_draw()
     if risk < 1 and design.purpose == "bounds":
         flipped = sample.times > 0 if experiment.is_fixed else envelope_of(sample, study.clean.reference)
         envelope = study.subject.inside(flipped)
@@ -52,6 +51,7 @@ def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np
         "status": "complete" if is_cut_short or len(sample) >= experiment.inputs_for(scores) else "timeout",
         "draws": max(len(sample) - experiment.ends, 0) if design.purpose == "limits" else len(sample),
         "pilot": pilot_in(len(sample)) if design.purpose == "bounds" and not experiment.is_fixed else 0,
+        "is_fixed": experiment.is_fixed,
         "scores": scores,
         "risk": risk,
         "risk_asked": design.sampling.risk,

@@ -9,7 +9,7 @@ import numpy as np
 
 from unet_star.results import reports
 from unet_star.search.outcomes import Verdict, VoxelVerdicts
-from unet_star.study.figures import parts_in
+from unet_star.study.figures import Proved, parts_in
 from unet_star.study.limits import Limits, judge, worst_figures
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.standings import of_proof
@@ -65,11 +65,15 @@ class Probe:
         self.is_analysed = True
         self.dice_floor = np.maximum(self.dice_floor, dice_floor)
 
+    def tighten(self, proved: Proved) -> None:
+        """Raise each structure's Dice to the one that every piece keeps. Each input lies in some piece, so it holds."""
+        for own, floor in zip([proved, *parts_in(proved)], self.dice_floor, strict=True):
+            own["dice_at_least"] = max(own["dice_at_least"], float(floor))
+
     def judged(self, limits: Limits) -> reports.Probe:
         """Its entry in the report. Its Dice is that of the worst structure."""
         proved, observed = self.engine.proved(self.members, self.found.verdicts, distances=False), self.seen.stated()
-        for own, floor in zip([proved, *parts_in(proved)], self.dice_floor, strict=True):
-            own["dice_at_least"] = max(own["dice_at_least"], float(floor))
+        self.tighten(proved)
         standings = of_proof(proved, observed, self.engine.study.names)
         outcome, reason = judge(standings, limits)
         seen, bound = worst_figures(standings)["dice"]

@@ -104,6 +104,7 @@ class ProvedSearch:
             found, observed = probe.found, probe.seen.stated()
             result = self.prover.result(probe.perturbation, probe.members, found, observed, self.options, self.started)
             result.report["error_probability"] = self.error_probability
+            probe.tighten(result.report)
             save(result, folder / name)
         draw_tolerance(report, folder / "tolerance.png")
 

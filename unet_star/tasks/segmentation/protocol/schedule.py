@@ -117,7 +117,7 @@ class Schedule:
         if self._is_over() or not act(row):
             return
         if (way := row.answer[1]) and (self.scans == 1 or row.answer[0].outcome == "failed"):
-            write_pages(self.destination.folder / row.folder(way), {"task": "protocol"})
+            write_pages(self.destination.folder / row.folder(way), {"task": "protocol", "rows": [row.stated()]})
         self._publish()
         if on_row:
             on_row(row.stated())
