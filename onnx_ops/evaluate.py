@@ -75,7 +75,7 @@ def _like(x: Tensor, array: np.ndarray) -> Tensor:
     return torch.tensor(np.ascontiguousarray(array), dtype=x.dtype, device=x.device)
 
 
-def _pad(x: Tensor, before: np.ndarray, after: np.ndarray) -> Tensor:
+def zero_padded(x: Tensor, before: np.ndarray, after: np.ndarray) -> Tensor:
     """Zeros around the spatial axes; a negative width crops."""
     widths = np.stack([before, after], axis=1)[::-1].ravel()
     for part in (widths.clip(min=0), widths.clip(max=0)):
@@ -88,7 +88,7 @@ def _conv(layer: layers.Conv, x: Tensor, shape: Shape) -> Tensor:
     before = np.array(layer.pad)
     after = (np.array(shape[1:]) - 1) * layer.stride + span - before - x.shape[2:]
     if not ((before >= 0) & (after <= before) & (before - after < layer.stride)).all():
-        x, before = _pad(x, before, after), before * 0
+        x, before = zero_padded(x, before, after), before * 0
     weight, bias = _like(x, layer.weight), _like(x, layer.bias)
     return functional.conv3d(x, weight, bias, layer.stride, before.tolist(), layer.dilation, layer.groups)
 
@@ -98,7 +98,7 @@ def _conv_transpose(layer: layers.ConvTranspose, x: Tensor, shape: Shape) -> Ten
         x, _like(x, layer.weight), None, layer.stride, 0, 0, layer.groups, layer.dilation
     )
     pad = np.array(layer.pad)
-    return _pad(full, -pad, shape[1:] + pad - full.shape[2:]) + _like(x, layer.bias).reshape(-1, 1, 1, 1)
+    return zero_padded(full, -pad, shape[1:] + pad - full.shape[2:]) + _like(x, layer.bias).reshape(-1, 1, 1, 1)
 
 
 def _resample(layer: layers.Resample, x: Tensor) -> Tensor:

@@ -41,3 +41,7 @@ class Contradiction(RuntimeError):
 
 class NoEnclosure(Exception):
     """A star could not be computed. The message is advice for the user; a smaller set may succeed."""
+
+
+class TooWide(NoEnclosure):
+    """The star did not fit. More memory may succeed too."""

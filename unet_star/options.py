@@ -1,7 +1,8 @@
 """The settings that every task shares."""
 
 import os
-from dataclasses import dataclass, field
+import secrets
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -28,6 +29,11 @@ class Options:
     ray: str | None = None  # "local", or a cluster's address
     checkpoint: Path | None = None  # a file that keeps finished work, and is resumed if it exists
     certificate: bool = False  # use only the stages that leave hints for `recheck`, and keep those
+    seed: int | None = None  # of the random probes that certify a gain; None takes a fresh one
+
+    def seeded(self) -> "Options":
+        """With a seed. A fresh one has 53 bits, which any reader of JSON keeps."""
+        return self if self.seed is not None else replace(self, seed=secrets.randbits(53))
 
     @property
     def branches(self) -> bool:

@@ -95,6 +95,10 @@ SUM_ULPS = 32
 # sign in all neurons, so no slack covers it, and the sweep carries a bound on it.
 SWEEP_ZERO = 4
 
+# A probe of the certified gain passes some tens of layers, whose roundings add up to a few `eps` of the largest entry
+# of its result. They are independent, so along one fixed direction they have that deviation, times `DEVIATIONS`.
+PROBE_ULPS = 8
+
 # Past ±30 every curve is within `30 exp(-30)`, 3e-12, of a line, and is taken for that line.
 CURVE_TAIL = 1e-11
 
@@ -151,6 +155,11 @@ def allowance_after(before: float, own: float, gathered: float) -> float:
     a cancellation just before the layer raises the variance at once, and must stay above the limit.
     """
     return max(before, own, min(gathered / 10, 4 * before))
+
+
+def probe_error(precision: type[np.floating]) -> float:
+    """How far rounding can move a probe along one fixed direction, as a share of its largest entry."""
+    return DEVIATIONS * PROBE_ULPS * float(np.finfo(precision).eps)
 
 
 def underflow(stretch: float) -> float:

@@ -76,6 +76,14 @@ class MovedSet(InputSet):
             labels = stage.expected_labels(labels, np.asarray(low[own], np.float64), np.asarray(high[own], np.float64))
         return labels
 
+    def moving(self) -> np.ndarray:
+        """Without running the motion, which `effects` would."""
+        is_moving = np.isin(np.arange(self.parameters), list(self._knobs))
+        for stage, own in self._parts:
+            if isinstance(stage, VoxelStage):
+                is_moving[own] = stage.step.moving()
+        return is_moving
+
     def split(self, low: np.ndarray, high: np.ndarray) -> tuple[int, float] | None:
         """Cut the parameter that changes the image most: at its most central kink, or else in the middle."""
         gain, cuts = self.effects * (high - low), (low + high) / 2

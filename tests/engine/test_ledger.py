@@ -20,7 +20,7 @@ from unet_star.execution import processes
 from unet_star.properties import evidence
 from unet_star.properties.goals import Goals, Shortlist
 from unet_star.properties.problem import EACH, Witness
-from unet_star.search import cascade, find_violation, job, violation, voxels
+from unet_star.search import cascade, examination, find_violation, job, violation, voxels
 from unet_star.search.branching import input_splitting
 from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
@@ -196,7 +196,7 @@ def plant_wrong_proofs(monkeypatch, is_here=lambda: True):
         return shortlist
 
     monkeypatch.setattr(Findings, "screen", overconfident)
-    monkeypatch.setattr(cascade, "observe", lambda *_, **__: None)
+    monkeypatch.setattr(examination, "observe", lambda *_, **__: None)
 
 
 def test_a_witness_against_a_proof_stops_the_search(monkeypatch):

@@ -86,5 +86,5 @@ def test_a_shortage_that_nothing_cures_keeps_what_was_proved(monkeypatch):
     monkeypatch.setattr(cascade._Cascade, "_screen_batch", lambda *_: np.empty(2**60, np.uint8))
     found = decide(case())
     proved = found.verdicts <= Verdict.MISCLASSIFIED
-    assert found.advice == (job.OUT_OF_MEMORY,) and (found.verdicts == Verdict.UNKNOWN).any()
+    assert found.advice == (job.OUT_OF_MEMORY.advice,) and (found.verdicts == Verdict.UNKNOWN).any()
     assert proved.mean() > 0.5 and (found.verdicts == exact.verdicts)[proved].all()

@@ -122,7 +122,7 @@ def test_out_of_memory_gives_smaller_batches_and_then_advice(monkeypatch):
     np.testing.assert_array_equal(decide(case(), memory=4).verdicts, exact)
     room = 0.0
     found = decide(case())
-    assert found.advice == (job.OUT_OF_MEMORY,) and (found.verdicts >= Verdict.UNSTABLE).all()
+    assert found.advice == (job.OUT_OF_MEMORY.advice,) and (found.verdicts >= Verdict.UNSTABLE).all()
 
 
 def test_format_1_is_read(monkeypatch, tmp_path):

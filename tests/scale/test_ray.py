@@ -171,7 +171,7 @@ def test_a_property_is_decided_on_the_cluster(address):
 def test_work_that_no_worker_survives_stays_unknown(monkeypatch, address):
     monkeypatch.setattr(RayPool, "_answer", lambda self, task: None)
     found = decide(case(), ray=address)
-    assert (found.verdicts == Verdict.UNKNOWN).all() and found.advice == (scheduler.DIED,)
+    assert (found.verdicts == Verdict.UNKNOWN).all() and found.advice == (scheduler.DIED.advice,)
 
 
 def test_an_unreachable_cluster_is_bad_input(monkeypatch):

@@ -21,6 +21,15 @@ def margins(questions: np.ndarray, slots: np.ndarray, least: np.ndarray | Tensor
     return _checked(questions, slots, np.isfinite(values) & (values > 0))
 
 
+def tubes(questions: np.ndarray, slots: np.ndarray, least: np.ndarray, knots: np.ndarray) -> Evidence:
+    """Lower bounds `[goals, cells]` beyond the slack, between `knots` that must run through the whole of a line.
+
+    They hold unless the random probes that certified the gain misled: see `Outcome.error_probability`.
+    """
+    is_whole = knots[0] == 0 and knots[-1] == 1 and least.shape[1] == len(knots) - 1
+    return _checked(questions, slots, (np.isfinite(least) & (least > 0)).all(1) & is_whole)
+
+
 def trees(questions: np.ndarray, slots: np.ndarray, splits: np.ndarray, refuted: np.ndarray) -> Evidence:
     """Branch and bound: a tree with so many `splits` in two has one more leaf, and each must have been `refuted`."""
     return _checked(questions, slots, np.asarray(refuted == splits + 1))

@@ -1,85 +1,42 @@
-"""One unit, from the cheapest stage to the dearest. Each stage sees only the goals that the last left open."""
+"""A unit's stars, from the cheapest stage to the costliest. Each stage sees only the goals that the last left open."""
 
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from unet_star import tuning
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.line_sweep import can_sweep
 from unet_star.bounds.relaxation import Relaxation
-from unet_star.clock import Clock, OutOfTime
-from unet_star.errors import NoEnclosure, is_out_of_memory
+from unet_star.errors import NoEnclosure
 from unet_star.properties.goals import Goals
-from unet_star.properties.problem import Problem
 from unet_star.search.branching import input_splitting
 from unet_star.search.branching.domain_slack import has_domain_slack
 from unet_star.search.branching.portfolio import close
 from unet_star.search.falsify.cover import covering
 from unet_star.search.falsify.descent import descend
 from unet_star.search.falsify.pgd import pgd
-from unet_star.search.findings import Findings, Observe
-from unet_star.search.forecast import forecast
-from unet_star.search.part import TileProblem
+from unet_star.search.findings import Findings
 from unet_star.search.stages import boxes
 from unet_star.search.stages.crown import refute_by_crown
 from unet_star.search.stages.effort import Effort, efforts
-from unet_star.search.stages.observation import is_quick, observe
 from unet_star.search.stages.solver import solve
 from unet_star.search.stages.star import centre_slack, is_precise, output_star, working_memory
 from unet_star.search.stages.sweep import decide_on_line
-from unet_star.search.unit import Outcome, Unit
-from unet_star.tiling import planning
-
-TIE = "some margins are within rounding of zero, where no proof is possible"
+from unet_star.search.stops import TIE, Stop
 
 
-def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
-    """What was proved before a timeout, Ctrl-C or a lack of memory is kept, and the rest comes back as a child."""
-    found = Findings(problem, unit, clock, watch)
-    try:
-        with torch.no_grad():
-            _Cascade(found).run()
-        return found.outcome
-    except (Exception, KeyboardInterrupt) as error:
-        _note_stop(found.outcome, error)
-    found.outcome.splits = [] if found.is_settled else [[replace(unit, questions=found.open, is_new=False)]]
-    return found.outcome
-
-
-def _note_stop(outcome: Outcome, error: BaseException) -> None:
-    outcome.interrupted, outcome.is_short = isinstance(error, OutOfTime | KeyboardInterrupt), is_out_of_memory(error)
-    if not (outcome.interrupted or outcome.is_short):
-        raise error
-
-
-def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
-    """A part's first unit only runs real inputs: the baseline in any case, and others while there is time."""
-    found, misfit = Findings(problem, unit, clock, watch), planning.misfit(problem.scan)
-    baseline = problem.open()
-    found.outcome.lost = np.flatnonzero(problem.lost)
-    found.witness(baseline)
-    try:
-        with torch.no_grad():
-            clock.check()
-            observe(found, has_star=not misfit)
-            if not (misfit or is_quick(problem)):
-                flips = np.flatnonzero(found.reached | problem.lost)
-                found.outcome.forecast = forecast(problem, unit, flips, clock.elapsed)
-    except (Exception, KeyboardInterrupt) as error:
-        _note_stop(found.outcome, error)
-    found.outcome.advice = misfit or ""
-    if not (misfit or found.is_settled):
-        found.outcome.splits = [[replace(unit, questions=found.open, is_new=False)]]
-    return found.outcome
+def run(found: Findings, may_hand_over: bool) -> None:
+    """If it `may_hand_over`, a star that proves little leaves the unit to the certified gain."""
+    _Cascade(found, may_hand_over).run()
 
 
 class _Cascade:
-    def __init__(self, found: Findings) -> None:
+    def __init__(self, found: Findings, may_hand_over: bool) -> None:
+        self.may_hand_over = may_hand_over
         self.found, self.clock, self.problem = found, found.clock, found.problem
         self.unit = replace(found.unit, is_new=False)
         self.options, self.parameters = self.problem.options, self.problem.input_set.parameters
@@ -89,11 +46,6 @@ class _Cascade:
 
     def run(self) -> None:
         found = self.found
-        self.clock.check()
-        if found.unit.is_new:
-            observe(found)
-        if found.is_settled:
-            return
         left = replace(self.unit, questions=found.open)
         if self.options.branches and (
             pieces := input_splitting.pieces(self.problem, left)
@@ -121,7 +73,7 @@ class _Cascade:
         try:
             net, goals = self._screen(effort)
         except NoEnclosure as error:
-            found.outcome.advice = str(error)
+            found.outcome.stop = Stop.of(error)
             return None
         if found.is_settled or goals is None or not len(goals):
             return np.inf
@@ -227,12 +179,18 @@ class _Cascade:
     def _divide(self, halving_helps: bool) -> None:
         """Ties get one more try in float64; the rest goes to smaller boxes, if those can help."""
         found, unit, outcome = self.found, self.unit, self.found.outcome
+        if self.may_hand_over and len(np.setdiff1d(found.open, self.tied)) > max(
+            tuning.LITTLE_LEFT * len(unit.questions), tuning.FEW_LEFT
+        ):
+            outcome.splits.append([replace(unit, questions=found.open, is_for_gain=True)])
+            return
         # Towards a count, ties and reached questions use up the allowance, so they stay with the others.
         tied = np.intersect1d(found.open, self.tied) if not self.problem.aim.allowed else self.tied[:0]
         if len(tied) and not is_precise(self.problem, unit):
             outcome.splits.append([replace(unit, questions=tied, precise=True)])
         elif len(tied):
-            outcome.ties, outcome.advice = tied, TIE
+            outcome.ties = tied
+            outcome.stop = TIE
         if halving_helps and len(rest := np.setdiff1d(found.open, tied)):
             child = replace(unit, questions=rest, bound=self.bound)
             outcome.splits.append(input_splitting.halves(self.problem, child, self.influence))

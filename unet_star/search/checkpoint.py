@@ -165,6 +165,7 @@ def _written(frontier: Frontier, arrays: _Arrays) -> dict[str, Any]:
         "abandoned": arrays.name(frontier.ledger.abandoned),
         "replays": frontier.replays,
         "slack": frontier.slack,
+        "error_probability": frontier.error_probability,
         "stages": frontier.stages,
         "generators": list(map(int, frontier.generators)),
         "advice": frontier.advice,
@@ -191,6 +192,7 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
         ledger.witness(Witness(**values(witness)))
     frontier = Frontier(ledger, part)
     frontier.generators, frontier.slack = tuple(entry["generators"]), entry["slack"]
+    frontier.error_probability = entry["error_probability"]
     frontier.stages, frontier.advice, frontier.replays = entry["stages"], entry["advice"], entry["replays"]
     frontier.forecast = entry["forecast"] and Forecast(**entry["forecast"])
     return frontier

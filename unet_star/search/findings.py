@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
@@ -19,6 +20,9 @@ from unet_star.search.certificate import Hints
 from unet_star.search.ledger import contradiction
 from unet_star.search.unit import Outcome, Unit
 from unet_star.star.tensor_star import TensorStar
+
+if TYPE_CHECKING:
+    from unet_star.search.by_gain.near_goals import NearGoals
 
 Observe = Callable[["Findings", str], None]
 
@@ -80,7 +84,7 @@ class Findings:
         self.prove(*shortlist.evidence, self.problem.unmoved(star, shortlist.questions))
         return shortlist
 
-    def is_wanted(self, goals: Goals | Shortlist) -> np.ndarray:
+    def is_wanted(self, goals: "Goals | Shortlist | NearGoals") -> np.ndarray:
         """For each goal: it is not refuted, and no input has reached its question."""
         return self._is_owed[goals.slots, self._place[goals.questions]] & ~self.reached[goals.questions]
 

@@ -1,4 +1,4 @@
-"""What a proof will cost, before it starts: a generator for each parameter and each kink, through its cone."""
+"""What each bounding method will cost, in plain passes. Close calls can take any time, and are left out."""
 
 import math
 
@@ -7,22 +7,29 @@ import numpy as np
 from onnx_ops.graph import INPUT
 from onnx_ops.layers import Smooth
 from unet_star import tuning
+from unet_star.gain.pools import pools_of
 from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import cheap_kinks, grid_of, piece_count
-from unet_star.search.outcomes import Forecast
 from unet_star.search.unit import Unit
 from unet_star.star.cost import cone_passes
 from unet_star.star.focus import Focus
 
 
-def forecast(problem: Problem, unit: Unit, flips: np.ndarray, spent: float) -> Forecast:
-    """The seconds `spent` so far and those of the stars. Close calls can take any time, and are left out."""
-    kinks = problem.kinks(unit.low, unit.high)
-    return Forecast(kinks.count, float(spent + star_passes(problem, unit, flips) * kinks.pass_seconds))
+def gain_pieces(problem: Problem, unit: Unit) -> int:
+    """The gain grows with the share of the ReLUs that switch within a piece. Those of pools switch at every tie."""
+    pooling = {index for pool in pools_of(problem.graph).values() for index in pool.inner}
+    kinks = {at: count for at, count in problem.kinks(unit.low, unit.high).by_node.items() if at not in pooling}
+    neurons = sum(math.prod(problem.graph.shape(index)) for index in kinks)
+    return max(math.ceil(sum(kinks.values()) / max(neurons, tuning.FEW_NEURONS) / tuning.PIECE_SHARE), 1)
+
+
+def gain_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
+    """Each piece takes about as many passes, however many kinks it has."""
+    return gain_pieces(problem, unit) * tuning.GAIN_PASSES
 
 
 def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
-    """Where inputs flip voxels, previews cut little."""
+    """A generator for each parameter and each kink, through its cone. Where inputs flip voxels, previews cut little."""
     graph, members, kinks = problem.graph, problem.input_set, problem.kinks(unit.low, unit.high)
     smooth = sum(isinstance(node.layer, Smooth) for node in graph.nodes)
     if members.affine:

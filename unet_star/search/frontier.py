@@ -27,6 +27,8 @@ class Frontier:
         self.slack = 0.0
         self.forecast: Forecast | None = None
         self.advice: list[str] = []
+        self.error_probability = 0.0  # of all certificates so far, those that failed included
+        self._noted: dict[Unit, float] = {}  # each running unit's part of that
         self.stars = 0
         self._running: dict[Unit, int] = {}
         self._tickets = itertools.count()
@@ -62,6 +64,8 @@ class Frontier:
         """Enter what a unit has found so far."""
         if self.part and outcome.lost is not None:  # first, since it says what the questions are
             self.part = replace(self.part, lost=outcome.lost)
+        self.error_probability += max(outcome.error_probability - self._noted.get(unit, 0.0), 0.0)
+        self._noted[unit] = outcome.error_probability
         for witness in outcome.witnesses:
             if witness not in self.ledger.witnesses:
                 self.ledger.witness(witness, unit)
@@ -75,13 +79,14 @@ class Frontier:
 
     def absorb(self, unit: Unit, outcome: Outcome) -> None:
         self.note(unit, outcome)
+        del self._noted[unit]
         is_star = any(stage != "observed" for stage in outcome.stages)
         stars = self._running.pop(unit) + is_star
         for child in self.ledger.close(unit, outcome.splits, outcome.ties):
             self._push(child, stars)
         self.generators = max(self.generators[0], outcome.generators[0]), max(self.generators[1], outcome.generators[1])
-        if outcome.advice and outcome.advice not in self.advice:
-            self.advice.append(outcome.advice)
+        if outcome.stop and outcome.stop.advice not in self.advice:
+            self.advice.append(outcome.stop.advice)
         self.stars += is_star
         add_stages(self.stages, outcome.stages)
 

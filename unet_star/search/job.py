@@ -12,14 +12,14 @@ from unet_star.execution.budget import RUNTIME_BYTES, job_memory
 from unet_star.options import Options
 from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import halves
-from unet_star.search.cascade import examine, open_part
+from unet_star.search.examination import examine, open_part
 from unet_star.search.findings import Findings
 from unet_star.search.part import Part, forget, problem_of
+from unet_star.search.stops import OUT_OF_MEMORY
 from unet_star.search.unit import Outcome, Unit
 from unet_star.tiling.scan import Scan
 from unet_star.tuning import FEW_PARAMETERS
 
-OUT_OF_MEMORY = "the analysis ran out of memory: raise --memory, or narrow the perturbation"
 SHRINK = 0.6  # of the memory for batches, after a shortage
 HALVINGS = 8  # of boxes, in one frontier, before more memory is the only hope
 
@@ -43,8 +43,8 @@ def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str],
     clock, asked = Clock(job.seconds), _thrifty(source, job.shortages)
 
     def observe(found: Findings, stage: str) -> None:
-        # A star that is cut short is wasted, so a share begins to bind only once there is one.
-        is_preview = stage in ("", "observed", "star") and not any(found.outcome.generators)
+        # A star or a sweep that is cut short is wasted, so a share begins to bind only once there is one.
+        is_preview = stage in ("", "observed", "star", "gain") and not any(found.outcome.generators)
         if clock.seconds == job.seconds and not is_preview:
             clock.seconds = min(job.seconds, max(job.share, 2 * clock.elapsed))
         if watch:
@@ -67,10 +67,10 @@ def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str],
         if isinstance(asked, Scan):
             forget(asked)
         may_retry = not job.is_opening and job.shortages <= (source.options.device == "cuda")
-        return Outcome(splits=[[replace(job.unit)]] if may_retry else [], advice=OUT_OF_MEMORY, is_short=True)
+        return Outcome(splits=[[replace(job.unit)]] if may_retry else [], stop=OUT_OF_MEMORY, is_short=True)
     outcome.interrupted &= clock.left > 0  # what is left says Ctrl-C, or an observer that has seen enough
     if outcome.is_short and outcome.splits and not job.is_opening:
-        outcome.advice = OUT_OF_MEMORY
+        outcome.stop = OUT_OF_MEMORY
         if (attempts := job.shortages - (source.options.device == "cuda")) > 0:
             may_halve = problem.options.branches and problem.input_set.parameters <= FEW_PARAMETERS
             parts = halves(problem, outcome.splits[0][0], None) if may_halve and attempts <= HALVINGS else []

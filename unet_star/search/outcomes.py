@@ -60,6 +60,8 @@ class VoxelVerdicts:
     forecast: Forecast | None = None
     proved_part: ProvedPart | None = None
     certificate: dict[str, np.ndarray] | None = None
+    error_probability: float = 0.0  # that our own random probes made some proof wrong; 0 if none were used
+    seed: int | None = None  # of those probes
 
 
 @dataclass(frozen=True)
@@ -84,3 +86,5 @@ class Answer:
     bracket: tuple[int, int] | None = None  # of a count: the most seen on one input, and the most that is possible
     advice: tuple[str, ...] = ()
     hints: tuple["Hints", ...] = ()  # for a certificate
+    error_probability: float = 0.0  # that our own random probes made the proof wrong; 0 if none were used
+    seed: int | None = None  # of those probes

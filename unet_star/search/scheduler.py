@@ -16,12 +16,12 @@ from unet_star.properties.problem import Problem
 from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
 from unet_star.search.job import Job, with_options, work
+from unet_star.search.stops import DIED, Cause
 from unet_star.search.unit import Outcome
 from unet_star.tiling.memory import dense_bytes
 from unet_star.tiling.planning import tile_bytes
 from unet_star.tiling.scan import Scan
 
-DIED = "a worker died several times on the same work, perhaps for lack of memory: lower --memory"
 LATE = 2.0  # seconds past the deadline
 
 
@@ -89,7 +89,7 @@ def search(
     jobs = here() if pool.is_here else pool.each(work, source, take, clock)
     with suppress(KeyboardInterrupt, OutOfTime), closing(jobs) as finished:
         for job, outcome in finished:
-            outcome = outcome or Outcome(advice=DIED)
+            outcome = outcome or Outcome(stop=DIED)
             if outcome.is_short and frontiers[job.frontier].is_opened:  # real inputs have no batches to shrink
                 shortages[job.frontier] = max(shortages[job.frontier], job.shortages + 1)
             frontiers[job.frontier].absorb(job.unit, outcome)
@@ -117,4 +117,6 @@ def _forks_for(source: Problem | Scan, frontiers: list[Frontier]) -> int:
 
 def _needs_more(outcome: Outcome | None) -> bool:
     """Whether a fork died, ran short, or gave something up that more memory might have decided."""
-    return not outcome or outcome.is_short or ("--memory" in outcome.advice and not outcome.splits)
+    if not outcome or outcome.is_short:
+        return True
+    return bool(outcome.stop and outcome.stop.cause is Cause.MEMORY and not outcome.splits)

@@ -7,6 +7,7 @@ import numpy as np
 from unet_star.properties.problem import Witness
 from unet_star.search.certificate import Hints
 from unet_star.search.outcomes import Forecast
+from unet_star.search.stops import Stop
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class Unit:
     depth: int = 0
     precise: bool = False  # use float64 generators, because a call was close
     is_new: bool = False  # no real input has been tried yet
+    is_for_gain: bool = False  # it was cut for the certified gain, or a star has proved little on it
 
     @staticmethod
     def whole(parameters: int, questions: int) -> "Unit":
@@ -41,6 +43,7 @@ class Outcome:
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
     generators: tuple[int, int] = (0, 0)  # of the first and the last star
     slack: float = 0.0  # of the closest call
-    advice: str = ""
+    error_probability: float = 0.0  # that the random probes of its certificates misled
+    stop: Stop | None = None
     interrupted: bool = False
     is_short: bool = False  # of memory, so what it hands on should get less

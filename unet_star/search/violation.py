@@ -1,5 +1,7 @@
 """Whether any one input breaks a property."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from onnx_ops import Network
@@ -32,7 +34,7 @@ def find_violation(
     box: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Answer:
     """Only the parameters in `box` are looked at, if one is given. The caller has then tried real inputs."""
-    with pool_for(options) as pool:
+    with pool_for(options.seeded()) as pool:
         clock, options = Clock(options.timeout), pool.options
         if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
             scan = Scan(network, condition.clean, input_set, options)
@@ -48,7 +50,11 @@ def find_violation(
         whole = Unit.whole(input_set.parameters, problem.questions)
         frontier = Frontier(Ledger(problem.questions, problem.aim, [Unit(*box, whole.questions) if box else whole]))
         finished = search(problem, [frontier], pool, clock)
-    return _answer(frontier, finished, counts=isinstance(condition, LabelsChanged))
+    return _with_risk(_answer(frontier, finished, isinstance(condition, LabelsChanged)), [frontier], options)
+
+
+def _with_risk(answer: Answer, frontiers: list[Frontier], options: Options) -> Answer:
+    return replace(answer, error_probability=sum(one.error_probability for one in frontiers), seed=options.seed)
 
 
 def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
@@ -68,7 +74,8 @@ def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) ->
     frontiers = frontiers_of(scan, condition.labels, tiles, Aim(allowed=allowed) if len(tiles) == 1 else EACH)
     untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)  # stay unknown
     if len(tiles) == 1 and not untiled:
-        return _answer(frontiers[0], search(scan, frontiers, pool, clock), counts=True)
+        finished = search(scan, frontiers, pool, clock)
+        return _with_risk(_answer(frontiers[0], finished, counts=True), frontiers, scan.options)
 
     def stop_if_settled(stage: str) -> None:
         fragile, unknown = bracket(frontiers)
@@ -80,8 +87,9 @@ def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) ->
     if seen > allowed:
         return Answer("sat", point)
     if possible <= allowed:
-        return Answer("unsat", None, (seen, possible))
-    return Answer("unknown" if finished else "timeout", None, (seen, possible), (BY_VOXEL,))
+        return _with_risk(Answer("unsat", None, (seen, possible)), frontiers, scan.options)
+    answer = Answer("unknown" if finished else "timeout", None, (seen, possible), (BY_VOXEL,))
+    return _with_risk(answer, frontiers, scan.options)
 
 
 def _worst(scan: Scan, frontiers: list[Frontier]) -> tuple[int, np.ndarray | None]:

@@ -46,7 +46,7 @@ def decide_voxels(
     `reference` spares the pass over the clean image, if its labels are known. With `asked`, only those voxels are in
     question: all others come back unknown, and count in no figure.
     """
-    with pool_for(options) as pool:
+    with pool_for(options.seeded()) as pool:
         clock, scan = Clock(options.timeout), Scan(network, image, input_set, pool.options, asked)
         # Without a star there is nothing to resume, and identifying a large moved set takes long.
         checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint and not misfit(scan) else None
@@ -159,6 +159,8 @@ def _concluded(
         _forecast(frontiers),
         proved_part(frontiers, labels.shape) if scan.input_set.parameters == 1 and is_planned else None,
         certificate,
+        sum(frontier.error_probability for frontier in frontiers),
+        scan.options.seed,
     )
 
 

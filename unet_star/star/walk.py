@@ -15,7 +15,7 @@ from onnx_ops.footprint import footprints, window_size
 from onnx_ops.graph import INPUT, Graph
 from onnx_ops.layers import Shape
 from unet_star import tuning
-from unet_star.errors import NoEnclosure
+from unet_star.errors import NoEnclosure, TooWide
 from unet_star.options import Options
 from unet_star.star.drift import OVERFLOW
 from unet_star.star.focus import Focus
@@ -156,7 +156,7 @@ class Walk:
         peak = self._peaks[self.tensor, size] * like.element_size()
         step = max(int(min(tuning.CHUNK_BYTES[like.device.type], self.memory / 16) // peak), 1)
         if variables[-1] >= self.most_variables or len(variables) > step * tuning.MOST_CHUNKS:
-            raise NoEnclosure(TOO_WIDE)
+            raise TooWide(TOO_WIDE)
 
         def chunk(part: slice) -> Chunk:
             return Chunk(lambda _: make(part), self.cache)

@@ -6,15 +6,34 @@ import numpy as np
 
 from onnx_ops import Network
 from onnx_ops.graph import INPUT, Graph
-from onnx_ops.layers import Relu
+from onnx_ops.layers import Conv, ConvTranspose, Dense, Relu
+from unet_star.gain.branches import branches_of
+from unet_star.gain.sectors import SECTORS
 
 LIVE_TENSORS = 3  # onnxruntime's peak, in largest tensors
+PROBE_TENSORS, WEIGHT_COPIES = 10, 5  # that the certified gain holds at its peak
 
 
 def dense_bytes(graph: Graph) -> float:
     """For the anchors, radii and slopes of one pass."""
     largest = max(math.prod(graph.shape(tensor)) for tensor in range(-1, len(graph.nodes)))
     return 48 * largest + 4 * sum(math.prod(node.shape) for node in graph.nodes if isinstance(node.layer, Relu))
+
+
+def gain_bytes(graph: Graph, network: Network) -> float:
+    """For the certified gain, which takes one window at a time: its ranges, slopes and probes, and the weights."""
+    return max(_branch_bytes(branch.graph, np.dtype(network.precision).itemsize) for branch in branches_of(graph))
+
+
+def _branch_bytes(graph: Graph, itemsize: int) -> float:
+    kept = sum(
+        SECTORS[type(node.layer)].copies * math.prod(node.shape) for node in graph.nodes if type(node.layer) in SECTORS
+    )
+    largest = max(math.prod(graph.shape(tensor)) for tensor in range(INPUT, len(graph.nodes)))
+    weights = sum(
+        node.layer.weight.size for node in graph.nodes if isinstance(node.layer, Conv | ConvTranspose | Dense)
+    )
+    return itemsize * (kept + PROBE_TENSORS * largest + WEIGHT_COPIES * weights)
 
 
 def inference_bytes(network: Network) -> float:

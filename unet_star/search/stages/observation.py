@@ -9,7 +9,7 @@ from unet_star.properties.problem import Problem
 from unet_star.search.falsify.pgd import pgd
 from unet_star.search.falsify.sampling import members
 from unet_star.search.findings import Findings
-from unet_star.search.forecast import star_passes
+from unet_star.search.methods import choose
 
 
 def is_quick(problem: Problem) -> bool:
@@ -31,7 +31,7 @@ def observe(found: Findings, has_star: bool = True) -> None:
         if is_quick(problem):
             return
         if has_star and not found.is_settled and count < tuning.MANY_TO_OBSERVE:
-            passes = star_passes(problem, found.unit, found.open[:0])
+            passes = choose(problem, found.unit).cost(problem, found.unit, found.open[:0])
             inputs = min(int(passes / tuning.PASSES_FOR_AN_INPUT), inputs)
             runs = min(int(passes / tuning.PASSES_FOR_A_PGD_RUN), runs)
         found.falsify(itertools.islice(points, min(inputs, tuning.LINE_INPUTS) if count == 1 else inputs))

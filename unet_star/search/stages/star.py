@@ -12,7 +12,7 @@ from unet_star import rounding, tuning
 from unet_star.bounds.dual_ranges import dual_ranges
 from unet_star.bounds.line_sweep import Sweep, can_sweep
 from unet_star.bounds.lp_ranges import lp_ranges
-from unet_star.errors import NoEnclosure
+from unet_star.errors import NoEnclosure, TooWide
 from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.properties.labels import LabelProblem
 from unet_star.properties.problem import Problem
@@ -43,7 +43,7 @@ def working_memory(problem: Problem) -> float:
     """The bytes left for blocks and rows."""
     left = problem.options.memory * 1e9 - RUNTIME_BYTES - dense_bytes(problem.graph)
     if left <= 0:
-        raise NoEnclosure("one pass of this network needs more memory: raise --memory")
+        raise TooWide("one pass of this network needs more memory: raise --memory")
     return 0.52 * left  # the allocator's gaps and each step's temporaries take the rest
 
 
@@ -64,7 +64,7 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
     try:
         out = walk_graph(star, walk)
     except (MemoryError, RecursionError):
-        raise NoEnclosure(TOO_WIDE) from None
+        raise TooWide(TOO_WIDE) from None
     found.outcome.generators = found.enclosure.variables, walk.generators
     return out
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from onnx_ops.graph import Node
 from onnx_ops.layers import Relu, Shape
 from unet_star import rounding
-from unet_star.errors import NoEnclosure
+from unet_star.errors import TooWide
 from unet_star.star import rules
 from unet_star.star.drift import Drift
 from unet_star.star.predicate import Crossings
@@ -66,7 +66,7 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
         star.predicate.variables + len(neurons) / (4 if star.predicate.crossings else 1) > walk.most_variables
         and not walk.options.is_published
     ):
-        raise NoEnclosure(TOO_WIDE)
+        raise TooWide(TOO_WIDE)
     needs_rows = walk.tighten or walk.options.relu == "triangle"
     count = min(walk.rows_that_fit(star), len(neurons)) if needs_rows else 0
     if 0 < count < len(neurons):  # those with the widest gaps get the rows; the others keep the parallelogram

@@ -1,0 +1,102 @@
+"""A graph as a sum of networks that share next to nothing: its windows, mirrors and folds."""
+
+import math
+from dataclasses import dataclass, replace
+
+from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.layers import Add, Concat, Linear, Rounded
+from unet_star import tuning
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """All that leads to one tensor of the whole graph, its *leaf*, and then the linear layers from there to the output.
+
+    Those last layers count without their constants. The whole graph's output is then the sum of its branches', and of
+    what the layers after the leaves make of zeros.
+    """
+
+    graph: Graph
+    leaf: int  # in the whole graph
+    end: int  # the leaf in this graph
+
+
+def branches_of(graph: Graph) -> list[Branch]:
+    """By linearity, any leaves are right that only linear layers follow, and that every path to the output meets."""
+    whole = [Branch(graph, graph.output, graph.output)]
+    blended = _blended(graph)
+    readers = [tensor for node in graph.nodes for tensor in node.inputs]
+    inputs = (tensor for index in blended for tensor in graph.nodes[index].inputs if tensor not in blended)
+    leaves = sorted({_narrowest(graph, tensor, readers) for tensor in inputs})
+    tail = after_leaves(graph, leaves)
+    is_linear = all(isinstance(graph.nodes[index].layer, Linear | Add | Rounded) for index in tail)
+    if len(leaves) < 2 or INPUT in leaves or not is_linear or not set(tail).isdisjoint(leaves):
+        return whole
+    return [_branch(graph, leaf) for leaf in leaves]
+
+
+def after_leaves(graph: Graph, leaves: list[int]) -> list[int]:
+    """The nodes that depend on some of these tensors."""
+    reached, later = set(leaves), []
+    for index, node in enumerate(graph.nodes):
+        if reached.intersection(node.inputs):
+            reached.add(index)
+            later.append(index)
+    return later
+
+
+def _blended(graph: Graph) -> set[int]:
+    """The sums of two tensors that have few nonlinear layers in common and none after them, and all that follows."""
+    nonlinear = {
+        index: math.prod(node.shape)
+        for index, node in enumerate(graph.nodes)
+        if not isinstance(node.layer, Linear | Add | Concat | Rounded)
+    }
+    sources: dict[int, frozenset[int]] = {INPUT: frozenset()}
+    for index, node in enumerate(graph.nodes):
+        own = frozenset([index] if index in nonlinear else [])
+        sources[index] = own.union(*(sources[tensor] for tensor in node.inputs))
+    before_nonlinear = set(nonlinear)
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        if index in before_nonlinear:
+            before_nonlinear.update(node.inputs)
+
+    def is_blend(node: Node) -> bool:
+        first, second = (sources[tensor] for tensor in node.inputs)
+        return len(first & second) < tuning.SHARED_LAYERS * min(len(first), len(second))
+
+    sums = [
+        index
+        for index, node in enumerate(graph.nodes)
+        if isinstance(node.layer, Add) and index not in before_nonlinear and is_blend(node)
+    ]
+    return {*sums, *after_leaves(graph, sums)}
+
+
+def _narrowest(graph: Graph, tensor: int, readers: list[int]) -> int:
+    """The first of the smallest tensors in the chain of linear layers that ends at this one."""
+    chain = [tensor]
+    while tensor != INPUT and isinstance(graph.nodes[tensor].layer, Linear | Rounded):
+        (tensor,) = graph.nodes[tensor].inputs
+        if readers.count(tensor) > 1:
+            break
+        chain.append(tensor)
+    return min(reversed(chain), key=lambda one: math.prod(graph.shape(one)))
+
+
+def _branch(graph: Graph, leaf: int) -> Branch:
+    needed = {leaf}
+    for index in reversed(range(leaf + 1)):
+        if index in needed:
+            needed.update(graph.nodes[index].inputs)
+    nodes: list[Node] = []
+    place = {INPUT: INPUT}
+    for index in [*sorted(needed - {INPUT}), *after_leaves(graph, [leaf])]:
+        node = graph.nodes[index]
+        inputs = tuple(place[tensor] for tensor in node.inputs if tensor in place)
+        if len(inputs) < len(node.inputs):  # a sum whose other term is another branch's
+            place[index] = inputs[0]
+        else:
+            place[index] = len(nodes)
+            nodes.append(replace(node, inputs=inputs))
+    return Branch(Graph(graph.input_shape, tuple(nodes)), leaf, place[leaf])

@@ -1,0 +1,166 @@
+"""A graph's three kinds of pass: a real one, one of errors through the frozen linear map, and that map's transpose."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_ops.graph import INPUT, Graph
+from onnx_ops.layers import Add, Concat, Linear, Rounded
+from unet_star.clock import Clock
+from unet_star.gain.kernels import Kernel, channels_last
+from unet_star.gain.pools import pools_of
+from unet_star.gain.sectors import SECTORS
+from unet_star.gain.sectors.base import Sector
+from unet_star.gain.sectors.pool import PoolSector
+from unet_star.gain.sectors.source import Bend, SourceSector
+
+Feed = Callable[[Sector], list[Tensor]]  # a sector's ports, or its taps
+Watch = Callable[[Sector, list[Tensor], list[Tensor]], None]  # sees a sector's errors and its taps
+WatchBack = Callable[[Sector, list[Tensor]], None]  # sees the gradient of a sector's ports
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """The inputs of one piece, from 0 to 1."""
+
+    image: Callable[[float], Tensor]  # `[1, channel, z, y, x]`, in the type and on the device of all work
+    bend: Bend | None = None  # None if the images are linear in their parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Knot:
+    """One real pass."""
+
+    at: float
+    output: Tensor
+    samples: dict[Sector, Any]
+
+
+def has_rules(graph: Graph) -> bool:
+    return all(
+        isinstance(node.layer, Linear | Add | Concat | Rounded) or type(node.layer) in SECTORS for node in graph.nodes
+    )
+
+
+class LinearisedNetwork:
+    """Each layer owns the tensors that it is given, and may overwrite them."""
+
+    def __init__(self, graph: Graph, line: Line, clock: Clock, constants_until: float = math.inf) -> None:
+        """Linear layers after the node `constants_until` go without their constants."""
+        self.graph = graph
+        self.constants_until = constants_until
+        self.line = line
+        self.clock = clock
+        self.like = line.image(0.5).new_zeros(())
+        self.passes = 0  # of all three kinds
+        self.source = SourceSector(line.bend) if line.bend else None
+        self.sectors: dict[int, Sector] = {INPUT: self.source} if self.source else {}
+        self.kernels: dict[int, Kernel] = {}
+        self._has_error = set(self.sectors)  # the tensors that follow some sector
+        pools = pools_of(graph)
+        inner = frozenset().union(*(pool.inner for pool in pools.values()))
+        self._nodes = {index: node for index, node in enumerate(graph.nodes) if index not in inner}
+        for index, node in self._nodes.items():
+            if pool := pools.get(index):
+                node = self._nodes[index] = replace(node, inputs=(pool.source,))
+                self.sectors[index] = PoolSector(node, pool, graph.shape(pool.source))
+            elif isinstance(node.layer, Linear):
+                self.kernels[index] = Kernel(node.layer, graph.shape(node.inputs[0]), node.shape, self.like)
+            elif not isinstance(node.layer, Add | Concat | Rounded):
+                self.sectors[index] = SECTORS[type(node.layer)](node)
+            if index in self.sectors or self._has_error.intersection(node.inputs):
+                self._has_error.add(index)
+        self._last_reader = {tensor: index for index, node in self._nodes.items() for tensor in node.inputs}
+
+    def run(self, at: float) -> Knot:
+        """A real pass. It widens each sector's ranges."""
+        self.passes += 1
+        tensors = {INPUT: channels_last(self.line.image(at)).clone()}
+        samples: dict[Sector, Any] = {}
+        if self.source:
+            samples[self.source] = at
+        for index in self._nodes:
+            inputs = self._inputs(index, tensors)
+            if sector := self.sectors.get(index):
+                out, samples[sector] = sector.visit(inputs)
+            elif kernel := self.kernels.get(index):
+                out = kernel.value(inputs[0]) if index <= self.constants_until else kernel.push(inputs[0])
+            else:
+                out = self._joined(index, inputs)
+            tensors[index] = channels_last(out)
+        return Knot(at, tensors[self.graph.output], samples)
+
+    def forward(self, ports: Feed, watch: Watch, batch: int = 1, to_output: bool = True) -> Tensor:
+        """The output's error for these values of the ports. Unless `to_output`, it stops at the last sector."""
+        self.passes += batch
+        last = self.graph.output if to_output else max(self.sectors, default=INPUT)
+        tensors = {INPUT: self.source.write([], ports(self.source)) if self.source else self.zeros(INPUT, batch)}
+        for index in (index for index in self._nodes if index <= last):
+            inputs = self._inputs(index, tensors)
+            if index not in self._has_error:
+                out = self.zeros(index, batch)
+            elif sector := self.sectors.get(index):
+                errors, taps = sector.read(inputs)
+                watch(sector, errors, taps)
+                out = sector.write(errors, ports(sector))
+            elif kernel := self.kernels.get(index):
+                out = kernel.push(inputs[0])
+            else:
+                out = self._joined(index, inputs)
+            tensors[index] = channels_last(out)
+        return tensors[last]
+
+    def backward(self, taps: Feed, watch: WatchBack, seed: Tensor | None = None) -> None:
+        """The transpose of `forward`, from values of the taps and, if given, of the output."""
+        self.passes += 1
+        gradients = {} if seed is None else {self.graph.output: seed}
+        for index, node in reversed(self._nodes.items()):
+            self.clock.check()
+            sector = self.sectors.get(index)
+            if index not in self._has_error or not (sector or index in gradients):
+                continue
+            gradient = gradients.pop(index) if index in gradients else self.zeros(index)
+            if sector:
+                watch(sector, sector.read_back(gradient))
+                parts = sector.write_back(gradient, taps(sector))
+            elif kernel := self.kernels.get(index):
+                parts = [kernel.pull(gradient)]
+            elif isinstance(node.layer, Concat):
+                lengths = [self.graph.shape(tensor)[node.layer.axis] for tensor in node.inputs]
+                parts = list(gradient.split(lengths, node.layer.axis + 1))
+            else:
+                parts = [gradient, *(gradient.clone() for _ in node.inputs[1:])]
+            for tensor, part in zip(node.inputs, parts, strict=True):
+                gradients[tensor] = gradients[tensor].add_(part) if tensor in gradients else channels_last(part)
+        if self.source:
+            watch(self.source, [gradients[INPUT] if INPUT in gradients else self.zeros(INPUT)])
+
+    def _inputs(self, index: int, tensors: dict[int, Tensor]) -> list[Tensor]:
+        """A tensor is dropped at its last reader, and copied for an earlier one that would overwrite it."""
+        self.clock.check()
+        node = self._nodes[index]
+        kernel = self.kernels.get(index)
+        overwrites = kernel.overwrites if kernel else not isinstance(node.layer, Concat)
+        inputs = []
+        for place, tensor in enumerate(node.inputs):
+            if self._last_reader[tensor] == index and tensor not in node.inputs[place + 1 :]:
+                inputs.append(tensors.pop(tensor))
+            else:
+                inputs.append(tensors[tensor].clone() if overwrites else tensors[tensor])
+        return inputs
+
+    def _joined(self, index: int, inputs: list[Tensor]) -> Tensor:
+        match layer := self.graph.nodes[index].layer:
+            case Concat():
+                return torch.cat(inputs, layer.axis + 1)
+            case Add():
+                return inputs[0].add_(inputs[1])
+        return inputs[0]
+
+    def zeros(self, tensor: int, batch: int = 1) -> Tensor:
+        channels, *size = self.graph.shape(tensor)
+        return self.like.new_zeros((batch, *size, channels)).permute(0, 4, 1, 2, 3)

@@ -1,0 +1,102 @@
+"""The runtime's rounding over a piece: the star's own drift, on the boxes that a tube has certified."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.layers import Normalise
+from specs.input_set import Enclosure
+from unet_star.gain.branches import after_leaves
+from unet_star.gain.sectors.base import BoxSector, centre_and_radius
+from unet_star.gain.sectors.normalise import NormaliseSector
+from unet_star.gain.sectors.pool import PoolSector
+from unet_star.gain.tube import Tube
+from unet_star.graph.traverse import fold
+from unet_star.options import Options
+from unet_star.star.drift import Drift
+from unet_star.star.layers.normalise import normalise_drift
+from unet_star.star.passes import node_value
+from unet_star.star.predicate import Predicate
+from unet_star.star.propagation import step_through
+from unet_star.star.tensor_star import TensorStar
+from unet_star.star.walk import Walk
+
+
+def box_star(centre: Tensor, radius: Tensor, precision: type[np.floating], doubt: np.ndarray | float = 0) -> TensorStar:
+    """A box, whose drift is that of an input."""
+    drift = Drift.of_input(centre, radius, precision, doubt)
+    return TensorStar(centre, {}, Predicate(), centre.dtype, remainder=radius, drift=drift)
+
+
+def with_box(star: TensorStar, lower: Tensor, upper: Tensor) -> TensorStar:
+    """The same tensor and its drift, in another box that holds it."""
+    assert star.drift
+    centre, radius = (part.contiguous() for part in centre_and_radius(lower, upper))
+    return replace(
+        star, anchor=centre, remainder=radius, drift=replace(star.drift, anchor=centre, stray=lambda: radius)
+    )
+
+
+def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.floating]) -> TensorStar:
+    """A box around the tensor `end` of the tube's graph, with its drift.
+
+    Boxes would grow without bound, so each nonlinear layer starts again from its certified ranges.
+    """
+    network = tube.network
+    graph = Graph(network.graph.input_shape, network.graph.nodes[: end + 1])
+    centre, radius = (torch.tensor(part).to(network.like) for part in (enclosure.anchor, enclosure.radius))
+    start = replace(box_star(centre, radius, precision, enclosure.doubt), clock=network.clock)
+    walk = Walk(graph, centre, Options(), 0, is_preview=True)
+
+    def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
+        sector = network.sectors.get(index)
+        if isinstance(sector, NormaliseSector):
+            return _normalised(stars[0], sector)
+        if isinstance(sector, BoxSector):
+            parts = zip(stars, sector.ranges, tube.hidden_rows[sector], strict=True)
+            stars = [
+                with_box(star, lower.sub(row, alpha=tube.radius)[0], upper.add(row, alpha=tube.radius)[0])
+                for star, (lower, upper), row in parts
+            ]
+        out = step_through(walk, index, node, stars)
+        if isinstance(sector, PoolSector):  # the largest entry rises with each
+            out = with_box(out, *(sector.largest(end[None])[0] for end in pooled[sector.node.inputs[0]].ranges()))
+        if index in sources:
+            pooled[index] = out
+        return out
+
+    sources = {one.node.inputs[0] for one in network.sectors.values() if isinstance(one, PoolSector)}
+    pooled = {INPUT: start}
+    return fold(graph, start, step)
+
+
+def _normalised(star: TensorStar, sector: NormaliseSector) -> TensorStar:
+    """The centred box times the scale, which the sector has certified. The box is too loose to bound that."""
+    layer = sector.node.layer
+    assert star.drift and isinstance(layer, Normalise)
+    least, largest = ((sector.scale * factor).view(-1, 1) for factor in (sector.least, sector.largest))
+    centre, radius = (part.reshape(layer.groups, -1) for part in (star.anchor, star.radius))
+    centre = centre - centre.mean(1, keepdim=True)
+    radius = (radius + radius.mean(1, keepdim=True)).mul_(largest).addcmul_(centre.abs(), (largest - least) / 2)
+    anchor = centre.mul_((largest + least) / 2).view(star.shape)
+    drift = normalise_drift(star.drift.within(star.radius), layer, anchor, radius, largest)
+    return replace(star, anchor=anchor, remainder=radius.view(star.shape), drift=drift)
+
+
+def blended(graph: Graph, leaves: dict[int, TensorStar]) -> tuple[TensorStar, Tensor]:
+    """A box around the output with its drift, from those of all branches; and the output if all leaves were zero."""
+    stars = dict(leaves)
+    zeros = {leaf: torch.zeros_like(star.anchor) for leaf, star in leaves.items()}
+    walk = Walk(graph, next(iter(zeros.values())), Options(), 0, is_preview=True)
+    tail = after_leaves(graph, list(leaves))
+    last_reader = {tensor: index for index in tail for tensor in graph.nodes[index].inputs}
+    for index in tail:
+        node = graph.nodes[index]
+        stars[index] = step_through(walk, index, node, [stars[tensor] for tensor in node.inputs])
+        zeros[index] = node_value(node, [zeros[tensor] for tensor in node.inputs])
+        for tensor in {tensor for tensor in node.inputs if last_reader[tensor] == index} - {INPUT}:
+            del stars[tensor], zeros[tensor]
+    return stars[graph.output], zeros[graph.output]

@@ -1,0 +1,66 @@
+"""The weights that put all ports into one vector `w`, and all taps into one vector `u`.
+
+A port's value is a sum of parts `p`, and each part has a weight `λ > 0`. The port's scale is `√Σλ`, and its entry of
+`w` is its value over that scale. By Cauchy and Schwarz, `|w|² <= Σ p² / λ`. For a slope with `|p| <= r |e|` and
+`λ = r θ`, that term is at most `(r / θ) e²`, so a tap's scale is `√Σ(r / θ)`. Hence `|w|² <= |u|² + |d|²`, where `|d|²`
+sums the terms of the defects. Any weights are sound; the pilot chooses them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unet_star.gain.network import Knot
+from unet_star.gain.sectors.base import Sector, rounded_up
+
+NO_PORT = 1e18  # the factor of a defect that has no weight: any at all makes a step too long
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    ports: list[Tensor]
+    taps: list[Tensor]
+
+
+class Weights:
+    """`factors` has one `θ` for each of a sector's slopes, and then one for each of its defects."""
+
+    def __init__(self, factors: dict[Sector, np.ndarray]) -> None:
+        self.factors = factors
+        self.scales = {sector: _scales(sector, own.tolist()) for sector, own in factors.items()}
+        self._divisors: dict[Sector, list[Tensor]] = {}
+
+    def defect(self, before: Knot, after: Knot) -> float:
+        """A bound on `|d|` anywhere between two passes."""
+        total = 0.0
+        for sector in self.factors:
+            defects = sector.defects(before.samples[sector], after.samples[sector])
+            for defect, factor in zip(defects, self._of_defects(sector), strict=True):
+                total += float(rounded_up((defect * factor).square_().sum()))
+        return math.sqrt(total)
+
+    def _of_defects(self, sector: Sector) -> list[Tensor]:
+        if sector not in self._divisors:
+            own = self.factors[sector][len(sector.slopes) :].tolist()
+            weights = (factor * one.size for factor, one in zip(own, sector.expected, strict=True))
+            self._divisors[sector] = [torch.where(weight == 0, NO_PORT, weight.rsqrt()) for weight in weights]
+        return self._divisors[sector]
+
+
+def _scales(sector: Sector, factors: list[float]) -> Scales:
+    ports: dict[int, Tensor] = {}
+    taps: dict[int, Tensor] = {}
+
+    def add(sums: dict[int, Tensor], place: int, term: Tensor) -> None:
+        sums[place] = sums[place] + term if place in sums else term
+
+    for slope, factor in zip(sector.slopes, factors, strict=False):
+        theta = factor * slope.balance
+        add(ports, slope.port, slope.radius * theta)
+        add(taps, slope.tap, slope.radius / theta)
+    for defect, factor in zip(sector.expected, factors[len(sector.slopes) :], strict=True):
+        add(ports, defect.port, factor * defect.size)
+    return Scales(*([rounded_up(sums[place].sqrt_()) for place in sorted(sums)] for sums in (ports, taps)))

@@ -1,0 +1,225 @@
+"""One piece of a line: a tube for each branch, evidence from their sum, and finer steps where margins need them."""
+
+import hashlib
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specs.input_set import Enclosure, Fields, Voxels
+from unet_star import tuning
+from unet_star.errors import NoEnclosure
+from unet_star.gain.branches import Branch, branches_of
+from unet_star.gain.course import Course, Strand
+from unet_star.gain.kernels import channels_last
+from unet_star.gain.network import Line, LinearisedNetwork, has_rules
+from unet_star.gain.slack import blended, box_star, drifted, with_box
+from unet_star.gain.tube import NoTube, Step, Tube
+from unet_star.properties.goals import Shortlist
+from unet_star.properties.problem import Problem
+from unet_star.search.branching.input_splitting import halves
+from unet_star.search.by_gain.near_goals import NearGoals
+from unet_star.search.by_gain.planning import Plan
+from unet_star.search.findings import Findings
+from unet_star.search.forecast import gain_pieces
+from unet_star.search.stops import TIE, Stop
+from unet_star.search.unit import Unit
+from unet_star.star.drift import OVERFLOW
+from unet_star.star.passes import value
+from unet_star.star.tensor_star import TensorStar
+
+
+def applies(problem: Problem, unit: Unit) -> bool:
+    """It leaves no hints for a certificate, is not the published method, and has no float64 try for ties."""
+    options, graph = problem.options, problem.graph
+    return (
+        options.branches
+        and not (options.certificate or unit.precise)
+        and sum(math.prod(node.shape) for node in graph.nodes) >= tuning.LEAST_ENTRIES
+        and np.count_nonzero(problem.input_set.moving()) == 1
+        and has_rules(graph)
+    )
+
+
+def run(found: Findings) -> None:
+    unit = replace(found.unit, questions=found.open, is_new=False)
+    if not unit.is_for_gain and (count := gain_pieces(found.problem, unit)) > 1:
+        found.outcome.splits = [_pieces(found.problem, replace(unit, is_for_gain=True), count)]
+        return
+    tied = found.open[:0]
+    try:
+        with found.stage("gain"):
+            tied = _Attempt(found).run()
+    except NoTube:
+        pass
+    except NoEnclosure as error:
+        found.outcome.stop = Stop.of(error)
+    if found.is_settled:
+        return
+    if len(tied) and not found.problem.aim.allowed:  # towards a count, ties use up the allowance and so stay
+        found.outcome.ties = tied
+        found.outcome.stop = TIE
+    rest = found.open if found.problem.aim.allowed else np.setdiff1d(found.open, tied)
+    if len(np.setdiff1d(rest, tied)) and unit.depth < tuning.GAIN_HALVINGS:
+        child = replace(unit, questions=rest, depth=unit.depth + 1, is_for_gain=False)
+        found.outcome.splits = [_pieces(found.problem, child, 2)]
+
+
+def _pieces(problem: Problem, unit: Unit, count: int) -> list[Unit]:
+    """A set that is not linear knows where it has kinks, and is cut there."""
+    if not problem.input_set.affine:
+        parts = [unit]
+        while len(parts) < count and all(cuts := [halves(problem, part, None) for part in parts]):
+            parts = [half for pair in cuts for half in pair]
+        return [replace(part, depth=unit.depth) for part in parts]
+    moves = problem.input_set.moving()
+    edges = np.linspace(unit.low, unit.high, count + 1)
+    return [
+        replace(unit, low=np.where(moves, low, unit.low), high=np.where(moves, high, unit.high))
+        for low, high in itertools.pairwise(edges)
+    ]
+
+
+class _Attempt:
+    """Places run from 0 to 1 along the diagonal of the unit's box, which meets every image as one parameter moves."""
+
+    def __init__(self, found: Findings) -> None:
+        self.found = found
+        self.problem = found.problem
+        self.line = Line(self._image, None if self.problem.input_set.affine else self._bend)
+        self.branches = branches_of(self.problem.graph)
+        self._look_out()
+
+    def run(self) -> np.ndarray:
+        """Enters the evidence, and returns the questions that are too close to call."""
+        strands: list[Strand] = []
+        leaves: dict[int, TensorStar] = {}
+        lower = upper = self._image(0).new_zeros(())
+        for branch, seed in zip(self.branches, self._seed().spawn(len(self.branches)), strict=True):
+            tube = self._swept(branch, seed)
+            strands.append(Strand(tube.steps, tube.of_watched(tube.rows)))
+            leaves[branch.leaf] = drifted(tube, branch.end, self.found.enclosure, self.problem.network.precision)
+            lower = lower + tube.lower[0].sub(tube.rows[0], alpha=tube.radius)
+            upper = upper + tube.upper[0].add(tube.rows[0], alpha=tube.radius)
+            if len(self.branches) > 1:  # only one at a time fits
+                del tube
+        star, constant = blended(self.problem.graph, leaves)
+        shortlist = self.found.screen(with_box(star, lower + constant, upper + constant))
+        goals = NearGoals.of(shortlist)
+        goals = replace(goals, offset=goals.offset + goals.matrix @ constant.numpy(force=True).ravel()).over(
+            self.watched
+        )
+        goals = self._judge(goals, strands)
+        for price in tuning.PRICES if len(self.branches) == 1 else ():
+            if self.found.is_settled:
+                break
+            if (plan := Plan(tube, strands[0], goals, price, tube.allowance)).goals:
+                tube.sweep(plan.wanted)
+                strands = [replace(strands[0], steps=tube.steps)]
+                goals = self._judge(goals, strands)
+        least = goals.lowest(Course.of(strands))[1]
+        return np.unique(goals.questions[least <= tuning.TIED_SLACKS * goals.slack[goals.members].max(1)])
+
+    def _look_out(self) -> None:
+        """A few plain passes show which goals are near enough to follow."""
+        found, problem = self.found, self.problem
+        places = np.linspace(0, 1, tuning.OUTLOOK_STEPS + 1).tolist()
+        outputs = torch.stack([value(problem.graph, self._image(at)[0]) for at in places])
+        if not outputs.isfinite().all():
+            raise NoEnclosure(OVERFLOW)
+        self.reach = tuning.NEAR_SHARE * float(outputs.square().mean().sqrt())  # no other goal comes so near
+        centre, radius = outputs[len(places) // 2], outputs.amax(0) - outputs.amin(0) + self.reach
+        box = box_star(centre, radius, problem.network.precision)
+        goals = NearGoals.of(Shortlist(problem.goals(box, found.unit.low, found.unit.high, found.open), box))
+        values = outputs.flatten(1).numpy(force=True)
+        if len(goals) > tuning.NEAR_GOALS:
+            least = (goals.matrix @ values.T + goals.offset[:, None]).min(1)[goals.members].max(1)
+            order = np.where(np.isin(goals.members, len(goals.offset) - 1).all(1), np.inf, least).argsort()
+            self.reach = min(self.reach, float(least[order[tuning.NEAR_GOALS]]) / 2)
+            goals = goals[order[: tuning.NEAR_GOALS]]
+        self.watched = goals.outputs
+        self.near = goals.over(self.watched)
+        self.outlook = [
+            Step(*ends, 1.0, *pair)
+            for ends, pair in zip(itertools.pairwise(places), itertools.pairwise(values[:, self.watched]), strict=True)
+        ]
+
+    def _swept(self, branch: Branch, seed: np.random.SeedSequence) -> Tube:
+        """If the sweep finds ranges that the survey missed, they get one new certificate."""
+        tube = Tube(LinearisedNetwork(branch.graph, self.line, self.found.clock, branch.end), self.watched)
+        first, second = seed.spawn(2)
+        self._certify(tube, first)
+        try:
+            self._sweep(tube)
+        except NoTube:
+            self._certify(tube, second)
+            self._sweep(tube)
+        return tube
+
+    def _certify(self, tube: Tube, seed: np.random.SeedSequence) -> None:
+        before = tube.risk
+        try:
+            tube.certify(seed)
+        finally:
+            self.found.outcome.error_probability += tube.risk - before
+
+    def _sweep(self, tube: Tube) -> None:
+        sharing = min(len(self.branches), tuning.OVERLAPPING)  # so many branches' errors add up at a voxel
+        far = self.reach / (2 * sharing * float(tube.rows.amax()) or 1)  # keeps the goals that are not followed clear
+        widest = min(tube.allowance, max(far, tube.allowance / 8))
+        outlook = Strand([replace(step, radius=widest) for step in self.outlook], sharing * tube.of_watched(tube.rows))
+        tube.sweep(Plan(tube, outlook, self.near, tuning.PRICES[0] * 4**self.found.unit.depth / sharing, widest).wanted)
+
+    def _judge(self, goals: NearGoals, strands: list[Strand]) -> NearGoals:
+        """Prove what the tubes show, replay where a goal seems to be met, and return the goals that are left."""
+        found, course = self.found, Course.of(strands)
+        found.prove(*goals.evidence(course))
+        goals = goals[found.is_wanted(goals)]
+        places, least = goals.lowest(course)
+        slack = goals.slack[goals.members].max(1)
+        order = np.flatnonzero(least <= slack)
+        order = order[least[order].argsort()]
+        ties = np.unique(places[order[least[order] > 0]])[tuning.MOST_TIE_REPLAYS :]
+        order = order[(least[order] <= 0) | ~np.isin(places[order], ties)]
+        ones = np.ones(self.problem.input_set.parameters)
+        found.falsify((2 * places[at] - 1) * ones for at in order if not found.reached[goals.questions[at]])
+        return goals[found.is_wanted(goals)]
+
+    def _seed(self) -> np.random.SeedSequence:
+        """What is tried next depends on earlier probes, so each attempt of a run needs a stream of its own."""
+        unit = self.found.unit
+        digest = hashlib.sha256(repr((unit.depth, unit.is_for_gain)).encode())
+        for array in unit.low, unit.high, self.found.open, self.problem.image(unit.low), self.problem.image(unit.high):
+            digest.update(array.tobytes())
+        return np.random.SeedSequence(self.problem.options.seeded().seed, spawn_key=tuple(digest.digest()))
+
+    def _point(self, at: float) -> np.ndarray:
+        unit = self.found.unit
+        return (1 - at) * unit.low + at * unit.high
+
+    def _image(self, at: float) -> Tensor:
+        return torch.tensor(self.problem.image(self._point(at))[None], device=self.problem.options.device)
+
+    def _bend(self, start: float, stop: float) -> Tensor:
+        """An image and the chord both lie within the enclosure's errors of one line."""
+        members = self.problem.input_set
+        enclosure = members.enclose(self._point(start), self._point(stop))
+        bend = 2 * (_errors(enclosure, members.parameters).radius + enclosure.doubt)
+        return channels_last(
+            torch.tensor(bend[None].astype(self.problem.network.precision), device=self.problem.options.device)
+        )
+
+
+def _errors(enclosure: Enclosure, parameters: int) -> Enclosure:
+    """The enclosure without its first variables, which are the parameters."""
+    terms: list[Voxels | Fields] = []
+    for term in enclosure.terms:
+        if isinstance(term, Voxels):
+            terms.append(Voxels(term.index[parameters:], term.radius[parameters:]))
+        else:
+            terms.append(replace(term, values=term.values[parameters:]))
+        parameters = max(parameters - len(term.index if isinstance(term, Voxels) else term.values), 0)
+    return replace(enclosure, terms=tuple(terms))

@@ -1,0 +1,81 @@
+"""The goals that a box around the output leaves open, as rows over the few outputs that a tube follows step by step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from unet_star import tuning
+from unet_star.gain.course import Course
+from unet_star.properties import evidence
+from unet_star.properties.evidence import Evidence
+from unet_star.properties.goals import Shortlist
+
+
+@dataclass(frozen=True, eq=False)
+class NearGoals:
+    """A goal is refuted at an input where one of its rows, `matrix @ outputs + offset`, is above its slack."""
+
+    matrix: sparse.csr_array  # [rows, outputs]
+    offset: np.ndarray  # [rows]
+    slack: np.ndarray  # [rows]
+    members: np.ndarray  # [goals, conjuncts], of the rows
+    questions: np.ndarray  # [goals]
+    slots: np.ndarray  # [goals]
+
+    @staticmethod
+    def of(shortlist: Shortlist) -> "NearGoals":
+        anchor = shortlist.star.anchor.numpy(force=True).ravel().astype(np.float64)
+        offset = shortlist.centre - shortlist.matrix @ anchor
+        names = shortlist.questions, shortlist.slots
+        return NearGoals(shortlist.matrix, offset, shortlist.slack, shortlist.members, *names)
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def __getitem__(self, which: np.ndarray | slice) -> "NearGoals":
+        return replace(self, members=self.members[which], questions=self.questions[which], slots=self.slots[which])
+
+    @property
+    def outputs(self) -> np.ndarray:
+        return np.unique(self.matrix[np.unique(self.members)].indices)
+
+    def over(self, watched: np.ndarray) -> "NearGoals":
+        """With a column for each watched output. A goal that reads any other is left out, and so stays open."""
+        is_unwatched = np.ones(self.matrix.shape[1])
+        is_unwatched[watched] = 0
+        is_readable = (abs(self.matrix) @ is_unwatched == 0)[self.members].all(1)
+        return replace(self[is_readable], matrix=self.matrix[:, watched])
+
+    def batches(self, course: Course) -> Iterator["NearGoals"]:
+        size = max(tuning.COURSE_ENTRIES // (len(course.knots) * self.members.shape[1]), 1)
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def along(self, course: Course) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`[goals, conjuncts, cells]`: the rows at each cell's start and stop, and the bound on their error in it."""
+        first, last, error = course.along(self.matrix[self.members.ravel()])
+        offset = self.offset[self.members][..., None]
+        shape = (*self.members.shape, -1)
+        return first.reshape(shape) + offset, last.reshape(shape) + offset, error.reshape(shape)
+
+    def clearance(self, course: Course) -> tuple[np.ndarray, np.ndarray]:
+        """`[goals, conjuncts, cells]`: how far each row's interpolation stays above its slack, and its error."""
+        first, last, error = self.along(course)
+        return np.minimum(first, last) - self.slack[self.members][..., None], error
+
+    def evidence(self, course: Course) -> Iterator[Evidence]:
+        """A line is least at an end of its cell, and in each cell one row is enough."""
+        for batch in self.batches(course):
+            clearance, error = batch.clearance(course)
+            yield evidence.tubes(batch.questions, batch.slots, (clearance - error).max(1), course.knots)
+
+    def lowest(self, course: Course) -> tuple[np.ndarray, np.ndarray]:
+        """For each goal, the knot at which it comes nearest to being met, and its largest row there."""
+        places, least = [np.zeros(0)], [np.zeros(0)]
+        for batch in self.batches(course):
+            first, last, _ = batch.along(course)
+            values = np.concatenate([first, last[..., -1:]], 2).max(1)
+            places.append(course.knots[values.argmin(1)])
+            least.append(values.min(1))
+        return np.concatenate(places), np.concatenate(least)

@@ -1,0 +1,45 @@
+"""How fine a tube's steps should be in each place. It only guides effort.
+
+A margin is nearly always least at an end of the range, so few places need fine steps.
+"""
+
+import numpy as np
+
+from unet_star import tuning
+from unet_star.gain.course import Course, Strand
+from unet_star.gain.tube import Tube
+from unet_star.search.by_gain.near_goals import NearGoals
+
+_ENDS = 0.5 ** np.arange(6.5, 15, 0.5)
+GRID = np.concatenate([np.linspace(0, 1, 65), _ENDS, 1 - _ENDS])
+
+
+class Plan:
+    """The radii that prove as many goals as are worth their `price` in passes, the easiest first."""
+
+    def __init__(self, tube: Tube, strand: Strand, goals: NearGoals, price: float, widest: float) -> None:
+        """The strand has the margins, and errors for the present radii of its steps."""
+        course = Course.of([strand], GRID)
+        starts, _, radii, *_ = strand.table
+        present = radii[np.searchsorted(starts, course.knots[:-1], "right") - 1]
+        needs = [np.zeros((0, len(present)), np.float32)]
+        for batch in goals.batches(course):
+            clearance, error = batch.clearance(course)
+            need = (clearance / error.clip(min=1e-300)).max(1).clip(max=1e6) * present / tuning.NEED_ROOM
+            needs.append(need[(need > 0).all(1) & (need < present).any(1)].astype(np.float32))
+        need = np.concatenate(needs)
+
+        def passes(radii: np.ndarray) -> np.ndarray:
+            steps = tube.steps_for(widest) * (widest / radii.clip(min=1e-30)) ** (2 / 3)
+            return (steps * (radii < present)) @ np.diff(course.knots)
+
+        joint = np.minimum.accumulate(need[passes(need).argsort()])
+        costs = passes(joint)
+        worth = np.where(costs <= tuning.MOST_REFINED, price * np.arange(1, len(costs) + 1) - costs, 0)
+        self.goals = int(np.argmax([0, *worth]))
+        self.knots = course.knots
+        self.radii = joint[self.goals - 1].clip(max=widest) if self.goals else np.full(len(present), widest)
+
+    def wanted(self, start: float, stop: float) -> float:
+        first = min(int(np.searchsorted(self.knots, start, "right")), len(self.radii)) - 1
+        return float(self.radii[first : max(int(np.searchsorted(self.knots, stop)), first + 1)].min())
