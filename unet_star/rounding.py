@@ -39,6 +39,10 @@ LEAST_AVERAGING = 1.25
 # 18` in onnxruntime's pools, so this deviation for each term makes the slack `0.29 n u` of it.
 EQUAL_TERMS = 1 / 64
 
+# All voxels of a normalised group have the error of its one mean, which the next convolution may add up over its 3³
+# taps. The allowance for one long sum is a worst case and has room for that; the far smaller one for short sums has not.
+SHARED_MEAN = 27.0
+
 # Terms of random sign give partial sums whose mean square is half the sum of their squares. Weights that stand sorted
 # by sign give far larger ones, of which this share counts; `DEVIATIONS` has room for the rest.
 SORTED_TERMS = 1 / 16

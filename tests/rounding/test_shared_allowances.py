@@ -95,3 +95,14 @@ def test_a_cancellation_after_a_normalisation_goes_through_products():
         row = s.Add(s.MatMul(x, spread), shift / 30)
         x = s.MatMul(row, s.Reshape(s.Add(s.Mul(x, 1e-6), spread), [256, 1]))
     assert is_covered(s, np.random.default_rng(0).normal(0, 1, (6, 4)))
+
+
+def test_a_mean_that_is_taken_axis_by_axis_needs_room(monkeypatch):
+    s = Sketch(1, 1, 1, 20000, 3)
+
+    def mean(x):
+        return s.ReduceMean(s.ReduceMean(x, axes=[3]), axes=[4])
+
+    centred = s.Sub("x", mean("x"))
+    s.Div(centred, s.Sqrt(s.Add(mean(s.Mul(centred, centred)), 1e-2)))
+    needs(monkeypatch, "SHARED_MEAN", lambda: is_covered(s, [np.full(60000, 1.1)]))

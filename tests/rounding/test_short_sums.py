@@ -43,7 +43,7 @@ def test_an_export_is_as_good_as_torch(name):
     for output in (network.run(image), module(x)[0].numpy()):
         assert np.abs(output - exact).max() < 2e-5
         assert (np.abs(output - exact) < slack / 4).all()
-    assert np.median(slack) < 1e-4
+    assert np.median(slack) < 5e-4
 
 
 def test_a_file_keeps_its_kernel_and_the_slack_for_it(monkeypatch):
@@ -52,4 +52,4 @@ def test_a_file_keeps_its_kernel_and_the_slack_for_it(monkeypatch):
     monkeypatch.setattr(torch_model, "ShortSums", nullcontext)
     own = load_model(load_model(module).exported(SHAPE).proto.SerializeToString())
     assert "InstanceNormalization" in {node.op_type for node in own.proto.graph.node}
-    assert (slack_at(own.segmenter(SHAPE), image) > 30 * short).all()
+    assert (slack_at(own.segmenter(SHAPE), image) > 10 * short).all()

@@ -105,7 +105,9 @@ def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tenso
 
 def sum_roundings(layer: Normalise, entries: int) -> float:
     """The variance that the runtime's sums add to the mean of so many `entries`, for each unit of its mean square."""
-    return sum(rounding.roundings(terms, 1.0) for terms in layer.sums or (entries,)) / 3
+    in_one = rounding.roundings(entries, 1.0)
+    in_turn = rounding.SHARED_MEAN * sum(rounding.roundings(terms, 1.0) for terms in layer.sums)
+    return (min(in_one, in_turn) if layer.sums else in_one) / 3
 
 
 def _products(
