@@ -40,7 +40,7 @@ LEAST_AVERAGING = 1.25
 EQUAL_TERMS = 1 / 64
 
 # All voxels of a normalised group have the error of its one mean, which the next convolution may add up over its 3³
-# taps. The allowance for one long sum is a worst case and has room for that; the far smaller one for short sums has not.
+# taps. The allowance for one long sum is a worst case, with room for that. The far smaller one for short sums is not.
 SHARED_MEAN = 27.0
 
 # Terms of random sign give partial sums whose mean square is half the sum of their squares. Weights that stand sorted

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from onnx_ops import ModelError, load_model
+from unet_star import Deployment, Options, analyze
 
 SHAPE = (1, 2, 4, 4)
 
@@ -81,3 +82,21 @@ def test_a_failed_export_gives_one_line(step, capfd):
     with pytest.raises(ModelError, match=r"\Acannot (export|copy) the module.*\Z"):
         load_model(Wrapped(step)).segmenter(SHAPE)
     assert capfd.readouterr() == ("", "")
+
+
+def test_analyze_compares_the_export_at_the_ends_of_the_set():
+    module = Wrapped(lambda x: x.clamp(max=1e4) if torch.jit.is_tracing() else x)
+    image, options = np.full(SHAPE, 9e3, np.float32), Options(workers=1)
+    assert not analyze(module, image, "offset low=0 high=1", options=options).verdicts.any()
+    with pytest.raises(ModelError, match="export is not the module"):
+        analyze(module, image, "offset low=0 high=2000", options=options)
+
+
+def test_analyze_cuts_a_module_at_the_stated_threshold():
+    module, image = nn.ReLU(), np.arange(32, dtype=np.float32).reshape(SHAPE)
+    with pytest.raises(ModelError, match="--threshold"):
+        analyze(module, image, "offset low=0 high=1", options=Options(workers=1))
+    found = analyze(
+        module, image, "offset low=0 high=1", options=Options(workers=1), deployment=Deployment(threshold=7.5)
+    )
+    assert np.flatnonzero(found.verdicts).tolist() == [7]
