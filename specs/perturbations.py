@@ -7,6 +7,7 @@ import numpy as np
 from specs import geometry
 from specs.errors import SpecError
 from specs.families import FAMILIES, Clean, FieldReader
+from specs.geometry.mesh import Stage
 from specs.input_set import InputSet
 from specs.intensity_set import IntensitySet
 from specs.phrase import Phrase
@@ -33,22 +34,22 @@ def unprovable(phrase: Phrase) -> str:
     return FAMILIES[phrase.word].unprovable if phrase.word in FAMILIES else ""
 
 
-def step_of(phrase: Phrase, clean: Clean) -> Step | Phrase:
-    """A step for a change of intensity, and the bare phrase of a motion."""
+def step_of(phrase: Phrase, clean: Clean) -> Step | Stage | Phrase:
+    """A step for a linear change of intensity, a stage for any other, and the bare phrase of a motion."""
     if cause := unprovable(phrase):
         raise phrase.error(f"{cause}; assess gives a statistical guarantee")
     step = FAMILIES[phrase.word].of(phrase, clean) if phrase.word in FAMILIES else phrase
-    assert isinstance(step, Step | Phrase)
+    assert isinstance(step, Step | Stage | Phrase)
     return step
 
 
-def parse_steps(clean: Clean, texts: Sequence[str]) -> list[Step | Phrase]:
+def parse_steps(clean: Clean, texts: Sequence[str]) -> list[Step | Stage | Phrase]:
     return [step_of(phrase, clean) for phrase in parse_phrases(clean.image, texts)]
 
 
-def compose(clean: Clean, steps: Sequence[Step | Phrase]) -> InputSet:
+def compose(clean: Clean, steps: Sequence[Step | Stage | Phrase]) -> InputSet:
     """The set that the steps make of a clean image."""
-    intensity = [step for step in steps if not isinstance(step, Phrase)]
+    intensity = [step for step in steps if isinstance(step, Step)]
     if len(intensity) == len(steps):
         return IntensitySet(clean.image, intensity)
     return geometry.moved(clean.image, steps, clean.spacing)

@@ -46,28 +46,6 @@ class Noise:
         return (sigma * plane for plane in field)
 
 
-@dataclass(frozen=True, eq=False)
-class Gamma:
-    channels: slice
-    low: float
-    high: float
-    ranges: list[tuple[float, float]]  # of each chosen channel
-
-    parameters = 1
-    is_noisy = False
-
-    @property
-    def has_range(self) -> bool:
-        return self.low < self.high
-
-    def draw(self, image: np.ndarray, point: np.ndarray, random: np.random.Generator) -> None:
-        power = self.low + (self.high - self.low) * point[0]
-        for volume, (least, most) in zip(image[self.channels], self.ranges, strict=True):
-            for plane in volume:
-                inside = (least < plane) & (plane < most)
-                plane[inside] = least + (most - least) * ((plane[inside] - least) / (most - least)) ** power
-
-
 @family(
     "gaussian-noise sigma=S [length=L]",
     example="sigma=30 length=1",
@@ -96,25 +74,6 @@ def rician_noise(phrase: Phrase, clean: Clean) -> Noise:
     An image with negative values must state `V`.
     """
     return Noise(clean.channels(phrase), _sigmas(phrase, clean), zero=clean.no_signal(phrase))
-
-
-@family(
-    "gamma low=A high=B [range=L,H]",
-    example="low=0.5 high=0.5",
-    usual="nnU-Net trains with 0.7 to 1.5 [4].",
-    unprovable="it is not linear in its exponent, so it has no generators",
-)
-def gamma(phrase: Phrase, clean: Clean) -> Gamma:
-    """`L + (H − L)·((image − L)/(H − L))^t` between `L` and `H`, by default each clean channel's least and most."""
-    (low, high), channels = phrase.interval(), clean.channels(phrase)
-    if low <= 0:
-        raise phrase.error(f"an exponent is above 0, and 1 changes nothing; found low={phrase.settings['low']}")
-    if "range" not in phrase.settings:
-        return Gamma(channels, low, high, [(float(one.min()), float(one.max())) for one in clean.image[channels]])
-    least, most = phrase.numbers("range", 2)
-    if least >= most:
-        raise phrase.error(f"range={phrase.settings['range']} needs its low end first")
-    return Gamma(channels, low, high, [(least, most)] * (channels.stop - channels.start))
 
 
 def _sigmas(phrase: Phrase, clean: Clean) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from specs.geometry.mesh import Stage
 from specs.phrase import Phrase
 from specs.steps import Step
 
@@ -68,7 +69,7 @@ class Drawn(Protocol):
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable[[Phrase, Clean], Step | Drawn]
+    build: Callable[[Phrase, Clean], Step | Stage | Drawn]
     usage: str  # the word and its settings, with brackets around optional ones; all take `channel=` too
     example: str  # settings that show well on a CT slice of 128 x 128 voxels in HU
     usual: str  # a realistic strength, with its source
@@ -82,7 +83,7 @@ class Family:
     def meaning(self) -> str:
         return " ".join(inspect.cleandoc(self.build.__doc__ or "").split())
 
-    def of(self, phrase: Phrase, clean: Clean) -> Step | Drawn:
+    def of(self, phrase: Phrase, clean: Clean) -> Step | Stage | Drawn:
         keys = [item.partition("=")[0] for item in self.usage.split()[1:]]
         optional = [key[1:] for key in keys if key.startswith("[")]
         phrase.expect(*(key for key in keys if not key.startswith("[")), optional=[*optional, "channel"])
@@ -90,7 +91,7 @@ class Family:
 
 
 FAMILIES: dict[str, Family] = {}
-Builder = TypeVar("Builder", bound=Callable[[Phrase, Clean], Step | Drawn])
+Builder = TypeVar("Builder", bound=Callable[[Phrase, Clean], Step | Stage | Drawn])
 
 
 def family(usage: str, *, example: str, usual: str = "", unprovable: str = "") -> Callable[[Builder], Builder]:

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from specs.filter_step import FilterStep
+from specs.geometry.gamma import Gamma
+from specs.geometry.mesh import Stage
 from specs.phrase import Phrase
-from specs.steps import Step, VoxelStep
+from specs.steps import FieldStep, Step, VoxelStep
 
 RANGES = ("degrees", "pixels", "percent", "contrast", "offset")  # settings with one parameter for each number, in order
 
 
-def describe(phrases: Sequence[Phrase], steps: Sequence[Step | Phrase], point: np.ndarray) -> list[str]:
+def describe(phrases: Sequence[Phrase], steps: Sequence[Step | Stage | Phrase], point: np.ndarray) -> list[str]:
     """One line for each step, such as `rotation degrees=-12.5`."""
     lines, start = [], 0
     for phrase, step in zip(phrases, steps, strict=True):
@@ -25,6 +28,7 @@ def describe(phrases: Sequence[Phrase], steps: Sequence[Step | Phrase], point: n
             lines.append(f"changes to {step.parameters} pixels")
             start += step.parameters
         else:
+            assert isinstance(step, FieldStep | FilterStep | Gamma)
             values = step.low + point[start : start + step.parameters] * (step.high - step.low)
             lines.append(f"{phrase.word} of {', '.join(f'{value:.6g}' for value in values)}")
             start += step.parameters

@@ -69,7 +69,7 @@ WORDS = (*MOTIONS, "brightness")
 
 def moved(
     image: np.ndarray,
-    steps: Sequence[Step | Phrase],
+    steps: Sequence[Step | Stage | Phrase],
     spacing: Spacing = None,
     constraints: Constraints = "joint",
     rank: int = DEFAULT_RANK,
@@ -78,12 +78,12 @@ def moved(
     return MovedSet(image, stages_of(image, steps, spacing), constraints, rank)
 
 
-def stages_of(image: np.ndarray, steps: Sequence[Step | Phrase], spacing: Spacing) -> list[Stage]:
+def stages_of(image: np.ndarray, steps: Sequence[Step | Stage | Phrase], spacing: Spacing) -> list[Stage]:
     """Motions in a row share one interpolation."""
     if spacing is not None and (len(spacing) != 3 or not all(0 < length < math.inf for length in spacing)):
         raise SpecError(f"the voxel spacing must be three positive numbers, found {tuple(spacing)}")
 
-    def moved_channels(step: Step | Phrase) -> slice | None:
+    def moved_channels(step: Step | Stage | Phrase) -> slice | None:
         return step.channels(len(image)) if isinstance(step, Phrase) and step.word in MOTIONS else None
 
     stages: list[Stage] = []
@@ -104,7 +104,9 @@ def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Spacing, chan
     return Motion(maps, image.shape, channels, fills.pop() if fills else 0.0 if flat else float(image.min()))
 
 
-def _shading(step: Step | Phrase, image: np.ndarray) -> Stage:
+def _shading(step: Step | Stage | Phrase, image: np.ndarray) -> Stage:
+    if isinstance(step, Stage):
+        return step
     if isinstance(step, FilterStep):
         return FilterStage(step)
     if not isinstance(step, Phrase):

@@ -79,7 +79,13 @@ def test_a_margin_that_rounding_alone_breaks_is_not_proved(proofs_only):
 
 
 @pytest.mark.parametrize(
-    "text", ["beam-hardening low=-0.3 high=0.3", "rotation degrees=1 axis=z", "translation pixels=0,0.05,0"]
+    "text",
+    [
+        "beam-hardening low=-0.3 high=0.3",
+        "gamma low=0.9 high=1.1",
+        "rotation degrees=1 axis=z",
+        "translation pixels=0,0.05,0",
+    ],
 )
 def test_instance_norm_under_each_kind_of_line(proofs_only, text):
     image = np.random.default_rng(0).standard_normal(shape := (1, 3, 8, 8)).astype(np.float32)

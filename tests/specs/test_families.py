@@ -211,14 +211,13 @@ def test_a_draw_is_a_uniform_member(image, text):
     assert np.array_equal(drawn, images.realise(random.random(images.parameters)))
 
 
-def test_gamma_keeps_the_ends_of_its_range_and_is_only_assessed(image):
+def test_gamma_keeps_the_ends_of_its_range(image):
     least, span = image.min((1, 2, 3), keepdims=True), np.ptp(image, (1, 2, 3), keepdims=True)
     drawn = Distribution(image, ["gamma low=0.5 high=0.5"]).draw(0, 0).image
     assert np.allclose(drawn, least + np.sqrt((image - least) * span), atol=1e-6)
     part = Distribution(image, ["gamma low=2 high=2 range=0,0.5"]).draw(0, 0).image
     assert np.allclose(part, np.where(image < 0.5, 2 * image**2, image))
-    with pytest.raises(SpecError, match="gamma: .*assess"):
-        perturb(image, ["gamma low=0.7 high=1.5"])
+    assert np.array_equal(perturb(image, ["gamma low=0.5 high=1.5"]).realise(np.zeros(1)), drawn)
 
 
 def test_noise_in_percent_is_of_the_brightest_tissue():

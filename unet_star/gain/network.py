@@ -63,10 +63,10 @@ class LinearisedNetwork:
         self._has_error = set(self.sectors)  # the tensors that follow some sector
         pools = pools_of(graph)
         inner = frozenset().union(*(pool.inner for pool in pools.values()))
-        self._nodes = {index: node for index, node in enumerate(graph.nodes) if index not in inner}
-        for index, node in self._nodes.items():
+        self.nodes = {index: node for index, node in enumerate(graph.nodes) if index not in inner}
+        for index, node in self.nodes.items():
             if pool := pools.get(index):
-                node = self._nodes[index] = replace(node, inputs=(pool.source,))
+                node = self.nodes[index] = replace(node, inputs=(pool.source,))
                 self.sectors[index] = PoolSector(node, pool, graph.shape(pool.source))
             elif isinstance(node.layer, Linear):
                 self.kernels[index] = Kernel(node.layer, graph.shape(node.inputs[0]), node.shape, self.like)
@@ -74,7 +74,7 @@ class LinearisedNetwork:
                 self.sectors[index] = SECTORS[type(node.layer)](node)
             if index in self.sectors or self._has_error.intersection(node.inputs):
                 self._has_error.add(index)
-        self._last_reader = {tensor: index for index, node in self._nodes.items() for tensor in node.inputs}
+        self._last_reader = {tensor: index for index, node in self.nodes.items() for tensor in node.inputs}
 
     def run(self, at: float) -> Knot:
         """A real pass. It widens each sector's ranges."""
@@ -83,7 +83,7 @@ class LinearisedNetwork:
         samples: dict[Sector, Any] = {}
         if self.source:
             samples[self.source] = at
-        for index in self._nodes:
+        for index in self.nodes:
             inputs = self._inputs(index, tensors)
             if sector := self.sectors.get(index):
                 out, samples[sector] = sector.visit(inputs)
@@ -99,7 +99,7 @@ class LinearisedNetwork:
         self.passes += batch
         last = self.graph.output if to_output else max(self.sectors, default=INPUT)
         tensors = {INPUT: self.source.write([], ports(self.source)) if self.source else self.zeros(INPUT, batch)}
-        for index in (index for index in self._nodes if index <= last):
+        for index in (index for index in self.nodes if index <= last):
             inputs = self._inputs(index, tensors)
             if index not in self._has_error:
                 out = self.zeros(index, batch)
@@ -118,7 +118,7 @@ class LinearisedNetwork:
         """The transpose of `forward`, from values of the taps and, if given, of the output."""
         self.passes += 1
         gradients = {} if seed is None else {self.graph.output: seed}
-        for index, node in reversed(self._nodes.items()):
+        for index, node in reversed(self.nodes.items()):
             self.clock.check()
             sector = self.sectors.get(index)
             if index not in self._has_error or not (sector or index in gradients):
@@ -142,7 +142,7 @@ class LinearisedNetwork:
     def _inputs(self, index: int, tensors: dict[int, Tensor]) -> list[Tensor]:
         """A tensor is dropped at its last reader, and copied for an earlier one that would overwrite it."""
         self.clock.check()
-        node = self._nodes[index]
+        node = self.nodes[index]
         kernel = self.kernels.get(index)
         overwrites = kernel.overwrites if kernel else not isinstance(node.layer, Concat)
         inputs = []

@@ -53,6 +53,10 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         sector = network.sectors.get(index)
+        if index not in network.nodes:  # inside a pool, whose last node so gets its input
+            return stars[0]
+        if isinstance(sector, PoolSector):
+            return _pooled(stars[0], sector)
         if isinstance(sector, NormaliseSector):
             return _normalised(stars[0], sector)
         if isinstance(sector, BoxSector):
@@ -61,16 +65,25 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
                 with_box(star, lower.sub(row, alpha=tube.radius)[0], upper.add(row, alpha=tube.radius)[0])
                 for star, (lower, upper), row in parts
             ]
-        out = step_through(walk, index, node, stars)
-        if isinstance(sector, PoolSector):  # the largest entry rises with each
-            out = with_box(out, *(sector.largest(end[None])[0] for end in pooled[sector.node.inputs[0]].ranges()))
-        if index in sources:
-            pooled[index] = out
-        return out
+        return step_through(walk, index, node, stars)
 
-    sources = {one.node.inputs[0] for one in network.sectors.values() if isinstance(one, PoolSector)}
-    pooled = {INPUT: start}
     return fold(graph, start, step)
+
+
+def _pooled(star: TensorStar, sector: PoolSector) -> TensorStar:
+    """The largest entry rises with each, and has the error of one of them.
+
+    The runtime's pool rounds nothing. One that the model spells out rounds a difference and a sum for each pair.
+    """
+    assert star.drift
+    drift = star.drift.within(star.radius)
+
+    def largest(tensor: Tensor) -> Tensor:
+        return sector.largest(tensor[None])[0].contiguous()
+
+    variance = largest(drift.variance).add_(largest(drift.extent()).square_(), alpha=5 / 3 * sector.rounds)
+    pooled = replace(drift, variance=variance, bound=None if drift.bound is None else largest(drift.bound))
+    return with_box(replace(star, drift=pooled), *map(largest, star.ranges()))
 
 
 def _normalised(star: TensorStar, sector: NormaliseSector) -> TensorStar:

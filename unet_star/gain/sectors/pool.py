@@ -30,6 +30,7 @@ class PoolSector(Sector):
         super().__init__(node)
         self.source = source
         self._voxels = pool.voxels(source[1:])
+        self.rounds = len(pool.inner) // 2  # at least as many as it was lowered to
         self.leads: list[Tensor] = []  # the least and the largest of all passes, by which the leader is ahead
 
     def visit(self, inputs: list[Tensor]) -> tuple[Tensor, Any]:
