@@ -25,7 +25,7 @@ def read_property(text: str, inputs: int, outputs: int) -> Iterator[tuple[Array,
         if command[:1] == ["assert"] and len(command) == 2:
             asserted.append(command[1])
         else:
-            require(command[::2] == ["declare-const", "Real"], f"{SCOPE}it has {str(command).translate(AS_TEXT):.60}")
+            require(command[::2] == ["declare-const", "Real"], f"{SCOPE}it has {str(command).translate(AS_TEXT)!a:.60}")
     for clause in _clauses(["and", *asserted]):
         box = np.tile([[-inf], [inf]], inputs)
         for letter, plus, minus, limit in clause:
@@ -72,7 +72,7 @@ def _clauses(term: Any) -> list[list[Atom]]:
             pairs = {"<": [(left, right)], ">": [(right, left)], "=": [(left, right), (right, left)]}[word[0]]
             if len(letters) == 1:
                 return [[(min(letters), low[1], high[1], np.nextafter(high[2] - low[2], inf)) for low, high in pairs]]
-    raise Rejected(f"{SCOPE}it has the term {str(term).translate(AS_TEXT):.60}")
+    raise Rejected(f"{SCOPE}it has the term {str(term).translate(AS_TEXT)!a:.60}")
 
 
 def _operand(term: Any) -> tuple[str, int, float]:
@@ -80,7 +80,7 @@ def _operand(term: Any) -> tuple[str, int, float]:
     is_negated = isinstance(term, list) and len(term) == 2 and term[0] == "-"
     found = OPERAND.fullmatch(f"-{term[1]}" if is_negated else str(term))
     if not found or abs(float(found[3] or 0)) == inf:
-        raise Rejected(f"{SCOPE}it has the term {str(term).translate(AS_TEXT):.60}")
+        raise Rejected(f"{SCOPE}it has the term {str(term).translate(AS_TEXT)!a:.60}")
     return found[1] or "", int(found[2] or -1), float(found[3] or 0)
 
 

@@ -12,7 +12,7 @@ from tests.certificates.cases import confirmed
 from tests.onnx_ops.sketch import Sketch
 from tests.scale import cases as scale
 from unet_star.tasks.competition.queries import rounds
-from unet_star.tasks.segmentation import analyze
+from unet_star.tasks.segmentation.proof import engine
 
 BOX = "(declare-const X_0 Real)(declare-const X_1 Real)(declare-const Y_0 Real)(declare-const Y_1 Real)" + "".join(
     f"(assert (>= X_{i} 0))(assert (<= X_{i} 1))" for i in range(2)
@@ -70,7 +70,7 @@ def test_a_folder_without_a_certificate_is_not_confirmed(analyse, run, tmp_path)
     ],
 )
 def test_an_analysis_out_of_scope_is_refused_before_it_starts(analyse, monkeypatch, tmp_path, words, build, cause):
-    monkeypatch.delattr(analyze, "decide_voxels")
+    monkeypatch.delattr(engine, "decide_voxels")
     analyse(*words, "--certificate", build=build).refused(cause)
     assert not (tmp_path / "out").exists()
 

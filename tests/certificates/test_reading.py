@@ -269,10 +269,10 @@ def test_a_text_that_the_verifier_refuses_is_refused(text, cause):
 
 
 @pytest.mark.parametrize(
-    "text", ["(<= Y_0 1)", "(assert (<= Y_0 1)", "(assert (<= Y_0 1)))", "(assert (or))", "(" * 999]
+    "text", ["(<= Y_0 1)", "(assert (<= Y_0 1)", "(assert (<= Y_0 1)))", "(assert (or))", "(" * 999, "(assert \x1d)"]
 )
 def test_a_malformed_property_is_refused(text):
-    with pytest.raises(Rejected, match="the property"):
+    with pytest.raises(Rejected, match="^the property[ -~]*$"):
         list(read_property(text, 2, 2))
 
 
