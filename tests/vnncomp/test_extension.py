@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 from onnx_ops import load_model
+from onnx_ops.capped_count import as_count
 from specs import SpecError
 from specs.vnnlib import read_spec
 from specs.vnnlib.parser import parse_property
@@ -18,6 +19,8 @@ from specs.vnnlib.scanner import Scanner
 from unet_star import InputError, Options, export, generate, spec, verify
 from unet_star.cli import main
 from unet_star.files.competition.tables import read_instances
+from unet_star.tasks.competition.queries.judge import Judge
+from unet_star.tasks.competition.queries.query import CappedQuery, open_query
 
 OPTIONS = Options(timeout=20, workers=1)
 HEADS = {  # the output's type, the last nodes, and the classes
@@ -149,6 +152,30 @@ def test_beam_hardening_gets_one_answer_extended_and_exported(segmenter, tmp_pat
     assert found.result == verify(folder / "model.onnx", folder / "property.vnnlib", options=OPTIONS).result == expected
     if expected == "sat":
         assert np.allclose(found.inputs, read_spec(path).input_set.realise(found.parameters).ravel())
+
+
+@pytest.mark.parametrize("planar", [True, "slices"])
+@pytest.mark.parametrize(("spare", "expected"), [(0.5, "unsat"), (-0.5, "sat")])
+def test_a_planar_count_is_decided_to_the_voxel(segmenter, tmp_path, planar, spare, expected):
+    model, text = segmenter(), "offset low=0 high=0.6"
+    network = load_model(model).segmenter((1, *IMAGE.shape))
+    labels, *others = (network.segment(IMAGE[None] + t)[0] for t in np.linspace(0, 0.6, 300))
+    most = max(np.count_nonzero(other != labels) for other in others)
+    path = spec(model, IMAGE, text, (most + spare) / np.count_nonzero(labels), tmp_path / "a.vnnlib")
+    folder = export(model, path, tmp_path / "plain", planar=planar)
+    files = folder / "model.onnx", folder / "property.vnnlib"
+    assert most > 3 and verify(*files, options=OPTIONS).result == expected
+    assert isinstance(open_query(Judge(load_model(files[0]), read_spec(files[1]))), CappedQuery)
+
+
+@pytest.mark.parametrize("constant", range(-6, 0))
+def test_another_tail_is_no_count(segmenter, tmp_path, constant):
+    path = spec(segmenter(), IMAGE, "offset low=0 high=1", 0.5, tmp_path / "a.vnnlib")
+    proto = onnx.load(export(segmenter(), path, tmp_path / "plain", planar=True) / "model.onnx")
+    assert as_count(proto, lambda _: (1, 4, 5, 5))
+    tensor = proto.graph.initializer[constant]
+    tensor.raw_data = (onnx.numpy_helper.to_array(tensor) + np.float32(0.5)).tobytes()
+    assert not as_count(proto, lambda _: (1, 4, 5, 5))
 
 
 def test_a_set_that_can_only_be_enclosed_is_verified_but_not_exported(segmenter, tmp_path):

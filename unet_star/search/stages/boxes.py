@@ -41,15 +41,15 @@ def refute_on_boxes(found: Findings) -> None:
     rows[:, 0] -= torch.tensor(goals.condition.limit + goals.slack * (1 + float(own_rounding)))
     searches = []
     for goal, (first, last) in enumerate(zip(goals.condition.starts, goals.condition.starts[1:], strict=False)):
-        names = goals.questions[[goal]], goals.slots[[goal]]
+        name = int(goals.questions[goal]), int(goals.slots[goal])
         if first < last:
-            searches.append(_search(found, net, rows[first:last], torch.tensor(goals.slack[first:last]), names))
+            searches.append(_search(found, net, rows[first:last], torch.tensor(goals.slack[first:last]), name))
     while searches and not found.is_settled:
         found.clock.check()
         searches = [search for search in searches if next(search, False)]
 
 
-def _search(found: Findings, net: TinyNetwork, rows: Tensor, slack: Tensor, names: tuple) -> Iterator[bool]:
+def _search(found: Findings, net: TinyNetwork, rows: Tensor, slack: Tensor, name: tuple[int, int]) -> Iterator[bool]:
     """Depth first, with a pause after each batch. It gives up at a box that only its slack keeps open."""
     whole = rows.new_ones((net.parameters, 1))
     stack = [torch.stack([-whole, whole])]  # of `[2, parameters, boxes]`: their low and high ends
@@ -73,7 +73,8 @@ def _search(found: Findings, net: TinyNetwork, rows: Tensor, slack: Tensor, name
         refuted += int((~is_open).sum())
         stack += [_halves(kept[..., is_open], blame[:, is_open])] if is_open.any() else []
         yield True
-    found.prove(evidence.trees(*names, np.array([splits]), np.array([refuted])))
+    question, slot = name
+    found.prove(evidence.trees(np.array([question]), np.array([slot]), np.array([splits]), np.array([refuted])))
 
 
 def _narrowed(forms: Forms, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:

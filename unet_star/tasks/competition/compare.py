@@ -127,8 +127,8 @@ def compare(
     common = [
         entry for entry in shared if all(runs[entry].result == truths[entry] in _ANSWERS for runs in scored.values())
     ]
-    for tool, runs in scored.items():
-        scores[tool] = _timed(scores[tool], tables[tool], [runs[entry].seconds for entry in common])
+    for tool in tools:
+        scores[tool] = _timed(scores[tool], tables[tool], [scored[tool][entry].seconds for entry in common])
     untimed = 0 if timeout else sum(entry.key not in listed for entry in shared)
     comparison = Comparison(scores, tuple(disagreements), len(shared), left_out, late, untimed, len(common))
     if out is not None:

@@ -92,7 +92,7 @@ class Phantom:
         side = int(random.choice(tier.sides))
         near = np.argwhere(abs(ndimage.distance_transform_cdt(self.labels == 0, "taxicab") - tier.distance) <= 1)
         corner = (random.choice(near) - side // 2).clip(0, np.subtract(self.labels.shape, side))
-        level = self.image[0, *map(slice, corner, corner + side)].mean()
+        level = self.image[0][tuple(map(slice, corner, corner + side))].mean()
         start = f"patch corner={','.join(map(str, corner))} size={side}"
         return Candidate("patch", lambda s: f"{start} low={level - 255 * s:.3f} high={level + 255 * s:.3f}")
 

@@ -74,6 +74,10 @@ class Judge:
 
         return distance
 
+    def shape_of(self, tensor: str) -> tuple[int, ...]:
+        feed = self._feed(np.ones(self.claim.inputs))
+        return self.model.session(frozenset([tensor]), self.threads, arena=False).run([tensor], feed)[tensor].shape
+
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """One value for each input variable, as a tensor for each input of the model."""
         parts = np.split(values, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])

@@ -1,12 +1,14 @@
 """What the engine is asked for each case of a property."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 
-from onnx_ops import Network
+from onnx_ops import Model, Network
+from onnx_ops.capped_count import as_count
 from onnx_ops.counter import Counter
 from onnx_ops.errors import UnsupportedError
 from specs.conditions import AnyOf, Condition, LabelsChanged
@@ -102,6 +104,32 @@ class CountQuery(Query):
         return range(int(low[met].min()), int(high[met].max()) + 1) if met.any() else range(0)
 
 
+class CappedQuery(Query):
+    """The model's one output is at most the number of labels that are not 0: see `onnx_ops/capped_count.py`."""
+
+    def __init__(self, claim: Property, counter: Counter) -> None:
+        self.claim, self.network = claim, counter.network
+
+    @staticmethod
+    def takes(claim: Property) -> bool:
+        """Whether the property says only one thing of the output: that it is at least some positive number."""
+        atoms = claim.atoms[np.flatnonzero(claim.conditions)]
+        is_common = claim.conditions[claim.common].sum() == len(atoms.limit) == 1
+        return bool(
+            is_common and not claim.mixes and atoms.matrix.data.tolist() == [-1] and -(2**24) < atoms.limit[0] < 0
+        )
+
+    def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> Condition:
+        (limit,) = self.claim.atoms.limit[self.claim.conditions]
+        _, *voxels = self.network.graph.shape(self.network.graph.output)
+        spare = 1 if margin else 0  # a witness with just enough labels may have one that counts only in part
+        return LabelsChanged(np.zeros(voxels, np.int64), math.ceil(-limit) - 1 + spare)
+
+
 def open_query(judge: Judge) -> Query:
-    counter = judge.model.counter(judge.threads, judge.shapes)
-    return CountQuery(judge.claim, counter) if counter else LinearQuery(judge.claim, judge)
+    if counter := judge.model.counter(judge.threads, judge.shapes):
+        return CountQuery(judge.claim, counter)
+    counting = as_count(judge.model.proto, judge.shape_of) if CappedQuery.takes(judge.claim) else None
+    if counting and (counter := Model(counting).counter(judge.threads, judge.shapes)):
+        return CappedQuery(judge.claim, counter)
+    return LinearQuery(judge.claim, judge)
