@@ -1,19 +1,14 @@
-"""What the installed release offers to programs and scripts, as plain data."""
+"""The functions, settings and commands that the installed release documents, as plain data."""
 
 import argparse
 import inspect
 
-import onnx_ops
-import specs
 import unet_star
 from unet_star.cli import build_parser
 
 
 def offered():
-    found = {}
-    for package in unet_star, onnx_ops, specs:
-        for name in package.__all__:
-            found |= _callables(f"{package.__name__}.{name}", getattr(package, name))
+    found = {f"unet_star.{name}": _parameters(getattr(unet_star, name)) for name in unet_star.__all__}
     (commands,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         found[f"unet-star {command}"] = {
@@ -24,16 +19,14 @@ def offered():
     return found
 
 
-def _callables(name, thing):
-    found = {name: _parameters(thing)}
-    if name.startswith("unet_star.") and inspect.isclass(thing) and not issubclass(thing, Exception):
-        public = (member for member in dir(thing) if not member.startswith("_"))
-        found |= {f"{name}.{member}": _parameters(getattr(thing, member)) for member in public}
-    return found
-
-
 def _parameters(thing):
-    if not callable(thing) or inspect.isclass(thing) and issubclass(thing, Exception):
+    is_made_by_users = not inspect.isclass(thing) or thing.__name__ in (
+        "Options",
+        "Preprocessing",
+        "Deployment",
+        "Sampling",
+    )
+    if not (callable(thing) and is_made_by_users):
         return {}
     return {
         name: {

@@ -125,24 +125,15 @@ def test_out_of_memory_gives_smaller_batches_and_then_advice(monkeypatch):
     assert found.advice == (job.OUT_OF_MEMORY.advice,) and (found.verdicts >= Verdict.UNSTABLE).all()
 
 
-def test_format_1_is_read(monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["checkpoint-1.npz", "checkpoint-2.npz"])
+def test_the_proofs_of_an_earlier_revision_are_made_again(tmp_path, name):
+    """Each fixture is of a tiled run that was interrupted, with proofs, witnesses and units that wait."""
     image = np.arange(240, dtype=np.float32).reshape(1, 2, 2, 60) % 17 / 8 - 1
     question = load_model(FIXTURE / "model.onnx").segmenter(image.shape), image, perturb(image, ["noise eps=0.03125"])
-    stored = Path(shutil.copy(FIXTURE / "checkpoint-1.npz", tmp_path))
-    assert 0 < (decide(question, checkpoint=stored, timeout=0).verdicts == Verdict.UNKNOWN).mean() < 1
+    stored = Path(shutil.copy(FIXTURE / name, tmp_path))
+    assert checkpoint.is_outdated(stored)
+    assert (decide(question, checkpoint=stored, timeout=0).verdicts == Verdict.UNKNOWN).all()
     np.testing.assert_array_equal(decide(question, checkpoint=stored).verdicts, decide(question).verdicts)
-
-
-def test_format_2_is_read(tmp_path):
-    """The fixture is of a tiled run that was interrupted, with proofs, witnesses and units that wait."""
-    image = np.arange(240, dtype=np.float32).reshape(1, 2, 2, 60) % 17 / 8 - 1
-    question = load_model(FIXTURE / "model.onnx").segmenter(image.shape), image, perturb(image, ["noise eps=0.03125"])
-    stored = Path(shutil.copy(FIXTURE / "checkpoint-2.npz", tmp_path))
-    kept = decide(question, checkpoint=stored, timeout=0)
-    assert np.bincount(kept.verdicts.ravel()).tolist() == [61, 0, 16, 163] and kept.observed.inputs == 2
-    resumed = decide(question, checkpoint=stored)
-    assert checkpoint.EARLIER_RULE not in resumed.advice
-    np.testing.assert_array_equal(resumed.verdicts, decide(question).verdicts)
 
 
 def test_a_killed_command_resumes(tmp_path):

@@ -21,7 +21,8 @@ from unet_star.errors import Contradiction
 from unet_star.execution import alarm, journal
 from unet_star.search import cascade
 from unet_star.tasks.competition import verify
-from unet_star.tasks.segmentation import analyze, cohort, tolerance
+from unet_star.tasks.segmentation import analyze, cohort
+from unet_star.tasks.segmentation.proof import prover, tolerance
 
 def stuck(*_):
     signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
@@ -59,12 +60,12 @@ COMMANDS = {
     "killed": (AFTER_A_STAR + "killed", [*ANALYZE, "--out=killed"]),
     "interrupted": (AFTER_A_STAR + "interrupted", [*ANALYZE, "--out=interrupted"]),
     "contradicted": (AFTER_A_STAR + "contradicted", [*ANALYZE, "--out=contradicted"]),
-    "loading": ("analyze.Case.open = killed", [*ANALYZE, "--out=loading"]),
-    "writing": ("analyze.save = killed", [*ANALYZE, "--out=writing"]),
+    "loading": ("analyze.Study.open = killed", [*ANALYZE, "--out=loading"]),
+    "writing": ("prover.save = killed", [*ANALYZE, "--out=writing"]),
     "cohort": (AFTER_A_STAR + "killed", ["cohort", "model.onnx", "scans", "--perturb", LINE, "--out=cohort"]),
     "stopped": (AFTER_A_STAR + "interrupted", ["cohort", "model.onnx", "scans", "--perturb", LINE, "--out=stopped"]),
     "tolerance": (
-        "tolerance._Search._guesses = at_third(tolerance._Search._guesses)",
+        "tolerance.ProvedSearch._guesses = at_third(tolerance.ProvedSearch._guesses)",
         ["tolerance", "model.onnx", "scans/a.npy", *SEARCH, "--out=tolerance"],
     ),
     "timeout": ("verify.read_spec = stuck", [*VERIFY, "--result=timeout"]),
@@ -105,7 +106,11 @@ def test_what_was_proved_is_written(ran, name, advice):
 @pytest.mark.parametrize(("name", "code"), [("contradicted", 3), ("loading", 2), ("writing", 2)])
 def test_without_a_result_there_is_one_line(ran, name, code):
     folder, codes = ran
-    last = [line for line in (folder / f"{name}.log").read_text("utf-8").splitlines() if " s: fragility" not in line]
+    last = [
+        line
+        for line in (folder / f"{name}.log").read_text("utf-8").splitlines()
+        if " s: fragility" not in line and "Plan: " not in line
+    ]
     assert codes[name] == code and len(last) == 1 and not (folder / name).exists()
 
 

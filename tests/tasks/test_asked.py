@@ -6,10 +6,11 @@ import shutil
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from unet_star.tasks.segmentation.case import Case
 
 import unet_star
+from specs import perturb
 from tests.tasks.figures import measure
+from tests.tasks.opening import study_of
 from unet_star import Options, Result
 from unet_star.search.voxels import frontiers_of
 from unet_star.tiling import scan as tiling
@@ -66,8 +67,7 @@ def test_the_region_has_the_verdicts_of_the_whole_and_the_rest_has_none(
 def test_tiles_are_cut_to_the_region_and_owe_only_its_voxels(model):
     image, asked = np.zeros((70, 70, 70), np.float32), np.zeros((70, 70, 70), bool)
     asked[30:33, 10, 40], asked[31, 12, 44] = True, True
-    case = Case.open(model, image, ONE, None, None, None)
-    scan = tiling.Scan(case.network, image[None], case.input_set([BEAM]), ONE, asked)
+    scan = tiling.Scan(study_of(model, image).segmenter.network, image[None], perturb(image[None], [BEAM]), ONE, asked)
     (tile,) = star_plan(scan).tiles
     assert tile.core == np.s_[30:33, 10:13, 40:45] and image[tile.crop].size < 400
     assert len(frontiers_of(scan, asked.view(np.uint8), [tile])[0].ledger.units[0].questions) == 4

@@ -11,21 +11,22 @@ import onnx
 import pytest
 import SimpleITK as sitk
 from scipy import stats
-from unet_star.tasks.segmentation.case import Case
 
 import unet_star
 from onnx_ops import load_model
 from tests.onnx_ops.sketch import Sketch
+from tests.tasks.opening import study_of
 from unet_star import Assessment, Deployment, Options, Preprocessing, Sampling
 from unet_star.results.sample import Sample
 from unet_star.study.segmenter import budget
-from unet_star.tasks.segmentation.assessment import assess as task
-from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.assessment import assessor as task
 
 NOISE = "gaussian-noise sigma=4"
 QUICK = {"risk": 0.1, "confidence": 0.9}
 FLAGS = "--risk", 0.1, "--confidence", 0.9
-PROOF_WORDS = re.compile(r"robust|proved|proof|unstable|misclassified|#00c08b|#e8290b|#ffd21f", re.IGNORECASE)
+PROOF_WORDS = re.compile(
+    r"robust|proved|(?<!not a )proof|unstable|misclassified|#00c08b|#e8290b|#ffd21f", re.IGNORECASE
+)
 
 
 def assess(model, image, perturb=NOISE, out=None, **settings):
@@ -150,7 +151,7 @@ def test_a_scan_is_read_and_deployed_as_analyze_does(build, grey, deployment, tm
     question = build(classes=3), tmp_path / "scan.nii.gz"
     steps = Preprocessing(clip=(0, 600), scale=(50, 200), hounsfield=True)
     result = assess(*question, "noise eps=40", tmp_path / "out", preprocessing=steps, deployment=deployment)
-    network = Case.open(*question, Options(), steps, None, deployment).network
+    network = study_of(*question, None, steps, deployment).segmenter.network
     assert np.array_equal(result.reference, network.segment(result.subject.image)[0])
     flips = network.segment(unet_star.witness(tmp_path / "out"))[0] != result.reference
     assert flips.sum() == result.sample.counts[result.report["worst_draw"]][0] > 0
@@ -175,7 +176,8 @@ def test_an_inference_that_does_not_fit_is_tiled_or_refused(monkeypatch):
     s = Sketch(1, 1, *"zyx")
     wide = s.Relu(s.conv("x", 1, 64))
     local = s.proto(s.ArgMax(s.conv(wide, 64, 2, kernel=1), axis=1))
-    assert len(Experiment.open(local, image, [NOISE], 0, tight).segmenter.tiles.places) > 1
+    (study := study_of(local, image, tight)).prepare()
+    assert len(study.segmenter._runner.tiles.places) > 1
     same(assess(local, image, risk=0.5), assess(local, image, risk=0.5, options=tight))
     for size in (24, "y", "x"), (24, 24, 24):
         s.inputs["x"] = 1, 1, *size
@@ -225,16 +227,16 @@ def test_replay_finds_an_edited_result(model, grey, tmp_path):
     assert "outside the envelope" in found and "report's risk does not follow" in found
 
 
-def test_a_stored_assessment_of_format_1_is_read_and_continued(tmp_path):
+def test_an_assessment_of_an_earlier_revision_is_read_and_made_again(tmp_path):
     out = shutil.copytree(Path(__file__).parent / "fixtures/assessment-1", tmp_path / "out")
     assert not unet_star.replay(out)[0].contradictions
-    question = out / "model.onnx", out / "image.npy"
-    resumed, fresh = assess(*question, out=out, resume=True), assess(*question)
-    assert resumed.report["status"] == "complete" and "distance" not in resumed.report["likely"]  # it measured none
-    assert np.array_equal(resumed.sample.figures, np.array(fresh.sample.figures)[: len(resumed.sample), :, :5])
-    assert not unet_star.replay(out)[0].contradictions
-    np.savez(tmp_path / "later.npz", format=3)
-    with pytest.raises(ValueError, match="has format 3"):
+    question, before = (out / "model.onnx", out / "image.npy"), Assessment.read(out)
+    assert "earlier release" in before.report["warnings"][0] and before.sample.width == 5
+    resumed = assess(*question, out=out, resume=True)
+    assert np.array_equal(resumed.sample.figures, assess(*question).sample.figures)
+    assert "nothing was taken over" in resumed.report["advice"][0] and not unet_star.replay(out)[0].contradictions
+    np.savez(tmp_path / "later.npz", format=4)
+    with pytest.raises(ValueError, match="has format 4"):
         Sample.read(tmp_path / "later.npz")
 
 
@@ -248,7 +250,8 @@ def test_tolerance_finds_a_strength_whose_bounds_keep_the_limit(model, grey, lim
     assert 0 < report["tolerance"]["likely"] < report["tolerance"]["exceeded"] < 50 and report["status"] == "complete"
     assert kept["confidence"] == pytest.approx(0.99) and kept["inputs"]["seed"] != broken["inputs"]["seed"]
     if "min_dice" in limit:
-        assert broken["observed"]["worst_dice"] < 0.95 <= kept["likely"]["dice_at_least"]
+        assert broken["observed"]["worst_dice"] < 0.95 <= kept["observed"]["worst_dice"]
+        assert kept["draws"] == 21 > broken["draws"] and kept["design"]["limits"] == limit  # 0.8^21 < 0.01 < 0.8^20
     else:
         assert kept["likely"]["envelope"] <= 0.3 * kept["clean"]["voxels"] < broken["observed"]["flips"]
     assert not PROOF_WORDS.findall(unet_star.report(out).read_text("utf-8"))

@@ -7,10 +7,12 @@ import pytest
 from onnx import TensorProto, helper
 from scipy import stats
 
-from unet_star import Options, Sampling, assess
+from tests.tasks.opening import experiment_on, study_of
+from unet_star import Deployment, Sampling, assess
 from unet_star.results.sample import Sample, draws_for, is_pilot, pilot_in
+from unet_star.study.limits import Limits
 from unet_star.tasks.segmentation.assessment.conclusion import conclude
-from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.tasks.segmentation.assessment.design import Design
 
 NOISE = ["gaussian-noise sigma=1"]
 IMAGE = np.linspace(-5, 5, 120).reshape(4, 5, 6)
@@ -43,15 +45,42 @@ def true_risk(likely, envelope):
 @pytest.mark.parametrize("share_made", [1, 0.6])
 def test_the_true_risk_passes_the_stated_one_no_more_often_than_the_confidence_allows(share_made):
     sampling, wrong = Sampling(0.1, 0.7), []
-    opened = Experiment.open(voxelwise("Identity"), IMAGE, NOISE, 0, Options())
+    study = study_of(voxelwise("Identity"), IMAGE)
     for seed in range(120):
-        experiment, sample = opened.under(NOISE, seed), Sample.empty(opened.margins)
+        experiment = experiment_on(study, NOISE, Design(Sampling(0.1, 0.7, seed)))
+        sample = Sample.empty(IMAGE.shape, study.clean.margins)
         for index in range(int(share_made * draws_for(sampling.calibration(3)))):
             sample.add(experiment.draw(index))
-        report, envelope = conclude(experiment, sample, sampling)
+        report, envelope = conclude(experiment, sample)
         assert (report["risk"] == 0.1) == (report["status"] == "complete") == (share_made == 1)
         wrong.append(true_risk(report["likely"], envelope) > report["risk"])
     assert 0.03 < np.mean(wrong) <= 0.3  # the lower end shows that the bounds are not idly wide
+
+
+@pytest.mark.parametrize("chances", [[0.2], [0.01, 0.14, 0.45]])
+def test_limits_that_a_share_above_the_risk_breaks_pass_no_more_often_than_the_confidence_allows(chances):
+    """On each scan, the one segmented voxel is lost under a known share of the noise. Their mean is the risk."""
+    limits, passed = Limits(min_dice=0.5), []
+    studies = [study_of(voxelwise("Identity"), np.full((1, 1, 1), stats.norm.isf(chance))) for chance in chances]
+    for seed in range(150):
+        designs = [Design(Sampling(0.2, 0.7, 3 * seed + n), limits, scans=len(chances)) for n in range(len(chances))]
+        passed.append(
+            all(passes(experiment_on(study, NOISE, one)) for study, one in zip(studies, designs, strict=True))
+        )
+    expected = np.prod(np.subtract(1, chances) ** designs[0].draws(1))
+    assert expected <= 0.3 and abs(np.mean(passed) - expected) < 0.08
+
+
+def passes(experiment):
+    sample = Sample.empty((1, 1, 1), None)
+    for index in range(experiment.inputs_for(1)):
+        sample.add(experiment.draw(index))
+    return conclude(experiment, sample)[0]["risk"] == 0.2
+
+
+def test_a_fixed_limit_takes_59_draws_or_459():
+    designs = (Design(Sampling(risk, 1 - risk), Limits(min_dice=0.9)) for risk in (0.05, 0.01))
+    assert [design.draws(1) for design in designs] == [59, 459]
 
 
 @pytest.mark.parametrize(("risk", "confidence", "scores"), [(0.01, 0.99, 1), (0.01, 0.99, 2), (0.05, 0.95, 3)])
@@ -75,10 +104,10 @@ def test_flip_rates_are_the_true_ones():
 def test_a_nan_counts_against_every_bound():
     image = np.full((2, 2, 2), 50.0)
     image[0, 0, 0] = 1  # whose root is NaN in one draw of six; all other scores are above 0, as the clean ones are
-    result = assess(voxelwise("Sqrt"), image, NOISE, risk=0.1, confidence=0.9)
+    result = assess(voxelwise("Sqrt"), image, NOISE, risk=0.1, confidence=0.9, deployment=Deployment(threshold=0))
     likely, report = result.report["likely"], result.report
     assert np.argwhere(result.envelope).tolist() == [[0, 0, 0]] and "NaN" in report["advice"][0]
-    assert likely["voxels"] == [7, 8] and likely["dice_at_least"] == 14 / 16
+    assert likely["voxels"] == [7, 8] and likely["dice_at_least"] == 14 / 15
     assert report["broken_draws"] == result.sample.times[0, 0, 0] > 0
     with pytest.raises(ValueError, match="NaN or infinity for 1 voxels of the clean image"):
-        assess(voxelwise("Sqrt"), image - 2, NOISE)
+        assess(voxelwise("Sqrt"), image - 2, NOISE, deployment=Deployment(threshold=0))

@@ -3,16 +3,22 @@ import csv
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from unet_star.results.gates import Limits, figures_of, judge
 
 import unet_star
 from tests.tasks.figures import measure
 from unet_star.results import wording
+from unet_star.results.judging import standings_of
+from unet_star.study import limits as judging
+from unet_star.study.limits import Limits
 
 BEAM = "beam-hardening low=0 high=20"
 GRID = unet_star.Preprocessing(spacing=(2, 1, 1))
 NAMES = {"max_fragility": "fragility", "min_dice": "dice", "max_volume_change": "volume_change"}
 NAMES |= {"max_hausdorff": "hausdorff", "max_hausdorff95": "hausdorff95"}
+
+
+def judge(report, limits):
+    return judging.judge(standings_of(report), limits)
 
 
 @pytest.mark.parametrize("task", ["analyze", "assess"])
@@ -21,7 +27,7 @@ def test_a_bound_passes_a_real_input_fails_and_between_them_is_undecided(build, 
     report = getattr(unet_star, task)(build(3), grey, "noise eps=6", preprocessing=GRID, **more).report
     between = 0
     for name, key in NAMES.items():
-        (seen, bound), step = figures_of(report)[key], -1e-6 if key == "dice" else 1e-6
+        (seen, bound), step = judging.worst_figures(standings_of(report))[key], -1e-6 if key == "dice" else 1e-6
         assert judge(report, Limits(**{name: bound})) == ("passed", "")
         assert not seen or judge(report, Limits(**{name: seen - step})).outcome == "failed"
         if seen != bound:
@@ -33,7 +39,7 @@ def test_a_bound_passes_a_real_input_fails_and_between_them_is_undecided(build, 
 def test_nothing_passes_without_a_bound(model, grey):
     assert judge(unet_star.analyze(model, grey, BEAM).report, Limits(max_hausdorff=99)) == (
         "undecided",
-        "Hausdorff distance is not bounded without a --spacing",
+        "the Hausdorff distance is not bounded without a --spacing, or on a grid that is not square",
     )
     assert judge(unet_star.analyze(model, 0 * grey, "noise eps=1").report, Limits(min_dice=0.5)).outcome == "undecided"
     early = unet_star.assess(model, grey, BEAM, risk=0.2, confidence=0.8).report | {"status": "timeout"}
@@ -41,16 +47,17 @@ def test_nothing_passes_without_a_bound(model, grey):
 
 
 @pytest.mark.parametrize("task", ["analyze", "assess"])
-def test_a_class_that_the_clean_image_lacks_fails_if_it_appears_and_is_named_otherwise(build, grey, task):
+def test_a_class_that_the_clean_image_lacks_fails_if_it_appears_and_never_passes_if_it_may(build, grey, task):
     more, dim = {"risk": 0.2, "confidence": 0.8} if task == "assess" else {}, grey.clip(0, 100)
-    calm, wild = (
+    calm, doubted, wild = (
         getattr(unet_star, task)(build(3), dim, f"offset low=0 high={high}", preprocessing=GRID, **more).report
-        for high in (1, 20)
+        for high in (1e-4, 1, 20)
     )
     assert [report["observed"]["classes"][0]["voxels"] for report in (calm, wild)] == [[0, 0], [0, 2]]
     for limits in Limits(min_dice=1e-9), Limits(max_hausdorff=99):
         assert judge(wild, limits).outcome == "failed"
-        assert judge(calm, limits).outcome == "passed" and judge(calm, limits).reason.endswith("lacks: class 1")
+        assert judge(calm, limits).outcome == "passed"
+        assert judge(doubted, limits) == ("undecided", "class 1 may appear, which the clean segmentation lacks")
     assert judge(calm, Limits(max_volume_change=99)) == ("passed", "")
 
 
@@ -93,7 +100,7 @@ def test_the_change_is_said_in_words():
     assert words == "13 to 20 of 452 kidney voxels (2.8 to 4.5%) can be lost, and at least 1 gained"
 
 
-@pytest.mark.parametrize(("lowest", "unit"), [(-200, "HU"), (0, "in the scan's units")])
+@pytest.mark.parametrize(("lowest", "unit"), [(-1200, "HU"), (0, "in the scan's units")])
 def test_the_artefact_is_given_in_the_scans_units(run, model, grey, tmp_path, lowest, unit):
     sitk.WriteImage(sitk.GetImageFromArray(grey.astype(np.int16) * 4 + lowest), tmp_path / "scan.nii")
     (tmp_path / "steps.toml").write_text(f"clip = [{lowest}, {lowest + 1020}]\nscale = [0, 255]\nhounsfield = false")

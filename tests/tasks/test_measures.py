@@ -6,6 +6,8 @@ import pytest
 from specs.input_set import VARIES
 from tests.tasks.figures import measure
 from unet_star.printing import between
+from unet_star.study.measures import Structures
+from unet_star.study.truth import Truth
 
 
 def dice(a, b):
@@ -70,7 +72,24 @@ def test_dice_holds_against_every_moved_reference(seed):
     assert measure(reference, verdicts, 2, expected)["dice_at_least"] <= worst
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_mask_counts_whole_on_its_own_grid_and_without_its_ignored_label(seed):
+    random = np.random.default_rng(seed)
+    reference, mask = random.integers(0, 3, (1, 2, 3), np.uint8), random.integers(0, 4, (2, 5, 7), np.uint8)
+    verdicts = random.choice(4, (1, 2, 3), p=[0.4, 0.2, 0.2, 0.2]).astype(np.uint8)
+    nearest = [np.array([0, -1]), np.array([-1, 0, 0, 1, 1]), np.array([0, 0, 1, 2, 2, 2, -1])]
+    report = Structures(2, False).proved(reference, verdicts, None, Truth.of(mask, (1, 2, 3), nearest, ignore=3))
+    on_scan = [np.pad(one, [(0, 1)] * 3)[np.ix_(*nearest)][mask != 3] for one in segmentations(reference, verdicts, 3)]
+    for figures, labels in zip([report, *report["classes"]], [[1, 2], [1], [2]], strict=True):
+        overlaps = [dice(np.isin(one, labels), np.isin(mask[mask != 3], labels)) for one in on_scan]
+        least, most = figures["dice_with_mask"]["range"]  # a model voxel may be both in and out of the mask
+        assert least <= min(overlaps) + 1e-12 and max(overlaps) <= most + 1e-12
+        clean = np.pad(reference, [(0, 1)] * 3)[np.ix_(*nearest)][mask != 3]
+        assert figures["dice_with_mask"]["clean"] == dice(np.isin(clean, labels), np.isin(mask[mask != 3], labels))
+
+
 def test_printed_bounds_are_rounded_outwards():
     assert between([0.12349, 0.20001]) == "0.1234 to 0.2001"
     assert between([0.29, 0.57]) == "0.2900 to 0.5700"
-    assert between([0.020004, 0.020004]) == "0.0200 to 0.0201" and between([0.02, 0.02]) == "0.0200"
+    assert between([14 / 452] * 2) == "0.0310" and between([0.02, 0.02 + 1e-15]) == "0.0200"
+    assert between([8, 9.000000000009], 1) == "8.0 to 9.0" and between([8, 9.0000001], 1) == "8.0 to 9.1"

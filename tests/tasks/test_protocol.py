@@ -80,7 +80,8 @@ def test_the_manual_lists_the_built_in_protocols_and_they_run(name, model, grey,
     page = (Path(__file__).parents[2] / "docs/protocols.md").read_text("utf-8")
     for one in (artefacts := Battery.read(name).artefacts):
         assert f"| {one.name} | `{one.texts[0]}` | {one.limits.min_dice} |" in page
-    report = unet_star.protocol(model, grey, name, tmp_path / "out", options=ONE)
+    image, grid = np.where(grey < 60, -1000, np.int16(grey)), unet_star.Preprocessing(spacing=(2, 1, 1))
+    report = unet_star.protocol(model, image, name, tmp_path / "out", options=ONE, preprocessing=grid, risk=0.2)
     assert len(report["rows"]) == len(artefacts) and report["status"] == "complete"
     assert any("not in HU" in warning for warning in report["warnings"]) == (name == "ct")
 
@@ -94,7 +95,7 @@ def test_the_manual_lists_the_built_in_protocols_and_they_run(name, model, grey,
         ("sigma=0.5", "sigma=", "artefact 2"),
         ("implant.npy", "gone.npy", "gone.npy"),
         ('"Noise"', '"Drift"', "same name"),
-        ("format = 1", "format = 2", "format 2"),
+        ("format = 1", "format = 3", "format 3"),
     ],
 )
 def test_a_fault_in_any_row_is_refused_before_the_first_runs(old, new, cause, run, model, image, battery, tmp_path):

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from scipy import ndimage
 from scipy.spatial.distance import cdist
-from unet_star.tasks.segmentation.figures import HAUSDORFF, Groups
 
 import unet_star
 from specs.input_set import VARIES
 from tests.tasks.figures import measure
+from tests.tasks.opening import experiment_on, study_of
 from tests.tasks.test_measures import segmentations
 from unet_star.study import surfaces
+from unet_star.study.measures import HAUSDORFF, Structures
+from unet_star.tasks.segmentation.assessment.design import Design
 
 SPACING = (2.5, 0.7, 1.1)
 KEYS = "hausdorff", "hausdorff95"
@@ -38,7 +40,7 @@ def bounds_of(figures):
 def test_the_distances_of_one_segmentation_are_monais(shape):
     metrics, torch = pytest.importorskip("monai.metrics"), pytest.importorskip("torch")
     labels, expected = (blobs(np.random.default_rng(seed), shape, 3) for seed in (1, 2))
-    found = Groups(2, False, SPACING).figures(labels, expected, np.zeros(shape, bool), None)[:, HAUSDORFF:]
+    found = Structures(2, False, SPACING).figures(labels, expected)[:, HAUSDORFF:]
     masks = [torch.tensor(np.array([one > 0, one == 1, one == 2]).squeeze())[None] for one in (labels, expected)]
     for column, percentile in enumerate([None, 95]):
         spacing = SPACING[shape[0] == 1 :]
@@ -99,12 +101,10 @@ def test_observed_figures_are_attained_and_lie_within_the_bounds(build, grey):
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_fresh_draws_keep_the_likely_distances(build, grey, classes):
-    from unet_star.tasks.segmentation.assessment.experiment import Experiment
-
     steps, noise = unet_star.Preprocessing(spacing=SPACING), ["gaussian-noise sigma=3"]
     result = unet_star.assess(build(classes), grey, noise, risk=0.1, confidence=0.9, preprocessing=steps)
-    fresh = Experiment.open(build(classes), grey, noise, 7, unet_star.Options(), steps)
-    draws = [fresh.segmenter.run(fresh.member(index).image).labels() for index in range(60)]
+    fresh = experiment_on(study_of(build(classes), grey, None, steps), noise, Design(unet_star.Sampling(seed=7)))
+    draws = [fresh.segment(fresh.member(index).image) for index in range(60)]
     for part in result.report["likely"]["classes"]:
         found = np.array([brute(one == part["label"], result.reference == part["label"]) for one in draws])
         assert (found > bounds_of(part) + 1e-9).any(1).mean() <= 0.1 and 0 < bounds_of(part)[0] < 4 * found.max()

@@ -125,4 +125,5 @@ def test_what_real_inputs_did_is_reported_and_no_empty_bound_is(run, model, imag
     line = f"at 60, {seen['inputs']} real inputs flipped {seen['flips']} voxels"
     assert line in done.out and line in unet_star.report(tmp_path / "out").read_text("utf-8")
     empty = {"analysed": True, "fragility": [0.0, 86.4], "dice": [0.0, 0.95]}
-    assert wording.probe_bounds(empty) == "the worst Dice seen was 0.9500"
+    empty |= {"outcome": "undecided", "reason": "", "observed": None}
+    assert wording.probe_bounds(empty) == "the worst Dice with the clean segmentation was 0.9500"

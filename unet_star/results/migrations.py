@@ -35,7 +35,7 @@ def _from_1(report: _Json) -> None:
     match report["task"]:
         case "analyze":
             report |= {"observed": None, "forecast": None, "proved_range": None}
-            report["inputs"]["region"] = None
+            report.setdefault("units", 0)
             if report["volume"]:
                 _count_sides(report)
         case "tolerance":
@@ -68,6 +68,7 @@ def _from_2(report: _Json) -> None:
     model["content_sha256"] = inputs.get("pipeline", {}).get("sha256") or model["sha256"] or model["verified_sha256"]
     if inputs["preprocessing"].keys() & {"clip", "scale", "normalise"} and "image" in inputs:
         inputs["preprocessing"].setdefault("hounsfield", False)
+    inputs.setdefault("region", None)
     report["identity"] = ""
     if task in ("analyze", "assess"):
         report["stored"] = {"model": "model.onnx", "is_whole": task == "analyze" or "pipeline" in inputs, "image": "."}

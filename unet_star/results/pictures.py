@@ -7,7 +7,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from unet_star.files.scans.subject import Subject
 from unet_star.results.analysis import Result
-from unet_star.search.outcomes import Verdict
+from unet_star.verdict import Verdict
 
 ORGAN, FLIP, UNKNOWN, NOT_ASKED = "#00c08b", "#e8290b", "#ffd21f", "#4a4660"
 _PANELS, _COLUMNS = 6, 3

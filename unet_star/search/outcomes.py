@@ -1,20 +1,14 @@
 """What the engine hands to the tasks."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from unet_star.verdict import Verdict as Verdict
+
 if TYPE_CHECKING:
     from unet_star.search.certificate import Hints
-
-
-class Verdict(IntEnum):
-    ROBUST = 0
-    MISCLASSIFIED = 1
-    UNSTABLE = 2
-    UNKNOWN = 3
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specs.input_set import VARIES
-from unet_star.search.outcomes import Verdict
 from unet_star.study import surfaces
 from unet_star.study.figures import AllExtremes, Clean, Counts, Part, Proved, ProvedFigures, VolumeRange, parts_in
 from unet_star.study.surfaces import Bracket, Rim
 from unet_star.study.truth import OUTSIDE, Truth
+from unet_star.verdict import Verdict
 
 # The columns of a table of figures. Stored samples hold them, so new ones go at the end.
 DICE, LEAST_VOXELS, MOST_VOXELS, LEAST_MASK_DICE, MOST_MASK_DICE, HAUSDORFF, HAUSDORFF95 = range(7)

@@ -9,8 +9,10 @@ where it holds at all of them, for one and the same reference label.
 import numpy as np
 
 from unet_star.files.scans.placement import Placement
+from unet_star.verdict import Verdict
 
-_ROBUST, _MISCLASSIFIED, _UNSTABLE, _UNKNOWN = range(4)
+# As plain numbers, which keep an array of verdicts in its own type.
+_ROBUST, _MISCLASSIFIED, _UNSTABLE, _UNKNOWN = map(int, Verdict)
 
 
 def verdicts_on_scan(

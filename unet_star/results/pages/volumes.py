@@ -12,8 +12,8 @@ from unet_star.results.pages.witnesses import Run, witnesses
 from unet_star.results.pictures import can_flip, slices_by_doubt
 from unet_star.results.positions import OPPOSITE, positions
 from unet_star.results.wording import name_of
-from unet_star.search.outcomes import Verdict
 from unet_star.study.figures import parts_in
+from unet_star.verdict import Verdict
 
 MOST_LISTED = 50_000  # voxels of one kind
 RARE = 10  # per cent of the draws

@@ -61,6 +61,7 @@ class CodeSegmenter(Segmenter):
         self.options = options
         self.deployment = model.deployment
         self._predictor = (ModulePredictor if is_module(model.code) else Predictor)(model.code, model.deployment)
+        self.is_flat = subject.image.shape[1] == 1 and not self._predictor.is_3d
         self._runner = Runner(self._predictor, model.preprocessing, model.deployment.windows(subject.image.shape[1:]))
 
     def run(self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None) -> Output:

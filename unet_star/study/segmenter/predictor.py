@@ -22,6 +22,7 @@ class Predictor:
     """
 
     device = "cpu"
+    is_3d = False  # whether it needs a z axis even for a 2D image
 
     def __init__(self, code: Callable[..., Any], deployment: Deployment) -> None:
         self.code = code
@@ -86,7 +87,7 @@ class ModulePredictor(Predictor):
             raise InputError("the module is in training mode, in which it is another function; call eval() on it first")
         weights = [weight for weight in code.parameters() if weight.is_floating_point()]
         self._like = weights[0] if weights else torch.zeros(())
-        self._is_3d = any(weight.ndim == 5 for weight in weights)
+        self.is_3d = any(weight.ndim == 5 for weight in weights)
         self._is_sigmoid = False
         self.device = self._like.device.type
 
@@ -103,7 +104,7 @@ class ModulePredictor(Predictor):
                 return result
 
         module: Any = self.code
-        batch = torch.from_numpy(image if self._is_3d or image.shape[1] > 1 else image[:, 0])[None].to(self._like)
+        batch = torch.from_numpy(image if self.is_3d or image.shape[1] > 1 else image[:, 0])[None].to(self._like)
         with torch.no_grad(), nullcontext() if self._is_settled else Watch():
             output = self._chosen(module(batch))
         self._is_sigmoid |= any(output is result for result in sigmoids)

@@ -11,11 +11,11 @@ from specs.input_set import VARIES
 from unet_star.results.analysis import Result
 from unet_star.results.assessment import Assessment
 from unet_star.results.folder import intact, parts_of, read_report, stored_path, stored_study
-from unet_star.search.outcomes import Verdict
 from unet_star.study.hashes import digest, digest_array, digest_file
 from unet_star.tasks.segmentation.assessment import stored
 from unet_star.tasks.segmentation.proof.engine import Engine
 from unet_star.tasks.segmentation.witness import input_set_of
+from unet_star.verdict import Verdict
 
 
 @dataclass(frozen=True)

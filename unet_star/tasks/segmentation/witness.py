@@ -13,9 +13,9 @@ from unet_star.results.analysis import Result
 from unet_star.results.assessment import Assessment
 from unet_star.results.folder import intact, read_report
 from unet_star.results.positions import place_in
-from unet_star.search.outcomes import Verdict
 from unet_star.study.perturbation import Perturbation
 from unet_star.tasks.segmentation.assessment.stored import drawn_image
+from unet_star.verdict import Verdict
 
 _SCAN_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
 

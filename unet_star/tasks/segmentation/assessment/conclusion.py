@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from unet_star.results.sample import Sample, pilot_in
-from unet_star.search.outcomes import Verdict
 from unet_star.study import standings
 from unet_star.study.limits import judge
 from unet_star.study.measures import (
@@ -20,6 +19,7 @@ from unet_star.study.measures import (
 from unet_star.study.study import Study
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.assessment.guarantee import envelope_of, limits_of
+from unet_star.verdict import Verdict
 
 
 def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np.ndarray]:

@@ -8,12 +8,12 @@ from onnxruntime import RunOptions
 
 from specs.distribution import Distribution, Member
 from unet_star.results.sample import Draw, is_pilot
-from unet_star.search.outcomes import Verdict
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.segmenter import Cost
 from unet_star.study.study import Study
 from unet_star.study.truth import Truth
 from unet_star.tasks.segmentation.assessment.design import Design
+from unet_star.verdict import Verdict
 
 
 @dataclass(frozen=True, eq=False)

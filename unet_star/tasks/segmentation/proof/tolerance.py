@@ -21,7 +21,6 @@ from unet_star.results import reports
 from unet_star.results.tolerance_plot import draw_tolerance
 from unet_star.search import staying_connected
 from unet_star.search.falsify.sampling import members
-from unet_star.search.outcomes import Verdict
 from unet_star.study.limits import Limits
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.study import Study
@@ -31,6 +30,7 @@ from unet_star.tasks.segmentation.proof.outlook import Settling, plan_of
 from unet_star.tasks.segmentation.proof.probe import Probe, dice_of
 from unet_star.tasks.segmentation.proof.prover import Prover, save
 from unet_star.tasks.segmentation.strengths import Bisection, Template
+from unet_star.verdict import Verdict
 
 _SAMPLES = 5  # plain inferences of each kind in a set, which refute most strengths without the engine
 _SHARE = 0.25  # of the time left, for one strength

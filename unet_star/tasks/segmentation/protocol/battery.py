@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from specs import SpecError
 from specs.perturbations import field_files, with_files
 from specs.phrase import suggestion
 from unet_star.errors import InputError
 from unet_star.files.scans.preprocessing import Preprocessing
+from unet_star.files.scans.subject import Subject
 from unet_star.files.settings import check_keys, read_settings
 from unet_star.study.hashes import Named, identify
 from unet_star.study.limits import MEASURES, Limits
@@ -23,6 +22,7 @@ FORMAT = 2  # adds limits for a structure, and further kinds of limit
 BUILT_IN = {name: Path(__file__).with_name(f"{name}.toml") for name in ("ct", "mr")}
 UNITS = ("HU", "scan", "model")
 MOST_ARTEFACTS, LONGEST_WORDS = 50, 200
+_IN_A_VOLUME = ("slice-thickness", "anisotropy", "kspace-motion")
 _SAMPLING = [one.name for one in fields(Sampling)]
 _KEYS = ("name", "extends", "units", "limits", "artefact", *_SAMPLING)
 
@@ -33,7 +33,7 @@ class Artefact:
     texts: list[str]  # applied together, in order
     limits: Limits
     source: str  # of its strength
-    is_across_slices: bool = False
+    needs_volume: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,10 @@ class Battery:
             return steps
         return replace(steps, hounsfield=self.units != "model")
 
-    def for_image(self, image: np.ndarray) -> list[Artefact]:
-        """A 2D image has no thickness, so the built-in artefacts across slices do not apply to it."""
-        return [one for one in self.artefacts if image.shape[1] > 1 or not one.is_across_slices]
+    def for_subject(self, subject: Subject) -> list[Artefact]:
+        """Without the built-in artefacts that need a volume with a spacing, if the image is none."""
+        is_volume = subject.spacing and subject.image.shape[1] > 1
+        return [one for one in self.artefacts if is_volume or not one.needs_volume]
 
     @classmethod
     def _of(cls, path: Path, settings: dict[str, Any]) -> "Battery":
@@ -116,8 +117,8 @@ def _artefact(number: int, entry: dict[str, Any], common: Limits, folder: Path) 
         ):
             raise InputError(f"has no limit; give it or [limits] one of {', '.join(MEASURES)}")
         name = _words(entry, "name") or ", then ".join(texts_of(texts))
-        is_across_slices = folder == Path(__file__).parent and texts[0].startswith(("slice-thickness", "anisotropy"))
-        return Artefact(name, with_files(texts, files), limits, _words(entry, "source"), is_across_slices)
+        needs_volume = folder == Path(__file__).parent and texts[0].startswith(_IN_A_VOLUME)
+        return Artefact(name, with_files(texts, files), limits, _words(entry, "source"), needs_volume)
 
 
 def _words(settings: dict[str, Any], key: str) -> str:

@@ -61,7 +61,7 @@ class Schedule:
         self.destination = destination
         self.scans = scans
         self.interrupted = Event()
-        self.rows = [Row(number, one) for number, one in enumerate(battery.for_image(study.subject.image), 1)]
+        self.rows = [Row(number, one) for number, one in enumerate(battery.for_subject(study.subject), 1)]
         self.asked = asking("protocol", study.inputs, study.options)
         self._check()
         for row in self.rows:
@@ -260,7 +260,9 @@ class Schedule:
             "parts": parts,
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": {"total": self.clock.elapsed},
-            "warnings": list(dict.fromkeys([*study.warnings(study.clean.reference), *warnings_of(deciding)])),
+            "warnings": list(
+                dict.fromkeys([*study.warnings(study.clean.reference), *warnings_of(deciding), *self._left_out()])
+            ),
             **self.asked,
         }
         kept = [*parts, SHARED_MODEL, SHARED_IMAGE] if keeps_parts else []
@@ -268,6 +270,10 @@ class Schedule:
             write_report(report, staged)
             write_page(staged, report)
         return report
+
+    def _left_out(self) -> list[str]:
+        names = [one.name for one in self.battery.artefacts if all(one is not row.artefact for row in self.rows)]
+        return [f"Not tested, since the image is no volume with a spacing: {', '.join(names)}."] if names else []
 
     def _units(self) -> str:
         """Those in which the strengths were applied."""

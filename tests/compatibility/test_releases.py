@@ -1,4 +1,4 @@
-"""Programs, scripts and files of release 6754da9 keep working. `make_fixtures.py` wrote its folder."""
+"""Programs, scripts and files of each release keep working. `make_fixtures.py` wrote a folder for each."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import SimpleITK as sitk
 import unet_star
 from tests.compatibility.offered import offered
 from unet_star.cli import main
+from unet_star.results.folder import read_report
 
 HERE = Path(__file__).parent
 ARRAY = HERE.parent / "tasks/fixtures/result-1"
@@ -18,10 +19,11 @@ BEAM = "beam-hardening low=0 high=20"
 ONE = unet_star.Options(workers=1)
 
 
-@pytest.fixture(autouse=True)
-def copies(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "6754da9", tmp_path / "6754da9"))  # bench takes its category from it
+@pytest.fixture(autouse=True, params=["6754da9", "de2e212"])
+def release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / request.param, tmp_path / request.param))  # which names bench's category
     shutil.copytree(ARRAY, "array")
+    return request.param
 
 
 def stored(folder):
@@ -37,7 +39,7 @@ def keys(value, path=()):
 
 def test_every_name_parameter_and_flag_is_still_offered():
     now = offered()
-    for name, before in json.loads(Path("offered.json").read_text("utf-8")).items():
+    for name, before in json.loads((HERE / "de2e212/offered.json").read_text("utf-8")).items():
         assert name in now
         for key, old in before.items():
             assert key in now[name], f"{name} lost {key}"
@@ -48,10 +50,21 @@ def test_every_name_parameter_and_flag_is_still_offered():
         assert not [key for key, new in now[name].items() if new["required"] and key not in before], name
 
 
-@pytest.mark.parametrize("folder", ["array", "scan", "timeout", "tolerance", "cohort"])
-def test_a_folder_replays_and_gets_its_page(folder):
-    assert main(["replay", folder]) == main(["report", folder]) == 0
-    assert "<h1>" in Path(folder, "report.html").read_text("utf-8")
+def test_each_folder_replays_and_gets_a_page_that_marks_it_as_earlier():
+    folders = [path.parent for path in Path().glob("*/report.json") if path.parent.name != "certify"]
+    assert len(folders) >= 5
+    for folder in folders:
+        before = (folder / "report.json").read_bytes()
+        assert main(["replay", str(folder)]) == main(["report", str(folder)]) == 0, folder
+        assert "earlier release" in (folder / "report.html").read_text("utf-8"), folder
+        assert keys(stored(folder)) - {("rechecked", "date"), ("rechecked", "sha256")} <= keys(read_report(folder))
+        assert (folder / "report.json").read_bytes() == before
+
+
+def test_a_certificate_is_confirmed_again():
+    if Path("certified").exists():
+        assert unet_star.Result.read("certified").report["rechecked"] is False
+        assert unet_star.recheck("certified").confirmed and unet_star.Result.read("certified").report["rechecked"]
 
 
 @pytest.mark.parametrize("folder", ["array", "scan", "tolerance/refuted", "cohort/one"])
@@ -75,27 +88,28 @@ def test_a_scan_gets_the_same_answer_from_its_preprocessing_file():
     witness = sitk.GetArrayFromImage(sitk.ReadImage("scan/witness.nii.gz"))
     assert main(["witness", "scan", "--out", "witness.nii.gz"]) == 0
     np.testing.assert_allclose(sitk.GetArrayFromImage(sitk.ReadImage("witness.nii.gz")), witness)
-    assert main(["analyze", *words, "--out", "scan", "--resume"]) == 0  # which compares the hashes and the settings
+    assert main(["analyze", *words, "--out", "scan", "--resume"]) == 0
     after = unet_star.Result.read("scan")
     assert (after.verdicts == before.verdicts).all() and keys(before.report) <= keys(after.report)
 
 
-def test_a_run_that_timed_out_is_resumed():
+def test_a_run_that_timed_out_is_proved_again():
     before = unet_star.Result.read("timeout")
     question = "inputs/model.onnx", "inputs/scans/one.npy", before.report["inputs"]["perturbations"]
     assert before.report["counts"]["unknown"] and Path("timeout/checkpoint").is_file()
     after = unet_star.analyze(*question, "timeout", options=ONE, resume=True)
-    assert after.report["status"] == "complete"
+    assert after.report["status"] == "complete" and "nothing was taken over" in after.report["advice"][-1]
     assert (after.verdicts == unet_star.analyze(*question, options=ONE).verdicts).all()
 
 
-def test_a_cohort_keeps_its_finished_scans():
+def test_a_cohort_proves_its_finished_scans_again():
     before, finished = stored("cohort"), Path("cohort/one/report.json").read_bytes()
     header = Path("cohort/cohort.csv").read_text("utf-8").splitlines()[0].split(",")
     np.save("inputs/scans/two.npy", np.load("inputs/scans/one.npy")[::-1])
     after = unet_star.cohort("inputs/model.onnx", "inputs/scans", BEAM, "cohort", options=ONE)
-    assert after["parts"] == ["one", "two"] and Path("cohort/one/report.json").read_bytes() == finished
-    assert keys(before) <= keys(stored("cohort")) and before["rows"][0].items() <= after["rows"][0].items()
+    assert after["parts"] == ["one", "two"] and Path("cohort/one/report.json").read_bytes() != finished
+    assert keys(before) <= keys(stored("cohort")) and before["rows"][0]["unstable"] == after["rows"][0]["unstable"]
+    assert not read_report(Path("cohort/one"))["warnings"]
     assert set(header) <= set(Path("cohort/cohort.csv").read_text("utf-8").splitlines()[0].split(","))
 
 
