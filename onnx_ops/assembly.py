@@ -1,11 +1,11 @@
 """Writing an ONNX graph of `[1, channel, z, y, x]` tensors around copies of other models."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 INPUT = "image"
 _AXES_AS_INPUT = 18  # the opset since which reductions take their axes so
@@ -16,7 +16,6 @@ class Assembly:
         self.graph, self.opsets, self.precision = onnx.GraphProto(name=name), list(opsets), precision
         self.kind = helper.np_dtype_to_tensor_dtype(np.dtype(precision))
         self.count = 0  # of all nodes so far, which numbers their names
-        self._scope = self.graph  # where nodes go, which is a loop's body while that is written
 
     def constant(self, value: Any, precision: type[np.floating] | None = None) -> str:
         array, name = np.asarray(value), f"constant{len(self.graph.initializer)}"
@@ -28,7 +27,7 @@ class Assembly:
         """The name of its first output."""
         name = f"{self.graph.name.partition('_')[0]}/{kind}{self.count}"
         names = [name, *(f"{name}_{number}" for number in range(1, outputs))]
-        self._scope.node.append(helper.make_node(kind, inputs, names, name, **attributes))
+        self.graph.node.append(helper.make_node(kind, inputs, names, name, **attributes))
         self.count += 1
         return name
 
@@ -65,33 +64,13 @@ class Assembly:
         prefix = f"window{self.count if number is None else number}/"
         names = {"": ""} | {tensor.name: tensor.name for tensor in included.initializer} | dict(inputs)
         for original in included.node:
-            node = self._scope.node.add()
+            node = self.graph.node.add()
             node.CopyFrom(original)
             node.name = node.name and prefix + node.name
             node.input[:] = [names.get(name, prefix + name) for name in original.input]
             node.output[:] = [names.get(name, prefix + name) for name in original.output]
         self.count += len(included.node)
         return names.get(output, prefix + output)
-
-    def declare(self, x: str, shape: Sequence[int]) -> str:
-        """State a shape that ONNX cannot infer, for the estimate of memory."""
-        self._scope.value_info.append(helper.make_tensor_value_info(x, self.kind, [1, *map(int, shape)]))
-        return x
-
-    def summed(self, count: int, term: Callable[[str], str], shape: Sequence[int]) -> str:
-        """The sum of `count` terms as a Loop. `term` gets the name of the turn's number."""
-        outer, name = self._scope, f"loop{self.count}"
-        turn, going, total = (f"{name}/{part}" for part in ("turn", "going", "total"))
-        self._scope = body = onnx.GraphProto(name=name)
-        still_going = self.node("Identity", going)
-        more = self.node("Add", total, self.declare(term(turn), shape))
-        self._scope = outer
-        declared = helper.make_tensor_value_info
-        body.input.append(declared(turn, TensorProto.INT64, []))
-        for ports, flag, volume in (body.input, going, total), (body.output, still_going, more):
-            ports.extend([declared(flag, TensorProto.BOOL, []), declared(volume, self.kind, [None] * 5)])
-        nothing = self.constant(np.zeros((1,) * 5))
-        return self.declare(self.node("Loop", self.constant(count), "", nothing, body=body), shape)
 
     def finish(self, shape: Sequence[int], output: str, output_shape: Sequence[int], version: int) -> onnx.ModelProto:
         """The model from `INPUT`, in that version of ONNX's format."""

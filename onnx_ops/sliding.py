@@ -1,6 +1,6 @@
 """Sliding-window inference as one ONNX model, so that the deployed procedure can be verified as it is."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
 from itertools import product
 from math import ceil, prod
@@ -12,12 +12,13 @@ import onnx
 from onnx_ops.assembly import INPUT, Assembly
 from onnx_ops.errors import ModelError, one_line
 from onnx_ops.lowering.registry import opset_of
-from onnx_ops.lowering.variable import Dims
 from onnx_ops.model import Model
 from onnx_ops.network import Network
 
 Blending = Literal["constant", "gaussian", "nnunet"]
-MOST_WINDOWS = 4096
+Place = tuple[slice, ...]
+MOST_WINDOWS = 4096  # in one graph, mirrored ones included
+MOST_PLACES = 10**6
 OLDEST_OPSET = 11  # in which Slice and Pad take inputs
 SIGMA = 1 / 8  # of the window's length, in both toolkits
 
@@ -42,14 +43,16 @@ def sliding_window(
     check_blendable(network.labels.threshold is None, network.labels.tap.target.stored[1:], window)
     source, classes = in_recent_opset(network.model.proto), network.labels.tap.target.stored[0]
     graph = Assembly("sliding_window", source.opset_import, network.inputs.ports[0].precision)
-    scores = windows.assemble(graph, INPUT, partial(_copy, graph, network, graph.include(source, "net/")))
+    scores = windows.assemble(graph, INPUT, [partial(_copy, graph, network, graph.include(source, "net/"))])
     if network.labels.threshold:
         scores = graph.node("Sub", scores, graph.constant(np.array(network.labels.threshold)))
     return Model(graph.finish(shape, scores, (classes, *shape[1:]), source.ir_version), labels=network.model.labels)
 
 
 class Windows:
-    """Where the windows of a `[z, y, x]` volume lie, and what each of their voxels weighs."""
+    """Where the windows of a `[z, y, x]` volume lie, what each of their voxels weighs, and how they are summed."""
+
+    sum_type: type[np.floating] | None = None  # by default that of the network's output
 
     def __init__(
         self,
@@ -62,12 +65,27 @@ class Windows:
     ) -> None:
         overlaps = np.broadcast_to((0.5 if blending == "nnunet" else 0.25) if overlap is None else overlap, 3).tolist()
         _check_settings(window, overlaps, blending, mirror)
-        self.window, self.blending, self.flips, self.sigma = tuple(window), blending, _flips(mirror), sigma
-        self.size, self.padded = tuple(size), np.maximum(size, window)
+        self.size = tuple(size)
+        self.window = tuple(window)
+        self.blending = blending
+        self.sigma = sigma
+        self.flips = _flips(mirror)
+        self.padded = np.maximum(size, window)
         self.before = (self.padded - size) // 2
         self.inside = tuple(map(slice, self.before, self.before + size))
         self.starts = [window_starts(*axis, blending) for axis in zip(self.padded, window, overlaps, strict=True)]
-        self.count = prod(map(len, self.starts)) * len(self.flips)
+
+    @property
+    def count(self) -> int:
+        """The runs of one network."""
+        return prod(map(len, self.starts)) * len(self.flips)
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """The windows in the padded volume, in the order in which they are summed."""
+        if (count := prod(map(len, self.starts))) > MOST_PLACES:
+            raise ModelError(f"{count:,} windows are more than the limit of {MOST_PLACES:,}")
+        return [tuple(map(slice, corner, np.add(corner, self.window))) for corner in product(*self.starts)]
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -75,76 +93,41 @@ class Windows:
 
     @cached_property
     def total(self) -> np.ndarray:
-        total = np.zeros(self.padded, self.weights.dtype)
-        for place in self._places():
-            total[place] += self.weights
+        """The sum of the weights at each voxel of the padded volume."""
+        total = np.zeros(self.padded, self.sum_type or float)
+        for place in self.places:
+            self.add(total[place], self.weights)
         return total
 
-    def assemble(self, graph: Assembly, volume: str, predict: Callable[[str], str]) -> str:
-        """The blended outputs of `predict`, with nodes of its own for each window, as a proof needs them."""
+    def add(self, sums: np.ndarray, term: np.ndarray) -> None:
+        sums += term
+
+    def divide(self, sums: np.ndarray, divisor: np.ndarray | int) -> None:
+        sums /= divisor
+
+    def assemble(self, graph: Assembly, volume: str, folds: Sequence[Callable[[str], str]]) -> str:
+        """The blended mean of the networks `folds`, with nodes of its own for each window, as a proof needs them."""
         if self.count > MOST_WINDOWS:
             raise ModelError(f"{self.count} windows are more than the limit of {MOST_WINDOWS}; crop the volume")
-        weight, volume = graph.constant(self.weights), self._padded(graph, volume)
+        weight = graph.constant(self.weights)
+        volume = graph.pad(volume, self.before, self.padded - self.size - self.before)
+
+        def mirrored(window: str, predict: Callable[[str], str]) -> str:
+            return graph.mean([graph.flip(predict(graph.flip(window, axes)), axes) for axes in self.flips])
 
         def blend(corner: tuple[int, ...]) -> str:
             """The sum of the windows that share these first coordinates. Axis by axis, few tensors are volume-sized."""
             if (axis := len(corner)) == 3:
                 window = graph.crop(volume, corner, self.window)
-                return graph.node("Mul", self._mirrored(graph, window, predict), weight)
+                return self._weighted(graph, [mirrored(window, predict) for predict in folds], weight, corner)
             unit, room = np.arange(3) == axis, self.padded[axis] - self.window[axis]
             parts = (graph.pad(blend((*corner, at)), unit * at, unit * (room - at)) for at in self.starts[axis])
             return reduce(lambda a, b: graph.node("Add", a, b), parts)
 
-        return self._normalised(graph, blend(()))
+        return graph.crop(graph.node("Div", blend(()), graph.constant(self.total)), self.before, self.size)
 
-    def assemble_loops(self, graph: Assembly, volume: str, predict: Callable[[str], str], channels: Dims) -> str:
-        """The same with a Loop along each axis, for any number of windows. `predict` has `channels` in and out."""
-        weight = graph.constant(self.weights)
-
-        def blend(part: str, axis: int) -> str:
-            size = (*self.window[:axis], *self.padded[axis:])
-            if axis == 3:
-                window = graph.declare(graph.node("Identity", part), (channels[0], *size))
-                return graph.node("Mul", self._mirrored(graph, window, predict), weight)
-            if len(self.starts[axis]) == 1:
-                return blend(part, axis + 1)
-            starts, pads = np.array(self.starts[axis])[:, None], np.zeros((len(self.starts[axis]), 10), int)
-            pads[:, axis + 2], pads[:, axis + 7] = starts[:, 0], size[axis] - self.window[axis] - starts[:, 0]
-
-            def term(turn: str) -> str:
-                tables = starts, starts + self.window[axis], pads
-                start, stop, pad = (graph.node("Gather", graph.constant(table), turn) for table in tables)
-                inner = blend(graph.node("Slice", part, start, stop, graph.constant([axis + 2])), axis + 1)
-                return graph.node("Pad", inner, pad)
-
-            return graph.summed(len(starts), term, (channels[1], *size))
-
-        return self._normalised(graph, blend(self._padded(graph, volume), 0))
-
-    def _padded(self, graph: Assembly, volume: str) -> str:
-        return graph.pad(volume, self.before, self.padded - self.size - self.before)
-
-    def _mirrored(self, graph: Assembly, window: str, predict: Callable[[str], str]) -> str:
-        return graph.mean([graph.flip(predict(graph.flip(window, axes)), axes) for axes in self.flips])
-
-    def _normalised(self, graph: Assembly, scores: str) -> str:
-        return graph.crop(graph.node("Div", scores, graph.constant(self.total)), self.before, self.size)
-
-    def blend(self, predict: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
-        """What `assemble` builds into a graph, done one window at a time. All arrays are `[channel, z, y, x]`."""
-        volume, scores = np.zeros((len(image), *self.padded), image.dtype), None
-        volume[:, *self.inside] = image
-        for place in self._places():
-            turned = (np.flip(predict(np.flip(volume[:, *place], axes + 1)), axes + 1) for axes in self.flips)
-            mean = reduce(np.add, turned) / len(self.flips)
-            scores = np.zeros((len(mean), *self.padded), mean.dtype) if scores is None else scores
-            scores[:, *place] += mean * self.weights.astype(mean.dtype)
-        assert scores is not None
-        scores /= self.total.astype(scores.dtype)
-        return scores[:, *self.inside]
-
-    def _places(self) -> Iterator[tuple[slice, ...]]:
-        return (tuple(map(slice, corner, np.add(corner, self.window))) for corner in product(*self.starts))
+    def _weighted(self, graph: Assembly, folds: Sequence[str], weight: str, corner: Sequence[int]) -> str:
+        return graph.node("Mul", graph.mean(folds) if len(folds) > 1 else folds[0], weight)
 
 
 def check_blendable(holds_labels: bool, size: Sequence[int], window: Sequence[int]) -> None:
@@ -160,12 +143,20 @@ def _flips(mirror: Sequence[int]) -> list[np.ndarray]:
 
 
 def window_starts(length: int, size: int, overlap: float, blending: Blending) -> list[int]:
-    room = int(length - size)
     if blending == "nnunet":
-        steps = ceil(room / (size * (1 - overlap)))
-        return [round(room / steps * i) for i in range(steps + 1)] if room else [0]
+        return nnunet_starts(length, size, round(1 - overlap, 12))  # 1 - 0.7 is not the step 0.3 that it stands for
+    room = int(length - size)
     interval = max(int(size * (1 - overlap)), 1)
     return [min(start, room) for start in range(0, room + interval, interval)]
+
+
+def nnunet_starts(length: int, size: int, step: float) -> list[int]:
+    """Evenly spread windows, at most `step` of their size apart."""
+    room = int(length - size)
+    if room > MOST_PLACES * size * step:
+        raise ModelError(f"steps of {step:g} of a window give more than the limit of {MOST_PLACES:,} windows")
+    steps = ceil(room / (size * step)) if room else 0
+    return [round(room / steps * i) for i in range(steps + 1)] if steps else [0]
 
 
 def window_weights(window: Sequence[int], blending: Blending, sigma: float | Sequence[float] = SIGMA) -> np.ndarray:

@@ -13,6 +13,8 @@ from onnx_ops.ports import Inputs
 from onnx_ops.sliding import Windows, sliding_window
 from tests.onnx_ops.sketch import Sketch, run, unet
 from tests.onnx_ops.test_segmenter import FIRST, HEADS, IMAGE, LAST, SHAPE
+from unet_star.study.segmenter.blending import Blender
+from unet_star.study.segmenter.window_networks import BoxNetwork
 
 MORE_HEADS = {
     "channels last": lambda s, y: s.Transpose(y, perm=LAST),
@@ -103,8 +105,9 @@ def test_a_nan_behind_an_argmax_is_seen():
 def test_windows_blend_as_in_the_graph(blending, mirror):
     s = Sketch(1, 1, 6, 4, 4)
     model, settings = s.model(unet(s)), ((6, 4, 4), None, blending, mirror)
-    box = BlackBox(model.proto)
-    blended = Windows(SHAPE[1:], *settings).blend(lambda window: box.run(window).values, IMAGE)
+    windows = Windows(SHAPE[1:], *settings)
+    scores = Blender([BoxNetwork(BlackBox(model.proto))]).blend(IMAGE, windows, range(len(windows.places)), map)
+    blended = np.stack([channel[windows.inside] for channel in scores])
     np.testing.assert_allclose(blended, sliding_window(model, SHAPE, *settings).segmenter(SHAPE).run(IMAGE), atol=1e-5)
 
 

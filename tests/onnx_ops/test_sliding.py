@@ -8,11 +8,7 @@ import torch
 from scipy.ndimage import gaussian_filter
 
 from onnx_ops import ModelError
-from onnx_ops.assembly import INPUT, Assembly
-from onnx_ops.black_box import ports_of
-from onnx_ops.peak_memory import peak_memory
-from onnx_ops.ports import Inputs
-from onnx_ops.sliding import Windows, sliding_window, window_starts
+from onnx_ops.sliding import sliding_window, window_starts
 from tests.onnx_ops.sketch import Sketch, agree, kinds, lowered, run, unet
 
 WINDOW = (4, 6, 8)
@@ -117,18 +113,3 @@ def test_a_2d_network_is_lowered_in_the_plane_of_its_slice(axis):
     plane = s.Transpose(s.Gather("x", np.array(1), axis=axis), perm=[0, 1, 3, 2])
     s.Conv(plane, s.weights(3, 2, 2, 3), strides=[2, 1], pads=[1, 0, 0, 2])
     assert "Reindex" not in kinds(agree(s))
-
-
-def test_loops_blend_as_single_windows_do():
-    shape, s = (1, 7, 5, 19), normalised_unet()[0]
-    windows, image = Windows(shape[1:], WINDOW, (0.5, 0.25, 0.3), "gaussian", [1]), volume(*shape)
-    graph, proto = Assembly("looped", s.proto().opset_import, np.float32), s.proto()
-    included = graph.include(proto, "net/")
-    predict = lambda x: graph.copy(included, {"net/x": x}, included.output[0].name)  # noqa: E731
-    looped = graph.finish(shape, windows.assemble_loops(graph, INPUT, predict, (1, 2)), (2, *shape[1:]), 9)
-    expected = windows.blend(lambda window: run(proto, window[None].copy())[0][0], image[0])
-    np.testing.assert_allclose(run(looped, image)[0][0], expected, atol=1e-5)
-    one, whole = (
-        peak_memory(p, Inputs.of_image(ports_of(p), size)).peak for p, size in ((proto, (1, *WINDOW)), (looped, shape))
-    )
-    assert one < whole < 8 * one

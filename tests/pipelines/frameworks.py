@@ -3,8 +3,8 @@
 import json
 import os
 import warnings
-from unittest import mock
 
+import nibabel
 import numpy as np
 import SimpleITK as sitk
 import torch
@@ -12,7 +12,8 @@ from scipy import ndimage
 
 from tests.files.scan_files import SQUARE
 from unet_star import Options
-from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.study.label_steps import LabelSteps
+from unet_star.study.segmenter import open_model
 
 ONE = Options(workers=1, timeout=120)
 TIE = 5e-4  # between two probabilities
@@ -33,8 +34,17 @@ def voxels_of(path):
     return sitk.GetArrayFromImage(sitk.ReadImage(path))
 
 
+def segmenter_of(model, scan, options=ONE, **settings):
+    opened = open_model(model, **settings)
+    segmenter = opened.on(opened.read(scan, None, options.memory), options)
+    segmenter.prepare(moves=False)
+    return segmenter
+
+
 def our_labels(model, scan, **settings):
-    return Experiment.open(model, scan, ["offset low=0 high=1"], 0, ONE, **settings).reference
+    segmenter = segmenter_of(model, scan, **settings)
+    clean = segmenter.clean()
+    return LabelSteps.of(segmenter.label_steps, clean.regions).apply(clean.labels())
 
 
 def assert_same(ours, theirs, ties=False):
@@ -60,6 +70,8 @@ def save_nnunet(
     transpose=(0, 1, 2),
     reader="SimpleITKIO",
     order=3,
+    in_torch=False,
+    previous=None,
 ):
     from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
@@ -77,6 +89,11 @@ def save_nnunet(
         "resampling_fn_seg_kwargs": _resampling(1, None) | {"is_seg": True},
         "resampling_fn_probabilities_kwargs": _resampling(1, None),
     }
+    for what in ("data", "seg", "probabilities") if in_torch else ():
+        configuration[f"resampling_fn_{what}"] = "resample_torch_fornnunet"
+        configuration[f"resampling_fn_{what}_kwargs"] = {"is_seg": what == "seg", "memefficient_seg_resampling": False}
+    if previous:
+        configuration["previous_stage"] = previous
     if older:
         configuration |= {"UNet_class_name": name, "UNet_base_num_features": 3, "unet_max_num_features": 5}
         configuration |= {"n_conv_per_stage_encoder": [1, 1], "n_conv_per_stage_decoder": [1]}
@@ -109,14 +126,14 @@ def save_nnunet(
     dataset = {"channel_names": {str(c): "CT" for c in range(len(schemes))}, "file_ending": ".nii.gz"}
     dataset["labels"] = {"background": 0, "organ": [1, 2] if regions else 1, "lesion": 2}
     dataset |= {"regions_class_order": [1, 2]} if regions else {}
-    folder.mkdir()
+    folder.mkdir(parents=True)
     (folder / "plans.json").write_text(json.dumps(plans))
     (folder / "dataset.json").write_text(json.dumps(dataset))
     for fold in folds:
         torch.manual_seed(fold)
         with warnings.catch_warnings(action="ignore"):
             manager = PlansManager(plans)
-            sizes = len(schemes), manager.get_label_manager(dataset).num_segmentation_heads
+            sizes = len(schemes) + (2 if previous else 0), manager.get_label_manager(dataset).num_segmentation_heads
             network = nnUNetTrainer.build_network_architecture(manager, manager.get_configuration("own"), *sizes, False)
         network.decoder.seg_layers[-1].bias.data.zero_()
         checkpoint = {"network_weights": network.state_dict(), "trainer_name": "nnUNetTrainer"}
@@ -126,18 +143,18 @@ def save_nnunet(
     return folder
 
 
-def nnunet_labels(folder, *channels, sums=torch.float32):
-    """What `nnUNetv2_predict` writes with its sums in that type, and which voxels are near a tie."""
+def nnunet_labels(folder, *channels, step=0.5, earlier=None):
+    """What `nnUNetv2_predict` writes, and which voxels are near a tie."""
     os.environ["nnUNet_compile"] = "false"  # noqa: SIM112
     from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-    predictor, out = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False), folder.parent / "predicted"
+    predictor, out = nnUNetPredictor(step, device=torch.device("cpu"), allow_tqdm=False), folder.parent / "predicted"
     threads = torch.get_num_threads()
-    with warnings.catch_warnings(action="ignore"), mock.patch("torch.half", sums):
+    with warnings.catch_warnings(action="ignore"):
         predictor.initialize_from_trained_model_folder(str(folder), None)
-        predictor.predict_from_files_sequential([list(map(str, channels))], [str(out)], save_probabilities=True)
+        predictor.predict_from_files_sequential([list(map(str, channels))], [str(out)], True, True, earlier)
     torch.set_num_threads(threads)
-    labels, shares = voxels_of(f"{out}.nii.gz"), np.load(f"{out}.npz")["probabilities"]
+    labels, shares = np.asarray(nibabel.load(f"{out}.nii.gz").dataobj).T, np.load(f"{out}.npz")["probabilities"]
     gaps = (
         abs(2 * shares - 1).min(0) if predictor.label_manager.has_regions else np.diff(np.sort(shares, 0), axis=0)[-1]
     )

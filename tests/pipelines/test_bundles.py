@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import unet_star
+from specs.perturbations import perturb
 from tests.files.scan_files import OBLIQUE
 from tests.pipelines.frameworks import (
     ARGMAX,
@@ -21,16 +22,19 @@ from tests.pipelines.frameworks import (
     bundle_labels,
     our_labels,
     save_bundle,
+    segmenter_of,
     step,
     voxels_of,
     write_scan,
 )
 from unet_star import Deployment, Preprocessing
+from unet_star.errors import InputError
 
 pytest.importorskip("monai")
 TURNED = np.array([[0, 0, 1], [-1, 0, 0], [0, -1, 0]], float)
 CROP = step("CropForegroundd", source_key="image", allow_smaller=True)
 SIGNED = WINDOW | {"b_min": -1}
+SIGMOID = step("Activationsd", "pred", sigmoid=True)
 CASES = {
     "the spleen bundle's steps": ({}, {}),
     "an oblique scan": ({}, {"direction": OBLIQUE}),
@@ -51,6 +55,11 @@ CASES = {
             "before": (step("Resized", spatial_size=[8, 10, 8], mode="trilinear"), SIGNED),
             "inferer": {"_target_": "SimpleInferer"},
         },
+        {},
+    ),
+    "the largest component": ({"after": (INVERT, ARGMAX, step("KeepLargestConnectedComponentd", "pred"))}, {}),
+    "Sigmoids that round to 1": (
+        {"before": (RAS, SPACING, WINDOW | {"b_max": 500}), "after": (INVERT, SIGMOID, ARGMAX), "out_channels": 3},
         {},
     ),
     "padding": ({"before": (RAS, SPACING, SIGNED, step("DivisiblePadd", k=8))}, {}),
@@ -98,28 +107,19 @@ def test_a_stated_recipe_is_the_bundle(tmp_path):
     assert_same(ours, bundle_labels(folder, scan)[0])
 
 
-def test_what_a_result_stops_short_of_is_named(run, tmp_path):
-    after = SOFTMAX, INVERT, ARGMAX, step("KeepLargestConnectedComponentd", "pred")
-    folder = save_bundle(tmp_path / "model", (CROP, RAS, SPACING, WINDOW), after)
-    scan = write_scan(tmp_path / "scan.nii.gz", border=2)
-
-    def warnings(text):
-        return " ".join(unet_star.analyze(folder, scan, text, options=ONE).report["warnings"])
-
-    assert "KeepLargestConnectedComponentd" in run("inspect", folder).out
-    assert "may change the box that CropForegroundd crops to" in warnings("offset low=0 high=0.1")
-    assert "CropForegroundd" not in warnings("gain low=0 high=0.001")
-
-
-def test_a_protocol_names_the_rows_that_stop_short(tmp_path):
-    folder = save_bundle(tmp_path / "model", (CROP, RAS, SPACING, WINDOW), (SOFTMAX, INVERT, ARGMAX))
-    scan = write_scan(tmp_path / "scan.nii.gz", border=2)
-    rows = {"Gain": "gain low=0 high=0.001", "Drift": "offset low=0 high=0.1"}
-    entries = (f'[[artefact]]\nname = "{name}"\nperturb = "{text}"\nmin_dice = 0.5\n' for name, text in rows.items())
-    (tmp_path / "own.toml").write_text("".join(entries))
-    report = unet_star.protocol(folder, scan, tmp_path / "own.toml", tmp_path / "out", options=ONE)
-    (warning,) = (one for one in report["warnings"] if "CropForegroundd" in one)
-    assert warning.startswith("Drift: ") and warning in (tmp_path / "out/report.html").read_text("utf-8")
+@pytest.mark.parametrize("jump", [CROP, step("NormalizeIntensityd", nonzero=True)], ids=["crop", "mask"])
+def test_a_fact_that_moves_is_found_anew_in_a_run_and_refused_by_a_proof(jump, tmp_path):
+    after = (SOFTMAX, INVERT, ARGMAX) if jump is CROP else (SOFTMAX, ARGMAX)
+    folder = save_bundle(tmp_path / "model", (jump, WINDOW) if jump is CROP else (jump,), after)
+    segmenter = segmenter_of(folder, scan := write_scan(tmp_path / "scan.nii.gz", border=2))
+    image = segmenter.subject.image
+    segmenter.clean()
+    segmenter.check_provable(perturb(image, ["gain low=0 high=0.001"]))
+    with pytest.raises(InputError, match=f"may change .*{jump['_target_']}"):
+        segmenter.check_provable(perturb(image, ["offset low=0 high=0.1"]))
+    moved = nibabel.load(scan)
+    nibabel.save(nibabel.Nifti1Image(np.asarray(moved.dataobj) + np.float32(5), None, moved.header), scan)
+    assert_same(segmenter.run(image + 5).labels(), bundle_labels(folder, scan)[0])
 
 
 @pytest.mark.parametrize(

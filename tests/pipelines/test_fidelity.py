@@ -6,16 +6,15 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from unet_star.tasks.segmentation.case import Case
 
 import unet_star
 from onnx_ops import Model
+from specs.perturbations import perturb
 from tests.onnx_ops.sketch import Sketch
 from tests.pipelines.frameworks import (
     ARGMAX,
     INVERT,
     NEAREST,
-    ONE,
     RAS,
     SOFTMAX,
     SPACING,
@@ -26,17 +25,21 @@ from tests.pipelines.frameworks import (
     our_labels,
     save_bundle,
     save_nnunet,
+    segmenter_of,
     step,
     write_scan,
 )
 from unet_star.errors import InputError
+from unet_star.files.pipelines.monai import postprocessing
+from unet_star.files.pipelines.pipeline import Scan
 from unet_star.files.pipelines.reading import read_pipeline
-from unet_star.tasks.segmentation.assessment.experiment import Experiment
+from unet_star.files.pipelines.volume import Volume
 
 pytest.importorskip("monai")
 DATASET = {"_target_": "Dataset", "transform": "@preprocessing"}
 EVALUATOR = {"_target_": "SupervisedEvaluator", "network": "@network", "inferer": "@inferer"}
 EVALUATOR |= {"postprocessing": "@postprocessing", "val_data_loader": {"_target_": "DataLoader", "dataset": DATASET}}
+SIGMOID = step("Activationsd", "pred", sigmoid=True)
 LOADER = {"_target_": "CheckpointLoader", "load_path": "models/other.pt", "load_dict": {"a": 0, "ema": "@network"}}
 LOAD = "$@network.load_state_dict(torch.load(@bundle_root + '/models/other.pt')['ema'])"
 
@@ -45,10 +48,6 @@ def edited(folder, entries):
     path = folder / "configs/inference.json"
     path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | entries))
     return folder
-
-
-def warnings_of(folder, scan):
-    return " ".join(Experiment.open(folder, scan, ["offset low=0 high=1"], 0, ONE).warnings)
 
 
 def with_header(path, fault):
@@ -65,7 +64,8 @@ def with_header(path, fault):
     elif fault == "a wider sform":
         header.set_sform(affine * [1.5, 1, 1, 1], 1)
     else:
-        header.set_sform(affine + np.outer([0, 0.5, 0, 0], [0, 0, 1, 0]), 1)
+        header.set_sform(affine := affine + np.outer([0, 0.5, 0, 0], [0, 0, 1, 0]), 1)
+        header.set_zooms(np.linalg.norm(affine[:3, :3], axis=0))
     nibabel.save(nibabel.Nifti1Image(image.get_fdata(dtype=np.float32), None, header), path)
     return path
 
@@ -76,6 +76,7 @@ def with_header(path, fault):
         ("SimpleITKIO", "microns"),
         ("SimpleITKIOWithReorient", "a mirrored sform"),
         ("NibabelIOWithReorient", "no orientation"),
+        ("NibabelIO", "a tilt"),
         ("NibabelIOWithReorient", "a wider sform"),
     ],
 )
@@ -86,25 +87,27 @@ def test_a_header_is_read_as_nnunets_reader_reads_it(reader, fault, tmp_path):
     assert (theirs > 0).mean() > 0.02 and (ours != theirs).sum() <= 3
 
 
-def test_itkreader_takes_itks_orientation_and_a_witness_may_state_another(tmp_path):
+def test_itkreader_takes_itks_orientation(tmp_path):
     folder, plain = save_bundle(tmp_path / "model"), write_scan(tmp_path / "plain.nii.gz")
     scan = with_header(tmp_path / "scan.nii.gz", "no orientation")
     assert_same(our_labels(folder, scan), bundle_labels(folder, scan)[0])
-    assert "witness" in warnings_of(folder, scan) and not warnings_of(folder, plain)
     theirs = bundle_labels(folder, plain)[0]  # ITK takes such a file to run to L, P and S, as this one does
     steps = [step("LoadImaged", reader="ITKReader"), step("EnsureChannelFirstd"), RAS, SPACING, WINDOW]
     edited(folder, {"preprocessing": {"_target_": "Compose", "transforms": steps}})
     assert_same(our_labels(folder, scan), theirs)
 
 
-def test_a_scan_that_was_resampled_is_not_what_the_pipeline_reads(tmp_path):
+def test_a_tilted_scan_is_run_on_its_stored_voxels_unless_monai_would_shear_it(tmp_path):
     scan = with_header(tmp_path / "scan.nii.gz", "a tilt")
-    assert "as it is stored" in warnings_of(save_bundle(tmp_path / "model"), scan)
+    folder = save_bundle(tmp_path / "model", (RAS, WINDOW))
+    assert_same(our_labels(folder, scan), bundle_labels(folder, scan)[0])
+    with pytest.raises(InputError, match="shear"):
+        our_labels(save_bundle(tmp_path / "resampling"), scan)
 
 
 def test_a_pipeline_and_its_tiles_keep_room_for_the_ties_of_the_frameworks_softmax(tmp_path):
     folder = save_bundle(tmp_path / "model")
-    network = Case.open(folder, write_scan(tmp_path / "scan.nii.gz"), ONE, None, None, None).network
+    network = segmenter_of(folder, write_scan(tmp_path / "scan.nii.gz")).network
     assert network.labels.has_head
     model = Sketch(1, 1, 12, 14, 16)
     model.conv("x", 1, 2)
@@ -114,26 +117,26 @@ def test_a_pipeline_and_its_tiles_keep_room_for_the_ties_of_the_frameworks_softm
     assert whole.model.on_crop(whole, (1, 6, 7, 8)).labels.has_head
 
 
-def test_a_cohort_names_the_scans_that_a_warning_is_about(tmp_path):
-    (scans := tmp_path / "scans").mkdir()
-    write_scan(scans / "a.nii.gz")
-    with_header(scans / "b.nii.gz", "a tilt")
-    report = unet_star.cohort(
-        save_bundle(tmp_path / "model"), scans, "offset low=0 high=0.01", tmp_path / "out", options=ONE
-    )
-    assert [text[:9] for text in report["warnings"] if "as it is stored" in text] == ["b.nii.gz:"]
-
-
 @pytest.mark.parametrize(
     "jump", [step("CropForegroundd", source_key="image"), step("NormalizeIntensityd", nonzero=True)]
 )
-def test_monais_rounding_next_to_zeros_is_named(jump, tmp_path):
-    folder = save_bundle(tmp_path / "model", (SPACING | {"pixdim": [2.6, 1.1, 1.6]}, jump), (ARGMAX, NEAREST))
-    scan = write_scan(tmp_path / "scan.nii.gz", border=2)
-    assert "MONAI's rounding" in warnings_of(folder, scan)
-    assert "rounding" not in warnings_of(folder, write_scan(tmp_path / "full.nii.gz", level=2000))
-    with pytest.raises(InputError, match="MONAI's rounding"):
-        unet_star.analyze(folder, scan, "gain low=0 high=0.001", options=ONE)
+def test_monais_rounding_next_to_zeros_is_followed_in_a_run_and_refused_by_a_proof(jump, tmp_path, monkeypatch):
+    from monai.bundle import ConfigParser
+
+    monkeypatch.setattr(postprocessing, "undoes_normalisation", lambda: False)
+    spacing = SPACING | {"pixdim": [2.6, 1.1, 1.6]}
+    steps = [step("LoadImaged"), step("EnsureChannelFirstd"), spacing, jump]
+    pipeline = read_pipeline(folder := save_bundle(tmp_path / "model", steps[2:]))
+    segmenter = segmenter_of(folder, scan := write_scan(tmp_path / "scan.nii.gz", border=2))
+    image = segmenter.subject.image
+    ours = pipeline.prepare(Volume.of(image), Scan(image, segmenter.pipeline["geometry"])).volume.turned_values
+    theirs = ConfigParser({"all": {"_target_": "Compose", "transforms": steps}}).all({"image": scan})["image"].numpy()
+    padding = np.subtract(ours.shape, theirs.shape)
+    assert (padding >= 0).all() and np.allclose(
+        ours[*map(slice, padding // 2, padding // 2 + theirs.shape)], theirs, atol=1e-4
+    )
+    with pytest.raises(InputError, match=jump["_target_"]):
+        segmenter.check_provable(perturb(image, ["gain low=0 high=0.001"]))
 
 
 def test_a_macro_from_another_file_takes_this_files_references(tmp_path, monkeypatch):
@@ -160,8 +163,7 @@ def test_the_weights_are_those_that_the_bundle_loads(entries, tmp_path):
     other = {name: weight + 1 for name, weight in usual.items()}
     torch.save({"model": usual, "a": usual, "ema": other}, folder / "models/other.pt")
     bundle = read_pipeline(folder)
-    assert all(weight.equal(other[name]) for name, weight in bundle.network.state_dict().items())
-    assert not bundle.left_out
+    assert all(weight.equal(other[name]) for name, weight in bundle.networks[0].state_dict().items())
 
 
 @pytest.mark.parametrize(
@@ -181,6 +183,16 @@ def test_the_weights_are_those_that_the_bundle_loads(entries, tmp_path):
         ({"before": (step("EnsureTyped", data_type="numpy"), SPACING)}, {}, "data_type"),
         ({"after": (SOFTMAX, step("ToNumpyd", "pred"), INVERT, ARGMAX)}, {}, "ToNumpyd"),
         ({"after": (step("CastToTyped", "pred", dtype="$torch.float16"), INVERT, ARGMAX)}, {}, "CastToTyped"),
+        ({}, {"run": ["$scripts.patch() or @evaluator.run()"]}, "scripts.patch"),
+        ({}, {"evaluator": EVALUATOR}, "loads no weights"),
+        ({"before": (SPACING | {"pixdim": "$[1] * 3 if torch.cuda.is_available() else [3] * 3"},)}, {}, "GPU"),
+        ({"after": (SIGMOID, INVERT)}, {}, "several Sigmoids"),
+        ({"after": (ARGMAX,)}, {}, "add Invertd"),
+        (
+            {"before": (SPACING | {"pixdim": "@l12"},)},
+            {"l0": 1} | {f"l{n + 1}": [f"@l{n}"] * 9 for n in range(12)},
+            "values",
+        ),
     ],
 )
 def test_what_would_change_the_labels_is_refused(model, entries, cause, tmp_path):
@@ -189,16 +201,41 @@ def test_what_would_change_the_labels_is_refused(model, entries, cause, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("model", "entries", "cause"),
+    ("before", "after"),
     [
-        ({}, {"run": ["$scripts.patch() or @evaluator.run()"]}, "scripts.patch"),
-        ({}, {"evaluator": EVALUATOR}, "loads no weights"),
-        ({"before": (SPACING | {"pixdim": "$[1] * 3 if torch.cuda.is_available() else [3] * 3"},)}, {}, "no GPU"),
-        ({"after": (step("Activationsd", "pred", sigmoid=True), INVERT, ARGMAX)}, {}, "round to 1"),
+        ({"subtrahend": 40, "divisor": 60}, (SIGMOID, INVERT, step("AsDiscreted", "pred", threshold=0.5))),
+        ({"subtrahend": 40, "divisor": -60}, (INVERT, ARGMAX)),
+        ({}, (ARGMAX, NEAREST)),
     ],
 )
-def test_what_may_change_the_labels_is_named(model, entries, cause, tmp_path):
-    assert cause in " ".join(read_pipeline(edited(save_bundle(tmp_path / "model", **model), entries)).left_out)
+def test_an_undone_normalisation_that_changes_the_labels_is_refused(before, after, tmp_path, monkeypatch):
+    folder = save_bundle(tmp_path / "model", (step("NormalizeIntensityd", **before),), after)
+    monkeypatch.setattr(postprocessing, "undoes_normalisation", lambda: True)
+    with pytest.raises(InputError, match="NormalizeIntensityd"):
+        read_pipeline(folder)
+
+
+@pytest.mark.parametrize("sizes", [{"num_res_units": 10**7}, {"num_res_units": 8000}, {"channels": [8000, 8000]}])
+def test_a_network_beyond_reason_is_refused(sizes, tmp_path):
+    folder = save_bundle(tmp_path / "model")
+    network = json.loads((folder / "configs/inference.json").read_text("utf-8"))["network_def"]
+    with pytest.raises(InputError, match=r"too large|more than"):
+        unet_star.inspect(edited(folder, {"network_def": network | sizes}))
+
+
+def test_a_config_in_the_manner_of_monais_template(tmp_path):
+    """Keys come from MONAI's constants, the loader is off if its file is missing, and nothing is inverted."""
+    before, after = [step("ScaleIntensityd", "@image")], [SOFTMAX | {"keys": "@pred"}, ARGMAX | {"keys": "@pred"}]
+    folder = save_bundle(tmp_path / "model", before, after, {"_target_": "SimpleInferer"}, out_channels=4)
+    edited(folder, {"image": "$monai.utils.CommonKeys.IMAGE", "pred": "$monai.utils.CommonKeys.PRED"})
+    theirs = bundle_labels(folder, scan := write_scan(tmp_path / "scan.nii.gz", (12, 16, 14)))[0]
+    loader = {"_target_": "CheckpointLoader", "_disabled_": "$not os.path.exists(@path)", "load_path": "@path"}
+    saving = step("SaveImaged", "@pred", output_dir="/home/someone", output_dtype="$None", resample=False)
+    entries = {"path": "$@bundle_root + '/models/model.pt'", "run": ["$@evaluator.run()"]}
+    entries["evaluator"] = EVALUATOR | {"val_handlers": [loader | {"load_dict": {"model": "@network"}}]}
+    edited(folder, entries | {"postprocessing": {"_target_": "Compose", "transforms": [*after, saving]}})
+    assert_same(our_labels(folder, scan), theirs)
+    assert "someone" not in json.dumps(read_pipeline(folder).settings)
 
 
 def test_inspect_needs_no_whole_window(tmp_path):

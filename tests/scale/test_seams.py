@@ -7,13 +7,16 @@ import pytest
 from onnx import ValueInfoProto, helper
 
 from onnx_ops import ModelError
+from onnx_ops.black_box import BlackBox
 from onnx_ops.sliding import Windows, sliding_window
 from specs import perturb
 from tests.engine.cases import without_witnesses
 from tests.onnx_ops.sketch import unet
 from tests.scale.cases import case, coarse, decide, force_tiles, residual, sketch, unpadded, volume
+from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.options import Options
 from unet_star.search.outcomes import Verdict
+from unet_star.study.segmenter.runner import Runner
 from unet_star.tiling import scan
 from unet_star.tiling.planning import star_plan
 
@@ -81,9 +84,10 @@ def test_no_proof_breaks_where_sliding_windows_overlap(monkeypatch, blending, mi
     image[0, 2, [3, 4, 7, 8], [4, 3, 8, 7]] = 3  # on both sides of each window's edge
     network = sliding_window(model, image.shape, window, 0.5, blending, mirror).segmenter(image.shape)
     members, windows = perturb(image, [text]), Windows(image.shape[1:], window, 0.5, blending, mirror)
-    result, one = decide((network, image, members), method="star"), model.segmenter((1, *window))
+    result = decide((network, image, members), method="star")
+    runner = Runner(BlackBox(model.proto), Preprocessing(), windows)
     assert not wrong_proofs(result, lambda member: network.segment(member)[0], members).any()
-    assert not wrong_proofs(result, lambda member: windows.blend(one.run, member).argmax(0), members).any()
+    assert not wrong_proofs(result, lambda member: runner.run(member).labels(), members).any()
 
 
 def test_a_tile_that_takes_another_branch_of_an_if_is_refused(monkeypatch):

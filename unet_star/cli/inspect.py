@@ -25,8 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {name: getattr(arguments, name) for name in ("weights", "folds", "step_size")}
-    deployment = unet_star.Deployment(**given, disable_tta=bool(arguments.disable_tta))
+    from unet_star.study.deployment import FOR_PIPELINES
+
+    given = {name: value for name in FOR_PIPELINES if (value := getattr(arguments, name)) is not None}
+    deployment = unet_star.Deployment(**given)
     model = unet_star.inspect(arguments.model, arguments.shape, output=arguments.output, deployment=deployment)
     if hasattr(model, "steps"):
         _print_pipeline(model)
@@ -42,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_pipeline(pipeline: "PipelineDescription") -> None:
-    print(f"{pipeline.kind} for {pipeline.channels} channel{'s' * (pipeline.channels > 1)}")
+    print(f"{pipeline.kind} for {pipeline.channels} channel{'s' if pipeline.channels > 1 else ''}")
     for number, step in enumerate(pipeline.steps, 1):
         print(f"{number:>3}. {step}")
     if pipeline.parameters is not None:

@@ -1,4 +1,4 @@
-"""Facts of the clean scan that a compiled pipeline holds fixed, such as the box that it crops to."""
+"""Facts of the clean scan that the graph for a proof holds fixed, such as the box that it crops to."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,6 @@ class Held:
     rules: tuple[Rule, ...]  # from the scan to the values that the fact is read from
     fact: Callable[[np.ndarray], np.ndarray]
     value: np.ndarray  # for the clean scan
-    is_crop: bool = False  # a result may stop short of a crop, if it says so; of anything else it may not
 
     def is_kept(self, low: np.ndarray, high: np.ndarray) -> bool:
         """Whether every scan between `low` and `high` has the clean one's fact.
@@ -42,7 +41,7 @@ def through(rules: Sequence[Rule], low: np.ndarray, high: np.ndarray) -> Range |
 
 
 def _rounded(low: np.ndarray, high: np.ndarray) -> Range:
-    return monotone(np.float32, low, high)  # type: ignore[arg-type]
+    return monotone(lambda values: values.astype(np.float32, copy=False), low, high)
 
 
 def monotone(function: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray) -> Range:
@@ -64,5 +63,6 @@ def magnitude(low: np.ndarray, high: np.ndarray) -> Range:
 def box_above(threshold: float, values: np.ndarray) -> np.ndarray:
     """`[axis, start and stop]` of the voxels at which a channel exceeds the threshold; zeros if there are none."""
     mask: np.ndarray = np.asarray((values > threshold).any(0))
-    hits = [np.flatnonzero(mask.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+    plane = np.logical_or.reduce(mask)
+    hits = [np.flatnonzero(line) for line in (mask.any((1, 2)), plane.any(1), plane.any(0))]
     return np.array([(hit[0], hit[-1] + 1) if len(hit) else (0, 0) for hit in hits])

@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from onnx_ops.outputs import LabelRule
+from onnx_ops.outputs import MOST_REGIONS, LabelRule
 from unet_star.errors import InputError
-from unet_star.files.pipelines.matrices import only_selects
-from unet_star.files.pipelines.volume import Matrices, Volume, joined
+from unet_star.files.pipelines.matrices import Matrices, only_selects
+from unet_star.files.pipelines.volume import Volume, joined
 
 Activation = Literal["Softmax", "Sigmoid"]
 LARGEST_LABEL = 255
@@ -22,26 +22,48 @@ class Labelling:
     cut: float | None = None  # each channel is a mask, where it exceeds this after the way back; or the largest wins
     painting: tuple[tuple[int, int], ...] = ()  # masks and their labels, each painted over those before it
     fills_outside: bool = False  # every mask is set where the way back finds no output
+    includes_cut: bool = False  # a mask is also set where it equals the cut
+    late_sigmoid: bool = False  # one follows the way back, and ties the large scores among which the largest wins
+    in_half: bool = False  # the scores are rounded to float16 after the way back
+
+    def rule(self, channels: int) -> LabelRule:
+        """How the labels of a network with that many channels are written. It refuses what gives no usable labels."""
+        if self.cut is None and channels == 1:
+            raise InputError("the pipeline takes the largest of one channel, which is the same label everywhere")
+        if not all(0 <= mask < channels and 0 <= label <= LARGEST_LABEL for mask, label in self.painting):
+            raise InputError(f"regions need labels from 0 to {LARGEST_LABEL}, and one of {channels} channels each")
+        if self.cut is None or self.painting or channels == 1:
+            return "largest"
+        if channels > MOST_REGIONS:
+            raise InputError(f"the pipeline writes {channels} masks, and at most {MOST_REGIONS} are supported")
+        return "regions"
+
+    def outside(self, scores: int) -> np.ndarray:
+        """Outside a crop all scores tie, which no proof would decide. These are added, for the label written there."""
+        if self.cut is None and scores > 1:
+            return np.eye(scores)[0]
+        return np.full(scores, 1.0 if self.fills_outside else -1.0)
 
 
 def scores_on_scan(outputs: Volume, back: Matrices, labelling: Labelling) -> tuple[Volume, LabelRule]:
-    """`back` is by the file's axes. Masks and a lone score are cut at 0."""
-    outputs, cut = replace(outputs, order=(0, 1, 2)), labelling.cut
-    activation, is_pair = labelling.activation, cut is None and outputs.channels == 2
-    if cut is None and outputs.channels == 1:
-        raise InputError("the pipeline takes the largest of one channel, which is the same label everywhere")
+    """For a proof. `back` is by the file's axes. Masks and a lone score are cut at 0."""
+    rule = labelling.rule(outputs.channels)
+    outputs = replace(outputs, order=(0, 1, 2))
+    cut = labelling.cut
+    activation = labelling.activation
+    is_pair = cut is None and outputs.channels == 2
     if all(map(only_selects, back)):  # an activation keeps the order, so it then need not be computed
         if activation == "Softmax" and cut is None:
             activation = None
         elif activation == "Sigmoid" and cut is not None:
             activation, cut = None, logit(cut)
-    scores = _activated(outputs, activation, is_pair).resampled(back)
+    if labelling.late_sigmoid:
+        scores = _activated(outputs.resampled(back), "Sigmoid", is_pair)
+    else:
+        scores = _activated(outputs, activation, is_pair).resampled(back)
     scores = scores.by("Sub", cut) if cut else scores
-    first_wins = cut is None and not is_pair
-    scores = _with_outside(scores, back, np.eye(scores.channels)[0] if first_wins else 2 * labelling.fills_outside - 1)
-    if labelling.painting:
-        return _painted(scores, labelling.painting), "largest"
-    return scores, "regions" if cut is not None and scores.channels > 1 else "largest"
+    scores = _with_outside(scores, back, labelling.outside(scores.channels))
+    return _painted(scores, labelling.painting) if labelling.painting else scores, rule
 
 
 def logit(probability: float) -> float:
@@ -52,7 +74,7 @@ def logit(probability: float) -> float:
 
 def _activated(outputs: Volume, activation: Activation | None, is_pair: bool) -> Volume:
     """Of two classes, only their difference: the way back is linear, and for a Softmax it is tanh(difference / 2)."""
-    node = outputs.build.graph.node
+    node = outputs.graph.node
     if activation == "Sigmoid":
         outputs = outputs.after(node("Sigmoid", outputs.tensor))
     elif activation and not is_pair:
@@ -63,9 +85,8 @@ def _activated(outputs: Volume, activation: Activation | None, is_pair: bool) ->
     return margin.after(node("Tanh", margin.by("Mul", 0.5).tensor)) if activation == "Softmax" else margin
 
 
-def _with_outside(scores: Volume, back: Matrices, lead: np.ndarray | int) -> Volume:
-    """Outside a crop all scores tie, which no proof would decide. So the label that is written there gets a lead."""
-    graph = scores.build.graph
+def _with_outside(scores: Volume, back: Matrices, lead: np.ndarray) -> Volume:
+    graph = scores.graph
     for axis, matrix in enumerate(back):
         if (outside := ~matrix.any(1)).any():
             shift = np.reshape(lead, (-1, 1, 1, 1)) * outside.reshape(-1, *[1] * (2 - axis)).astype(float)
@@ -75,9 +96,7 @@ def _with_outside(scores: Volume, back: Matrices, lead: np.ndarray | int) -> Vol
 
 def _painted(masks: Volume, painting: tuple[tuple[int, int], ...]) -> Volume:
     """A score for each label. A mask shows where it is set and no later one is, so only one score is above 0."""
-    node = masks.build.graph.node
-    if not all(0 <= mask < masks.channels and 0 <= label <= LARGEST_LABEL for mask, label in painting):
-        raise InputError(f"regions need labels from 0 to {LARGEST_LABEL}, and one of {masks.channels} channels each")
+    node = masks.graph.node
     shown: dict[int, list[str]] = {}
     uncovered: list[str] = []  # one tensor, which is above 0 where no later mask is set
     for mask, label in reversed(painting):

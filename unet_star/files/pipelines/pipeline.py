@@ -1,73 +1,131 @@
-"""A whole pipeline, which becomes one ONNX model from a scan's voxels to scores for the same voxels."""
+"""A whole pipeline: the steps before its networks, their windows, and the way back to labels on the scan's grid."""
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 
-from onnx_ops import Model
-from onnx_ops.assembly import INPUT, Assembly
+from onnx_ops.assembly import Assembly
 from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule
-from onnx_ops.runtime import Session
-from onnx_ops.sliding import Windows, check_blendable
+from onnx_ops.sliding import Windows
 from unet_star.errors import InputError, bad_input_errors, is_out_of_memory, one_line
 from unet_star.files.pipelines.held import Held
 from unet_star.files.pipelines.labels import Labelling, scores_on_scan
-from unet_star.files.pipelines.volume import Build, Matrices, Volume
-from unet_star.files.scans.placement import Placement
+from unet_star.files.pipelines.matrices import Matrices
+from unet_star.files.pipelines.networks import Exports
+from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.weights import Weights, digest_weights
+from unet_star.files.scans.subject import Subject
 
 OPSET, VERSION = 17, 8  # of the operators and of the file, as torch exports them
 WITHOUT_POSTPROCESSING = "add --no-postprocessing to ask about the labels before it"
-SMALL_WINDOWS = (32, 32, 32), (64, 32, 32), (64, 64, 64)
+ON_A_CPU = "The result is about the network in float32, as {} runs it on a CPU. On a GPU it runs it in float16."
+Settings = dict[str, Any]  # plain values, as JSON holds them
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
     image: np.ndarray  # [channel, z, y, x], as the file stores it
-    placement: Placement
-    path: Path | None = None
-    mask: np.ndarray | None = None
+    geometry: Settings  # from `Pipeline.geometry`
+
+
+@dataclass(frozen=True, eq=False)
+class Inference:
+    """An image that is ready for a pipeline's networks, and what becomes of their blended mean."""
+
+    pipeline: "Pipeline"
+    volume: Volume
+    windows: Windows
+    flat: int | None  # the axis across which 2D networks see slices
+    back: Matrices  # from the volume's grid to the scan's, by the file's axes
+    labelling: Labelling
+    of_masks: Labelling | None = None  # in its place, if the network turns out to give masks
+
+    @property
+    def turned_back(self) -> Matrices:
+        """`back` by the pipeline's axes."""
+        return [self.back[axis] for axis in self.volume.order]
+
+
+class Segmentation(Protocol):
+    """One run's result on the output's `[z, y, x]` grid, before any label steps."""
+
+    @property
+    def channels(self) -> int:
+        """The number of classes or regions; 0 if the model shows only its labels."""
+
+    @property
+    def regions(self) -> bool:
+        """Whether a label is a mask with one bit for each channel."""
+
+    def labels(self) -> np.ndarray: ...
+
+    def broken(self) -> np.ndarray:
+        """The voxels whose scores are not finite."""
+
+    def margins(self, expected: np.ndarray) -> np.ndarray:
+        """How far each voxel is from losing its expected label: below 0 if it has."""
+
+
+Engine = Callable[[Inference, np.ndarray | None], Segmentation]  # runs the networks, as far as a mask of voxels needs
 
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
+    """One ONNX model from a scan's voxels to scores for the same voxels."""
+
     proto: onnx.ModelProto
     labels: LabelRule
     held: tuple[Held, ...]
-    left_out: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
     network: Any  # a torch module; None if a file that describes it is missing, or if it is too costly to describe
+    channels: int  # that the network takes
     window: Sequence[int]  # of two or three axes
     missing: Path | None = None
 
 
 class Pipeline(ABC):
-    """Picklable."""
+    """Picklable. Reading one builds no network, and loads no more weights than its settings need."""
 
     kind: str
     steps: list[str]  # as they were understood
-    left_out: list[str]  # sentences on what the verdicts stop short of
-    names: tuple[str, ...] = ()  # of the labels from 1, or of the masks
     files: list[Path]  # all that it was read from, weights included
-    label_steps: tuple[dict[str, Any], ...] = ()  # its post-processing, as `study.label_steps` takes it
+    settings: Settings  # with `weights`, all that defines it, and no path
+    weights: Sequence[Weights] = ()
+    labels: LabelRule = "largest"
+    names: tuple[str, ...] = ()  # of the labels from 1, or of the masks
+    label_steps: tuple[Settings, ...] = ()  # its post-processing, as `study.label_steps` takes it
     ignore_label: int | None = None  # marks the voxels of a mask that nobody annotated
+    warnings: tuple[str, ...] = ()
     channels: int | None = None
+    sums_in_half = False  # whether real runs blend in float16, where the graph for a proof has only a slack for it
+    unprovable: str | None = None  # why no graph can stand for it
     opsets: Sequence[onnx.OperatorSetIdProto] = (onnx.helper.make_opsetid("", OPSET),)
     precision: type[np.floating] = np.float32
 
     @abstractmethod
-    def run(self, volume: Volume, scan: Scan) -> tuple[Volume, Matrices, Labelling]:
-        """The networks' outputs, their way back by the file's axes, and how they give labels."""
+    def geometry(self, subject: Subject) -> Settings:
+        """What it takes from a scan beside the voxels, such as the spacing as its framework's reader finds it."""
+
+    def prepare(self, volume: Volume, scan: Scan) -> Inference:
+        """The steps before the networks, in a real run or for a proof."""
+        raise NotImplementedError
+
+    @cached_property
+    def networks(self) -> Sequence[Any]:
+        """Those whose mean is taken."""
+        raise NotImplementedError
 
     def example(self, size: Sequence[int]) -> Example:
         """For a scan of that size. It needs no weights, and refuses what a run would."""
@@ -75,75 +133,35 @@ class Pipeline(ABC):
 
     @cached_property
     def sha256(self) -> str | None:
-        whole = hashlib.sha256()
-        for path in self.files:
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        return whole.hexdigest() if self.files else None
+        """Of the settings and the weights, so it is the same for a stored copy."""
+        whole = hashlib.sha256(json.dumps(self.settings).encode())
+        for weights in self.weights:
+            whole.update(digest_weights(weights.tensors))
+        return whole.hexdigest()
 
-    def compile(self, scan: Scan, for_proof: bool) -> Compiled:
-        if self.channels not in (None, len(scan.image)):
-            raise InputError(f"the {self.kind} takes {self.channels} channels, and the scan has {len(scan.image)}")
-        build = Build(Assembly("pipeline", self.opsets, self.precision), scan.image, for_proof)
-        scores, labels = scores_on_scan(*self.run(Volume.of(build, INPUT), scan))
-        proto = build.graph.finish(scan.image.shape, scores.tensor, scores.shape, VERSION)
+    def segment(self, scan: Scan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
+        """A real run, which takes every fact that depends on the voxels from this very scan."""
+        return engine(self.prepare(Volume.of(scan.image), scan), wanted)
+
+    def compile(self, scan: Scan) -> Compiled:
+        """The graph for a proof about scans near this one."""
+        graph = Assembly("pipeline", self.opsets, self.precision)
+        volume = Volume.of(scan.image, graph)
+        assert volume.build
+        inference = self.prepare(volume, scan)
+        outputs, labelling = self._outputs(inference)
+        scores, labels = scores_on_scan(outputs, inference.back, labelling)
+        proto = graph.finish(scan.image.shape, scores.tensor, scores.shape, VERSION)
         proto.metadata_props.add(key=HEAD_FOLLOWS, value="true")  # a last activation keeps the order, and is left out
-        return Compiled(proto, labels, tuple(build.held), (*self.left_out, *build.left_out))
+        return Compiled(proto, labels, tuple(volume.build.held))
 
+    def _outputs(self, inference: Inference) -> tuple[Volume, Labelling]:
+        """The nodes of the networks' blended mean."""
+        return self._exports.in_windows(inference.volume, inference.windows, inference.flat), inference.labelling
 
-def exported(network: Any, channels: int, window: Sequence[int]) -> Model:
-    """A torch module at a window of two or three axes."""
-    from onnx_ops.torch_model import TorchModel
-
-    model = TorchModel(network).exported((channels, *(1, *window)[-3:]))
-    if len(model.outputs) > 1:
-        raise InputError(f"the network has {len(model.outputs)} outputs, and the pipeline takes one")
-    return model
-
-
-def least_window(network: Any, channels: int, window: Sequence[int]) -> Sequence[int]:
-    """A smaller window that shows the same operators, since exporting at a clinical one takes gigabytes."""
-    import torch
-
-    def fits(size: Sequence[int]) -> bool:
-        shapes = {name: tensor.to("meta") for name, tensor in (*network.named_parameters(), *network.named_buffers())}
-        try:
-            torch.func.functional_call(network.eval(), shapes, torch.empty(1, channels, *size, device="meta"))
-        except (RuntimeError, ValueError, AssertionError):
-            return False
-        return True
-
-    if max(window) <= max(SMALL_WINDOWS[-1]) or not fits(window):  # the export will then say what is wrong
-        return window
-    return next(filter(fits, (list(map(min, window, most)) for most in SMALL_WINDOWS)), window)
-
-
-def in_windows(volume: Volume, networks: Sequence[Any], windows: Windows, flat: int | None) -> Volume:
-    """The mean of the networks, blended over the windows. 2D networks see the slices across the axis `flat`."""
-    graph, window = volume.build.graph, windows.window
-    seen = [length for axis, length in enumerate(window) if axis != flat]
-    models = [exported(network, volume.channels, seen).proto for network in networks]
-    classes = _classes(models[0], volume.channels, seen)
-    included = [graph.include(model, f"network{number}/") for number, model in enumerate(models)]
-
-    def predict(x: str) -> str:
-        x = graph.reshape(x, [1, volume.channels, *seen])
-        outputs = [graph.copy(one, {one.input[0].name: x}, one.output[0].name) for one in included]
-        return graph.reshape(graph.mean(outputs), [1, classes, *window])
-
-    if volume.build.for_proof:
-        return volume.through(partial(windows.assemble, graph, predict=predict), classes)
-    sizes = volume.channels, classes
-    return volume.through(partial(windows.assemble_loops, graph, predict=predict, channels=sizes), classes)
-
-
-def _classes(model: onnx.ModelProto, channels: int, window: Sequence[int]) -> int:
-    _, classes, *size = (dim.dim_value for dim in model.graph.output[0].type.tensor_type.shape.dim)
-    if not (classes and all(size)):  # the exporter could not infer them
-        feed = {model.graph.input[0].name: np.zeros((1, channels, *window), np.float32)}
-        _, classes, *size = Session(model, []).run([name := model.graph.output[0].name], feed)[name].shape
-    check_blendable(False, size, window)
-    return classes
+    @cached_property
+    def _exports(self) -> Exports:
+        return Exports(self.networks)
 
 
 @contextmanager

@@ -1,68 +1,117 @@
 """An ONNX model with the preprocessing that the user has stated, as a pipeline."""
 
+import hashlib
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy
 
 from onnx_ops import Model
-from onnx_ops.sliding import in_recent_opset
-from onnx_ops.torch_model import TorchModel
+from onnx_ops.sliding import Windows, in_recent_opset, sliding_window
 from unet_star.files.pipelines import matrices, statistics
 from unet_star.files.pipelines.labels import Labelling
-from unet_star.files.pipelines.pipeline import Pipeline, Scan
-from unet_star.files.pipelines.volume import Matrices, Volume, flips, joined
+from unet_star.files.pipelines.matrices import Matrices
+from unet_star.files.pipelines.pipeline import Inference, Pipeline, Scan, Settings
+from unet_star.files.pipelines.volume import Volume, flips, joined
 from unet_star.files.scans.placement import laid_over
 from unet_star.files.scans.preprocessing import Preprocessing
-
-Deployed = Callable[[tuple[int, ...]], Model]  # for an image's shape: from `image` to scores that are cut at 0
+from unet_star.files.scans.subject import Subject
+from unet_star.files.scans.volume import turned
 
 
 class Recipe(Pipeline):
     kind = "recipe"
 
-    def __init__(self, model: Model, steps: Preprocessing, deployed: Deployed) -> None:
-        self.settings, self.deployed, self.left_out, self.files = steps, deployed, [], []
+    def __init__(
+        self,
+        model: Model,
+        steps: Preprocessing,
+        windows: Callable[[Sequence[int]], Windows | None],
+        deployed: Callable[[Model, Sequence[int]], Model],
+    ) -> None:
+        """`windows` lays any windows over a volume's size, and `deployed` builds them into the model."""
+        self.model = model
+        self.stated = steps
+        self.files = []
+        self.labels = model.labels
         self.steps = [f"{name} = {value}" for name, value in steps.stated().items()]
-        if not isinstance(model, TorchModel):
-            self.opsets, self.precision = list(in_recent_opset(model.proto).opset_import), model.ports[0].precision
+        self._windows = windows
+        self._deployed = deployed
+        self.is_module = hasattr(type(model), "exported")
+        if not self.is_module:
+            self.opsets = list(in_recent_opset(model.proto).opset_import)
+            self.precision = model.ports[0].precision
             self.channels = model.ports[0].image_channels if len(model.ports) == 1 else None
 
-    def run(self, volume: Volume, scan: Scan) -> tuple[Volume, Matrices, Labelling]:
-        steps, now = self.settings, scan.placement.axes
+    @cached_property
+    def sha256(self) -> str | None:
+        return None if self.is_module else hashlib.sha256(self.model.proto.SerializeToString()).hexdigest()
+
+    @cached_property
+    def networks(self) -> Sequence[Any]:
+        return [self.model]
+
+    def geometry(self, subject: Subject) -> Settings:
+        """A centred grid lies by the mask, and may be filled with the scan's least value. Both are the clean scan's."""
+        assert subject.placement
+        now = subject.placement.axes
+        wanted = now if self.stated.axes == "stored" else self.stated.axes
+        geometry: Settings = {
+            "axes": now,
+            "spacing": list(subject.placement.scan_spacing),
+            "least": float(subject.image.min()),
+        }
+        if self.stated.grid != "centred":
+            return geometry
+        volume = Volume.of(subject.image).towards(now, wanted)
+        mask = None if subject.mask is None else turned(subject.mask, now, wanted)
+        grid = laid_over(volume.size, np.take(geometry["spacing"], volume.order), self.stated, mask)
+        return geometry | {"grid": [part.tolist() for part in grid]}
+
+    def prepare(self, volume: Volume, scan: Scan) -> Inference:
+        steps = self.stated
+        now = scan.geometry["axes"]
         wanted = now if steps.axes == "stored" else steps.axes
-        flipped, volume = flips(volume.size, now, wanted), volume.towards(now, wanted)
-        spacing = np.take(scan.placement.scan_spacing, volume.order)
+        flipped = flips(volume.size, now, wanted)
+        volume = volume.towards(now, wanted)
         if steps.grid == "centred":
-            mask = None if scan.mask is None else np.flip(scan.mask, tuple(a for a in range(3) if now[a] not in wanted))
-            volume, back = self._centred(volume, spacing, None if mask is None else mask.transpose(volume.order))
+            volume, back = self._centred(volume, scan.geometry)
         else:
+            spacing = np.take(scan.geometry["spacing"], volume.order)
             volume, back = (self._monai if steps.grid == "monai" else self._nnunet)(volume, spacing)
             cuts = [matrices.centred_run(*pair) for pair in zip(volume.size, steps.size or volume.size, strict=True)]
             volume = volume.padded(cuts, steps.fill or 0)
             back = [matrix @ cut.T for matrix, cut in zip(back, cuts, strict=True)]
-        outputs, is_mask = self._outputs(volume)
-        activation = ("Sigmoid" if is_mask else "Softmax") if steps.back == "probabilities" else None
-        labelling = Labelling(activation, (0.5 if activation else 0.0) if is_mask else None)  # type: ignore[arg-type]
-        return outputs, [flip @ matrix for flip, matrix in zip(flipped, volume.by_file(back), strict=True)], labelling
+        back = [flip @ matrix for flip, matrix in zip(flipped, volume.by_file(back), strict=True)]
+        windows = self._windows(volume.size) or Windows(volume.size, volume.size, 0, "constant", ())
+        if steps.back == "probabilities":
+            return Inference(self, volume, windows, None, back, Labelling("Softmax"), Labelling("Sigmoid", 0.5))
+        return Inference(self, volume, windows, None, back, Labelling(), Labelling(cut=0.0))
 
-    def _outputs(self, volume: Volume) -> tuple[Volume, bool]:
-        """With whether each channel is a mask."""
-        graph, model = volume.build.graph, self.deployed((volume.channels, *volume.size))
+    def _outputs(self, inference: Inference) -> tuple[Volume, Labelling]:
+        volume = inference.volume
+        graph = volume.graph
+        shape = (volume.channels, *volume.size)
+        model = self._deployed(self.model, shape)
+        if not self._windows(volume.size):  # one window gives the model the layout and the cut that the steps expect
+            model = sliding_window(model, shape, volume.size)
         inner = graph.include(model.proto, "model/")
         channels = inner.output[0].type.tensor_type.shape.dim[1].dim_value
         outputs = volume.through(lambda x: graph.copy(inner, {inner.input[0].name: x}, inner.output[0].name), channels)
-        return outputs, channels == 1 or model.labels == "regions"
+        assert inference.of_masks
+        return outputs, inference.of_masks if channels == 1 or model.labels == "regions" else inference.labelling
 
-    def _centred(self, volume: Volume, spacing: np.ndarray, mask: np.ndarray | None) -> tuple[Volume, Matrices]:
-        steps, lengths = self.settings, volume.size
-        starts, strides, size = laid_over(lengths, spacing, steps, mask)
+    def _centred(self, volume: Volume, geometry: Settings) -> tuple[Volume, Matrices]:
+        steps, lengths = self.stated, volume.size
+        starts, strides, size = geometry["grid"]
         places = [start + stride * np.arange(count) for start, stride, count in zip(starts, strides, size, strict=True)]
         forth = [_within(n, at, self._order) @ self._averaging(n) for n, at in zip(lengths, places, strict=True)]
 
         def prepared(index: int, channel: Volume) -> Volume:
             own = steps.of_channel(index, volume.channels)
-            fill = own.fill if own.fill is not None else own.clip[0] if own.clip else float(volume.build.scan.min())
+            fill = own.fill if own.fill is not None else own.clip[0] if own.clip else geometry["least"]
             return self._scaled(self._clipped(channel, own).padded(forth, fill), own)
 
         undone = [(np.arange(n) - start) / stride for n, start, stride in zip(lengths, starts, strides, strict=True)]
@@ -72,7 +121,7 @@ class Recipe(Pipeline):
 
     def _monai(self, volume: Volume, spacing: np.ndarray) -> tuple[Volume, Matrices]:
         """The first voxels of both grids share their centre, and the window comes after the resampling."""
-        strides, forth, back = np.divide(self.settings.spacing or spacing, spacing), [], []
+        strides, forth, back = np.divide(self.stated.spacing or spacing, spacing), [], []
         for length, stride in zip(volume.size, strides, strict=True):
             count = matrices.checked_length(round((length - 1) * (1 / stride) + 1))
             forth.append(matrices.sampled(length, stride * np.arange(count), self._order) @ self._averaging(length))
@@ -80,7 +129,7 @@ class Recipe(Pipeline):
             back.append(matrices.sampled(count, places if self._back_order else np.rint(places), self._back_order))
 
         def prepared(index: int, channel: Volume) -> Volume:
-            own = self.settings.of_channel(index, volume.channels)
+            own = self.stated.of_channel(index, volume.channels)
             return self._scaled(self._clipped(channel, own), own)
 
         return volume.resampled(forth).each_channel(prepared), back
@@ -88,10 +137,10 @@ class Recipe(Pipeline):
     def _nnunet(self, volume: Volume, spacing: np.ndarray) -> tuple[Volume, Matrices]:
         """Both grids span the same extent, and a spline is clipped to the range of what it resamples."""
         lengths, channels = volume.size, []
-        size = np.rint(spacing / (self.settings.spacing or spacing) * lengths).astype(int).tolist()
+        size = np.rint(spacing / (self.stated.spacing or spacing) * lengths).astype(int).tolist()
         forth = [matrices.zoomed(n, m, self._order) @ self._averaging(n) for n, m in zip(lengths, size, strict=True)]
         for index in range(volume.channels):
-            own = self.settings.of_channel(index, volume.channels)
+            own = self.stated.of_channel(index, volume.channels)
             source = self._scaled(self._clipped(volume.channel(index), own), own)
             result = source.resampled(forth)
             channels.append(statistics.within_range_of(result, source, (0, 1, 2), None) if self._order > 1 else result)
@@ -99,14 +148,14 @@ class Recipe(Pipeline):
 
     @property
     def _order(self) -> int:
-        return 3 if self.settings.interpolation == "cubic" else 1
+        return 3 if self.stated.interpolation == "cubic" else 1
 
     @property
     def _back_order(self) -> int:
-        return 0 if self.settings.back == "nearest" else 1
+        return 0 if self.stated.back == "nearest" else 1
 
     def _averaging(self, length: int) -> np.ndarray:
-        return scipy.ndimage.uniform_filter1d(np.eye(length), self.settings.average, axis=0).round(15)
+        return scipy.ndimage.uniform_filter1d(np.eye(length), self.stated.average, axis=0).round(15)
 
     @staticmethod
     def _clipped(channel: Volume, steps: Preprocessing) -> Volume:

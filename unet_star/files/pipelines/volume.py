@@ -1,4 +1,8 @@
-"""A tensor on its way through a pipeline. Each step adds its ONNX nodes, and the rule that bounds its values."""
+"""An image on its way through a pipeline. Each step is written once, for real runs and for proofs.
+
+In a real run a step computes the image's values. For a proof it adds its ONNX nodes to a graph, and records a rule that
+bounds its values over a set of scans.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,41 +11,53 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import scipy
 
-from onnx_ops.assembly import Assembly
+from onnx_ops.assembly import INPUT, Assembly
 from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.held import Held, Range, Rule, monotone, through, values_of
+from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.scans.arrays import check_size
+from unet_star.files.scans.volume import turning
 
-Matrices = Sequence[np.ndarray]  # one for each of three axes
+LEAK = 1e-6  # of the voxels around a place: more than MONAI's resampling adds by rounding its places and its sums
+Function = Callable[[np.ndarray], np.ndarray]
 _OPERATIONS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
-_OPPOSITE = dict(zip("SARIPL", "IPLSAR", strict=True))
 
 
 @dataclass(eq=False)
 class Build:
+    """The graph for a proof, as it grows."""
+
     graph: Assembly
     scan: np.ndarray  # the clean one
-    for_proof: bool  # only operators that can be lowered; otherwise the model is only run
     held: list[Held] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
 class Volume:
-    """The tensor keeps the file's order of axes, so that turning it moves no voxel. Arguments are in `order`."""
+    """The image keeps the file's order of axes, so that turning it moves no voxel. Arguments are in `order`."""
 
-    build: Build
-    source: str
+    build: Build | None  # None in a real run
+    source: Any  # `[channel, z, y, x]` values, or for a proof the name of a tensor
     channels: int
     order: tuple[int, ...]  # for each of the pipeline's axes, the file's
     pending: Matrices  # still to be applied to `source`, by the file's axes; steps in a row become one
     rules: tuple[Rule, ...] = ()
+    _values: list[np.ndarray] = field(default_factory=list, init=False)
 
     @classmethod
-    def of(cls, build: Build, source: str) -> "Volume":
-        lengths = map(matrices.checked_length, build.scan.shape[1:])
-        return cls(build, source, len(build.scan), (0, 1, 2), [np.eye(length) for length in lengths])
+    def of(cls, image: np.ndarray, graph: Assembly | None = None) -> "Volume":
+        """The start of a real run on the image, or with a graph, of a proof about scans near it."""
+        pending = [np.eye(matrices.checked_length(length)) for length in image.shape[1:]]
+        if graph is None:
+            return cls(None, image.astype(np.float32, copy=False), len(image), (0, 1, 2), pending)
+        return cls(Build(graph, image), INPUT, len(image), (0, 1, 2), pending)
+
+    @property
+    def graph(self) -> Assembly:
+        assert self.build, "a real run has no graph"
+        return self.build.graph
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -54,7 +70,7 @@ class Volume:
 
     @cached_property
     def tensor(self) -> str:
-        graph, x = self.build.graph, self.source
+        graph, x = self.graph, self.source
         for axis, matrix in _in_turn(self.pending):
             if matrices.only_selects(matrix) and matrix.any(1).all():
                 x = graph.node("Gather", x, graph.constant(matrix.argmax(1)), axis=axis + 2)
@@ -67,10 +83,20 @@ class Volume:
                 x = swapped(graph.node("MatMul", graph.constant(matrix), swapped(x)))
         return x
 
-    @cached_property
-    def clean(self) -> np.ndarray:
-        """The tensor's value for the clean scan."""
-        return values_of(self.rules, self.build.scan)
+    @property
+    def values(self) -> np.ndarray:
+        """In the file's order of axes. For a proof they are those of the clean scan."""
+        if not self._values:  # in Python 3.11, a cached_property would make all threads take turns
+            found = (
+                values_of(self.rules, self.build.scan) if self.build else matrices.applied(self.pending, self.source)
+            )
+            self._values.append(found)
+        return self._values[0]
+
+    @property
+    def turned_values(self) -> np.ndarray:
+        """In the pipeline's order of axes."""
+        return self.values.transpose(0, *np.add(self.order, 1))
 
     def by_file(self, values: Sequence[Any]) -> list[Any]:
         """A value for each of the pipeline's axes, in the order of the file's."""
@@ -82,62 +108,75 @@ class Volume:
     def towards(self, now: str, wanted: str) -> "Volume":
         """Turned from one orientation, such as SAR, to another."""
         turned = self.resampled(flips(self.size, now, wanted))
-        return turned.transposed([now.index(to if to in now else _OPPOSITE[to]) for to in wanted])
+        return turned.transposed(turning(now, wanted)[0])
 
-    def resampled(self, steps: Matrices) -> "Volume":
+    def resampled(self, steps: Matrices, leaks: bool = False) -> "Volume":
+        """With `leaks`, the framework may mix a trace of each voxel into its neighbours, which the rule allows for."""
         steps = self.by_file(steps)
         check_size(self.channels * math.prod(map(len, steps)), "the resampled scan")
         pending = [step @ before for step, before in zip(steps, self.pending, strict=True)]
-        return replace(self, pending=pending, rules=(*self.rules, partial(_resampled, _in_turn(steps))))
+        return replace(self, pending=pending, rules=(*self.rules, partial(_resampled, steps, leaks)))
 
-    def padded(self, steps: Matrices, value: float) -> "Volume":
+    def padded(self, steps: Matrices, value: float, leaks: bool = False) -> "Volume":
         """With `value` where a matrix has a row of zeros."""
-        return self.by("Sub", value).resampled(steps).by("Add", value) if value else self.resampled(steps)
+        return self.by("Sub", value).resampled(steps, leaks).by("Add", value) if value else self.resampled(steps, leaks)
 
     def by(self, operation: str, value: Any) -> "Volume":
         """Arithmetic with one number, or with one for each channel."""
-        constant, graph = np.reshape(np.asarray(value, np.float32), (-1, 1, 1, 1)), self.build.graph
-        rule = partial(monotone, partial(_with, _OPERATIONS[operation], constant))
-        return self.after(graph.node(operation, self.tensor, graph.constant(constant)), rule)
+        constant = np.reshape(np.asarray(value, np.float32), (-1, 1, 1, 1))
+        function = partial(_with, _OPERATIONS[operation], constant)
+        return self.stepped(function, lambda graph, x: graph.node(operation, x, graph.constant(constant)))
 
     def clipped(self, low: float | None, high: float | None) -> "Volume":
-        ends = ("" if end is None else self.build.graph.constant(float(end)) for end in (low, high))
-        rule = partial(monotone, partial(np.clip, a_min=low, a_max=high))
-        return self.after(self.build.graph.node("Clip", self.tensor, *ends), rule)
+        def nodes(graph: Assembly, x: str) -> str:
+            return graph.node("Clip", x, *("" if end is None else graph.constant(float(end)) for end in (low, high)))
+
+        return self.stepped(partial(np.clip, a_min=low, a_max=high), nodes)
 
     def channel(self, index: int) -> "Volume":
         if self.channels == 1:
             return self
-        rule = partial(monotone, partial(np.take, indices=[index], axis=0))
-        return self.after(self.build.graph.crop(self.tensor, [index], [1], [1]), rule, channels=1)
+        function = partial(np.take, indices=[index], axis=0)
+        return replace(self.stepped(function, lambda graph, x: graph.crop(x, [index], [1], [1])), channels=1)
 
     def each_channel(self, step: Callable[[int, "Volume"], "Volume"]) -> "Volume":
         return joined([step(index, self.channel(index)) for index in range(self.channels)])
 
+    def stepped(self, function: Function, nodes: Callable[[Assembly, str], str], rule: Any = monotone) -> "Volume":
+        """A step that keeps the grid: its `function` of the values, its `nodes`, and how the function is bounded."""
+        if self.build:
+            return self.after(nodes(self.graph, self.tensor), partial(rule, function))
+        return self.after(function(self.values).astype(np.float32, copy=False))
+
     def through(self, network: Callable[[str], str], channels: int) -> "Volume":
-        """`network` takes and gives a tensor in the pipeline's order of axes."""
-        graph, forward = self.build.graph, [0, 1, *(axis + 2 for axis in self.order)]
-        scores = network(graph.node("Transpose", self.tensor, perm=forward))
-        return self.after(graph.node("Transpose", scores, perm=np.argsort(forward).tolist()), channels=channels)
+        """For a proof. `network` takes and gives a tensor in the pipeline's order of axes."""
+        forward = [0, 1, *(axis + 2 for axis in self.order)]
+        scores = network(self.graph.node("Transpose", self.tensor, perm=forward))
+        return self.after(self.graph.node("Transpose", scores, perm=np.argsort(forward).tolist()), channels=channels)
 
-    def after(self, tensor: str, rule: Rule | None = None, channels: int | None = None) -> "Volume":
-        """The result of a step that keeps the grid. Without a rule, nothing can be held after it."""
-        pending, rules = [np.eye(length) for length in self.shape[1:]], (*self.rules, rule or _unbounded)
-        return Volume(self.build, tensor, channels or self.channels, self.order, pending, rules)
+    def after(self, source: Any, rule: Rule | None = None, channels: int | None = None) -> "Volume":
+        """Other values, or another tensor, on the same grid. Without a rule, a proof can hold nothing after it."""
+        pending = [np.eye(length) for length in self.shape[1:]]
+        rules = (*self.rules, rule or _unbounded)
+        return Volume(self.build, source, channels or self.channels, self.order, pending, rules)
 
-    def hold(self, what: str, fact: Callable[[np.ndarray], np.ndarray], *rules: Rule, crop: bool = False) -> np.ndarray:
-        """A fact of the clean scan's values here, which is recorded so that it is checked against the perturbation."""
-        value = fact(values_of(rules, self.clean))
-        self.build.held.append(Held(what, (*self.rules, *rules), fact, value, crop))
+    def hold(self, what: str, fact: Function, *rules: Rule) -> np.ndarray:
+        """A fact of the values here. A proof takes the clean scan's, and records it to check that it cannot change."""
+        value = fact(values_of(rules, self.values))
+        if self.build:
+            self.build.held.append(Held(what, (*self.rules, *rules), fact, value))
         return value
 
 
 def joined(parts: Sequence[Volume]) -> Volume:
     if len(parts) == 1:
         return parts[0]
-    tensor = parts[0].build.graph.node("Concat", *(part.tensor for part in parts), axis=1)
     start = replace(parts[0], rules=())
-    return start.after(tensor, partial(_joined, [part.rules for part in parts]), sum(part.channels for part in parts))
+    channels = sum(part.channels for part in parts)
+    if not start.build:
+        return start.after(np.concatenate([part.values for part in parts]), channels=channels)
+    tensor = start.graph.node("Concat", *(part.tensor for part in parts), axis=1)
+    return start.after(tensor, partial(_joined, [part.rules for part in parts]), channels)
 
 
 def flips(size: Sequence[int], now: str, wanted: str) -> Matrices:
@@ -150,16 +189,18 @@ def _in_turn(steps: Matrices) -> list[tuple[int, np.ndarray]]:
     return sorted(changed, key=lambda pair: len(pair[1]) / pair[1].shape[1])
 
 
-def _resampled(steps: list[tuple[int, np.ndarray]], low: np.ndarray, high: np.ndarray) -> Range:
-    def mapped(values: np.ndarray, weigh: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        for axis, step in steps:
-            values = np.moveaxis(np.tensordot(weigh(step), values, (1, axis + 1)), 0, axis + 1)
-        return values
+def _resampled(steps: Matrices, leaks: bool, low: np.ndarray, high: np.ndarray) -> Range:
+    def mapped(weights: Matrices, values: np.ndarray) -> np.ndarray:
+        return matrices.applied(weights, values, result=np.float64)
 
     if low is high:
-        return (values := mapped(low, np.asarray)), values
-    radius = (high.astype(float) - low) / 2
-    centre, radius = mapped(low + radius, np.asarray), mapped(radius, np.abs)
+        return (values := mapped(steps, low)), values
+    half = (high.astype(float) - low) / 2
+    centre = mapped(steps, low + half)
+    radius = mapped([np.abs(step) for step in steps], half)
+    if leaks:
+        nearby = [scipy.ndimage.maximum_filter1d(1.0 * (step != 0), 3) for step in steps]
+        radius = radius + LEAK * mapped(nearby, np.maximum(high, -low))
     return centre - radius, centre + radius
 
 

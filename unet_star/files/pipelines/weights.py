@@ -1,10 +1,13 @@
 """Checkpoints and settings, read as data."""
 
+import hashlib
 import importlib
 import json
 import pickle
 import re
 import warnings
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -64,10 +67,43 @@ def read_checkpoint(path: Path) -> Any:
         raise InputError(f"{path} is damaged, or is not a checkpoint of plain weights") from error
 
 
-def with_weights(network: Any, weights: Any, path: Path) -> Any:
-    """Every weight must be given, and used."""
-    try:
-        network.load_state_dict(weights)
-    except (RuntimeError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} does not fit the network that is described: {one_line(error)[:300]}") from error
-    return network.eval().requires_grad_(False)
+@dataclass(eq=False)
+class Weights:
+    """One network's weights in a checkpoint, which is read when they are first needed."""
+
+    path: Path
+    key: str | None = None  # under which the checkpoint may hold them
+
+    @property
+    def bytes(self) -> int:
+        return self.path.stat().st_size if self.path.is_file() else 0
+
+    @cached_property
+    def tensors(self) -> dict[str, Any]:
+        import torch
+
+        checkpoint = read_checkpoint(self.path)
+        found = checkpoint.get(self.key, checkpoint) if isinstance(checkpoint, dict) else None
+        if not (isinstance(found, dict) and all(map(torch.is_tensor, found.values()))):
+            raise InputError(f"{self.path} holds no weights by name{f' under {self.key!r}' if self.key else ''}")
+        return {name: tensor.detach() for name, tensor in found.items()}
+
+    def given_to(self, network: Any) -> Any:
+        """Every weight must be given, and used. The network shares those that are stored in float32."""
+        try:
+            network.load_state_dict(self.tensors, assign=True)
+        except (RuntimeError, TypeError, AttributeError) as error:
+            cause = one_line(error)[:300]
+            raise InputError(f"{self.path} does not fit the network that is described: {cause}") from error
+        return network.float()
+
+
+def digest_weights(tensors: dict[str, Any]) -> bytes:
+    """The SHA-256 of their names, shapes and values. nnU-Net stores each tensor under several names."""
+    whole = hashlib.sha256()
+    seen: dict[tuple[Any, ...], bytes] = {}
+    for name, tensor in sorted(tensors.items()):
+        if (place := (tensor.data_ptr(), tensor.shape, tensor.stride())) not in seen:
+            seen[place] = hashlib.sha256(tensor.float().contiguous().numpy().ravel()).digest()
+        whole.update(f"{name} {list(tensor.shape)}".encode() + seen[place])
+    return whole.digest()

@@ -24,12 +24,16 @@ def open_model(
     deployment = deployment or Deployment()
     if is_saved_pipeline(model):
         return PipelineModel.of_folder(Path(model), steps, deployment)
-    if needless := sorted(deployment.stated().keys() & FOR_PIPELINES):
-        raise InputError(f"{needless[0]} is for an nnU-Net folder or a MONAI bundle, not for an ONNX model")
+    check_not_for_pipelines(deployment)
     is_function = callable(model) and not is_module(model)
     if steps.is_on_scan and not is_function:
         return PipelineModel.of_recipe(model, steps, deployment)
     return CodeModel(model, steps, deployment) if callable(model) else OnnxModel(model, steps, deployment)
+
+
+def check_not_for_pipelines(deployment: Deployment) -> None:
+    if needless := sorted(deployment.stated().keys() & FOR_PIPELINES):
+        raise InputError(f"{needless[0]} is for an nnU-Net folder or a MONAI bundle, not for an ONNX model")
 
 
 def open_stored_model(path: Path, preprocessing: Preprocessing, deployment: Deployment) -> DeployedModel:

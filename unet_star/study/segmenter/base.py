@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NotRequired, Protocol, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from onnxruntime import RunOptions
 
 from onnx_ops import Network
 from specs.input_set import InputSet
+from unet_star.files.pipelines.pipeline import Segmentation as Segmentation
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject
 from unet_star.options import Options
@@ -27,26 +28,6 @@ class PipelineRecord(TypedDict):
     sha256: str | None
     steps: list[str]  # in words. Every setting that can change a label shows here, so they are part of the identity.
     geometry: NotRequired[dict[str, Any]]  # what the framework's reader takes from this scan's header
-
-
-class Segmentation(Protocol):
-    """One run's result on the output's `[z, y, x]` grid, before any label steps."""
-
-    @property
-    def channels(self) -> int:
-        """The number of classes or regions; 0 if the model shows only its labels."""
-
-    @property
-    def regions(self) -> bool:
-        """Whether a label is a mask with one bit for each channel."""
-
-    def labels(self) -> np.ndarray: ...
-
-    def broken(self) -> np.ndarray:
-        """The voxels whose scores are not finite."""
-
-    def margins(self, expected: np.ndarray) -> np.ndarray:
-        """How far each voxel is from losing its expected label: below 0 if it has."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +75,7 @@ class Segmenter(ABC):
     ignore_label: int | None = None  # in a ground truth
     warnings: tuple[str, ...] = ()  # none of which can make an answer wrong
     is_flat = False  # whether the model takes 2D images
+    sums_in_half = False  # so `run` and `network` may break a near tie differently, within the slack
 
     @abstractmethod
     def run(

@@ -12,14 +12,16 @@ from onnx_ops.peak_memory import peak_memory
 from onnx_ops.ports import Inputs
 from onnx_ops.reach import tiling
 from unet_star.errors import InputError
+from unet_star.study.segmenter.blending import can_keep
 from unet_star.study.segmenter.runner import Runner, Tiles
+from unet_star.study.segmenter.stack import MOST_IN_MEMORY
+from unet_star.study.segmenter.window_networks import MODEL_COPIES
 
 RUNTIME = 0.25e9  # bytes of Python, NumPy, SciPy, SimpleITK and onnxruntime
 TORCH = 0.45e9  # which reading the graph for exact tiles brings in
 SMALL_INFERENCE = 5e7
 # Small tiles are nearly all halo. A large volume is refused rather than run more often than this for each draw.
 LARGE_INFERENCE, MOST_REPEATS = 1e9, 2.5
-MODEL_COPIES = 5  # the message, its bytes, and onnxruntime's while it loads
 LOWERED_COPIES = 6  # more of them, while the graph is read in float64 and checked
 # Bytes for each voxel. `KEPT` is the sample and what ranking it takes; `DRAWN` an image, with its noise or parameters.
 KEPT, DRAWN, JUDGED, MOVED = 40, 28, 24, 16
@@ -33,6 +35,7 @@ class Budget:
     shared: float
     draw: float  # for each draw that runs, beside its inference
     inference: float
+    keeps_windows: bool = False  # the clean image's, so that only those which a change touches run again
 
     @classmethod
     def of(cls, runner: Runner, image: np.ndarray, moves: bool, gigabytes: float) -> "Budget":
@@ -40,8 +43,13 @@ class Budget:
         shape = four((len(image), *windows.window) if windows else image.shape)
         one = peak_memory(box.proto, Inputs.of_image(box.ports, shape))
         shared = RUNTIME + MODEL_COPIES * box.proto.ByteSize() + image.nbytes + 8 * image.size + KEPT * voxels
-        draw = DRAWN * image.size + (JUDGED + MOVED * moves) * voxels + one.output * voxels / math.prod(shape[1:])
-        return cls(gigabytes * 1e9, shared, draw, one.peak)
+        scores = one.output * voxels / math.prod(shape[1:])
+        kept = one.output * len(windows.places) if windows else 0
+        if windows and scores > MOST_IN_MEMORY:
+            scores = 4 * voxels  # they are in a file, but for the class that is being summed
+        draw = DRAWN * image.size + (JUDGED + MOVED * moves) * voxels + scores
+        keeps = windows is not None and can_keep(windows, kept)
+        return cls(gigabytes * 1e9, shared + (kept if kept <= MOST_IN_MEMORY else 0), draw, one.peak, keeps)
 
     @property
     def lane(self) -> float:
@@ -63,12 +71,12 @@ class Budget:
             return self, runner
         room = self.memory - self.shared - self.draw - TORCH
         if runner.windows or room <= LOWERED_COPIES * runner.box.proto.ByteSize():
-            raise self._refusal(f", or {'a smaller' if runner.windows else 'a'} --window, or a smaller volume")
+            raise self.refusal(f", or {'a smaller' if runner.windows else 'a'} --window, or a smaller volume")
         box, tiles = self._tiles(runner, shape, room / self.inference)
         largest = max(math.prod(span.stop - span.start for span in crop) for crop, _, _ in tiles.places)
         tiled = replace(self, shared=self.shared + TORCH, inference=self.inference * largest / math.prod(shape[1:]))
         if not tiled.lanes:
-            raise min(self, tiled, key=Budget._needed)._refusal(", even in tiles")
+            raise min(self, tiled, key=Budget._needed).refusal(", even in tiles")
         return tiled, replace(runner, box=box, tiles=tiles)
 
     def _tiles(self, runner: Runner, shape: tuple[int, ...], share: float) -> tuple[BlackBox, Tiles]:
@@ -81,7 +89,7 @@ class Budget:
             if (reach := tiling(network)).obstacles:
                 raise ModelError(reach.obstacles[0])
         except ModelError as error:
-            raise self._refusal(f", or a --window, since the volume cannot be tiled exactly: {error}") from None
+            raise self.refusal(f", or a --window, since the volume cannot be tiled exactly: {error}") from None
         output = network.graph.shape(network.graph.output)
         while True:
             cover = Tiling(reach, shape[1:]).cover(window_of(output), share * math.prod(shape[1:]))
@@ -97,5 +105,5 @@ class Budget:
     def _needed(self) -> float:
         return self.shared + self.lane
 
-    def _refusal(self, rest: str) -> InputError:
+    def refusal(self, rest: str) -> InputError:
         return InputError(f"one draw needs --memory {math.ceil(self._needed() / 1e8) / 10:g}{rest}")

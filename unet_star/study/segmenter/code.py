@@ -11,7 +11,6 @@ import numpy as np
 from onnxruntime import RunOptions
 
 from onnx_ops import ModelError, Network
-from onnx_ops.black_box import Output
 from onnx_ops.loading import is_module
 from specs.input_set import InputSet
 from unet_star.clock import Clock
@@ -21,7 +20,7 @@ from unet_star.files.scans.subject import Source, Subject, is_array, read_subjec
 from unet_star.options import Options
 from unet_star.study.deployment import Deployment
 from unet_star.study.hashes import identify
-from unet_star.study.segmenter.base import Cost, DeployedModel, PipelineRecord, Segmenter
+from unet_star.study.segmenter.base import Cost, DeployedModel, PipelineRecord, Segmentation, Segmenter
 from unet_star.study.segmenter.network import network_of
 from unet_star.study.segmenter.predictor import ModulePredictor, Predictor
 from unet_star.study.segmenter.runner import Runner
@@ -64,14 +63,16 @@ class CodeSegmenter(Segmenter):
         self.is_flat = subject.image.shape[1] == 1 and not self._predictor.is_3d
         self._runner = Runner(self._predictor, model.preprocessing, model.deployment.windows(subject.image.shape[1:]))
 
-    def run(self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None) -> Output:
+    def run(
+        self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None
+    ) -> Segmentation:
         return self._runner.run(image, switch)
 
-    def clean(self) -> Output:
+    def clean(self) -> Segmentation:
         return self._timed_clean[0]
 
     @cached_property
-    def _timed_clean(self) -> tuple[Output, float]:
+    def _timed_clean(self) -> tuple[Segmentation, float]:
         clock = Clock()
         return self.run(self.subject.image), clock.elapsed
 
@@ -79,7 +80,7 @@ class CodeSegmenter(Segmenter):
         """The code's own memory is unknown, and it may not be safe in threads, so inputs run one at a time."""
         windows, (output, seconds) = self._runner.windows, self._timed_clean
         count = math.prod(map(len, windows.starts)) if windows else 1
-        each = 2 * self.subject.image.nbytes + output.values.nbytes
+        each = 2 * self.subject.image.nbytes + 4 * max(output.channels, 1) * output.labels().size
         return Cost(count, windows.count if windows else 1, seconds, each, each, most_at_once=1)
 
     @property

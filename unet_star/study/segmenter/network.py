@@ -1,6 +1,6 @@
 """A network that is run on its own grid: an ONNX model, behind any intensity window and sliding windows."""
 
-import math
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from onnxruntime import RunOptions
 
 from onnx_ops import Model, Network, load_model
 from onnx_ops.ambiguity import with_threshold
-from onnx_ops.black_box import BlackBox, Output, ports_of
+from onnx_ops.black_box import BlackBox, ports_of
 from onnx_ops.loading import load_proto
 from unet_star.clock import Clock
 from unet_star.errors import InputError
@@ -20,8 +20,10 @@ from unet_star.files.scans.window import with_window
 from unet_star.options import Options
 from unet_star.study.deployment import Deployment
 from unet_star.study.hashes import digest, identify
-from unet_star.study.segmenter.base import Cost, DeployedModel, PipelineRecord, Segmenter
+from unet_star.study.segmenter.base import Cost, DeployedModel, PipelineRecord, Segmentation, Segmenter
+from unet_star.study.segmenter.blending import needed_places
 from unet_star.study.segmenter.budget import Budget
+from unet_star.study.segmenter.cores import Cores
 from unet_star.study.segmenter.runner import Runner, size_advice
 
 MODEL_FILE = "model.onnx"
@@ -58,7 +60,7 @@ class OnnxSegmenter(Segmenter):
         self.options = options
         self.deployment = model.deployment
         self.is_flat = is_flat(model.port)
-        self._clean: Output | None = None
+        self._clean: Segmentation | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "network"}
@@ -73,24 +75,35 @@ class OnnxSegmenter(Segmenter):
             self._budget, self._runner = Budget.of(runner, image, moves, self.options.memory).fitted(
                 runner, image.shape
             )
+        self._runner = replace(self._runner, cores=Cores(min(self.options.workers, self._budget.lanes)))
         self._runner.box.keeps_memory = self._budget.keeps_memory
         self._runner.box.gpu_bytes = self.options.memory * 1e9
         if self.options.device == "cuda" and self.device != "cuda":
             raise InputError("--device cuda: onnxruntime has no working CUDA provider; install onnxruntime-gpu")
 
-    def run(self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None) -> Output:
+    def run(
+        self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None
+    ) -> Segmentation:
         with size_advice(self.subject):
-            return self._runner.run(image, switch)
+            return self._runner.run(image, switch, wanted)
 
-    def clean(self) -> Output:
+    def clean(self) -> Segmentation:
         clean, self._clean = self._clean, None
-        return clean or super().clean()  # type: ignore[return-value]
+        with size_advice(self.subject):
+            return clean or self._runner.run(self.subject.image, keep=True)
 
     def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:
-        budget, windows = self._budget, self._runner.windows
-        count = math.prod(map(len, windows.starts)) if windows else 1
-        inferences = windows.count if windows else 1
-        return Cost(count, inferences, inferences * self._seconds, budget.shared, budget.lane, budget.lanes)
+        budget = self._budget
+        count = inferences = 1
+        if windows := self._runner.windows:
+            numbers = set(needed_places(windows, None, wanted))
+            if touched and budget.keeps_windows:
+                box = np.zeros(windows.size, bool)
+                box[touched[-3:]] = True
+                numbers &= set(needed_places(windows, None, box))
+            count = len(numbers)
+            inferences = count * len(windows.flips)
+        return Cost(count, inferences, max(inferences, 1) * self._seconds, budget.shared, budget.lane, budget.lanes)
 
     @cached_property
     def _seconds(self) -> float:

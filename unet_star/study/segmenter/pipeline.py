@@ -1,7 +1,9 @@
 """An nnU-Net folder, a MONAI bundle or a stated recipe, whose input is perturbed on the scan's own grid."""
 
+import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,20 +12,30 @@ from typing import Any
 import numpy as np
 from onnxruntime import RunOptions
 
-from onnx_ops import Model, Network, load_model
+from onnx_ops import Network, load_model
+from onnx_ops.black_box import BlackBox
 from onnx_ops.errors import UnsupportedError
-from onnx_ops.sliding import sliding_window
+from onnx_ops.loading import is_module
 from specs.input_set import InputSet
 from unet_star.errors import InputError
-from unet_star.files.pipelines.pipeline import Compiled, Pipeline, Scan
+from unet_star.files.pipelines.networks import one_thread
+from unet_star.files.pipelines.pipeline import Compiled, Inference, Pipeline, Scan
 from unet_star.files.pipelines.reading import read_pipeline
+from unet_star.files.pipelines.recipe import Recipe
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_array, read_subject
 from unet_star.options import Options
 from unet_star.study.deployment import ABOUT_STRUCTURES, FOR_PIPELINES, Deployment
-from unet_star.study.hashes import digest, digest_file, identify
+from unet_star.study.hashes import digest_file, identify
 from unet_star.study.segmenter.base import Cost, DeployedModel, ModelRecord, PipelineRecord, Segmentation, Segmenter
-from unet_star.study.segmenter.network import OnnxModel
+from unet_star.study.segmenter.blending import Blender, needed_places
+from unet_star.study.segmenter.cores import Cores
+from unet_star.study.segmenter.network import MODEL_FILE
+from unet_star.study.segmenter.planning import Planned, Planner, budget_of, check_provable_size, cost_of
+from unet_star.study.segmenter.way_back import Labelled
+from unet_star.study.segmenter.window_networks import BoxNetwork, CudaNetwork, TorchNetwork, WindowNetwork
+
+FOLDER = "pipeline"
 
 
 class PipelineModel(DeployedModel):
@@ -33,100 +45,202 @@ class PipelineModel(DeployedModel):
         self.preprocessing = Preprocessing(axes="stored", hounsfield=True, channels=steps.channels)
         self.deployment = deployment
         self.channels = pipeline.channels
-        self._paths: dict[int, Path] = {}
+        self._networks: dict[tuple[Any, ...], list[WindowNetwork]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_networks": {}}
 
     @classmethod
     def of_folder(cls, path: Path, steps: Preprocessing, deployment: Deployment) -> "PipelineModel":
         pipeline = pipeline_in(path, steps, deployment)
-        root = path.absolute() if path.is_dir() else path.absolute().parents[1]
         record: ModelRecord = {**identify(path), "content_sha256": pipeline.sha256}
+        root = os.path.commonpath([file.absolute().parent for file in pipeline.files])
         record["files"] = [
-            {"name": str(file.absolute().relative_to(root)) if file.absolute().is_relative_to(root) else file.name}
-            | {"sha256": digest_file(file)}  # type: ignore[misc]
+            {"name": file.absolute().relative_to(root).as_posix(), "sha256": digest_file(file)}
             for file in pipeline.files
         ]
         return cls(pipeline, record, steps, deployment)
 
     @classmethod
-    def of_recipe(cls, source: Any, steps: Preprocessing, deployment: Deployment) -> "PipelineModel":
-        from unet_star.files.pipelines.recipe import Recipe
-
-        loaded = load_model(source)
-        recipe = Recipe(loaded, steps, partial(_deployed, loaded, deployment))
-        recipe.steps += [f"{name} = {value}" for name, value in deployment.stated().items()]
-        content = None if callable(source) else digest(loaded.proto.SerializeToString())
-        return cls(recipe, {**identify(source), "content_sha256": content}, steps, deployment)
+    def of_recipe(
+        cls, source: Any, steps: Preprocessing, deployment: Deployment, settled: bool = False
+    ) -> "PipelineModel":
+        """A `settled` model is a stored one: its threshold is built in, and its output is not questioned again."""
+        threshold = None if settled else deployment.threshold
+        loaded = load_model(source, deployment.output, deployment.labels, threshold, settled)
+        recipe = Recipe(loaded, steps, deployment.windows, replace(deployment, threshold=None).applied)
+        run_with = {name: value for name, value in deployment.stated().items() if name not in ABOUT_STRUCTURES}
+        recipe.settings = {"preprocessing": steps.stated(), "deployment": run_with}
+        recipe.steps += [f"{name} = {value}" for name, value in run_with.items()]
+        return cls(recipe, {**identify(source), "content_sha256": recipe.sha256}, steps, deployment)
 
     @classmethod
     def of_stored(cls, path: Path, steps: Preprocessing, deployment: Deployment) -> "PipelineModel":
-        raise InputError(f"{path} is not a stored pipeline")
+        from unet_star.files.pipelines.stored import read_stored, stored_pipeline
+
+        stored = read_stored(path)
+        if stored["kind"] == Recipe.kind:
+            stated = stored["settings"]
+            own = Preprocessing(**stated["preprocessing"]), Deployment(**stated["deployment"])
+            pipeline = cls.of_recipe(path / MODEL_FILE, *own, settled=True).pipeline
+            pipeline.steps = stored["steps"]
+        else:
+            pipeline = stored_pipeline(path, stored)
+        if pipeline.sha256 != stored["sha256"]:
+            raise InputError(f"{path} has changed since it was written")
+        return cls(pipeline, stored["record"], steps, deployment)
 
     def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
+        """A framework takes a tilted or uneven scan as it is stored."""
         if is_array(image):
             raise InputError(f"a {self.pipeline.kind} takes a scan, since an array has no spacing or orientation")
-        subject = read_subject(
+        as_stored = not isinstance(self.pipeline, Recipe)
+        return read_subject(
             image,
             self.preprocessing,
             mask,
             memory=memory,
             channels=self.channels,
+            as_stored=as_stored,
             **self.deployment.matching(self.pipeline.names),
         )
-        self._paths[id(subject.image)] = Path(str(image))
-        return subject
 
     def on(self, subject: Subject, options: Options, pipeline: PipelineRecord | None = None) -> Segmenter:
-        return PipelineSegmenter(self, subject, options, self._paths.get(id(subject.image)))
+        geometry = pipeline.get("geometry") if pipeline else None
+        return PipelineSegmenter(self, subject, options, geometry or self.pipeline.geometry(subject))
 
     def save(self, folder: Path) -> str | None:
-        return None
+        from unet_star.files.pipelines.stored import write_stored
+
+        pipeline = self.pipeline
+        if isinstance(pipeline, Recipe) and pipeline.is_module:
+            return None
+        write_stored(folder / FOLDER, pipeline, {"steps": pipeline.steps, "record": self.record})
+        if isinstance(pipeline, Recipe):
+            (folder / FOLDER / MODEL_FILE).write_bytes(pipeline.model.proto.SerializeToString())
+        return FOLDER
+
+    def networks(
+        self, pipeline: Pipeline, shape: tuple[int, ...], flat: int | None, options: Options
+    ) -> list[WindowNetwork]:
+        """Those of the pipeline or of one of its parts, ready for windows of that shape. All scans share them."""
+        is_cuda = options.device == "cuda"
+        key = pipeline, is_cuda, shape if isinstance(pipeline, Recipe) and pipeline.is_module else None
+        if key not in self._networks:
+            self._networks[key] = [_runnable(network, shape, flat, options) for network in pipeline.networks]
+        return self._networks[key]
+
+
+def _runnable(network: Any, shape: tuple[int, ...], flat: int | None, options: Options) -> WindowNetwork:
+    is_cuda = options.device == "cuda"
+    if is_module(network):
+        return CudaNetwork(network, flat, shape, options) if is_cuda else TorchNetwork(network, flat)
+    model = network.exported(shape) if hasattr(type(network), "exported") else network
+    box = BlackBox(model.proto, model.output, model.stated_labels, is_cuda, model.settled)
+    box.gpu_bytes = options.memory * 1e9
+    if is_cuda and box.session.device != "cuda":
+        raise InputError("--device cuda: onnxruntime has no working CUDA provider; install onnxruntime-gpu")
+    return BoxNetwork(box)
 
 
 class PipelineSegmenter(Segmenter):
-    def __init__(self, model: PipelineModel, subject: Subject, options: Options, path: Path | None) -> None:
-        assert subject.placement
+    def __init__(self, model: PipelineModel, subject: Subject, options: Options, geometry: dict[str, Any]) -> None:
+        pipeline = model.pipeline
         self.model = model
         self.subject = subject
         self.options = options
-        self.pipeline = {"kind": model.pipeline.kind, "sha256": model.pipeline.sha256, "steps": model.pipeline.steps}
-        self.label_steps = getattr(model.pipeline, "label_steps", ())
-        self.ignore_label = getattr(model.pipeline, "ignore_label", None)
-        self._scan = Scan(subject.image, subject.placement, path, subject.mask)
-        compiled = model.pipeline.compile(self._scan, for_proof=False)
-        self.deployment = Deployment(
-            labels=compiled.labels, names=model.deployment.names or model.pipeline.names or None
-        )
-        self.warnings = compiled.left_out
-        self._whole = OnnxModel(compiled.proto, Preprocessing(), replace(self.deployment, names=None)).on(
-            subject, options
-        )
+        self.pipeline = {
+            "kind": pipeline.kind,
+            "sha256": pipeline.sha256,
+            "steps": pipeline.steps,
+            "geometry": geometry,
+        }
+        self.deployment = Deployment(labels=pipeline.labels, names=model.deployment.names or pipeline.names or None)
+        self.label_steps = pipeline.label_steps
+        self.ignore_label = pipeline.ignore_label
+        self.warnings = pipeline.warnings
+        self.sums_in_half = pipeline.sums_in_half
+        self._scan = Scan(subject.image, geometry)
+        self._cores = Cores(options.workers)
+        self._blenders: dict[Pipeline, Blender] = {}
+        self._side_by_side = False  # whether there is memory for a window on each core
 
-    def prepare(self, moves: bool) -> None:
-        self._whole.prepare(moves)
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process has no use for the graph, and cannot read this one's temporary files."""
+        kept = {
+            name: value for name, value in vars(self).items() if name not in ("network", "_compiled", "_clean_plan")
+        }
+        return kept | {"_blenders": {}, "_cores": Cores(1)}
 
     def run(
         self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None
     ) -> Segmentation:
-        return self._whole.run(image, switch)
+        return self._segment(image, switch, None if self.label_steps else wanted, keep=False)
 
     def clean(self) -> Segmentation:
-        return self._whole.clean()
+        return self._segment(self.subject.image, None, None, keep=True)
+
+    def _segment(
+        self, image: np.ndarray, switch: RunOptions | None, wanted: np.ndarray | None, keep: bool
+    ) -> Segmentation:
+        pipeline = self.model.pipeline
+        # Each change of torch's threads clears its kernels, so it is made once here, and not for each window.
+        threads = nullcontext() if isinstance(pipeline, Recipe) else one_thread()
+        with np.errstate(all="ignore"), threads, self._cores.borrowed():
+            return pipeline.segment(replace(self._scan, image=image), partial(self._infer, switch, keep), wanted)
+
+    def _infer(
+        self, switch: RunOptions | None, keep: bool, inference: Inference, wanted: np.ndarray | None
+    ) -> Labelled:
+        volume, windows = inference.volume, inference.windows
+        back = inference.turned_back
+        networks = self._networks_for(inference)
+        blender = self._blenders.setdefault(inference.pipeline, Blender(networks))
+        needed = needed_places(windows, back, None if wanted is None else wanted.transpose(volume.order))
+        with self._cores.borrowed() as lend:
+            scores = blender.blend(volume.turned_values, windows, needed, lend, switch, keep, self._side_by_side)
+        labelling = inference.of_masks if networks[0].is_mask and inference.of_masks else inference.labelling
+        return Labelled(scores, windows.inside, back, volume.order, labelling, self._cores)
+
+    def prepare(self, moves: bool) -> None:
+        self._budget, self._side_by_side = budget_of(self._clean_plan, self.subject.image, moves, self.options)
 
     def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:
-        return self._whole.cost()
+        image = self.subject.image
+        is_part = touched is not None and image[:, *touched[-3:]].size < image.size
+        changed = self._plan(_disturbed(image, touched)) if touched and is_part else None
+        return cost_of(self._clean_plan, changed, None if self.label_steps else wanted, self._budget)
+
+    @cached_property
+    def _clean_plan(self) -> list[Planned]:
+        return self._plan(self.subject.image)
+
+    def _plan(self, image: np.ndarray) -> list[Planned]:
+        planner = Planner(self._networks_for)
+        with np.errstate(all="ignore"):
+            self.model.pipeline.segment(replace(self._scan, image=image), planner, np.ones((1, 1, 1), bool))
+        return planner.planned
+
+    def _networks_for(self, inference: Inference) -> list[WindowNetwork]:
+        shape = (inference.volume.channels, *inference.windows.window)
+        return self.model.networks(inference.pipeline, shape, inference.flat, self.options)
 
     @property
     def device(self) -> str:
-        return self._whole.device
+        return "cuda" if self.options.device == "cuda" else "cpu"
 
     @cached_property
     def _compiled(self) -> Compiled:
-        return self.model.pipeline.compile(self._scan, for_proof=True)
+        if cause := self.model.pipeline.unprovable:
+            raise InputError(f"{cause}, which a proof cannot follow; assess can")
+        if not isinstance(self.model.pipeline, Recipe):
+            check_provable_size(self._clean_plan[0], self.options)
+        return self.model.pipeline.compile(self._scan)
 
     @cached_property
     def network(self) -> Network:
         try:
-            model = load_model(self._compiled.proto, labels=self._compiled.labels)
+            model = load_model(self._compiled.proto, labels=self._compiled.labels, settled=True)
             return model.segmenter(self.subject.image.shape, self.options.workers)
         except UnsupportedError as error:  # every window repeats the same nodes
             problems = (re.sub(r"window\d+/(network\d+/|model/)", "", problem) for problem in error.problems)
@@ -144,15 +258,27 @@ class PipelineSegmenter(Segmenter):
                 raise InputError(f"this perturbation may change {held.what}, which a proof cannot follow; assess can")
 
 
+def _disturbed(image: np.ndarray, touched: Sequence[slice]) -> np.ndarray:
+    """The image with other values of its own in a box."""
+    image = image.copy()
+    box = image[:, *touched[-3:]]
+    box[:] = np.random.default_rng(0).choice(image.ravel(), box.shape)
+    return image
+
+
 def pipeline_in(path: Path, steps: Preprocessing, deployment: Deployment) -> Pipeline:
     """A pipeline's perturbations are in the scan's units anyway, so `hounsfield` may be set."""
     stated = steps.stated().keys() | deployment.stated().keys()
     if needless := sorted(stated - {"hounsfield", "channels", *ABOUT_STRUCTURES, *FOR_PIPELINES}):
         raise InputError(f"an nnU-Net folder or a MONAI bundle states its own steps, so it takes no {needless[0]}")
-    folds = [str(fold) for fold in deployment.folds or ()]
-    return read_pipeline(path, deployment.weights, folds, deployment.step_size, not deployment.disable_tta)
-
-
-def _deployed(model: Model, deployment: Deployment, shape: Sequence[int]) -> Model:
-    applied = deployment.applied(model, shape)
-    return applied if deployment.window else sliding_window(applied, shape, shape[1:])
+    if steps.hounsfield is False:
+        raise InputError("an nnU-Net folder or a MONAI bundle is perturbed in the scan's units; drop --no-hounsfield")
+    return read_pipeline(
+        path,
+        deployment.weights,
+        [str(fold) for fold in deployment.folds or ()],
+        deployment.step_size,
+        not deployment.disable_tta,
+        not deployment.no_postprocessing,
+        deployment.trainer,
+    )

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,16 @@ from onnxruntime import RunOptions
 
 from onnx_ops.black_box import BlackBox, Output
 from onnx_ops.errors import SizeError
-from onnx_ops.sliding import Windows, check_blendable
+from onnx_ops.sliding import Windows
 from specs.windows import Window
+from unet_star.files.pipelines.labels import Labelling
+from unet_star.files.pipelines.pipeline import Segmentation
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Subject
+from unet_star.study.segmenter.blending import Blender, needed_places
+from unet_star.study.segmenter.cores import Cores
+from unet_star.study.segmenter.way_back import Labelled
+from unet_star.study.segmenter.window_networks import BoxNetwork
 
 
 @dataclass(frozen=True)
@@ -28,13 +35,25 @@ class Runner:
     preprocessing: Preprocessing
     windows: Windows | None = None
     tiles: Tiles | None = None
+    cores: Cores = field(default_factory=lambda: Cores(1))  # more only if there is memory for a window on each
 
-    def run(self, image: np.ndarray, switch: RunOptions | None = None) -> Output:
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process cannot read this one's temporary files."""
+        return {name: value for name, value in vars(self).items() if name != "blender"} | {"cores": Cores(1)}
+
+    def run(
+        self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None, keep: bool = False
+    ) -> Segmentation:
+        """With `keep`, later runs take those windows from this one in which they do not differ from it."""
         with np.errstate(over="ignore", invalid="ignore"):
             image = self.prepared(image)
             if self.windows:
-                return self._blended(self.windows, image, switch)
+                return self._blended(self.windows, image, switch, wanted, keep)
             return self._tiled(self.tiles, image, switch) if self.tiles else self.box.run(image, switch)
+
+    @cached_property
+    def blender(self) -> Blender:
+        return Blender([BoxNetwork(self.box)])
 
     def prepared(self, image: np.ndarray) -> np.ndarray:
         """The image in the network's own units and number type."""
@@ -45,17 +64,15 @@ class Runner:
         gain, offset = steps.gain_and_offset
         return (image.clip(*steps.clip) if steps.clip else image) * gain + offset
 
-    def _blended(self, windows: Windows, image: np.ndarray, switch: RunOptions | None) -> Output:
-        latest: list[Output] = []
-
-        def predict(window: np.ndarray) -> np.ndarray:
-            latest.clear()
-            latest.append(output := self.box.run(window, switch))
-            check_blendable(output.threshold is None, output.values.shape[1:], windows.window)
-            return output.values
-
-        values = windows.blend(predict, image)
-        return replace(latest[0], values=values, scores=values)
+    def _blended(
+        self, windows: Windows, image: np.ndarray, switch: RunOptions | None, wanted: np.ndarray | None, keep: bool
+    ) -> Labelled:
+        needed = needed_places(windows, None, wanted)
+        (network,) = self.blender.networks
+        with self.cores.borrowed() as lend:
+            scores = self.blender.blend(image, windows, needed, lend, switch, keep, side_by_side=True)
+        labelling = Labelling(cut=0.0 if network.is_mask else None)
+        return Labelled(scores, windows.inside, None, (0, 1, 2), labelling, self.cores)
 
     def _tiled(self, tiles: Tiles, image: np.ndarray, switch: RunOptions | None) -> Output:
         whole: dict[str, np.ndarray] = {}

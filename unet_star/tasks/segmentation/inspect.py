@@ -9,10 +9,12 @@ from onnx_ops import Description, describe, load_model
 from onnx_ops.errors import UnsupportedError
 from onnx_ops.lowering.variable import image_shape
 from unet_star.errors import InputError
-from unet_star.files.pipelines.pipeline import Pipeline, exported
+from unet_star.files.pipelines.networks import exported
+from unet_star.files.pipelines.pipeline import Pipeline
 from unet_star.files.pipelines.reading import is_saved_pipeline
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.study.deployment import Deployment
+from unet_star.study.segmenter import check_not_for_pipelines
 from unet_star.study.segmenter.pipeline import pipeline_in
 
 EXAMPLE_SIZE = (96, 96, 96)  # of a scan in voxels of 1 mm, if no shape is given
@@ -26,7 +28,7 @@ class PipelineDescription:
     left_out: tuple[str, ...]
     missing: str | None  # a file without which it cannot be run
     parameters: int | None = None  # of one network
-    unsupported: tuple[str, ...] = ()  # the network's nodes that `assess` takes and a proof does not
+    unsupported: tuple[str, ...] = ()  # what `assess` takes and a proof does not
 
 
 def inspect(
@@ -40,9 +42,10 @@ def inspect(
         raise InputError(
             f"a shape is z,y,x or channel,z,y,x, with z = 1 for a 2D image; this one has {len(shape)} axes"
         )
+    deployment = deployment or Deployment()
     if is_saved_pipeline(model):
-        pipeline = pipeline_in(Path(model), Preprocessing(), deployment or Deployment())
-        return _described(pipeline, shape[-3:] if shape else EXAMPLE_SIZE)
+        return _described(pipeline_in(Path(model), Preprocessing(), deployment), shape[-3:] if shape else EXAMPLE_SIZE)
+    check_not_for_pipelines(deployment)
     loaded = load_model(model, output)
     if shape and len(shape) == 3:
         shape = (sum(port.channels or 1 for port in loaded.ports), *shape)
@@ -50,12 +53,15 @@ def inspect(
 
 
 def _described(pipeline: Pipeline, size: Sequence[int]) -> PipelineDescription:
-    example, channels = pipeline.example(size), pipeline.channels or 1
+    example = pipeline.example(size)
+    channels = example.channels
     missing = str(example.missing) if example.missing else None
-    outline = pipeline.kind, channels, tuple(pipeline.steps), tuple(pipeline.left_out), missing
+    outline = pipeline.kind, pipeline.channels or 1, tuple(pipeline.steps), pipeline.warnings, missing
     if example.network is None:
         return PipelineDescription(*outline)
     parameters = sum(weight.numel() for weight in example.network.parameters())
+    if pipeline.unprovable:
+        return PipelineDescription(*outline, parameters, (pipeline.unprovable,))
     try:
         exported(example.network, channels, example.window).lowered(image_shape(channels, example.window))
     except UnsupportedError as error:

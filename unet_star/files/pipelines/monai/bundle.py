@@ -1,32 +1,32 @@
 """The bundle's files, and how its evaluator joins the parts."""
 
 import re
-import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnx_ops.assembly import INPUT, Assembly
 from onnx_ops.sliding import SIGMA, Windows
 from unet_star.errors import InputError
 from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.geometry import monai_affine
-from unet_star.files.pipelines.labels import Labelling
 from unet_star.files.pipelines.monai import network as networks
 from unet_star.files.pipelines.monai.config import Component, Config
 from unet_star.files.pipelines.monai.postprocessing import Postprocessing
 from unet_star.files.pipelines.monai.preprocessing import Step, listed, steps_of, transforms_in, without_idle_scaling
-from unet_star.files.pipelines.monai.rounding import check_zeros
+from unet_star.files.pipelines.monai.reduced import reduced_config, restored_config
+from unet_star.files.pipelines.monai.rounding import with_leaks
 from unet_star.files.pipelines.monai.spatial import Trip
 from unet_star.files.pipelines.monai.statements import Statements
-from unet_star.files.pipelines.pipeline import Example, Pipeline, Scan, blaming, in_windows, least_window
-from unet_star.files.pipelines.volume import Build, Matrices, Volume
-from unet_star.files.pipelines.weights import extra, read_settings
+from unet_star.files.pipelines.networks import least_window
+from unet_star.files.pipelines.pipeline import ON_A_CPU, Example, Inference, Pipeline, Scan, Settings, blaming
+from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.weights import Weights, read_settings
+from unet_star.files.scans.subject import Subject
 
-CONFIGS = ("configs/inference.json", "configs/inference.yaml", "configs/inference.yml")
 IMAGE = "image"  # the key that an evaluator gives to its network
 _WINDOWS = ("roi_size", "overlap", "mode", "sigma_scale", "padding_mode", "cval")
 _INFERERS = {"SimpleInferer": (), "SlidingWindowInferer": _WINDOWS, "SliceInferer": (*_WINDOWS, "spatial_dim")}
@@ -41,133 +41,152 @@ _USUAL = {"mode": "eval", "decollate": True}
 _FEEDERS = r"(Thread|torch\.utils\.data\.)?DataLoader|(Cache|SmartCache|Persistent|LMDB|Decathlon)?Dataset"
 
 
+@dataclass(frozen=True)
+class Parts:
+    """What a config names, beside the weights."""
+
+    network: Any
+    inferer: Any
+    before: list[Component]
+    after: list[Component]
+
+
+def read_bundle(root: Path, path: Path, weights: str | None = None, postprocessing: bool = True) -> "Bundle":
+    """`weights` names another file in the bundle's `models`."""
+    config = Config.read(root, path)
+    with blaming(str(path)):
+        parts, handlers, amp = _parts(config)
+        statements = Statements(config, networks.check_known(parts.network), handlers)
+        file, key = statements.weights
+        if not (statements.loads or weights) and "evaluator" in config.raw and file.is_file():
+            raise InputError("the bundle's evaluator loads no weights; name those in its models with --weights")
+        file = root / "models" / weights if weights else file
+        bundle = Bundle(parts, Weights(file, key), postprocessing, amp, _channel_names(root / "configs/metadata.json"))
+    bundle.files = [*config.files, file]
+    return bundle
+
+
 class Bundle(Pipeline):
     kind = "MONAI bundle"
 
-    def __init__(self, root: Path, path: Path, weights: str | None = None, postprocessing: bool = True) -> None:
-        self.path, self.left_out, config = path, [], Config(root, path)
-        with blaming(str(path)):
-            self.definition, inferer, before, after, handlers = self._parts(config)
-            self.before = steps_of(before, IMAGE)
-            self.after = Postprocessing(before, IMAGE, networks.output_channels(self.definition), postprocessing)
-            self.inferer = _inferer(inferer)
-            self.after.read(after)
-            self.label_steps = tuple(self.after.label_steps)
-            self.channels = int(networks.check_known(self.definition).get("in_channels", 1))
-            statements = Statements(config, self.definition, handlers)
-            self.weights, self.key = statements.weights
-            self.weights = root / "models" / weights if weights else self.weights
-            self.names = _names(root / "configs/metadata.json", self.after.labelling)
-        self.steps = [*map(str, self.before), str(self.inferer), self.definition.name, *self.after.steps]
-        self.left_out += [*self.after.left_out, *statements.left_out]
-        if config.assumes_cpu:
-            self.left_out.append("A setting depends on torch.cuda.is_available(), and is taken as with no GPU.")
-
-    @property
-    def files(self) -> list[Path]:  # type: ignore[override]
-        return [*self.definition.config.first.files, self.weights] if self.network else []
-
-    def _parts(self, config: Config) -> tuple[Any, Any, list[Component], list[Component], list[Component]]:
-        """The network, the inferer, the transforms on both sides, and the handlers."""
-        if (evaluator := config.get("evaluator")) is None:
-            parts = config.get("network", "network_def"), config.get("inferer"), config.get("preprocessing")
-            after, handlers = config.get("postprocessing"), config.get("handlers")
-        elif not isinstance(evaluator, Component) or evaluator.name != "SupervisedEvaluator":
-            raise InputError(f"the evaluator {evaluator!r} is not supported")
-        else:
-            parts = evaluator["network"], evaluator.get("inferer"), _dataset_of(evaluator)["transform"]
-            after, handlers = evaluator.get("postprocessing"), evaluator.get("val_handlers")
-            if evaluator.get("amp"):
-                self.left_out.append("On a GPU the bundle computes in float16 (amp). The verdicts are about float32.")
-        handlers = [handler for handler in listed(handlers) if handler]
-        if unknown := [handler for handler in handlers if not re.fullmatch(_HANDLERS, handler.name)]:
-            raise InputError(f"the handler {unknown[0].name} is not supported")
-        return parts[0], parts[1], transforms_in(parts[2]), transforms_in(after), handlers
+    def __init__(self, parts: Parts, weights: Weights, postprocessing: bool, amp: bool, names: list[str]) -> None:
+        """`names` are those of the network's channels, if they are known."""
+        self.parts = parts
+        self.weights = [weights]
+        self.files = []
+        self.channels = int(networks.check_known(parts.network).get("in_channels", 1))
+        self.before = steps_of(parts.before, IMAGE)
+        self.inferer = _inferer(parts.inferer)
+        self.after = Postprocessing(parts.before, IMAGE, networks.output_channels(parts.network), postprocessing)
+        self.after.read(parts.after)
+        labelling = self.after.labelling
+        self.labels = labelling.rule(self.after.channels)
+        self.label_steps = tuple(self.after.label_steps)
+        self.names = () if labelling.painting else tuple(names[1:] if labelling.cut is None else names)
+        self.steps = [*map(str, self.before), str(self.inferer), parts.network.name, *self.after.steps]
+        self.warnings = (ON_A_CPU.format("MONAI"),) if amp else ()
+        self._options = {"postprocessing": postprocessing, "amp": amp, "names": names}
 
     @cached_property
-    def network(self) -> Any:
-        self.weights.stat()  # a missing file is named before anything is built
-        return networks.loaded(self._untrained(), self.weights, self.key)
+    def settings(self) -> Settings:  # type: ignore[override]
+        with blaming("the bundle's config"):
+            config = reduced_config(self.parts.network, self.parts.inferer, self.parts.before, self.parts.after)
+        return {"config": config} | self._options
+
+    @classmethod
+    def of(cls, settings: Settings, weights: Sequence[Weights]) -> "Bundle":
+        parts = _parts(restored_config(settings["config"], weights[0].path.parent))[0]
+        return cls(parts, weights[0], settings["postprocessing"], settings["amp"], settings["names"])
+
+    @cached_property
+    def networks(self) -> Sequence[Any]:
+        self.weights[0].path.stat()  # a missing file is named before anything is built
+        return [self.weights[0].given_to(self._untrained())]
 
     def _untrained(self) -> Any:
-        with blaming(f"{self.path}: {self.definition.name}"):
-            return networks.built(self.definition).requires_grad_(False)
+        with blaming(self.parts.network.name):
+            return networks.built(self.parts.network, self.weights[0].bytes)
 
     def example(self, size: Sequence[int]) -> Example:
-        noise = np.random.default_rng(0).normal(0, 1000, (self.channels or 1, *size)).astype(np.float32)
-        build = Build(Assembly("example", self.opsets, self.precision), noise, for_proof=False)
-        trip = self._prepared(Volume.of(build, INPUT), np.eye(4), is_real=False)
-        with blaming(f"{self.path}: {self.inferer.name}"):
-            window, flat = self._window(trip.volume.size)
-        window = [length for axis, length in enumerate(window) if axis != flat]
-        missing = None if self.weights.is_file() else self.weights
+        channels = self.channels or 1
+        noise = np.random.default_rng(0).normal(0, 1000, (channels, *size)).astype(np.float32)
+        inference = self.prepare(Volume.of(noise), Scan(noise, {"affine": np.eye(4).tolist()}))
+        window = [length for axis, length in enumerate(inference.windows.window) if axis != inference.flat]
+        missing = None if self.weights[0].path.is_file() else self.weights[0].path
         try:
-            network = self._untrained() if missing else self.network
+            network = self._untrained() if missing else self.networks[0]
         except FileNotFoundError as error:
-            return Example(None, window, Path(error.filename))
-        if self.definition.name == "SwinUNETR":  # lowering its attention, to list the operators, takes gigabytes
-            return Example(None, window, missing)
-        return Example(network, least_window(network, self.channels or 1, window), missing)
+            return Example(None, channels, window, Path(error.filename))
+        if self.parts.network.name == "SwinUNETR":  # lowering its attention, to list the operators, takes gigabytes
+            return Example(None, channels, window, missing)
+        return Example(network, channels, least_window(network, channels, window), missing)
 
-    def _prepared(self, volume: Volume, affine: np.ndarray, is_real: bool = True) -> Trip:
-        trip = Trip(volume.transposed((2, 1, 0)), affine, self.after.is_nearest)
-        for index, step in enumerate(steps := without_idle_scaling(self.before)):
-            with blaming(f"{self.path}: {step.name}"), warnings.catch_warnings(action="ignore"):
-                if is_real:
-                    check_zeros(step, steps[:index], trip.volume, affine)
-                step(trip)
-        return trip
-
-    def run(self, volume: Volume, scan: Scan) -> tuple[Volume, Matrices, Labelling]:
+    def geometry(self, subject: Subject) -> Settings:
+        assert subject.placement
         by_itk = str(self.before[0].arguments.get("reader")).lower() == "itkreader"
-        trip, network = self._prepared(volume, monai_affine(scan, by_itk, volume.build.left_out)), self.network
-        if self._is_unnormalised():
-            volume.build.left_out.append(
-                "In this version of MONAI, Invertd also undoes NormalizeIntensityd on the prediction, which spoils it. "
-                "That is left out, as in the versions before."
-            )
-        with blaming(f"{self.path}: {self.inferer.name}"):
-            return self._inferred(trip.volume, network, **self.inferer.arguments), trip.back, self.after.labelling
+        return {"affine": monai_affine(subject.placement, by_itk).tolist()}
 
-    def _window(self, size: tuple[int, ...]) -> tuple[list[int], int | None]:
-        """For an image of that size, and the axis across which a 2D network sees slices."""
-        given = self.inferer.arguments.get("roi_size", -1)
-        flat = int(self.inferer.arguments.get("spatial_dim", 0)) if self.inferer.name == "SliceInferer" else None
-        lengths = list(given) if isinstance(given, list | tuple) else [given] * 3
-        if flat is not None:
-            lengths.insert(flat, 1)
-        return [matrices.checked_length(n if n and n > 0 else own) for n, own in zip(lengths, size, strict=True)], flat
+    def prepare(self, volume: Volume, scan: Scan) -> Inference:
+        affine = np.array(scan.geometry["affine"])
+        trip = Trip(volume.transposed((2, 1, 0)), affine, self.after.is_nearest, self.after.undoes_normalisation)
+        for index, step in enumerate(steps := without_idle_scaling(self.before)):
+            with blaming(step.name):
+                trip.volume = with_leaks(step, steps[:index], trip.volume, scan.image, affine)
+                step(trip)
+        with blaming(self.inferer.name):
+            return self._inference(trip, **self.inferer.arguments)
 
-    def _inferred(
+    def _inference(
         self,
-        volume: Volume,
-        network: Any,
+        trip: Trip,
+        roi_size: Any = -1,
         overlap: Any = 0.25,
         mode: Any = "constant",
         sigma_scale: Any = SIGMA,
         padding_mode: str = "constant",
         cval: float = 0.0,
-        **_: Any,
-    ) -> Volume:
-        (window, flat), lengths = self._window(volume.size), volume.size
+        spatial_dim: int = 0,
+    ) -> Inference:
         if mode not in ("constant", "gaussian"):
             raise InputError(f"the mode {mode!r} is not supported")
-        spans = list(zip(lengths, np.maximum(lengths, window).tolist(), strict=True))
-        padded = volume.padded([matrices.centred_run(*span, padding_mode) for span in spans], cval)
-        windows = Windows(padded.size, window, overlap, mode, (), sigma_scale)
-        outputs = in_windows(padded, [network], windows, flat)
-        return outputs.resampled([matrices.centred_run(*span).T for span in spans])
-
-    def _is_unnormalised(self) -> bool:
-        """One scale and shift for all classes changes no label, unless it meets the labels or a threshold."""
-        normalisations = [step.arguments for step in self.before if step.name == "NormalizeIntensityd"]
-        transform = extra("monai.transforms", "monai").NormalizeIntensityd
-        if not (normalisations and self.after.is_inverted and hasattr(transform, "inverse")):
-            return False
-        is_uneven = any(given.get("channel_wise") or given.get("nonzero") for given in normalisations)
-        return (
-            is_uneven or [s for s in self.after.steps if s.startswith(("Invertd", "AsD"))][-1] != "AsDiscreted(argmax)"
+        size = trip.volume.size
+        given = list(roi_size) if isinstance(roi_size, list | tuple) else [roi_size] * 3
+        flat = int(spatial_dim) if self.inferer.name == "SliceInferer" else None
+        if flat is not None:
+            given.insert(flat, 1)
+        window = [matrices.checked_length(n if n and n > 0 else own) for n, own in zip(given, size, strict=True)]
+        padded = np.maximum(size, window)
+        trip.cut(-((padded - size) // 2), padded, padding_mode, cval)
+        hashable = (tuple(listed(setting)) for setting in (window, overlap, sigma_scale))
+        return Inference(
+            self, trip.volume, _windows(trip.volume.size, *hashable, mode), flat, trip.back, self.after.labelling
         )
+
+
+@lru_cache(2)
+def _windows(size: Any, window: Any, overlap: Any, sigma: Any, mode: Any) -> Windows:
+    """Most inputs share their windows, and the sum of their weights, with the last."""
+    return Windows(size, window, overlap, mode, (), sigma)
+
+
+def _parts(config: Config) -> tuple[Parts, list[Component], bool]:
+    """With the handlers, and whether the network runs in float16 on a GPU."""
+    amp = False
+    if (evaluator := config.get("evaluator")) is None:
+        network, inferer = config.get("network", "network_def"), config.get("inferer")
+        before, after = config.get("preprocessing"), config.get("postprocessing")
+        handlers = config.get("handlers")
+    elif not isinstance(evaluator, Component) or evaluator.name != "SupervisedEvaluator":
+        raise InputError(f"the evaluator {evaluator!r} is not supported")
+    else:
+        network, inferer = evaluator["network"], evaluator.get("inferer")
+        before, after = _dataset_of(evaluator)["transform"], evaluator.get("postprocessing")
+        handlers = evaluator.get("val_handlers")
+        amp = bool(evaluator.get("amp"))
+    handlers = [handler for handler in listed(handlers) if handler]
+    if unknown := [handler for handler in handlers if not re.fullmatch(_HANDLERS, handler.name)]:
+        raise InputError(f"the handler {unknown[0].name} is not supported")
+    return Parts(network, inferer, transforms_in(before), transforms_in(after)), handlers, amp
 
 
 def _dataset_of(evaluator: Component) -> Component:
@@ -193,12 +212,12 @@ def _inferer(inferer: Any) -> Step:
     return Step(inferer.name, {name: inferer[name] for name in inferer if name in _INFERERS[inferer.name]})
 
 
-def _names(metadata: Path, labelling: Labelling) -> tuple[str, ...]:
-    """Of the labels from 1, or of the masks, if the metadata numbers all of them."""
-    if labelling.painting or not metadata.is_file():
-        return ()
+def _channel_names(metadata: Path) -> list[str]:
+    """Of the network's channels, if the metadata numbers all of them."""
+    if not metadata.is_file():
+        return []
     outputs = read_settings(metadata).get("network_data_format", {}).get("outputs", {})
     named = outputs.get("pred", {}).get("channel_def", {})
     if not isinstance(named, dict) or set(named) != set(map(str, range(len(named)))):
-        return ()
-    return tuple(str(named[str(number)]) for number in range(labelling.cut is None, len(named)))
+        return []
+    return [str(named[str(number)]) for number in range(len(named))]

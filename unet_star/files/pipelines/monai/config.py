@@ -1,5 +1,6 @@
 """A bundle's config as data. Values are resolved on demand, so what the pipeline does not need is never looked at."""
 
+import builtins
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -53,15 +54,27 @@ class Component(Mapping[str, Any]):
 
 
 class Config:
-    def __init__(self, root: Path, path: Path, including: "Config | None" = None) -> None:
-        self.root, self.raw = root, read_settings(path) | {"bundle_root": "."}
+    def __init__(self, root: Path, raw: dict[str, Any], including: "Config | None" = None) -> None:
+        self.root = root
+        self.raw = raw | {"bundle_root": "."}
         self.first: Config = including.first if including else self  # which keeps the books for files that it includes
-        self.files, self._work, self._depth, self._values = [], 0, 0, dict[Id, Any]()  # type: ignore[var-annotated]
-        self.first.files.append(path)
+        self.files: list[Path] = []
         self.required: list[Any] = []  # the `_requires_` of the components so far, which MONAI runs first
-        self.assumes_cpu = False
-        if edits := [key for key in map(str, self.raw) if re.search(r"^\+|#|::", key)]:
+        self._work = 0
+        self._depth = 0
+        self._values: dict[Id, Any] = {}
+        self._sizes: dict[int, int] = {}  # by the identity of each list and dict among the values
+
+    @classmethod
+    def read(cls, root: Path, path: Path, including: "Config | None" = None) -> "Config":
+        config = cls(root, read_settings(path), including)
+        config.first.files.append(path)
+        if edits := [key for key in map(str, config.raw) if re.search(r"^\+|#|::", key)]:
             raise InputError(f"{path} changes another entry with {edits[0]}, which is not supported; merge them")
+        return config
+
+    def has_resolved(self, id: Id) -> bool:
+        return id in self._values
 
     def get(self, *names: str) -> Any:
         """The first of these entries that the config has."""
@@ -77,7 +90,17 @@ class Config:
                 self._values[id] = self._resolved(id, self._entry(id))
             finally:
                 self.first._depth -= 1
+            if self._expanded(self._values[id]) > MOST_VALUES:
+                raise InputError(f"{'::'.join(id)[:80]} has more than {MOST_VALUES:,} values with its references")
         return self._values[id]
+
+    def _expanded(self, value: Any) -> int:
+        """The values and characters in it. References share one list, which whatever reads it meets many times."""
+        if not isinstance(value, dict | list | tuple):
+            return 1 + len(value) // 100 if isinstance(value, str) else 1
+        if (key := builtins.id(value)) not in self._sizes:
+            self._sizes[key] = 1 + sum(map(self._expanded, value.values() if isinstance(value, dict) else value))
+        return self._sizes[key]
 
     def reference(self, text: str, origin: Id) -> Any:
         """`text` follows an @. Each separator at its start goes one level up from `origin`."""
@@ -91,6 +114,9 @@ class Config:
         path = Path(os.path.normpath(name))
         is_outside = path.is_absolute() or ".." in path.parts
         return self.root / (Path("models", path.name) if is_outside else path)
+
+    def has_file(self, name: str) -> bool:
+        return self.file(name).exists()
 
     def checkpoint(self, name: str) -> Any:
         self.first.files.append(path := self.file(name))
@@ -119,13 +145,14 @@ class Config:
             case "@":
                 return self.reference(entry[1:], id)
             case "$":
-                found = evaluate(entry[1:], lambda text: self.reference(text, id), self.checkpoint)
-                is_device = isinstance(found, str) and found.startswith(("cpu", "cuda"))
-                self.first.assumes_cpu |= "is_available" in entry and not is_device
+                found = evaluate(entry[1:], lambda text: self.reference(text, id), self.checkpoint, self.has_file)
+                is_harmless = id[-1] == "amp" or (isinstance(found, str) and found.startswith(("cpu", "cuda")))
+                if "is_available" in entry and not is_harmless:
+                    raise InputError(f"{'::'.join(id)[:80]} depends on whether there is a GPU; state its value")
                 return found
             case "%":
                 if other := re.fullmatch(r"%(.*\.(?:json|ya?ml))(?:#|::)(.*)", entry):
-                    return Config(self.root, self.file(other[1]), self).value(tuple(re.split("#|::", other[2])))
+                    return Config.read(self.root, self.file(other[1]), self).value(tuple(re.split("#|::", other[2])))
                 return self.reference(entry[1:], id)
         return entry
 

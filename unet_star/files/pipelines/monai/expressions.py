@@ -36,6 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "os.path.join": posixpath.join,
     "torch.cuda.is_available": lambda: False,
 }
+_COMMON_KEY = re.compile(r"monai\.utils\.(?:enums\.)?CommonKeys\.(IMAGE|LABEL|PRED)")
 _NUMBER_TYPE = re.compile(r"(?:torch|np|numpy)\.((?:float|u?int)\d*|double|half|long|bool)")
 
 
@@ -66,8 +67,10 @@ def parsed(text: str) -> tuple[ast.expr, list[str]]:
         raise _unknown(text) from None
 
 
-def evaluate(text: str, reference: Callable[[str], Any], load: Callable[[str], Any]) -> Any:
-    """`reference` resolves what follows an @, and `load` reads a checkpoint as data."""
+def evaluate(
+    text: str, reference: Callable[[str], Any], load: Callable[[str], Any], exists: Callable[[str], bool] | None = None
+) -> Any:
+    """`reference` resolves what follows an @, `load` reads a checkpoint as data, and `exists` finds a file."""
     tree, references = parsed(text)
 
     def value(node: ast.expr) -> Any:
@@ -99,6 +102,8 @@ def evaluate(text: str, reference: Callable[[str], Any], load: Callable[[str], A
                 return value(whole)[value(index)]
             case ast.Attribute() if known := _NUMBER_TYPE.fullmatch(ast.unparse(node)):
                 return known[1]
+            case ast.Attribute() if known := _COMMON_KEY.fullmatch(ast.unparse(node)):
+                return known[1].lower()
             case ast.Lambda(ast.arguments(args=[argument]), body) if not references:
                 return Lambda(argument.arg, body)
             case ast.Call():
@@ -111,6 +116,8 @@ def evaluate(text: str, reference: Callable[[str], Any], load: Callable[[str], A
                 return "cpu"
             case "torch.load", _, [path, *_]:
                 return load(value(path))
+            case "os.path.exists" | "os.path.isfile", _, [path] if exists:
+                return exists(value(path))
             case "torch.from_numpy", _, [array] if isinstance(found := value(array), np.ndarray):
                 import torch
 

@@ -10,6 +10,7 @@ from unet_star.files.pipelines import statistics
 from unet_star.files.pipelines.monai.spatial import Trip
 from unet_star.files.pipelines.volume import Volume
 
+MOST_SHIFT = 16  # deviations; a larger mean, added to the scores, would round away more than 10⁻⁶ of them
 End = float | None
 
 
@@ -51,6 +52,13 @@ def normalise(
     trip: Trip, subtrahend: Any = None, divisor: Any = None, nonzero: bool = False, channel_wise: bool = False
 ) -> None:
     volume, given = trip.volume, (subtrahend, divisor)
+    if volume.build and trip.undoes_normalisation:
+        shift = volume.values.mean(dtype=float) if subtrahend is None else subtrahend
+        scale = volume.values.std(dtype=float) if divisor is None else divisor or 1
+        if np.any(np.abs(shift) > MOST_SHIFT * np.abs(scale)):
+            raise InputError(
+                "Invertd undoes it on the scores, and rounds them more than a proof allows; assess takes it"
+            )
     if subtrahend is None and divisor is None and nonzero:
         trip.volume = statistics.z_score_of_nonzero(volume, _axes(channel_wise), "NormalizeIntensityd")
     elif subtrahend is None and divisor is None:

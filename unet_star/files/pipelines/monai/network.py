@@ -1,19 +1,20 @@
-"""The networks that a bundle may name, and its weights."""
+"""The networks that a bundle may name."""
 
 import inspect
 import warnings
-from pathlib import Path
 from typing import Any
 
 from unet_star.errors import InputError
 from unet_star.files.pipelines.monai.config import Component
-from unet_star.files.pipelines.weights import extra, read_checkpoint, with_weights
+from unet_star.files.pipelines.networks import built_within_limits
+from unet_star.files.pipelines.weights import extra
 
 # None of these reads a file or the network by itself. TopologyInstance is a part of DiNTS.
 NETWORKS = (
     *("UNet", "Unet", "BasicUNet", "DynUNet", "SegResNet", "SegResNetDS", "AttentionUnet", "VNet", "HighResNet"),
     *("UNETR", "SwinUNETR", "DiNTS", "TopologyInstance"),
 )
+MOST_DEPTHS = 5  # of DiNTS, which lists all sets of paths between them
 _FORMER_NAMES = {"dimensions": "spatial_dims", "pos_embed": "proj_type"}
 
 
@@ -30,16 +31,18 @@ def output_channels(network: Any) -> int:
     return int(inspect.signature(getattr(extra("monai.networks.nets", "monai"), network.name)).parameters[name].default)
 
 
-def built(network: Any) -> Any:
+def built(network: Any, stored_bytes: int) -> Any:
     kind = getattr(extra("monai.networks.nets", "monai"), check_known(network).name)
     accepted, arguments = inspect.signature(kind).parameters, {}
     for name in network:
         if name == "device" or (name == "img_size" and name not in accepted):  # SwinUNETR now takes any size
             continue
         value, name = network[name], name if name in accepted else _FORMER_NAMES.get(name, name)
-        arguments[name] = built(value) if isinstance(value, Component) else value
+        arguments[name] = built(value, stored_bytes) if isinstance(value, Component) else value
+    if arguments.get("num_depths", 0) > MOST_DEPTHS:
+        raise InputError(f"num_depths is too large; at most {MOST_DEPTHS} are supported")
     with warnings.catch_warnings(action="ignore"):
-        module = kind(**arguments)
+        module = built_within_limits(kind, arguments, stored_bytes)
     return _with_stated_channels(module) if network.name.endswith("UNETR") else module
 
 
@@ -53,8 +56,3 @@ def _with_stated_channels(network: Any) -> Any:
             layer.register_buffer("weight", torch.ones(layer.num_features), persistent=False)
             layer.register_buffer("bias", torch.zeros(layer.num_features), persistent=False)
     return network
-
-
-def loaded(network: Any, path: Path, key: str | None) -> Any:
-    checkpoint = read_checkpoint(path)
-    return with_weights(network, checkpoint.get(key, checkpoint) if isinstance(checkpoint, dict) else checkpoint, path)

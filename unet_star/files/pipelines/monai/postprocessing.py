@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from unet_star.errors import InputError
 from unet_star.files.pipelines.labels import Activation, Labelling, logit
 from unet_star.files.pipelines.monai.config import Component
@@ -10,6 +12,7 @@ from unet_star.files.pipelines.monai.forms import painting_of
 from unet_star.files.pipelines.monai.label_steps import FOLLOWED, Discrete, described
 from unet_star.files.pipelines.monai.preprocessing import (
     FLOATS,
+    RESAMPLING,
     SPATIAL,
     Step,
     check_arguments,
@@ -20,6 +23,7 @@ from unet_star.files.pipelines.monai.preprocessing import (
     transforms_in,
 )
 from unet_star.files.pipelines.pipeline import WITHOUT_POSTPROCESSING
+from unet_star.files.pipelines.weights import extra
 
 KEY = "pred"
 _WITHOUT_EFFECT = ("EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "CastToTyped", "SqueezeDimd", "Identityd")
@@ -37,10 +41,11 @@ class Postprocessing:
     is_inverted: bool = False
     is_discrete: bool = False
     is_one_hot: bool = False
+    inverts_labels: bool = False  # Invertd follows AsDiscreted
+    undoes_normalisation: bool = False
     label_steps: list[dict[str, Any]] = field(default_factory=list)
     late: Activation | None = None  # an activation after the way back
     steps: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
 
     def read(self, transforms: list[Component]) -> None:
         readers = {"Activationsd": self._activate, "Invertd": self._invert, "AsDiscreted": self._discretise}
@@ -63,11 +68,43 @@ class Postprocessing:
             if transform.name == "SaveImaged":
                 break
         if not self.is_discrete:
-            self._cut(0.5) if "Sigmoid" in (self.late, self.labelling.activation) else None
-            rule = "where one exceeds 0.5" if self.labelling.cut is not None else "the largest"
-            self.left_out.append(f"The bundle writes scores and no labels, so a label is taken to be {rule}.")
-        if not self.is_inverted:
-            self.left_out.append("The bundle has no Invertd, so each voxel of the scan shows the network's nearest.")
+            self._of_scores()
+        if not self.is_inverted and (resampling := RESAMPLING & {one.name for one in self.preprocessing}):
+            raise InputError(
+                f"the bundle writes its labels on the grid of {min(resampling)}, not the scan's; add Invertd"
+            )
+        self._check_undone_normalisation()
+
+    def _of_scores(self) -> None:
+        """The bundle writes scores. They give labels as any model's do, unless that is ambiguous."""
+        is_sigmoid = "Sigmoid" in (self.late, self.labelling.activation)
+        if self.channels > 1 and is_sigmoid:
+            raise InputError(
+                "the bundle writes several Sigmoids and no labels; add AsDiscreted, with argmax or a threshold"
+            )
+        if self.channels > 1:
+            self.steps.append("the largest of the scores that it writes")
+        else:
+            cut = logit(0.5) if self.late or not is_sigmoid else 0.5
+            self.labelling = replace(self.labelling, cut=cut)
+            self.steps.append(f"where the score that it writes exceeds {0.5 if is_sigmoid else 0}")
+
+    def _check_undone_normalisation(self) -> None:
+        """Some versions of MONAI undo NormalizeIntensityd on the prediction, which scales and shifts all its channels.
+
+        That keeps the largest channel, if it is one positive scale for all of them, and nothing but an argmax follows.
+        """
+        found = [one for one in self.preprocessing if one.name == "NormalizeIntensityd"]
+        if not (found and self.is_inverted and undoes_normalisation()):
+            return
+        self.undoes_normalisation = True
+        is_even = not any(one.get("channel_wise") or one.get("nonzero") for one in found)
+        is_rising = is_even and all(np.all(np.greater_equal(one.get("divisor") or 1, 0)) for one in found)
+        if not is_rising or self.inverts_labels or self.labelling.cut is not None or self.late == "Sigmoid":
+            raise InputError(
+                "in the installed MONAI, Invertd also undoes NormalizeIntensityd on the prediction, which spoils its "
+                "labels; install the version of MONAI that the bundle is run with"
+            )
 
     def _label_step(self, transform: Component, later: set[str]) -> None:
         if not self.is_discrete:
@@ -112,7 +149,8 @@ class Postprocessing:
         if self.is_inverted or not is_whole or own(transform, "orig_keys", KEY) != self.image_key:
             raise InputError(f"Invertd is supported once, for the whole preprocessing of {self.image_key!r}")
         self.is_inverted, self.is_nearest = True, bool(own(transform, "nearest_interp", KEY, True))
-        if self.is_discrete and not self.is_nearest and {"Spacingd", "Resized"} & {t.name for t in self.preprocessing}:
+        self.inverts_labels = self.is_discrete
+        if self.is_discrete and not self.is_nearest and RESAMPLING & {t.name for t in self.preprocessing}:
             raise InputError("Invertd after AsDiscreted needs nearest_interp, or it writes values between the labels")
         self.steps.append(f"Invertd(nearest_interp={self.is_nearest})")
 
@@ -130,14 +168,16 @@ class Postprocessing:
         self.steps.append("AsDiscreted(argmax)" if argmax else f"AsDiscreted(threshold={threshold})")
         if not argmax:
             self._cut(float(threshold))
-        elif "Sigmoid" in (self.late, self.labelling.activation):
-            self.left_out.append("Where two Sigmoids both round to 1, MONAI takes the first, and we the larger.")
+        elif self.late == "Sigmoid":
+            self.labelling = replace(self.labelling, late_sigmoid=True)
 
     def _cut(self, threshold: float) -> None:
         if self.late == "Softmax":
             raise InputError("AsDiscreted with a threshold on a Softmax after Invertd is not supported")
         cut = logit(threshold) if self.late else threshold
-        self.labelling = replace(self.labelling, cut=cut, fills_outside=self.is_inverted and cut <= 0)
+        self.labelling = replace(
+            self.labelling, cut=cut, fills_outside=self.is_inverted and cut <= 0, includes_cut=True
+        )
         if cut < 0 and not self.is_inverted:
             raise InputError("AsDiscreted with a threshold below 0 before Invertd is not supported")
 
@@ -153,5 +193,16 @@ class Postprocessing:
         self.steps.append(f"Lambdad(paint the masks and labels {list(painting)})")
 
     def _save(self, transform: Component) -> None:
-        if not self.is_inverted and transform.get("resample") and transform.get("mode", "nearest") != "nearest":
-            raise InputError("SaveImaged that resamples by another mode than nearest is not supported")
+        if (
+            not self.is_inverted
+            and transform.get("resample")
+            and any(one.name in SPATIAL for one in self.preprocessing)
+        ):
+            raise InputError("SaveImaged with resample is not supported; add Invertd")
+        if not self.is_discrete and transform.get("output_dtype") not in FLOATS:
+            raise InputError(f"SaveImaged casts scores to {transform['output_dtype']}; add AsDiscreted")
+
+
+def undoes_normalisation() -> bool:
+    """Whether the installed MONAI's Invertd does."""
+    return hasattr(extra("monai.transforms", "monai").NormalizeIntensityd, "inverse")

@@ -49,6 +49,7 @@ _TRANSFORMS: dict[str, tuple[Callable[..., None] | None, str]] = {
     "ThresholdIntensityd": (intensity.threshold, "threshold above cval"),
     "ShiftIntensityd": (intensity.shift, "offset"),
 }
+RESAMPLING = {"Spacingd", "Resized"}
 SPATIAL = {
     name
     for name, (function, _) in _TRANSFORMS.items()

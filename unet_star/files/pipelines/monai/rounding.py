@@ -1,42 +1,33 @@
 """MONAI's resampling leaks about 1e-16 of a voxel into the zeros next to it, which a test for zero then sees."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from unet_star.errors import InputError
-from unet_star.files.pipelines.held import box_above
 from unet_star.files.pipelines.monai.forms import threshold_of
-from unet_star.files.pipelines.monai.preprocessing import Step
+from unet_star.files.pipelines.monai.preprocessing import RESAMPLING, Step
+from unet_star.files.pipelines.monai.spatial import quietly
 from unet_star.files.pipelines.volume import Volume
 from unet_star.files.pipelines.weights import extra
 
 
-def check_zeros(step: Step, earlier: Sequence[Step], volume: Volume, affine: np.ndarray) -> None:
-    """`volume` is what we give to the step. MONAI's own `earlier` steps must give it the same box or mask."""
-    if not ((fact := _fact_of(step)) and {"Spacingd", "Resized"} & {one.name for one in earlier}):
-        return
-    build, transforms = volume.build, extra("monai.transforms", "monai")
-    scan = np.array(build.scan.transpose(0, 3, 2, 1), np.float32, order="C")
-    data = {"image": extra("monai.data", "monai").MetaTensor(scan, affine=affine)}
-    for one in earlier:
-        if one.has_effect:
-            data = getattr(transforms, one.name)("image", **_arguments_of(one))(data)
-    if np.array_equal(fact(data["image"].numpy()), fact(volume.clean.transpose(0, *np.add(volume.order, 1)))):
-        return
-    cause = f"MONAI's rounding, as it resamples this scan, changes which voxels {step.name} takes as background"
-    if build.for_proof:
-        raise InputError(f"{cause}, which a proof cannot follow")
-    build.left_out.append(f"{cause}. The result is about exact resampling, so the pipeline's labels may differ widely.")
+def with_leaks(step: Step, earlier: Sequence[Step], volume: Volume, scan: np.ndarray, affine: np.ndarray) -> Volume:
+    """The `volume` that a step gets. If a leak could show, a real run takes it from MONAI's own `earlier` steps.
 
-
-def _fact_of(step: Step) -> Callable[[np.ndarray], np.ndarray] | None:
-    if step.name == "CropForegroundd":
-        return lambda values: box_above(_threshold(step), values)
-    if step.name == "NormalizeIntensityd" and step.arguments.get("nonzero"):
-        return lambda values: values != 0
-    return None
+    A proof needs no such thing: its rule for a resampling allows for the leaks, so a fact that they could change is
+    not held.
+    """
+    tests_zeros = step.name == "CropForegroundd" or step.arguments.get("nonzero")
+    if volume.build or not (tests_zeros and any(one.name in RESAMPLING for one in earlier)):
+        return volume
+    with quietly():
+        image = np.array(scan.transpose(0, 3, 2, 1), np.float32, order="C")
+        data = {"image": extra("monai.data", "monai").MetaTensor(image, affine=affine)}
+        for one in earlier:
+            if one.has_effect:
+                data = getattr(extra("monai.transforms", "monai"), one.name)("image", **_arguments_of(one))(data)
+    return volume.after(data["image"].numpy().transpose(0, *np.argsort(volume.order) + 1))
 
 
 def _threshold(crop: Step) -> float:

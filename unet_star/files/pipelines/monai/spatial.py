@@ -1,7 +1,12 @@
 """MONAI's spatial transforms. MONAI itself gives each grid, from an image with no channels, and each axis's weights."""
 
+import json
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -9,13 +14,15 @@ import numpy as np
 from unet_star.errors import InputError
 from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.held import box_above
+from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.pipelines.monai.forms import threshold_of
-from unet_star.files.pipelines.volume import Matrices, Volume
+from unet_star.files.pipelines.volume import Volume
 from unet_star.files.pipelines.weights import extra
 
 MOST_SHEAR = 1e-3  # voxels, across the whole scan: what the rounding of an oblique header leaves
 UNCHANGED = 1e-3  # MONAI's AFFINE_TOL, within which it does not resample
 _LINEAR = ("linear", "bilinear", "trilinear")
+_IN_MONAI = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -25,6 +32,7 @@ class Trip:
     volume: Volume
     affine: np.ndarray
     is_nearest: bool  # whether the way back takes the nearest voxel
+    undoes_normalisation: bool  # whether the way back scales and shifts the scores
     back: Matrices = field(init=False)
 
     def __post_init__(self) -> None:
@@ -32,14 +40,12 @@ class Trip:
 
     def grid(self, name: str, **arguments: Any) -> tuple[np.ndarray, list[int]]:
         """What one of MONAI's transforms would give: the map from its indices to the present ones, and its size."""
-        transform = getattr(extra("monai.transforms", "monai"), name)(**arguments, lazy=True)
-        moved = transform(_image(np.empty((0, *self.volume.size)), self.affine))
-        steps = [np.asarray(operation["lazy_affine"], float) for operation in moved.pending_operations]
-        return reduce(np.matmul, steps, np.eye(4)), [matrices.checked_length(n) for n in moved.peek_pending_shape()]
+        return _grid(name, json.dumps(arguments), self.volume.size, tuple(self.affine.ravel().tolist()))
 
-    def move(self, indices: np.ndarray, forth: Matrices, back: Matrices, value: float = 0) -> None:
+    def move(self, indices: np.ndarray, forth: Matrices, back: Matrices, value: float = 0, leaks: bool = False) -> None:
         self.back = [earlier @ step for earlier, step in zip(self.back, self.volume.by_file(back), strict=True)]
-        self.volume, self.affine = self.volume.padded(forth, value), self.affine @ indices
+        self.volume = self.volume.padded(forth, value, leaks)
+        self.affine = self.affine @ indices
 
     def cut(self, starts: Any, size: Any, mode: str = "constant", value: float = 0) -> None:
         """A crop or a padding. Undoing it drops what was padded, and gives 0 for what was cropped."""
@@ -49,13 +55,28 @@ class Trip:
         self.move(indices, forth, back, value)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without MONAI's warnings. Their filter belongs to the whole process, so threads take turns."""
+    with _IN_MONAI, warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@lru_cache(64)
+def _grid(name: str, arguments: str, size: tuple[int, ...], affine: tuple[float, ...]) -> tuple[np.ndarray, list[int]]:
+    with quietly():
+        transform = getattr(extra("monai.transforms", "monai"), name)(**json.loads(arguments), lazy=True)
+        moved = transform(_image(np.empty((0, *size)), np.reshape(affine, (4, 4))))
+    steps = [np.asarray(operation["lazy_affine"], float) for operation in moved.pending_operations]
+    return reduce(np.matmul, steps, np.eye(4)), [matrices.checked_length(n) for n in moved.peek_pending_shape()]
+
+
 def _image(values: np.ndarray, affine: np.ndarray) -> Any:
     return extra("monai.data", "monai").MetaTensor(values, affine=affine)
 
 
 def turn(name: str, trip: Trip, **arguments: Any) -> None:
     """Orientation and Flip."""
-    extra("nibabel", "monai")
     indices, _ = trip.grid(name, **arguments)
     flips = [np.eye(length)[:: round(row.sum())] for length, row in zip(trip.volume.size, indices[:3, :3], strict=True)]
     trip.move(indices, flips, flips)
@@ -71,10 +92,11 @@ def crop_foreground(
     trip: Trip, select_fn: Any = None, mode: str = "constant", value: float = 0, **arguments: Any
 ) -> None:
     threshold, volume = 0.0 if select_fn is None else threshold_of(select_fn), trip.volume
-    if not volume.hold("the box that CropForegroundd crops to", partial(box_above, threshold), crop=True).any():
+    if not volume.hold("the box that CropForegroundd crops to", partial(box_above, threshold)).any():
         raise InputError("it finds no foreground in this scan")
-    mask = (volume.clean > threshold).transpose(0, *np.add(volume.order, 1))
-    start, stop = extra("monai.transforms", "monai").CropForeground(**arguments).compute_bounding_box(mask)
+    with quietly():
+        crop = extra("monai.transforms", "monai").CropForeground(**arguments)
+        start, stop = crop.compute_bounding_box(volume.turned_values > threshold)
     trip.cut(start, stop - start, mode, value)
 
 
@@ -96,39 +118,53 @@ def spacing(
         raise InputError(
             f"it would shear or turn this scan by {drift:.2g} voxels; resample the scan to square axes first"
         )
-    settings = {"padding_mode": padding_mode, "align_corners": align_corners, "dtype": np.dtype(dtype or "float32")}
     undone = np.linalg.solve(affine, trip.affine)
-    forth = [_weights(indices, axis, lengths, size, mode, settings) for axis in range(3)]
-    if trip.is_nearest:
-        mode, settings = "nearest", settings | {"align_corners": False}
-        ties = (undone[axis, axis] * np.arange(n) + undone[axis, 3] for axis, n in enumerate(lengths))
-        if shear.any() and any(np.isclose(at % 1, 0.5, 0, MOST_SHEAR).any() for at in ties):
-            trip.volume.build.left_out.append(
-                "Some voxels of this oblique scan lie halfway between two of the network's. MONAI picks either by its "
-                "rounding, and the verdicts are about one of them."
+    back_mode, back_corners = ("nearest", False) if trip.is_nearest else (mode, align_corners)
+    for mapping, counts, how in (indices, size, mode), (undone, lengths, back_mode):
+        places = np.concatenate(
+            [mapping[axis, axis] * np.arange(n) + mapping[axis, 3] for axis, n in enumerate(counts)]
+        )
+        if how in ("nearest", 0) and shear.any() and np.isclose(places % 1, 0.5, 0, MOST_SHEAR).any():
+            raise InputError(
+                "voxels of this oblique scan lie halfway between two others, where the nearest depends on MONAI's "
+                "rounding; resample the scan to square axes first, or interpolate"
             )
-    trip.move(indices, forth, [_weights(undone, axis, size, lengths, mode, settings) for axis in range(3)])
+    settings = padding_mode, dtype or "float32"
+    forth, back = [], []
+    for axis, (length, count) in enumerate(zip(lengths, size, strict=True)):
+        forth.append(_weights(axis, *indices[axis, [axis, 3]], length, count, mode, align_corners, *settings))
+        back.append(_weights(axis, *undone[axis, [axis, 3]], count, length, back_mode, back_corners, *settings))
+    trip.move(indices, forth, back, leaks=mode not in ("nearest", 0))
 
 
-def _weights(indices: np.ndarray, axis: int, lengths: Any, size: Any, mode: str | int, settings: Any) -> np.ndarray:
+@lru_cache(32)
+def _weights(
+    axis: int,
+    stride: float,
+    start: float,
+    length: int,
+    count: int,
+    mode: str | int,
+    corners: bool,
+    padding_mode: str,
+    dtype: str,
+) -> np.ndarray:
     """MONAI's answer to a unit impulse at each voxel of one axis. The others grow, so that it takes no short cut."""
-    affine, impulses = np.eye(4), np.tile(np.eye(lengths[axis])[..., None, None], (1, 1, 2, 2))
-    affine[axis, [axis, 3]] = indices[axis, [axis, 3]]
-    resample = extra("monai.transforms", "monai").SpatialResample(mode, **settings)
-    grid = [size[axis] if other == axis else 3 for other in range(3)]
-    answers = resample(_image(np.moveaxis(impulses, 1, axis + 1), np.eye(4)), affine, grid).numpy()
+    affine = np.eye(4)
+    affine[axis, [axis, 3]] = stride, start
+    impulses = np.moveaxis(np.tile(np.eye(length)[..., None, None], (1, 1, 2, 2)), 1, axis + 1)
+    grid = [count if other == axis else 3 for other in range(3)]
+    with quietly():
+        resample = extra("monai.transforms", "monai").SpatialResample(mode, padding_mode, corners, np.dtype(dtype))
+        answers = resample(_image(impulses, np.eye(4)), affine, grid).numpy()
     weights = np.moveaxis(answers, axis + 1, 0)[..., 0, 0].astype(float)
     return np.where(np.abs(weights) < matrices.NEGLIGIBLE, 0, weights)
 
 
 def resize(trip: Trip, mode: str = "area", align_corners: bool | None = None, **arguments: Any) -> None:
-    import torch
-
-    def weights(length: int, count: int, mode: str, corners: bool | None) -> np.ndarray:
-        impulses, mode = torch.eye(length)[None], "linear" if mode in _LINEAR else mode
-        return torch.nn.functional.interpolate(impulses, count, mode=mode, align_corners=corners)[0].T.double().numpy()
-
     indices, size = trip.grid("Resize", align_corners=align_corners, **arguments)
-    pairs, undoing = list(zip(trip.volume.size, size, strict=True)), ("nearest", None)
-    back = [weights(new, old, *undoing if trip.is_nearest else (mode, align_corners)) for old, new in pairs]
-    trip.move(indices, [weights(old, new, mode, align_corners) for old, new in pairs], back)
+    pairs = list(zip(trip.volume.size, size, strict=True))
+    doing = "linear" if mode in _LINEAR else mode, align_corners
+    undoing = ("nearest", None) if trip.is_nearest else doing
+    forth = [matrices.interpolated(old, new, *doing) for old, new in pairs]
+    trip.move(indices, forth, [matrices.interpolated(new, old, *undoing) for old, new in pairs], leaks=True)

@@ -20,7 +20,6 @@ class Statements:
     def __init__(self, config: Config, network: Component, handlers: list[Component]) -> None:
         self.config, self.network = config, network
         self.loads: list[tuple[Path, str | None]] = []  # each file, and the network's key in it
-        self.left_out: list[str] = []
         for handler in handlers:
             if handler.name == "CheckpointLoader":
                 self._load_by(handler)
@@ -29,8 +28,6 @@ class Statements:
                 self._read(*parsed(text))
         if len(set(self.loads)) > 1:
             raise InputError("a bundle that loads weights more than once is not supported")
-        if not self.loads and "evaluator" in config.raw:
-            self.left_out.append("The config loads no weights, so those in the bundle's models are taken.")
 
     @property
     def weights(self) -> tuple[Path, str | None]:
@@ -51,7 +48,7 @@ class Statements:
                 yield from self._texts(self.config.raw[entry[1:]], seen)
         elif isinstance(entry, dict) or (isinstance(entry, str) and entry.startswith(("@", "%"))):
             name = entry.get("_target_", "an entry") if isinstance(entry, dict) else entry
-            self.left_out.append(f"The bundle also runs {str(name)[:200]}, which is left out.")
+            raise _unknown(str(name))
 
     def _read(self, statement: ast.expr, references: list[str]) -> None:
         def written(node: ast.expr) -> str:
@@ -80,10 +77,14 @@ class Statements:
         if re.search(r"load_state_dict|@checkpointloader", text):
             raise InputError(f"loading weights by ${text[:200]} is not supported")
         if not _HARMLESS.fullmatch(text):
-            self.left_out.append(f"The bundle also runs ${text[:200]}, which is left out.")
+            raise _unknown(f"${text}")
         return None
 
     def _load_by(self, loader: Component) -> None:
         if not (keys := [key for key, target in loader["load_dict"].items() if target is self.network]):
             raise InputError("a CheckpointLoader that does not load the network is not supported")
         self.loads += [(self.config.file(loader["load_path"]), key) for key in keys]
+
+
+def _unknown(statement: str) -> InputError:
+    return InputError(f"the bundle also runs {statement[:200]}, which may change its labels; remove it if it does not")

@@ -4,9 +4,11 @@ import re
 from typing import Any
 
 from unet_star.errors import InputError
+from unet_star.files.pipelines.networks import built_within_limits
 from unet_star.files.pipelines.weights import extra
 
 ARCHITECTURES = {"PlainConvUNet": "unet", "ResidualEncoderUNet": "unet", "ResidualUNet": "residual_unet"}
+MOST_STAGES = 16
 _LAYERS = re.compile(
     r"torch\.nn\.(?:modules\.\w+\.)?((?:Conv|InstanceNorm|BatchNorm|Dropout)[23]d|Dropout|(?:Leaky|P)?ReLU|G?ELU|SiLU)"
 )
@@ -31,7 +33,10 @@ def configuration_of(plans: dict[str, Any], name: str) -> dict[str, Any]:
 def architecture_of(configuration: dict[str, Any], trainer: str) -> tuple[str, dict[str, Any]]:
     """The network's class and its arguments, with the kinds of layer still as names."""
     if not _TRAINERS.fullmatch(trainer):
-        raise InputError(f"the trainer {trainer} is not one of nnU-Net's, so it may build another network")
+        raise InputError(
+            f"the trainer {trainer} is not one of nnU-Net's, so it may build another network; if it changes only the "
+            "training, add --trainer nnUNetTrainer"
+        )
     axes = len(configuration["patch_size"])
     if newer := configuration.get("architecture"):
         name, arguments = newer["network_class_name"], dict(newer["arch_kwargs"])
@@ -40,12 +45,12 @@ def architecture_of(configuration: dict[str, Any], trainer: str) -> tuple[str, d
     package, _, name = (whole := name).rpartition(".")
     if name not in ARCHITECTURES or package.partition(".")[0] not in ("", "dynamic_network_architectures"):
         raise InputError(f"the network {whole} is not supported; these are: {', '.join(ARCHITECTURES)}")
-    if trainer == "nnUNetTrainerBN":
+    if "BN" in trainer:
         arguments |= {"norm_op": f"torch.nn.BatchNorm{axes}d", "norm_op_kwargs": {"eps": 1e-5, "affine": True}}
     return name, arguments
 
 
-def built(name: str, arguments: dict[str, Any], channels: int, classes: int) -> Any:
+def built(name: str, arguments: dict[str, Any], channels: int, classes: int, stored_bytes: int) -> Any:
     import torch
 
     layers = {}
@@ -56,11 +61,13 @@ def built(name: str, arguments: dict[str, Any], channels: int, classes: int) -> 
             layers[key] = getattr(torch.nn, known[1])
     module = extra(f"dynamic_network_architectures.architectures.{ARCHITECTURES[name]}", "nnunet")
     fixed = {"input_channels": channels, "num_classes": classes, "deep_supervision": False}
-    return getattr(module, name)(**arguments | layers | fixed)
+    return built_within_limits(getattr(module, name), arguments | layers | fixed, stored_bytes)
 
 
 def _older_arguments(configuration: dict[str, Any], axes: int) -> dict[str, Any]:
     depths, most = configuration["n_conv_per_stage_encoder"], configuration["unet_max_num_features"]
+    if len(depths) > MOST_STAGES:
+        raise InputError(f"more than {MOST_STAGES} stages are not supported")
     return {
         "n_stages": len(depths),
         "features_per_stage": [min(configuration["UNet_base_num_features"] * 2**i, most) for i in range(len(depths))],

@@ -11,7 +11,8 @@ import scipy
 from unet_star.errors import InputError
 from unet_star.files.pipelines import matrices, statistics
 from unet_star.files.pipelines.held import box_above, magnitude
-from unet_star.files.pipelines.volume import Matrices, Volume
+from unet_star.files.pipelines.matrices import Matrices
+from unet_star.files.pipelines.volume import Volume
 
 SCHEMES = (
     "CTNormalization",
@@ -21,11 +22,12 @@ SCHEMES = (
     "RGBTo01Normalization",
 )
 LEAST_DEVIATION = 1e-8
+_ONLY_SPEED = ("num_threads", "device", "memefficient_seg_resampling")
 Window = tuple[float, float] | None
 
 
 def crop_to_nonzero(volume: Volume) -> Matrices:
-    box = volume.hold("the box of voxels that are not zero", partial(box_above, 0), magnitude, crop=True)
+    box = volume.hold("the box of voxels that are not zero", partial(box_above, 0), magnitude)
     if not box.any():
         raise InputError("the scan is zero everywhere")
     spans = zip(volume.size, box[list(volume.order)], strict=True)
@@ -33,7 +35,7 @@ def crop_to_nonzero(volume: Volume) -> Matrices:
 
 
 def nonzero_mask(cropped: Volume) -> np.ndarray:
-    return cropped.hold("the mask of voxels that are not zero", _filled, magnitude, crop=True)
+    return cropped.hold("the mask of voxels that are not zero", _filled, magnitude)
 
 
 def _filled(magnitudes: np.ndarray) -> np.ndarray:
@@ -60,20 +62,32 @@ def normalised(channel: Volume, scheme: str, mask: np.ndarray | None, intensitie
 
 @dataclass(frozen=True)
 class Resampling:
-    """The arguments of `resample_data_or_seg_to_shape`."""
+    """The arguments of `resample_data_or_seg_to_shape`, or those that do the same as `resample_torch_fornnunet`."""
 
     is_seg: bool = False
     order: int = 3
     order_z: int = 0
     force_separate_z: bool | None = False
     separate_z_anisotropy_threshold: float = 3
+    in_torch: bool = False
 
     @classmethod
-    def of(cls, configuration: dict[str, Any], name: str) -> "Resampling":
-        if (function := configuration[name]) != "resample_data_or_seg_to_shape":
+    def of(cls, configuration: dict[str, Any], name: str, is_seg: bool = False) -> "Resampling":
+        function = configuration[name]
+        arguments = dict(configuration[f"{name}_kwargs"])
+        if function == "resample_torch_fornnunet":
+            for key, usual in ("mode", "linear"), ("aniso_axis_mode", "nearest-exact"):
+                if arguments.pop(key, usual) != usual:
+                    raise InputError(f"{function} with another {key} than {usual} is not supported")
+            kept = {key: value for key, value in arguments.items() if key not in _ONLY_SPEED}
+            kept.setdefault("force_separate_z", None)
+            found = cls(**kept, order=1, in_torch=True)
+        elif function == "resample_data_or_seg_to_shape":
+            found = cls(**arguments, in_torch=False)
+        else:
             raise InputError(f"the resampling {function} is not supported")
-        if (found := cls(**configuration[f"{name}_kwargs"])).is_seg:
-            raise InputError(f"{name} with is_seg is not supported")
+        if found.is_seg != is_seg:
+            raise InputError(f"{name} with is_seg={found.is_seg} is not supported")
         return found
 
     def separate_axis(self, spacing: Sequence[float], target: Sequence[float]) -> int | None:
@@ -85,12 +99,20 @@ class Resampling:
 
     def stages(self, size: Sequence[int], new: Sequence[int], apart: int | None) -> tuple[Matrices, Matrices]:
         """scikit-image's step, on the volume or on each slice, and then the step across the slices."""
-        within = [matrices.zoomed(n, n if axis == apart else new[axis], self.order) for axis, n in enumerate(size)]
+        lengths = [(length, length if axis == apart else new[axis]) for axis, length in enumerate(size)]
+        if self.in_torch:
+            within = [matrices.interpolated(*pair, "linear") for pair in lengths]
+        else:
+            within = [matrices.zoomed(*pair, self.order) for pair in lengths]
         across = [np.eye(length) for length in new]
         if apart is not None and size[apart] != new[apart]:
-            positions = size[apart] / new[apart] * (np.arange(matrices.checked_length(new[apart])) + 0.5) - 0.5
-            across[apart] = matrices.sampled(size[apart], positions, self.order_z)
+            across[apart] = self._across(size[apart], matrices.checked_length(new[apart]))
         return within, across
+
+    def _across(self, length: int, count: int) -> np.ndarray:
+        if self.in_torch:
+            return matrices.interpolated(length, count, "nearest-exact")
+        return matrices.sampled(length, length / count * (np.arange(count) + 0.5) - 0.5, self.order_z)
 
     def applied(self, channel: Volume, new: Sequence[int], apart: int | None, window: Window) -> Volume:
         within, across = self.stages(channel.size, new, apart)

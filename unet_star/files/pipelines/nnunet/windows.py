@@ -1,0 +1,49 @@
+"""nnU-Net's sliding windows, with its float16 weights and sums."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from onnx_ops.assembly import Assembly
+from onnx_ops.half_sums import weighted_term
+from onnx_ops.sliding import Windows, nnunet_starts, window_weights
+from unet_star.files.pipelines.networks import one_thread
+
+
+class HalfWindows(Windows):
+    """float16 flattens the corners of the bell. torch does the sums, as in nnU-Net; NumPy is slow in that type."""
+
+    sum_type = np.float16
+
+    def __init__(self, size: Sequence[int], window: Sequence[int], steps: Sequence[float], mirror: Sequence[int]):
+        super().__init__(size, window, 0, "nnunet", mirror)
+        self.starts = [nnunet_starts(*axis) for axis in zip(self.padded, window, steps, strict=True)]
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        weights = (10 * window_weights(self.window, "nnunet")).astype(np.float32).astype(np.float16)
+        return weights.clip(min=weights[weights > 0].min()).astype(np.float32)
+
+    @one_thread()
+    def add(self, sums: np.ndarray, term: np.ndarray) -> None:
+        import torch
+
+        torch.from_numpy(sums).add_(torch.from_numpy(term))
+
+    @one_thread()
+    def divide(self, sums: np.ndarray, divisor: np.ndarray | int) -> None:
+        import torch
+
+        torch.from_numpy(sums).div_(torch.as_tensor(divisor))
+
+    def _weighted(self, graph: Assembly, folds: Sequence[str], weight: str, corner: Sequence[int]) -> str:
+        return weighted_term(graph, folds, weight, self.starts, corner, self.window, float(self.total.max()))
+
+
+@lru_cache(2)
+def half_windows(size: tuple[int, ...], patch: tuple[int, ...], step: float, mirror: tuple[int, ...]) -> HalfWindows:
+    """A patch of two axes lies in each slice across the first axis. Most inputs share their windows with the last."""
+    flat = 3 - len(patch)
+    steps = (1.0,) * flat + (step,) * len(patch)
+    return HalfWindows(size, (1,) * flat + patch, steps, [axis + flat for axis in mirror])

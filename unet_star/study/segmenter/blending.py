@@ -1,0 +1,147 @@
+"""Sliding-window inference, one window at a time, with the clean image's windows kept for the inputs near it."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnxruntime import RunOptions
+
+from onnx_ops.sliding import Place, Windows
+from unet_star.files.pipelines import matrices
+from unet_star.study.segmenter.cores import Map
+from unet_star.study.segmenter.stack import MOST_IN_MEMORY, Stack, free_disk_bytes
+from unet_star.study.segmenter.window_networks import WindowNetwork
+
+MOST_KEPT = 8e9  # bytes of the clean image's weighted windows, for one set of networks
+
+
+def kept_bytes(windows: Windows, folds: int, classes: int) -> int:
+    return 4 * folds * classes * len(windows.places) * math.prod(windows.window)
+
+
+def can_keep(windows: Windows, size: float) -> bool:
+    """Whether to keep that many bytes of the clean image's windows. A lone window is touched by every change."""
+    return len(windows.places) > 1 and (size <= MOST_IN_MEMORY or size <= min(MOST_KEPT, free_disk_bytes() / 4))
+
+
+def padded_for(windows: Windows, image: np.ndarray) -> np.ndarray:
+    after = windows.padded - windows.size - windows.before
+    return np.pad(image, [(0, 0), *zip(windows.before, after, strict=True)]) if after.any() else image
+
+
+def fingerprints(padded: np.ndarray, places: Sequence[Place]) -> list[bytes]:
+    """A network's output depends on the window's voxels alone, so equal hashes mean equal outputs, to the last bit."""
+    return [hashlib.sha256(np.ascontiguousarray(padded[:, *place]).data).digest() for place in places]
+
+
+def needed_places(windows: Windows, back: matrices.Matrices | None, wanted: np.ndarray | None) -> Sequence[int]:
+    """The numbers of the windows that a `wanted` voxel takes any weight from on the way `back`; at least one."""
+    if wanted is None:
+        return range(len(windows.places))
+
+    def reach(axis: int, span: slice) -> slice:
+        before = windows.before[axis]
+        inside = slice(max(span.start - before, 0), span.stop - before)
+        return matrices.support(back[axis][:, inside].T) if back else inside
+
+    needed = [number for number, place in enumerate(windows.places) if wanted[*map(reach, range(3), place)].any()]
+    return needed or [0]
+
+
+@dataclass(eq=False)
+class Blender:
+    """The mean of some networks over sliding windows. Threads may call `blend` at once, unless it is to keep."""
+
+    networks: Sequence[WindowNetwork]
+    _kept: Stack | None = None
+    _entries: dict[tuple[int, bytes], int] = field(default_factory=dict)  # by the network and the window's fingerprint
+    _window: tuple[int, ...] = ()  # of those entries
+
+    def blend(
+        self,
+        image: np.ndarray,
+        windows: Windows,
+        needed: Sequence[int],
+        lend: Map,
+        switch: RunOptions | None = None,
+        keep: bool = False,
+        side_by_side: bool = False,
+    ) -> Stack:
+        """The scores on the padded volume, a class in each array. They are right where only `needed` windows lie.
+
+        With `side_by_side`, the threads of `lend` may each run a window.
+        """
+        padded = padded_for(windows, image)
+        places = [windows.places[number] for number in needed]
+        if keep:
+            self._kept, self._entries, self._window = None, {}, windows.window
+        is_known = len(windows.places) > 1 and windows.window == self._window and (keep or bool(self._entries))
+        prints = fingerprints(padded, places) if is_known else [b""] * len(places)
+        mean = None
+        for fold, network in enumerate(self.networks):
+            entries = [None if keep else self._entries.get((fold, one)) for one in prints]
+            fresh = [place for place, entry in zip(places, entries, strict=True) if entry is None]
+            terms = _terms(network, padded, windows, fresh, lend, switch, side_by_side)
+            sums = None
+            for number, (place, entry) in enumerate(zip(places, entries, strict=True)):
+                term = next(terms) if entry is None or self._kept is None else self._kept[entry]
+                sums = sums or Stack(len(term), windows.padded.tolist(), windows.sum_type or term.dtype)
+                for channel in range(len(term)):
+                    windows.add(sums[channel][place], term[channel])
+                if keep:
+                    self._keep(windows, fold, number, prints[number], term)
+                del term
+            assert sums
+            for channel in range(len(sums)):
+                windows.divide(sums[channel], windows.total)
+                if mean:
+                    windows.add(mean[channel], sums[channel])
+            mean = mean or sums
+        assert mean
+        for channel in range(len(mean)) if len(self.networks) > 1 else ():
+            windows.divide(mean[channel], len(self.networks))
+        return mean
+
+    def _keep(self, windows: Windows, fold: int, number: int, fingerprint: bytes, term: np.ndarray) -> None:
+        if fold == number == 0 and can_keep(windows, kept_bytes(windows, len(self.networks), len(term))):
+            self._kept = Stack(len(self.networks) * len(windows.places), term.shape, term.dtype)
+        if self._kept:
+            entry = self._entries[fold, fingerprint] = fold * len(windows.places) + number
+            self._kept[entry][:] = term
+
+
+def _terms(
+    network: WindowNetwork,
+    padded: np.ndarray,
+    windows: Windows,
+    places: Sequence[Place],
+    lend: Map,
+    switch: RunOptions | None,
+    side_by_side: bool,
+) -> Iterator[np.ndarray]:
+    """Each window's mean over its mirrored copies, times its weights."""
+    side_by_side = side_by_side and not network.uses_all_cores((len(padded), *windows.window))
+    flips = [tuple(axes + 1) for axes in windows.flips]
+    count = max(network.windows_at_once // len(flips), 1)
+
+    def of_group(start: int) -> list[np.ndarray]:
+        group = places[start : start + count]
+        images = [np.flip(padded[:, *place], axes) for place in group for axes in flips]
+        scores = network.run(images, switch, map if side_by_side else lend)
+        terms = []
+        with np.errstate(over="ignore", invalid="ignore"):
+            for _ in group:
+                term = next(scores)
+                for axes in flips[1:]:
+                    term += np.flip(next(scores), axes)
+                if len(flips) > 1:
+                    term /= len(flips)
+                term *= windows.weights.astype(term.dtype, copy=False)
+                terms.append(term)
+        return terms
+
+    for terms in (lend if side_by_side else map)(of_group, range(0, len(places), count)):
+        while terms:
+            yield terms.pop(0)

@@ -1,0 +1,45 @@
+"""Lending idle cores to the one input that is running."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+
+
+class Cores:
+    """While several inputs run, each keeps to its own thread. What is computed never depends on where."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._running: list[int] = []  # the threads that borrow; a list's append and remove need no lock
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Map]:
+        """A `map` for one input's work."""
+        self._running.append(threading.get_ident())
+        try:
+            with ThreadPoolExecutor(self.count) as threads:
+                yield lambda function, items: self._mapped(threads, function, list(items))
+        finally:
+            self._running.remove(threading.get_ident())
+
+    def _mapped(
+        self, threads: ThreadPoolExecutor, function: Callable[[Any], Result], items: list[Any]
+    ) -> Iterator[Result]:
+        """In order, and with few results waiting."""
+        started: deque[Future[Result]] = deque()
+        for item in items:
+            is_shared = self.count > 1 and len(items) > 1 and len(set(self._running)) == 1
+            if is_shared:
+                started.append(threads.submit(function, item))
+            while len(started) > (self.count if is_shared else 0):
+                yield started.popleft().result()
+            if not is_shared:
+                yield function(item)
+        while started:
+            yield started.popleft().result()

@@ -1,0 +1,153 @@
+"""What a pipeline's run will take, found by running its steps without its networks."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnx_ops.sliding import MOST_WINDOWS, Windows
+from unet_star.errors import InputError
+from unet_star.files.pipelines.matrices import Matrices
+from unet_star.files.pipelines.pipeline import Inference
+from unet_star.options import Options
+from unet_star.study.segmenter.base import Cost
+from unet_star.study.segmenter.blending import can_keep, fingerprints, kept_bytes, needed_places, padded_for
+from unet_star.study.segmenter.budget import RUNTIME, TORCH, Budget
+from unet_star.study.segmenter.stack import MOST_IN_MEMORY
+from unet_star.study.segmenter.window_networks import Footprint, TorchNetwork, WindowNetwork
+
+# Bytes for each voxel of the scan: its labels, margins and sample, and the stages of one input before and after the
+# networks.
+KEPT, PREPARED, JUDGED, MOVED = 22, 12, 14, 16
+SECONDS_PER_SUM, SECONDS_PER_SCORE = 3e-9, 8e-9  # for a class and a voxel: of a window, and on the way back
+PROOF_COPIES = 4  # of one inference's tensors: two bounds in float64
+MOST_PROVED_VALUES = 2**35  # in the tensors of all inferences; each pass of a proof goes through all of them
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """An `Inference` without its voxels."""
+
+    networks: Sequence[WindowNetwork]
+    shape: tuple[int, ...]  # of one window, with its channels
+    windows: Windows
+    back: Matrices  # by the networks' axes
+    order: tuple[int, ...]
+    takes_wanted: bool  # whether it may leave out what a region does not need
+    fingerprints: list[bytes]  # of each window
+    seconds: float  # of the steps that led to it
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.networks[0].footprint(self.shape)
+
+    @property
+    def window_bytes(self) -> float:
+        """One inference, and the sum of its mirrored copies."""
+        mirrored = 4 * self.footprint.classes * math.prod(self.windows.window) if len(self.windows.flips) > 1 else 0
+        return self.footprint.peak + mirrored
+
+    @property
+    def volume_bytes(self) -> float:
+        """The networks' input, the sum of the weights, and as much of the sums of scores as is in memory."""
+        voxels = math.prod(self.windows.padded.tolist())
+        each = np.dtype(self.windows.sum_type or np.float32).itemsize * voxels
+        sums = self.footprint.classes * each
+        return (
+            4 * self.shape[0] * voxels
+            + 2 * each
+            + min(len(self.networks), 2) * (sums if sums <= MOST_IN_MEMORY else each)
+        )
+
+    @property
+    def shared_bytes(self) -> float:
+        """The weights, and the clean image's windows if they are kept in memory."""
+        kept = kept_bytes(self.windows, len(self.networks), self.footprint.classes)
+        return sum(network.weight_bytes for network in self.networks) + (kept if kept <= MOST_IN_MEMORY else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _Background:
+    """A `Segmentation` that segments nothing."""
+
+    size: tuple[int, ...]
+    channels = 2
+    regions = False
+
+    def labels(self) -> np.ndarray:
+        return np.zeros(self.size, np.uint8)
+
+    def broken(self) -> np.ndarray:
+        return np.zeros(self.size, bool)
+
+    def margins(self, expected: np.ndarray) -> np.ndarray:
+        return np.ones(self.size, np.float32)
+
+
+@dataclass(eq=False)
+class Planner:
+    """An `Engine` that only takes notes."""
+
+    networks_for: Callable[[Inference], Sequence[WindowNetwork]]
+    planned: list[Planned] = field(default_factory=list)
+    _since: float = field(default_factory=time.thread_time)
+
+    def __call__(self, inference: Inference, wanted: np.ndarray | None) -> _Background:
+        volume = inference.volume
+        windows = inference.windows
+        prints = fingerprints(padded_for(windows, volume.turned_values), windows.places)
+        seconds = time.thread_time() - self._since
+        shape = (volume.channels, *windows.window)
+        networks = self.networks_for(inference)
+        back = inference.turned_back
+        self.planned.append(Planned(networks, shape, windows, back, volume.order, wanted is not None, prints, seconds))
+        self._since = time.thread_time()
+        return _Background(tuple(map(len, inference.back)))
+
+
+def budget_of(plan: Sequence[Planned], image: np.ndarray, moves: bool, options: Options) -> tuple[Budget, bool]:
+    """With whether a lone input has room to run a window on each core. It refuses what does not fit."""
+    runtime = RUNTIME + TORCH if isinstance(plan[0].networks[0], TorchNetwork) else RUNTIME
+    shared = runtime + sum(one.shared_bytes for one in plan) + image.nbytes + KEPT * image[0].size
+    window = max(one.window_bytes for one in plan)
+    volumes = sum(one.volume_bytes for one in plan)
+    stages = PREPARED * image.size, volumes + window, volumes + (JUDGED + MOVED * moves) * image[0].size
+    budget = Budget(options.memory * 1e9, shared, image.nbytes + max(stages), 0)
+    if not budget.lanes:
+        raise budget.refusal("")
+    return budget, budget.memory - shared - budget.lane >= options.workers * window
+
+
+def cost_of(
+    clean: Sequence[Planned], changed: Sequence[Planned] | None, wanted: np.ndarray | None, budget: Budget
+) -> Cost:
+    """Of an input with the plan `changed`, or of one that changes every window."""
+    windows = inferences = 0
+    seconds = 0.0
+    for before, planned in zip(clean, changed or clean, strict=True):
+        folds = len(planned.networks)
+        classes = planned.footprint.classes
+        region = wanted.transpose(planned.order) if wanted is not None and planned.takes_wanted else None
+        needed = needed_places(planned.windows, planned.back, region)
+        is_kept = can_keep(before.windows, kept_bytes(before.windows, folds, classes))
+        known = set(before.fingerprints) if changed and is_kept else set()
+        count = sum(planned.fingerprints[number] not in known for number in needed)
+        runs = count * len(planned.windows.flips) * folds
+        windows += count
+        inferences += runs
+        seconds += planned.seconds + runs * planned.networks[0].seconds(planned.shape)
+        seconds += SECONDS_PER_SUM * classes * folds * len(needed) * math.prod(planned.windows.window)
+        seconds += SECONDS_PER_SCORE * classes * math.prod(map(len, planned.back))
+    return Cost(windows, inferences, seconds, budget.shared, budget.lane, budget.lanes)
+
+
+def check_provable_size(planned: Planned, options: Options) -> None:
+    """A proof has nodes of its own for each inference, so it refuses a clinical size before it builds any."""
+    runs = planned.windows.count * len(planned.networks)
+    window = " x ".join(map(str, planned.windows.window))
+    if runs > MOST_WINDOWS or runs * planned.footprint.values > MOST_PROVED_VALUES:
+        raise InputError(f"{runs:,} inferences of {window} voxels are too many for a proof; assess takes any number")
+    if (needed := PROOF_COPIES * planned.footprint.peak / 1e9) > options.memory:
+        raise InputError(f"a proof for a window of {window} needs more than --memory {needed:.1f}; assess needs less")

@@ -1,0 +1,226 @@
+"""Networks that are run on one window at a time: torch modules, and ONNX models or the user's own code."""
+
+import copy
+import math
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnxruntime import RunOptions
+
+from onnx_ops.lowering.variable import four
+from onnx_ops.peak_memory import peak_memory
+from onnx_ops.ports import Inputs
+from onnx_ops.sliding import check_blendable
+from unet_star.errors import InputError
+from unet_star.files.pipelines.networks import SMALL_WINDOWS, least_window, one_thread
+from unet_star.files.pipelines.pipeline import blaming
+from unet_star.options import Options
+from unet_star.study.segmenter.cores import Map
+
+BATCH_VOXELS = 2**18  # of the mirrored copies of a window that a CPU runs together
+SLABBED_VOXELS = 2**18  # of a window, from which threads share its slabs instead of taking a window each
+TIMED_WINDOWS = SMALL_WINDOWS[2:]  # in smaller ones, reading the weights outweighs the convolutions
+MODEL_COPIES = 5  # of an ONNX model: the message, its bytes, and onnxruntime's while it loads
+LARGEST_GPU_BATCH = 16
+ALIVE_IN_SLABS, ALIVE_IN_TORCH = 4.5, 8  # times the largest tensor, at the peak of one inference
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The sizes of one inference."""
+
+    classes: int
+    peak: float  # bytes
+    values: float = 0  # in all its tensors, if that is known
+
+
+class WindowNetwork(ABC):
+    """Threads may call it at once. Shapes are `[channel, z, y, x]`."""
+
+    is_mask = False  # whether its outputs so far were masks, which are cut at 0
+    windows_at_once = 1
+    weight_bytes: float = 0
+
+    @abstractmethod
+    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
+        """The scores of each image, as arrays that the caller may overwrite. `lend` may run work on other threads."""
+
+    @abstractmethod
+    def footprint(self, shape: tuple[int, ...]) -> Footprint: ...
+
+    @abstractmethod
+    def seconds(self, shape: tuple[int, ...]) -> float:
+        """Of one inference on one core. Finding that out takes a few seconds at most."""
+
+    def uses_all_cores(self, shape: tuple[int, ...]) -> bool:
+        """Whether one inference can keep several cores busy."""
+        return False
+
+    def _clock(self) -> float:
+        return time.thread_time()
+
+    def _timed(self, shape: tuple[int, ...], copies: int = 1) -> float:
+        """A first run prepares kernels, so a quick one is repeated."""
+        images = list(np.random.default_rng(0).standard_normal((copies, *shape), np.float32))
+        times: list[float] = []
+        while len(times) < 3 and sum(times) < 1:
+            start = self._clock()
+            list(self.run(images, None, map))
+            times.append(self._clock() - start)
+        return min(times) / copies
+
+
+class BoxNetwork(WindowNetwork):
+    """A `BlackBox` or a `Predictor`."""
+
+    def __init__(self, box: Any) -> None:
+        self.box = box
+        self.weight_bytes = MODEL_COPIES * box.proto.ByteSize() if hasattr(box, "proto") else 0
+        self._seconds: dict[tuple[int, ...], float] = {}
+
+    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
+        for image in images:
+            output = self.box.run(image, switch)
+            check_blendable(output.threshold is None, output.values.shape[1:], image.shape[1:])
+            self.is_mask = output.regions or len(output.values) == 1
+            yield output.values - (output.threshold if self.is_mask else 0)
+
+    def footprint(self, shape: tuple[int, ...]) -> Footprint:
+        one = peak_memory(self.box.proto, Inputs.of_image(self.box.ports, four(shape)))
+        return Footprint(max(round(one.output / 4 / math.prod(shape[1:])), 1), one.peak)
+
+    def seconds(self, shape: tuple[int, ...]) -> float:
+        if shape not in self._seconds:
+            _ = self.box.session  # loading it is no part of an inference
+            self._seconds[shape] = self._timed(shape)
+        return self._seconds[shape]
+
+
+class TorchNetwork(WindowNetwork):
+    """A pipeline's module on the CPU. A 2D one sees the slices across the axis `flat`."""
+
+    def __init__(self, module: Any, flat: int | None) -> None:
+        from unet_star.study.segmenter.slabs import in_slabs
+
+        self.module = module
+        self.flat = flat
+        self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
+        self._fast = in_slabs(module)
+        self._footprints: dict[tuple[int, ...], Footprint] = {}
+        self._seconds: dict[tuple[int, ...], float] = {}
+
+    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
+        count = self._batch_size(images[0].shape)
+        for start in range(0, len(images), count):
+            if switch and switch.terminate:
+                raise InterruptedError("the run was ended")
+            batch = np.stack(images[start : start + count])
+            with blaming("the network"):
+                scores = self._scores(batch if self.flat is None else batch.squeeze(self.flat + 2), lend)
+            scores = scores if self.flat is None else np.expand_dims(scores, self.flat + 2)
+            check_blendable(False, scores.shape[2:], batch.shape[2:])
+            yield from scores
+            del scores
+
+    def _batch_size(self, shape: tuple[int, ...]) -> int:
+        return max(BATCH_VOXELS // math.prod(shape[1:]), 1)
+
+    def _scores(self, batch: np.ndarray, lend: Map) -> np.ndarray:
+        import torch
+
+        from onnx_ops.precision import all_digits
+        from unet_star.study.segmenter.slabs import slabs_run_by
+
+        def lent(function: Callable[[Any], Any], items: Any) -> Any:
+            return lend(one_thread()(function), items)
+
+        with one_thread(), all_digits(), slabs_run_by(lent):
+            return _only(self._fast(torch.from_numpy(batch))).numpy()
+
+    def uses_all_cores(self, shape: tuple[int, ...]) -> bool:
+        return self._fast is not self.module and math.prod(shape[1:]) >= SLABBED_VOXELS
+
+    def footprint(self, shape: tuple[int, ...]) -> Footprint:
+        """From the tensors of a smaller window."""
+        if shape not in self._footprints:
+            small = self._smaller(shape, SMALL_WINDOWS)
+            classes, sizes = self._tensor_sizes(small)
+            scale = math.prod(shape) / math.prod(small)
+            alive = ALIVE_IN_TORCH if self._fast is self.module else ALIVE_IN_SLABS
+            peak = 4 * scale * self._batch_size(shape) * (alive * max(sizes[:-1], default=0) + sizes[-1])
+            self._footprints[shape] = Footprint(classes, peak, scale * sum(sizes))
+        return self._footprints[shape]
+
+    def _tensor_sizes(self, shape: tuple[int, ...]) -> tuple[int, list[int]]:
+        """The classes, and the size of each layer's output."""
+        import torch
+
+        sizes: list[int] = []
+        watched = copy.deepcopy(self.module, {id(weight): weight for weight in self.module.parameters()})
+        for layer in watched.modules():
+            if not any(layer.children()):
+                layer.register_forward_hook(lambda _, __, out: sizes.append(out.numel() if torch.is_tensor(out) else 0))
+        with blaming("the network"), one_thread():
+            scores = _only(watched(torch.zeros(1, shape[0], *self._seen(shape))))
+        return scores.shape[1], sizes
+
+    def seconds(self, shape: tuple[int, ...]) -> float:
+        if shape not in self._seconds:
+            small = self._smaller(shape, TIMED_WINDOWS)
+            self._seconds[shape] = (
+                self._timed(small, min(self._batch_size(small), 4)) * math.prod(shape) / math.prod(small)
+            )
+        return self._seconds[shape]
+
+    def _seen(self, shape: tuple[int, ...]) -> list[int]:
+        return [length for axis, length in enumerate(shape[1:]) if axis != self.flat]
+
+    def _smaller(self, shape: tuple[int, ...], sizes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+        if self.flat is not None:  # a slice is small anyway
+            return shape
+        return shape[0], *least_window(self._fast, shape[0], shape[1:], sizes)
+
+
+class CudaNetwork(TorchNetwork):
+    """The same on a GPU, in float32. All batches have one size, so that cuDNN treats every window alike."""
+
+    def __init__(self, module: Any, flat: int | None, shape: tuple[int, ...], options: Options) -> None:
+        from unet_star.execution.device import started_card
+
+        super().__init__(module, flat)
+        started_card()
+        self._fast = module
+        one = self.footprint(shape).peak
+        self.windows_at_once = int(np.clip(options.memory * 1e9 // one, 1, LARGEST_GPU_BATCH))
+        self._on_card = copy.deepcopy(module).to("cuda")
+        self._turn = threading.Lock()
+
+    def _batch_size(self, shape: tuple[int, ...]) -> int:
+        return self.windows_at_once
+
+    def _scores(self, batch: np.ndarray, lend: Map) -> np.ndarray:
+        import torch
+
+        from onnx_ops.precision import all_digits
+
+        whole = np.resize(batch, (self.windows_at_once, *batch.shape[1:]))
+        with self._turn, all_digits("cuda"):
+            torch.backends.cudnn.enabled = True  # a real run needs no slack, and without it a window takes gigabytes
+            return _only(self._on_card(torch.from_numpy(whole).to("cuda")))[: len(batch)].cpu().numpy()
+
+    def uses_all_cores(self, shape: tuple[int, ...]) -> bool:
+        return True
+
+    def _clock(self) -> float:
+        return time.perf_counter()
+
+
+def _only(output: Any) -> Any:
+    if isinstance(output, list | tuple) and len(output) != 1:
+        raise InputError(f"it has {len(output)} outputs, and the pipeline takes one")
+    return output[0] if isinstance(output, list | tuple) else output
