@@ -82,12 +82,6 @@ def redundant_files(files: list[Path], keeps_contours: bool) -> set[Path]:
     return set()
 
 
-def is_one_slice(path: Path) -> bool:
-    with suppress(InputError):
-        return len(_frames([path])) < 2
-    return False
-
-
 @contextmanager
 def blamed(path: Path) -> Iterator[None]:
     """pydicom parses a value when it is used, and has no one error for a bad one."""

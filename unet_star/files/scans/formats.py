@@ -20,7 +20,6 @@ from unet_star.files.scans.volume import Volume, is_grid
 
 __all__ = [
     "is_other_format",
-    "is_scan_file",
     "muted",
     "read_volume",
     "without_later_channels",
@@ -61,16 +60,6 @@ def write_volume(volume: Volume, path: Path) -> None:
 def is_other_format(path: Path) -> bool:
     """Whether a path's suffix names a format of scans other than DICOM, whose files may have any name."""
     return not path.is_dir() and path.name.lower().endswith((*_NIFTI, *_PAIRS, *_OTHERS))
-
-
-def is_scan_file(path: Path) -> bool:
-    """Whether a file holds a whole scan, as a slice of a DICOM series does not."""
-    if path.suffix.lower() != ".dcm":
-        return path.name.lower().endswith((*_NIFTI, *_OTHERS))
-    from unet_star.files.scans.dicom import is_one_slice
-
-    with muted():
-        return not is_one_slice(path)
 
 
 def without_later_channels(scans: list[Path], channels: int | None) -> list[Path]:

@@ -102,10 +102,6 @@ class Placement:
         """`[channel, z, y, x]` values of the turned scan, with the file's own geometry."""
         return Volume(turned(channels, self.axes, self.stored_axes), self.file_grid)
 
-    def to_scan(self, channels: np.ndarray, fill: float = 0) -> itk.Image:
-        """`[channel, z, y, x]` values on the model's grid as an image with the file's own geometry."""
-        return self.in_file_order(self.to_turned(channels, fill)).as_itk()
-
 
 def laid_over(
     lengths: ArrayLike, spacing: ArrayLike, steps: Preprocessing, mask: np.ndarray | None

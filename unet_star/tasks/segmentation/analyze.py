@@ -44,7 +44,7 @@ def analyze(
     a box such as "10:20,:,32:64". `dicom_seg` also writes the verdicts of a DICOM scan as a SEG, which holds the
     patient's identifiers.
     """
-    started, options = task_start(), options or Options()
+    started, options = task_start(), (options or Options()).seeded()
     stopped = journal.cause() if journal.inherited() else None
     destination = None if out is None else Destination.of(out, force, resume)
     with opened_model(model, options, preprocessing, deployment, proves=True) as deployed:

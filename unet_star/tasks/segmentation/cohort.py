@@ -115,7 +115,7 @@ def cohort(
     in place of a proof. `fail_above` is a limit on fragility; those on volume and distance are in mL and mm.
     `region` is a box or a mask for all scans, or a folder of masks.
     """
-    started, options, steps = task_start(), options or Options(), as_perturbations(perturb)
+    started, options, steps = task_start(), (options or Options()).seeded(), as_perturbations(perturb)
     limits = Limits(fail_above, min_dice, max_volume_change, max_hausdorff, max_hausdorff95, min_dice_with_mask)
     if assess:
         check_no_engine_options(options)

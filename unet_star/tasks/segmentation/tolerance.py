@@ -50,7 +50,7 @@ def tolerance(
     Returns the contents of report.json. `min_dice` holds for each class or region. The timeout covers the whole search.
     With `assess`, each strength gets a statistical guarantee in place of a proof.
     """
-    started, options, template = task_start(), options or Options(), Template(as_perturbations(perturb))
+    started, options, template = task_start(), (options or Options()).seeded(), Template(as_perturbations(perturb))
     if (max_fragility is None) == (min_dice is None):
         raise InputError("give either --max-fragility, of 0 or more, or --min-dice, from 0 to 1")
     limits = Limits(max_fragility, min_dice)

@@ -82,6 +82,31 @@ class Engine:
                 raise
         return seen
 
+    def as_deployed(self, members: InputSet, found: VoxelVerdicts, may_run: bool = True) -> VoxelVerdicts:
+        """nnU-Net sums in float16. Proofs allow for that, but the graph's own labels may differ from its near a tie.
+
+        So a verdict stays only where nnU-Net's own arithmetic gives the same reference label, and a flip only where
+        it shows there too.
+        """
+        study = self.study
+        if not study.segmenter.sums_in_half:
+            return found
+        verdicts, reference = self.where_reference_holds(found.verdicts), study.clean.reference
+        for number in np.unique(found.witness_of[verdicts == Verdict.UNSTABLE]):
+            is_doubted = (verdicts == Verdict.UNSTABLE) & (found.witness_of == number)
+            if may_run:
+                point = found.witnesses[number]
+                labels = study.label_steps.apply(study.segmenter.run(members.realise(point), None, study.wanted).labels())
+                is_doubted &= labels == members.expected_labels(reference, point, point)
+            verdicts[is_doubted] = Verdict.UNKNOWN
+        return replace(found, verdicts=verdicts)
+
+    def where_reference_holds(self, verdicts: np.ndarray) -> np.ndarray:
+        """With every voxel unknown to which the deployed function gives another clean label than the graph does."""
+        if not self.study.segmenter.sums_in_half:
+            return verdicts
+        return np.where(self.study.clean.reference == self.reference, verdicts, np.uint8(Verdict.UNKNOWN))
+
     def proved(self, members: InputSet, verdicts: np.ndarray, distances: bool = True) -> Proved:
         # Only robust voxels need theirs, and following a motion takes 300 bytes and a microsecond for each voxel.
         if members.is_local or verdicts.size <= SMALL or (verdicts == Verdict.ROBUST).any():

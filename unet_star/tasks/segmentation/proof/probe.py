@@ -56,6 +56,7 @@ class Probe:
             verdicts[np.logical_and.reduce([one.verdicts == proof for one in pieces])] = proof
         self._proofs = replace(
             self._proofs,
+            verdicts=self.engine.where_reference_holds(verdicts),
             status="timeout" if any(piece.status == "timeout" for piece in pieces) else "complete",
             final_generators=max(piece.final_generators for piece in pieces),
             slack=max(piece.slack for piece in pieces),
@@ -99,5 +100,5 @@ class Probe:
 
 def dice_of(engine: Engine, members: Any, verdicts: np.ndarray) -> np.ndarray:
     """The least Dice of each structure that some verdicts allow."""
-    proved = engine.proved(members, verdicts, distances=False)
+    proved = engine.proved(members, engine.where_reference_holds(verdicts), distances=False)
     return np.array([own["dice_at_least"] for own in (proved, *parts_in(proved))])

@@ -141,6 +141,7 @@ class Prover:
         )
         observed = seen.stated(found.observed)
         found = with_flips(found, seen) if study.label_steps else found
+        found = engine.as_deployed(members, found, may_run=not stopped)
         return self.result(perturbation, members, found, observed, options, started, destination)
 
     def observing_seconds(self, timeout: float) -> float:
@@ -173,8 +174,8 @@ class Prover:
             "status": found.status,
             **self.engine.proved(members, found.verdicts),
             "observed": observed,
-            "error_probability": getattr(found, "error_probability", 0.0),
-            "probe_seed": getattr(found, "seed", None),
+            "error_probability": found.error_probability,
+            "probe_seed": found.seed if found.error_probability else None,
             "generators": {"initial": int(found.initial_generators), "final": int(found.final_generators)},
             "seconds": {"analysis": found.seconds, "total": time.perf_counter() - started},
             "stages": found.stages,
@@ -248,4 +249,4 @@ def _check_scope(study: Study, perturbation: Perturbation, members: InputSet) ->
     if motions := [phrase.word for phrase in phrases_of(perturbation.texts) if phrase.word not in FAMILIES]:
         raise Rejected(f"the perturbation {motions[0]} is out of scope: it is not linear")
     if not members.affine:
-        raise Rejected("these perturbations are out of scope together, since they multiply their parameters")
+        raise Rejected("these perturbations are out of scope: the image is not linear in their parameters")

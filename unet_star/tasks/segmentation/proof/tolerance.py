@@ -101,7 +101,7 @@ class ProvedSearch:
     def write_parts(self, report: reports.ToleranceReport, folder: Path) -> None:
         for name, probe in self.best.items():
             (folder / name).mkdir()
-            found, observed = probe.found, probe.seen.stated()
+            found, observed = self.engine.as_deployed(probe.members, probe.found), probe.seen.stated()
             result = self.prover.result(probe.perturbation, probe.members, found, observed, self.options, self.started)
             result.report["error_probability"] = self.error_probability
             probe.tighten(result.report)
@@ -188,7 +188,7 @@ class ProvedSearch:
             else None
         )
         found = engine.decide(part, replace(self.options, timeout=self._time_left() * _SHARE), watch)
-        self.error_probability += getattr(found, "error_probability", 0.0)
+        self.error_probability += found.error_probability
         probe.learn([*pieces, found], np.minimum(floor, dice_of(engine, part, found.verdicts)))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))
         done = found.proved_part

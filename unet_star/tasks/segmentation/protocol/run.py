@@ -44,7 +44,7 @@ def protocol(
     `out` gets a result folder for each artefact, and `report.html` with a row for each. The timeout covers all of
     them, and `resume` goes on from where it ended. `risk`, `confidence` and `seed` override those of the file.
     """
-    started, options = task_start(), options or Options()
+    started, options = task_start(), (options or Options()).seeded()
     battery = Battery.read(protocol).sampled(risk=risk, confidence=confidence, seed=seed)
     clock = Clock(seconds_left(options.timeout, started))
     notes = journal.inherited()  # of a predecessor that was killed, whose folder is then this run's own
