@@ -6,12 +6,16 @@ import runpy
 import statistics
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
+import psutil
 
 Table = Iterator[Sequence[object]]  # its heading, then its lines
 
@@ -46,6 +50,25 @@ def command(*words: object) -> float:
     if status:
         sys.exit(f"this failed: {' '.join(map(str, words))}")
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+@contextmanager
+def watched(line: Sequence[object], **settings: Any) -> Iterator[tuple[Any, Callable[[], float]]]:
+    """A process, which must succeed, with the peak GB of it and its children together."""
+    process, peak = psutil.Popen(list(map(str, line)), **settings), 0
+
+    def watch() -> None:
+        nonlocal peak
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            time.sleep(0.05)
+
+    (watcher := threading.Thread(target=watch)).start()
+    yield process, lambda: peak / 1e9
+    watcher.join()
+    if process.returncode:
+        sys.exit(f"this exited with {process.returncode}: {' '.join(map(str, line))}")
 
 
 class Check:

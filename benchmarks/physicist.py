@@ -8,10 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from measuring import watched
 from playwright.sync_api import sync_playwright
 
 RECIPE = Path(__file__).resolve().parents[1] / "examples" / "kidney32.toml"
@@ -24,15 +23,10 @@ PERTURBATIONS = (
 
 def run(*command: object) -> tuple[float, float]:
     """The seconds that a command takes, and the peak GB of all its processes together."""
-    started, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-m", "unet_star", *map(str, command)], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-        time.sleep(0.05)
-    if process.returncode:
-        sys.exit(f"{command[0]} exited with {process.returncode}")
-    return time.perf_counter() - started, peak / 1e9
+    started = time.perf_counter()
+    with watched([sys.executable, "-m", "unet_star", *command], stdout=subprocess.DEVNULL) as (_, peak):
+        pass
+    return time.perf_counter() - started, peak()
 
 
 def tolerance(kidney: Path, out: Path) -> str:

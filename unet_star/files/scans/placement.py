@@ -12,7 +12,6 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.squaring import is_square

@@ -96,7 +96,9 @@ class Engine:
             is_doubted = (verdicts == Verdict.UNSTABLE) & (found.witness_of == number)
             if may_run:
                 point = found.witnesses[number]
-                labels = study.label_steps.apply(study.segmenter.run(members.realise(point), None, study.wanted).labels())
+                labels = study.label_steps.apply(
+                    study.segmenter.run(members.realise(point), None, study.wanted).labels()
+                )
                 is_doubted &= labels == members.expected_labels(reference, point, point)
             verdicts[is_doubted] = Verdict.UNKNOWN
         return replace(found, verdicts=verdicts)
