@@ -140,8 +140,10 @@ SETTLED_GAIN, USABLE_GAIN = 0.66, 0.78  # above the first the rounds go on; abov
 FIRST_SKETCHES, LATER_SKETCHES = 4, 10  # probes from which pads are chosen
 MOST_RETAKES = 4  # of the steps that a lower allowance has left too wide
 PAD_GROWTH = 1.7  # pads that grow by more from one choice to the next are feeding themselves
-PAD_FOR_A_DEFECT = 9.0  # times a row's estimated norm: the factor of 64 probes, the feedback, and room for the estimate
-PAD_OF_WIDTH, PAD_OF_SIZE = 1.2, 0.003  # a layer's mean pad is harmless up to these shares of its ranges and its values
+PAD_FOR_A_DEFECT = (
+    12.0  # times a row's estimated norm: the factor of 64 probes, the feedback, and room for the estimate
+)
+PAD_OF_WIDTH, PAD_OF_SIZE = 1.8, 0.004  # a layer's mean pad is harmless up to these shares of its ranges and values
 FEWEST_STEPS, MOST_STEPS = 48, 520  # of a sweep; fewer save little beside the probes, and more cost what halves would
 ROW_PROBES = 48, 64, 96, 128  # the choices; more give a smaller factor, and so longer steps
 GAIN_STARTS = 6  # of Lanczos; with fewer, each start's share comes near the probes' rounding

@@ -18,7 +18,7 @@ from unet_star.gain.weights import Weights
 
 
 class Trial:
-    """One sector after two passes, frozen with some pads and some weights."""
+    """One sector after two passes, frozen with some pads."""
 
     def __init__(self, kind, random):
         self.random, self.graph = random, with_layer(Graph(SHAPE, ()), kind)
@@ -27,20 +27,26 @@ class Trial:
         self.moves = torch.tensor(random.random((1, *SHAPE)) < random.choice([0.15, 1]))
         centres = [self.noise(random.choice([0.05, 1])) + 6 * needs_positive(kind) for _ in self.sector.node.inputs]
         width = random.choice([1e-4, 0.02, 0.1]) * (1 + 5 * ("norm" not in kind)) * centres[0].std()
-        self.ends = [[x + self.noise(width) * self.moves for x in centres] for _ in range(2)]
+        self.ends = [centres, [x + width * self.direction(x) for x in centres]]
         self.passes()
         self.sector.freeze(None, 0)
-        pad = random.choice([0.02, 0.1]) * (1 + 5 * ("norm" not in kind))
+        pad = random.choice([1e-4, 0.02, 0.1]) * (1 + 5 * ("norm" not in kind))
         self.sector.freeze([torch.full_like(room, pad) for room in self.sector.room()], 0)
         self.knots = self.passes()
-        terms = len(self.sector.slopes) + len(self.sector.expected)
-        self.weights = Weights({self.sector: 10 ** random.uniform(-2, 2, terms)})
+        seeds = (channels_last(entry.view(1, *SHAPE)) for entry in torch.eye(8, dtype=torch.float64))
+        self.columns = [self.sector.read_back(seed) for seed in seeds]
 
     def passes(self):
         return [Knot(0, None, {self.sector: self.sector.visit(self.copies(end))[1]}) for end in self.ends]
 
     def noise(self, size):
         return size * torch.tensor(self.random.standard_normal((1, *SHAPE)))
+
+    def direction(self, x):
+        """Any, or along or across a tensor, which a normalisation tells apart."""
+        noise, along = self.noise(1), (x - x.mean()) / x.std()
+        across = noise - noise.mean() - along * (noise * along).sum() / along.square().sum()
+        return [noise * self.moves, noise * self.moves, along, across][self.random.integers(4)]
 
     def copies(self, tensors):
         return [channels_last(x).clone() for x in tensors]
@@ -52,34 +58,42 @@ class Trial:
 
     def errors(self):
         """Zero, or as large as the room allows."""
-        errors = [self.noise(1) * self.moves for _ in self.ends[0]]
+        errors = [self.direction(x) for x in self.ends[0]]
         squares = self.sector.squares(self.sector.read(self.copies(errors))[0])
         pairs = zip(self.sector.room(), squares, strict=True)
         most = min(float((room / square.sqrt()).nan_to_num(9, 9).min()) for room, square in pairs)
-        return [error * min(most, 1) * self.random.choice([0, 1]) for error in errors]
+        return [error * min(most, 1) * self.random.choice([0, 0.01, 1, -1]) for error in errors]
 
-    def port_matrix(self):
-        """From `w` to the output."""
-        columns = []
-        for entry in torch.eye(8, dtype=torch.float64):
-            parts = self.sector.read_back(channels_last(entry.view(1, *SHAPE)))
-            scales = self.weights.scales[self.sector].ports
-            columns.append(torch.cat([(part * scale).flatten() for part, scale in zip(parts, scales, strict=True)]))
-        return torch.stack(columns)
+    def tightest(self, taps, share):
+        """Weights in proportion to the parts, at which Cauchy and Schwarz give least away."""
+        defects = self.sector.defects(*(knot.samples[self.sector] for knot in self.knots))
+        slopes = [taps[one.tap].norm() for one in self.sector.slopes]
+        pairs = zip(defects, self.sector.expected, strict=True)
+        own = [(share < 1) * defect.sum() / (one.size * (defect > 0)).sum() for defect, one in pairs]
+        factors = np.nan_to_num(np.array(slopes + own))
+        return Weights({self.sector: factors + 1e-6 * factors.max() + 1e-20})
 
-    def excess(self, matrix):
+    def excess(self):
         """The least `|w|²` that explains the output's true error, over its bound."""
-        share, errors = self.random.choice([0.5, self.random.random()]), self.errors()
+        share, errors = self.random.choice([0.5, 1, self.random.random()]), self.errors()
         inputs = [torch.lerp(a, b, share) + error for a, b, error in zip(*self.ends, errors, strict=True)]
         true = self.layer(inputs) - torch.lerp(*map(self.layer, self.ends), share)
         read, taps = self.sector.read(self.copies(errors))
-        scaled = [tap * scale for tap, scale in zip(taps, self.weights.scales[self.sector].taps, strict=True)]
-        bound = dot(scaled, scaled) + self.weights.defect(*self.knots) ** 2
+        weights = self.tightest(taps, share)
+        scales = weights.scales[self.sector]
+        scaled = [tap * scale for tap, scale in zip(taps, scales.taps, strict=True)]
+        matrix = torch.stack(
+            [
+                torch.cat([(part * scale).flatten() for part, scale in zip(parts, scales.ports, strict=True)])
+                for parts in self.columns
+            ]
+        )
+        bound = dot(scaled, scaled) + weights.defect(*self.knots) ** 2 * (share < 1)
         rest = (true - self.sector.write(read, [torch.zeros_like(port) for port in self.sector.ports])).flatten()
         rest = rest * (rest.abs() > 1e-13)
         ports = torch.linalg.pinv(matrix, rtol=1e-11) @ rest
         torch.testing.assert_close(matrix @ ports, rest, atol=1e-11, rtol=1e-6)
-        return float(ports @ ports) / (bound + 1e-24)
+        return float(ports @ ports) / (bound + 1e-30)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,9 +101,8 @@ def test_the_true_error_is_within_the_inequality_and_comes_near_it(kind):
     random, largest = np.random.default_rng(1), 0
     for _ in range(60 if "norm" in kind else 25):
         trial = Trial(kind, random)
-        matrix = trial.port_matrix()
-        largest = max(largest, *(trial.excess(matrix) for _ in range(4)))
-    assert 0.005 < largest <= 1 + 1e-6
+        largest = max(largest, *(trial.excess() for _ in range(4)))
+    assert 0.02 < largest <= 1 + 1e-6
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from unet_star.gain.branches import branches_of
 from unet_star.gain.tube import RISK, Tube
 from unet_star.search import cascade, decide_voxels, find_violation
 from unet_star.search.outcomes import Verdict
+from unet_star.search.stops import TIE
 
 pytestmark = pytest.mark.usefixtures("always_gain")
 LINE = 2, 1, 0.5, 3
@@ -68,14 +69,15 @@ def test_a_needle_in_a_millionth_of_the_range_is_not_proved_away(proofs_only, pl
 
 
 def test_a_margin_that_rounding_alone_breaks_is_not_proved(proofs_only):
-    """In real numbers it is 1e-3 everywhere. In float32, adding 4096 loses more between most passes."""
+    """In real numbers it is 1e-5 everywhere. The runtime loses more in adding 64, which the graph folds away."""
     s = Sketch(1, 1, 1, 1, 1)
-    lost = s.Sub(s.Sub(s.Relu(s.Add("x", 4096.0)), 4096.0), "x")
-    s.Concat(s.Add(s.Mul(lost, 4.2), 1e-3), s.Mul("x", 0.0), axis=1)
+    lost = s.Sub(s.Relu(s.Sub(s.Add("x", 64.0), 64.0)), "x")
+    s.Concat(s.Add(s.Mul(lost, 4.2), 1 + 1e-5), s.Add(s.Mul("x", 0.0), 1.0), axis=1)
     network, image = s.model().segmenter((1, 1, 1, 1)), np.zeros((1, 1, 1, 1), np.float32)
     members = perturb(image, ["offset low=0 high=1"])
     assert any(network.segment(members.realise(np.array([at])))[0].any() for at in np.linspace(0, 1, 997))
-    assert decide_voxels(network, image, members, options()).verdicts.item() == Verdict.UNKNOWN
+    found = decide_voxels(network, image, members, options())
+    assert found.verdicts.item() == Verdict.UNKNOWN and found.advice == (TIE.advice,) and found.error_probability
 
 
 @pytest.mark.parametrize(

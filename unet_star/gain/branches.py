@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Add, Concat, Linear, Rounded
 from unet_star import tuning
+from unet_star.gain.network import has_rules
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,8 @@ def branches_of(graph: Graph) -> list[Branch]:
     is_linear = all(isinstance(graph.nodes[index].layer, Linear | Add | Rounded) for index in tail)
     if len(leaves) < 2 or INPUT in leaves or not is_linear or not set(tail).isdisjoint(leaves):
         return whole
-    return [_branch(graph, leaf) for leaf in leaves]
+    branches = [_branch(graph, leaf) for leaf in leaves]
+    return branches if all(has_rules(branch.graph) for branch in branches) else whole
 
 
 def after_leaves(graph: Graph, leaves: list[int]) -> list[int]:

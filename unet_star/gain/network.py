@@ -41,9 +41,9 @@ class Knot:
 
 
 def has_rules(graph: Graph) -> bool:
-    return all(
-        isinstance(node.layer, Linear | Add | Concat | Rounded) or type(node.layer) in SECTORS for node in graph.nodes
-    )
+    """Whether it has nonlinear layers, and a sector for each."""
+    kinds = {type(node.layer) for node in graph.nodes if not isinstance(node.layer, Linear | Add | Concat | Rounded)}
+    return bool(kinds) and kinds <= SECTORS.keys()
 
 
 class LinearisedNetwork:

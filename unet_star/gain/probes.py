@@ -18,9 +18,13 @@ Vector = dict[Sector, list[Tensor]]  # a value of all ports, or of all taps
 
 
 def gaussian(like: Tensor, random: np.random.Generator, batch: int = 1) -> Tensor:
-    """Standard normal entries in the layout of `like`. Torch's own generator has only 32 bits of seed."""
-    entries = random.standard_normal(batch * like.numel(), dtype=np.float32)
-    return torch.from_numpy(entries).to(like).as_strided((batch, *like.shape[1:]), _strides(like))
+    """Standard normal entries in the layout of `like`, by inverting their distribution function.
+
+    Torch's own generator has only 32 bits of seed, and NumPy's takes as long as the convolutions, on one thread.
+    """
+    bits = random.bit_generator.random_raw(math.ceil(batch * like.numel() / 2)).view(np.int32)
+    uniform = torch.from_numpy(bits).to(like).mul_((1 - 2.0**-24) / 2**31)  # strictly between -1 and 1
+    return uniform.erfinv_().mul_(math.sqrt(2)).as_strided((batch, *like.shape[1:]), _strides(like))
 
 
 def _strides(like: Tensor) -> tuple[int, ...]:

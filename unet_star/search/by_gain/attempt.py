@@ -121,7 +121,8 @@ class _Attempt:
                 strands = [replace(strands[0], steps=tube.steps)]
                 goals = self._judge(goals, strands)
         least = goals.lowest(Course.of(strands))[1]
-        return np.unique(goals.questions[least <= tuning.TIED_SLACKS * goals.slack[goals.members].max(1)])
+        others = NearGoals.of(shortlist)[self.found.is_wanted(shortlist)]  # some were not followed
+        return np.union1d(goals.tied(least), others.tied(shortlist.centre[others.members].max(1)))
 
     def _look_out(self) -> None:
         """A few plain passes show which goals are near enough to follow."""
@@ -137,7 +138,7 @@ class _Attempt:
         values = outputs.flatten(1).numpy(force=True)
         if len(goals) > tuning.NEAR_GOALS:
             least = (goals.matrix @ values.T + goals.offset[:, None]).min(1)[goals.members].max(1)
-            order = np.where(np.isin(goals.members, len(goals.offset) - 1).all(1), np.inf, least).argsort()
+            order = np.where(goals.is_empty, np.inf, least).argsort()
             self.reach = min(self.reach, float(least[order[tuning.NEAR_GOALS]]) / 2)
             goals = goals[order[: tuning.NEAR_GOALS]]
         self.watched = goals.outputs

@@ -41,6 +41,15 @@ class NearGoals:
     def outputs(self) -> np.ndarray:
         return np.unique(self.matrix[np.unique(self.members)].indices)
 
+    @property
+    def is_empty(self) -> np.ndarray:
+        """For each goal: it has only the last row, which stands in for none. Only a smaller box can refute it."""
+        return np.asarray((self.members == len(self.offset) - 1).all(1))
+
+    def tied(self, values: np.ndarray) -> np.ndarray:
+        """The questions of the goals whose values are too near zero for any bound."""
+        return self.questions[(values <= tuning.TIED_SLACKS * self.slack[self.members].max(1)) & ~self.is_empty]
+
     def over(self, watched: np.ndarray) -> "NearGoals":
         """With a column for each watched output. A goal that reads any other is left out, and so stays open."""
         is_unwatched = np.ones(self.matrix.shape[1])
