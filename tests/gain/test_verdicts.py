@@ -134,7 +134,6 @@ def test_a_star_that_proves_little_hands_over(monkeypatch):
         raise TooWide("too wide")
 
     monkeypatch.setattr(tuning, "GAIN_PASSES", 1e9)
-    monkeypatch.setattr(tuning, "FEW_LEFT", 0)
     case, truth = solved(*LINE)
     assert "gain" not in case.decide().stages
     monkeypatch.setattr(cascade, "output_star", no_star)

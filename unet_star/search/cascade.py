@@ -1,5 +1,6 @@
 """A unit's stars, from the cheapest stage to the costliest. Each stage sees only the goals that the last left open."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -29,13 +30,13 @@ from unet_star.search.stages.sweep import decide_on_line
 from unet_star.search.stops import TIE, Stop
 
 
-def run(found: Findings, may_hand_over: bool) -> None:
+def run(found: Findings, may_hand_over: Callable[[], bool]) -> None:
     """If it `may_hand_over`, a star that proves little leaves the unit to the certified gain."""
     _Cascade(found, may_hand_over).run()
 
 
 class _Cascade:
-    def __init__(self, found: Findings, may_hand_over: bool) -> None:
+    def __init__(self, found: Findings, may_hand_over: Callable[[], bool]) -> None:
         self.may_hand_over = may_hand_over
         self.found, self.clock, self.problem = found, found.clock, found.problem
         self.unit = replace(found.unit, is_new=False)
@@ -179,9 +180,8 @@ class _Cascade:
     def _divide(self, halving_helps: bool) -> None:
         """Ties get one more try in float64; the rest goes to smaller boxes, if those can help."""
         found, unit, outcome = self.found, self.unit, self.found.outcome
-        if self.may_hand_over and len(np.setdiff1d(found.open, self.tied)) > max(
-            tuning.LITTLE_LEFT * len(unit.questions), tuning.FEW_LEFT
-        ):
+        most = max(tuning.LITTLE_PROVED * len(unit.questions), tuning.FEW_LEFT * self.problem.questions)
+        if len(np.setdiff1d(found.open, self.tied)) > most and self.may_hand_over():
             outcome.splits.append([replace(unit, questions=found.open, is_for_gain=True)])
             return
         # Towards a count, ties and reached questions use up the allowance, so they stay with the others.

@@ -28,7 +28,7 @@ class Method:
 
 
 def _run_star(found: Findings) -> None:
-    cascade.run(found, may_hand_over=GAIN.can_run(found.problem, found.unit))
+    cascade.run(found, may_hand_over=lambda: GAIN.can_run(found.problem, found.unit))
 
 
 STAR = Method(lambda problem, unit: True, star_passes, lambda problem: dense_bytes(problem.graph), _run_star)
@@ -36,8 +36,8 @@ GAIN = Method(by_gain.applies, gain_passes, lambda problem: gain_bytes(problem.g
 
 
 def choose(problem: Problem, unit: Unit) -> Method:
-    """The cheaper of those that can run. If none can, the star says what it lacks."""
-    if not GAIN.can_run(problem, unit):
+    """The cheaper of those that can run; if none can, the star says what it lacks. Parts stay with their whole's."""
+    if (unit.depth and not unit.is_for_gain) or not GAIN.can_run(problem, unit):
         return STAR
     if unit.is_for_gain or not STAR.can_run(problem, unit):
         return GAIN

@@ -18,7 +18,7 @@ from unet_star.search.frontier import Frontier
 from unet_star.search.job import Job, with_options, work
 from unet_star.search.stops import DIED, Cause
 from unet_star.search.unit import Outcome
-from unet_star.tiling.memory import dense_bytes
+from unet_star.tiling.memory import dense_bytes, gain_bytes
 from unet_star.tiling.planning import tile_bytes
 from unet_star.tiling.scan import Scan
 
@@ -111,7 +111,10 @@ def _forks_for(source: Problem | Scan, frontiers: list[Frontier]) -> int:
         dense = dense_bytes(source.graph)
     else:
         dense = tile_bytes(source, [frontier.part.tile for frontier in frontiers if frontier.part])
-    count = min(options.workers, int(free_bytes(options) / max(LEAST_SHARE * 1e9, RUNTIME_BYTES + 2 * dense)))
+    needed = 2 * dense
+    if any(unit.is_for_gain for frontier in frontiers for *_, unit in frontier.waiting):
+        needed = max(needed, gain_bytes(source.network.graph, source.network))
+    count = min(options.workers, int(free_bytes(options) / max(LEAST_SHARE * 1e9, RUNTIME_BYTES + needed)))
     return count if 3 * count > options.workers else 1
 
 

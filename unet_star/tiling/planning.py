@@ -6,8 +6,9 @@ from onnx_ops.reach import reach
 from specs.windows import Window
 from unet_star.errors import InputError
 from unet_star.execution.budget import RUNTIME_BYTES
+from unet_star.gain.scope import gain_applies
 from unet_star.graph.rewrite import simplified
-from unet_star.tiling.memory import dense_bytes, inference_bytes
+from unet_star.tiling.memory import dense_bytes, gain_bytes, inference_bytes
 from unet_star.tiling.scan import Scan
 from unet_star.tiling.tiles import Plan, Tile, is_nearly, shape_of
 
@@ -68,7 +69,12 @@ def misfit(scan: Scan) -> str | None:
     """Advice, if a volume that must be analysed whole is too large for that."""
     if not scan.obstacle or _star_bytes(scan) < _spare(scan):
         return None
-    needed = scan.options.memory + (_star_bytes(scan) / DENSE_SHARE - _spare(scan)) / 1e9
+    least = _star_bytes(scan)
+    if scan.input_set and gain_applies(scan.network.graph, scan.input_set, scan.options):
+        least = min(least, max(gain_bytes(scan.network.graph, scan.network), inference_bytes(scan.network)))
+    if least < _spare(scan):
+        return None
+    needed = scan.options.memory + (least / DENSE_SHARE - _spare(scan)) / 1e9
     return f"the analysis needs --memory {math.ceil(needed)} or more, since {scan.obstacle}"
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,8 @@ from unet_star.errors import NoEnclosure
 from unet_star.gain.branches import Branch, branches_of
 from unet_star.gain.course import Course, Strand
 from unet_star.gain.kernels import channels_last
-from unet_star.gain.network import Line, LinearisedNetwork, has_rules
+from unet_star.gain.network import Line, LinearisedNetwork
+from unet_star.gain.scope import gain_applies
 from unet_star.gain.slack import blended, box_star, drifted, with_box
 from unet_star.gain.tube import NoTube, Step, Tube
 from unet_star.properties.goals import Shortlist
@@ -33,15 +33,8 @@ from unet_star.star.tensor_star import TensorStar
 
 
 def applies(problem: Problem, unit: Unit) -> bool:
-    """It leaves no hints for a certificate, is not the published method, and has no float64 try for ties."""
-    options, graph = problem.options, problem.graph
-    return (
-        options.branches
-        and not (options.certificate or unit.precise)
-        and sum(math.prod(node.shape) for node in graph.nodes) >= tuning.LEAST_ENTRIES
-        and np.count_nonzero(problem.input_set.moving()) == 1
-        and has_rules(graph)
-    )
+    """It has no second try in float64 for ties."""
+    return not unit.precise and gain_applies(problem.graph, problem.input_set, problem.options)
 
 
 def run(found: Findings) -> None:
@@ -64,7 +57,7 @@ def run(found: Findings) -> None:
         found.outcome.stop = TIE
     rest = found.open if found.problem.aim.allowed else np.setdiff1d(found.open, tied)
     if len(np.setdiff1d(rest, tied)) and unit.depth < tuning.GAIN_HALVINGS:
-        child = replace(unit, questions=rest, depth=unit.depth + 1, is_for_gain=False)
+        child = replace(unit, questions=rest, depth=unit.depth + 1, is_for_gain=True)
         found.outcome.splits = [_pieces(found.problem, child, 2)]
 
 
@@ -89,7 +82,7 @@ class _Attempt:
     def __init__(self, found: Findings) -> None:
         self.found = found
         self.problem = found.problem
-        self.line = Line(self._image, None if self.problem.input_set.affine else self._bend)
+        self.line = Line(self._next_image, None if self.problem.input_set.affine else self._bend)
         self.branches = branches_of(self.problem.graph)
         self._look_out()
 
@@ -200,6 +193,11 @@ class _Attempt:
     def _point(self, at: float) -> np.ndarray:
         unit = self.found.unit
         return (1 - at) * unit.low + at * unit.high
+
+    def _next_image(self, at: float) -> Tensor:
+        """A sweep takes minutes, so before each pass the caller may see the bracket, and stop."""
+        self.found.prove()
+        return self._image(at)
 
     def _image(self, at: float) -> Tensor:
         return torch.tensor(self.problem.image(self._point(at))[None], device=self.problem.options.device)

@@ -1,0 +1,23 @@
+"""Which questions the certified gain takes."""
+
+import math
+
+import numpy as np
+
+from onnx_ops.graph import Graph
+from specs.input_set import InputSet
+from unet_star import tuning
+from unet_star.gain.network import has_rules
+from unet_star.options import Options
+
+
+def gain_applies(graph: Graph, input_set: InputSet, options: Options) -> bool:
+    """One parameter must move. The method leaves no hints for a certificate, and is no part of the published ones."""
+    return (
+        options.branches
+        and not options.certificate
+        and input_set.parameters <= tuning.FEW_PARAMETERS
+        and sum(math.prod(node.shape) for node in graph.nodes) >= tuning.LEAST_ENTRIES
+        and np.count_nonzero(input_set.moving()) == 1
+        and has_rules(graph)
+    )
