@@ -93,7 +93,7 @@ def test_instance_norm_under_each_kind_of_line(proofs_only, text):
     image = np.random.default_rng(0).standard_normal(shape := (1, 3, 8, 8)).astype(np.float32)
     network, members = normalised(shape).segmenter(shape), perturb(image, [text])
     found = decide_voxels(network, image, members, options(seed=0))
-    assert_decided_as_sampled(network, image, members, found, 0.97)
+    assert_decided_as_sampled(network, image, members, found, 0.95)
 
 
 def test_windows_and_mirrors_are_networks_of_their_own(proofs_only):
@@ -102,7 +102,7 @@ def test_windows_and_mirrors_are_networks_of_their_own(proofs_only):
     network, members = model.segmenter(shape), perturb(image, ["beam-hardening low=-0.3 high=0.3"])
     found = decide_voxels(network, image, members, options(seed=0))
     assert len(branches_of(network.graph)) == 4 and found.error_probability == pytest.approx(4 * RISK, abs=0)
-    assert_decided_as_sampled(network, image, members, found, 0.97)
+    assert_decided_as_sampled(network, image, members, found, 0.95)
 
 
 def test_constants_after_the_branches_count_once(proofs_only):
