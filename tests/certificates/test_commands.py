@@ -61,7 +61,7 @@ def test_a_folder_without_a_certificate_is_not_confirmed(analyse, run, tmp_path)
     [
         (["--perturb", scale.LINE], scale.normalised, "InstanceNormalization 'n1' is out of scope"),
         (["--perturb", "rotation degrees=1 axis=z"], scale.unet, "rotation is out of scope"),
-        (["--perturb", scale.LINE, "gain low=0 high=1"], scale.unet, "multiply their parameters"),
+        (["--perturb", scale.LINE, "gain low=0 high=1"], scale.unet, "not linear in their parameters"),
         (["--perturb", scale.LINE, "--method", "paper"], scale.unet, "--method paper"),
         (["--perturb", scale.LINE, "--relu", "parallelogram"], scale.unet, "--relu triangle"),
         (["--perturb", scale.LINE, "--resume"], scale.unet, "cannot be resumed"),

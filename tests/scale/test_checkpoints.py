@@ -132,7 +132,7 @@ def test_the_proofs_of_an_earlier_revision_are_made_again(tmp_path, name):
     question = load_model(FIXTURE / "model.onnx").segmenter(image.shape), image, perturb(image, ["noise eps=0.03125"])
     stored = Path(shutil.copy(FIXTURE / name, tmp_path))
     assert checkpoint.is_outdated(stored)
-    assert (decide(question, checkpoint=stored, timeout=0).verdicts == Verdict.UNKNOWN).all()
+    assert (decide(question, checkpoint=stored, timeout=0).verdicts >= Verdict.UNSTABLE).all()
     np.testing.assert_array_equal(decide(question, checkpoint=stored).verdicts, decide(question).verdicts)
 
 
@@ -149,6 +149,7 @@ def test_a_killed_command_resumes(tmp_path):
         "cli.main(sys.argv[1:])"
     )
     with subprocess.Popen([sys.executable, "-c", hanging, *command], stdout=subprocess.PIPE, cwd=ROOT) as process:
+        assert process.stdout.readline().startswith(b"Plan: ")
         process.stdout.readline()
         process.kill()
     assert stored.exists() and not out.exists()

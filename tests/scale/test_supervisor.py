@@ -29,7 +29,7 @@ def stuck(*_):
     lock, library = ctypes.create_string_buffer(64), ctypes.CDLL(None)
     library.pthread_mutex_lock(lock), library.pthread_mutex_lock(lock)
 
-def killed(*_):
+def killed(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
 
 def contradicted(*_):

@@ -1,7 +1,5 @@
 """`--labels regions` through every command, and the warning without it."""
 
-import json
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -59,21 +57,16 @@ def commands(sigmoids, image, grey, tmp_path):
 
 @pytest.mark.parametrize("window", [[], ["--window", "6,8,8"]])
 @pytest.mark.parametrize("command", ["analyze", "tolerance", "cohort"])
-def test_the_largest_of_several_sigmoids_is_warned_of(run, commands, tmp_path, command, window):
-    words, out = commands[command], tmp_path / "out"
-    if command == "tolerance":
-        words[-2:] = "--min-dice", 0.9  # the first channel is the largest, so nothing is segmented
-    done = run(*words, *window, *QUICK, "--method", "star", "--out", out)
-    (warning,) = json.loads((out / "report.json").read_text("utf-8"))["warnings"]
-    assert "--labels regions" in warning and f"Warning: {warning}" in done.out
-    assert warning in unet_star.report(out).read_text("utf-8")
+def test_several_sigmoids_are_refused_until_their_rule_is_stated(run, commands, tmp_path, command, window):
+    run(*commands[command], *window, *QUICK, "--out", tmp_path / "out").refused("--labels regions")
+    assert not (tmp_path / "out").exists()
 
 
-def test_spec_verify_and_inspect_warn_too(run, sigmoids, image, tmp_path):
-    spec = tmp_path / "a.vnnlib"
-    assert "--labels regions" in run("spec", sigmoids, image, "--perturb", BEAM, "--max-changed=0", "--out", spec).out
-    done = run("verify", sigmoids, spec, *QUICK)
-    assert done.out == "unsat\n" and "--labels regions" in done.err
+def test_spec_refuses_them_too_and_inspect_names_the_option(run, sigmoids, image, tmp_path):
+    words = "spec", sigmoids, image, "--perturb", BEAM, "--max-changed=0", "--out", tmp_path / "a.vnnlib"
+    run(*words).refused("--labels regions")
+    assert run(*words, "--labels", "largest").code == 0
+    assert run("verify", sigmoids, tmp_path / "a.vnnlib", *QUICK).out == "unsat\n"
     assert "--labels regions" in run("inspect", sigmoids).out
 
 
@@ -125,7 +118,7 @@ def test_tiles_keep_every_bit_of_a_label(monkeypatch):
 
 def test_a_result_is_not_resumed_under_the_other_rule(run, commands, tmp_path):
     words = [*commands["analyze"], *QUICK, "--out", tmp_path / "out"]
-    assert run(*words).code == 0
+    assert run(*words, "--labels", "largest").code == 0
     run(*words, "--labels", "regions", "--resume").refused("differs in deployment")
 
 

@@ -21,7 +21,7 @@ _IN_OLD_PARTS = re.compile(
 )
 
 
-class WriteError(InputError):
+class WriteError(InputError, OSError):
     """A result cannot be written. That ends a whole task, and not just one of its rows."""
 
 

@@ -48,7 +48,7 @@ def analyze(
     stopped = journal.cause() if journal.inherited() else None
     destination = None if out is None else Destination.of(out, force, resume)
     with opened_model(model, options, preprocessing, deployment, proves=True) as deployed:
-        prover = Prover(Study.open(deployed, image, options, mask, region, proves=True), dicom_seg)
+        prover = Prover(Study.open(deployed, image, options, mask, region, proves=True), dicom_seg, has_successor=True)
         perturbation = Perturbation.on(prover.study.subject, perturb)
         if on_plan and not stopped:
             on_plan(plan_of(prover.engine, perturbation, options, started, forecasts=on_plan is stop_at_plan))

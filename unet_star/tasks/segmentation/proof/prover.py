@@ -54,6 +54,7 @@ class Prover:
 
     study: Study
     writes_seg: bool = False  # the verdicts as DICOM too
+    has_successor: bool = False  # it is a whole command, which is run again to write its checkpoint if it is killed
 
     def __post_init__(self) -> None:
         self.engine = Engine(self.study)
@@ -89,7 +90,7 @@ class Prover:
             check_certificate_stays(destination.folder)
         checkpoint = None if options.certificate else options.checkpoint or _checkpoint(destination, earlier, stopped)
         is_made_again = destination.is_outdated() or bool(checkpoint and is_outdated(checkpoint))
-        if not stopped:
+        if self.has_successor and not stopped:
             journal.note("the checkpoint is of this run")
         options = replace(options, checkpoint=checkpoint) if checkpoint != options.checkpoint else options
         result = self._decide(perturbation, options, started, destination, on_progress, stopped)
