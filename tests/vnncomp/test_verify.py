@@ -276,3 +276,9 @@ def test_a_classifier_whose_rivals_underflow_is_still_proved(model_file, propert
     text = f"(float[1,2] x) => (float[1,4] y) {{z = Gemm(x, w, b) y = {head}(z)}}"
     model = model_file(text, w=[[500.0, 0, 0, 0], [0, 0.999, -300, 1]], b=[1.0, 0, 0, -1])
     assert answer(model, property_file(*BOX, formula, outputs=4)) == "unsat"
+
+
+def test_the_chances_that_probes_misled_add_up_over_the_cases(linear, property_file, monkeypatch):
+    monkeypatch.setattr(rounds, "find_violation", lambda *_: Answer("unsat", error_probability=1e-12))
+    spec = property_file(*BOX, "(or (<= X_0 0.2) (>= X_0 0.8))", "(>= Y_0 9)")
+    assert verify(linear, spec, options=OPTIONS).error_probability == 2e-12

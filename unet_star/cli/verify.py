@@ -54,6 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.writelines(f"{line}\n" for line in found.witness_lines())
     if found.bracket:
         print("the most labels that one input changes: from {} to {}".format(*found.bracket), file=sys.stderr)
+    if found.result == "unsat" and found.error_probability:
+        chance = f"{found.error_probability:.1e}"
+        print(f"the proof used random probes, which mislead with probability at most {chance}", file=sys.stderr)
     for note in *found.notes, *native.warnings():
         print(note, file=sys.stderr)
     return 0

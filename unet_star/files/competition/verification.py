@@ -31,6 +31,7 @@ class Verification:
     tensors: tuple[Tensor, ...] = ()  # as a VNN-LIB 2.0 query declares them
     notes: tuple[str, ...] = ()
     hints: tuple["Hints", ...] = ()  # for the certificate of an `unsat`
+    error_probability: float = 0.0  # that our own random probes made an `unsat` wrong; 0 if none were used
 
     def witness_lines(self) -> Iterator[str]:
         """Numbers read back exactly. A volume too large for any VNN-LIB file is given by its parameters."""

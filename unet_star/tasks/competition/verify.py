@@ -127,7 +127,9 @@ def _decide_labels(network: Network, spec: ExtendedSpec, options: Options, deadl
     timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
     answer = find_violation(network, spec.input_set, LabelsChanged(labels, spec.allowed(labels), spec.image), timed)
     if answer.witness is None:
-        return Verification(answer.result, bracket=answer.bracket, notes=answer.advice)
+        return Verification(
+            answer.result, bracket=answer.bracket, notes=answer.advice, error_probability=answer.error_probability
+        )
     if not fits_one_inference(scan):
         return Verification("sat", parameters=answer.witness, bracket=answer.bracket)
     image = spec.input_set.realise(answer.witness)

@@ -164,6 +164,7 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
     proved, last = np.zeros(len(cases.clauses), bool), Verification("unknown")
     again, undecided, quick = list(range(len(proved))), last, len(proved) > 1
     hints = list(last.hints)
+    risk = 0.0  # of all turns, since each had its chance to mislead
     while again:
         waiting, again = again, []
         for done, case in enumerate(waiting):
@@ -177,12 +178,13 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
                 return last
             proved[case] = last.result == "unsat"
             hints += last.hints
+            risk += last.error_probability
             if last.result == "timeout":
                 again.append(case)
             elif last.result == "unknown":
                 undecided = last
         quick = False
-    return replace(last, hints=tuple(hints)) if proved.all() else undecided
+    return replace(last, hints=tuple(hints), error_probability=risk) if proved.all() else undecided
 
 
 def _decide_case(cases: Cases, case: int, query: Query, options: Options, deadline: float) -> Verification:
@@ -206,5 +208,7 @@ def _decide_case(cases: Cases, case: int, query: Query, options: Options, deadli
             break
         if answer.result != "sat":
             hints = tuple(in_property_terms(one, region, query.network) for one in answer.hints)
-            return Verification(answer.result, bracket=answer.bracket, hints=hints)
+            return Verification(
+                answer.result, bracket=answer.bracket, hints=hints, error_probability=answer.error_probability
+            )
     return Verification("unknown", notes=("the only violations found are ties that fail their replay",))
