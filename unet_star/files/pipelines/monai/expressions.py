@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from unet_star.errors import InputError
+from unet_star.errors import InputError, one_line
 
 LONGEST, LARGEST = 10_000, 2**63  # characters or items, and numbers
 _REFERENCE = re.compile(r"@((?:\w|#|::)*)")
@@ -90,8 +90,10 @@ def evaluate(
             case ast.IfExp(test, first, second):
                 return value(first if value(test) else second)
             case ast.BoolOp(kind, operands):
-                decisive = (found for found in map(value, operands) if bool(found) == isinstance(kind, ast.Or))
-                return next(decisive, value(operands[-1]))
+                for operand in operands:
+                    if bool(found := value(operand)) == isinstance(kind, ast.Or):
+                        break
+                return found
             case ast.UnaryOp(kind, operand) if type(kind) in _OPERATORS:
                 return _OPERATORS[type(kind)](value(operand))
             case ast.BinOp(left, kind, right) | ast.Compare(left, [kind], [right]) if type(kind) in _OPERATORS:
@@ -131,7 +133,14 @@ def evaluate(
                     return found
         raise _unknown(text)
 
-    return value(tree)
+    try:
+        return value(tree)
+    except InputError:
+        raise
+    except (TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        raise InputError(
+            f"the expression ${text[:200]} fails: {type(error).__name__}: {one_line(error):.200}"
+        ) from None
 
 
 def _combined(kind: type, left: Any, right: Any, text: str) -> Any:
@@ -141,8 +150,19 @@ def _combined(kind: type, left: Any, right: Any, text: str) -> Any:
     return _limited(_OPERATORS[kind](left, right), text)
 
 
+def _is_long(value: Any) -> bool:
+    """Items count at every depth, since a short list may hold one long list many times."""
+    items = [value]
+    for item in items:
+        if isinstance(item, dict | list | tuple):
+            items += item.values() if isinstance(item, dict) else item
+        if len(items) > LONGEST + 1 or (isinstance(item, Sized) and len(item) > LONGEST):
+            return True
+    return False
+
+
 def _limited(value: Any, text: str) -> Any:
-    if (isinstance(value, Sized) and len(value) > LONGEST) or (isinstance(value, int) and abs(value) > LARGEST):
+    if _is_long(value) or (isinstance(value, int) and abs(value) > LARGEST):
         raise _unknown(text)
     return value
 
