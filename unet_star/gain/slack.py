@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Normalise
+from onnx_ops.layers import Layer, Normalise
 from specs.input_set import Enclosure
 from unet_star.gain.branches import after_leaves
 from unet_star.gain.sectors.base import BoxSector, centre_and_radius
 from unet_star.gain.sectors.normalise import NormaliseSector
 from unet_star.gain.sectors.pool import PoolSector
 from unet_star.gain.tube import Tube
+from unet_star.graph.rewrite import UpThenConv
 from unet_star.graph.traverse import fold
 from unet_star.options import Options
 from unet_star.star.drift import Drift
@@ -65,9 +66,16 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
                 with_box(star, lower.sub(row, alpha=tube.radius)[0], upper.add(row, alpha=tube.radius)[0])
                 for star, (lower, upper), row in parts
             ]
-        return step_through(walk, index, node, stars)
+        return step_through(walk, index, replace(node, layer=_copied(node.layer)), stars)
 
     return fold(graph, start, step)
+
+
+def _copied(layer: Layer) -> Layer:
+    """The star keeps three prepared kernels for as long as a layer lives. Those of a copy go with it."""
+    if isinstance(layer, UpThenConv):
+        return replace(layer, up=replace(layer.up), conv=replace(layer.conv))
+    return replace(layer)
 
 
 def _pooled(star: TensorStar, sector: PoolSector) -> TensorStar:

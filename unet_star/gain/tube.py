@@ -77,6 +77,7 @@ class Tube:
             sector: [part.sqrt_().mul_(factors[probes]) for part in parts] for sector, parts in squares.watched.items()
         }
         self._measure_allowance()
+        self.network.drop_linear_map()
 
     def steps_for(self, radius: float) -> float:
         """About how many equal steps over the whole piece would each stay within a radius."""
