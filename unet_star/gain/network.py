@@ -139,12 +139,10 @@ class LinearisedNetwork:
         if self.source:
             watch(self.source, [gradients[INPUT] if INPUT in gradients else self.zeros(INPUT)])
 
-    def drop_linear_map(self) -> None:
-        """Free what only `forward` and `backward` need. They work again once the sectors are frozen anew."""
+    def drop_transposes(self) -> None:
+        """Free the weights that only `backward` needs. It prepares them again if it runs."""
         for kernel in self.kernels.values():
             vars(kernel).pop("pull", None)
-        for sector in self.sectors.values():
-            vars(sector).pop("slope", None)
 
     def _inputs(self, index: int, tensors: dict[int, Tensor]) -> list[Tensor]:
         """A tensor is dropped at its last reader, and copied for an earlier one that would overwrite it."""

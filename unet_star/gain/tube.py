@@ -68,6 +68,7 @@ class Tube:
         self.gain = certified_gain(self.network, self.pilot.weights, fresh, RISK / 2, tuning.GAIN_STARTS)
         if not self.gain < 1:
             raise NoTube
+        self.network.drop_transposes()
         count = self.lower.numel() + sum(part.numel() for one in self.pilot.sectors for part in one.room())
         factors = {probes: row_factor(probes, count, RISK / 2) for probes in tuning.ROW_PROBES}
         probes = min(factors, key=lambda probes: probes + self.pilot.steps * (factors[probes] / 4) ** (2 / 3))
@@ -77,7 +78,6 @@ class Tube:
             sector: [part.sqrt_().mul_(factors[probes]) for part in parts] for sector, parts in squares.watched.items()
         }
         self._measure_allowance()
-        self.network.drop_linear_map()
 
     def steps_for(self, radius: float) -> float:
         """About how many equal steps over the whole piece would each stay within a radius."""

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,22 +21,21 @@ class ReluSector(BoxSector):
     secants have slopes from `1 - r` to 1. Below zero they run from 0 to `r`. With `r = 1` this holds for any neuron.
     """
 
-    copies = 4.5
+    copies = 3.5
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         assert isinstance(node.layer, Relu)
-        self.leaks = node.layer.leak
+        leak = np.zeros(1) if node.layer.leak is None else node.layer.leak
+        self.leak = leak.ravel()[:1].reshape(1, 1, 1, 1) if leak.min() == leak.max() else leak
         self.near = torch.zeros(0, dtype=torch.int64)  # the neurons with a port, by their place in memory
 
     def visit(self, inputs: list[Tensor]) -> tuple[Tensor, Any]:
         (x,) = inputs
         self.widen(inputs)
         sample = flat(x)[:, self.near]
-        if self.leaks is None:
-            return x.relu_(), sample
-        if self.leaks.min() == self.leaks.max():
-            return torch.nn.functional.leaky_relu_(x, float(self.leaks.flat[0])), sample
+        if self.leak.size == 1:
+            return torch.nn.functional.leaky_relu_(x, self.leak.item()), sample
         return torch.where(x > 0, x, self._leak(x) * x), sample
 
     def freeze(self, pads: list[Tensor] | None, spare: float) -> None:
@@ -48,13 +48,10 @@ class ReluSector(BoxSector):
         pad = self._near(pads[0]) if pads else None
         distance = self._near(distance)
         self.share = torch.ones_like(distance) if pad is None else torch.where(distance > 0, 1 - distance / pad, 1)
-        self.slope = self.is_active.to(lower)
-        flat(self.slope)[:, self.near] = torch.where(self._near(self.is_active), 1 - self.share / 2, self.share / 2)
-        self.bend = torch.ones_like(self.share)
-        if self.leaks is not None:
-            leak = self._leak(lower)
-            self.slope.lerp_(torch.ones_like(leak), leak)
-            self.bend = self._near(channels_last((1 - leak).abs().expand_as(lower)))
+        leak = self._near(channels_last(self._leak(lower).expand_as(lower)))
+        self.bend = (1 - leak).abs()
+        middle = torch.where(self._near(self.is_active), 1 - self.share / 2, self.share / 2)
+        self.near_slope = middle + leak * (1 - middle)
         self.ports = [self.share]
         self.slopes = [Slope(0, 0, rounded_up(self.share * self.bend / 2), balance_for(pad))]
         # A kink at a uniform place in a step has a defect whose mean square is 1/30 of the step's.
@@ -64,7 +61,7 @@ class ReluSector(BoxSector):
         self.expected = [Defect(0, size * (self.share == 1), 1.5)]
 
     def carried(self, ports: list[Tensor]) -> list[Tensor]:
-        whole = torch.zeros_like(self.slope)
+        whole = torch.zeros_like(self.ranges[0][0])
         flat(whole)[:, self._was_near] = ports[0]
         return [self._near(whole)]
 
@@ -82,9 +79,15 @@ class ReluSector(BoxSector):
         return errors, [self._near(errors[0])]
 
     def write(self, errors: list[Tensor], ports: list[Tensor]) -> Tensor:
-        out = errors[0].mul_(self.slope)
-        flat(out).index_add_(1, self.near, ports[0].expand(len(out), len(self.near)))
-        return out
+        """A neuron without a port keeps the sign of its least value, so no tensor of slopes is stored."""
+        (error,), lower = errors, self.ranges[0][0]
+        near = self._near(error).mul_(self.near_slope).add_(ports[0])
+        if self.leak.size == 1:
+            torch.ops.aten.leaky_relu_backward(error, lower, self.leak.item(), False, grad_input=error)
+        else:
+            error.mul_(torch.where(self.is_active, 1, self._leak(error)))
+        flat(error).index_copy_(1, self.near, near)
+        return error
 
     def read_back(self, gradient: Tensor) -> list[Tensor]:
         return [self._near(gradient)]
@@ -96,7 +99,7 @@ class ReluSector(BoxSector):
         return flat(tensor).index_select(1, self.near)
 
     def _leak(self, like: Tensor) -> Tensor:
-        return torch.tensor(self.leaks).to(like)[None]
+        return torch.tensor(self.leak).to(like)[None]
 
 
 def chord_gap(before: Tensor, after: Tensor) -> Tensor:
