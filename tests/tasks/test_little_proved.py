@@ -38,10 +38,12 @@ def test_the_report_holds_what_was_observed(result):
 
 
 def test_a_complete_proof_needs_no_next_step(result):
-    assert not next_steps.suggestions(result.report) and "Not bounded" not in wording.findings(result.report)
+    assert not next_steps.suggestions(result.report, shlex.split(COMMAND))
+    assert "Not bounded" not in wording.findings(result.report)
 
 
-def test_empty_bounds_give_way_to_what_was_observed(result, capsys, tmp_path):
+def test_empty_bounds_give_way_to_what_was_observed(result, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", shlex.split(COMMAND))
     report = stopped(result, np.full_like(result.verdicts, 3))
     print_analysis(report)
     page = write_page(tmp_path, report, viewer=volumes.viewer_data(result, None)).read_text("utf-8")
@@ -67,9 +69,10 @@ def test_a_low_end_that_rounds_to_zero_is_empty(result):
 
 
 def test_the_next_commands_keep_the_settings(result):
-    assess, resume = map(shlex.split, next_steps.suggestions(stopped(result, 0 * result.verdicts + 3)).values())
-    same = ["a <b>.onnx", "$(ct).nii", "--clip", "-200,800", "--labels", "regions", "--memory", "2", "--perturb", BEAM]
-    assert assess == ["unet-star", "assess", *same, "noise eps=1", "--out", "my result-assess"]
+    steps = next_steps.suggestions(stopped(result, 0 * result.verdicts + 3), shlex.split(COMMAND))
+    assess, resume = map(shlex.split, steps.values())
+    same = ["a <b>.onnx", "$(ct).nii", "--clip", "-200,800", "--labels", "regions", "--timeout", "5", "--memory", "2"]
+    assert assess == ["unet-star", "assess", *same, "--perturb", BEAM, "noise eps=1", "--out", "my result-assess"]
     first, again = (vars(build_parser().parse_args(words[1:])) for words in (shlex.split(COMMAND), resume))
     assert again == first | {"resume": True, "force": False, "timeout": 240}
 

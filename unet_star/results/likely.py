@@ -7,12 +7,22 @@ from decimal import ROUND_CEILING, Context
 from typing import TYPE_CHECKING, Any
 
 from unet_star.printing import between, down, exact
-from unet_star.results.wording import AGAINST, heading_of, name_of, observation, places_for, region, surface
+from unet_star.results.wording import (
+    AGAINST,
+    TOGETHER,
+    heading_of,
+    name_of,
+    names_in,
+    observation,
+    places_for,
+    region,
+    surface,
+)
 from unet_star.study.figures import parts_in
 
 if TYPE_CHECKING:  # --help loads this file, and must not load the engine
     from unet_star.results.reports import AssessmentReport, Probe, ToleranceReport
-    from unet_star.study.figures import CleanFigures, Extremes
+    from unet_star.study.figures import CleanFigures, Extremes, Names
 
 
 def percent(share: float) -> str:
@@ -30,45 +40,49 @@ def guarantee(report: Mapping[str, Any], claim: str = "meets all of the bounds",
 def claim(report: AssessmentReport) -> str | None:
     """The guarantee that an assessment gives, if any."""
     design = report["design"]
-    if report["risk"] >= 1 or design["scans"] > 1:
+    if report["risk"] >= 1 or design["scans"] > 1 or report["is_fixed"]:
         return None
     return guarantee(report, "keeps the limits") if design["limits"] else guarantee(report)
 
 
 def findings(report: AssessmentReport) -> dict[str, str]:
     """What an assessment shows, by heading. Of several structures, the worst comes first."""
-    likely, clean, observed = report["likely"], report["clean"], report["observed"]
+    clean, observed = report["clean"], report["observed"]
+    likely = None if report["is_fixed"] else report["likely"]
     shown, key = (likely, "dice_at_least") if likely else (observed, "worst_dice")
     parts = list(zip(parts_in(shown), parts_in(clean), strict=True)) if shown and len(parts_in(clean)) > 1 else []
     parts = sorted(
         ((part, own) for part, own in parts if own["voxels"] or part["voxels"][1]), key=lambda pair: pair[0][key]
     )
-    lines = region(report)
+    lines, together = region(report), f", of {TOGETHER}" if parts else ""
     if parts:
         lines["Worst structure"] = f"{name_of(parts[0][0], report)}: {_part(*parts[0])}"
-    lines["Observed"] = observation(observed) or "nothing: no draw ended in time"
+    lines["Observed"] = observation(observed, names_in(report)) or "nothing: no draw ended in time"
     if limits := report["design"]["limits"]:
         from unet_star.study.limits import Limits
 
         lines["Limits"] = str(Limits.of(limits))
-    lines["Guarantee"] = claim(report) or f"none: {_why_none(report)}"
+    lines["Guarantee"] = claim(report) or f"none: {why_none(report)}"
     if likely:
         lines["Envelope"] = (
             f"{likely['envelope']:,} voxels, and no flip outside them; {clean['voxels']:,} are segmented"
         )
         if clean["voxels"]:
-            lines["Dice"] = f"at least {down(likely['dice_at_least'])} {AGAINST}"
+            lines["Dice"] = f"at least {down(likely['dice_at_least'])} {AGAINST}{together}"
         lines["Volume"] = _volume(likely, clean)
         if clean["voxels"] and "distance" in likely:
             moved = surface(likely["distance"])
             lines["Surface"] = f"moves by at most {moved} (Hausdorff distances)" if moved else "not bounded"
     if shown and "dice_with_mask" in shown:
         ends = between(shown["dice_with_mask"]) if likely else f"{between(shown['dice_with_mask'])} was seen"
-        lines["Dice with the mask"] = f"{ends}; {clean['dice_with_mask']:.4f} on the clean image"
+        lines["Dice with the mask"] = f"{ends}; {clean['dice_with_mask']:.4f} on the clean image{together}"
     return lines | {heading_of(part, report): _part(part, own) for part, own in parts}
 
 
-def _why_none(report: AssessmentReport) -> str:
+def why_none(report: AssessmentReport) -> str:
+    """Why an assessment has no `claim`."""
+    if report["is_fixed"] and report["observed"]:
+        return "the change has no randomness, so its one input shows all that it does"
     if report["design"]["purpose"] == "observed":
         return "only what these inputs did is reported"
     if report["risk"] < 1:
@@ -101,17 +115,18 @@ def _part(ends: Extremes, clean: CleanFigures) -> str:
     """One structure's likely bounds, or else what it was seen to do."""
     is_bound, words = "dice_at_least" in ends, []
     if clean["voxels"]:
-        words.append(f"Dice at least {down(ends['dice_at_least'] if is_bound else ends['worst_dice'])} {AGAINST}")
+        dice = f"at least {down(ends['dice_at_least'])}" if is_bound else f"down to {down(ends['worst_dice'])}"
+        words.append(f"Dice {dice} {AGAINST}")
     if clean["voxels"] and "dice_with_mask" in ends:
         words.append(f"Dice with the mask {between(ends['dice_with_mask'])}")
     words.append(f"volume {_volume(ends, clean)}")
     if clean["voxels"] and (moved := surface(ends.get("distance"))):
-        words.append(f"surface moves by at most {moved}")
+        words.append(f"surface {'moves by at most' if is_bound else 'moved by up to'} {moved}")
     return "; ".join(words) if is_bound else f"in the inputs that were run, {'; '.join(words)}"
 
 
-def tolerance_findings(report: ToleranceReport) -> dict[str, str]:
-    """What a statistical search for the tolerance shows, by heading."""
+def tolerance_findings(report: ToleranceReport, unit: str = "") -> dict[str, str]:
+    """What a statistical search for the tolerance shows, by heading. The `unit` follows each strength."""
     likely, exceeded, limit = report["tolerance"]["likely"], report["tolerance"]["exceeded"], report["limit"]
     if "min_dice" in limit:
         goal = f"each structure's Dice {AGAINST} is at least {exact(limit['min_dice'])}"
@@ -121,15 +136,17 @@ def tolerance_findings(report: ToleranceReport) -> dict[str, str]:
         "Property": f"{goal} under {', then '.join(report['inputs']['perturbations'])}",
         "Likely": "at no strength that was tried"
         if likely is None
-        else f"at {exact(likely)}, {guarantee(report, 'keeps that')}",
+        else f"at {exact(likely)}{unit}, {guarantee(report, 'keeps that')}",
         "Exceeded": "at no strength that was tried"
         if exceeded is None
-        else f"at {exact(exceeded)}, by draws that were run",
+        else f"at {exact(exceeded)}{unit}, by draws that were run",
     }
 
 
-def probe_bounds(probe: Probe) -> str:
-    seen = "; ".join(filter(None, [probe["reason"], observation(probe["observed"]) or "no draw ended in time"]))
+def probe_bounds(probe: Probe, names: Names = None) -> str:
+    seen = "; ".join(filter(None, [probe["reason"], observation(probe["observed"], names) or "no draw ended in time"]))
     if not (likely := probe["likely"]):
         return seen
-    return f"envelope {likely['envelope']:,} voxels, Dice at least {down(likely['dice_at_least'])} {AGAINST}; {seen}"
+    together = f", of {TOGETHER}" if len(parts_in(likely)) > 1 else ""
+    dice = f"Dice at least {down(likely['dice_at_least'])} {AGAINST}{together}"
+    return f"envelope {likely['envelope']:,} voxels, {dice}; {seen}"

@@ -11,16 +11,21 @@ from unet_star.study.figures import parts_in
 
 if TYPE_CHECKING:  # --help loads this file, and must not load the engine
     from unet_star.results.reports import AnalysisReport, Probe, Report, ToleranceReport
-    from unet_star.study.figures import Counts, Distance, Observed, Part, ProvedFigures, VolumeRange
+    from unet_star.study.figures import Counts, Distance, Names, Observed, Part, ProvedFigures, VolumeRange
     from unet_star.study.identity import Inputs
 
 _VERDICTS = "robust", "misclassified", "unstable", "unknown"
 AGAINST = "with the clean segmentation"
+TOGETHER = "all structures together"
+
+
+def names_in(report: Report) -> Names:
+    return report["inputs"]["deployment"].get("names")
 
 
 def name_of(part: Part, report: Report) -> str:
     """Of a class or a region."""
-    return name_among(part, report["inputs"]["deployment"].get("names"))
+    return name_among(part, names_in(report))
 
 
 def heading_of(part: Part, report: Report) -> str:
@@ -37,7 +42,8 @@ def surface(distance: Distance | None) -> str | None:
 
 
 def settings(stated: Mapping[str, Any]) -> str:
-    return "; ".join(f"{name} {value}" for name, value in stated.items() if value is not None) or "none"
+    values = {name: ", ".join(map(str, one)) if isinstance(one, list | tuple) else one for name, one in stated.items()}
+    return "; ".join(f"{name} {value}" for name, value in values.items() if value is not None) or "none"
 
 
 def preprocessing(inputs: Inputs) -> str:
@@ -45,8 +51,8 @@ def preprocessing(inputs: Inputs) -> str:
     return "; ".join(inputs["pipeline"]["steps"]) if "pipeline" in inputs else settings(inputs["preprocessing"])
 
 
-def observation(seen: Observed | None) -> str | None:
-    """What real inputs did to the foreground."""
+def observation(seen: Observed | None, names: Names = None) -> str | None:
+    """What real inputs did to the foreground. Of several structures, the one with the worst Dice comes first."""
     if not seen or not seen["inputs"]:
         return None
     inputs = counted(seen["inputs"], "real input")
@@ -55,7 +61,11 @@ def observation(seen: Observed | None) -> str | None:
     least, most = seen["voxels"]
     sizes = f"{least:,}" if least == most else f"{least:,} to {most:,}"
     flips = counted(seen["flips"], "voxel")
-    words = f"{inputs} flipped {flips}; the worst Dice {AGAINST} was {down(seen['worst_dice'])}, with {sizes} segmented"
+    dice = down(seen["worst_dice"])
+    if len(parts := parts_in(seen)) > 1:
+        worst = min(parts, key=lambda part: part["worst_dice"])
+        dice = f"{down(worst['worst_dice'])}, for {name_among(worst, names)}; for {TOGETHER} it was {dice}"
+    words = f"{inputs} flipped {flips}; the worst Dice {AGAINST} was {dice}, with {sizes} segmented"
     if "ml" in seen:
         words += f" ({between(seen['ml'], places_for(seen['ml'][1]))} mL)"
     return words + (f"; the surface moved by up to {moved}" if (moved := surface(seen.get("distance"))) else "")
@@ -108,7 +118,7 @@ def in_words(report: AnalysisReport) -> str | None:
     """Such as "13 of 452 kidney voxels (2.9%) can be lost, and 1 gained"."""
     counts, parts = report["counts"], parts_in(report)
     size, flips = counts["of_interest"], counts["misclassified"] + counts["unstable"]
-    noun = name_of(parts[0], report) if len(parts) == 1 and report["inputs"]["deployment"].get("names") else "segmented"
+    noun = name_of(parts[0], report) if len(parts) == 1 and names_in(report) else "segmented"
     noun += " voxels in the region" if "not_asked" in counts else " voxels"
     if not (size and flips):
         return None
@@ -140,8 +150,8 @@ def artefact(report: AnalysisReport) -> str | None:
 def findings(report: AnalysisReport) -> dict[str, str]:
     """What an analysis proves or witnesses, by heading. A bound that says nothing is named, and not printed."""
     counts, bounds = report["counts"], _bounds(report, report)
-    parts = sorted(parts_in(report), key=lambda part: (not part["fragility"], part["dice_at_least"]))
-    parts = [one for one in parts if one["fragility"] or "region" in one] if len(parts) > 1 else []
+    parts = _worst_first(report)
+    together = f", of {TOGETHER}" if parts else ""
     lines = {"Worst structure": f"{name_of(parts[0], report)}: {_class_line(parts[0], report)}"} if parts else {}
     lines |= {"Change": words} if (words := in_words(report)) else {}
     lines["Voxels"] = ", ".join(f"{dict(counts)[name]:,} {name}" for name in _VERDICTS)
@@ -151,17 +161,26 @@ def findings(report: AnalysisReport) -> dict[str, str]:
         lines["Fragility"] = f"undefined: {nothing_segmented(report)}"
     endings = {
         "fragility": f": the voxels that can flip, over the {counts['of_interest']:,} segmented",
-        "Dice": f" {AGAINST}{', of all structures together' if parts else ''}, proved for every input",
+        "Dice": f" {AGAINST}{together}, proved for every input",
         "surface": " (Hausdorff distances)",
     }
     lines |= {name[0].upper() + name[1:]: text + endings.get(name, "") for name, text in bounds.items() if text}
     if empty := [name for name, text in bounds.items() if not text]:
         lines["Not bounded"] = ", ".join(empty)
     if truth := report.get("dice_with_mask"):
-        clean = f"{truth['clean']:.4f} on the clean image"
+        clean = f"{truth['clean']:.4f} on the clean image{together}"
         lines["Dice with the mask"] = "; ".join(filter(None, [bounds["Dice with the mask"], clean]))
     lines |= {heading_of(one, report): _class_line(one, report) for one in parts}
     return lines | ({"Artefact": size} if (size := artefact(report)) else {})
+
+
+def _worst_first(report: AnalysisReport) -> list[ProvedFigures]:
+    """Several structures by their Dice. A class that the clean segmentation lacks counts once a real input gives it."""
+    parts = parts_in(report)
+    seen = parts_in(report["observed"] or {}) or [{}] * len(parts)
+    is_there = [bool(part["fragility"]) or own.get("worst_dice") == 0 for part, own in zip(parts, seen, strict=True)]
+    ranked = sorted(zip(parts, is_there, strict=True), key=lambda pair: (not pair[1], pair[0]["dice_at_least"]))
+    return [part for part, counts in ranked if counts or "region" in part] if len(parts) > 1 else []
 
 
 def proved_little(report: AnalysisReport) -> bool:
@@ -221,8 +240,8 @@ def _class_line(figures: ProvedFigures, report: AnalysisReport) -> str:
     return "; ".join(parts) or f"not bounded; {figures['counts']['of_interest']:,} voxels on the clean image"
 
 
-def tolerance_findings(report: ToleranceReport) -> dict[str, str]:
-    """What a search for the tolerance shows, by heading."""
+def tolerance_findings(report: ToleranceReport, unit: str = "") -> dict[str, str]:
+    """What a search for the tolerance shows, by heading. The `unit` follows each strength."""
     proved, refuted = report["tolerance"]["proved"], report["tolerance"]["refuted"]
     limit = report["limit"]
     goal = f"each structure's Dice {AGAINST} stays at least {exact(limit['min_dice'])}" if "min_dice" in limit else None
@@ -230,19 +249,20 @@ def tolerance_findings(report: ToleranceReport) -> dict[str, str]:
     reach = "and at every lower strength" if report["nested"] else "only: a lower strength is not a smaller set here"
     lines = region(report) | {
         "Property": f"{goal} under {', then '.join(report['inputs']['perturbations'])}",
-        "Proved": "at no strength that was tried" if proved is None else f"at {exact(proved)} {reach}",
-        "Refuted": "at no strength that was tried" if refuted is None else f"at {exact(refuted)}",
+        "Proved": "at no strength that was tried" if proved is None else f"at {exact(proved)}{unit} {reach}",
+        "Refuted": "at no strength that was tried" if refuted is None else f"at {exact(refuted)}{unit}",
     }
     if reasons := [probe["reason"] for probe in report["probes"] if probe["strength"] == refuted and probe["reason"]]:
         lines["Refuted"] += f": {reasons[0]}"
-    if report["observed"] and (seen := observation(report["observed"])):
-        lines["Observed"] = f"at {exact(report['observed']['strength'])}, {seen}"
+    if report["observed"] and (seen := observation(report["observed"], names_in(report))):
+        lines["Observed"] = f"at {exact(report['observed']['strength'])}{unit}, {seen}"
     if undecided := [probe["strength"] for probe in report["probes"] if probe["outcome"] == "undecided"]:
-        lines["Undecided"] = f"at {len(undecided)} strengths from {exact(min(undecided))} to {exact(max(undecided))}"
+        ends = f"from {exact(min(undecided))} to {exact(max(undecided))}{unit}"
+        lines["Undecided"] = f"at {counted(len(undecided), 'strength')} {ends}"
     return lines | chance_of_error(report)
 
 
-def probe_bounds(probe: Probe) -> str:
+def probe_bounds(probe: Probe, names: Names = None) -> str:
     """Only what says something. A strength that plain inferences refuted has no proved side."""
     (proved, seen), fragility = probe["dice"], fragility_of(probe["fragility"]) if probe["fragility"] else None
     parts = [fragility and f"fragility {fragility}"]
@@ -254,7 +274,7 @@ def probe_bounds(probe: Probe) -> str:
             [
                 *parts,
                 probe["reason"] if probe["outcome"] != "proved" else "",
-                observation(probe["observed"]) or f"the worst Dice {AGAINST} was {down(seen)}",
+                observation(probe["observed"], names) or f"the worst Dice {AGAINST} was {down(seen)}",
             ],
         )
     )

@@ -29,6 +29,11 @@ class Grid:
             stride[lengths.index(max(lengths))] += 1
         return stride
 
+    @property
+    def spacing(self) -> list[float]:
+        """Of the blocks."""
+        return np.multiply(self.subject.spacing or (1, 1, 1), self.stride).tolist()
+
     @cached_property
     def _greys(self) -> tuple[float, float]:
         return grey_range(self.subject)
@@ -55,7 +60,7 @@ class Grid:
 
     def grey(self, image: np.ndarray) -> np.ndarray:
         black, white = self._greys
-        return ((self.values(image) - black) * (255 / (white - black))).clip(0, 255).round()
+        return ((self.values(image) - black) * (255 / (white - black))).clip(0, 255).round().astype(np.uint8)
 
 
 def packed(array: np.ndarray, dtype: str = "u1") -> str:

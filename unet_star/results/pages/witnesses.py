@@ -1,6 +1,8 @@
 """The real inputs that a page shows, so that each flipped voxel has one that flips it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from unet_star.results.units import in_units
 
 MOST_BYTES, MOST_SECONDS = 8e6, 30.0  # of the page's data, and of running the model, before witnesses are left out
 LOST, GAINED, OTHER = 1, 2, 3
+NOT_RUN = -1  # in place of a label
 
 
 class Shown(NamedTuple):
@@ -23,39 +26,75 @@ class Shown(NamedTuple):
 Run = Callable[[int], Shown]
 
 
-def witnesses(grid: Grid, run: Run, first: int, flips: np.ndarray, used: int) -> dict[str, dict[str, Any]]:
-    """By their numbers. `flips` has rows of z, y, x and a witness; `used` is the size of the page's other data.
+@dataclass(eq=False)
+class Gallery:
+    """Inputs by their numbers, for as long as the page's size and the time allow.
 
-    The `first` has all slices. Each other has those in which it is some voxel's witness.
+    The first has all slices, and so do the others if the page has room for that. Otherwise each has those in which it
+    is some voxel's witness, and the one where its artefact is strongest.
     """
-    clock, depth = Clock(MOST_SECONDS), grid.stride[0]
-    found = {str(first): _witness(grid, run(first), np.arange(-(-grid.shape[0] // depth)))}
-    numbers, counts = np.unique(flips[:, 3], return_counts=True)
-    for number in (one for one in numbers[np.argsort(-counts, kind="stable")].tolist() if one != first):
-        used += sum(map(len, next(reversed(found.values()))["volumes"].values()))
-        if used > MOST_BYTES or clock.left <= 0:
-            break
-        found[str(number)] = _witness(grid, run(number), np.unique(flips[flips[:, 3] == number, 0] // depth))
-    return found
 
+    grid: Grid
+    reference: np.ndarray
+    run: Run
+    flips: np.ndarray  # [voxels, 3], as they are listed
+    witness_of: np.ndarray  # [voxels]
+    used: int  # bytes of the page's data
+    inputs: dict[int, dict[str, Any]] = field(default_factory=dict)
+    clock: Clock = field(default_factory=lambda: Clock(MOST_SECONDS))
+    has_room: bool = True  # for all slices of all inputs
 
-def _witness(grid: Grid, shown: Shown, slices: np.ndarray) -> dict[str, Any]:
-    image, labels, expected = shown.image, shown.labels, shown.expected
-    changes = [grid.values(image, one) - grid.values(grid.subject.image, one) for one in range(len(image))]
-    change = max(changes, key=lambda one: float(np.abs(one).max()))  # of the channel that changes most
-    largest, changed = float(np.abs(change).max()), np.flatnonzero(change.any((1, 2))) * grid.stride[0]
-    kinds = np.where(labels == 0, np.uint8(LOST), np.where(expected == 0, np.uint8(GAINED), np.uint8(OTHER)))
-    volumes = {
-        "grey": grid.grey(image),
-        "labels": grid.thinned(labels),
-        "differences": grid.largest(grid.subject.inside(kinds * (labels != expected))),
-        "change": 128 + np.round(change * (127 / (largest or 1))),
-    }
-    size = in_units(largest, grid.subject)
-    return {
-        "name": shown.name,
-        "largest": f"{size['value']:.3g} {size['unit'] or ''}".strip(),
-        "changed": changed[[0, -1]].tolist() if len(changed) else None,
-        "slices": slices.tolist(),
-        "volumes": {name: packed(volume[slices]) for name, volume in volumes.items()},
-    }
+    @cached_property
+    def becomes(self) -> np.ndarray:
+        """The label that its witness gives to each flip."""
+        return np.full(len(self.flips), NOT_RUN)
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self.inputs) and (self.used > MOST_BYTES or self.clock.left <= 0)
+
+    def add(self, number: int, shown: Shown, spots: Sequence[Sequence[int]] = ()) -> None:
+        """`spots` are further voxels at which the page will show it."""
+        is_own = self.witness_of == number
+        self.becomes[is_own] = shown.labels[*self.flips[is_own].T]
+        needed = np.array([*self.flips[is_own, 0], *(spot[0] for spot in spots)], int) // self.grid.stride[0]
+        self.inputs[number] = self._stored(shown, needed)
+        size = sum(map(len, self.inputs[number]["volumes"].values()))
+        if len(self.inputs) == 1:
+            self.has_room = self.used + size * (1 + len(np.unique(self.witness_of))) <= MOST_BYTES
+        self.used += size
+
+    def add_witnesses(self) -> None:
+        """Those of most voxels come first."""
+        numbers, counts = np.unique(self.witness_of, return_counts=True)
+        for number in numbers[np.argsort(-counts, kind="stable")].tolist():
+            if number not in self.inputs and not self.is_full:
+                self.add(number, self.run(number))
+
+    @cached_property
+    def _clean_grey(self) -> np.ndarray:
+        return self.grid.grey(self.grid.subject.image)
+
+    def _stored(self, shown: Shown, needed: np.ndarray) -> dict[str, Any]:
+        """Its grey levels and labels are differences from the clean ones, modulo 256, which compress far better."""
+        grid, image, labels, expected = self.grid, shown.image, shown.labels, shown.expected
+        changes = [grid.values(image, one) - grid.values(grid.subject.image, one) for one in range(len(image))]
+        change = max(changes, key=lambda one: float(np.abs(one).max()))  # of the channel that changes most
+        peaks = np.abs(change).max((1, 2))
+        slices = np.arange(len(peaks)) if self.has_room else np.union1d(needed, [peaks.argmax()])
+        kinds = np.where(labels == 0, np.uint8(LOST), np.where(expected == 0, np.uint8(GAINED), np.uint8(OTHER)))
+        volumes = {
+            "grey": grid.grey(image) - self._clean_grey,
+            "labels": grid.thinned(labels).astype(np.uint8) - grid.thinned(self.reference).astype(np.uint8),
+            "differences": grid.largest(grid.subject.inside(kinds * (labels != expected))),
+            "change": 128 + np.round(change * (127 / (peaks.max() or 1))),
+        }
+        size, changed = in_units(float(peaks.max()), grid.subject), np.flatnonzero(peaks) * grid.stride[0]
+        return {
+            "name": shown.name,
+            "largest": f"{size['value']:.3g} {size['unit'] or ''}".strip(),
+            "changed": changed[[0, -1]].tolist() if len(changed) else None,
+            "strongest": int(peaks.argmax()),
+            "slices": slices.tolist(),
+            "volumes": {name: packed(volume[slices]) for name, volume in volumes.items()},
+        }
