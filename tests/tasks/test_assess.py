@@ -85,7 +85,8 @@ def test_the_figures_of_each_class_are_those_of_the_draws(build, grey, tmp_path)
         for key in "voxels", "dice_with_mask":
             assert bound[key][0] <= observed[key][0] <= observed[key][1] <= bound[key][1]
     worst = network.segment(unet_star.witness(tmp_path / "out"))[0]
-    assert dice(worst > 0, result.reference > 0) == seen["worst_dice"] and result.report["scores"] == 4
+    least = min(dice(worst == label, result.reference == label) for label in (1, 2))
+    assert least == min(one["worst_dice"] for one in seen["classes"]) and result.report["scores"] == 4
     voxel = tuple(np.argwhere(result.flip_rate)[0])
     assert network.segment(unet_star.witness(tmp_path / "out", voxel=voxel))[0][voxel] != result.reference[voxel]
 
