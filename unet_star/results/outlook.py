@@ -34,11 +34,10 @@ def time_left(progress: Progress) -> str:
     return ""
 
 
-def proved_range(report: AnalysisReport) -> dict[str, str]:
+def proved_range(report: AnalysisReport, unit: str = "") -> dict[str, str]:
     """By heading; nothing if the whole range is finished."""
     ends = report["proved_range"]
     if not (ends and report["counts"]["unknown"]) or list(ends) == list(report["strength_range"] or ()):
         return {}
-    return {
-        "Proved range": f"from about {ends[0]:.4g} to {ends[1]:.4g}, no unknown voxel changes its label, ties aside"
-    }
+    part = f"from about {ends[0]:.4g} to {ends[1]:.4g}{unit}"
+    return {"Proved range": f"{part}, no unknown voxel changes its label, ties aside"}

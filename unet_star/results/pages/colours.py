@@ -9,7 +9,7 @@ from unet_star.results import pictures
 
 _SHARED = {"other": "#ffffff", "unasked": pictures.NOT_ASKED}
 _PROVED = {"organ": pictures.ORGAN, "flip": pictures.FLIP, "gained": "#1e9bff", "unknown": pictures.UNKNOWN}
-_LIKELY = {"organ": "#9aa7b5", "flip": "#d414e8", "gained": "#19e6e6", "rare": "#f5b8fb", "unknown": "#6d5bf0"}
+_LIKELY = {"organ": "#d9a066", "flip": "#d414e8", "gained": "#19e6e6", "rare": "#f5b8fb", "unknown": "#6d5bf0"}
 _LEVELS = range(30, 256, 25)  # of red, green and blue
 _LIGHTNESS, _CHROMA = (50, 88), (20, 62)  # in CIELAB: visible on a dark scan and on paper, and paler than the marks
 

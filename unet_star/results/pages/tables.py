@@ -99,7 +99,7 @@ def of_cohort(cohort: CohortReport, parts: Mapping[str, Any]) -> dict[str, Any]:
                 "gate": row.get("gate"),
                 "kind": kind_in_cohort(row.get("gate"), cohort),
                 "folder": row.get("folder"),
-                "note": _note(row),
+                "note": _note(row, cohort["warnings"]),
             }
             for row in cohort["rows"]
         ],
@@ -214,6 +214,10 @@ def _count(count: int | None, below: Sequence[str] = ()) -> Cell:
     return Cell("", -1) if count is None else Cell(f"{count:,}", count, below)
 
 
-def _note(row: rows.Row) -> str:
+def _note(row: rows.Row, warnings: Sequence[str]) -> str:
+    """Without the warnings that all scans share, which stand at the top of the page."""
+    cause = row.get("cause", "")
+    for warning in warnings:
+        cause = cause.replace(warning, "").strip()
     reason = row.get("gate_reason", "") if "folder" in row else ""
-    return " ".join(filter(None, [reason and f"{reason[0].upper()}{reason[1:]}.", row.get("cause")]))
+    return " ".join(filter(None, [reason and f"{reason[0].upper()}{reason[1:]}.", cause]))
