@@ -99,6 +99,10 @@ class Windows:
             self.add(total[place], self.weights)
         return total
 
+    def against_underflow(self) -> np.ndarray | None:
+        """Powers of two for each voxel's terms and weights that keep their sums from underflowing, if they could."""
+        return None
+
     def add(self, sums: np.ndarray, term: np.ndarray) -> None:
         sums += term
 

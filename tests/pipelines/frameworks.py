@@ -43,8 +43,8 @@ def segmenter_of(model, scan, options=ONE, **settings):
 
 def our_labels(model, scan, **settings):
     segmenter = segmenter_of(model, scan, **settings)
-    clean = segmenter.clean()
-    return LabelSteps.of(segmenter.label_steps, clean.regions).apply(clean.labels())
+    found = segmenter.run(segmenter.subject.image)
+    return LabelSteps.of(segmenter.label_steps, found.regions).apply(found.labels())
 
 
 def assert_same(ours, theirs, ties=False):

@@ -56,6 +56,17 @@ def test_the_labels_are_those_of_its_own_predictor(case, tmp_path):
     assert_same(our_labels(folder, files[0]), *nnunet_labels(folder, *files))
 
 
+def test_the_reference_leaves_out_only_the_underflow_along_the_edges(tmp_path):
+    folder, scan = save_nnunet(tmp_path / "model", folds=(0, 1)), write_scan(tmp_path / "scan.nii.gz")
+    reference = segmenter_of(folder, scan).clean().labels()
+    differing = np.argwhere(reference != our_labels(folder, scan))
+    assert (
+        len(differing) and ((np.minimum(differing, np.subtract(reference.shape, 1) - differing) < 3).sum(1) >= 2).all()
+    )
+    with mock.patch("torch.half", torch.float32):
+        assert_same(reference, *nnunet_labels(folder, scan))
+
+
 @pytest.mark.parametrize("step", [0.1, 0.2, 0.3, 1 / 3, 0.7])
 def test_windows_lie_where_its_predictor_puts_them(step):
     from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window

@@ -47,7 +47,7 @@ def model_of(kind, folder):
 
 def run(model, folder):
     segmenter = model.on(model.read(write_scan(folder / "scan.nii.gz"), None, 4), ONE)
-    return segmenter, segmenter.clean().labels()
+    return segmenter, segmenter.run(segmenter.subject.image).labels()
 
 
 def reopened(path):

@@ -75,16 +75,17 @@ def test_only_touched_and_needed_windows_run_again(kind, inferences, tmp_path):
 
 @pytest.mark.parametrize("kind", ["nnunet", "bundle", "windows"])
 def test_cores_and_files_change_nothing(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB", 1000)
+    monkeypatch.setattr(slabs, "SLAB", 1600)
     monkeypatch.setattr(way_back, "SLAB", 5000)
     (tmp_path / "other").mkdir()
-    usual = margins(opened(kind, tmp_path).clean())
+    segmenter = opened(kind, tmp_path)
+    usual = margins(segmenter.run(segmenter.subject.image))
     monkeypatch.setattr(stack, "MOST_IN_MEMORY", 0)
     segmenter = opened(kind, tmp_path / "other", Options(workers=3))
-    assert np.array_equal(margins(segmenter.clean()), usual)
-    monkeypatch.setattr(window_networks, "SLABBED_VOXELS", 1)
     assert np.array_equal(margins(segmenter.run(segmenter.subject.image)), usual)
-    assert np.array_equal(margins(segmenter.clean()), usual)
+    monkeypatch.setattr(window_networks, "SLABBED_VOXELS", 1)
+    segmenter.clean()
+    assert np.array_equal(margins(segmenter.run(segmenter.subject.image)), usual)
 
 
 @pytest.mark.parametrize("slab", [300, 2**21])

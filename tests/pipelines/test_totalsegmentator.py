@@ -41,7 +41,7 @@ def test_the_networks_of_a_task_are_one_model(tmp_path):
     turn = nibabel.orientations.ornt_transform(
         nibabel.io_orientation(image.affine), nibabel.io_orientation(stored.affine)
     )
-    theirs, ours = nibabel.apply_orientation(fine, turn).T, segmenter.clean()
+    theirs, ours = nibabel.apply_orientation(fine, turn).T, segmenter.run(segmenter.subject.image)
     assert (ours.labels() != theirs).sum() <= 2 and len(np.unique(theirs)) > 3
     assert (ours.margins(ours.labels()) >= 0).all() and (ours.margins(ours.labels() + 1) <= 0).all()
     assert ours.channels == 1 + len(segmenter.deployment.names) == 5

@@ -52,7 +52,7 @@ def needed_places(windows: Windows, back: matrices.Matrices | None, wanted: np.n
 
 @dataclass(eq=False)
 class Blender:
-    """The mean of some networks over sliding windows. Threads may call `blend` at once, unless it is to keep."""
+    """The mean of some networks over sliding windows. Threads may call `blend` at once, but for the reference."""
 
     networks: Sequence[WindowNetwork]
     _kept: Stack | None = None
@@ -66,22 +66,26 @@ class Blender:
         needed: Sequence[int],
         lend: Map,
         switch: RunOptions | None = None,
-        keep: bool = False,
+        is_reference: bool = False,
         side_by_side: bool = False,
     ) -> Stack:
         """The scores on the padded volume, a class in each array. They are right where only `needed` windows lie.
 
-        With `side_by_side`, the threads of `lend` may each run a window.
+        The reference keeps its windows for later inputs. It also leaves out any underflow of the sums, as that of a
+        proof does, so a label that an underflow changes counts as flipped. With `side_by_side`, the threads of `lend`
+        may each run a window.
         """
         padded = padded_for(windows, image)
         places = [windows.places[number] for number in needed]
-        if keep:
+        scale = windows.against_underflow() if is_reference else None
+        total = windows.total if scale is None else windows.total * scale
+        if is_reference:
             self._kept, self._entries, self._window = None, {}, windows.window
-        is_known = len(windows.places) > 1 and windows.window == self._window and (keep or bool(self._entries))
+        is_known = len(windows.places) > 1 and windows.window == self._window and (is_reference or bool(self._entries))
         prints = fingerprints(padded, places) if is_known else [b""] * len(places)
         mean = None
         for fold, network in enumerate(self.networks):
-            entries = [None if keep else self._entries.get((fold, one)) for one in prints]
+            entries = [None if is_reference else self._entries.get((fold, one)) for one in prints]
             fresh = [place for place, entry in zip(places, entries, strict=True) if entry is None]
             terms = _terms(network, padded, windows, fresh, lend, switch, side_by_side)
             sums = None
@@ -89,13 +93,13 @@ class Blender:
                 term = next(terms) if entry is None or self._kept is None else self._kept[entry]
                 sums = sums or Stack(len(term), windows.padded.tolist(), windows.sum_type or term.dtype)
                 for channel in range(len(term)):
-                    windows.add(sums[channel][place], term[channel])
-                if keep:
+                    windows.add(sums[channel][place], term[channel] if scale is None else term[channel] * scale[place])
+                if is_reference:
                     self._keep(windows, fold, number, prints[number], term)
                 del term
             assert sums
             for channel in range(len(sums)):
-                windows.divide(sums[channel], windows.total)
+                windows.divide(sums[channel], total)
                 if mean:
                     windows.add(mean[channel], sums[channel])
             mean = mean or sums

@@ -90,7 +90,7 @@ class OnnxSegmenter(Segmenter):
     def clean(self) -> Segmentation:
         clean, self._clean = self._clean, None
         with size_advice(self.subject):
-            return clean or self._runner.run(self.subject.image, keep=True)
+            return clean or self._runner.run(self.subject.image, is_reference=True)
 
     def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:
         budget = self._budget

@@ -175,22 +175,24 @@ class PipelineSegmenter(Segmenter):
     def run(
         self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None
     ) -> Segmentation:
-        return self._segment(image, switch, None if self.label_steps else wanted, keep=False)
+        return self._segment(image, switch, None if self.label_steps else wanted, is_reference=False)
 
     def clean(self) -> Segmentation:
-        return self._segment(self.subject.image, None, None, keep=True)
+        return self._segment(self.subject.image, None, None, is_reference=True)
 
     def _segment(
-        self, image: np.ndarray, switch: RunOptions | None, wanted: np.ndarray | None, keep: bool
+        self, image: np.ndarray, switch: RunOptions | None, wanted: np.ndarray | None, is_reference: bool
     ) -> Segmentation:
         pipeline = self.model.pipeline
         # Each change of torch's threads clears its kernels, so it is made once here, and not for each window.
         threads = nullcontext() if isinstance(pipeline, Recipe) else one_thread()
         with np.errstate(all="ignore"), threads, self._cores.borrowed():
-            return pipeline.segment(replace(self._scan, image=image), partial(self._infer, switch, keep), wanted)
+            return pipeline.segment(
+                replace(self._scan, image=image), partial(self._infer, switch, is_reference), wanted
+            )
 
     def _infer(
-        self, switch: RunOptions | None, keep: bool, inference: Inference, wanted: np.ndarray | None
+        self, switch: RunOptions | None, is_reference: bool, inference: Inference, wanted: np.ndarray | None
     ) -> Labelled:
         volume, windows = inference.volume, inference.windows
         back = inference.turned_back
@@ -198,7 +200,9 @@ class PipelineSegmenter(Segmenter):
         blender = self._blenders.setdefault(inference.pipeline, Blender(networks))
         needed = needed_places(windows, back, None if wanted is None else wanted.transpose(volume.order))
         with self._cores.borrowed() as lend:
-            scores = blender.blend(volume.turned_values, windows, needed, lend, switch, keep, self._side_by_side)
+            scores = blender.blend(
+                volume.turned_values, windows, needed, lend, switch, is_reference, self._side_by_side
+            )
         labelling = inference.of_masks if networks[0].is_mask and inference.of_masks else inference.labelling
         return Labelled(scores, windows.inside, back, volume.order, labelling, self._cores)
 

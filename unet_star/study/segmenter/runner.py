@@ -42,13 +42,17 @@ class Runner:
         return {name: value for name, value in vars(self).items() if name != "blender"} | {"cores": Cores(1)}
 
     def run(
-        self, image: np.ndarray, switch: RunOptions | None = None, wanted: np.ndarray | None = None, keep: bool = False
+        self,
+        image: np.ndarray,
+        switch: RunOptions | None = None,
+        wanted: np.ndarray | None = None,
+        is_reference: bool = False,
     ) -> Segmentation:
-        """With `keep`, later runs take those windows from this one in which they do not differ from it."""
+        """With `is_reference`, later runs take those windows from this one in which they do not differ from it."""
         with np.errstate(over="ignore", invalid="ignore"):
             image = self.prepared(image)
             if self.windows:
-                return self._blended(self.windows, image, switch, wanted, keep)
+                return self._blended(self.windows, image, switch, wanted, is_reference)
             return self._tiled(self.tiles, image, switch) if self.tiles else self.box.run(image, switch)
 
     @cached_property
@@ -65,12 +69,17 @@ class Runner:
         return (image.clip(*steps.clip) if steps.clip else image) * gain + offset
 
     def _blended(
-        self, windows: Windows, image: np.ndarray, switch: RunOptions | None, wanted: np.ndarray | None, keep: bool
+        self,
+        windows: Windows,
+        image: np.ndarray,
+        switch: RunOptions | None,
+        wanted: np.ndarray | None,
+        is_reference: bool,
     ) -> Labelled:
         needed = needed_places(windows, None, wanted)
         (network,) = self.blender.networks
         with self.cores.borrowed() as lend:
-            scores = self.blender.blend(image, windows, needed, lend, switch, keep, side_by_side=True)
+            scores = self.blender.blend(image, windows, needed, lend, switch, is_reference, side_by_side=True)
         labelling = Labelling(cut=0.0 if network.is_mask else None)
         return Labelled(scores, windows.inside, None, (0, 1, 2), labelling, self.cores)
 

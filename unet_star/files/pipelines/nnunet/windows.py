@@ -25,6 +25,11 @@ class HalfWindows(Windows):
         weights = (10 * window_weights(self.window, "nnunet")).astype(np.float32).astype(np.float16)
         return weights.clip(min=weights[weights > 0].min()).astype(np.float32)
 
+    def against_underflow(self) -> np.ndarray | None:
+        """Along the edges of the volume the weights are so small that logits up to 1 apart round to the same sum."""
+        least = np.finfo(np.float16).smallest_normal
+        return np.where(self.total < least, 1 / least, np.float16(1))
+
     @one_thread()
     def add(self, sums: np.ndarray, term: np.ndarray) -> None:
         import torch
