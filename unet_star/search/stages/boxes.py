@@ -33,7 +33,10 @@ def applies(found: Findings) -> bool:
 def refute_on_boxes(found: Findings) -> None:
     """Give each open goal a batch in turn. The slack is that of the unit's star, which holds on all of its box."""
     problem = found.problem
-    goals = problem.goals(output_star(found, Effort(2)), found.unit.low, found.unit.high, found.open)
+    found.screen(star := output_star(found, Effort(2)))
+    if found.is_settled:
+        return
+    goals = problem.goals(star, found.unit.low, found.unit.high, found.open)
     start = TensorStar.enclosing(found.enclosure)
     net = TinyNetwork(problem.network.graph, start.anchor.double(), start.generators.double())
     rows = torch.tensor(goals.condition.matrix @ net.output.numpy())
