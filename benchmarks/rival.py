@@ -26,6 +26,7 @@ from unet_star.tasks.competition.bench import OUR_SCRIPTS
 from unet_star.tasks.competition.compare import without_start_up
 
 START_UPS = 3  # runs of the trivial instance
+LEEWAY = 1.15  # the kernel samples CPU time for its limit, and may stop a run early
 PATIENCE = 40  # wall seconds for each CPU second, after which a run is given up anyway
 NANO = """<ir_version: 7, opset_import: ["" : 13]> nano (float[1,1] x) => (float[1,1] y)
 <float[1,1] w = {0.5}, float[1] b = {0}> {h = Gemm<transB=1>(x, w, b) r = Relu(h) y = Gemm<transB=1>(r, w, b)}"""
@@ -62,7 +63,7 @@ def run_all(out: Path, tools: dict[str, Path], rows: list[str], seconds: int) ->
             if len(done) > number:
                 continue
             start_up = statistics.median(run.seconds for run in done[:START_UPS]) if number >= START_UPS else 60
-            folder = limited(scripts, out / "scripts" / tool, math.ceil(start_up + seconds))
+            folder = limited(scripts, out / "scripts" / tool, math.ceil(LEEWAY * (start_up + seconds)))
             run = unet_star.bench(listed, out / f"wall/{tool}.csv", folder)[number]
             used = sum(map(float, (folder / "used").read_text().split()[-2:]))
             timed = replace(run, seconds=used, result="timeout" if used >= start_up + seconds else run.result)

@@ -7,7 +7,7 @@ solver:
   batch_size: 2
 bab:
   branching:
-    method: sb
+    method: naive
     input_split:
       enable: true
 attack:
