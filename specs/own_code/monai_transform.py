@@ -5,8 +5,9 @@ gives the place from which each voxel was read, whatever the steps' interpolatio
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ class MonaiTransform(LibraryTransform):
         return result, [partial(self._moved, cache(partial(self._sources, seed, shape)), shape)]
 
     def _seeded_copy(self, seed: int) -> Compose:
-        transform = Compose([copy.deepcopy(self.code)], map_items=False)
+        copied: dict[int, Any] = {}
+        transform = Compose([copy.deepcopy(self.code, copied)], map_items=False)
+        _reseed(copied.values(), np.random.default_rng(seed))
         transform.set_random_state(seed)
         for step in _steps(transform):
             if isinstance(step, MapTransform):
@@ -71,6 +74,17 @@ class MonaiTransform(LibraryTransform):
     def _moved(self, sources: Any, shape: tuple[int, ...], labels: np.ndarray) -> np.ndarray:
         self._check_size(labels, shape)
         return np.append(labels, labels.dtype.type(0))[sources()]
+
+
+def _reseed(parts: Iterable[Any], seeds: np.random.Generator) -> None:
+    """Seed each generator among a copy's parts. One that MONAI does not reach would give every copy the same draw."""
+    for part in parts:
+        if isinstance(part, np.random.Generator):
+            part.bit_generator.state = type(part.bit_generator)(seeds.integers(2**31)).state
+        elif isinstance(part, np.random.RandomState | Random):
+            part.seed(int(seeds.integers(2**31)))
+        elif isinstance(part, torch.Generator):
+            part.manual_seed(int(seeds.integers(2**31)))
 
 
 def _steps(transform: Any) -> Iterator[Any]:

@@ -14,6 +14,7 @@ import pytest
 from scipy import ndimage
 
 import unet_star
+from tests.files.scan_files import series
 from tests.tasks.opening import experiment_on, study_of
 from unet_star import Deployment, Options, Preprocessing, Sampling
 from unet_star.files import atomic
@@ -220,6 +221,21 @@ def test_no_folder_of_the_users_is_kept(run, tmp_path, monkeypatch):
         assert not [path.name for path in files if b"Doe_Jane" in path.read_bytes()]
 
 
+def test_the_name_of_a_series_folder_is_not_kept(run, tmp_path, monkeypatch):
+    series(tmp_path / "Doe_Jane")
+    words = ["analyze", lines([1], [-100]), "Doe_Jane", "--perturb", DRIFT, "--out", "results/Doe_Jane", "--workers=1"]
+    monkeypatch.setattr(sys, "argv", ["unet-star", *words])
+    assert run(*words).code == run("report", "results/Doe_Jane").code == 0
+    assert not [path.name for path in (tmp_path / "results").rglob("*.*") if b"Doe_Jane" in path.read_bytes()]
+
+
+def test_resume_does_not_replace_the_result_of_another_command(run, tmp_path):
+    with atomic.result_folder("out") as folder:
+        (folder / "property.vnnlib").touch()
+    run("analyze", lines([1], [-100]), scan(organ()), "--perturb", DRIFT, "--out", "out", "--resume").refused("--force")
+    assert (tmp_path / "out/property.vnnlib").exists()
+
+
 def test_force_and_resume_lose_no_file_of_the_users_and_no_certificate(run, tmp_path):
     question = lines([1], [-100]), scan(organ(150, 102))
     search = "tolerance", *question, "--perturb", SEARCH, "--search", "0,9", "--min-dice", 0.999, "--out", "search"
@@ -237,6 +253,10 @@ EDITS = {
     "distance": lambda out: edit_report(out, lambda report: report["distance"].update(hausdorff=0)),
     "mask": lambda out: edit_report(out, lambda report: report["dice_with_mask"].update(range=[1, 1])),
     "spacing": lambda out: edit_report(out, lambda report: report["inputs"].update(spacing=[1, 1, 2])),
+    "range": lambda out: edit_report(out, lambda report: report.update(strength_range=[-500, 500])),
+    "proved range": lambda out: edit_report(out, lambda report: report.update(proved_range=[-500, 500])),
+    "revision": lambda out: edit_report(out, lambda report: report.update(revision=99)),
+    "table": lambda out: (out / "unstable.csv").write_text("z,y,x\n"),
     "copy": lambda out: scan(np.zeros((8, 8, 8), np.uint8), f"{out}/verdicts.nii.gz"),
 }
 

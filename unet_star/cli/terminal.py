@@ -37,7 +37,7 @@ def print_analysis(report: "AnalysisReport") -> None:
     ending = "complete" if report["status"] == "complete" else "stopped early (timeout), with what was proved so far"
     findings = wording.findings(report)
     lines = {heading: text for heading, text in findings.items() if heading in ("Region", "Worst structure")}
-    if seen := wording.observation(report["observed"]):
+    if seen := wording.observation(report["observed"], wording.names_in(report)):
         lines["Observed"] = f"{seen} (not a bound)"
     print_lines(
         lines

@@ -18,6 +18,7 @@ from unet_star.results.positions import positions
 from unet_star.results.reports import AnalysisReport
 from unet_star.study.figures import parts_in
 
+UNSTABLE_TABLE = "unstable.csv"
 VERDICT_NAMES = ("robust", "misclassified", "unstable", "unknown")
 _VERDICT_COLOURS = ((0, 0, 0), (150, 20, 5), (232, 41, 11), (255, 210, 31))
 
@@ -71,7 +72,7 @@ class Result:
 
     def write_copies(self, folder: Path) -> None:
         """The files that restate the verdicts for other programs: a table, and volumes in the scan's geometry."""
-        self._write_unstable(folder / "unstable.csv")
+        self._write_unstable(folder / UNSTABLE_TABLE)
         if (placement := self.subject.placement) and self.aligned:
             write_turned(self._verdicts_on_scan(), placement, folder / "verdicts.nii.gz")
             write_on_scan(self.reference, self.subject, folder / "reference.nii.gz")

@@ -1,12 +1,14 @@
 """How a result was made, with no folder of the user's in it: folders are often named after patients."""
 
+import os
 import platform
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -35,7 +37,7 @@ def provenance(options: Options, proves: bool = True) -> Provenance:
         "revision": REVISION,
         "options": settings if proves else {name: settings[name] for name in _FOR_REAL_RUNS},
         "versions": versions | {"onnxruntime": sys.modules["onnxruntime"].__version__},
-        "command": shlex.join(map(_elided, words)) if words else None,
+        "command": shlex.join(_elided_command(words)) if words else None,
     }
 
 
@@ -55,11 +57,20 @@ def without_folders(message: str, paths: Iterable[object]) -> str:
     return message
 
 
-def _elided(word: str) -> str:
-    """One word of a command. A mark stands for the folders of a path."""
-    if "/" not in word.rstrip("/"):
-        return word
-    option, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+def _elided_command(words: list[str]) -> Iterator[str]:
+    yield from words[:2]
+    for before, word in pairwise(words[1:]):
+        option, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        yield option + equals + _elided(value, (option or before) == "--out")
+
+
+def _elided(value: str, is_result: bool) -> str:
+    """One value of a command, with a mark for its folders. The result's own name stays, if that is all it has."""
+    has_folders = "/" in value.rstrip("/")
+    if has_folders if is_result else value and os.path.isdir(value):  # noqa: PTH112  (a text may be too long for Path)
+        return ELIDED
+    if not has_folders:
+        return value
     with suppress(SpecError):
-        return f"{option}{equals}{texts_of([value])[0].replace('file=', f'file={ELIDED}')}"
-    return f"{option}{equals}{ELIDED}{PurePath(value).name}"
+        return texts_of([value])[0].replace("file=", f"file={ELIDED}")
+    return ELIDED + PurePath(value).name

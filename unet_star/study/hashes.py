@@ -38,3 +38,9 @@ def identify(source: object) -> Named:
         return {"name": getattr(source, "__name__", type(source).__name__), "sha256": None}
     path = Path(source).absolute()
     return {"name": path.name, "sha256": None if path.is_dir() else digest_file(path)}
+
+
+def identify_scan(source: object) -> Named:
+    """The same for a scan or a mask, whose folder is often called after the patient."""
+    is_folder = isinstance(source, Path | str) and Path(source).is_dir()
+    return {"name": "DICOM series", "sha256": None} if is_folder else identify(source)

@@ -17,7 +17,7 @@ from unet_star.files.scans.region import is_box, read_region
 from unet_star.files.scans.subject import Source, Subject
 from unet_star.options import Options
 from unet_star.study.deployment import Deployment
-from unet_star.study.hashes import digest, digest_array, identify
+from unet_star.study.hashes import digest, digest_array, identify_scan
 from unet_star.study.identity import Inputs
 from unet_star.study.label_steps import LabelSteps
 from unet_star.study.measures import Structures
@@ -70,7 +70,7 @@ class Study:
             raise InputError(f"the mask has shape {subject.mask.shape}, and the segmentation {size}")
         if region is not None:
             asked = read_region(region, size, subject.placement, subject.underlay, model.deployment.region_names or ())
-            source = {"name": str(region), "sha256": None} if is_box(region) else identify(region)
+            source = {"name": str(region), "sha256": None} if is_box(region) else identify_scan(region)
             study.inputs["region"] = {
                 **source,
                 "verified_sha256": digest(asked),
@@ -190,10 +190,10 @@ def _describe(model: DeployedModel, segmenter: Segmenter, image: Source, mask: S
     subject = segmenter.subject
     inputs: Inputs = {
         "model": model.record,
-        "image": {**identify(image), "verified_sha256": digest(subject.image), "shape": subject.image.shape},
+        "image": {**identify_scan(image), "verified_sha256": digest(subject.image), "shape": subject.image.shape},
         "mask": None
         if mask is None
-        else {**identify(mask), "verified_sha256": digest(np.ascontiguousarray(subject.truth))},
+        else {**identify_scan(mask), "verified_sha256": digest(np.ascontiguousarray(subject.truth))},
         "region": None,
         "preprocessing": subject.preprocessing.stated(),
         "deployment": segmenter.deployment.stated(),

@@ -1,5 +1,6 @@
 """Confirm a folder's proofs with `star_check`, and all that its page derives from them, and mark its report."""
 
+import filecmp
 import json
 import math
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 
 import unet_star
+from specs.perturbations import strength_range
 from star_check.claims import check
 from unet_star.errors import InputError, bad_input_errors, one_line
 from unet_star.files.atomic import CERTIFICATE, result_file
 from unet_star.files.scans.formats import read_volume
 from unet_star.results import rechecked
-from unet_star.results.analysis import Result
+from unet_star.results.analysis import UNSTABLE_TABLE, Result
 from unet_star.results.folder import intact, read_report, stored_study, write_image_files, write_report
 from unet_star.results.reports import VERSION
 from unet_star.revision import REVISION
@@ -71,14 +73,20 @@ def _faults(folder: Path) -> Iterator[str]:
         result = Result.read(folder)
         report: Any = result.report
         yield from contradictions(folder, result)
-        if report["revision"] == REVISION and identity_of(report) != report["identity"]:
+        if report["revision"] >= REVISION and identity_of(report) != report["identity"]:
             yield "the report's record of its inputs was edited"
+        members = input_set_of(result)
+        ends = strength_range(report["inputs"]["perturbations"]) if members.parameters == 1 else None
+        if not _agree(report["strength_range"], ends and list(ends)):
+            yield "the report's range of strengths is not that of its perturbation"
+        if (part := report["proved_range"]) and not (ends and min(ends) <= min(part) <= max(part) <= max(ends)):
+            yield "the report's proved range is not inside that of its perturbation"
         if not _agree(report["inputs"]["spacing"], result.subject.spacing and list(result.subject.spacing)):
             yield "the report's spacing is not that of its scan"
         engine = Engine(stored_study(folder, report, result.subject), result.reference)
-        derived: Any = engine.proved(input_set_of(result), result.verdicts)
+        derived: Any = engine.proved(members, result.verdicts)
         if report["inputs"]["mask"] and result.subject.mask is None:
-            if report["revision"] == REVISION:
+            if report["revision"] >= REVISION:
                 yield "the mask is missing"
             report = _without(report, "dice_with_mask")  # earlier releases kept no mask, and the mark says so
         for name in _FIGURES:
@@ -90,6 +98,9 @@ def _faults(folder: Path) -> Iterator[str]:
             for copy in Path(scratch).glob("*.nii.gz"):
                 if (folder / copy.name).exists() and not _is_same_scan(copy, folder / copy.name):
                     yield f"{copy.name} is not a copy of what was confirmed"
+            tables = folder / UNSTABLE_TABLE, Path(scratch, UNSTABLE_TABLE)
+            if report["revision"] >= REVISION and tables[0].exists() and not filecmp.cmp(*tables, shallow=False):
+                yield f"{UNSTABLE_TABLE} is not a copy of what was confirmed"
 
 
 def _agree(stated: Any, derived: Any, name: str = "") -> bool:

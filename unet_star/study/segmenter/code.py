@@ -21,6 +21,7 @@ from unet_star.options import Options
 from unet_star.study.deployment import Deployment
 from unet_star.study.hashes import identify
 from unet_star.study.segmenter.base import Cost, DeployedModel, PipelineRecord, Segmentation, Segmenter
+from unet_star.study.segmenter.exports import middle_window, some_members
 from unet_star.study.segmenter.network import network_of
 from unet_star.study.segmenter.predictor import ModulePredictor, Predictor
 from unet_star.study.segmenter.runner import Runner
@@ -93,20 +94,13 @@ class CodeSegmenter(Segmenter):
         return network_of(self._exported, self.model, self.subject, self.options.workers)
 
     def check_provable(self, members: InputSet) -> None:
-        """The export must be the module at both ends of the set, and at one member between."""
-        between = np.random.default_rng(0).random(members.parameters)
-        for point in (np.zeros_like(between), np.ones_like(between), between):
-            self._check_export(members.realise(point))
+        for image in some_members(members):
+            self._check_export(image)
 
     def _check_export(self, image: np.ndarray) -> None:
-        """With sliding windows, on the one in the middle."""
         with np.errstate(over="ignore", invalid="ignore"):
             image = self._runner.prepared(image)
-        if window := self.deployment.window:
-            starts = np.subtract(image.shape[1:], window).clip(min=0) // 2
-            image = image[:, *map(slice, starts, starts + window)]
-            image = np.pad(image, [(0, 0), *((0, lack) for lack in np.subtract(window, image.shape[1:]))])
-        self._exported.check_export([image])
+        self._exported.check_export([middle_window(image, self.deployment.window or image.shape[1:])])
 
     @cached_property
     def _exported(self) -> "TorchModel":

@@ -1,6 +1,5 @@
 """An nnU-Net folder, a MONAI bundle or a stated recipe, whose input is perturbed on the scan's own grid."""
 
-import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -22,6 +21,7 @@ from unet_star.files.pipelines.networks import one_thread
 from unet_star.files.pipelines.pipeline import Compiled, Inference, Pipeline, Scan
 from unet_star.files.pipelines.reading import read_pipeline
 from unet_star.files.pipelines.recipe import Recipe
+from unet_star.files.pipelines.volume import Volume
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_array, read_subject
 from unet_star.options import Options
@@ -30,15 +30,25 @@ from unet_star.study.hashes import digest_file, identify
 from unet_star.study.segmenter.base import Cost, DeployedModel, ModelRecord, PipelineRecord, Segmentation, Segmenter
 from unet_star.study.segmenter.blending import Blender, needed_places
 from unet_star.study.segmenter.cores import Cores
+from unet_star.study.segmenter.exports import middle_window, some_members
 from unet_star.study.segmenter.network import MODEL_FILE
 from unet_star.study.segmenter.planning import Planned, Planner, budget_of, check_provable_size, cost_of
+from unet_star.study.segmenter.predictor import ModulePredictor
 from unet_star.study.segmenter.way_back import Labelled
-from unet_star.study.segmenter.window_networks import BoxNetwork, CudaNetwork, TorchNetwork, WindowNetwork
+from unet_star.study.segmenter.window_networks import (
+    BoxNetwork,
+    CudaNetwork,
+    ModuleNetwork,
+    TorchNetwork,
+    WindowNetwork,
+)
 
 FOLDER = "pipeline"
 
 
 class PipelineModel(DeployedModel):
+    module: Any = None  # the user's own, behind a recipe. Real runs call it, and proofs read its export.
+
     def __init__(self, pipeline: Pipeline, record: ModelRecord, steps: Preprocessing, deployment: Deployment) -> None:
         self.pipeline = pipeline
         self.record = record
@@ -54,11 +64,7 @@ class PipelineModel(DeployedModel):
     def of_folder(cls, path: Path, steps: Preprocessing, deployment: Deployment) -> "PipelineModel":
         pipeline = pipeline_in(path, steps, deployment)
         record: ModelRecord = {**identify(path), "content_sha256": pipeline.sha256}
-        root = os.path.commonpath([file.absolute().parent for file in pipeline.files])
-        record["files"] = [
-            {"name": file.absolute().relative_to(root).as_posix(), "sha256": digest_file(file)}
-            for file in pipeline.files
-        ]
+        record["files"] = [{"name": _name_in(path, file), "sha256": digest_file(file)} for file in pipeline.files]
         return cls(pipeline, record, steps, deployment)
 
     @classmethod
@@ -72,7 +78,10 @@ class PipelineModel(DeployedModel):
         run_with = {name: value for name, value in deployment.stated().items() if name not in ABOUT_STRUCTURES}
         recipe.settings = {"preprocessing": steps.stated(), "deployment": run_with}
         recipe.steps += [f"{name} = {value}" for name, value in run_with.items()]
-        return cls(recipe, {**identify(source), "content_sha256": recipe.sha256}, steps, deployment)
+        model = cls(recipe, {**identify(source), "content_sha256": recipe.sha256}, steps, deployment)
+        if is_module(source):
+            model.module, model.is_users_code = source, True
+        return model
 
     @classmethod
     def of_stored(cls, path: Path, steps: Preprocessing, deployment: Deployment) -> "PipelineModel":
@@ -113,7 +122,7 @@ class PipelineModel(DeployedModel):
         from unet_star.files.pipelines.stored import write_stored
 
         pipeline = self.pipeline
-        if isinstance(pipeline, Recipe) and pipeline.is_module:
+        if self.is_users_code:
             return None
         write_stored(folder / FOLDER, pipeline, {"steps": pipeline.steps, "record": self.record})
         if isinstance(pipeline, Recipe):
@@ -124,19 +133,27 @@ class PipelineModel(DeployedModel):
         self, pipeline: Pipeline, shape: tuple[int, ...], flat: int | None, options: Options
     ) -> list[WindowNetwork]:
         """Those of the pipeline or of one of its parts, ready for windows of that shape. All scans share them."""
-        is_cuda = options.device == "cuda"
-        key = pipeline, is_cuda, shape if isinstance(pipeline, Recipe) and pipeline.is_module else None
+        key = pipeline, options.device == "cuda"
         if key not in self._networks:
-            self._networks[key] = [_runnable(network, shape, flat, options) for network in pipeline.networks]
+            self._networks[key] = (
+                [ModuleNetwork(ModulePredictor(self.module, self.deployment))]
+                if self.is_users_code
+                else [_runnable(network, shape, flat, options) for network in pipeline.networks]
+            )
         return self._networks[key]
+
+
+def _name_in(folder: Path, file: Path) -> str:
+    """A file outside the model's folder goes by its last name, since the folders above it are the user's."""
+    folder, file = folder.absolute(), file.absolute()
+    return file.relative_to(folder).as_posix() if file.is_relative_to(folder) else file.name
 
 
 def _runnable(network: Any, shape: tuple[int, ...], flat: int | None, options: Options) -> WindowNetwork:
     is_cuda = options.device == "cuda"
     if is_module(network):
         return CudaNetwork(network, flat, shape, options) if is_cuda else TorchNetwork(network, flat)
-    model = network.exported(shape) if hasattr(type(network), "exported") else network
-    box = BlackBox(model.proto, model.output, model.stated_labels, is_cuda, model.settled)
+    box = BlackBox(network.proto, network.output, network.stated_labels, is_cuda, network.settled)
     box.gpu_bytes = options.memory * 1e9
     if is_cuda and box.session.device != "cuda":
         raise InputError("--device cuda: onnxruntime has no working CUDA provider; install onnxruntime-gpu")
@@ -239,7 +256,15 @@ class PipelineSegmenter(Segmenter):
             raise InputError(f"{cause}, which a proof cannot follow; assess can")
         if not isinstance(self.model.pipeline, Recipe):
             check_provable_size(self._clean_plan[0], self.options)
+        if self.model.is_users_code:
+            self._check_export(self.subject.image)
         return self.model.pipeline.compile(self._scan)
+
+    def _check_export(self, image: np.ndarray) -> None:
+        recipe: Any = self.model.pipeline
+        with np.errstate(all="ignore"):
+            inference = recipe.prepare(Volume.of(image), replace(self._scan, image=image))
+        recipe.model.check_export([middle_window(inference.volume.turned_values, inference.windows.window)])
 
     @cached_property
     def network(self) -> Network:
@@ -252,6 +277,9 @@ class PipelineSegmenter(Segmenter):
 
     def check_provable(self, members: InputSet) -> None:
         """The network holds facts of the clean scan fixed, such as its crop, so no member may change one."""
+        if self.model.is_users_code:
+            for image in some_members(members):
+                self._check_export(image)
         if not self._compiled.held:
             return
         enclosure = members.enclose(np.zeros(members.parameters), np.ones(members.parameters))

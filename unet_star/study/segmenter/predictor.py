@@ -23,18 +23,26 @@ class Predictor:
 
     device = "cpu"
     is_3d = False  # whether it needs a z axis even for a 2D image
+    overshoot = 0.5  # the share by which probabilities may leave their range, once a spline has resampled them
 
     def __init__(self, code: Callable[..., Any], deployment: Deployment) -> None:
         self.code = code
         self.deployment = deployment
         self._is_settled = False
         self._threshold: float | None = None  # None if the output holds labels
+        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # of the output, by that of the input
+
+    def values(self, image: np.ndarray) -> np.ndarray:
+        """The output as `[channel, z, y, x]`. The code gets a copy of the image, which it may change."""
+        return _arranged(self._call(np.array(image, np.float32)), image.shape[1:])
 
     def run(self, image: np.ndarray, switch: RunOptions | None = None) -> Output:
-        values = _arranged(self._call(np.array(image, np.float32)), image.shape[1:])  # a copy, which it may change
+        values = self.values(image)
         if not self._is_settled:
             self._threshold = self._threshold_of(values)
             self._is_settled = True
+        if (first := self._shapes.setdefault(image.shape, values.shape)) != values.shape:
+            raise InputError(f"the model returns the shape {first} for one input and {values.shape} for another")
         if self._threshold is None:
             if not _holds_labels(values):
                 raise InputError(f"the model must return one whole label from 0 to {LARGEST_LABEL:,} for each voxel")
@@ -58,22 +66,26 @@ class Predictor:
             return self.deployment.threshold
         if len(values) == 1 and _holds_labels(values) and not self._ends_in_sigmoid():
             return None
-        is_negative = bool((values < 0).any())
+        if len(values) == 1 and values.dtype.kind in "iu":
+            raise InputError(f"the model must return labels from 0 to {LARGEST_LABEL:,}, not {_ends(values)}")
+        may_be_probabilities = -self.overshoot * values.max() <= values.min() and values.max() <= 1 + self.overshoot
         is_softmax = len(values) > 1 and np.allclose(values.sum(0), 1, atol=1e-2)
         if len(values) > 1 and rule != "regions":
-            if rule is None and not (is_negative or is_softmax) and values.max() <= 1:
-                raise InputError("the model returns several probabilities that do not sum to 1; state its labels rule")
+            if rule is None and may_be_probabilities and not is_softmax:
+                raise InputError("the model's scores may be probabilities that do not sum to 1; state its labels rule")
             return 0.0
         check_regions(None, len(values))
         if self._ends_in_sigmoid() or values.dtype == bool:
             return 0.5
-        if not is_negative:
-            raise InputError("the model returns no negative score, so its cut is unknown; state its threshold")
+        if may_be_probabilities or not (values < 0).any():
+            raise InputError(f"the model's scores, {_ends(values)}, may be no logits; state its threshold")
         return 0.0
 
 
 class ModulePredictor(Predictor):
     """A torch module, on the device and in the number type of its own weights."""
+
+    overshoot = 0.0
 
     def __init__(self, code: Any, deployment: Deployment) -> None:
         import torch
@@ -135,17 +147,19 @@ def _arranged(result: Any, size: tuple[int, ...]) -> np.ndarray:
     values = np.asarray(result)
     if values.dtype.kind not in "buif" or not values.size:
         raise InputError(f"the model must return an array of labels or scores, not {type(result).__name__}")
-    if size[0] == 1 and values.shape[-2:] == size[1:]:
+    own = size[1:] if size[0] == 1 else size
+    if values.shape[-len(own) :] == own and (size[0] == 1 or np.prod(values.shape[:-4]) == 1):
         return values.reshape(-1, *size)
-    if (
-        values.ndim < 3
-        or np.prod(values.shape[:-4]) != 1
-        or (values.ndim == 4 and values.shape[:3] == size != values.shape[1:])
-    ):
+    has_channels_last = values.shape[-len(own) - 1 : -1] == own
+    if values.ndim < 3 or np.prod(values.shape[:-4]) != 1 or has_channels_last:
         raise InputError(
             f"the model returns the shape {values.shape}; give labels [z, y, x] or scores [class, z, y, x]"
         )
     return values.reshape(-1, *values.shape[-3:])
+
+
+def _ends(values: np.ndarray) -> str:
+    return f"from {values.min():.3g} to {values.max():.3g}"
 
 
 def _holds_labels(values: np.ndarray) -> bool:

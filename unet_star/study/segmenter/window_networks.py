@@ -76,7 +76,7 @@ class WindowNetwork(ABC):
 
 
 class BoxNetwork(WindowNetwork):
-    """A `BlackBox` or a `Predictor`."""
+    """An ONNX model, as a `BlackBox`."""
 
     def __init__(self, box: Any) -> None:
         self.box = box
@@ -99,6 +99,34 @@ class BoxNetwork(WindowNetwork):
             _ = self.box.session  # loading it is no part of an inference
             self._seconds[shape] = self._timed(shape)
         return self._seconds[shape]
+
+
+class ModuleNetwork(BoxNetwork):
+    """The user's own torch module, as a `ModulePredictor`. It may not be safe in threads, so they take turns."""
+
+    def __init__(self, box: Any) -> None:
+        super().__init__(box)
+        self._turn = threading.Lock()
+        self._tried: dict[tuple[int, ...], tuple[int, float]] = {}
+
+    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
+        with self._turn:
+            return iter(list(super().run(images, switch, lend)))
+
+    def footprint(self, shape: tuple[int, ...]) -> Footprint:
+        """Its own memory is unknown."""
+        classes = self._trial(shape)[0]
+        return Footprint(classes, 4 * (shape[0] + classes) * math.prod(shape[1:]))
+
+    def seconds(self, shape: tuple[int, ...]) -> float:
+        return self._trial(shape)[1]
+
+    def _trial(self, shape: tuple[int, ...]) -> tuple[int, float]:
+        """The classes and the seconds of one run, whose output settles nothing about how outputs are read."""
+        if shape not in self._tried:
+            start = time.perf_counter()
+            self._tried[shape] = len(self.box.values(np.zeros(shape, np.float32))), time.perf_counter() - start
+        return self._tried[shape]
 
 
 class TorchNetwork(WindowNetwork):

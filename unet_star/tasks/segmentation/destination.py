@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from unet_star.errors import InputError
-from unet_star.files.atomic import check_destination, result_folder
+from unet_star.files.atomic import MANIFEST, check_destination, files_of, result_folder
 from unet_star.results.folder import SHARED_IMAGE, SHARED_MODEL, read_report
 from unet_star.results.reports import Asked
 from unet_star.revision import REVISION
@@ -49,7 +49,11 @@ class Destination:
 
     def earlier(self, asked: Asked) -> Any:
         """The report in this folder, if the run may build on it. One of another question is refused unless forced."""
-        if not (self.resume and (self.folder / "report.json").exists()):
+        if not self.resume:
+            return None
+        if not (self.folder / "report.json").exists():
+            if not self.force and self.folder.is_dir() and any(file.name != MANIFEST for file in files_of(self.folder)):
+                raise InputError(f"{self.folder} holds a result of another command; give --force to replace it")
             return None
         try:
             stored = read_report(self.folder)
