@@ -187,6 +187,7 @@ def test_the_weights_are_those_that_the_bundle_loads(entries, tmp_path):
         ({}, {"evaluator": EVALUATOR}, "loads no weights"),
         ({"before": (SPACING | {"pixdim": "$[1] * 3 if torch.cuda.is_available() else [3] * 3"},)}, {}, "GPU"),
         ({"after": (SIGMOID, INVERT)}, {}, "several Sigmoids"),
+        ({"after": (INVERT, ARGMAX, step("SqueezeDimd", "pred"), step("FillHolesd", "pred"))}, {}, "SqueezeDimd"),
         ({"after": (ARGMAX,)}, {}, "add Invertd"),
         (
             {"before": (SPACING | {"pixdim": "@l12"},)},

@@ -59,6 +59,8 @@ class Postprocessing:
             later = {one.name for one in transforms[index:] if KEY in listed(one.get("keys"))}
             if not keeps_geometry(transform, KEY) and "Invertd" in later:
                 raise InputError(f"{transform.name} drops the geometry that Invertd needs, which is not supported")
+            if transform.name == "SqueezeDimd" and (changed := later & {*readers, *FOLLOWED} - {"SaveImaged"}):
+                raise InputError(f"SqueezeDimd drops the channels' axis before {min(changed)}, which is not supported")
             if transform.name in readers:
                 readers[transform.name](transform)
             elif transform.name not in _WITHOUT_EFFECT:
