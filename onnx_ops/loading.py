@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx
 
-from onnx_ops.ambiguity import with_threshold
 from onnx_ops.errors import ModelError
-from onnx_ops.files import parse_proto, read_proto
+from onnx_ops.labelling.ambiguity import with_threshold
+from onnx_ops.labelling.outputs import LabelRule
 from onnx_ops.model import Model
-from onnx_ops.outputs import LabelRule
+from onnx_ops.proto.files import parse_proto, read_proto
 
 
 def load_model(
@@ -32,7 +32,7 @@ def load_model(
         is_same = settings == (source.output, source.stated_labels) and is_cut and settled <= source.settled
         return source if is_same else source.read_as(*settings, threshold, settled)
     if is_module(source):
-        from onnx_ops.torch_model import TorchModel
+        from onnx_ops.exporting.torch_model import TorchModel
 
         return TorchModel(source, output, labels, threshold, settled)
     return Model(with_threshold(load_proto(source), output, threshold), output, labels, settled)

@@ -10,20 +10,20 @@ from typing import Any, get_args
 import numpy as np
 import onnx
 
-from onnx_ops.ambiguity import check_rule, finest_output, with_threshold
-from onnx_ops.counter import Counter, find_tail
+from onnx_ops.building.registry import attributes_of
+from onnx_ops.building.variable import four
+from onnx_ops.crops.reach import reach
+from onnx_ops.crops.sizes import nearest_size
+from onnx_ops.crops.twin import has_same_layers, is_large, twin_of
 from onnx_ops.errors import ModelError, SizeError
+from onnx_ops.idioms.counter import Counter, find_tail
+from onnx_ops.labelling.ambiguity import check_rule, finest_output, with_threshold
+from onnx_ops.labelling.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, output_voxels
 from onnx_ops.layers import Shape
-from onnx_ops.lowering.registry import attributes_of
-from onnx_ops.lowering.variable import four
+from onnx_ops.lowering.ports import Inputs, Port, declared_ports
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
-from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, output_voxels
-from onnx_ops.ports import Inputs, Port, declared_ports
-from onnx_ops.reach import reach
-from onnx_ops.runtime import Session
-from onnx_ops.sizes import nearest_size
-from onnx_ops.twin import has_same_layers, is_large, twin_of
+from onnx_ops.proto.runtime import Session
 
 CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is checked at the first that it takes
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnx_ops.graph import Graph
-from onnx_ops.outputs import Head, Labels, Tap
-from onnx_ops.ports import Inputs
+from onnx_ops.labelling.outputs import Head, Labels, Tap
+from onnx_ops.lowering.ports import Inputs
 
 if TYPE_CHECKING:
     from onnx_ops.model import Model

@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from onnx_ops.lowering.registry import OPERATORS, Operator
+from onnx_ops.building.registry import OPERATORS, Operator
 
 HEADER = "| Operator | Attributes | How it is handled |\n|---|---|---|\n"
 

@@ -7,8 +7,10 @@ from math import isclose, pi, sqrt
 import numpy as np
 from onnx import NodeProto
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.registry import kind_of
+from onnx_ops.building.variable import Value, Variable
 from onnx_ops.layers import Curve, CurveName
-from onnx_ops.lowering.builder import Builder
 from onnx_ops.lowering.polynomials import (
     ARITHMETIC,
     DEEPEST,
@@ -25,8 +27,6 @@ from onnx_ops.lowering.polynomials import (
     product,
     scalar,
 )
-from onnx_ops.lowering.registry import kind_of
-from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.normalisation import normalise
 
 ROUNDING = 2e-7  # how far a float32 constant may be from the number that it stands for

@@ -7,8 +7,8 @@ from math import prod
 import numpy as np
 from onnx import NodeProto
 
-from onnx_ops.lowering.registry import attributes_of, kind_of
-from onnx_ops.lowering.variable import Dims, Value
+from onnx_ops.building.registry import attributes_of, kind_of
+from onnx_ops.building.variable import Dims, Value
 from onnx_ops.operators.shapes import FLOATS, given_axes
 
 Monomial = tuple[int, ...]  # the exponents of x, mean(x), mean(x^2) and one more tensor, the gate

@@ -6,10 +6,10 @@ from math import prod
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx_ops.building.builder import Blocked, Builder, broadcast
+from onnx_ops.building.registry import choose, operator
+from onnx_ops.building.variable import Variable
 from onnx_ops.layers import Add, Curve, Product, Relu, Softmax
-from onnx_ops.lowering.builder import Blocked, Builder, broadcast
-from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Variable
 
 NO_LIMIT = float(np.finfo(np.float32).max)  # how exporters write a missing bound of Clip
 

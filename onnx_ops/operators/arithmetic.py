@@ -5,11 +5,11 @@ from functools import reduce
 
 import numpy as np
 
+from onnx_ops.building.builder import Builder, broadcast
+from onnx_ops.building.registry import operator
+from onnx_ops.building.variable import Value, Variable
 from onnx_ops.errors import Refusal
 from onnx_ops.layers import Add, Elementary, Product, Staircase, Wave
-from onnx_ops.lowering.builder import Builder, broadcast
-from onnx_ops.lowering.registry import operator
-from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.activations import at_least, at_most
 
 HIGHEST_POWER = 64

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from onnx import TensorProto
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.registry import choose, operator
+from onnx_ops.building.variable import Value, Variable
 from onnx_ops.errors import Refusal
-from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.activations import enclosed_softmax
 from onnx_ops.operators.arithmetic import add
 from onnx_ops.operators.dense import matmul

@@ -5,11 +5,11 @@ from itertools import combinations
 
 import numpy as np
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.registry import choose, operator
+from onnx_ops.building.variable import Dims, Variable, four
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Conv, ConvTranspose, Triple
-from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Dims, Variable, four
 from onnx_ops.operators.activations import fused_activation
 from onnx_ops.operators.windows import Ints, Window, leading_half, windows
 

@@ -5,11 +5,11 @@ from math import prod
 
 import numpy as np
 
+from onnx_ops.building.builder import Builder, broadcast
+from onnx_ops.building.registry import operator
+from onnx_ops.building.variable import Value, Variable, image_shape, replaced
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Conv, Dense, MatMul
-from onnx_ops.lowering.builder import Builder, broadcast
-from onnx_ops.lowering.registry import operator
-from onnx_ops.lowering.variable import Value, Variable, image_shape, replaced
 from onnx_ops.operators.activations import fused_activation
 from onnx_ops.operators.arithmetic import add
 

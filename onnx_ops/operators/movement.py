@@ -5,10 +5,10 @@ from fractions import Fraction
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx_ops.building.builder import Builder, broadcast, within_limit
+from onnx_ops.building.registry import choose, operator
+from onnx_ops.building.variable import Value, Variable, replaced
 from onnx_ops.errors import SizeError
-from onnx_ops.lowering.builder import Builder, broadcast, within_limit
-from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Value, Variable, replaced
 from onnx_ops.operators.shapes import given_axes
 from onnx_ops.operators.windows import Ints
 

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.registry import choose, operator
+from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Normalise
-from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Variable
 
 
 @operator("BatchNormalization")

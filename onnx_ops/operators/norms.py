@@ -6,11 +6,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.registry import choose, operator
+from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal
 from onnx_ops.layers import Elementary
-from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Variable
 from onnx_ops.operators.activations import absolute
 from onnx_ops.operators.arithmetic import divide, multiply, root
 from onnx_ops.operators.pooling import summed, without_axes

@@ -6,11 +6,11 @@ from math import prod
 
 import numpy as np
 
+from onnx_ops.building.builder import Builder, within_limit
+from onnx_ops.building.registry import operator
+from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal
 from onnx_ops.layers import Add, Relu
-from onnx_ops.lowering.builder import Builder, within_limit
-from onnx_ops.lowering.registry import operator
-from onnx_ops.lowering.variable import Variable
 from onnx_ops.operators.shapes import given_axes
 from onnx_ops.operators.windows import Ints, Window, pool_windows
 

@@ -6,11 +6,11 @@ from fractions import Fraction
 import numpy as np
 from onnx import NodeProto, helper
 
+from onnx_ops.building.builder import Builder, within_limit
+from onnx_ops.building.constants import fold
+from onnx_ops.building.registry import choose, operator
+from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal
-from onnx_ops.lowering.builder import Builder, within_limit
-from onnx_ops.lowering.constants import fold
-from onnx_ops.lowering.registry import choose, operator
-from onnx_ops.lowering.variable import Variable
 from onnx_ops.operators.shapes import given_axes
 from onnx_ops.operators.windows import Ints
 

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.registry import operator
+from onnx_ops.building.variable import Value, Variable
 from onnx_ops.errors import Refusal
-from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.registry import operator
-from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.movement import concat
 
 LONGEST_SEQUENCE = 4096

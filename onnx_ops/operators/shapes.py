@@ -7,11 +7,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from onnx import TensorProto
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.registry import operator
+from onnx_ops.building.variable import Value, Variable
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.graph import INPUT
-from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.registry import operator
-from onnx_ops.lowering.variable import Value, Variable
 from onnx_ops.operators.windows import Ints
 
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)

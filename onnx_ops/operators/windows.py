@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from onnx_ops.building.registry import choose
 from onnx_ops.errors import Refusal, SizeError
-from onnx_ops.lowering.registry import choose
 
 Ints = Sequence[int] | None
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from onnx_ops.crops.reach import reach as reach_of
 from onnx_ops.errors import UnsupportedError
 from onnx_ops.footprint import footprint, window_size
 from onnx_ops.graph import Graph
-from onnx_ops.reach import reach as reach_of
 from unet_star.bounds.crown import is_shallow
 from unet_star.graph.crop import cropped
 from unet_star.star import TensorStar, reach, rules

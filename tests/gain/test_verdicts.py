@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_ops.sliding import sliding_window
+from onnx_ops.inference.sliding import sliding_window
 from specs import perturb
 from specs.conditions import LabelsChanged
 from tests.engine.cases import SHAPE, Case, Span, assert_exact, options, solved, without_witnesses

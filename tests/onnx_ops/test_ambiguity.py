@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from onnx_ops import ModelError, describe, load_model
-from onnx_ops.ambiguity import with_threshold
-from onnx_ops.black_box import BlackBox
-from onnx_ops.sliding import sliding_window
+from onnx_ops.inference.black_box import BlackBox
+from onnx_ops.inference.sliding import sliding_window
+from onnx_ops.labelling.ambiguity import with_threshold
 from tests.onnx_ops.sketch import Sketch, run
 
 IMAGE = np.random.default_rng(0).normal(0, 2, (1, 2, 4, 4)).astype(np.float32)

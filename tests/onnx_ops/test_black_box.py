@@ -6,11 +6,11 @@ import pytest
 from onnx import TensorProto
 
 from onnx_ops import ModelError, load_model
-from onnx_ops.black_box import BlackBox
+from onnx_ops.inference.black_box import BlackBox
+from onnx_ops.inference.peak_memory import peak_memory
+from onnx_ops.inference.sliding import Windows, sliding_window
 from onnx_ops.loading import load_proto
-from onnx_ops.peak_memory import peak_memory
-from onnx_ops.ports import Inputs
-from onnx_ops.sliding import Windows, sliding_window
+from onnx_ops.lowering.ports import Inputs
 from tests.onnx_ops.sketch import Sketch, run, unet
 from tests.onnx_ops.test_segmenter import FIRST, HEADS, IMAGE, LAST, SHAPE
 from unet_star.study.segmenter.blending import Blender

@@ -7,7 +7,7 @@ import onnx.parser
 import pytest
 
 from onnx_ops import ModelError, load_model
-from onnx_ops.endings import Ending
+from onnx_ops.labelling.endings import Ending
 from tests.onnx_ops.sketch import Sketch, agree, run
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx_ops import halo_check, reach
+from onnx_ops.crops import halo_check, reach
 from onnx_ops.footprint import IN_PLACE
 from onnx_ops.network import Network
 from tests.onnx_ops.sketch import Sketch, unet

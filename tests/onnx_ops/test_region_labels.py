@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from onnx_ops import ModelError, load_model
-from onnx_ops.sliding import sliding_window
+from onnx_ops.inference.sliding import sliding_window
 from tests.onnx_ops.sketch import Sketch, lowered, run
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.window import with_window

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from onnx_ops import ModelError, UnsupportedError
+from onnx_ops.building.registry import OPERATORS, Operator
 from onnx_ops.layers import Relu
-from onnx_ops.lowering.registry import OPERATORS, Operator
 from tests.onnx_ops.sketch import Sketch, kinds, lowered, run, unet
 
 SHAPE = (1, 4, 6, 8)

@@ -8,7 +8,7 @@ import torch
 from scipy.ndimage import gaussian_filter
 
 from onnx_ops import ModelError
-from onnx_ops.sliding import sliding_window, window_starts
+from onnx_ops.inference.sliding import sliding_window, window_starts
 from tests.onnx_ops.sketch import Sketch, agree, kinds, lowered, run, unet
 
 WINDOW = (4, 6, 8)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import unet_star
-from onnx_ops.sliding import window_starts
+from onnx_ops.inference.sliding import window_starts
 from tests.files.scan_files import OBLIQUE
 from tests.pipelines.frameworks import (
     ONE,

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from onnx_ops import Model, UnsupportedError
-from onnx_ops.assembly import INPUT, Assembly
-from onnx_ops.half_sums import MARK, weighted_term
+from onnx_ops.proto.assembly import INPUT, Assembly
+from onnx_ops.proto.half_sums import MARK, weighted_term
 from tests.onnx_ops.sketch import Sketch
 from tests.rounding.cases import needs, slack_at
 from unet_star.errors import NoEnclosure

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from onnx_ops import load_model, torch_model
+from onnx_ops import load_model
+from onnx_ops.exporting import torch_model
 from onnx_ops.layers import Normalise
 from tests.rounding.cases import slack_at
 

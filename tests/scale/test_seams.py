@@ -7,8 +7,8 @@ import pytest
 from onnx import ValueInfoProto, helper
 
 from onnx_ops import ModelError
-from onnx_ops.black_box import BlackBox
-from onnx_ops.sliding import Windows, sliding_window
+from onnx_ops.inference.black_box import BlackBox
+from onnx_ops.inference.sliding import Windows, sliding_window
 from specs import perturb
 from tests.engine.cases import without_witnesses
 from tests.onnx_ops.sketch import unet

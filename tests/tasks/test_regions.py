@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 import unet_star
 from onnx_ops import load_model
-from onnx_ops.outputs import MOST_REGIONS
+from onnx_ops.labelling.outputs import MOST_REGIONS
 from tests.scale.cases import force_tiles
 from tests.tasks.conftest import tiny_network
 

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 from onnx_ops import load_model
-from onnx_ops.capped_count import as_count
+from onnx_ops.idioms.capped_count import as_count
 from specs import SpecError
 from specs.vnnlib import read_spec
 from specs.vnnlib.parser import parse_property

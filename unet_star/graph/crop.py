@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnx_ops.building.variable import four, replaced
 from onnx_ops.footprint import IN_PLACE, footprint
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Conv, ConvTranspose, Layer, Resample, Shape
-from onnx_ops.lowering.variable import four, replaced
 from specs.windows import Window
 from unet_star.graph.rewrite import UpThenConv
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, get_args
 
 from onnx_ops import Model, load_model
-from onnx_ops.outputs import LabelRule
-from onnx_ops.sliding import Blending, Windows, sliding_window
+from onnx_ops.inference.sliding import Blending, Windows, sliding_window
+from onnx_ops.labelling.outputs import LabelRule
 from unet_star.errors import InputError
 
 ABOUT_STRUCTURES = {"names", "mask_map", "region_names"}  # these change no label

@@ -2,7 +2,7 @@
 
 import math
 
-from onnx_ops.reach import reach
+from onnx_ops.crops.reach import reach
 from specs.windows import Window
 from unet_star.errors import InputError
 from unet_star.execution.budget import RUNTIME_BYTES

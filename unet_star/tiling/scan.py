@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from onnx_ops import Network
-from onnx_ops.reach import reach, tiling
+from onnx_ops.crops.reach import reach, tiling
 from specs.input_set import InputSet
 from specs.windows import Window, common
 from unet_star.options import Options

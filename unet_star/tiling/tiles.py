@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from onnx_ops.reach import Reach
+from onnx_ops.crops.reach import Reach
 from specs.windows import Window
 
 NEARLY = 0.85  # of the voxels; leaving out the rest saves less than a network of its own costs

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnx_ops.outputs import MOST_REGIONS, LabelRule
+from onnx_ops.labelling.outputs import MOST_REGIONS, LabelRule
 from unet_star.errors import InputError
 from unet_star.files.pipelines.matrices import Matrices, only_selects
 from unet_star.files.pipelines.volume import Volume, joined

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from onnx_ops import Model
-from onnx_ops.runtime import Session
-from onnx_ops.sliding import Windows, check_blendable
+from onnx_ops.inference.sliding import Windows, check_blendable
+from onnx_ops.proto.runtime import Session
 from unet_star.errors import InputError
 from unet_star.files.pipelines.volume import Volume
 
@@ -95,7 +95,7 @@ def least_window(
 
 def exported(network: Any, channels: int, window: Sequence[int]) -> Model:
     """A torch module at a window of two or three axes."""
-    from onnx_ops.torch_model import TorchModel
+    from onnx_ops.exporting.torch_model import TorchModel
 
     model = TorchModel(network).exported((channels, *(1, *window)[-3:]))
     if len(model.outputs) > 1:

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
-from onnx_ops.assembly import Assembly
-from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule
-from onnx_ops.sliding import Windows
+from onnx_ops.inference.sliding import Windows
+from onnx_ops.labelling.outputs import HEAD_FOLLOWS, LabelRule
+from onnx_ops.proto.assembly import Assembly
 from unet_star.errors import InputError, bad_input_errors, is_out_of_memory, one_line
 from unet_star.files.pipelines.held import Held
 from unet_star.files.pipelines.labels import Labelling, scores_on_scan

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from onnx_ops import Model
-from onnx_ops.sliding import Windows, in_recent_opset, sliding_window
+from onnx_ops.inference.sliding import Windows, in_recent_opset, sliding_window
 from unet_star.files.pipelines import matrices, statistics
 from unet_star.files.pipelines.labels import Labelling
 from unet_star.files.pipelines.matrices import Matrices

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from onnx_ops.assembly import Assembly
+from onnx_ops.proto.assembly import Assembly
 from unet_star.files.pipelines.held import magnitude, only_exactly
 from unet_star.files.pipelines.volume import Volume
 

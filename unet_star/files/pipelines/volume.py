@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from onnx_ops.assembly import INPUT, Assembly
+from onnx_ops.proto.assembly import INPUT, Assembly
 from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.held import Held, Range, Rule, monotone, through, values_of
 from unet_star.files.pipelines.matrices import Matrices

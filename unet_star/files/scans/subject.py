@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import scipy
 
-from onnx_ops.ports import Port
+from onnx_ops.lowering.ports import Port
 from unet_star.errors import InputError
 from unet_star.files.scans.arrays import as_image, as_labels, read_array
 from unet_star.files.scans.contours.structures import MaskMap

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx_ops import Model, load_model
-from onnx_ops.ports import Port
+from onnx_ops.lowering.ports import Port
 from unet_star.files.scans.preprocessing import Preprocessing
 
 _CLIP_TAKES_INPUTS = 11  # the opset since which Clip's ends are inputs and not attributes

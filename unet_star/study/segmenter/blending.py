@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnxruntime import RunOptions
 
-from onnx_ops.sliding import Place, Windows
+from onnx_ops.inference.sliding import Place, Windows
 from unet_star.files.pipelines import matrices
 from unet_star.study.segmenter.cores import Map
 from unet_star.study.segmenter.stack import MOST_IN_MEMORY, Stack, free_disk_bytes

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnx_ops import Model, ModelError
-from onnx_ops.black_box import BlackBox
-from onnx_ops.lowering.variable import four
-from onnx_ops.peak_memory import peak_memory
-from onnx_ops.ports import Inputs
-from onnx_ops.reach import tiling
+from onnx_ops.building.variable import four
+from onnx_ops.crops.reach import tiling
+from onnx_ops.inference.black_box import BlackBox
+from onnx_ops.inference.peak_memory import peak_memory
+from onnx_ops.lowering.ports import Inputs
 from unet_star.errors import InputError
 from unet_star.study.segmenter.blending import can_keep
 from unet_star.study.segmenter.runner import Runner, Tiles

@@ -27,7 +27,7 @@ from unet_star.study.segmenter.predictor import ModulePredictor, Predictor
 from unet_star.study.segmenter.runner import Runner
 
 if TYPE_CHECKING:
-    from onnx_ops.torch_model import TorchModel
+    from onnx_ops.exporting.torch_model import TorchModel
 
 
 class CodeModel(DeployedModel):
@@ -104,7 +104,7 @@ class CodeSegmenter(Segmenter):
 
     @cached_property
     def _exported(self) -> "TorchModel":
-        from onnx_ops.torch_model import TorchModel
+        from onnx_ops.exporting.torch_model import TorchModel
 
         module: Any = self.model.code
         if not is_module(module):

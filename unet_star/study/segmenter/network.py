@@ -9,8 +9,8 @@ import numpy as np
 from onnxruntime import RunOptions
 
 from onnx_ops import Model, Network, load_model
-from onnx_ops.ambiguity import with_threshold
-from onnx_ops.black_box import BlackBox, ports_of
+from onnx_ops.inference.black_box import BlackBox, ports_of
+from onnx_ops.labelling.ambiguity import with_threshold
 from onnx_ops.loading import load_proto
 from unet_star.clock import Clock
 from unet_star.errors import InputError

@@ -12,8 +12,8 @@ import numpy as np
 from onnxruntime import RunOptions
 
 from onnx_ops import Network, load_model
-from onnx_ops.black_box import BlackBox
 from onnx_ops.errors import UnsupportedError
+from onnx_ops.inference.black_box import BlackBox
 from onnx_ops.loading import is_module
 from specs.input_set import InputSet
 from unet_star.errors import InputError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnx_ops.sliding import MOST_WINDOWS, Windows
+from onnx_ops.inference.sliding import MOST_WINDOWS, Windows
 from unet_star.errors import InputError
 from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.pipelines.pipeline import Inference

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from onnxruntime import RunOptions
 
-from onnx_ops.black_box import Output
-from onnx_ops.outputs import check_regions
+from onnx_ops.inference.black_box import Output
+from onnx_ops.labelling.outputs import check_regions
 from unet_star.errors import InputError
 from unet_star.study.deployment import Deployment
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnxruntime import RunOptions
 
-from onnx_ops.black_box import BlackBox, Output
 from onnx_ops.errors import SizeError
-from onnx_ops.sliding import Windows
+from onnx_ops.inference.black_box import BlackBox, Output
+from onnx_ops.inference.sliding import Windows
 from specs.windows import Window
 from unet_star.files.pipelines.labels import Labelling
 from unet_star.files.pipelines.pipeline import Segmentation

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from onnx_ops.black_box import Output
-from onnx_ops.sliding import Place
+from onnx_ops.inference.black_box import Output
+from onnx_ops.inference.sliding import Place
 from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.labels import Labelling
 from unet_star.files.pipelines.networks import one_thread

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from onnxruntime import RunOptions
 
-from onnx_ops.lowering.variable import four
-from onnx_ops.peak_memory import peak_memory
-from onnx_ops.ports import Inputs
-from onnx_ops.sliding import check_blendable
+from onnx_ops.building.variable import four
+from onnx_ops.inference.peak_memory import peak_memory
+from onnx_ops.inference.sliding import check_blendable
+from onnx_ops.lowering.ports import Inputs
 from unet_star.errors import InputError
 from unet_star.files.pipelines.networks import SMALL_WINDOWS, least_window, one_thread
 from unet_star.files.pipelines.pipeline import blaming

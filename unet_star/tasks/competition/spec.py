@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx_ops import load_model
-from onnx_ops.outputs import LabelRule
+from onnx_ops.labelling.outputs import LabelRule
 from specs import perturbations
 from specs.vnnlib.extension import format_extension
 from unet_star.errors import InputError

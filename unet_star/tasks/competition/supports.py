@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 def _operators() -> list[str]:
-    from onnx_ops.lowering.registry import OPERATORS
+    from onnx_ops.building.registry import OPERATORS
 
     alone = (name for name, operator in OPERATORS.items() if operator.stands_alone and "." not in name)
     return sorted({"Constant", "ConstantOfShape", *alone})  # those two are always folded
@@ -16,8 +16,8 @@ def _opsets() -> list[str]:
     from onnx import defs, parser
 
     from onnx_ops import ModelError
-    from onnx_ops.files import OLDEST_OPSET
-    from onnx_ops.runtime import Session
+    from onnx_ops.proto.files import OLDEST_OPSET
+    from onnx_ops.proto.runtime import Session
 
     model = '<ir_version: 8, opset_import: ["": {}]> probe (float[1] x) => (float[1] y) {{ y = Identity(x) }}'
     for newest in range(defs.onnx_opset_version(), OLDEST_OPSET, -1):

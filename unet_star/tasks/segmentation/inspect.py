@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from onnx_ops import Description, describe, load_model
+from onnx_ops.building.variable import image_shape
 from onnx_ops.errors import UnsupportedError
-from onnx_ops.lowering.variable import image_shape
 from unet_star.errors import InputError
 from unet_star.files.pipelines.networks import exported
 from unet_star.files.pipelines.pipeline import Pipeline

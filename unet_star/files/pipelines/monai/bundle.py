@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_ops.sliding import SIGMA, Windows
+from onnx_ops.inference.sliding import SIGMA, Windows
 from unet_star.errors import InputError
 from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.geometry import monai_affine

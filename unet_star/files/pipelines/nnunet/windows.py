@@ -5,9 +5,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from onnx_ops.assembly import Assembly
-from onnx_ops.half_sums import weighted_term
-from onnx_ops.sliding import Windows, nnunet_starts, window_weights
+from onnx_ops.inference.sliding import Windows, nnunet_starts, window_weights
+from onnx_ops.proto.assembly import Assembly
+from onnx_ops.proto.half_sums import weighted_term
 from unet_star.files.pipelines.networks import one_thread
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from onnx_ops.integer_inputs import reads_as_integers
+from onnx_ops.idioms.integer_inputs import reads_as_integers
 from specs.vnnlib.deadline import seconds_left
 from specs.vnnlib.region import Region
 from unet_star.files.competition.verification import Verification

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_ops import Model
-from onnx_ops.ports import Inputs
+from onnx_ops.lowering.ports import Inputs
 from specs.vnnlib import Property
 from specs.vnnlib.region import Region
 from unet_star import rounding

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from onnx_ops import Model, Network
-from onnx_ops.capped_count import as_count
-from onnx_ops.counter import Counter
 from onnx_ops.errors import UnsupportedError
+from onnx_ops.idioms.capped_count import as_count
+from onnx_ops.idioms.counter import Counter
 from specs.conditions import AnyOf, Condition, LabelsChanged
 from specs.vnnlib import Property
 from specs.vnnlib.region import Region, RegionSet
@@ -105,7 +105,7 @@ class CountQuery(Query):
 
 
 class CappedQuery(Query):
-    """The model's one output is at most the number of labels that are not 0: see `onnx_ops/capped_count.py`."""
+    """The model's one output is at most the number of labels that are not 0: see `onnx_ops/idioms/capped_count.py`."""
 
     def __init__(self, claim: Property, counter: Counter) -> None:
         self.claim, self.network = claim, counter.network

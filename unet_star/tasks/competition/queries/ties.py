@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from onnx_ops.errors import UnsupportedError
-from onnx_ops.outputs import Head
+from onnx_ops.labelling.outputs import Head
 from specs.conditions import AnyOf
 from specs.vnnlib.deadline import seconds_left
 from unet_star import rounding

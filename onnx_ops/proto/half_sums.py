@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnx_ops.assembly import Assembly
 from onnx_ops.errors import Refusal
 from onnx_ops.layers import Rounded, Shape
+from onnx_ops.proto.assembly import Assembly
 
 MARK = "unet_star.float16 "
 AFTER_BLENDING = 3  # the division by the weights' sum, that by the number of folds, and the cast after resampling

@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 import onnx
 
+from onnx_ops.building.registry import name_of, problem
+from onnx_ops.building.variable import Dims, Variable, four, image_shape
 from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Curve
-from onnx_ops.lowering.registry import name_of, problem
-from onnx_ops.lowering.variable import Dims, Variable, four, image_shape
 from onnx_ops.lowering.walker import Walk
 
 SOFTMAXES = ("Softmax", "LogSoftmax")

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx_ops.ambiguity import with_threshold
 from onnx_ops.check import OF_OUTPUT, SPREADS
 from onnx_ops.errors import ModelError, one_line
-from onnx_ops.files import parse_proto
+from onnx_ops.exporting.torch_norms import ShortSums
+from onnx_ops.exporting.torch_taint import Taint, tensors_in
+from onnx_ops.labelling.ambiguity import with_threshold
+from onnx_ops.labelling.outputs import LabelRule
 from onnx_ops.model import Model, checked_rule
 from onnx_ops.network import Network
-from onnx_ops.outputs import LabelRule
 from onnx_ops.precision import all_digits
-from onnx_ops.torch_norms import ShortSums
-from onnx_ops.torch_taint import Taint, tensors_in
+from onnx_ops.proto.files import parse_proto
 
 OF_INPUT = 1e-6  # the further difference allowed, as a share of the largest input, which may cancel
 TIED_LABELS = 1e-3  # the share of an output of whole numbers that may differ, since rounding breaks ties

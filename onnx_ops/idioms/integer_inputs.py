@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from onnx_ops.building.constants import fold
+from onnx_ops.building.registry import attributes_of, kind_of, opset_of
 from onnx_ops.errors import Refusal
-from onnx_ops.lowering.constants import fold
-from onnx_ops.lowering.registry import attributes_of, kind_of, opset_of
-from onnx_ops.subgraphs import subgraphs
+from onnx_ops.proto.subgraphs import subgraphs
 
 # These move the values of their first input to places that their other inputs name.
 MOVEMENTS = ("Identity", "Slice", "Gather", "Split", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")

@@ -10,13 +10,13 @@ import onnx
 from onnx import TensorProto, helper
 from onnxruntime import RunOptions
 
-from onnx_ops.ambiguity import check_rule, finest_output
-from onnx_ops.endings import Ending
+from onnx_ops.building.variable import four
 from onnx_ops.errors import ModelError
-from onnx_ops.lowering.variable import four
-from onnx_ops.outputs import LabelRule, check_regions, labels_of
-from onnx_ops.ports import PRECISIONS, Inputs, Port, declared_ports
-from onnx_ops.runtime import Session, has_cuda
+from onnx_ops.labelling.ambiguity import check_rule, finest_output
+from onnx_ops.labelling.endings import Ending
+from onnx_ops.labelling.outputs import LabelRule, check_regions, labels_of
+from onnx_ops.lowering.ports import PRECISIONS, Inputs, Port, declared_ports
+from onnx_ops.proto.runtime import Session, has_cuda
 
 _NARROW = ("FLOAT16", "INT8", "UINT8", "INT16", "UINT16", "INT32", "INT64")
 _PRECISIONS: dict[int, type[np.floating]] = PRECISIONS | {getattr(TensorProto, name): np.float32 for name in _NARROW}

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx_ops.endings import Ending
 from onnx_ops.errors import ModelError
-from onnx_ops.output_range import MASKS, STATED_CUT, output_range
-from onnx_ops.outputs import HEAD_FOLLOWS, LabelRule
-from onnx_ops.ports import Port
+from onnx_ops.labelling.endings import Ending
+from onnx_ops.labelling.output_range import MASKS, STATED_CUT, output_range
+from onnx_ops.labelling.outputs import HEAD_FOLLOWS, LabelRule
+from onnx_ops.lowering.ports import Port
 
 _REAL = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 

@@ -7,7 +7,7 @@ from math import prod
 import onnx
 from onnx import TensorProto, helper, shape_inference
 
-from onnx_ops.ports import Inputs
+from onnx_ops.lowering.ports import Inputs
 
 _SMALL_WEIGHT = 64  # values; one of more is not a shape, so inference can do without its contents
 _UNROLLED = ("QLinearConv", "ConvInteger")  # they copy the input once for each tap of the kernel

@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onnx_ops.building.variable import four
 from onnx_ops.errors import ModelError
-from onnx_ops.lowering.variable import four
 from onnx_ops.network import Network
 
 if TYPE_CHECKING:
+    from onnx_ops.crops.reach import Reach
     from onnx_ops.model import Model
-    from onnx_ops.reach import Reach
 
 WILD = 1000.0  # times the probe's spread
 CROP_SHARE = 1e-4  # of the largest score: another size may add in another order

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from onnx import AttributeProto, ModelProto, NodeProto, helper, numpy_helper
 
+from onnx_ops.building.builder import Builder
+from onnx_ops.building.variable import Value, Variable
 from onnx_ops.errors import Refusal
-from onnx_ops.lowering.builder import Builder
-from onnx_ops.lowering.variable import Value, Variable
 
 Operand = Value | tuple  # a tuple is an ONNX sequence of values
 Lowering = TypeVar("Lowering", bound=Callable[..., Operand | list[Value]])

@@ -6,12 +6,12 @@ from math import prod
 import numpy as np
 import onnx
 
+from onnx_ops.building.registry import attributes_of
+from onnx_ops.building.variable import image_shape
 from onnx_ops.errors import ModelError
-from onnx_ops.lowering.registry import attributes_of
-from onnx_ops.lowering.variable import image_shape
-from onnx_ops.outputs import SOFTMAXES
-from onnx_ops.ports import Port
-from onnx_ops.subgraphs import reads, subgraphs
+from onnx_ops.labelling.outputs import SOFTMAXES
+from onnx_ops.lowering.ports import Port
+from onnx_ops.proto.subgraphs import reads, subgraphs
 
 _SAME_VALUES = {"Identity", "Dropout", "Cast", "QuantizeLinear", "DequantizeLinear"}
 _SAME_AXES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten"}

@@ -7,12 +7,12 @@ from math import floor, lcm
 import numpy as np
 
 from onnx_ops import layers
+from onnx_ops.building.variable import four
+from onnx_ops.crops.halo_check import halo_obstacle
 from onnx_ops.errors import ModelError
 from onnx_ops.footprint import footprint
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.halo_check import halo_obstacle
 from onnx_ops.layers import Shape
-from onnx_ops.lowering.variable import four
 from onnx_ops.network import Network
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnx_ops import layers
+from onnx_ops.building.variable import four
+from onnx_ops.crops.reach import is_same_rule, reach
+from onnx_ops.crops.unbaking import unbaked
 from onnx_ops.errors import ModelError, SizeError
 from onnx_ops.graph import INPUT, Node
-from onnx_ops.lowering.variable import four
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
-from onnx_ops.reach import is_same_rule, reach
-from onnx_ops.unbaking import unbaked
 
 if TYPE_CHECKING:
     from onnx_ops.model import Model

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from onnx_ops.lowering.registry import attributes_of, kind_of
+from onnx_ops.building.registry import attributes_of, kind_of
 
 TAIL = "Gemm", "Flatten", "Relu", "Conv", "Relu", "Conv", "Relu"  # from the output backwards, reshapes aside
 

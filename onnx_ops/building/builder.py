@@ -10,9 +10,9 @@ from operator import mul
 import numpy as np
 from onnx import NodeProto
 
+from onnx_ops.building.variable import Dims, Variable, four, image_shape, replaced
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Affine, Concat, Layer, Product, Reindex, Relu, Resample, Shape
-from onnx_ops.lowering.variable import Dims, Variable, four, image_shape, replaced
 
 LONGEST_AXIS = 2**20
 

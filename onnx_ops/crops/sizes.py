@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from onnx_ops.building.variable import four, replaced
 from onnx_ops.layers import Shape
-from onnx_ops.lowering.variable import four, replaced
 
 FARTHEST = 128  # voxels from the size that was asked for
 
