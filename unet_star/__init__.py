@@ -15,7 +15,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 _HOMES = {
     "analyze": "unet_star.tasks.segmentation.analyze",
     "assess": "unet_star.tasks.segmentation.assessment.assess",
-    "cohort": "unet_star.tasks.segmentation.cohort",
+    "cohort": "unet_star.tasks.segmentation.cohort.task",
     "demo": "unet_star.tasks.demo",
     "dry_run": "unet_star.tasks.segmentation.plan",
     "Plan": "unet_star.tasks.segmentation.plan",

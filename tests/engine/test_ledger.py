@@ -238,7 +238,7 @@ def test_analyze_exits_with_3_and_writes_nothing(command, tmp_path):
 @forks
 def test_a_cohort_exits_with_3_and_gives_the_scan_no_result(monkeypatch, command, tmp_path):
     # A fork keeps the planted fault, which a fresh process would not have.
-    module = import_module("unet_star.tasks.segmentation.cohort")
+    module = import_module("unet_star.tasks.segmentation.cohort.loop")
     monkeypatch.setattr(module, "Processes", lambda each, count, isolated: processes.Processes(each, count))
     assert command("cohort", "scans") == (3, 1, True)
     report = json.loads((tmp_path / "out/report.json").read_text(encoding="utf-8"))

@@ -21,5 +21,5 @@ def test_the_tutorial_runs_as_written(run, tmp_path, monkeypatch):
                     assert (done := run(*words)).code == 0, done.err
     report = Result.read("patient1").report
     assert report["counts"]["unstable"] > 0 and report["dice_with_mask"]["clean"] > 0.7
-    assert all(Path(name, "report.html").exists() for name in ("patient1", "tolerance", "cohort"))
-    assert "Passed." in Path("signoff/report.html").read_text("utf-8")
+    assert all(Path(name, "report.html").exists() for name in ("patient1", "tolerance"))
+    assert "Passed statistically, for a random scan." in Path("release/report.html").read_text("utf-8")

@@ -14,6 +14,7 @@ from unet_star.results.folder import (
     intact,
     read_inputs,
     read_report,
+    read_volume,
     shape_of,
     stored_path,
     write_inputs,
@@ -79,4 +80,4 @@ def is_lean(report: AssessmentReport) -> bool:
 
 def read_reference(folder: Path, report: AssessmentReport) -> np.ndarray:
     home = stored_path(folder, report["stored"]["image"]) if is_lean(report) else folder
-    return read_array(home / "reference.npy").reshape(shape_of(report))
+    return read_volume(home, "reference").reshape(shape_of(report))

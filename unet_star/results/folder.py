@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from unet_star.archive import save_arrays
 from unet_star.errors import InputError, bad_input_errors
 from unet_star.files.scans.arrays import read_array
 from unet_star.files.scans.contours.export import write_colour_tables
@@ -57,11 +59,25 @@ def parts_of(folder: Path, report: Mapping[str, Any]) -> list[Path]:
     return [folder / Path(name).name for name in report["parts"]]
 
 
-def write_image_files(subject: Subject, folder: Path) -> None:
-    """The clean image as the model gets it, with any ground truth and region."""
-    np.save(folder / "image.npy", subject.image)
+def write_volume(folder: Path, name: str, volume: np.ndarray, is_packed: bool) -> None:
+    if is_packed:
+        save_arrays(folder / f"{name}.npz", **{name: volume})
+    else:
+        np.save(folder / f"{name}.npy", volume)
+
+
+def read_volume(folder: Path, name: str) -> np.ndarray:
+    if not (folder / f"{name}.npz").exists():
+        return read_array(folder / f"{name}.npy")
+    with np.load(folder / f"{name}.npz") as stored:
+        return stored[name]
+
+
+def write_image_files(subject: Subject, folder: Path, is_packed: bool = False) -> None:
+    """The clean image as the model gets it, with any ground truth and region. A cohort holds many, and packs them."""
+    write_volume(folder, "image", subject.image, is_packed)
     if subject.mask is not None:
-        np.save(folder / "mask.npy", subject.mask)
+        write_volume(folder, "mask", subject.mask, is_packed)
         if subject.truth is not None and not np.array_equal(subject.truth, subject.mask):
             np.savez_compressed(folder / "whole-mask.npz", mask=subject.truth)
     if subject.asked is not None and subject.placement and subject.asked.shape == subject.image.shape[1:]:
@@ -95,15 +111,15 @@ def read_inputs(folder: Path, report: Any) -> Subject:
     placement = report.pop("placement")
     home = stored_path(folder, report["stored"]["image"])
     mask = truth = None
-    if report["inputs"]["mask"] and (home / "mask.npy").exists():  # analyses of earlier releases kept none
-        mask = read_array(home / "mask.npy")
+    if report["inputs"]["mask"] and any(home.glob("mask.np[yz]")):  # analyses of earlier releases kept none
+        mask = read_volume(home, "mask")
     if mask is not None and (home / "whole-mask.npz").exists():
         with np.load(home / "whole-mask.npz") as stored:
             truth = stored["mask"]
     elif report["revision"] > 2:  # before that, only the mask on the model's grid counted
         truth = mask
     return Subject(
-        read_array(home / "image.npy"),
+        read_volume(home, "image"),
         Preprocessing(**report["inputs"]["preprocessing"]),
         placement and Placement(**placement),
         mask,
@@ -163,6 +179,7 @@ def intact(folder: Path) -> Iterator[None]:
         EOFError,
         RecursionError,
         zipfile.BadZipFile,
+        zlib.error,
         msgspec.ValidationError,
     ) as error:
         raise InputError(f"{folder} holds a damaged result ({type(error).__name__}: {error})") from error

@@ -85,7 +85,7 @@ def _from_2(report: _Json) -> None:
         case "protocol":
             report |= {"error_probability": 0.0, "scans": 1}
             for row in report["rows"]:
-                row["structures"] = []
+                row |= {"voxels": report["clean"]["voxels"], "foreground": None, "structures": []}
 
 
 def migrated_sample(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

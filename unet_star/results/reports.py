@@ -151,6 +151,7 @@ class StructureRow(TypedDict):
     reason: str
     bounds: dict[str, float | None] | None  # by the measures' keys, if it passed
     observed: dict[str, float]
+    voxels: int | None  # in the clean segmentation, once that is known
 
 
 class ProtocolRow(StructureRow):
@@ -163,6 +164,7 @@ class ProtocolRow(StructureRow):
     draws: int | None
     fields: list[FieldRecord]
     folder: str | None
+    foreground: StructureRow | None  # of several structures
     structures: list[StructureRow]
 
 
@@ -185,6 +187,108 @@ class ProtocolReport(Report):
     error_probability: float
 
 
+class ModelEntry(TypedDict):
+    name: str
+    outcome: Outcome
+    inputs: Inputs  # without those of any one scan
+
+
+class ArtefactEntry(TypedDict):
+    name: str
+    perturbations: list[str]
+    source: str
+    limits: dict[str, Any]
+    fields: list[FieldRecord]
+
+
+class ScanEntry(TypedDict):
+    """One model on one scan."""
+
+    model: str
+    scan: str
+    status: Literal["complete", "timeout", "error", "pending"]
+    cause: str
+    folder: str | None
+    sha256: str | None  # of the scan's voxels, as they were perturbed
+    has_mask: bool
+    seed: int | None
+
+
+class Finding(TypedDict):
+    model: str
+    artefact: str
+    structure: str
+    outcome: Outcome
+    kind: Kind | None
+    reason: str
+    bounds: dict[str, float | None] | None
+    observed: dict[str, float]
+    draws: int
+
+
+class ScanFinding(Finding):
+    """A row of structures.csv. With the scope "cohort", its outcome is a random scan's, and not this one's."""
+
+    scan: str
+    scope: Literal["scan", "cohort"]
+    is_kept: bool  # whether it passed, or kept the limits in all of its share of pooled draws
+    voxels: int | None
+    page: str | None  # the folder whose report.html shows it
+
+
+class GridCell(Finding):
+    """One structure under one artefact, over all scans. Its figures are those of the worst one."""
+
+    failed: list[str]
+
+
+class PairedDraws(TypedDict):
+    """What the inputs that both models got did to one structure's Dice with each model's clean segmentation."""
+
+    inputs: int
+    lower: int  # with the first model
+    higher: int
+    largest_drop: float
+
+
+class Comparison(TypedDict):
+    """Whether the first model is no worse than the second."""
+
+    answer: Literal["no worse", "worse", "both fail", "undecided"]
+    kind: Kind | None
+    reason: str
+
+
+class ComparedCell(Comparison):
+    artefact: str
+    structure: str
+    paired: PairedDraws | None
+    dice_with_mask: list[float] | None  # of each model: the mean over the scans of the worst that was seen
+
+
+class Versus(Comparison):
+    cells: list[ComparedCell]
+
+
+class CohortProtocolReport(Report):
+    outcome: Outcome  # of the first model
+    protocol: ProtocolRecord
+    risk: float
+    confidence: float
+    seed: int
+    is_pooled: bool
+    models: list[ModelEntry]
+    artefacts: list[ArtefactEntry]
+    scans: list[ScanEntry]
+    groups: dict[str, dict[str, str]]  # each scan's group, for each way to group them
+    grid: list[GridCell]
+    versus: Versus | None
+    rows: list[ScanFinding]
+    parts: list[str]
+    date: str
+    error_probability: float
+
+
 TYPES: dict[str, Any] = {
     "analyze": AnalysisReport,
     "assess": AssessmentReport,
@@ -193,4 +297,5 @@ TYPES: dict[str, Any] = {
     "cohort": CohortReport,
     "assess-cohort": CohortReport,
     "protocol": ProtocolReport,
+    "cohort-protocol": CohortProtocolReport,
 }

@@ -10,7 +10,7 @@ from unet_star.results import likely
 from unet_star.results.judging import standings_of
 from unet_star.results.reports import AnalysisReport, AssessmentReport, CohortReport
 from unet_star.results.wording import AGAINST, chance_of_error, fragility_of, observation, region
-from unet_star.study.limits import Limits, judge, listed, worst_figures
+from unet_star.study.limits import CONTOUR_LIMITS, MEASURES, Limits, judge, listed, worst_figures
 
 Row = dict[str, Any]  # by the table's columns
 _COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")
@@ -28,6 +28,8 @@ _GATED = {
 _REST = (*_ORIGIN, *_OBSERVED, *_GATED.values(), *(f"observed_{one}" for one in _GATED.values()), "gate", "gate_reason")
 COLUMNS = ("scan", "status", *_COUNTS, *_PROVED, *_REST, "not_asked", "worst_structure")
 ASSESSED_COLUMNS = ("scan", "status", "of_interest", "draws", *_LIKELY, *_REST, "worst_structure")
+_CONTOURS = {MEASURES[name].key: MEASURES[name].column for name in CONTOUR_LIMITS}
+CONTOUR_COLUMNS = (*_CONTOURS.values(), *(f"observed_{one}" for one in _CONTOURS.values()))  # only on request
 _LISTED = 10  # scans, in one line
 
 
@@ -43,7 +45,7 @@ def cells_of(report: Any, limits: Limits) -> Row:
         cells["worst_structure"] = min(
             dices, key=lambda name: (1 if dices[name].seen is None else dices[name].seen, dices[name].bound or 0)
         )
-    for key, column in _GATED.items():
+    for key, column in (_GATED | _CONTOURS if limits.ask_for_contours else _GATED).items():
         attained, bound = figures[key]
         cells |= {column: bound, f"observed_{column}": None if attained == math.inf else attained}
     if limits:

@@ -18,7 +18,7 @@ _BOUNDS = {
     "volume_change": "volume within {} mL",
     "hausdorff": "surface within {} mm",
 }
-_ANSWERS: dict[Kind | None, str] = {
+ANSWERS: dict[Kind | None, str] = {
     "proved": "passed with proof",
     "statistical": "passed statistically",
     "observed": "failed by a real input",
@@ -28,8 +28,16 @@ _ANSWERS: dict[Kind | None, str] = {
 
 def summary(report: ProtocolReport) -> str:
     kinds = Counter(row["kind"] for row in report["rows"])
-    counts = ", ".join(f"{kinds[kind]} {words}" for kind, words in _ANSWERS.items() if kinds[kind])
+    counts = ", ".join(f"{kinds[kind]} {words}" for kind, words in ANSWERS.items() if kinds[kind])
     return f"Of {counted(len(report['rows']), 'artefact')}, {counts}."
+
+
+def worst_row(report: ProtocolReport) -> ProtocolRow | None:
+    """Of those that have a result: the gravest, and of those the one whose real inputs had the least Dice."""
+    from unet_star.study.limits import GRAVITY
+
+    rows = [row for row in report["rows"] if row["folder"]]
+    return min(rows, key=lambda row: (-GRAVITY.index(row["outcome"]), row["observed"].get("dice", 1)), default=None)
 
 
 def next_step(report: ProtocolReport) -> str | None:
@@ -53,7 +61,7 @@ def line(row: ProtocolRow) -> str:
     """For a terminal."""
     words = [form.format(value) for key, form in _BOUNDS.items() if (value := figure(row["bounds"], key))]
     parts = [
-        _ANSWERS[row["kind"]],
+        ANSWERS[row["kind"]],
         ", ".join(words),
         row["reason"],
         row["not_proved"] and f"no proof: {row['not_proved']}",

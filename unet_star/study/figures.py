@@ -14,6 +14,17 @@ class Distance(TypedDict):
     hausdorff95: float | None
 
 
+class Contours(TypedDict):
+    """Further measures against the clean segmentation, in mm. None if one is infinite, not bounded or has no unit."""
+
+    tolerance: float  # of the surface Dice and of the added path length
+    surface_dice: float | None
+    mean_distance: float | None
+    added_path_length: float | None
+    lesions_lost: int | None
+    lesions_gained: int | None
+
+
 class Counts(TypedDict):
     of_interest: int  # voxels that have the structure's label in the reference
     robust: int
@@ -50,6 +61,7 @@ class ProvedFigures(Part):
     dice_at_least: float  # with the clean segmentation
     volume: VolumeRange | None  # None under motion
     distance: NotRequired[Distance]
+    contours: NotRequired[Contours]
     dice_with_mask: NotRequired[MaskDice]
 
 
@@ -82,6 +94,7 @@ class Extremes(Part):
     ml: NotRequired[list[float]]
     dice_with_mask: NotRequired[list[float]]
     distance: NotRequired[Distance]
+    contours: NotRequired[Contours]
     worst_dice: NotRequired[float]  # with the clean segmentation, of inputs that were run
     dice_at_least: NotRequired[float]  # the same, as a statistical bound
 

@@ -43,8 +43,10 @@ class Inputs(TypedDict):
     drawn_labels: NotRequired[list[int]]  # those that a mask with named structures has
     perturbations: NotRequired[list[str]]
     fields: NotRequired[list[FieldRecord]]
+    tolerances: NotRequired[dict[str, Any]]  # of the surfaces, as limits state them, if contour measures are taken
     seed: NotRequired[int]  # of the draws
     separately: NotRequired[bool]
+    pooled: NotRequired[bool]
     versus: NotRequired[ModelRecord]
 
 

@@ -12,6 +12,12 @@ from unet_star.printing import down, exact, up
 
 Outcome = Literal["passed", "failed", "undecided"]
 GRAVITY: tuple[Outcome, ...] = ("passed", "undecided", "failed")
+FOREGROUND = "all structures"
+USUAL_TOLERANCE = 2.0  # mm, at which the surface Dice and the added path length are shown if they have no limit
+
+
+class UnknownStructureError(InputError):
+    """A limit names a structure that the model lacks."""
 
 
 class Measure(NamedTuple):
@@ -29,6 +35,11 @@ class Measure(NamedTuple):
         """With which the figure grows worse."""
         return -1 if self.is_least else 1
 
+    @property
+    def column(self) -> str:
+        """Its name in a table, with its unit."""
+        return self.key + self.unit.replace(" ", "_").lower()
+
     def printed(self, value: float) -> str:
         """Rounded towards the worse."""
         return (down if self.is_least else up)(value, self.places) + self.unit
@@ -41,7 +52,16 @@ MEASURES = {  # by the name of their limit
     "max_hausdorff": Measure("hausdorff", "Hausdorff distance", " mm", 2),
     "max_hausdorff95": Measure("hausdorff95", "95% Hausdorff distance", " mm", 2),
     "min_dice_with_mask": Measure("dice_with_mask", "Dice with the mask", "", 4, True, sees_new_structure=False),
+    "min_surface_dice": Measure("surface_dice", "surface Dice", "", 4, is_least=True),
+    "max_mean_distance": Measure("mean_distance", "mean surface distance", " mm", 2),
+    "max_added_path_length": Measure("added_path_length", "added path length", " mm", 1, sees_new_structure=False),
+    "max_lesions_lost": Measure("lesions_lost", "count of lost lesions", "", 0, sees_new_structure=False),
+    "max_lesions_gained": Measure("lesions_gained", "count of new lesions", "", 0, sees_new_structure=False),
 }
+AT_A_TOLERANCE = ("min_surface_dice", "max_added_path_length")
+CONTOUR_LIMITS = (*AT_A_TOLERANCE, "max_mean_distance", "max_lesions_lost", "max_lesions_gained")  # measured on request
+IN_SPACE = {*AT_A_TOLERANCE, *(name for name, measure in MEASURES.items() if measure.unit)}  # they need a spacing
+SETTINGS = (*MEASURES, "surface_tolerance")
 
 
 @dataclass(frozen=True)
@@ -54,13 +74,20 @@ class Limits:
     max_hausdorff: float | None = None  # mm
     max_hausdorff95: float | None = None
     min_dice_with_mask: float | None = None
+    min_surface_dice: float | None = None
+    max_mean_distance: float | None = None  # mm
+    max_added_path_length: float | None = None  # mm
+    max_lesions_lost: float | None = None
+    max_lesions_gained: float | None = None
+    surface_tolerance: float | None = None  # mm; no limit, but a setting of the surface Dice and the added path length
     structures: Mapping[str, "Limits"] = field(default_factory=dict)  # by name; they override those above
 
     def __post_init__(self) -> None:
-        for name, value in self.values().items():
-            most, need = (1, "from 0 to 1") if MEASURES[name].is_least else (1e300, "of 0 or more")
+        for name, value in self._settings().items():
+            what = f"the limit on {MEASURES[name].words}" if name in MEASURES else name
+            most, need = (1, "from 0 to 1") if name.startswith("min_") else (1e300, "of 0 or more")
             if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= most:
-                raise InputError(f"the limit on {MEASURES[name].words} needs a number {need}, not {value!r}")
+                raise InputError(f"{what} needs a number {need}, not {value!r}")
             object.__setattr__(self, name, float(value))
         if any(own.max_fragility is not None or own.structures for own in self.structures.values()):
             raise InputError("a structure takes neither max_fragility, which is the foreground's, nor further tables")
@@ -69,8 +96,8 @@ class Limits:
     def of(cls, stated: Mapping[str, Any]) -> "Limits":
         """From limits by name, among which a table holds those of the structure that it is named after."""
         own = {name: value for name, value in stated.items() if not isinstance(value, Mapping)}
-        if unknown := [name for name in own if name not in MEASURES]:
-            raise InputError(f"unknown limit {unknown[0]!r}; {suggestion(unknown[0], MEASURES)}")
+        if unknown := [name for name in own if name not in SETTINGS]:
+            raise InputError(f"unknown limit {unknown[0]!r}; {suggestion(unknown[0], SETTINGS)}")
         return cls(**own, structures={name: cls.of(table) for name, table in stated.items() if name not in own})
 
     def values(self) -> dict[str, float]:
@@ -79,36 +106,68 @@ class Limits:
 
     def stated(self) -> dict[str, Any]:
         """As `of` reads them."""
-        return self.values() | {name: own.stated() for name, own in self.structures.items()}
+        return self._settings() | {name: own.stated() for name, own in self.structures.items()}
 
     def overridden_by(self, other: "Limits") -> "Limits":
         structures = {
             name: self.structures.get(name, Limits()).overridden_by(one) for name, one in other.structures.items()
         }
-        return replace(self, **other.values(), structures={**self.structures, **structures})
+        return replace(self, **other._settings(), structures={**self.structures, **structures})
 
     def for_structure(self, name: str | None) -> dict[str, float]:
-        own = next((one for key, one in self.structures.items() if _plain(key) == _plain(name or "")), Limits())
-        return self.values() | own.values()
+        return self.values() | self._of_structure(name).values()
+
+    def tolerance_for(self, name: str | None) -> float:
+        stated = self._of_structure(name).surface_tolerance, self.surface_tolerance, USUAL_TOLERANCE
+        return next(one for one in stated if one is not None)
+
+    def tolerances(self) -> dict[str, Any]:
+        """As `of` reads them, without any limit."""
+        named = {plain(name): own.surface_tolerance for name, own in self.structures.items()}
+        tables = {name: {"surface_tolerance": one} for name, one in named.items() if one is not None}
+        return {"surface_tolerance": self.tolerance_for(None), **tables}
+
+    @property
+    def ask_for_contours(self) -> bool:
+        return self.surface_tolerance is not None or not self.names().isdisjoint(CONTOUR_LIMITS)
+
+    def check_tolerances(self) -> None:
+        """A limit means nothing without its tolerance, so that has no default."""
+        for own in self, *self.structures.values():
+            lacking = [name for name in own.values() if name in AT_A_TOLERANCE]
+            if lacking and own.surface_tolerance is None and self.surface_tolerance is None:
+                raise InputError(f"{lacking[0]} needs a surface_tolerance in mm beside it")
 
     def names(self) -> set[str]:
         """Of the limits that any structure has."""
         return set(self.values()).union(*(own.values() for own in self.structures.values()))
 
     def check_structures(self, known: Sequence[str]) -> None:
-        if unknown := [name for name in self.structures if _plain(name) not in map(_plain, known)]:
-            raise InputError(f"there is a limit for {unknown[0]!r}, and the model's structures are {listed(known, 12)}")
+        if unknown := [name for name in self.structures if plain(name) not in map(plain, known)]:
+            raise UnknownStructureError(
+                f"there is a limit for {unknown[0]!r}, and the model's structures are {listed(known, 12)}"
+            )
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+
+    def _of_structure(self, name: str | None) -> "Limits":
+        return next((one for key, one in self.structures.items() if plain(key) == plain(name or "")), Limits())
 
     def __bool__(self) -> bool:
         return bool(self.names())
 
     def __str__(self) -> str:
-        own = ", ".join(
+        own = [
             f"{MEASURES[name].words} at {'least' if MEASURES[name].is_least else 'most'} "
             f"{exact(value)}{MEASURES[name].unit}"
             for name, value in self.values().items()
+        ]
+        if self.surface_tolerance is not None:
+            own.append(f"surface tolerance {exact(self.surface_tolerance)} mm")
+        return "; ".join(
+            filter(None, [", ".join(own), *(f"for {name}, {one}" for name, one in self.structures.items())])
         )
-        return "; ".join(filter(None, [own, *(f"for {name}, {one}" for name, one in self.structures.items())]))
 
 
 class Figure(NamedTuple):
@@ -191,5 +250,6 @@ def listed(items: Sequence[str], most: int, joint: str = ", ") -> str:
     return joint.join([*items[:most], *([f"and {len(items) - most} more"] if len(items) > most else [])])
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
+    """A structure's name, as it is compared."""
     return " ".join(name.replace("_", " ").casefold().split())

@@ -1,4 +1,4 @@
-"""Dice, volume and surface distance of each structure, for one segmentation or for all that some verdicts allow.
+"""The figures of each structure, for one segmentation or for all that some verdicts allow.
 
 A bound lets each voxel in doubt take whichever label is worst, so it holds for every single input. A real
 segmentation is the case with no voxel in doubt, and its figures are exact.
@@ -12,16 +12,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specs.input_set import VARIES
-from unet_star.study import surfaces
-from unet_star.study.figures import AllExtremes, Clean, Counts, Part, Proved, ProvedFigures, VolumeRange, parts_in
+from unet_star.study import lesions
+from unet_star.study.figures import (
+    AllExtremes,
+    Clean,
+    Contours,
+    Counts,
+    Part,
+    Proved,
+    ProvedFigures,
+    VolumeRange,
+    parts_in,
+)
 from unet_star.study.surfaces import Bracket, Rim
 from unet_star.study.truth import OUTSIDE, Truth
 from unet_star.verdict import Verdict
 
 # The columns of a table of figures. Stored samples hold them, so new ones go at the end.
 DICE, LEAST_VOXELS, MOST_VOXELS, LEAST_MASK_DICE, MOST_MASK_DICE, HAUSDORFF, HAUSDORFF95 = range(7)
-BADNESS = np.array([-1, -1, 1, -1, 1, 1, 1])  # the sign with which each figure grows worse
-FAR = 1e9  # for the distance to a structure that has vanished, so that statistics of it stay finite
+MEAN_DISTANCE, SURFACE_DICE, ADDED_PATH, LESIONS_LOST, LESIONS_GAINED = range(7, 12)  # the contour measures, on request
+BADNESS = np.array([-1, -1, 1, -1, 1, 1, 1, 1, -1, 1, 1, 1])  # the sign with which each figure grows worse
+FAR = 1e9  # the badness of a figure that is infinite or not bounded, so that statistics of it stay finite
+_UNCHANGED = np.array([1, 0, 0, 1, 1, 0, 0, 0, 1, 0, 0, 0], float)
 _VERDICTS = len(Verdict)
 
 
@@ -46,6 +58,8 @@ class Structures:
     regions: bool
     spacing: Sequence[float] | None = None  # mm
     drawn: Sequence[int] | None = None  # the labels that a ground truth has, if it is known to lack others
+    tolerances: Sequence[float] = ()  # mm, of each structure's surface. Only with them are contour measures taken.
+    slice_axis: int = 0  # across which contours are drawn
 
     def figures(
         self,
@@ -96,6 +110,8 @@ class Structures:
             }
             if distances:
                 found["distance"] = self._distance(own)
+            if distances and self.tolerances:
+                found["contours"] = self._contours(own, structure)
             if clean_dice is not None and self._has_truth(structure):
                 ends = own[[LEAST_MASK_DICE, MOST_MASK_DICE]].tolist()
                 found["dice_with_mask"] = {"clean": float(clean_dice[structure]), "range": ends}
@@ -120,6 +136,8 @@ class Structures:
                 found["dice_with_mask"] = own[[LEAST_MASK_DICE, MOST_MASK_DICE]].tolist()
             if len(own) > HAUSDORFF:
                 found["distance"] = self._distance(own)
+            if len(own) > MEAN_DISTANCE:
+                found["contours"] = self._contours(own, structure)
             return found
 
         return self._nested([of(structure) for structure in range(len(table))])
@@ -204,15 +222,16 @@ class Structures:
         wanted = self._has(self._all, cells.expected)
         is_steady = (cells.verdicts == Verdict.ROBUST) & (cells.labels == cells.expected)
         may_differ = np.where(wanted, ~surely, possibly) & ~is_steady
-        table = np.ones((1 + self.parts, len(BADNESS)))
+        table = np.tile(_UNCHANGED if self.tolerances else _UNCHANGED[:MEAN_DISTANCE], (1 + self.parts, 1))
         table[:, DICE] = dice((surely & wanted) @ cells.counts, may_differ @ cells.counts)
         table[:, LEAST_VOXELS] = surely @ cells.counts
         table[:, MOST_VOXELS] = possibly @ cells.counts
         if truth:
             table[:, LEAST_MASK_DICE], table[:, MOST_MASK_DICE] = self._mask_dice(labels, verdicts, truth)
-        table[:, HAUSDORFF:] = np.where(may_differ.any(1), FAR, 0)[:, None]
-        if distances and len(changed := np.flatnonzero(may_differ.any(1))):
-            table[changed, HAUSDORFF:] = self._distances(changed, labels, expected, verdicts)
+        changed = np.flatnonzero(may_differ.any(1))
+        table[changed, HAUSDORFF:] = FAR * BADNESS[HAUSDORFF : table.shape[1]]
+        if distances and len(changed):
+            self._measure_surfaces(table, changed, labels, expected, verdicts)
         return table
 
     def _mask_dice(self, labels: np.ndarray, verdicts: np.ndarray | None, truth: Truth) -> np.ndarray:
@@ -246,24 +265,51 @@ class Structures:
         found[:, [not self._has_truth(structure) for structure in range(1 + self.parts)]] = 1
         return found
 
-    def _distances(
-        self, structures: np.ndarray, labels: np.ndarray, expected: np.ndarray, verdicts: np.ndarray | None
-    ) -> np.ndarray:
+    def _measure_surfaces(
+        self,
+        table: np.ndarray,
+        changed: np.ndarray,
+        labels: np.ndarray,
+        expected: np.ndarray,
+        verdicts: np.ndarray | None,
+    ) -> None:
+        """Fill in the distances and any contour measures of the structures that may have changed."""
         kinds = np.zeros(labels.shape, np.uint8) if verdicts is None else verdicts
         doubt = kinds != Verdict.ROBUST
         if expected.dtype.kind == "i":
             doubt |= expected == VARIES
         rim = Rim([labels] if expected is labels else [labels, expected], doubt, self.spacing)
-        states = (self._indices(rim.around(labels)) * _VERDICTS + rim.around(kinds)).astype(np.int32)
-        wanted = self._indices(rim.around(expected)).astype(np.int32)
+        if rim.is_too_large:
+            return
+        on_rim = self._states(*map(rim.around, (labels, kinds, expected)))
+        for structure in changed if self.parts > 1 else changed[:1]:
+            found, wanted = self._brackets(structure, *on_rim)
+            row = table[structure]
+            if gaps := rim.gaps(found, wanted):
+                row[[HAUSDORFF, HAUSDORFF95]] = gaps.hausdorff()
+            if self.tolerances:
+                if gaps:
+                    row[MEAN_DISTANCE] = gaps.mean_distance()
+                    row[SURFACE_DICE] = gaps.surface_dice(self.tolerances[structure])
+                row[ADDED_PATH] = rim.added_path(found, wanted, self.tolerances[structure], self.slice_axis)
+                box = rim.box(found.possible[0] | wanted.possible[0])
+                found, wanted = self._brackets(structure, *self._states(labels[box], kinds[box], expected[box]))
+                row[LESIONS_LOST] = lesions.unmatched(wanted, found)
+                row[LESIONS_GAINED] = lesions.unmatched(found, wanted)
+            row[HAUSDORFF:] = np.minimum(row[HAUSDORFF:], FAR)
+        if self.parts == 1:  # a lone class is the foreground
+            table[changed, HAUSDORFF:] = table[changed[0], HAUSDORFF:]
+
+    def _states(self, labels: np.ndarray, verdicts: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One number for each voxel's label and verdict, and the index of its expected label."""
+        return (self._indices(labels) * _VERDICTS + verdicts).astype(np.int32), self._indices(expected).astype(np.int32)
+
+    def _brackets(self, structure: int, states: np.ndarray, expected: np.ndarray) -> tuple[Bracket, Bracket]:
+        """The masks that a structure may have, and those that it may be expected to have."""
         every_state = np.arange((self._known + 2) * _VERDICTS)
-        varies = wanted == self._known + 1
-        found: dict[int, tuple[float, float]] = {}
-        for structure in structures if self.parts > 1 else structures[:1]:  # a lone class is the foreground
-            surely, possibly = (one[states] for one in self._may_have(structure, *np.divmod(every_state, _VERDICTS)))
-            members = self._has(structure, every_state[: self._known + 2])[wanted]
-            found[structure] = rim.distances(Bracket(surely, possibly), Bracket(members, members | varies))
-        return np.minimum(list(found.values()), FAR)
+        surely, possibly = (one[states] for one in self._may_have(structure, *np.divmod(every_state, _VERDICTS)))
+        members = self._has(structure, every_state[: self._known + 2])[expected]
+        return Bracket(surely, possibly), Bracket(members, members | (expected == self._known + 1))
 
     def _counts(self, cells: Cells, structure: int, voxels: int, asked: np.ndarray | None) -> Counts:
         """A part counts the voxels that have its labels in the reference, and the foreground counts all voxels."""
@@ -296,7 +342,24 @@ class Structures:
         return voxels * math.prod(self.spacing) / 1000
 
     def _distance(self, own: np.ndarray) -> Any:
-        return surfaces.stated(np.where(own[HAUSDORFF:] < FAR, own[HAUSDORFF:], np.inf).tolist(), self.spacing)
+        return {
+            "unit": "mm" if self.spacing else "voxels",
+            "hausdorff": _finite(own[HAUSDORFF]),
+            "hausdorff95": _finite(own[HAUSDORFF95]),
+        }
+
+    def _contours(self, own: np.ndarray, structure: int) -> Contours:
+        """Without a spacing, a tolerance in mm means nothing."""
+        mean, share, path = (_finite(value) if self.spacing else None for value in own[MEAN_DISTANCE:LESIONS_LOST])
+        lost, gained = (int(count) if count < FAR else None for count in own[LESIONS_LOST:])
+        return {
+            "tolerance": self.tolerances[structure],
+            "surface_dice": share,
+            "mean_distance": mean,
+            "added_path_length": path,
+            "lesions_lost": lost,
+            "lesions_gained": gained,
+        }
 
     def _has_truth(self, structure: int) -> bool:
         """A truth's labels do not say which regions they make, nor anything of a structure that nobody drew."""
@@ -308,6 +371,15 @@ class Structures:
         """The foreground's figures, with those of the others under `classes` or `regions`."""
         foreground, *parts = each
         return foreground | ({"classes": [], "regions": parts} if self.regions else {"classes": parts})
+
+
+def signed(table: np.ndarray) -> np.ndarray:
+    """Figures with the signs that make the larger one the worse, or those back again."""
+    return table * BADNESS[: table.shape[-1]]
+
+
+def _finite(figure: float) -> float | None:
+    return float(figure) if abs(figure) < FAR else None
 
 
 def dice(shared: Any, differing: Any) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from unet_star.study.figures import Clean, Likely, Names, Observed, Proved, name_of, parts_in
-from unet_star.study.limits import MEASURES, Figure, Limits, Standing
+from unet_star.study.limits import IN_SPACE, MEASURES, Figure, Limits, Standing
 from unet_star.study.measures import DICE, HAUSDORFF, LEAST_VOXELS, MOST_VOXELS, Structures, dice
 
 Ends = Mapping[str, Any]  # one structure's figures, with the keys of `Extremes`; empty if there are none
-_DISTANCES = ("hausdorff", "hausdorff95")
+NEW_LABEL = "a new label"  # in place of a structure, of a model that shows only its labels
+_DISTANCES = ("hausdorff", "hausdorff95", "mean_distance")
 
 
 def of_proof(proved: Proved, observed: Observed | None, names: Names) -> list[Standing]:
@@ -21,7 +22,7 @@ def of_proof(proved: Proved, observed: Observed | None, names: Names) -> list[St
     for name, own, seen in _by_structure(proved, names, observed):
         volume = own["volume"] or {}
         clean = {"voxels": own["counts"]["of_interest"], "ml": volume.get("clean_ml")}
-        bounds = {**volume, "dice_at_least": own["dice_at_least"], "distance": own.get("distance")}
+        bounds = {**volume, **{key: own.get(key) for key in ("dice_at_least", "distance", "contours")}}
         if not volume and own["dice_at_least"] == 1:  # under motion, nothing differs from the moved reference
             bounds["voxels"] = [clean["voxels"]] * 2
         if truth := own.get("dice_with_mask"):
@@ -41,7 +42,7 @@ def of_draws(clean: Clean, observed: Observed | None, likely: Likely | None, nam
         fragility = Figure(*shares) if own is clean and own["voxels"] else None
         standings.append(_standing(name, own is clean, own, seen, bounds, fragility))
     if observed and observed.get("new_labels"):
-        standings.append(Standing("a new label", False, 0, {}, has_appeared=True))
+        standings.append(Standing(NEW_LABEL, False, 0, {}, has_appeared=True))
     return standings
 
 
@@ -91,16 +92,18 @@ def _standing(
     if clean["voxels"]:
         figures["dice"] = Figure(seen.get("worst_dice"), bounds.get("dice_at_least"))
         has_vanished = "ml" in seen and not seen["voxels"][0]
-        for key in _DISTANCES:
-            attained = _millimetres(seen, key)
-            figures[key] = Figure(
-                math.inf if has_vanished and attained is None else attained, _millimetres(bounds, key)
-            )
+        for key in (*_DISTANCES, "surface_dice", "added_path_length", "lesions_lost"):
+            figures[key] = Figure(_of_shape(seen, key), _of_shape(bounds, key))
+        for key in _DISTANCES if "contours" in seen else _DISTANCES[:-1]:
+            if has_vanished and figures[key].seen is None:
+                figures[key] = figures[key]._replace(seen=math.inf)
+    figures["lesions_gained"] = Figure(_of_shape(seen, "lesions_gained"), _of_shape(bounds, "lesions_gained"))
     with_mask = [*seen.get("dice_with_mask", ())[:1], *([clean["dice_with_mask"]] if "dice_with_mask" in clean else [])]
     figures["dice_with_mask"] = Figure(min(with_mask, default=None), bounds.get("dice_with_mask", [None])[0])
     causes = {} if with_mask else {"dice_with_mask": " without a mask that has it"}
     if millilitres is None:
-        causes |= dict.fromkeys(("volume_change", *_DISTANCES), " without a --spacing, or on a grid that is not square")
+        lengths = (MEASURES[name].key for name in IN_SPACE)
+        causes |= dict.fromkeys(lengths, " without a --spacing, or on a grid that is not square")
     is_absent = not clean["voxels"]
     has_appeared = is_absent and seen.get("worst_dice") == 0
     may_appear = is_absent and bounds.get("voxels", [0, 1])[1] > 0
@@ -114,6 +117,8 @@ def _change(ends: Sequence[float] | None, clean: float | None) -> float | None:
     return round(max(clean - ends[0], ends[1] - clean), 13 - math.ceil(math.log10(max(clean, ends[1]) or 1)))
 
 
-def _millimetres(figures: Ends, key: str) -> float | None:
+def _of_shape(figures: Ends, key: str) -> float | None:
+    """A distance in mm, or a contour measure."""
     distance = figures.get("distance")
-    return distance[key] if distance and distance["unit"] == "mm" else None
+    in_millimetres = distance if distance and distance["unit"] == "mm" else {}
+    return {**in_millimetres, **(figures.get("contours") or {})}.get(key)

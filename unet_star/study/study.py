@@ -17,9 +17,11 @@ from unet_star.files.scans.region import is_box, read_region
 from unet_star.files.scans.subject import Source, Subject
 from unet_star.options import Options
 from unet_star.study.deployment import Deployment
+from unet_star.study.figures import name_of
 from unet_star.study.hashes import digest, digest_array, identify_scan
 from unet_star.study.identity import Inputs
 from unet_star.study.label_steps import LabelSteps
+from unet_star.study.limits import Limits
 from unet_star.study.measures import Structures
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.segmenter import DeployedModel, Segmenter, open_model
@@ -139,7 +141,21 @@ class Study:
         """Lengths are known only on the input's own grid, and only if that is square."""
         subject = self.subject
         has_lengths = output == subject.image.shape[1:] and (not subject.placement or subject.placement.is_square)
-        return Structures(parts, regions, subject.spacing if has_lengths else None, self.inputs.get("drawn_labels"))
+        plain = Structures(parts, regions, subject.spacing if has_lengths else None, self.inputs.get("drawn_labels"))
+        if "tolerances" not in self.inputs:
+            return plain
+        names = [name_of(plain.part(number), self.names) for number in range(1, parts + 1)]
+        tolerances = map(Limits.of(self.inputs["tolerances"]).tolerance_for, [names[0] if parts == 1 else None, *names])
+        axes = subject.axes if output[0] > 1 else "S"
+        return replace(plain, tolerances=list(tolerances), slice_axis=axes.replace("I", "S").index("S"))
+
+    def with_contours(self, limits: Limits) -> "Study":
+        """The same study, but that it also takes the contour measures, at the tolerances that the limits state."""
+        study = replace(self, inputs={**self.inputs, "tolerances": limits.tolerances()})
+        if self.has_clean:
+            clean, known = self.clean, self.clean.structures
+            study.clean = replace(clean, structures=study.structures(known.parts, known.regions, clean.raw.shape))
+        return study
 
     @cached_property
     def truth(self) -> Truth | None:

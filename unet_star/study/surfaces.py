@@ -1,36 +1,86 @@
-"""How far apart two surfaces can lie: the Hausdorff distance and its 95th percentile, as MONAI defines them.
+"""How far apart two surfaces can lie. But for the added path length, the figures are as MONAI defines them.
 
-A mask's surface is its voxels that have a face neighbour outside it. Each has a distance to the other mask's surface,
-and the figure is the larger of the two masks' maxima, or of their percentiles.
+A mask's surface is its voxels that have a face neighbour outside it, and each has a distance to the other mask's
+surface. The Hausdorff distance is the larger of the two masks' maxima, or of their 95th percentiles. The mean distance
+and the surface Dice take the voxels of both surfaces together.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 PERCENTILE = 95
 MOST_POINTS, MOST_QUERIES = 2**22, 2**19  # beyond these a distance would take seconds, so it is left unbounded
-UNBOUNDED = math.inf, math.inf
+SLICES_APART = 1e9  # mm, so that a contour finds no neighbour in another slice
 
 
 @dataclass(frozen=True, eq=False)
 class Bracket:
-    """Every mask that holds the `sure` voxels and only `possible` ones. Both are as `Rim.around` gives them."""
+    """Every mask that holds the `sure` voxels and only `possible` ones."""
 
     sure: np.ndarray
     possible: np.ndarray
 
 
+class Reach(NamedTuple):
+    """The voxels that may lie on one surface."""
+
+    distances: np.ndarray  # the most that each can lie from the other surface
+    is_sure: np.ndarray  # whether it lies on the surface of every mask in the bracket
+
+
+class Gaps(NamedTuple):
+    """Bounds for any mask of each of two brackets. They are exact if each bracket is one mask."""
+
+    first: Reach
+    second: Reach
+
+    def hausdorff(self) -> tuple[float, float]:
+        """The largest distance, and the percentile.
+
+        A real surface has no other voxels than these, and at least the sure ones. So its percentile lies no nearer
+        to the top than that of the sure ones does, in a list whose values are no larger.
+        """
+        found = [(0.0, 0.0)]
+        for distances, is_sure in self:
+            if np.isinf(distances).any():
+                return math.inf, math.inf
+            if len(distances):
+                rank = (1 - PERCENTILE / 100) * max(int(is_sure.sum()) - 1, 0)
+                found.append((distances.max(), np.interp(rank, np.arange(len(distances)), np.sort(distances)[::-1])))
+        largest, percentile = np.max(found, 0).round(9)
+        return float(largest), float(percentile)
+
+    def mean_distance(self) -> float:
+        """Of all choices of so many doubtful voxels, the furthest ones give the largest mean."""
+        distances, is_sure = map(np.concatenate, zip(*self, strict=True))
+        sums = distances[is_sure].sum() + np.append(0, np.sort(distances[~is_sure])[::-1]).cumsum()
+        counts = np.count_nonzero(is_sure) + np.arange(len(sums))
+        return round(float((sums / np.maximum(counts, 1)).max()), 9)
+
+    def surface_dice(self, tolerance: float) -> float:
+        """The share of voxels within the tolerance. It is least with only the sure near ones, and all far ones."""
+        distances, is_sure = map(np.concatenate, zip(*self, strict=True))
+        is_far = distances.round(9) > tolerance
+        near, far = np.count_nonzero(is_sure & ~is_far), np.count_nonzero(is_far)
+        return float(near / (near + far)) if far else 1.0
+
+
 class Rim:
-    """The voxels on which a surface can lie: those in doubt, and those with a neighbour of another value."""
+    """The voxels on which a surface can lie: those in doubt, and those with a neighbour of another value.
+
+    Its methods take brackets of values as `around` gives them.
+    """
 
     def __init__(self, volumes: Sequence[np.ndarray], doubt: np.ndarray, spacing: Sequence[float] | None) -> None:
         """The volumes are `[z, y, x]`, and count as 0 beyond their border. An axis of one voxel has no faces."""
         self.axes = [axis for axis, length in enumerate(doubt.shape) if length > 1] or [0]
-        self.spacing, self._queries = np.array(spacing or (1, 1, 1), float), 0
+        self.spacing = np.array(spacing or (1, 1, 1), float)
+        self._queries = 0
         marked = doubt.copy()
         for volume in (*volumes, doubt):
             for axis in self.axes:
@@ -52,54 +102,51 @@ class Rim:
                 rows.append(volume[*at] * (at[axis] != self.voxels[axis]))
         return np.stack(rows)
 
-    def distances(self, first: Bracket, second: Bracket) -> tuple[float, float]:
-        """Upper bounds on both figures, for any mask of each bracket. Exact if each bracket is one mask.
+    def box(self, chosen: np.ndarray) -> tuple[slice, ...]:
+        """Around some voxels of the rim. Around those of a structure, it holds the whole structure."""
+        return tuple(slice(at[chosen].min(), at[chosen].max() + 1) for at in self.voxels)
 
-        They are infinite if one mask can be empty while the other is not.
+    def gaps(self, first: Bracket, second: Bracket) -> Gaps | None:
+        """The distance to a mask that can be empty is infinite. None if it would take too long."""
+        found = Gaps(self._reach(first, second, self.spacing), self._reach(second, first, self.spacing))
+        return None if self._queries > MOST_QUERIES else found
+
+    def added_path(self, drawn: Bracket, wanted: Bracket, tolerance: float, across: int) -> float:
+        """The most length of the wanted contours that lies further than the tolerance from the drawn ones.
+
+        A contour is the surface within one slice across that axis, and each voxel counts for the mean of its two
+        sides. Every voxel that may lie on a wanted contour is counted, unless it is near in every case.
         """
-        if self.is_too_large:
-            return UNBOUNDED
-        if not (first.possible[0].any() or second.possible[0].any()):
-            return 0.0, 0.0
-        if not (first.sure[0].any() and second.sure[0].any()):
-            return UNBOUNDED
-        largest, percentile = np.maximum(self._directed(first, second), self._directed(second, first)).round(9)
-        return float(largest), float(percentile)
+        in_plane = [True, *(axis != across for axis in self.axes for _ in range(2))]
+        source, target = (Bracket(one.sure[in_plane], one.possible[in_plane]) for one in (wanted, drawn))
+        reach = self._reach(source, target, np.where(np.arange(3) == across, SLICES_APART, self.spacing))
+        if self._queries > MOST_QUERIES:
+            return math.inf
+        far = np.count_nonzero(reach.distances.round(9) > min(tolerance, SLICES_APART / 2))
+        return round(float(far * np.delete(self.spacing, across).mean()), 9)
 
-    def _directed(self, source: Bracket, target: Bracket) -> tuple[float, float]:
+    def _reach(self, source: Bracket, target: Bracket, spacing: np.ndarray) -> Reach:
         """From each voxel that may lie on the source's surface to the target's surface.
 
         Take a voxel that is surely in the target, and one that is surely outside it or beside such a voxel. A path of
         face neighbours leads from one through our voxel to the other, and never strays further than the further of
         the two. It meets the target's surface.
-
-        A real surface has no other voxels than these, and at least the sure ones. So its percentile lies no nearer
-        to the top than that of the sure ones does, in a list whose values are no larger.
         """
         may_be = source.possible[0] & ~source.sure.all(0)
         inside, outside = target.sure[0], ~np.logical_and.reduce(target.possible)
-        reach = np.maximum(self._nearest(may_be, inside), self._nearest(may_be, outside))
-        rank = (1 - PERCENTILE / 100) * max(int(np.sum(source.sure[0] & ~source.possible.all(0))) - 1, 0)
-        if np.isinf(reach).any():
-            return UNBOUNDED
-        return reach.max(), np.interp(rank, np.arange(len(reach)), np.sort(reach)[::-1])
+        distances = np.maximum(self._nearest(may_be, inside, spacing), self._nearest(may_be, outside, spacing))
+        return Reach(distances, (source.sure[0] & ~source.possible.all(0))[may_be])
 
-    def _nearest(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def _nearest(self, sources: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
         """Seen from outside a set, its nearest voxel lies at its edge, and so on the rim."""
+        if not targets.any():
+            return np.full(np.count_nonzero(sources), math.inf)
         found, apart = np.zeros(len(sources)), sources & ~targets
         self._queries += int(np.count_nonzero(apart))
-        if self._queries > MOST_QUERIES:
-            found[apart] = math.inf
-        elif apart.any():
-            tree = scipy.spatial.cKDTree(self._places(targets), balanced_tree=False)
-            found[apart] = tree.query(self._places(apart))[0]
+        if apart.any() and self._queries <= MOST_QUERIES:
+            tree = scipy.spatial.cKDTree(self._places(targets) * spacing, balanced_tree=False)
+            found[apart] = tree.query(self._places(apart) * spacing)[0]
         return found[sources]
 
     def _places(self, chosen: np.ndarray) -> np.ndarray:
-        return np.column_stack([at[chosen] for at in self.voxels]) * self.spacing
-
-
-def stated(distances: Sequence[float], spacing: Sequence[float] | None) -> dict[str, str | float | None]:
-    """As a report has them."""
-    largest, percentile = (float(one) if one < math.inf else None for one in distances)
-    return {"unit": "mm" if spacing else "voxels", "hausdorff": largest, "hausdorff95": percentile}
+        return np.column_stack([at[chosen] for at in self.voxels])

@@ -31,6 +31,7 @@ _FIGURES = (
     "dice_at_least",
     "volume",
     "distance",
+    "contours",
     "dice_with_mask",
     "lost",
     "gained",

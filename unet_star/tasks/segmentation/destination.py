@@ -23,6 +23,7 @@ class Destination:
     resume: bool = False  # one of the same question is built on
     shared_model: str | None = None  # where a part finds its model and its image, seen from its folder
     shared_image: str | None = None
+    is_part: bool = False
 
     @classmethod
     def of(cls, out: Path | str, force: bool, resume: bool) -> "Destination":
@@ -38,7 +39,8 @@ class Destination:
     def part(self, name: str, shares_image: bool = False) -> "Destination":
         """A folder inside this one. What it holds of another question is replaced."""
         model = self.shared_model and f"../{self.shared_model}"
-        return Destination(self.folder / name, True, self.resume, model, f"../{SHARED_IMAGE}" if shares_image else None)
+        image = f"../{SHARED_IMAGE}" if shares_image else None
+        return Destination(self.folder / name, True, self.resume, model, image, is_part=True)
 
     def sharing(self, model: DeployedModel, name: str = SHARED_MODEL) -> "Destination":
         """Store a model once, for all parts of this folder."""

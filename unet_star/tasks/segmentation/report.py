@@ -17,6 +17,7 @@ from unet_star.results.pages.strengths import Units, unit_of, units_of
 from unet_star.results.pages.structures import structures_of
 from unet_star.results.pages.volumes import CENTRE, assessment_data, viewer_data
 from unet_star.results.pages.witnesses import Run, Shown
+from unet_star.results.signing import worst_row
 from unet_star.results.wording import AGAINST
 from unet_star.study.measures import DICE
 from unet_star.tasks.segmentation.assessment.stored import experiment_of
@@ -63,14 +64,22 @@ def write_pages(folder: Path, parent: Any, links_back: bool = True) -> Path:
             case "cohort" | "assess-cohort":
                 parts = _write_parts(folder, stored)
                 return write(units=units_of(next(iter(parts.values()), stored)), parts=parts)
+            case "cohort-protocol":
+                _write_parts(folder, stored)
+                return write()
             case "protocol":
                 if stored["scans"] == 1:
                     _write_parts(folder, stored)
-                else:  # a share of pooled draws says something of its scan only if it broke a limit
-                    for row in (row for row in stored["rows"] if row["outcome"] == "failed"):
+                else:  # a share of pooled draws says little of its scan, unless it broke a limit
+                    worst = worst_row(stored)
+                    for row in (row for row in stored["rows"] if row["outcome"] == "failed" or row is worst):
                         write_pages(folder / Path(row["folder"]).name, stored)
-                return write()
+                return write(paged=parts_with_pages(folder, stored))
     raise InputError(f"{folder} was not written by analyze, assess, tolerance or cohort, so it has no page")
+
+
+def parts_with_pages(folder: Path, whole: Any) -> list[str]:
+    return [part.name for part in parts_of(folder, whole) if (part / "report.html").exists()]
 
 
 def _write_parts(folder: Path, whole: Any) -> dict[str, Any]:

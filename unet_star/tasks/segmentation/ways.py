@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from unet_star.clock import Clock
-from unet_star.results.reports import Asked, OnOneImage
+from unet_star.results.reports import Asked, OnOneImage, Report
 from unet_star.search.outcomes import Progress
 from unet_star.study.perturbation import Perturbation
 from unet_star.tasks.segmentation.assessment import assessor
@@ -32,7 +32,7 @@ class Way(Protocol):
     def is_finished(self, earlier: OnOneImage, seconds: float) -> bool:
         """Whether so much time has nothing to add to an earlier answer to this question."""
 
-    def answer(self, destination: Destination, clock: Clock) -> OnOneImage: ...
+    def answer(self, destination: Destination, clock: Clock) -> Report: ...
 
 
 @dataclass

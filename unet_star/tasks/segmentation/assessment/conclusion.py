@@ -8,13 +8,17 @@ from unet_star.results.sample import Sample, pilot_in
 from unet_star.study import standings
 from unet_star.study.limits import judge
 from unet_star.study.measures import (
-    BADNESS,
+    ADDED_PATH,
     FAR,
     HAUSDORFF,
     LEAST_MASK_DICE,
     LEAST_VOXELS,
+    LESIONS_LOST,
+    MEAN_DISTANCE,
     MOST_MASK_DICE,
     MOST_VOXELS,
+    SURFACE_DICE,
+    signed,
 )
 from unet_star.study.study import Study
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
@@ -30,14 +34,13 @@ def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np
     study, design = experiment.study, experiment.design
     structures, has_mask = study.clean.structures, study.truth is not None
     clean = study.clean_figures[:, : sample.width]
-    signs = BADNESS[: sample.width]
-    badness = np.reshape(sample.figures, (-1, *clean.shape)) * signs  # [draws, structures, figures]
+    badness = signed(np.reshape(sample.figures, (-1, *clean.shape)))  # [draws, structures, figures]
     scores = scores_for(structures.parts, sample.width) if design.purpose == "bounds" else 1
     is_cut_short = bool(len(sample)) and not all_keep_limits(experiment, sample)
     risk = 1.0 if is_cut_short else _risk(experiment, len(sample), scores)
     envelope, observed, likely, worst = np.ones(study.clean.reference.shape, bool), None, None, None
     if len(sample):
-        extremes = structures.extremes(badness.max(0) * signs, has_mask, "worst_dice")
+        extremes = structures.extremes(signed(badness.max(0)), has_mask, "worst_dice")
         observed = {"inputs": len(sample), "flips": int(np.count_nonzero(sample.times)), **extremes}
         if new_labels := sum(has_new_label for _, _, has_new_label in sample.counts):
             observed["new_labels"] = new_labels
@@ -45,7 +48,7 @@ def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np
     if risk < 1 and design.purpose == "bounds":
         flipped = sample.times > 0 if experiment.is_fixed else envelope_of(sample, study.clean.reference)
         envelope = study.subject.inside(flipped)
-        table = badness[0] * signs if experiment.is_fixed else _limits(experiment, badness, clean, envelope)
+        table = sample.figures[0] if experiment.is_fixed else _limits(experiment, badness, clean, envelope)
         likely = {"envelope": int(np.count_nonzero(envelope)), **structures.extremes(table, has_mask, "dice_at_least")}
     figures = {
         "status": "complete" if is_cut_short or len(sample) >= experiment.inputs_for(scores) else "timeout",
@@ -72,7 +75,7 @@ def all_keep_limits(experiment: Experiment, sample: Sample, since: int = 0) -> b
         return True
     study = experiment.study
     structures, has_mask = study.clean.structures, study.truth is not None
-    worst = (np.array(sample.figures[since:]) * BADNESS).max(0) * BADNESS
+    worst = signed(signed(np.array(sample.figures[since:])).max(0))
     seen: Any = structures.extremes(worst, has_mask, "worst_dice")
     seen["new_labels"] = sum(has_new_label for _, _, has_new_label in sample.counts[since:])
     found = standings.of_draws(structures.clean(study.clean_figures, has_mask), seen, None, study.names)
@@ -81,7 +84,7 @@ def all_keep_limits(experiment: Experiment, sample: Sample, since: int = 0) -> b
 
 def scores_for(parts: int, width: int | None = None) -> int:
     """The envelope's, and one for each family of figures."""
-    return 1 + len(_families(parts, width or len(BADNESS)))
+    return 1 + len(_families(parts, width or MEAN_DISTANCE))
 
 
 def _risk(experiment: Experiment, inputs: int, scores: int) -> float:
@@ -107,11 +110,12 @@ def _limits(experiment: Experiment, badness: np.ndarray, clean: np.ndarray, enve
     study: Study = experiment.study
     structures, reference = study.clean.structures, study.subject.inside(study.clean.reference)
     sizes, width = clean[:, LEAST_VOXELS], clean.shape[1]
-    signs, counts = BADNESS[:width], [LEAST_VOXELS, MOST_VOXELS]
+    counts = [LEAST_VOXELS, MOST_VOXELS, *range(LESIONS_LOST, width)]
+    lengths = [column for column in range(HAUSDORFF, min(ADDED_PATH + 1, width)) if column != SURFACE_DICE]
     step = np.repeat(1 / np.maximum(sizes, 1), width).reshape(clean.shape)  # about what one voxel changes
     step[:, counts] = 1
-    step[:, HAUSDORFF:] = max(structures.spacing or [1])
-    always = np.array([0, 0, reference.size, 0, 1, FAR, FAR]) * BADNESS
+    step[:, lengths] = max(structures.spacing or [1])
+    always = signed(np.array([0, 0, reference.size, 0, 1, FAR, FAR, FAR, 0, FAR, FAR, FAR]))
     limits = np.tile(always[:width], (len(clean), 1))
     stated = np.tile((sizes > 0)[:, None], width)
     stated[:, counts] = True
@@ -120,7 +124,7 @@ def _limits(experiment: Experiment, badness: np.ndarray, clean: np.ndarray, enve
         limits[chosen] = np.minimum(limits[chosen], limits_of(badness[:, chosen], step[chosen]))
     if not experiment.distribution.moves:  # an input that stays inside the envelope meets these too
         implied = structures.figures(reference, reference, envelope * np.uint8(Verdict.UNKNOWN), study.truth)
-        limits = np.minimum(limits, (implied * BADNESS)[:, :width])
+        limits = np.minimum(limits, signed(implied)[:, :width])
     limits[:, counts] = np.floor(limits[:, counts])
     limits[:, HAUSDORFF:][limits[:, HAUSDORFF:] > FAR / 1000] = FAR  # some part of a vanished class's
-    return limits * signs + 0.0  # no negative zero
+    return signed(limits) + 0.0  # no negative zero

@@ -11,7 +11,7 @@ from unet_star.results.assessment import Assessment
 from unet_star.results.folder import stored_study
 from unet_star.results.positions import place_in
 from unet_star.revision import REVISION
-from unet_star.study.measures import BADNESS
+from unet_star.study.measures import signed
 from unet_star.study.perturbation import Perturbation
 from unet_star.tasks.segmentation.assessment.conclusion import conclude
 from unet_star.tasks.segmentation.assessment.design import Design, Sampling
@@ -45,7 +45,7 @@ def telling_draws(result: Assessment) -> list[int]:
     sample, worst = result.sample, result.report["worst_draw"]
     if worst is None or result.report["not_repeatable"]:
         return []
-    extremes = (np.array(sample.figures)[:, 0] * BADNESS[: sample.width]).argmax(0).tolist()
+    extremes = signed(np.array(sample.figures)[:, 0]).argmax(0).tolist()
     return sorted({worst, int(np.array(sample.counts)[:, 0].argmax()), *extremes})
 
 

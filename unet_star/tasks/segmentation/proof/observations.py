@@ -9,7 +9,7 @@ from specs.input_set import VARIES, InputSet
 from unet_star.results.units import in_units
 from unet_star.search import outcomes
 from unet_star.study.figures import Observed
-from unet_star.study.measures import BADNESS, DICE, LEAST_VOXELS, MOST_VOXELS, Structures
+from unet_star.study.measures import BADNESS, DICE, LEAST_VOXELS, MOST_VOXELS, Structures, signed
 from unet_star.study.study import Study
 
 SLAB = 2**22  # voxels of a member that are made at once
@@ -36,7 +36,7 @@ class Observations:
         expected = subject.inside(np.where(expected == VARIES, labels, expected).astype(labels.dtype))
         labels = subject.inside(labels)
         truth = self.study.truth if self.members.is_local else None
-        badness = self.structures.figures(labels, expected, None, truth) * BADNESS
+        badness = signed(self.structures.figures(labels, expected, None, truth))
         is_new = (labels != expected) & (self.witness_of < 0)
         worst_dice = -1 if self._badness is None else self._badness[:, DICE]
         if (is_new.any() or (badness[:, DICE] > worst_dice).any()) and len(self.witnesses) < 2**15:
@@ -74,7 +74,7 @@ class Observations:
         if self._largest_change:
             counts["largest_change"] = in_units(self._largest_change, self.study.subject)
         has_mask = self.study.truth is not None and self.members.is_local
-        return counts | self.structures.extremes(badness * BADNESS, has_mask, "worst_dice")
+        return counts | self.structures.extremes(signed(badness), has_mask, "worst_dice")
 
 
 def _largest_change(members: InputSet, image: np.ndarray, point: np.ndarray) -> float:

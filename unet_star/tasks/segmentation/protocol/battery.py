@@ -14,7 +14,7 @@ from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Subject
 from unet_star.files.settings import check_keys, read_settings
 from unet_star.study.hashes import Named, identify
-from unet_star.study.limits import MEASURES, Limits
+from unet_star.study.limits import MEASURES, SETTINGS, Limits, UnknownStructureError
 from unet_star.study.perturbation import texts_of
 from unet_star.tasks.segmentation.assessment.design import Sampling
 
@@ -25,6 +25,10 @@ MOST_ARTEFACTS, LONGEST_WORDS = 50, 200
 _IN_A_VOLUME = ("slice-thickness", "anisotropy", "kspace-motion")
 _SAMPLING = [one.name for one in fields(Sampling)]
 _KEYS = ("name", "extends", "units", "limits", "artefact", *_SAMPLING)
+
+
+class ProtocolError(InputError):
+    """A protocol is faulty, or does not fit the scan or the model."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,9 @@ class Battery:
         artefacts = list({one.name: one for one in (*inherited, *own)}.values())
         if not 0 < len(artefacts) <= MOST_ARTEFACTS:
             raise InputError(f"a protocol has from 1 to {MOST_ARTEFACTS} of [[artefact]], not {len(artefacts)}")
+        for one in artefacts:
+            with blaming(one.name):
+                one.limits.check_tolerances()
         sampling = {key: settings[key] for key in _SAMPLING if key in settings}
         if wrong := [key for key, value in sampling.items() if type(value) not in (int, float)]:
             raise InputError(f"{wrong[0]} needs a number, not {sampling[wrong[0]]!r}")
@@ -99,12 +106,13 @@ def blaming(where: str) -> Iterator[None]:
     try:
         yield
     except (InputError, SpecError) as error:
-        raise InputError(f"{where}: {error}") from error
+        kind = UnknownStructureError if isinstance(error, UnknownStructureError) else ProtocolError
+        raise kind(f"{where}: {error}") from error
 
 
 def _artefact(number: int, entry: dict[str, Any], common: Limits, folder: Path) -> Artefact:
     """A field's file is looked for beside the protocol's."""
-    check_keys(entry, ("name", "perturb", "source", "limits", *MEASURES), where := f"artefact {number}")
+    check_keys(entry, ("name", "perturb", "source", "limits", *SETTINGS), where := f"artefact {number}")
     with blaming(where):
         texts = given if isinstance(given := entry.get("perturb", []), list) else [given]
         if not (texts and all(isinstance(text, str) for text in texts)):
@@ -113,7 +121,7 @@ def _artefact(number: int, entry: dict[str, Any], common: Limits, folder: Path) 
         if not isinstance(tables := entry.get("limits", {}), dict):
             raise InputError("write [artefact.limits.NAME] above the limits of a structure")
         if not (
-            limits := common.overridden_by(Limits.of(tables | {key: entry[key] for key in MEASURES if key in entry}))
+            limits := common.overridden_by(Limits.of(tables | {key: entry[key] for key in SETTINGS if key in entry}))
         ):
             raise InputError(f"has no limit; give it or [limits] one of {', '.join(MEASURES)}")
         name = _words(entry, "name") or ", then ".join(texts_of(texts))

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from unet_star.printing import duration
 from unet_star.results.judging import standings_of
 from unet_star.results.reports import Kind, ProtocolRow, StructureRow
-from unet_star.study.limits import MEASURES, Judgement, Standing, judge, worst_figures
+from unet_star.study.limits import FOREGROUND, MEASURES, Judgement, Standing, judge, worst_figures
 from unet_star.study.perturbation import texts_of
 from unet_star.tasks.segmentation.protocol.battery import Artefact
 
 WayName = Literal["proof", "assessment"]
-FOREGROUND = "all structures"
+_ENDED_EARLY = "the work ended when another structure broke its limit"
 _KINDS: dict[WayName, Kind] = {"proof": "proved", "assessment": "statistical"}
 
 
@@ -52,8 +52,11 @@ class Row:
         """Its entry in report.json."""
         artefact, standings = self.artefact, self._standings()
         whole, way = self._stated(artefact.name, standings), self._answer(standings)[1]
-        if whole["outcome"] == "undecided":
-            whole["reason"] = self._shortfall(whole["reason"])
+        structures = self._structures(standings)
+        for one in whole, *structures.values():
+            if one["outcome"] == "undecided":
+                is_cut_short = whole["outcome"] == "failed"
+                one["reason"] = _ENDED_EARLY if is_cut_short else self._shortfall(one["reason"])
         return {
             **whole,
             "perturbations": texts_of(artefact.texts),
@@ -63,7 +66,8 @@ class Row:
             "draws": self.reports.get("assessment", {}).get("draws"),
             "fields": next((report["inputs"].get("fields", []) for report in self.reports.values()), []),
             "folder": way and self.folder(way),
-            "structures": self._structures(standings),
+            "foreground": structures.pop(None, None),
+            "structures": list(structures.values()),
         }
 
     def _standings(self) -> dict[WayName, list[Standing]]:
@@ -81,24 +85,23 @@ class Row:
         """It has bounds only if they pass it, so their kind is its own."""
         (outcome, reason), way = self._answer(standings)
         passing = way if outcome == "passed" else None
+        seen = [standing for own in standings.values() for standing in own]
         return {
             "name": name,
             "outcome": outcome,
             "kind": "observed" if outcome == "failed" else passing and _KINDS[passing],
             "reason": reason,
             "bounds": passing and {key: one.bound for key, one in worst_figures(standings[passing]).items()},
-            "observed": _observed([standing for own in standings.values() for standing in own]),
+            "observed": _observed(seen),
+            "voxels": seen[0].voxels if seen else None,
         }
 
-    def _structures(self, standings: dict[WayName, list[Standing]]) -> list[StructureRow]:
-        """Each structure by itself. The foreground of several is listed only if it fares worse than all of them."""
-        names = list(dict.fromkeys(standing.name for own in standings.values() for standing in own))
-        rows = []
-        for name in names:
+    def _structures(self, standings: dict[WayName, list[Standing]]) -> dict[str | None, StructureRow]:
+        """Each structure by itself, under its name. The foreground of several has none."""
+        rows = {}
+        for name in dict.fromkeys(standing.name for own in standings.values() for standing in own):
             chosen = {way: [one for one in own if one.name == name] for way, own in standings.items()}
-            rows.append(self._stated(name or FOREGROUND, {way: own for way, own in chosen.items() if own}))
-        if rows and names[0] is None and rows[0]["outcome"] in ("passed", *(row["outcome"] for row in rows[1:])):
-            return rows[1:]
+            rows[name] = self._stated(name or FOREGROUND, {way: own for way, own in chosen.items() if own})
         return rows
 
     def _shortfall(self, reason: str) -> str:

@@ -51,7 +51,8 @@ def protocol(
     destination = Destination.of(out, force and not notes, (resume and not force) or bool(notes))
     with opened_model(model, options, battery.in_its_units(preprocessing), deployment, proves=False) as deployed:
         schedule = Schedule(battery, Study.open(deployed, image, options, mask, region), clock, destination)
-        schedule.recall(notes)
+        schedule.recall()
+        schedule.keep_journal(notes)
         if on_plan:
             plan = schedule.plan()
             on_plan(replace(plan, seconds=plan.seconds + time.perf_counter() - started))

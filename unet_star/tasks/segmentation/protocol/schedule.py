@@ -1,5 +1,6 @@
 """The order of a protocol's work. Rows are decided one after the other, and the time that is left goes to proofs."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,9 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from threading import Event
-from typing import Any
-
-import numpy as np
+from typing import Any, get_args
 
 from onnx_ops import ModelError
 from specs import SpecError
@@ -21,27 +20,28 @@ from unet_star.execution.interrupts import interrupts_held, until_interrupted
 from unet_star.execution.pool import staying_connected
 from unet_star.files.atomic import WriteError, result_folder
 from unet_star.files.scans.subject import is_in_hounsfield
-from unet_star.results.folder import SHARED_IMAGE, SHARED_MODEL, write_image_files, write_report
+from unet_star.results.folder import SHARED_IMAGE, SHARED_MODEL, write_image_files, write_report, write_volume
 from unet_star.results.pages import write_page
 from unet_star.results.provenance import asking, without_folders
 from unet_star.results.reports import ProtocolReport, ProtocolRow
 from unet_star.results.rows import warnings_of
+from unet_star.results.signing import worst_row
 from unet_star.search.outcomes import Progress
 from unet_star.study.figures import name_of
-from unet_star.study.limits import MEASURES, gravest
+from unet_star.study.limits import IN_SPACE, gravest
 from unet_star.study.measures import LEAST_VOXELS
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.study import Study
-from unet_star.tasks.segmentation.assessment.assessor import check_clean_fits
+from unet_star.tasks.segmentation.assessment.assessor import QUICK_RUN, check_clean_fits
 from unet_star.tasks.segmentation.assessment.design import Design
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.destination import Destination
 from unet_star.tasks.segmentation.plan import Plan
 from unet_star.tasks.segmentation.proof.outlook import Settling
 from unet_star.tasks.segmentation.proof.prover import Prover
-from unet_star.tasks.segmentation.protocol.battery import Battery, blaming
+from unet_star.tasks.segmentation.protocol.battery import Battery, ProtocolError, blaming
 from unet_star.tasks.segmentation.protocol.row import Row, WayName
-from unet_star.tasks.segmentation.report import write_pages
+from unet_star.tasks.segmentation.report import parts_with_pages, write_pages
 from unet_star.tasks.segmentation.ways import Draws, Proof, Way
 
 LEAST_PROOF_PASSES = 60  # runs of the model that lowering it and forecasting a proof may cost
@@ -52,15 +52,20 @@ _KILLED = "its process was killed, for lack of time or of memory"
 
 
 class Schedule:
-    """With several `scans`, this one gets its share of a cohort's draws, no proofs, and no pages of its rows."""
+    """With several `scans`, this one gets its share of a cohort's draws, and no proofs.
+
+    A row's page holds the whole scan, so in a cohort only the worst row gets one.
+    """
 
     def __init__(self, battery: Battery, study: Study, clock: Clock, destination: Destination, scans: int = 1) -> None:
         self.battery = battery
-        self.study = study
+        self.study = study.with_contours(battery.artefacts[0].limits)
         self.clock = clock
         self.destination = destination
         self.scans = scans
         self.interrupted = Event()
+        self._note: Callable[[object], None] = lambda _: None
+        self._provers: dict[str, Prover] = {}  # by the tolerances of their contour measures
         self.rows = [Row(number, one) for number, one in enumerate(battery.for_subject(study.subject), 1)]
         self.asked = asking("protocol", study.inputs, study.options)
         self._check()
@@ -69,17 +74,33 @@ class Schedule:
             if cause := next(filter(None, causes), None):
                 row.obstacles["proof"] = cause
 
-    def recall(self, notes: Sequence[object] = ()) -> None:
-        """Take over the parts that answer the same question. `notes` are the journal's, of attempts begun and ended."""
+    def recall(self) -> None:
+        """Take over the parts that answer the same question."""
         if self.destination.earlier(self.asked):
             for row in self.rows:
                 for name, way in ("proof", self._proof(row)), ("assessment", self._draws(row)):
                     earlier = self._destination(row, name).earlier(way.asked())  # type: ignore[arg-type]
                     if earlier and (name == "proof" or earlier["status"] != "complete" or way.is_finished(earlier, 0)):
                         row.reports[name] = earlier  # type: ignore[index]
+
+    def keep_journal(self, notes: Sequence[object]) -> None:
+        """Note each attempt's beginning and end. One that a predecessor's `notes` leave open is not made again."""
+        self._note = journal.note
         for (number, way), count in Counter(note for note in notes if isinstance(note, tuple)).items():
             if count % 2:
                 self.rows[number - 1].obstacles[way] = _KILLED
+
+    def give_up_proofs(self) -> None:
+        """After a process was killed, with no note of where."""
+        for row in self.rows:
+            row.obstacles.setdefault("proof", _KILLED)
+
+    def check_model(self) -> None:
+        """Refuse now what `work` would after the clean run, if that is quick or alone can tell the structures."""
+        has_own_limits = any(row.artefact.limits.structures for row in self.rows)
+        are_named = self.study.segmenter.pipeline and self.study.names
+        if (has_own_limits and not are_named) or self.study.segmenter.cost().seconds <= QUICK_RUN:
+            self._check_structures()
 
     def plan(self) -> Plan:
         """Of the assessments, which decide every row. Proofs take only the time that these leave."""
@@ -97,8 +118,9 @@ class Schedule:
     def work(self, on_row: Callable[[ProtocolRow], None] | None = None) -> ProtocolReport:
         check_clean_fits(self._draws(self.rows[0]).experiment)
         self._check_structures()
-        if not self.destination.resume:
+        if not (self.destination.resume and (self.destination.folder / "report.json").exists()):
             self._publish(keeps_parts=False)
+        self._remove_stale_pages()
         self._share_inputs()
         self._publish()
         with until_interrupted() as self.interrupted, staying_connected(self.study.options):
@@ -107,7 +129,26 @@ class Schedule:
             unproved = (row for row in self.rows if not row.is_settled and row.is_open("proof"))
             for row in sorted(unproved, key=lambda row: row.forecast or math.inf):
                 self._visit(row, self._prove_in_spare_time, on_row)
+            report = self._publish()
+            shown = [worst_row(report)] if self.destination.is_part else report["rows"]
+            paged = parts_with_pages(self.destination.folder, report)
+            for stated in (
+                one for one in shown if one and one["folder"] not in paged and not self.interrupted.is_set()
+            ):
+                self._write_page(stated)
         return self._publish()
+
+    def _write_page(self, row: ProtocolRow) -> None:
+        if row["folder"]:
+            write_pages(self.destination.folder / row["folder"], {"task": "protocol", "rows": [row]})
+
+    def _remove_stale_pages(self) -> None:
+        """A part that is taken over has a page that states the row as it then stood."""
+        earlier = self.destination.earlier(self.asked)
+        for row in self.rows:
+            if not earlier or row.stated() not in earlier["rows"]:
+                for way in row.reports:
+                    (self.destination.folder / row.folder(way) / "report.html").unlink(missing_ok=True)
 
     def _undecided(self) -> list[Row]:
         is_open = (row for row in self.rows if row.is_open("proof") or row.is_open("assessment"))
@@ -116,17 +157,18 @@ class Schedule:
     def _visit(self, row: Row, act: Callable[[Row], bool], on_row: Callable[[ProtocolRow], None] | None) -> None:
         if self._is_over() or not act(row):
             return
-        if (way := row.answer[1]) and (self.scans == 1 or row.answer[0].outcome == "failed"):
-            write_pages(self.destination.folder / row.folder(way), {"task": "protocol", "rows": [row.stated()]})
+        if not self.destination.is_part:
+            self._write_page(row.stated())
         self._publish()
         if on_row:
             on_row(row.stated())
 
     def _decide(self, row: Row) -> bool:
         """A proof goes first if it looks no costlier than the draws, or fits the time that all rows' draws leave."""
-        waiting = self._undecided()
-        spare = SPARE * self.clock.left - sum(map(self._assessing_seconds, waiting))
-        self._prove(row, min(max(self._assessing_seconds(row), spare / max(len(waiting), 1)), self.clock.left / 2))
+        if row.is_open("proof"):
+            waiting = self._undecided()
+            spare = SPARE * self.clock.left - sum(map(self._assessing_seconds, waiting))
+            self._prove(row, min(max(self._assessing_seconds(row), spare / max(len(waiting), 1)), self.clock.left / 2))
         if row.is_open("assessment") and row.answer[0].outcome == "undecided" and not self._is_over():
             self._attempt(row, "assessment", self._draws(row), self.clock.left)
         return True
@@ -157,7 +199,7 @@ class Schedule:
         return True
 
     def _attempt(self, row: Row, name: WayName, way: Way, seconds: float) -> None:
-        journal.note((row.number, name))
+        self._note((row.number, name))
         destination = replace(self._destination(row, name), resume=name in row.reports or self.destination.resume)
         try:
             row.reports[name] = way.answer(destination, Clock(min(seconds, self.clock.left)))
@@ -169,19 +211,26 @@ class Schedule:
             if not is_out_of_memory(error):
                 raise
             row.obstacles[name] = f"it needs more than --memory {self.study.options.memory:g}"
-        journal.note((row.number, name))
+        self._note((row.number, name))
 
-    @cached_property
-    def _prover(self) -> Prover:
-        return Prover(self.study)
+    def _prover(self, row: Row) -> Prover:
+        """Rows with the same tolerances share one, and its study."""
+        limits = row.artefact.limits
+        if (key := json.dumps(limits.tolerances())) not in self._provers:
+            is_first = limits.tolerances() == self.study.inputs["tolerances"]
+            self._provers[key] = Prover(self.study if is_first else self.study.with_contours(limits))
+        return self._provers[key]
 
     def _proof(self, row: Row) -> Proof:
-        return Proof(self._prover, Perturbation.on(self.study.subject, row.artefact.texts))
+        return Proof(self._prover(row), Perturbation.on(self.study.subject, row.artefact.texts))
 
     def _draws(self, row: Row) -> Draws:
         design = Design.for_limits(self.battery.sampling, row.artefact.limits, self.scans)
         perturbation = Perturbation.on(self.study.subject, row.artefact.texts)
-        return Draws(Experiment.of(self.study, perturbation, design), "Continue with --resume and a longer --timeout.")
+        return Draws(
+            Experiment.of(self._prover(row).study, perturbation, design),
+            "Continue with --resume and a longer --timeout.",
+        )
 
     def _destination(self, row: Row, way: WayName) -> Destination:
         return self.destination.part(row.folder(way), shares_image=True)
@@ -205,9 +254,9 @@ class Schedule:
         """Refuse now what a later row would."""
         study, subject, units = self.study, self.study.subject, self.battery.units
         if units == "model" and study.segmenter.pipeline:
-            raise InputError('a pipeline perturbs the scan itself, so the protocol cannot have units = "model"')
+            raise ProtocolError('a pipeline perturbs the scan itself, so the protocol cannot have units = "model"')
         if units == "HU" and not is_in_hounsfield(subject):
-            raise InputError(
+            raise ProtocolError(
                 f"this protocol's strengths are in HU, and an image from {subject.image.min():.4g} to "
                 f"{subject.image.max():.4g} is not; give the CT scan itself, with --preprocessing"
             )
@@ -226,7 +275,7 @@ class Schedule:
         for row in self.rows:
             with blaming(row.artefact.name):
                 row.artefact.limits.check_structures(names)
-                if not structures.spacing and any(MEASURES[name].unit for name in row.artefact.limits.names()):
+                if not structures.spacing and row.artefact.limits.names() & IN_SPACE:
                     raise InputError(
                         "a limit in mL or mm needs --spacing, and an output on the image's own square grid"
                     )
@@ -236,8 +285,8 @@ class Schedule:
         if not self.destination.shared_model:
             self.destination = self.destination.sharing(self.study.model)
         with result_folder(self.destination.folder / SHARED_IMAGE, force=True) as staged:
-            write_image_files(self.study.subject, staged)
-            np.save(staged / "reference.npy", self.study.clean.reference)
+            write_image_files(self.study.subject, staged, self.destination.is_part)
+            write_volume(staged, "reference", self.study.clean.reference, self.destination.is_part)
 
     def _publish(self, keeps_parts: bool = True) -> ProtocolReport:
         study, battery, rows = self.study, self.battery, [row.stated() for row in self.rows]
@@ -265,10 +314,14 @@ class Schedule:
             ),
             **self.asked,
         }
-        kept = [*parts, SHARED_MODEL, SHARED_IMAGE] if keeps_parts else []
+        # Parts to come are listed now, so that one which a killed run leaves behind is known to be ours.
+        names = [SHARED_MODEL, SHARED_IMAGE, *(row.folder(way) for row in self.rows for way in get_args(WayName))]
+        kept = [name for name in names if not (self.destination.folder / name).exists()]
+        kept += [*parts, SHARED_MODEL, SHARED_IMAGE] if keeps_parts else []
         with interrupts_held(), result_folder(self.destination.folder, True, kept) as staged:
             write_report(report, staged)
-            write_page(staged, report)
+            paged = parts_with_pages(self.destination.folder, report)
+            write_page(staged, report, links_back=self.destination.is_part, paged=paged)
         return report
 
     def _left_out(self) -> list[str]:

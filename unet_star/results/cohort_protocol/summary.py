@@ -1,0 +1,99 @@
+"""The findings of all models, scans and artefacts, as the report states them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from unet_star.results.cohort_protocol import versus
+from unet_star.results.cohort_protocol.entry import Entry
+from unet_star.results.cohort_protocol.findings import findings_of, structures_of
+from unet_star.results.reports import ArtefactEntry, ModelEntry
+from unet_star.results.rows import warnings_of
+from unet_star.study.identity import Inputs
+from unet_star.study.limits import gravest, listed
+
+_OF_THE_MODEL = ("model", "preprocessing", "deployment", "pipeline", "postprocessing")
+
+
+def summary_of(
+    entries: Sequence[Entry], models: Mapping[str, Inputs], artefacts: Sequence[ArtefactEntry], is_pooled: bool
+) -> dict[str, Any]:
+    """`models` has each one's record by its name, the first model first."""
+    artefacts = _tested(artefacts, entries)
+    by_model = {name: [entry for entry in entries if entry.model == name] for name in models}
+    sides: dict[str, list[list[versus.Side]]] = {}  # of each model, by artefact and then by structure
+    for name, own in by_model.items():
+        structures = structures_of(own)
+        sides[name] = [
+            [versus.Side(one, own, *findings_of(own, artefact["name"], one, is_pooled)) for one in structures]
+            for artefact in artefacts
+        ]
+    flat = [side for own in sides.values() for row in own for side in row]
+    grid = [side.cell for side in flat]
+    described: list[ModelEntry] = [
+        {
+            "name": name,
+            "outcome": gravest(cell["outcome"] for cell in grid if cell["model"] == name),
+            "inputs": _described(inputs, by_model[name]),
+        }
+        for name, inputs in models.items()
+    ]
+    comparison = None
+    if len(models) > 1:
+        comparison = versus.overall(
+            [cell for pair in zip(*sides.values(), strict=True) for cell in versus.compared(*pair)]
+        )
+    places = {(entry.model, entry.scan): place for own in by_model.values() for place, entry in enumerate(own)}
+    rows = [
+        one
+        for name in models
+        for one in sorted(
+            (one for side in flat if side.cell["model"] == name for one in side.findings),
+            key=lambda one: places[one["model"], one["scan"]],
+        )
+    ]
+    return {
+        "status": "timeout" if any(entry.status in ("pending", "timeout") for entry in entries) else "complete",
+        "outcome": described[0]["outcome"],
+        "is_pooled": is_pooled,
+        "models": described,
+        "artefacts": artefacts,
+        "scans": [entry.stated() for entry in entries],
+        "grid": grid,
+        "versus": comparison,
+        "rows": rows,
+        "parts": [entry.folder for entry in entries if entry.folder],
+        "error_probability": sum(entry.report["error_probability"] for entry in entries if entry.report),
+        "warnings": _warnings(by_model),
+    }
+
+
+def _tested(artefacts: Sequence[ArtefactEntry], entries: Sequence[Entry]) -> list[ArtefactEntry]:
+    """With the hashes of their fields, and without those that suit none of the scans, of which each scan warns."""
+    tested: list[ArtefactEntry] = []
+    for artefact in artefacts:
+        if rows := [row for entry in entries if (row := entry.row(artefact["name"]))]:
+            tested.append({**artefact, "fields": rows[0]["fields"]})
+    return tested or list(artefacts)
+
+
+def _described(inputs: Inputs, entries: Sequence[Entry]) -> Inputs:
+    """A pipeline's steps are known once it has had a scan."""
+    found: Any = next((entry.report["inputs"] for entry in entries if entry.report), inputs)
+    described: Any = {key: found[key] for key in _OF_THE_MODEL if key in found}
+    if "pipeline" in described:
+        described["pipeline"] = {key: value for key, value in described["pipeline"].items() if key != "geometry"}
+    return described
+
+
+def _warnings(by_model: Mapping[str, Sequence[Entry]]) -> list[str]:
+    each = {
+        name: warnings_of({entry.scan: entry.report["warnings"] for entry in own if entry.report})
+        for name, own in by_model.items()
+    }
+    warnings = warnings_of(each)
+    pairs = zip(*by_model.values(), strict=True) if len(by_model) > 1 else ()
+    if apart := [first.scan for first, second in pairs if first.image and second.image and first.image != second.image]:
+        warnings.append(
+            f"The two models take {listed(apart, 10)} on different grids, so the draws differ and are not compared."
+        )
+    return warnings

@@ -1,0 +1,164 @@
+"""What the document of a protocol over a cohort shows of single scans: plots of their spread, and the worst of them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from unet_star.printing import exact
+from unet_star.results.reports import CohortProtocolReport, ScanFinding
+from unet_star.study.limits import GRAVITY, MEASURES, Limits, Measure, plain
+
+MOST_STRUCTURES, MOST_CASES, MOST_COLUMNS = 4, 10, 9
+_ALWAYS = ("min_dice", "min_dice_with_mask")  # plotted without a limit too
+_LEAST_SPAN = 0.02  # of an axis, so that figures which hardly differ look it
+
+
+class Dot(NamedTuple):
+    """One scan. Its place is the share of the axis, and its lift that of the lane's height."""
+
+    place: float
+    lift: float
+    is_versus: bool
+    is_broken: bool
+    words: str
+    page: str | None
+
+
+class Lane(NamedTuple):
+    name: str
+    dots: list[Dot]
+    limit: float | None  # its place
+
+
+class Plot(NamedTuple):
+    title: str
+    lanes: list[Lane]
+    ticks: list[tuple[float, str]]
+
+
+def by_artefact(report: CohortProtocolReport) -> list[Plot]:
+    limited = {name for one in report["artefacts"] for name in Limits.of(one["limits"]).names()}
+    names = [name for name in MEASURES if name in _ALWAYS or name in limited]
+    return _plots(report, names, [one["name"] for one in report["artefacts"]], lambda row: row["artefact"])
+
+
+def by_group(report: CohortProtocolReport, column: str) -> list[Plot]:
+    """Each scan at its worst over the artefacts."""
+    groups = report["groups"][column]
+    return _plots(report, _ALWAYS, sorted(set(groups.values())), lambda row: groups[row["scan"]])
+
+
+def group_table(report: CohortProtocolReport, column: str) -> list[dict[str, Any]]:
+    """For each group, its scans, and how many of them each model failed on."""
+    groups = report["groups"][column]
+    failed = {(cell["model"], scan) for cell in report["grid"] for scan in cell["failed"]}
+    table = []
+    for name in sorted(set(groups.values())):
+        scans = [scan for scan, group in groups.items() if group == name]
+        counts = [sum((model["name"], scan) in failed for scan in scans) for model in report["models"]]
+        table.append({"name": name, "scans": len(scans), "failed": counts})
+    return table
+
+
+def worst_cases(report: CohortProtocolReport, model: str) -> list[ScanFinding]:
+    """The worst finding of each of the worst scans."""
+    seen = [row for row in report["rows"] if row["model"] == model and row["observed"]]
+    worst: dict[str, ScanFinding] = {}
+    for row in sorted(seen, key=_rank):
+        worst.setdefault(row["scan"], row)
+    return list(worst.values())[:MOST_CASES]
+
+
+def worst_figures(report: CohortProtocolReport) -> tuple[list[Measure], dict[tuple[str, str], dict[str, float]]]:
+    """The measures that were seen, and each model's and structure's worst over all scans and artefacts."""
+    measures = [
+        measure
+        for name, measure in MEASURES.items()
+        if name != "max_fragility" and any(measure.key in cell["observed"] for cell in report["grid"])
+    ]
+    table: dict[tuple[str, str], dict[str, float]] = {}
+    for cell in report["grid"]:
+        own = table.setdefault((cell["model"], cell["structure"]), {})
+        for measure in (measure for measure in measures if measure.key in cell["observed"]):
+            values = cell["observed"][measure.key], own.get(measure.key, cell["observed"][measure.key])
+            own[measure.key] = min(values) if measure.is_least else max(values)
+    return measures, table
+
+
+def grids(report: CohortProtocolReport, cells: Iterable[Any]) -> list[tuple[list[str], dict[str, list[Any]]]]:
+    """Tables that fit a sheet. Each has some artefacts, and each structure's cells under those."""
+    names = [one["name"] for one in report["artefacts"]]
+    width = math.ceil(len(names) / math.ceil(len(names) / MOST_COLUMNS))
+    by_structure: dict[str, list[Any]] = {}
+    for cell in cells:
+        by_structure.setdefault(cell["structure"], []).append(cell)
+    return [
+        (names[at : at + width], {structure: own[at : at + width] for structure, own in by_structure.items()})
+        for at in range(0, len(names), width)
+    ]
+
+
+def plotted_structures(report: CohortProtocolReport) -> list[str]:
+    """The first model's worst."""
+    own = (row for row in report["rows"] if row["model"] == report["models"][0]["name"] and row["observed"])
+    return list(dict.fromkeys(row["structure"] for row in sorted(own, key=_rank)))[:MOST_STRUCTURES]
+
+
+def _rank(row: ScanFinding) -> tuple[int, float]:
+    return -GRAVITY.index("passed" if row["is_kept"] else row["outcome"]), row["observed"].get("dice", 1.0)
+
+
+def _plots(
+    report: CohortProtocolReport, names: Sequence[str], lanes: Sequence[str], lane_of: Callable[[ScanFinding], str]
+) -> list[Plot]:
+    limits = {one["name"]: Limits.of(one["limits"]) for one in report["artefacts"]}
+    is_lone = len({(cell["model"], cell["structure"]) for cell in report["grid"]}) == len(report["models"])
+    plots = []
+    for structure in plotted_structures(report):
+        rows = [row for row in report["rows"] if is_lone or plain(row["structure"]) == plain(structure)]
+        for name in names:
+            by_lane: dict[str, list[ScanFinding]] = {lane: [] for lane in lanes}
+            for row in (row for row in rows if MEASURES[name].key in row["observed"]):
+                by_lane[lane_of(row)].append(row)
+            own = {artefact: one.for_structure(structure).get(name) for artefact, one in limits.items()}
+            if any(by_lane.values()):
+                plots.append(_plot(structure, MEASURES[name], by_lane, own, report["models"][0]["name"]))
+    return plots
+
+
+def _plot(
+    structure: str, measure: Measure, lanes: dict[str, list[ScanFinding]], limits: dict[str, float | None], first: str
+) -> Plot:
+    """`limits` are by artefact. A lane shows one if all of its rows have the same."""
+    values = [row["observed"][measure.key] for rows in lanes.values() for row in rows]
+    ticks = _ticks([*values, *(limit for limit in limits.values() if limit is not None)], measure)
+
+    def place(value: float) -> float:
+        return (value - ticks[0]) / (ticks[-1] - ticks[0])
+
+    def dot(number: int, row: ScanFinding) -> Dot:
+        value, limit = row["observed"][measure.key], limits[row["artefact"]]
+        words = f"{row['scan']}, {row['model']}, {row['artefact']}: {measure.printed(value)}"
+        is_broken = limit is not None and measure.sign * (value - limit) > 0
+        return Dot(place(value), number % 3 / 2, row["model"] != first, is_broken, words, row["page"])
+
+    def lane(name: str, rows: list[ScanFinding]) -> Lane:
+        mildest_first = sorted(rows, key=lambda row: measure.sign * row["observed"][measure.key])
+        worst = {(row["model"], row["scan"]): row for row in mildest_first}
+        own = {limits[row["artefact"]] for row in rows}
+        limit = own.pop() if len(own) == 1 else None
+        return Lane(name, [dot(*pair) for pair in enumerate(worst.values())], None if limit is None else place(limit))
+
+    title = f"{structure}: {measure.words}{measure.unit and ','}{measure.unit}"
+    return Plot(
+        title, [lane(*pair) for pair in lanes.items()], [(place(tick), exact(round(tick, 9))) for tick in ticks]
+    )
+
+
+def _ticks(values: Sequence[float], measure: Measure) -> list[float]:
+    """Round numbers from the best that a figure can be to past its worst."""
+    from matplotlib.ticker import MaxNLocator
+
+    low, high = (min(*values, 1 - _LEAST_SPAN), 1) if measure.is_least else (0, max(*values, _LEAST_SPAN))
+    locator = MaxNLocator(5, steps=[1, 2, 5, 10], integer=not measure.places)
+    return list(locator.tick_values(low, high if measure.places else max(high, 1)))

@@ -1,0 +1,99 @@
+"""The user's own table of which scan belongs to which site, scanner or other group."""
+
+import csv
+import io
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from unet_star.errors import InputError
+from unet_star.files.scans.folders import stem_of
+from unet_star.printing import counted
+from unet_star.study.limits import listed
+
+UNLISTED = "(no group)"
+MOST_BYTES, MOST_COLUMNS, LONGEST_NAME = 2**22, 8, 100
+_DELIMITERS = ",;\t"
+
+
+@dataclass(frozen=True)
+class Groups:
+    by_column: dict[str, dict[str, str]] = field(default_factory=dict)  # each scan's group, by its file's name
+    warnings: Sequence[str] = ()
+
+    @classmethod
+    def read(cls, path: Path, scans: Sequence[Path]) -> "Groups":
+        """The heading `scan` stands above the scans' names, and each other heading above one way to group them."""
+        headings, rows = _table(path)
+        key = list(map(_plain, headings)).index("scan")
+        columns = {place: heading for place, heading in enumerate(headings) if heading and place != key}
+        if not 0 < len(columns) <= MOST_COLUMNS:
+            raise InputError(f"{path.name} needs from 1 to {MOST_COLUMNS} columns beside scan, not {len(columns)}")
+        if len(set(map(_plain, [*columns.values(), "scan"]))) <= len(columns):
+            raise InputError(f"{path.name} has two columns with the same heading")
+        named, found, strangers = _by_name(scans), dict[Path, list[str]](), []
+        for line, cells in rows:
+            if any(cell and place not in (key, *columns) for place, cell in enumerate(cells)):
+                raise InputError(
+                    f"line {line} of {path.name} has a cell with no heading; put a name with a comma in quotes"
+                )
+            name, *values = (cells[place] if place < len(cells) else "" for place in (key, *columns))
+            if len(matches := named.get(_plain(name), [])) > 1:
+                raise InputError(f"line {line} of {path.name}: {name!r} may be {matches[0].name} or {matches[1].name}")
+            if not matches:
+                strangers.append(f"line {line}")
+            elif list(map(_plain, found.setdefault(matches[0], values))) != list(map(_plain, values)):
+                raise InputError(f"line {line} of {path.name} puts {matches[0].name} into a second group")
+        if not found:
+            raise InputError(f"{path.name} names none of the scans, such as {scans[0].name}")
+        by_column = {
+            heading: _spelled_alike({scan.name: found[scan][place] if scan in found else "" for scan in scans})
+            for place, heading in enumerate(columns.values())
+        }
+        warnings = []
+        if missing := [scan.name for scan in scans if scan not in found]:
+            warnings.append(f"{path.name} gives no group to {counted(len(missing), 'scan')}: {listed(missing, 10)}.")
+        if strangers:
+            warnings.append(f"No scan of this cohort is named in {listed(strangers, 10)} of {path.name}.")
+        return cls(by_column, warnings)
+
+
+def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The headings, and the rows below them with their lines' numbers. Titles above the headings are left out."""
+    if path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path.name} is not a table of groups, which has at most {MOST_BYTES:,} bytes")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        for delimiter in _DELIMITERS:
+            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            rows = [(reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader]
+            for place, (_, headings) in enumerate(rows):
+                if "scan" in map(_plain, headings):
+                    below = [(line, cells) for line, cells in rows[place + 1 :] if any(cells) and cells != headings]
+                    return headings, below
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path.name} is not CSV in UTF-8: {error}") from error
+    raise InputError(f"{path.name} needs a row of headings, with scan above the scans' names, such as: scan,site")
+
+
+def _by_name(scans: Sequence[Path]) -> dict[str, list[Path]]:
+    """A scan goes by its file's name, or else by that without its suffix, or else without a last `_word` too."""
+    named: dict[str, list[Path]] = {}
+    for name_of in (lambda scan: stem_of(scan).rpartition("_")[0], stem_of, lambda scan: scan.name):
+        level = defaultdict(list)
+        for scan in scans:
+            level[_plain(name_of(scan))].append(scan)
+        named |= level
+    return {name: found for name, found in named.items() if name}
+
+
+def _spelled_alike(groups: dict[str, str]) -> dict[str, str]:
+    """Names that differ only in case are one group."""
+    spellings = {"": UNLISTED}
+    return {scan: spellings.setdefault(_plain(name), name[:LONGEST_NAME]) for scan, name in groups.items()}
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

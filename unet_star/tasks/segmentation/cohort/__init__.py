@@ -1,0 +1,1 @@
+"""Many scans against one model, under perturbations or under a protocol."""
