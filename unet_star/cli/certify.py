@@ -2,8 +2,10 @@
 
 import argparse
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, count, options_from
@@ -65,5 +67,5 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _tally(counts: dict[str, int]) -> str:
+def _tally(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{number} {word}" for word, number in counts.items())

@@ -27,6 +27,7 @@ from unet_star.study.hashes import identify
 from unet_star.tasks.classification.grid import Grid
 from unet_star.tasks.classification.image import Certifier, Outcome, Word
 from unet_star.tasks.classification.pool import outcomes
+from unet_star.tasks.classification.report import CertificationReport
 
 TIMEOUT = 60.0  # seconds for each image
 
@@ -44,7 +45,7 @@ def certify(
     options: Options | None = None,
     force: bool = False,
     on_progress: Callable[[dict[str, int], int], None] | None = None,
-) -> dict[str, Any]:
+) -> CertificationReport:
     """Prove for each of the first `count` images that no perturbation changes its class, or find one that does.
 
     `data` is an `.npz` file or a mapping with `images` and `labels`. `splits` cuts every parameter into that many
@@ -72,7 +73,7 @@ def certify(
                     on_progress(dict(counts), len(images))
                 if interrupted.is_set():
                     break
-        report = {
+        report: Any = {
             "task": "certify",
             **_findings(found, images, certifier.texts),
             "seconds": {
