@@ -55,20 +55,27 @@ The examples run from top to bottom in an empty folder, as `python -m doctest ap
 
 
 def page() -> str:
-    contents = [[title, ", ".join(f"[`{name}`](#{name.lower()})" for name in names)] for title, names in SECTIONS.items()]
+    contents = [
+        [title, ", ".join(f"[`{name}`](#{name.lower()})" for name in names)] for title, names in SECTIONS.items()
+    ]
     blocks = [INTRODUCTION, _table(["Section", "Names"], contents)]
     for title, names in SECTIONS.items():
         blocks.append(f"## {title}")
         for name in names:
             blocks += [f"### {name}", *_entry(name)]
-    blocks += ["## Other types", "The names above return or hold these types. Their fields are public, and their names are not."]
+    blocks += [
+        "## Other types",
+        "The names above return or hold these types. Their fields are public, and their names are not.",
+    ]
     blocks.append(_code("\n\n\n".join(_declaration(kind) for kind in _other_types())))
     return "\n\n".join(blocks) + "\n"
 
 
 def sections_of(thing: Any) -> dict[str, Any]:
     """A docstring's sections by their kind: text, parameters, attributes and examples."""
-    return {section.kind.value: section.value for section in griffe.Docstring(thing.__doc__).parse("google", warnings=False)}
+    return {
+        section.kind.value: section.value for section in griffe.Docstring(thing.__doc__).parse("google", warnings=False)
+    }
 
 
 def _entry(name: str) -> Iterator[str]:
@@ -96,8 +103,12 @@ def _declaration(thing: Any) -> str:
     if isinstance(node, ast.FunctionDef):
         return "\n".join(lines[node.lineno - 1 : node.body[0].lineno - 1]).removesuffix(":")
     is_exported = thing.__name__ in unet_star.__all__ and getattr(unet_star, thing.__name__) is thing
-    shown = [one for one in node.body if isinstance(one, ast.AnnAssign) or (isinstance(one, ast.Expr) and not is_exported)]
-    return "\n".join([lines[node.lineno - 1], *(line for one in shown for line in lines[one.lineno - 1 : one.end_lineno])])
+    shown = [
+        one for one in node.body if isinstance(one, ast.AnnAssign) or (isinstance(one, ast.Expr) and not is_exported)
+    ]
+    return "\n".join(
+        [lines[node.lineno - 1], *(line for one in shown for line in lines[one.lineno - 1 : one.end_lineno])]
+    )
 
 
 def _member(owner: type, name: str) -> list[str]:

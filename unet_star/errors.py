@@ -11,7 +11,16 @@ _SHORTAGE = re.compile(
 
 
 class InputError(ValueError):
-    """Bad input. The message is one line that names the cause."""
+    """Bad input. The message is one line that names the cause.
+
+    A bad model or perturbation raises another kind of `ValueError`, and a file that cannot be opened may raise an
+    `OSError`. Catch those two to handle all bad input.
+
+    Examples:
+        >>> unet_star.Sampling(risk=2)
+        Traceback (most recent call last):
+        unet_star.errors.InputError: the risk must lie between 0 and 1, not 2
+    """
 
 
 def bad_input_errors() -> tuple[type[Exception], ...]:

@@ -25,15 +25,34 @@ _VERDICT_COLOURS = ((0, 0, 0), (150, 20, 5), (232, 41, 11), (255, 210, 31))
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    report: AnalysisReport  # the contents of report.json
-    verdicts: np.ndarray  # uint8 [z, y, x]: 0 robust, 1 misclassified, 2 unstable, 3 unknown or not asked
-    reference: np.ndarray  # uint8 [z, y, x], the model's labels on the clean image; of regions, one bit each
-    witnesses: np.ndarray  # [witnesses, parameters] in [0, 1]
-    unstable: np.ndarray  # [unstable voxels, 3], their (z, y, x)
-    witness_of: np.ndarray  # [unstable voxels], a witness that flips each
+    """The verdicts of one analysis, with its report and its witnesses.
+
+    Attributes:
+        report: The contents of `report.json`.
+        verdicts: uint8 `[z, y, x]`: each voxel's `Verdict`.
+        reference: `[z, y, x]`: the model's labels on the clean image. Regions have one bit each.
+        witnesses: `[witnesses, parameters]`: the inputs that flip voxels, with each parameter in `[0, 1]`.
+        unstable: `[unstable voxels, 3]`: their `(z, y, x)`.
+        witness_of: `[unstable voxels]`: the number of a witness that flips each.
+        subject: The clean `image` as it was verified, with its `spacing` and any `mask`.
+        model: The ONNX file that was verified. None for a pipeline, and for a part that shares its model with others.
+        certificate: The arrays for `recheck`, in a new result. `read` leaves them in the folder.
+
+    Examples:
+        >>> result = unet_star.Result.read("demo")
+        >>> len(result.unstable) == result.report["counts"]["unstable"] > 0
+        True
+    """
+
+    report: AnalysisReport
+    verdicts: np.ndarray
+    reference: np.ndarray
+    witnesses: np.ndarray
+    unstable: np.ndarray
+    witness_of: np.ndarray
     subject: Subject
-    model: bytes | None  # the ONNX file that was verified; None in a part, which shares its model with others
-    certificate: dict[str, np.ndarray] | None = None  # of a new result; `read` leaves it in the folder
+    model: bytes | None
+    certificate: dict[str, np.ndarray] | None = None
 
     @property
     def aligned(self) -> bool:
@@ -105,6 +124,7 @@ class Result:
 
     @classmethod
     def read(cls, folder: Path | str) -> "Result":
+        """Read the result that `analyze` wrote to `folder`, with this or an earlier release."""
         folder = Path(folder)
         report = read_report(folder)
         if report.get("task") != "analyze":

@@ -27,9 +27,26 @@ from unet_star.study.figures import parts_in
 
 @dataclass(frozen=True, eq=False)
 class Assessment:
-    report: AssessmentReport  # the contents of report.json
-    reference: np.ndarray  # unsigned [z, y, x], the model's labels on the clean image
-    envelope: np.ndarray  # bool [z, y, x], outside which a random input is unlikely to flip anything
+    """What the random inputs of one assessment did, and where another is likely to flip voxels.
+
+    Attributes:
+        report: The contents of `report.json`.
+        reference: `[z, y, x]`: the model's labels on the clean image.
+        envelope: bool `[z, y, x]`. A random input is unlikely to flip any voxel outside it.
+        sample: The record of the draws, from which the bounds are derived.
+        subject: The clean `image` as it was run, with its `spacing` and any `mask`.
+
+    Examples:
+        With the folder from the example of `assess`:
+
+        >>> noisy = unet_star.Assessment.read("noisy")
+        >>> bool(noisy.envelope[noisy.flip_rate > 0].all())
+        True
+    """
+
+    report: AssessmentReport
+    reference: np.ndarray
+    envelope: np.ndarray
     sample: Sample
     subject: Subject
 
@@ -61,6 +78,7 @@ class Assessment:
 
     @classmethod
     def read(cls, folder: Path | str) -> "Assessment":
+        """Read the result that `assess` wrote to `folder`, with this or an earlier release."""
         folder = Path(folder)
         report = read_report(folder)
         if report.get("task") != "assess":

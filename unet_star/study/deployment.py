@@ -15,22 +15,48 @@ FOR_PIPELINES = {"weights", "folds", "step_size", "disable_tta", "trainer", "no_
 
 @dataclass(frozen=True)
 class Deployment:
-    output: str | None = None  # the one to segment by, of a model with several
-    window: Sequence[int] | None = None  # (z, y, x) of sliding-window inference
-    overlap: float | None = None  # by default MONAI's 0.25, or nnU-Net's 0.5 with its blending
+    """How a model is run in the clinic, which is the function to verify, and what its structures are called.
+
+    Attributes:
+        output: The name of the output to segment by, if the model has several.
+        window: The `(z, y, x)` size of the windows of sliding-window inference.
+        overlap: The share by which neighbouring windows overlap. By default 0.25, or 0.5 with nnU-Net's blending.
+        blend: How windows are blended: MONAI's `"constant"` or `"gaussian"`, or `"nnunet"`.
+        mirror: Average each window over its flips along these of the axes `zyx`.
+        labels: `"largest"` labels a voxel by its largest channel, and `"regions"` reads each channel as a mask of its
+            own. A Sigmoid over several channels needs one of the two.
+        names: The names of the labels from 1, or of the regions from 0.
+        weights: Another checkpoint of an nnU-Net's folds, or another file in a bundle's `models`.
+        folds: The folds of an nnU-Net, as for `nnUNetv2_predict`.
+        step_size: The step between an nnU-Net's windows, as a share of their size.
+        disable_tta: Run an nnU-Net without its mirroring.
+        trainer: For a custom nnU-Net trainer, the one of nnU-Net's own whose network it uses.
+        no_postprocessing: Ask about the labels before a pipeline's post-processing.
+        threshold: Where a single channel, or each region, is cut. An output that is no logit needs it.
+        mask_map: From the names of a mask's structures to the model's names or labels.
+        region_names: The structures in the file `region` that make up the region.
+
+    Examples:
+        >>> unet_star.Deployment(window=(96, 96, 96), blend="gaussian", names=["kidney"]).stated()
+        {'window': (96, 96, 96), 'blend': 'gaussian', 'names': ['kidney']}
+    """
+
+    output: str | None = None
+    window: Sequence[int] | None = None
+    overlap: float | None = None
     blend: Blending = "constant"
-    mirror: str = ""  # those of the axes zyx over whose flips each window is averaged
-    labels: LabelRule | None = None  # "largest", or "regions" for a mask in each channel; several Sigmoids need it
-    names: Sequence[str] | None = None  # of the labels from 1, or of the regions from 0, for sentences
-    weights: str | None = None  # another checkpoint of an nnU-Net's folds, or another file in a bundle's models
-    folds: Sequence[int | str] | None = None  # this and the next two are as for nnUNetv2_predict
+    mirror: str = ""
+    labels: LabelRule | None = None
+    names: Sequence[str] | None = None
+    weights: str | None = None
+    folds: Sequence[int | str] | None = None
     step_size: float | None = None
     disable_tta: bool = False
-    trainer: str | None = None  # the trainer of nnU-Net's own whose network a custom one uses
-    no_postprocessing: bool = False  # ask about the labels before a pipeline's post-processing
-    threshold: float | None = None  # where one channel or each region is cut; an output that is no logit needs it
-    mask_map: Mapping[str, str] | None = None  # from the names of a mask's structures to the model's names or labels
-    region_names: Sequence[str] | None = None  # the structures of a region's file that make the region
+    trainer: str | None = None
+    no_postprocessing: bool = False
+    threshold: float | None = None
+    mask_map: Mapping[str, str] | None = None
+    region_names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if not self.window and (

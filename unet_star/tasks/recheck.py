@@ -47,7 +47,19 @@ class Recheck:
 
 
 def recheck(folder: Path | str) -> Recheck:
-    """Redo every proof of `analyze --certificate` or `verify --certificate` without the engine."""
+    """Redo a result's proofs with a checker that shares no code with the engine, and note the outcome in its report.
+
+    Args:
+        folder: The result of `analyze` with `Options(certificate=True)`, or the `certificate` folder of `verify`.
+
+    Examples:
+        >>> patch = "patch corner=0,0,0 size=1 low=0 high=1"
+        >>> options = unet_star.Options(certificate=True)
+        >>> corner = np.load("demo/image.npy")[:, :8, :8, :8]
+        >>> result = unet_star.analyze("demo/model.onnx", corner, patch, "certified", options=options)
+        >>> unet_star.recheck("certified").confirmed
+        True
+    """
     if not (folder := Path(folder)).is_dir():
         raise InputError(f"{folder} is not a result folder")
     if not (folder / CERTIFICATE).is_file():

@@ -21,17 +21,36 @@ _nothing = partial(np.zeros, 0)
 
 @dataclass(frozen=True, eq=False)
 class Verification:
-    """`sat` says that the violation which a property describes can happen, and `unsat` that it cannot."""
+    """The answer of `verify`.
+
+    Attributes:
+        result: `"sat"` if the violation that the property describes can happen, and `"unsat"` if it cannot.
+        inputs: The witness of a `"sat"`, flat, in the model's order.
+        outputs: onnxruntime's outputs for the witness.
+        parameters: The witness of an extended spec, with each parameter in `[0, 1]`.
+        bracket: For an extended spec, the most labels that one input was seen to change, and the most that any can.
+        tensors: The tensors that a VNN-LIB 2.0 query declares.
+        notes: Caveats and advice, as sentences.
+        hints: What the certificate of an `"unsat"` holds.
+        error_probability: The chance that the program's own random probes made an `"unsat"` wrong; 0 without any.
+
+    Examples:
+        >>> cupping = "beam-hardening low=0 high=10 slices=14,15"
+        >>> unchanged = unet_star.spec("demo/model.onnx", "demo/image.npy", cupping, 0, "unchanged.vnnlib")
+        >>> answer = unet_star.verify("demo/model.onnx", unchanged)
+        >>> answer.result, answer.parameters.shape
+        ('sat', (1,))
+    """
 
     result: Literal["sat", "unsat", "unknown", "timeout"]
-    inputs: np.ndarray = field(default_factory=_nothing)  # the witness, flat, in the model's order
-    outputs: np.ndarray = field(default_factory=_nothing)  # onnxruntime's for it
-    parameters: np.ndarray = field(default_factory=_nothing)  # the witness of an extended spec, each in [0, 1]
-    bracket: tuple[int, int] | None = None  # of changed labels: the most seen on one input, and the most possible
-    tensors: tuple[Tensor, ...] = ()  # as a VNN-LIB 2.0 query declares them
+    inputs: np.ndarray = field(default_factory=_nothing)
+    outputs: np.ndarray = field(default_factory=_nothing)
+    parameters: np.ndarray = field(default_factory=_nothing)
+    bracket: tuple[int, int] | None = None
+    tensors: tuple[Tensor, ...] = ()
     notes: tuple[str, ...] = ()
-    hints: tuple["Hints", ...] = ()  # for the certificate of an `unsat`
-    error_probability: float = 0.0  # that our own random probes made an `unsat` wrong; 0 if none were used
+    hints: tuple["Hints", ...] = ()
+    error_probability: float = 0.0
 
     def witness_lines(self) -> Iterator[str]:
         """Numbers read back exactly. A volume too large for any VNN-LIB file is given by its parameters."""

@@ -20,24 +20,50 @@ _FOR_EACH_CHANNEL = ("clip", "scale", "normalise")
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Triples are in the model's (z, y, x). `clip`, `scale` and `normalise` may have a pair for each channel."""
+    """How a scan becomes the model's input. `Preprocessing.read` takes the same settings from a TOML file.
 
-    axes: str = "SAR"  # where z, y and x grow towards: one each of Superior/Inferior, Anterior/Posterior, Right/Left
-    clip: tuple[float, float] | None = None  # the window, in the scan's units
-    average: int = 1  # over a cube of this many of the scan's voxels a side
-    spacing: tuple[float, float, float] | None = None  # mm; for an array it only states the size of a voxel
-    size: tuple[int, int, int] | None = None  # crop or pad to this
-    centre_on_mask: str = ""  # along these axes; along the others, and without a mask, on the scan
-    fill: float | None = None  # outside the scan, in its units; by default the window's or the scan's lowest value
-    scale: tuple[float, float] | None = None  # what the window's ends map to
-    normalise: tuple[float, float] | None = None  # or a mean to subtract and a deviation to divide by
-    hounsfield: bool | None = None  # whether to perturb in the scan's units, before the window, or in the model's
-    channels: tuple[int, ...] | None = None  # those of the scan that the model takes, in its order
+    Triples are in the model's `(z, y, x)`. `clip`, `scale` and `normalise` may have a pair for each channel. With such
+    pairs, or any of the last four settings, the scan itself is perturbed and the verdicts are proved on its grid.
+
+    Attributes:
+        axes: Where z, y and x grow towards: one each of Superior/Inferior, Anterior/Posterior and Right/Left.
+            `"stored"` keeps the file's order.
+        clip: The intensity window, in the scan's units.
+        average: Average over a cube with this many of the scan's voxels on a side.
+        spacing: Resample to these mm. For an array it only states the size of a voxel.
+        size: Crop or pad to this many voxels.
+        centre_on_mask: Centre the crop on the mask along these of `zyx`, and on the scan along the others.
+        fill: The value outside the scan, in its units. By default the window's or the scan's lowest.
+        scale: The values that the window's ends map to.
+        normalise: In place of `scale`, a mean to subtract and a deviation to divide by.
+        hounsfield: Whether to perturb in the scan's units, before the window, or in the model's.
+        channels: The scan's channels that the model takes, in the model's order.
+        grid: `"centred"`, or `"monai"` or `"nnunet"` for that framework's grid, order of steps and padding.
+        interpolation: `"linear"` or `"cubic"`.
+        z_score: Normalise each channel by its own mean and deviation, over `"all"` or the `"nonzero"` voxels.
+        back: How the output reaches the scan's grid: by interpolating `"scores"` or `"probabilities"`, or `"nearest"`.
+
+    Examples:
+        >>> unet_star.Preprocessing(clip=(-200, 300), scale=(0, 1), hounsfield=True).stated()
+        {'clip': (-200.0, 300.0), 'scale': (0.0, 1.0), 'hounsfield': True}
+    """
+
+    axes: str = "SAR"
+    clip: tuple[float, float] | None = None
+    average: int = 1
+    spacing: tuple[float, float, float] | None = None
+    size: tuple[int, int, int] | None = None
+    centre_on_mask: str = ""
+    fill: float | None = None
+    scale: tuple[float, float] | None = None
+    normalise: tuple[float, float] | None = None
+    hounsfield: bool | None = None
+    channels: tuple[int, ...] | None = None
     # With any of these, the scan itself is perturbed, and the verdicts are proved on its grid.
-    grid: str = "centred"  # or as that framework lays it, with its order of steps and its padding
+    grid: str = "centred"
     interpolation: str = "linear"
-    z_score: str | None = None  # by each channel's own mean and deviation, over all voxels or those that are not zero
-    back: str | None = None  # what is interpolated to the scan's grid; the model's own scores unless this is given
+    z_score: str | None = None
+    back: str | None = None
 
     def __post_init__(self) -> None:
         for name, length in ("clip", 2), ("spacing", 3), ("size", 3), ("scale", 2), ("normalise", 2):
@@ -111,6 +137,7 @@ class Preprocessing:
 
     @classmethod
     def read(cls, path: Path | str) -> "Preprocessing":
+        """Read the settings from the TOML file at `path`."""
         settings = read_settings(Path(path), "preprocessing", FORMAT, [field.name for field in fields(cls)])
         try:
             return cls(**settings)

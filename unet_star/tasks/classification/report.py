@@ -14,6 +14,16 @@ class CertificationSeconds(TypedDict):
 
 
 class CertificationReport(Provenance):
+    """The report of `certify`: a verdict for each image.
+
+    Examples:
+        With the folder from the example of `certify`:
+
+        >>> certified: unet_star.CertificationReport = json.loads(Path("rotated/report.json").read_text())
+        >>> certified["counts"]["certified"]
+        1
+    """
+
     task: str
     status: Status  # "timeout" if any image ran out of time, or after Ctrl-C
     counts: dict[Word, int]

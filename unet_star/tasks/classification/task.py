@@ -46,11 +46,33 @@ def certify(
     force: bool = False,
     on_progress: Callable[[dict[str, int], int], None] | None = None,
 ) -> CertificationReport:
-    """Prove for each of the first `count` images that no perturbation changes its class, or find one that does.
+    """Prove for each image of a data set that no perturbation changes its class, or find one that does.
 
-    `data` is an `.npz` file or a mapping with `images` and `labels`. `splits` cuts every parameter into that many
-    parts and branches no further; without it, splitting is adaptive. The timeout is for each image. `on_progress` gets
-    the counts so far and the number of images. Returns the contents of report.json, even after Ctrl-C.
+    After Ctrl-C it returns what has been decided.
+
+    Args:
+        model: A classifier: an ONNX file, its bytes, an `onnx.ModelProto` or a `torch.nn.Module`.
+        data: An `.npz` file or a mapping, with the arrays `images` and `labels`.
+        perturb: A perturbation such as `"rotation degrees=30"`, or several, which apply in order.
+        out: The folder to write `report.json` to. Without it nothing is written.
+        count: Take only the first so many images.
+        splits: Cut every parameter into this many parts, and branch no further. Without it, splitting is adaptive.
+        constraints: How the moved images are enclosed.
+        rank: The rank of the enclosure `"decomposition"`.
+        options: As for `analyze`. The timeout is for each image, and is 60 s if no options are given.
+        force: Replace an earlier result in `out`.
+        on_progress: Called with the counts of the verdicts so far, and the number of images.
+
+    Examples:
+        >>> import onnx.parser
+        >>> brightest_row = onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 17]> rows (float[1, 1, 3, 3] image) => (float[1, 3] scores) {
+        ...         means = AveragePool<kernel_shape=[1, 3]>(image)
+        ...         scores = Flatten(means)
+        ...     }''')
+        >>> data = {"images": np.array([[[0.0, 0, 0], [1, 1, 1], [0, 0, 0]]]), "labels": np.array([1])}
+        >>> unet_star.certify(brightest_row, data, "rotation degrees=10", "rotated")["verdicts"]
+        ['certified']
     """
     begun, options = time.perf_counter(), options or Options(timeout=TIMEOUT)
     for name, value in ("count", count), ("splits", splits):

@@ -36,10 +36,25 @@ def bench(
     timeout: float | None = None,
     on_run: Callable[[Run], None] | None = None,
 ) -> list[Run]:
-    """Add a row to the results file `out` for each instance that it lacks, and return all its rows.
+    """Run a verifier's VNN-COMP scripts on each instance that a results file lacks, and return all the file's rows.
 
-    `tool` is a folder with the two scripts, by default ours. `timeout` caps each instance's own. Witnesses and the
-    tool's output are kept beside `out`.
+    Args:
+        instances: The benchmark's `instances.csv`.
+        out: The `.csv` file of results. Witnesses and the tool's output are kept beside it.
+        tool: A folder with `prepare_instance.sh` and `run_instance.sh`. By default `vnncomp_scripts` in unet-star's
+            checkout, which a wheel does not hold.
+        timeout: A cap on each instance's own timeout, in seconds.
+        on_run: Called with each new row.
+
+    Examples:
+        With the folder from the example of `generate`, and a tool that gives up at once:
+
+        >>> tool = Path("idle")
+        >>> tool.mkdir()
+        >>> _ = (tool / "prepare_instance.sh").write_text("exit 0")
+        >>> _ = (tool / "run_instance.sh").write_text('echo unknown > "$5"')
+        >>> [run.result for run in unet_star.bench("benchmark/instances.csv", "idle.csv", tool)]
+        ['unknown']
     """
     out, scripts = Path(out), Path(tool or OUR_SCRIPTS).absolute()
     if missing := [name for name in _SCRIPTS if not (scripts / name).is_file()]:

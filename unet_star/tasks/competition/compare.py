@@ -93,11 +93,23 @@ def compare(
     timeout: float | None = None,
     force: bool = False,
 ) -> Comparison:
-    """Score `results.csv` files on the instances that all of them hold, and write a table and a plot to `out`.
+    """Score several tools' results by VNN-COMP's rules, on the instances that all of them ran.
 
-    Answers that nothing disputes count as right. `instances` is an `instances.csv`, or a folder above several. It
-    gives the timeouts, which `timeout` caps. With it, a dispute is settled by replaying the witnesses that `bench`
-    kept, or else by its `expected` column.
+    An answer that nothing disputes counts as right.
+
+    Args:
+        results: A `results.csv` file for each tool.
+        out: The folder for a table and a plot. Without it nothing is written.
+        instances: An `instances.csv`, or a folder above several. It gives the timeouts, and lets a dispute be settled
+            by replaying the witnesses that `bench` kept, or else by its `expected` column.
+        timeout: A cap on each instance's own timeout, in seconds.
+        force: Replace an earlier comparison in `out`.
+
+    Examples:
+        >>> _ = Path("quick.csv").write_text("unets,a.onnx,a.vnnlib,0,unsat,2")
+        >>> _ = Path("slow.csv").write_text("unets,a.onnx,a.vnnlib,0,timeout,300")
+        >>> {tool: score.points for tool, score in unet_star.compare(["quick.csv", "slow.csv"]).scores.items()}
+        {'quick': 10, 'slow': 0}
     """
     paths = _named([Path(path) for path in results])
     known = _read_listed(Path(instances)) if instances else []

@@ -27,9 +27,22 @@ Planar = bool | Literal["channels", "slices"]  # where depth goes; `True` is the
 
 
 def export(model: Any, spec: Path | str, out: Path | str, *, planar: Planar = False, force: bool = False) -> Path:
-    """Write `model.onnx`, whose inputs are the spec's parameters in `[0, 1]`, and `property.vnnlib` to a folder.
+    """Turn an extended spec into plain ONNX and VNN-LIB, which any verifier reads. Returns the folder's path.
 
-    A `planar` model has only 2D convolutions, and no ArgMax.
+    Args:
+        model: As for `spec`.
+        spec: A file that `spec` wrote.
+        out: The folder for `property.vnnlib` and `model.onnx`, whose inputs are the spec's parameters in `[0, 1]`.
+        planar: Write a model with only 2D convolutions and no ArgMax. Depth goes into the `"channels"`, which `True`
+            also means, or into the `"slices"`.
+        force: Replace an earlier export in `out`.
+
+    Examples:
+        With the file from the example of `spec`:
+
+        >>> folder = unet_star.export("demo/model.onnx", "cupping.vnnlib", "plain")
+        >>> "(declare-const X_0 Real)" in (folder / "property.vnnlib").read_text()
+        True
     """
     with result_folder(out, force) as folder:
         if not isinstance(extended := read_spec(spec), ExtendedSpec):

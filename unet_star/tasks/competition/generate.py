@@ -26,10 +26,22 @@ def generate(
     planar: Planar = False,
     force: bool = False,
 ) -> Path:
-    """Write `count` instances of the demo's U-Net on new phantoms, and return the path of `instances.csv`.
+    """Write a VNN-COMP benchmark of the demo's U-Net on new phantoms, and return the path of its `instances.csv`.
 
-    That file lists them exported, for any tool. `extended.csv` lists the same instances as extended specs, and
-    `tiers.csv` says how hard each is. Unless a `timeout` is given, it is the longest up to 300 s that the rules allow.
+    That file lists the instances exported, for any tool. `extended.csv` lists the same ones as extended specs, and
+    `tiers.csv` says how hard each is.
+
+    Args:
+        out: The folder to write.
+        seed: The seed of the phantoms and their perturbations.
+        count: The number of instances.
+        timeout: The seconds for each instance. By default the longest, up to 300, that the competition's rules allow.
+        planar: As for `export`.
+        force: Replace an earlier benchmark in `out`.
+
+    Examples:
+        >>> unet_star.generate("benchmark", count=1).as_posix()
+        'benchmark/instances.csv'
     """
     timeout = timeout or min(TIMEOUT, max(TOTAL_TIMEOUT // count, 1))
     model = load_model(MODEL)

@@ -31,10 +31,26 @@ def spec(
     force: bool = False,
     on_warning: Callable[[str], None] | None = None,
 ) -> Path:
-    """State that no perturbed image changes more than `max_changed` times as many labels as are foreground.
+    """Write an extended VNN-LIB spec, which bounds the number of labels that a perturbation changes. Returns its path.
 
-    The image and any field are stored beside `out` and named by their hashes, so specs share those files. The spec
-    records `labels`, so `verify` and `export` read the model the same way.
+    The image and any field are stored beside `out` and named by their hashes, so specs share those files.
+
+    Args:
+        model: An ONNX file, its bytes, an `onnx.ModelProto` or a `torch.nn.Module`.
+        image: As for `analyze`.
+        perturb: As for `analyze`, but always in the model's units.
+        max_changed: The most labels that one image may change, as a share of the foreground's voxels.
+        out: The `.vnnlib` file to write.
+        preprocessing: How a scan becomes the model's input.
+        mask: The mask that `Preprocessing.centre_on_mask` centres the crop on.
+        labels: `"largest"` or `"regions"`, as in `Deployment`. The spec records it for `verify` and `export`.
+        force: Replace an existing file at `out`.
+        on_warning: Called with each warning about the scan.
+
+    Examples:
+        >>> cupping = "beam-hardening low=0 high=2 slices=14"
+        >>> unet_star.spec("demo/model.onnx", "demo/image.npy", cupping, 0.05, "cupping.vnnlib").name
+        'cupping.vnnlib'
     """
     out, texts = Path(out), [perturb] if isinstance(perturb, str) else perturb
     if not 0 <= max_changed < math.inf:

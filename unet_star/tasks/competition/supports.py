@@ -43,5 +43,14 @@ CAPABILITIES: dict[str, str | Callable[[], list[str]]] = {
 
 
 def supports(capability: str) -> list[str]:
+    """List what this verifier supports of one capability, as the `supports` command of VNN-LIB 2.0 does.
+
+    Args:
+        capability: The standard's name without its dashes in front, such as `"onnx-operators"`.
+
+    Examples:
+        >>> unet_star.supports("vnnlib-versions")
+        ['1.0', '2.0']
+    """
     answer = CAPABILITIES[capability]
     return answer.split() if isinstance(answer, str) else answer()

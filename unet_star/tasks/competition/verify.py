@@ -42,10 +42,21 @@ def verify(
     certificate: Path | str | None = None,
     force: bool = False,
 ) -> Verification:
-    """Decide a spec, and write the competition's result file to `result`; after a failure that file says `error`.
+    """Decide whether the violation that a VNN-LIB property or an extended spec describes can happen.
 
-    `model` is one model or, for VNN-LIB 2.0, a mapping from the query's network names to models. `certificate` is a
-    folder for `recheck`, and `force` replaces an earlier one.
+    Args:
+        model: One model as for `spec`, or for VNN-LIB 2.0 a mapping from the query's network names to models.
+        spec: The `.vnnlib` file.
+        result: Where to write the competition's result file. After a failure that file says `error`.
+        options: The time, memory and cores to use, and the engine's settings.
+        certificate: A folder to write for `recheck`.
+        force: Replace an earlier certificate folder.
+
+    Examples:
+        With the file from the example of `spec`:
+
+        >>> unet_star.verify("demo/model.onnx", "cupping.vnnlib").result
+        'unsat'
     """
     options = options or Options()
     decide = partial(_decide, model, Path(spec), options)

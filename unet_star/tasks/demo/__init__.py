@@ -27,7 +27,21 @@ def demo(
     force: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Result:
-    """Write a result folder with its page. Its `model.onnx` and `image.npy` serve to try the other commands."""
+    """Analyse a generated CT phantom with a small U-Net that ships with the package, and write the result's page.
+
+    The folder's `model.onnx`, `image.npy` and `mask.npy` serve to try the other functions. Their examples use them.
+
+    Args:
+        out: The result folder to write.
+        options: The time, memory and cores to use, and the engine's settings.
+        force: Replace an earlier result in `out`.
+        on_progress: Called now and then with the counts of fragile and unknown voxels so far.
+
+    Examples:
+        >>> result = unet_star.demo("demo")
+        >>> result.report["status"], result.report["counts"]["unknown"]
+        ('complete', 0)
+    """
     image, kidneys = phantom(np.random.default_rng(1))
     check_destination(out, force)
     grid = Preprocessing(spacing=SPACING)

@@ -36,13 +36,34 @@ def analyze(
     on_plan: OnPlan | None = None,
     on_progress: OnProgress | None = None,
 ) -> Result:
-    """Prove for each voxel whether the perturbations can change its label, and write a result folder to `out`.
+    """Prove for each voxel whether a perturbation can change its label, or find an input that changes it.
 
-    `model` is an ONNX file, its bytes, a `ModelProto`, a pipeline's folder or a `torch.nn.Module`. `image` is an array,
-    a `.npy` file or a scan, and `mask` its ground truth. After a timeout or Ctrl-C the result is still sound, with more
-    voxels unknown. `resume` continues such a run, or one that was killed. `region` limits the question to a mask, or to
-    a box such as "10:20,:,32:64". `dicom_seg` also writes the verdicts of a DICOM scan as a SEG, which holds the
-    patient's identifiers.
+    After a timeout or Ctrl-C the result is still sound, with more voxels unknown.
+
+    Args:
+        model: An ONNX file, its bytes, an `onnx.ModelProto`, a `torch.nn.Module`, an nnU-Net folder or a MONAI bundle.
+        image: A scan's path, a `SimpleITK.Image`, a nibabel image, or an array or `.npy` file in the model's units.
+            An array is `[z, y, x]` or `[channel, z, y, x]`.
+        perturb: A perturbation such as `"offset low=-5 high=5"`, or several, which apply in order.
+        out: The result folder to write. Without it nothing is written.
+        options: The time, memory and cores to use, and the engine's settings.
+        preprocessing: How a scan becomes the model's input. An nnU-Net folder or a bundle brings its own.
+        mask: The ground truth, against which the Dice is then bounded too.
+        region: Ask only about the voxels of this mask, or of a box such as `"10:20,:,32:64"`.
+        deployment: How the model is run, and what its labels are called.
+        force: Replace an earlier result in `out`.
+        resume: Continue the run in `out` that was killed or ran out of time.
+        dicom_seg: Also write the verdicts of a DICOM scan as a SEG, which holds the patient's identifiers.
+        on_plan: Called with the expected cost before the work begins.
+        on_progress: Called now and then with the counts of fragile and unknown voxels so far.
+
+    Examples:
+        >>> cupping = "beam-hardening low=0 high=2 slices=14"
+        >>> result = unet_star.analyze("demo/model.onnx", "demo/image.npy", cupping, "cupping")
+        >>> result.verdicts.shape
+        (32, 32, 32)
+        >>> result.report["dice_at_least"] > 0.99
+        True
     """
     started, options = task_start(), (options or Options()).seeded()
     stopped = journal.cause() if journal.inherited() else None

@@ -34,9 +34,19 @@ class PipelineDescription:
 def inspect(
     model: Any, shape: Sequence[int] | None = None, *, output: str | None = None, deployment: Deployment | None = None
 ) -> Description | PipelineDescription:
-    """Shapes, neuron counts, the receptive field and every unsupported node. `shape` is `(channel,) z, y, x`.
+    """Describe a model: its shapes, neuron counts and receptive field, and every node that a proof does not support.
 
-    Of an nnU-Net folder or a MONAI bundle, the steps that were understood.
+    For an nnU-Net folder or a MONAI bundle, describe the steps that were understood.
+
+    Args:
+        model: As for `analyze`.
+        shape: The size of an image, as `(z, y, x)` or `(channel, z, y, x)`, for a model with dynamic axes.
+        output: The output to segment by, if the model has several.
+        deployment: The weights, folds and other choices for an nnU-Net folder or a bundle.
+
+    Examples:
+        >>> unet_star.inspect("demo/model.onnx", (32, 32, 32)).unsupported
+        ()
     """
     if shape and len(shape) not in (3, 4):
         raise InputError(

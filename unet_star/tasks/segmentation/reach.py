@@ -12,10 +12,22 @@ from unet_star.star.drift import Drift
 
 
 def reach(model: Any, star: TensorStar, options: Options | None = None) -> TensorStar:
-    """A star that holds the model's class scores for every image in `star`, in real arithmetic.
+    """Return a star that holds the model's class scores for every image in `star`, in real arithmetic.
 
     Scores are taken before any final Softmax, Sigmoid or ArgMax. A single logit is paired with a background score of 0.
-    The star carries the runtime's rounding beside its members, which `contains` allows for.
+    The star carries the runtime's rounding beside its members, which `contains` allows for and `ranges` leaves out.
+
+    Args:
+        model: An ONNX file, its bytes, an `onnx.ModelProto` or a `torch.nn.Module`.
+        star: The set of input images.
+        options: Its `relu`, `concat` and `drop_zero_generators` choose the variant of the star.
+
+    Examples:
+        >>> corner = np.load("demo/image.npy")[:, :8, :8, :8]
+        >>> offsets = unet_star.TensorStar.of(corner, [0.5])  # every offset from -0.5 to 0.5
+        >>> lower, upper = unet_star.reach("demo/model.onnx", offsets).ranges()
+        >>> bool((lower[0] > upper[1]).all())  # background wins at every voxel
+        True
     """
     network = load_model(model, settled=True).segmenter(star.shape)
     drift = star.drift or Drift.of_input(star.anchor, star.radius.to(star.dtype), network.precision)

@@ -29,7 +29,15 @@ class Replay:
 
 
 def replay(folder: Path | str) -> list[Replay]:
-    """Recheck one analysis or assessment, or each of those in the folder of a cohort, a protocol or a tolerance."""
+    """Run a result's clean image and witnesses again, and list what contradicts the result. No proof is redone.
+
+    Args:
+        folder: The result of `analyze` or `assess`, or one with parts, such as a cohort, which are all replayed.
+
+    Examples:
+        >>> [part.contradictions for part in unet_star.replay("demo")]
+        [()]
+    """
     folder = Path(folder)
     report = read_report(folder)
     with intact(folder):

@@ -26,7 +26,15 @@ from unet_star.tasks.segmentation.witness import input_set_of, witness_point
 
 
 def report(folder: Path | str) -> Path:
-    """Write `report.html` for a result folder, and for each result folder in it. Returns its path."""
+    """Write the offline page `report.html` for a result folder, and for each result folder in it. Returns its path.
+
+    Args:
+        folder: The result of `analyze`, `assess`, `tolerance`, `cohort` or `protocol`.
+
+    Examples:
+        >>> unet_star.report("demo").as_posix()
+        'demo/report.html'
+    """
     folder = Path(folder)
     parent = _parent_of(folder)
     return write_pages(folder, parent, links_back=bool(parent) and (folder.resolve().parent / "report.html").exists())

@@ -45,10 +45,31 @@ def tolerance(
     on_plan: OnPlan | None = None,
     on_probe: Callable[[Probe], None] | None = None,
 ) -> ToleranceReport:
-    """Search the value written `?` for the largest strength proved to keep a limit and the smallest shown to break it.
+    """Search for the largest strength of an artefact that is proved to keep a limit, and the least that breaks it.
 
-    Returns the contents of report.json. `min_dice` holds for each class or region. The timeout covers the whole search.
-    With `assess`, each strength gets a statistical guarantee in place of a proof.
+    Args:
+        model: As for `analyze`, or with `assess` as for that function.
+        image: As for `analyze`.
+        perturb: The perturbations, with `?` in place of the strength, as in `"offset low=-? high=?"`.
+        search: The lowest and the highest strength to try.
+        out: The result folder to write. Without it nothing is written.
+        max_fragility: The limit on the voxels that can flip, as a share of the foreground. Give this or `min_dice`.
+        min_dice: The limit on each structure's Dice with its clean segmentation.
+        assess: Give each strength this statistical guarantee in place of a proof.
+        options: As for `analyze`. The timeout covers the whole search.
+        preprocessing: As for `analyze`.
+        mask: As for `analyze`.
+        region: As for `analyze`.
+        deployment: As for `analyze`.
+        force: Replace an earlier result in `out`.
+        on_plan: Called with the expected cost before the work begins.
+        on_probe: Called with the outcome of each strength that was tried.
+
+    Examples:
+        >>> cupping = "beam-hardening low=0 high=? slices=14"
+        >>> found = unet_star.tolerance("demo/model.onnx", "demo/image.npy", cupping, (0, 2), "search", min_dice=0.99)
+        >>> found["tolerance"]
+        {'proved': 2.0, 'refuted': None}
     """
     started, options, template = task_start(), (options or Options()).seeded(), Template(as_perturbations(perturb))
     if (max_fragility is None) == (min_dice is None):

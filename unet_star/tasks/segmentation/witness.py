@@ -28,10 +28,22 @@ def witness(
     voxel: Sequence[int] | None = None,
     force: bool = False,
 ) -> np.ndarray:
-    """The `[channel, z, y, x]` input of witness `index`, or of one that flips `voxel`, or else of the main one.
+    """Return a perturbed image that flips voxels, as the model's `[channel, z, y, x]` input.
 
-    The witnesses of an assessment are its draws, and the main one is the worst.
-    A `.npy` at `out` gets exactly that array. A scan's suffix gives it the geometry and the units of the scan.
+    By default it is the witness that accounts for most unstable voxels, or an assessment's worst draw.
+
+    Args:
+        folder: The result of `analyze` or `assess`.
+        index: The number of a witness, or of an assessment's draw.
+        out: A file to write. A `.npy` file gets exactly the array. A NIfTI, NRRD or MetaImage file gets the geometry
+            and the units of the scan.
+        voxel: Take a witness that flips this `(z, y, x)`.
+        force: Replace an existing file at `out`.
+
+    Examples:
+        >>> fragile = unet_star.Result.read("demo").unstable[0].tolist()
+        >>> unet_star.witness("demo", voxel=fragile).shape
+        (1, 32, 32, 32)
     """
     if out is not None and not str(out).endswith((".npy", *_SCAN_SUFFIXES)):
         raise InputError(f"{out} must end in .npy or one of {', '.join(_SCAN_SUFFIXES)}")

@@ -40,15 +40,36 @@ def assess(
     on_plan: OnPlan | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Assessment:
-    """Bound the flips, Dice and volume of a random input by running many, and write a result folder to `out`.
+    """Bound the flips, Dice and volume of a random input, by running many. The guarantee is statistical, not a proof.
 
-    With that `confidence`, an input meets all bounds with probability at least `1 - risk`. With `draws`, so many
-    inputs are run, the ends of the ranges first, and only what they did is reported. After a timeout or Ctrl-C the
-    report has the larger risk that was reached. `resume` continues such a run, or one that was killed. `on_progress`
-    gets the draws made and the draws needed.
+    With the stated `confidence`, a random input meets all bounds with probability at least `1 - risk`. After a
+    timeout or Ctrl-C, the report has the larger risk that was reached.
 
-    `model` may also be a function from a float32 `[channel, z, y, x]` array to labels or scores. A step of `perturb`
-    may also be a function of such an array and a `numpy.random.Generator`, or a TorchIO or MONAI transform.
+    Args:
+        model: As for `analyze`, or a function from a float32 `[channel, z, y, x]` array to labels or scores.
+        image: As for `analyze`.
+        perturb: As for `analyze`. A step may also be a TorchIO or MONAI transform, or a function of such an array
+            and a `numpy.random.Generator`.
+        out: The result folder to write. Without it nothing is written.
+        risk: The share of inputs that may break a bound.
+        confidence: The probability, over the draws, that this share is not exceeded.
+        seed: The seed of the draws.
+        draws: Run this many inputs, the ends of the ranges first, and report what they did, with no guarantee.
+        options: The time, memory and cores to use.
+        preprocessing: As for `analyze`.
+        mask: As for `analyze`.
+        region: As for `analyze`.
+        deployment: As for `analyze`.
+        force: Replace an earlier result in `out`.
+        resume: Continue the run in `out`, after it was stopped or to reach a smaller risk.
+        on_plan: Called with the expected cost before the work begins.
+        on_progress: Called with the number of draws made and the number needed.
+
+    Examples:
+        >>> noise = "gaussian-noise sigma=3"
+        >>> noisy = unet_star.assess("demo/model.onnx", "demo/image.npy", noise, "noisy", risk=0.2, confidence=0.9)
+        >>> noisy.report["likely"]["dice_at_least"] > 0.9
+        True
     """
     started, options = task_start(), options or Options()
     design, clock = (

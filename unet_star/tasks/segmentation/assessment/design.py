@@ -18,7 +18,17 @@ MOST_DRAWS = 10**7
 
 @dataclass(frozen=True)
 class Sampling:
-    """With probability `confidence`, the bounds fail for at most the share `risk` of inputs."""
+    """The statistical guarantee that `tolerance` and `cohort` give, in place of a proof, if it is their `assess`.
+
+    Attributes:
+        risk: The share of inputs that may break a bound.
+        confidence: The probability, over the draws, that this share is not exceeded.
+        seed: The seed of the draws.
+
+    Examples:
+        >>> unet_star.Sampling(risk=0.05, confidence=0.95)
+        Sampling(risk=0.05, confidence=0.95, seed=0)
+    """
 
     risk: float = 0.01
     confidence: float = 0.99
