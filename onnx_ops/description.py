@@ -31,22 +31,44 @@ class LayerRow:
 
 @dataclass(frozen=True)
 class Description:
-    """The fields after `unsupported` are filled only if that is empty."""
+    """What a network is made of. The fields after `unsupported` are filled only if that is empty.
 
-    inputs: dict[str, str]  # name -> declared shape, such as "[1, 1, any, any, any]"
+    Attributes:
+        inputs: Each input's declared shape by its name, such as `"[1, 1, any, any, any]"`.
+        outputs: The same for the outputs.
+        opset: The version of ONNX's operators.
+        precision: The floating-point type in which the network runs.
+        parameters: The number of weights.
+        shape: The `[channel, z, y, x]` of the image for which the rest holds.
+        unsupported: A line for each node that a proof does not support.
+        output_shape: The shape of the class scores, or of the outputs if they are not scores.
+        layers: The layers, as the engine sees them.
+        neurons: The number of neurons in each kind of layer that is not linear.
+        receptive_field: Its `(z, y, x)` size. None if an output can depend on the whole input.
+        alignment: The multiples at which tiles must start. None if the network cannot be tiled.
+        tiling_obstacles: Why the network cannot be tiled.
+        suggests_regions: Whether it ends in a Sigmoid over several channels, and is not read as regions.
+
+    Examples:
+        >>> found = unet_star.inspect("demo/model.onnx", (32, 32, 32))
+        >>> isinstance(found, unet_star.Description), found.output_shape
+        (True, (2, 32, 32, 32))
+    """
+
+    inputs: dict[str, str]
     outputs: dict[str, str]
     opset: int
     precision: str
     parameters: int
-    shape: Shape  # [channel, z, y, x], at which the model was lowered
-    unsupported: tuple[str, ...] = ()  # one line for each node
-    output_shape: Shape | None = None  # of the class scores, or of the outputs if they are not scores
+    shape: Shape
+    unsupported: tuple[str, ...] = ()
+    output_shape: Shape | None = None
     layers: tuple[LayerRow, ...] = ()
-    neurons: dict[str, int] = field(default_factory=dict)  # for each kind of layer that is not linear
-    receptive_field: tuple[int, ...] | None = None  # z, y, x; None if an output can depend on the whole input
-    alignment: tuple[int, ...] | None = None  # of tiles; None if there are obstacles
+    neurons: dict[str, int] = field(default_factory=dict)
+    receptive_field: tuple[int, ...] | None = None
+    alignment: tuple[int, ...] | None = None
     tiling_obstacles: tuple[str, ...] = ()
-    suggests_regions: bool = False  # it ends in a Sigmoid over several channels, and is not read as regions
+    suggests_regions: bool = False
 
 
 def describe(model: Any, shape: Sequence[int] | None = None) -> Description:

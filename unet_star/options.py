@@ -17,19 +17,44 @@ def available_cores() -> int:
 
 @dataclass(frozen=True)
 class Options:
+    """The resources that a task may use, and the settings of the engine.
+
+    Attributes:
+        method: `"exact"` works until no voxel is unknown, `"star"` is one pass without branching, and `"paper"` is
+            the published algorithm, as a baseline.
+        timeout: The seconds after which a task returns what it has.
+        workers: The cores to use, threads included. By default all.
+        device: `"auto"` is the CPU. `"cuda"` has never run on a GPU.
+        memory: The GB for all processes together. Large volumes are tiled to fit.
+        solver: The solver of linear programs.
+        relu: The enclosure of a ReLU that switches. `"parallelogram"` is looser.
+        concat: Whether a concatenation keeps its inputs' shared variables. `"rename"` is looser.
+        drop_zero_generators: Whether a star drops generators that have become zero.
+        ray: A Ray cluster's address, or `"local"` to start one.
+        checkpoint: A file that keeps finished work, and is resumed if it exists. A task's `resume` needs none.
+        certificate: Use only the methods whose proofs `recheck` can redo, and keep what it needs.
+        seed: The seed of the random probes that certify a gain. By default a fresh one, which the report records.
+
+    Examples:
+        >>> modest = unet_star.Options(timeout=60, workers=1, memory=2)
+        >>> cupping = "beam-hardening low=0 high=2 slices=14"
+        >>> unet_star.analyze("demo/model.onnx", "demo/image.npy", cupping, options=modest).report["options"]["workers"]
+        1
+    """
+
     method: Method = "exact"
-    timeout: float = 300.0  # seconds
-    workers: int = field(default_factory=available_cores)  # cores in use, threads included
+    timeout: float = 300.0
+    workers: int = field(default_factory=available_cores)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    memory: float = 4.0  # GB for all processes together
+    memory: float = 4.0
     solver: Literal["highs", "gurobi"] = "highs"
     relu: Literal["triangle", "parallelogram"] = "triangle"
     concat: Literal["preserve", "rename"] = "preserve"
     drop_zero_generators: bool = True
-    ray: str | None = None  # "local", or a cluster's address
-    checkpoint: Path | None = None  # a file that keeps finished work, and is resumed if it exists
-    certificate: bool = False  # use only the stages that leave hints for `recheck`, and keep those
-    seed: int | None = None  # of the random probes that certify a gain; None takes a fresh one
+    ray: str | None = None
+    checkpoint: Path | None = None
+    certificate: bool = False
+    seed: int | None = None
 
     def seeded(self) -> "Options":
         """With a seed. A fresh one has 53 bits, which any reader of JSON keeps."""

@@ -72,7 +72,7 @@ class Result:
 
     @property
     def main_witness(self) -> int | None:
-        """The witness that accounts for most unstable voxels."""
+        """The number of the witness that accounts for most unstable voxels, if there is one."""
         return int(np.bincount(self.witness_of).argmax()) if len(self.witness_of) else None
 
     def write(self, folder: Path) -> None:

@@ -71,6 +71,14 @@ class Rechecked(TypedDict):
 
 
 class AnalysisReport(OnOneImage, Proved):
+    """The report of `analyze`. Its `observed` says what real inputs did, and its other figures hold for every input.
+
+    Examples:
+        >>> proved: unet_star.AnalysisReport = unet_star.Result.read("demo").report
+        >>> proved["dice_at_least"] <= proved["observed"]["worst_dice"]
+        True
+    """
+
     generators: dict[str, int]
     stages: dict[str, dict[str, float]]
     units: int
@@ -92,6 +100,16 @@ class DesignRecord(TypedDict):
 
 
 class AssessmentReport(OnOneImage):
+    """The report of `assess`. Its `likely` has the statistical bounds, and its `observed` what the draws did.
+
+    Examples:
+        With the folder from the example of `assess`:
+
+        >>> assessed: unet_star.AssessmentReport = unet_star.Assessment.read("noisy").report
+        >>> assessed["risk"] <= assessed["risk_asked"]
+        True
+    """
+
     design: DesignRecord
     draws: int
     pilot: int
@@ -121,6 +139,16 @@ class Probe(TypedDict):
 
 
 class ToleranceReport(Report):
+    """The report of `tolerance`: the strengths that keep and that break the limit, and each one that was tried.
+
+    Examples:
+        With the folder from the example of `tolerance`:
+
+        >>> searched: unet_star.ToleranceReport = json.loads(Path("search/report.json").read_text())
+        >>> searched["limit"], searched["nested"]
+        ({'min_dice': 0.99}, True)
+    """
+
     tolerance: dict[str, float | None]
     observed: Observed | None
     limit: dict[str, float]
@@ -134,6 +162,16 @@ class ToleranceReport(Report):
 
 
 class CohortReport(Report):
+    """The report of `cohort` under perturbations: a row for each scan.
+
+    Examples:
+        With the folder from the example of `cohort`:
+
+        >>> gated: unet_star.CohortReport = json.loads(Path("gate/report.json").read_text())
+        >>> [(row["scan"], row["gate"]) for row in gated["rows"]]
+        [('phantom.npy', 'passed')]
+    """
+
     limits: dict[str, Any]
     fail_above: float | None
     rows: list[dict[str, Any]]  # of cohort.csv
@@ -174,6 +212,16 @@ class ProtocolRecord(Named):
 
 
 class ProtocolReport(Report):
+    """The report of `protocol`: a row for each artefact, and one outcome for all of them.
+
+    Examples:
+        With the folder from the example of `protocol`:
+
+        >>> signed: unet_star.ProtocolReport = json.loads(Path("battery/report.json").read_text())
+        >>> [(row["name"], row["outcome"]) for row in signed["rows"]]
+        [('Cupping', 'passed')]
+    """
+
     outcome: Outcome
     protocol: ProtocolRecord
     risk: float

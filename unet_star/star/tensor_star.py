@@ -25,20 +25,38 @@ from unet_star.star.predicate import Halfspaces, Predicate, Rows
 
 @dataclass(frozen=True, eq=False)
 class TensorStar:
-    """Every `anchor + sum_i v_i generators[i] + e` where `v` meets the predicate and `|e| <= remainder`.
+    """The set of all `anchor + sum_i v_i generators[i] + e` where `v` meets the predicate and `|e| <= remainder`.
 
-    Tensors are `[channel, z, y, x]`, and each variable lies in `[-1, 1]`. The remainder is absent unless a smooth
-    activation, a product or a normalisation left errors too many to give each a variable.
+    Tensors are `[channel, z, y, x]`, and each variable lies in `[-1, 1]`. Make one with `TensorStar.of`, and carry it
+    through a model with `reach`.
+
+    Attributes:
+        anchor: The centre. It is float64, or of the generators' type if `drift` accounts for its rounding.
+        chunks: The generators in blocks, keyed by the first variable that each block was made with.
+        predicate: The variables and their linear constraints.
+        dtype: The type of the generators.
+        remainder: None unless a smooth activation, a product or a normalisation left too many errors to give each a
+            variable.
+        clock: The deadline of computations on this star.
+        drops_zeros: Whether generators that are zero are dropped.
+        drift: How far the runtime's rounding can take its values from these real ones, if verdicts rest on them.
+
+    Examples:
+        >>> star = unet_star.TensorStar.of(np.array([1.0, 2.0]), np.array([[1, 0], [1, 1]]))
+        >>> [end.flatten().tolist() for end in star.ranges()]
+        [[-1.0, 1.0], [3.0, 3.0]]
+        >>> star.contains(np.array([3.0, 3.0])), star.contains(np.array([3.0, 1.0]))
+        (True, False)
     """
 
-    anchor: Tensor  # float64; or as the generators, if a drift accounts for its rounding
-    chunks: dict[int, Chunk]  # by the first variable that each was born with
+    anchor: Tensor
+    chunks: dict[int, Chunk]
     predicate: Predicate
-    dtype: torch.dtype  # of the generators
+    dtype: torch.dtype
     remainder: Tensor | None = None
     clock: Clock = field(default_factory=Clock)
     drops_zeros: bool = True
-    drift: Drift | None = None  # of the runtime from these real values, if verdicts are to rest on them
+    drift: Drift | None = None
 
     @staticmethod
     def of(
@@ -145,7 +163,7 @@ class TensorStar:
             rows.noise + allowed.flatten()[moving],
         )
         limit = torch.cat([spare + target, spare - target]).numpy(force=True)
-        return Polytope(solver, *self.predicate.inequalities()).least_excess(misses, limit)[0] <= tolerance
+        return bool(Polytope(solver, *self.predicate.inequalities()).least_excess(misses, limit)[0] <= tolerance)
 
     def rows(self, neurons: Tensor) -> Rows:
         """Some entries, by flat position, as functions of the variables."""

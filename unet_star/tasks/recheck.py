@@ -55,8 +55,7 @@ def recheck(folder: Path | str) -> Recheck:
     Examples:
         >>> patch = "patch corner=0,0,0 size=1 low=0 high=1"
         >>> options = unet_star.Options(certificate=True)
-        >>> corner = np.load("demo/image.npy")[:, :8, :8, :8]
-        >>> result = unet_star.analyze("demo/model.onnx", corner, patch, "certified", options=options)
+        >>> result = unet_star.analyze("demo/model.onnx", "demo/image.npy", patch, "certified", options=options)
         >>> unet_star.recheck("certified").confirmed
         True
     """

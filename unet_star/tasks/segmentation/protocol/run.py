@@ -39,10 +39,35 @@ def protocol(
     on_plan: OnPlan | None = None,
     on_row: Callable[[ProtocolRow], None] | None = None,
 ) -> ProtocolReport:
-    """Hold one image to a battery of artefacts: "ct", "mr" or a TOML file. Returns report.json's contents.
+    """Hold one image to a battery of artefacts, each with its limits, and write one page to sign.
 
-    `out` gets a result folder for each artefact, and `report.html` with a row for each. The timeout covers all of
-    them, and `resume` goes on from where it ended. `risk`, `confidence` and `seed` override those of the file.
+    Args:
+        model: As for `assess`.
+        image: As for `analyze`.
+        protocol: `"ct"`, `"mr"` or a TOML file.
+        out: The folder to write: `report.html`, and a result folder for each artefact.
+        risk: As for `assess`, in place of the protocol's.
+        confidence: As for `assess`, in place of the protocol's.
+        seed: The seed of the draws, in place of the protocol's.
+        options: As for `analyze`. The timeout covers all artefacts.
+        preprocessing: As for `analyze`.
+        mask: As for `analyze`.
+        region: As for `analyze`.
+        deployment: As for `analyze`.
+        force: Replace an earlier result in `out`.
+        resume: Continue the run in `out` that was killed or ran out of time.
+        on_plan: Called with the expected cost before the work begins.
+        on_row: Called with each artefact's row once it is decided.
+
+    Examples:
+        >>> _ = Path("battery.toml").write_text('''
+        ... format = 1
+        ... name = "Grey levels"
+        ... limits = { min_dice = 0.95 }
+        ... artefact = [{ name = "Cupping", perturb = "beam-hardening low=0 high=2 slices=14" }]
+        ... ''')
+        >>> unet_star.protocol("demo/model.onnx", "demo/image.npy", "battery.toml", "battery", risk=0.2)["outcome"]
+        'passed'
     """
     started, options = task_start(), (options or Options()).seeded()
     battery = Battery.read(protocol).sampled(risk=risk, confidence=confidence, seed=seed)
