@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     given = {name: value for name in FOR_PIPELINES if (value := getattr(arguments, name)) is not None}
     deployment = unet_star.Deployment(**given)
     model = unet_star.inspect(arguments.model, arguments.shape, output=arguments.output, deployment=deployment)
-    if hasattr(model, "steps"):
+    if not isinstance(model, unet_star.Description):
         _print_pipeline(model)
         return 0
     print_lines(_declared(model) | ({} if model.unsupported else _lowered(model)))
