@@ -8,16 +8,16 @@ from typing import Any
 import onnx
 
 from onnx_ops import layers
-from onnx_ops.building.registry import opset_of
 from onnx_ops.building.variable import four, image_shape
-from onnx_ops.crops.reach import tiling
 from onnx_ops.crops.sizes import nearest_size
+from onnx_ops.crops.tiling import tiling
 from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Shape
 from onnx_ops.loading import load_model
 from onnx_ops.lowering.ports import Inputs
 from onnx_ops.model import Model
-from onnx_ops.network import Network
+from onnx_ops.network import Network, NetworkSource
+from onnx_ops.proto.nodes import opset_of
 
 EXAMPLE_LENGTH = 64  # of a dynamic axis, if no shape is given
 
@@ -129,7 +129,7 @@ def _network(model: Model, shape: Shape) -> Network:
     return model.segmenter(shape)
 
 
-def _outline(model: Model, shape: Shape) -> Description:
+def _outline(model: NetworkSource, shape: Shape) -> Description:
     def declared(output: onnx.ValueInfoProto) -> str:
         return f"[{', '.join(str(d.dim_value or 'any') for d in output.type.tensor_type.shape.dim)}]"
 

@@ -10,7 +10,6 @@ from typing import Any, get_args
 import numpy as np
 import onnx
 
-from onnx_ops.building.registry import attributes_of
 from onnx_ops.building.variable import four
 from onnx_ops.crops.reach import reach
 from onnx_ops.crops.sizes import nearest_size
@@ -22,7 +21,8 @@ from onnx_ops.labelling.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, 
 from onnx_ops.layers import Shape
 from onnx_ops.lowering.ports import Inputs, Port, declared_ports
 from onnx_ops.lowering.walker import Walk
-from onnx_ops.network import Network
+from onnx_ops.network import Network, NetworkSource
+from onnx_ops.proto.nodes import attributes_of
 from onnx_ops.proto.runtime import Session
 
 CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is checked at the first that it takes
@@ -54,7 +54,7 @@ class Model:
         self.ports: tuple[Port, ...] = declared_ports(proto.graph)
         self.outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         self._checked: set[tuple[str, ...]] = set()
-        self._twins: dict[tuple[str, Shape], Model | str] = {}  # or why there is none
+        self._twins: dict[tuple[str, Shape], NetworkSource | str] = {}  # or why there is none
         self._sessions: dict[tuple[frozenset[str], int, bool], Session] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,6 +69,10 @@ class Model:
     ) -> "Model":
         """The same network, segmented by another output, rule or threshold."""
         return Model(with_threshold(self.proto, output, threshold), output, labels, settled or self.settled)
+
+    def with_proto(self, proto: onnx.ModelProto, output: str) -> "Model":
+        """A model of a rewritten copy of this one's graph. It takes over the label rule without checking it again."""
+        return Model(proto, output, self.labels, settled=True)
 
     @cached_property
     def precision(self) -> type[np.floating]:
@@ -102,7 +106,7 @@ class Model:
         """A segmenter that has not been compared with onnxruntime."""
         return self._segmenter(Inputs.of_image(self.ports, image), threads, output or self.output)
 
-    def for_crops(self, network: Network) -> "Model":
+    def for_crops(self, network: Network) -> NetworkSource:
         """The model that runs on crops of this segmenter's image: its twin with open axes, if it fixes some.
 
         A `ModelError` says why a model of one fixed size has none. No image of the user's is ever given to a twin.
@@ -190,26 +194,15 @@ class Model:
 
     def _check_cheaply(self, network: Network) -> None:
         """At a small size if there is one, which for a model of a fixed size takes its twin."""
-        small = next((one for one in self._smaller(network) if one.branches == network.branches), network)
+        small = next((one for one in _at_smaller_sizes(self, network) if one.branches == network.branches), network)
         if is_large(small):
             with suppress(ModelError):  # the model itself has the last word
                 twin = self.for_crops(network)
-                if stand_in := next((one for one in twin._smaller(network) if has_same_layers(network, one)), None):
+                alike = (one for one in _at_smaller_sizes(twin, network) if has_same_layers(network, one))
+                if stand_in := next(alike, None):
                     self._check(stand_in)
                     return
         self._check(small)
-
-    def _smaller(self, network: Network) -> Iterator[Network]:
-        """At smaller sizes that this model takes: cubes, then for a large network crops by multiples of its stride."""
-        image = network.graph.input_shape
-        if not self.free_axes(image):
-            return
-        for is_cube, length in product((True, False) if is_large(network) else (True,), CHECKED_LENGTHS):
-            unit = 1 if is_cube else np.array(reach(network.graph).alignment)
-            size = four(np.subtract(image, (0, *np.subtract(image[1:], length).clip(0) // unit * unit)))
-            if size != image:
-                with suppress(SizeError):
-                    yield self.lowered(size, network.threads, network.exposed[0])
 
     def _with_advice(self, error: SizeError, image: Shape, output: str | None) -> SizeError:
         free = self.free_axes(image)
@@ -223,3 +216,16 @@ class Model:
 
         check_against_runtime(network)
         return network
+
+
+def _at_smaller_sizes(model: NetworkSource, network: Network) -> Iterator[Network]:
+    """At smaller sizes that the model takes: cubes, then for a large network crops by multiples of its stride."""
+    image = network.graph.input_shape
+    if not model.free_axes(image):
+        return
+    for is_cube, length in product((True, False) if is_large(network) else (True,), CHECKED_LENGTHS):
+        unit = 1 if is_cube else np.array(reach(network.graph).alignment)
+        size = four(np.subtract(image, (0, *np.subtract(image[1:], length).clip(0) // unit * unit)))
+        if size != image:
+            with suppress(SizeError):
+                yield model.lowered(size, network.threads, network.exposed[0])

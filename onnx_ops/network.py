@@ -4,23 +4,51 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
+import onnx
 
 from onnx_ops.graph import Graph
-from onnx_ops.labelling.outputs import Head, Labels, Tap
-from onnx_ops.lowering.ports import Inputs
-
-if TYPE_CHECKING:
-    from onnx_ops.model import Model
+from onnx_ops.labelling.outputs import Head, LabelRule, Labels, Tap
+from onnx_ops.layers import Shape
+from onnx_ops.lowering.ports import Inputs, Port
+from onnx_ops.proto.runtime import Session
 
 LARGE = 2**19  # input elements past which onnxruntime's arena, which never shrinks, would hold too much memory
 
 
+class NetworkSource(Protocol):
+    """What a network needs of the model that it was lowered from: to run it, and to lower it at other sizes.
+
+    `Model` is the implementation, and describes each member.
+    """
+
+    proto: onnx.ModelProto
+    ports: tuple[Port, ...]
+    outputs: list[str]
+    output: str | None
+    stated_labels: LabelRule | None
+    settled: bool
+
+    @property
+    def labels(self) -> LabelRule: ...
+    @property
+    def precision(self) -> type[np.floating]: ...
+    def session(self, tensors: frozenset[str], threads: int, arena: bool) -> Session: ...
+    def free_axes(self, image: Shape) -> list[int]: ...
+    def takes(self, image: Shape, output: str | None = None) -> bool: ...
+    def lowered(self, image: Shape, threads: int = 1, output: str | None = None) -> "Network": ...
+    def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> "Network": ...
+    def function(self, threads: int, shapes: Sequence[Sequence[int]] | None, peel: bool) -> "Network": ...
+    def on_crop(self, network: "Network", shape: Sequence[int], threads: int = 1) -> "Network": ...
+    def for_crops(self, network: "Network") -> "NetworkSource": ...
+    def with_proto(self, proto: onnx.ModelProto, output: str) -> "NetworkSource": ...
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
-    model: "Model"
+    model: NetworkSource
     graph: Graph
     inputs: Inputs
     taps: tuple[Tap, ...]  # joined along the channels, they are the graph's output

@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from onnx_ops.building.registry import attributes_of, kind_of
 from onnx_ops.errors import ModelError, Refusal
+from onnx_ops.proto.nodes import attributes_of, kind_of
 from onnx_ops.proto.runtime import Session
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

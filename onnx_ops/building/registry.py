@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnx import AttributeProto, ModelProto, NodeProto, helper, numpy_helper
-
 from onnx_ops.building.builder import Builder
 from onnx_ops.building.variable import Value, Variable
 from onnx_ops.errors import Refusal
+from onnx_ops.proto.nodes import attributes_of
 
 Operand = Value | tuple  # a tuple is an ONNX sequence of values
 Lowering = TypeVar("Lowering", bound=Callable[..., Operand | list[Value]])
@@ -54,33 +53,6 @@ def operator(*names: str, in_patterns: tuple[str, ...] = ()) -> Callable[[Loweri
         return function
 
     return register
-
-
-def opset_of(proto: ModelProto) -> int:
-    return next((opset.version for opset in proto.opset_import if opset.domain in ("", "ai.onnx")), 0)
-
-
-def kind_of(node: NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-
-
-def name_of(node: NodeProto) -> str:
-    return node.name or next(iter(node.output), "")
-
-
-def problem(node: NodeProto, reason: str) -> str:
-    return f"node {name_of(node)!r} ({kind_of(node)}): {reason}"
-
-
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    def decode(attribute: AttributeProto) -> Any:
-        if attribute.type == AttributeProto.TENSOR:
-            return numpy_helper.to_array(attribute.t)
-        return (
-            attribute.s.decode() if attribute.type == AttributeProto.STRING else helper.get_attribute_value(attribute)
-        )
-
-    return {attribute.name: decode(attribute) for attribute in node.attribute}
 
 
 def choose(attribute: str, value: Any, *supported: Any) -> None:

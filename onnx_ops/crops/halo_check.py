@@ -3,27 +3,23 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from math import ceil, floor
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from onnx_ops.building.variable import four
+from onnx_ops.crops.reach import Reach
 from onnx_ops.errors import ModelError
-from onnx_ops.network import Network
-
-if TYPE_CHECKING:
-    from onnx_ops.crops.reach import Reach
-    from onnx_ops.model import Model
+from onnx_ops.network import Network, NetworkSource
 
 WILD = 1000.0  # times the probe's spread
 CROP_SHARE = 1e-4  # of the largest score: another size may add in another order
 PHASE_VOXELS = 2**17  # for each axis, in all runs with wild values; past it only three phases are tried
 
-_obstacles: "WeakKeyDictionary[Model, dict[object, str | None]]" = WeakKeyDictionary()
+_obstacles: WeakKeyDictionary[NetworkSource, dict[object, str | None]] = WeakKeyDictionary()
 
 
-def halo_obstacle(network: Network, found: "Reach") -> str | None:
+def halo_obstacle(network: Network, found: Reach) -> str | None:
     """Why onnxruntime does not bear out `found`. Sizes that differ by its alignment share one answer."""
     shape, known = network.graph.input_shape, _obstacles.setdefault(network.model, {})
     key = network.key, found, shape[0], tuple(np.mod(shape[1:], found.alignment).tolist())
@@ -33,7 +29,7 @@ def halo_obstacle(network: Network, found: "Reach") -> str | None:
     return known[key]
 
 
-def _fault(network: Network, found: "Reach", axis: int) -> str | None:
+def _fault(network: Network, found: Reach, axis: int) -> str | None:
     for shape in _probe_shapes(network, found, axis):
         with suppress(ModelError):  # too thin for some layer
             if network.model.takes(four(shape), network.exposed[0]):
@@ -42,7 +38,7 @@ def _fault(network: Network, found: "Reach", axis: int) -> str | None:
     return f"along {'zyx'[axis]}, the halo cannot be tried in onnxruntime"
 
 
-def _probe_shapes(network: Network, found: "Reach", axis: int) -> Iterator[list[int]]:
+def _probe_shapes(network: Network, found: Reach, axis: int) -> Iterator[list[int]]:
     """One field and a unit at each end along `axis`, and ever less thin across it."""
     channels, *lengths = network.graph.input_shape
     units, field = np.array(found.alignment), found.field[axis] + ceil(found.step[axis])
@@ -55,7 +51,7 @@ def _probe_shapes(network: Network, found: "Reach", axis: int) -> Iterator[list[
 class _Probe:
     """Noise and its scores. Both have the axis under test first."""
 
-    def __init__(self, network: Network, found: "Reach", axis: int, shape: list[int]) -> None:
+    def __init__(self, network: Network, found: Reach, axis: int, shape: list[int]) -> None:
         self.network, self.axis, self.unit, self.step = network, axis + 1, found.alignment[axis], found.step[axis]
         self.before, self.after = found.before[axis], found.after[axis]
         self.random, self.sized = np.random.default_rng(0), dict[int, Network]()

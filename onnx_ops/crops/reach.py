@@ -7,13 +7,9 @@ from math import floor, lcm
 import numpy as np
 
 from onnx_ops import layers
-from onnx_ops.building.variable import four
-from onnx_ops.crops.halo_check import halo_obstacle
-from onnx_ops.errors import ModelError
 from onnx_ops.footprint import footprint
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Shape
-from onnx_ops.network import Network
 
 
 @dataclass(frozen=True)
@@ -61,27 +57,6 @@ def reach(graph: Graph) -> Reach:
         tuple(dict.fromkeys(obstacles)),
         not any(_reads_whole_axes(node, graph.shape(node.inputs[0])) for node in graph.nodes),
     )
-
-
-def tiling(network: Network) -> Reach:
-    """The graph's reach, if the model and onnxruntime bear it out. A fixed axis has its length as alignment."""
-    graph, found = network.graph, reach(network.graph)
-    if found.obstacles:
-        return found
-    try:
-        model = network.model.for_crops(network)
-    except ModelError as error:
-        return replace(found, obstacles=(str(error),))
-    network, free = replace(network, model=model), np.isin((1, 2, 3), model.free_axes(graph.input_shape))
-    try:
-        shape = four(np.add(graph.input_shape, (0, *free * found.alignment)))
-        larger = model.segmenter(shape, network.threads, network.exposed[0]).graph
-    except ModelError:
-        larger = None
-    if not (larger and is_same_rule(graph, larger)):
-        return replace(found, obstacles=("what the model computes depends on the size of the volume",))
-    found = replace(found, alignment=tuple(np.where(free, found.alignment, graph.input_shape[1:]).tolist()))
-    return replace(found, obstacles=(obstacle,)) if (obstacle := halo_obstacle(network, found)) else found
 
 
 def _spans(graph: Graph) -> dict[int, tuple[Span, ...]]:

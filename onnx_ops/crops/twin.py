@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from contextlib import suppress
 from math import prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,16 +13,13 @@ from onnx_ops.crops.unbaking import unbaked
 from onnx_ops.errors import ModelError, SizeError
 from onnx_ops.graph import INPUT, Node
 from onnx_ops.lowering.walker import Walk
-from onnx_ops.network import Network
-
-if TYPE_CHECKING:
-    from onnx_ops.model import Model
+from onnx_ops.network import Network, NetworkSource
 
 LARGEST_PROBED = 2**24  # values in a tensor; past it a run would take the memory that tiles are to save
 PROBE_SHARE = 1e-4  # of the largest score: onnxruntime may fuse other nodes when it knows the size
 
 
-def twin_of(network: Network) -> "Model":
+def twin_of(network: Network) -> NetworkSource:
     """At the network's size it lowers to the very same graph. Each axis that can be is open; a `ModelError` if none."""
     graph, model = network.graph, network.model
     if node := next(filter(_holds_positions, graph.nodes), None):
@@ -67,7 +63,7 @@ def _opens(network: Network, walk: Walk, axis: int) -> bool:
 
 def _opened(network: Network, walk: Walk, axes: Collection[int]) -> Network:
     graph, output = network.graph, network.exposed[0]
-    model = type(network.model)(unbaked(walk, output, axes), output, network.model.labels, settled=True)
+    model = network.model.with_proto(unbaked(walk, output, axes), output)
     if not (free := model.free_axes(graph.input_shape)):
         raise SizeError("its input has no axis of the image")
     twin = model.lowered(graph.input_shape, network.threads)

@@ -12,12 +12,12 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from onnx_ops.building.constants import fold
-from onnx_ops.building.registry import attributes_of, kind_of, problem
 from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import ConvTranspose
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.operators.shapes import given_axes
+from onnx_ops.proto.nodes import attributes_of, kind_of, problem
 
 END = 2**63 - 1  # of a Slice that goes all the way
 

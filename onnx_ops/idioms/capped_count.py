@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from onnx_ops.building.registry import attributes_of, kind_of
+from onnx_ops.proto.nodes import attributes_of, kind_of
 
 TAIL = "Gemm", "Flatten", "Relu", "Conv", "Relu", "Conv", "Relu"  # from the output backwards, reshapes aside
 
@@ -47,7 +47,8 @@ def as_count(proto: onnx.ModelProto, shape_of: Callable[[str], tuple[int, ...]])
 def _tail(graph: onnx.GraphProto) -> list[NodeProto]:
     """The nodes of `TAIL`, or none if the graph ends otherwise."""
     producers = {name: node for node in graph.node for name in node.output}
-    name, nodes = graph.output[0].name, []
+    name = graph.output[0].name
+    nodes: list[NodeProto] = []
     for kind in TAIL:
         if kind == "Relu" and len(nodes) == 2 and name in producers and kind_of(producers[name]) == "Reshape":
             name = producers[name].input[0]

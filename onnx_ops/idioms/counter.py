@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from onnx_ops.building.registry import attributes_of, kind_of
 from onnx_ops.building.variable import Variable
 from onnx_ops.errors import ModelError
 from onnx_ops.graph import Graph
 from onnx_ops.layers import Reindex, Resample
 from onnx_ops.lowering.walker import Walk
 from onnx_ops.network import Network
+from onnx_ops.proto.nodes import attributes_of, kind_of
 
 WIDE = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE)  # hold any label or count
 

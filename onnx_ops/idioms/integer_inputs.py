@@ -7,8 +7,8 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from onnx_ops.building.constants import fold
-from onnx_ops.building.registry import attributes_of, kind_of, opset_of
 from onnx_ops.errors import Refusal
+from onnx_ops.proto.nodes import attributes_of, kind_of, opset_of
 from onnx_ops.proto.subgraphs import subgraphs
 
 # These move the values of their first input to places that their other inputs name.

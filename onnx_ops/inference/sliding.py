@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from onnx_ops.building.registry import opset_of
 from onnx_ops.errors import ModelError, one_line
 from onnx_ops.model import Model
 from onnx_ops.network import Network
 from onnx_ops.proto.assembly import INPUT, Assembly
+from onnx_ops.proto.nodes import opset_of
 
 Blending = Literal["constant", "gaussian", "nnunet"]
 Place = tuple[slice, ...]

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 import onnx
 
-from onnx_ops.building.registry import attributes_of
 from onnx_ops.building.variable import image_shape
 from onnx_ops.errors import ModelError
 from onnx_ops.labelling.outputs import SOFTMAXES
 from onnx_ops.lowering.ports import Port
+from onnx_ops.proto.nodes import attributes_of
 from onnx_ops.proto.subgraphs import reads, subgraphs
 
 _SAME_VALUES = {"Identity", "Dropout", "Cast", "QuantizeLinear", "DequantizeLinear"}

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, numpy_helper
 
-from onnx_ops.building.registry import attributes_of
+from onnx_ops.proto.nodes import attributes_of
 from onnx_ops.proto.subgraphs import reads
 
 STATED_CUT = "unet_star.threshold"  # the doc string of a node that takes the user's threshold off an output

@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from onnx_ops.building.registry import name_of, problem
 from onnx_ops.building.variable import Dims, Variable, four, image_shape
 from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Curve
 from onnx_ops.lowering.walker import Walk
+from onnx_ops.proto.nodes import name_of, problem
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
 HEAD_FOLLOWS = "unet_star.head_follows"  # in a model's metadata: its user applies a Softmax or Sigmoid to the output

@@ -8,7 +8,6 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx_ops.building.builder import Builder
-from onnx_ops.building.registry import kind_of
 from onnx_ops.building.variable import Value, Variable
 from onnx_ops.layers import Curve, CurveName
 from onnx_ops.lowering.polynomials import (
@@ -28,6 +27,7 @@ from onnx_ops.lowering.polynomials import (
     scalar,
 )
 from onnx_ops.operators.normalisation import normalise
+from onnx_ops.proto.nodes import kind_of
 
 ROUNDING = 2e-7  # how far a float32 constant may be from the number that it stands for
 GELU_CUBIC = 0.044715

@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 from onnx import NodeProto
 
-from onnx_ops.building.registry import attributes_of, kind_of
 from onnx_ops.building.variable import Dims, Value
 from onnx_ops.operators.shapes import FLOATS, given_axes
+from onnx_ops.proto.nodes import attributes_of, kind_of
 
 Monomial = tuple[int, ...]  # the exponents of x, mean(x), mean(x^2) and one more tensor, the gate
 Polynomial = dict[Monomial, np.ndarray]  # coefficients broadcast to x

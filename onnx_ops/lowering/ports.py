@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 
 from onnx_ops.building.builder import Builder
-from onnx_ops.building.registry import attributes_of
 from onnx_ops.building.variable import Dims, Variable, four, image_shape
 from onnx_ops.errors import ModelError, SizeError
 from onnx_ops.graph import INPUT
 from onnx_ops.layers import Shape
+from onnx_ops.proto.nodes import attributes_of
 
 PRECISIONS: dict[int, type[np.floating]] = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
 

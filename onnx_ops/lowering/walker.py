@@ -10,7 +10,7 @@ from onnx import NodeProto, numpy_helper
 import onnx_ops.operators  # noqa: F401  (fills the registry)
 from onnx_ops.building.builder import Blocked, Builder, Step
 from onnx_ops.building.constants import fold
-from onnx_ops.building.registry import OPERATORS, Operand, attributes_of, kind_of, name_of, opset_of, problem
+from onnx_ops.building.registry import OPERATORS, Operand
 from onnx_ops.building.variable import Dims, Value, Variable
 from onnx_ops.errors import ModelError, Refusal, SizeError, UnsupportedError, one_line
 from onnx_ops.graph import INPUT, Graph, Node
@@ -18,6 +18,7 @@ from onnx_ops.lowering.patterns import Patterns
 from onnx_ops.lowering.ports import Inputs
 from onnx_ops.lowering.simplify import simplify
 from onnx_ops.proto.half_sums import is_mark, read_mark
+from onnx_ops.proto.nodes import attributes_of, kind_of, name_of, opset_of, problem
 from onnx_ops.proto.subgraphs import reads, subgraphs
 
 

@@ -8,8 +8,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from onnx_ops.building.registry import attributes_of, name_of, opset_of
 from onnx_ops.errors import ModelError, one_line
+from onnx_ops.proto.nodes import attributes_of, name_of, opset_of
 from onnx_ops.proto.subgraphs import reads
 
 LARGEST = 2**31 - 1  # bytes; protobuf's own limit

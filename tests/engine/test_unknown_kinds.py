@@ -13,6 +13,7 @@ from unet_star.graph.crop import cropped
 from unet_star.star import TensorStar, reach, rules
 from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.layers import linear
+from unet_star.star.walk import transform
 
 
 class Novel:
@@ -28,7 +29,7 @@ USES = {
     "crop": lambda: cropped(GRAPH, (slice(0, 1),) * 3),
     "focus": lambda: focus_of_each(GRAPH, Focus.around(np.array([0]), SHAPE)),
     "value": lambda: rules.value(Novel(), [ONES], SHAPE),
-    "transform": lambda: rules.transform(Novel(), [], GRAPH.nodes[0], None),
+    "transform": lambda: transform(Novel(), [], GRAPH.nodes[0], None),
     "reached": lambda: rules.reached(Novel(), [ONES > 0], SHAPE),
     "gains": lambda: rules.gains(Novel(), [ONES], SHAPE),
     "map": lambda: linear.build(Novel(), SHAPE, SHAPE),

@@ -3,7 +3,7 @@
 import pytest
 
 from unet_star.errors import InputError
-from unet_star.execution.pool import pool_for
+from unet_star.execution.opening import pool_for
 from unet_star.options import Options
 
 

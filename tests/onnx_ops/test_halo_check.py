@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx_ops.crops import halo_check, reach
+from onnx_ops.crops import halo_check, reach, tiling
 from onnx_ops.footprint import IN_PLACE
 from onnx_ops.network import Network
 from tests.onnx_ops.sketch import Sketch, unet
@@ -18,13 +18,12 @@ def finer(s):
 
 
 def plant(monkeypatch, **changes):
-    derived = reach.reach
-    monkeypatch.setattr(reach, "reach", lambda graph: replace(derived(graph), **changes))
+    monkeypatch.setattr(tiling, "reach", lambda graph: replace(reach.reach(graph), **changes))
 
 
 @pytest.mark.parametrize("build", [unet, residual, unpadded, coarse, finer])
 def test_a_true_reach_passes(build):
-    assert not reach.tiling(sketch(build).model().segmenter((1, 10, 22, 26))).obstacles
+    assert not tiling.tiling(sketch(build).model().segmenter((1, 10, 22, 26))).obstacles
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -32,9 +31,9 @@ def test_a_true_reach_passes(build):
 @pytest.mark.parametrize("build", [unet, coarse])
 def test_a_halo_that_is_one_short_is_an_obstacle(monkeypatch, build, side, axis):
     network = sketch(build).model().segmenter((1, 10, 22, 26))
-    halo = np.subtract(getattr(reach.tiling(network), side), np.arange(3) == axis)
+    halo = np.subtract(getattr(tiling.tiling(network), side), np.arange(3) == axis)
     plant(monkeypatch, **{side: tuple(halo.tolist())})
-    (obstacle,) = reach.tiling(network).obstacles
+    (obstacle,) = tiling.tiling(network).obstacles
     assert f"along {'zyx'[axis]}, onnxruntime reads voxels beyond" in obstacle
 
 
@@ -42,14 +41,14 @@ def test_a_faint_tap_beyond_the_halo_is_seen(monkeypatch):
     s = Sketch(1, 1, 1, 1, "x")
     s.Conv("x", np.reshape([1e-8, 1, 1], (1, 1, 1, 1, 3)), pads=[0, 0, 1] * 2)
     plant(monkeypatch, before=(0, 0, 0))
-    assert "beyond the halo" in reach.tiling(s.model().segmenter((1, 1, 1, 20))).obstacles[0]
+    assert "beyond the halo" in tiling.tiling(s.model().segmenter((1, 1, 1, 20))).obstacles[0]
 
 
 def test_a_crop_off_the_grid_of_a_stride_is_an_obstacle():
     s = Sketch(1, 1, 1, 1, "x")
     s.ConvTranspose(s.conv("x", 1, 2, strides=[1, 1, 2]), s.weights(2, 2, 1, 1, 2), strides=[1, 1, 2])
     network = s.model().segmenter((1, 1, 1, 20))
-    found = reach.tiling(network)
+    found = tiling.tiling(network)
     assert not found.obstacles
     assert "other scores" in halo_check.halo_obstacle(network, replace(found, alignment=(1, 1, 1)))
 
@@ -66,6 +65,6 @@ def test_the_probes_are_small_and_run_once_for_a_model(monkeypatch):
     model, sizes, run = sketch().model(), [], Network.run
     networks = [model.segmenter((1, length, 512, 512)) for length in (200, 300)]
     monkeypatch.setattr(Network, "run", lambda self, image: sizes.append(image.size) or run(self, image))
-    assert not reach.tiling(networks[0]).obstacles and 0 < sum(sizes) < 2000
+    assert not tiling.tiling(networks[0]).obstacles and 0 < sum(sizes) < 2000
     sizes.clear()
-    assert not reach.tiling(networks[1]).obstacles and not sizes
+    assert not tiling.tiling(networks[1]).obstacles and not sizes

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx_ops.crops.reach import tiling
+from onnx_ops.crops.tiling import tiling
 from tests.onnx_ops.sketch import Sketch
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from onnx_ops import ModelError, check, describe, load_model
 from onnx_ops.crops import twin, unbaking
-from onnx_ops.crops.reach import tiling
+from onnx_ops.crops.tiling import tiling
 from tests.onnx_ops.sketch import Sketch, unet
 from unet_star.tiling.tiles import Tiling, shape_of, window_of
 

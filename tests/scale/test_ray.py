@@ -14,7 +14,7 @@ import pytest
 from specs.conditions import LabelsChanged
 from tests.scale.cases import case, decide, force_tiles
 from unet_star.errors import InputError
-from unet_star.execution.pool import pool_for
+from unet_star.execution.opening import pool_for
 from unet_star.execution.ray_cluster import on_loopback
 from unet_star.execution.ray_pool import RayPool
 from unet_star.options import Options

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import unet_star
-from onnx_ops.crops.reach import tiling
+from onnx_ops.crops.tiling import tiling
 from specs.conditions import LabelsChanged
 from tests.onnx_ops.sketch import unet
 from tests.onnx_ops.test_reach import random_unet

@@ -1,13 +1,11 @@
 """The one interface through which jobs run: in this process, in others on this machine, or on Ray."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import TypeVar
 
 from unet_star.clock import Clock
 from unet_star.execution import journal
-from unet_star.execution.torch_settings import torch_settings
 from unet_star.options import Options
 
 Common = TypeVar("Common")
@@ -63,21 +61,3 @@ class Journalled(Pool):
 def one_by_one(jobs: Iterable[Job]) -> Callable[[], Job | None]:
     """A `take` for jobs that are known beforehand."""
     return partial(next, iter(jobs), None)
-
-
-@contextmanager
-def pool_for(options: Options) -> Iterator[Pool]:
-    """Ray starts here if the options name it, unless the caller is connected to it already."""
-    with torch_settings(options) as options:
-        if not options.ray:
-            yield Pool(options)
-            return
-        from unet_star.execution.ray_pool import ray_pool
-
-        with ray_pool(options) as pool:
-            yield pool
-
-
-def staying_connected(options: Options) -> AbstractContextManager[object]:
-    """For a task that searches many times, so that Ray starts once, and before the task's clock."""
-    return pool_for(options) if options.ray else nullcontext()

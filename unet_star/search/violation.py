@@ -8,7 +8,8 @@ from onnx_ops import Network
 from specs.conditions import AnyOf, Condition, LabelsChanged
 from specs.input_set import InputSet
 from unet_star.clock import Clock, OutOfTime
-from unet_star.execution.pool import Pool, pool_for
+from unet_star.execution.opening import pool_for
+from unet_star.execution.pool import Pool
 from unet_star.options import Options
 from unet_star.properties.labels import LabelProblem
 from unet_star.properties.outputs import OutputProblem

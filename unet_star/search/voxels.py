@@ -11,7 +11,7 @@ from unet_star import tuning
 from unet_star.clock import Clock
 from unet_star.errors import InputError
 from unet_star.execution.alarm import Overdue, alarm
-from unet_star.execution.pool import pool_for
+from unet_star.execution.opening import pool_for
 from unet_star.options import Options
 from unet_star.properties.problem import EACH, Aim
 from unet_star.search.certificate import packed

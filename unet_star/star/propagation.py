@@ -12,7 +12,6 @@ from onnx_ops.layers import Concat, Relu, Rounded
 from unet_star.errors import NoEnclosure
 from unet_star.graph.traverse import fold_from
 from unet_star.options import Options
-from unet_star.star import rules
 from unet_star.star.drift import Drift
 from unet_star.star.focus import focus_of_each
 from unet_star.star.layers.concat import renamed
@@ -20,7 +19,7 @@ from unet_star.star.layers.rounded import carried
 from unet_star.star.predicate import Predicate
 from unet_star.star.preview import Schedule, boxed, is_drowned
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk
+from unet_star.star.walk import Walk, transform
 
 
 def reach(graph: Graph, star: TensorStar, options: Options | None = None) -> TensorStar:
@@ -88,7 +87,7 @@ def step_through(walk: Walk, index: int, node: Node, stars: list[TensorStar]) ->
     """The star of one node's output, with all that its drift inherits."""
     stars[0].clock.check()
     walk.tensor = index
-    out = rules.transform(node.layer, stars, node, walk)
+    out = transform(node.layer, stars, node, walk)
     assert not out.drift or out.drift.anchor is out.anchor, "each rule makes its own drift"
     if out.drift and (allowance := max(star.drift.allowance for star in stars if star.drift)) > out.drift.allowance:
         out = replace(out, drift=replace(out.drift, allowance=allowance))

@@ -1,18 +1,16 @@
-"""The rules that every layer kind has. Each file of `layers/` registers all of one kind's; its footprint is in
-`onnx_ops/footprint.py`. A kind without a rule is refused."""
+"""The rules on plain tensors that every layer kind has.
+
+Each file of `layers/` registers these for one kind, and its rule on stars, `walk.transform`. The kind's footprint is in
+`onnx_ops/footprint.py`. A kind without a rule is refused.
+"""
 
 from functools import singledispatch
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 
 from onnx_ops.errors import UnsupportedError
-from onnx_ops.graph import Node
 from onnx_ops.layers import Layer, Shape
-from unet_star.star.tensor_star import TensorStar
-
-if TYPE_CHECKING:
-    from unet_star.star.walk import Walk
 
 
 def refuse(layer: Layer) -> NoReturn:
@@ -22,12 +20,6 @@ def refuse(layer: Layer) -> NoReturn:
 @singledispatch
 def value(layer: Layer, inputs: list[Tensor], shape: Shape) -> Tensor:
     """The output for one input, by the arithmetic that anchors go through."""
-    refuse(layer)
-
-
-@singledispatch
-def transform(layer: Layer, stars: list[TensorStar], node: Node, walk: "Walk") -> TensorStar:
-    """A star that holds the output for every member of the input stars, with its drift if they have one."""
     refuse(layer)
 
 

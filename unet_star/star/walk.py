@@ -5,15 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, singledispatch
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onnx_ops.footprint import footprints, window_size
-from onnx_ops.graph import INPUT, Graph
-from onnx_ops.layers import Shape
+from onnx_ops.graph import INPUT, Graph, Node
+from onnx_ops.layers import Layer, Shape
 from unet_star import tuning
 from unet_star.errors import NoEnclosure, TooWide
 from unet_star.options import Options
@@ -24,6 +24,7 @@ from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Cache, Chunk
 from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows
+from unet_star.star.rules import refuse
 from unet_star.star.tensor_star import TensorStar
 
 Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each row, from the predicate
@@ -168,6 +169,12 @@ class Walk:
         return max(
             self.graph.shape(at)[0] * math.prod(n) for at, n in windows_from(self.graph, self.tensor, size).items()
         )
+
+
+@singledispatch
+def transform(layer: Layer, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
+    """A star that holds the output for every member of the input stars, with its drift if they have one."""
+    refuse(layer)
 
 
 def windows_from(graph: Graph, tensor: int, size: tuple[int, ...]) -> dict[int, tuple[int, ...]]:

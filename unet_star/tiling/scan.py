@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from onnx_ops import Network
-from onnx_ops.crops.reach import reach, tiling
+from onnx_ops.crops.reach import reach
+from onnx_ops.crops.tiling import tiling
 from specs.input_set import InputSet
 from specs.windows import Window, common
 from unet_star.options import Options

@@ -8,12 +8,13 @@ from onnx import helper, numpy_helper
 
 from onnx_ops import Model, load_model
 from onnx_ops.lowering.ports import Port
+from onnx_ops.network import NetworkSource
 from unet_star.files.scans.preprocessing import Preprocessing
 
 _CLIP_TAKES_INPUTS = 11  # the opset since which Clip's ends are inputs and not attributes
 
 
-def with_window(model: Model, steps: Preprocessing) -> Model:
+def with_window(model: NetworkSource, steps: Preprocessing) -> Model:
     """A copy of the model that takes the scan's units."""
     proto = onnx.ModelProto.FromString(model.proto.SerializeToString())
     opset = max(entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx"))

@@ -14,10 +14,10 @@ from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
 from unet_star.star.passes import is_bottleneck
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk, plus
+from unet_star.star.walk import Walk, plus, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Add, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     first, second = stars
     out = add(first, second)

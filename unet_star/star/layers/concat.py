@@ -20,10 +20,10 @@ from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
 from unet_star.star.layers.add import summed
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk
+from unet_star.star.walk import Walk, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Concat, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """Exact: each part's generators, with zeros where the other parts lie, are added."""
     chunks: dict[int, Chunk] = {}

@@ -13,7 +13,7 @@ from unet_star import rounding, tuning
 from unet_star.star import rules
 from unet_star.star.drift import Drift
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk, scaled
+from unet_star.star.walk import Walk, scaled, transform
 
 # Bounds on each curve's second derivative, away from zero.
 CURVATURE = {"sigmoid": 0.0963, "tanh": 0.77, "elu": 1.0, "gelu": 0.8, "gelu_tanh": 0.8, "silu": 0.5}
@@ -21,7 +21,7 @@ STEEPEST = {"sigmoid": 0.25, "tanh": 1.0, "gelu": 1.13, "gelu_tanh": 1.13, "silu
 STRAIGHT_BEYOND = 30.0  # see `rounding.CURVE_TAIL`
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Curve, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """The chord of each neuron's range, with an error that covers the curve on both sides of it."""
     (star,) = stars

@@ -13,10 +13,10 @@ from unet_star.errors import NoEnclosure
 from unet_star.star import rules
 from unet_star.star.drift import OVERFLOW, Drift
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk, scaled
+from unet_star.star.walk import Walk, scaled, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Elementary, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """The band of each entry's range. A range that may leave the function's domain gets no enclosure."""
     (star,) = stars

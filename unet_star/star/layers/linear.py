@@ -20,7 +20,7 @@ from unet_star.star.drift import Drift
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block, Window
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk
+from unet_star.star.walk import Walk, transform
 
 Push = Callable[[Block], Block]
 Constant = Callable[[torch.dtype, torch.device], Tensor]
@@ -55,7 +55,7 @@ def constant(array: np.ndarray) -> Constant:
     return cache(lambda dtype, device: torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=device))
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Linear, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """Exact: the anchor is mapped with the bias, and every generator without. They are right only in the focus.
 

@@ -14,10 +14,10 @@ from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.layers.add import add
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk, mapped
+from unet_star.star.walk import Walk, mapped, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: MatMul, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """`(a + dx)(b + dy) = ab + dx b + a dy + dx dy`. The last term is at most the product of the radii.
 

@@ -16,10 +16,10 @@ from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
 from unet_star.star.generators.chunks import Chunk
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk
+from unet_star.star.walk import Walk, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """Each generator goes through the exact derivative, and the second-order terms are enclosed.
 

@@ -12,10 +12,10 @@ from unet_star.star import rules
 from unet_star.star.drift import Drift
 from unet_star.star.layers.add import add
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk, scaled
+from unet_star.star.walk import Walk, scaled, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Product, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """`(a + dx)(b + dy) = ab + b dx + a dy + dx dy`, and the last term is at most the product of the radii."""
     first, second = stars

@@ -14,10 +14,10 @@ from unet_star.star import rules
 from unet_star.star.drift import Drift
 from unet_star.star.predicate import Crossings
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import TOO_WIDE, Walk, scaled
+from unet_star.star.walk import TOO_WIDE, Walk, scaled, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """Exact for every neuron that does not cross zero.
 

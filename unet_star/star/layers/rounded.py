@@ -14,10 +14,10 @@ from unet_star.star import rules
 from unet_star.star.layers.curve import STEEPEST
 from unet_star.star.layers.linear import spread
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk
+from unet_star.star.walk import Walk, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Rounded, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """Exact. The error is that of the largest value that the runtime can hand to the float16 sums."""
     (star,) = stars

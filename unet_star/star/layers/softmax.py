@@ -11,10 +11,10 @@ from unet_star.star import rules
 from unet_star.star.drift import Drift
 from unet_star.star.layers.elementary import band
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk, mapped, scaled
+from unet_star.star.walk import Walk, mapped, scaled, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Softmax, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     """The band of an exponential for each entry, projected so that all members still add up to 1.
 

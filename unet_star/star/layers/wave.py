@@ -12,10 +12,10 @@ from unet_star import rounding
 from unet_star.star import rules
 from unet_star.star.drift import Drift
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.walk import Walk, scaled
+from unet_star.star.walk import Walk, scaled, transform
 
 
-@rules.transform.register
+@transform.register
 def _transform(layer: Wave, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
     (star,) = stars
     walk.magnitudes(star)

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_ops import Model, ModelError
 from onnx_ops.building.variable import four
-from onnx_ops.crops.reach import tiling
+from onnx_ops.crops.tiling import tiling
 from onnx_ops.inference.black_box import BlackBox
 from onnx_ops.inference.peak_memory import peak_memory
 from onnx_ops.lowering.ports import Inputs

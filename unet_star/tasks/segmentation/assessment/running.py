@@ -60,7 +60,7 @@ def _on_threads(experiment: Experiment, indices: range, clock: Clock) -> Generat
 
 
 def _on_ray(experiment: Experiment, indices: range, options: Options, clock: Clock) -> Generator[Draw, None, None]:
-    from unet_star.execution.pool import pool_for
+    from unet_star.execution.opening import pool_for
 
     voxels = experiment.study.subject.image.size
     size, ahead = min(max(RAY_JOB // voxels, 1), 16), max(RAY_AHEAD // voxels, 4 * options.workers)
@@ -85,7 +85,7 @@ def connected(experiment: Experiment) -> AbstractContextManager[object]:
     """Starts Ray once for all that follows. The pools import torch, which nothing else here needs."""
     if not experiment.study.options.ray or _runs_users_code(experiment):
         return nullcontext()
-    from unet_star.execution.pool import pool_for
+    from unet_star.execution.opening import pool_for
 
     return pool_for(_on_cluster(experiment))
 

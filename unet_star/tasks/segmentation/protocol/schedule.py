@@ -17,7 +17,7 @@ from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import InputError, is_out_of_memory, one_line
 from unet_star.execution import journal
 from unet_star.execution.interrupts import interrupts_held, until_interrupted
-from unet_star.execution.pool import staying_connected
+from unet_star.execution.opening import staying_connected
 from unet_star.files.atomic import WriteError, result_folder
 from unet_star.files.scans.subject import is_in_hounsfield
 from unet_star.results.folder import SHARED_IMAGE, SHARED_MODEL, write_image_files, write_report, write_volume

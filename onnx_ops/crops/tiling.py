@@ -1,0 +1,32 @@
+"""Whether a network can be cut into tiles, and with which halo."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_ops.building.variable import four
+from onnx_ops.crops.halo_check import halo_obstacle
+from onnx_ops.crops.reach import Reach, is_same_rule, reach
+from onnx_ops.errors import ModelError
+from onnx_ops.network import Network
+
+
+def tiling(network: Network) -> Reach:
+    """The graph's reach, if the model and onnxruntime bear it out. A fixed axis has its length as alignment."""
+    graph, found = network.graph, reach(network.graph)
+    if found.obstacles:
+        return found
+    try:
+        model = network.model.for_crops(network)
+    except ModelError as error:
+        return replace(found, obstacles=(str(error),))
+    network, free = replace(network, model=model), np.isin((1, 2, 3), model.free_axes(graph.input_shape))
+    try:
+        shape = four(np.add(graph.input_shape, (0, *free * found.alignment)))
+        larger = model.segmenter(shape, network.threads, network.exposed[0]).graph
+    except ModelError:
+        larger = None
+    if not (larger and is_same_rule(graph, larger)):
+        return replace(found, obstacles=("what the model computes depends on the size of the volume",))
+    found = replace(found, alignment=tuple(np.where(free, found.alignment, graph.input_shape[1:]).tolist()))
+    return replace(found, obstacles=(obstacle,)) if (obstacle := halo_obstacle(network, found)) else found
