@@ -11,9 +11,9 @@ from skimage import draw, measure
 
 from tests.files.scan_files import EVEN, OBLIQUE, ORIGIN, SPACING, SQUARE, along, dataset, enhanced, nifti, series, turn
 from unet_star.errors import InputError
-from unet_star.files.scans.contours.export import write_colour_tables, write_dicom_seg
 from unet_star.files.scans.contours.polygons import filled
 from unet_star.files.scans.contours.structures import parse_mask_map
+from unet_star.files.scans.export import write_colour_tables, write_dicom_seg
 from unet_star.files.scans.folders import scans_in
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.region import read_region

@@ -19,7 +19,7 @@ from unet_star.gain.network import LinearisedNetwork
 from unet_star.gain.sectors import curve, normalise, pool, products, relu, softmax, source
 from unet_star.gain.tube import Tube
 from unet_star.search.by_gain.attempt import _Attempt
-from unet_star.search.by_gain.near_goals import NearGoals
+from unet_star.search.near_goals import NearGoals
 
 
 def sector(kind):

@@ -10,7 +10,7 @@ from unet_star.errors import InputError
 from unet_star.files.atomic import CERTIFICATE
 from unet_star.files.scans.arrays import read_array
 from unet_star.files.scans.claims import verdicts_on_scan
-from unet_star.files.scans.contours.export import write_colour_tables, write_dicom_seg
+from unet_star.files.scans.export import write_colour_tables, write_dicom_seg
 from unet_star.files.scans.images import write_on_scan, write_turned
 from unet_star.files.scans.subject import Subject
 from unet_star.results.folder import intact, read_inputs, read_report, shape_of, write_inputs, write_label_names

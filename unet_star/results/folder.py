@@ -15,7 +15,7 @@ import numpy as np
 from unet_star.archive import save_arrays
 from unet_star.errors import InputError, bad_input_errors
 from unet_star.files.scans.arrays import read_array
-from unet_star.files.scans.contours.export import write_colour_tables
+from unet_star.files.scans.export import write_colour_tables
 from unet_star.files.scans.images import write_on_scan
 from unet_star.files.scans.placement import Placement
 from unet_star.files.scans.preprocessing import Preprocessing

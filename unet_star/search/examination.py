@@ -10,9 +10,9 @@ from unet_star.errors import is_out_of_memory
 from unet_star.properties.problem import Problem
 from unet_star.search.findings import Findings, Observe
 from unet_star.search.methods import choose
+from unet_star.search.observation import is_quick, observe
 from unet_star.search.outcomes import Forecast
 from unet_star.search.part import TileProblem
-from unet_star.search.stages.observation import is_quick, observe
 from unet_star.search.stops import Cause, Stop
 from unet_star.search.unit import Outcome, Unit
 from unet_star.tiling import planning

@@ -22,7 +22,7 @@ from unet_star.search.unit import Outcome, Unit
 from unet_star.star.tensor_star import TensorStar
 
 if TYPE_CHECKING:
-    from unet_star.search.by_gain.near_goals import NearGoals
+    from unet_star.search.near_goals import NearGoals
 
 Observe = Callable[["Findings", str], None]
 

@@ -21,10 +21,10 @@ from unet_star.gain.tube import NoTube, Step, Tube
 from unet_star.properties.goals import Shortlist
 from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import halves
-from unet_star.search.by_gain.near_goals import NearGoals
 from unet_star.search.by_gain.planning import Plan
 from unet_star.search.findings import Findings
 from unet_star.search.forecast import gain_pieces
+from unet_star.search.near_goals import NearGoals
 from unet_star.search.stops import TIE, Stop
 from unet_star.search.unit import Unit
 from unet_star.star.drift import OVERFLOW

@@ -8,7 +8,7 @@ import numpy as np
 from unet_star import tuning
 from unet_star.gain.course import Course, Strand
 from unet_star.gain.tube import Tube
-from unet_star.search.by_gain.near_goals import NearGoals
+from unet_star.search.near_goals import NearGoals
 
 _ENDS = 0.5 ** np.arange(6.5, 15, 0.5)
 GRID = np.concatenate([np.linspace(0, 1, 65), _ENDS, 1 - _ENDS])

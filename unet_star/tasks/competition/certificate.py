@@ -1,30 +1,22 @@
 """The folder in which `verify` keeps a property with the certificate of its answer."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnx_ops import Network
 from specs.vnnlib import ExtendedSpec, Property
-from specs.vnnlib.region import Region
 from star_check.maps import Rejected
 from star_check.network import read_network
 from star_check.vnnlib import read_property
-from star_check.zonotope import LAYER
 from unet_star.archive import save_arrays
 from unet_star.files.atomic import CERTIFICATE, result_folder
 from unet_star.files.competition.verification import Verification
 from unet_star.results.folder import write_report
-from unet_star.search.certificate import Hints, packed
+from unet_star.search.certificate import packed
 from unet_star.study.hashes import digest
 from unet_star.tasks.competition.queries.binding import bind
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.scope import check_alike
-
-ULPS = 4  # by which a box grows at the region's ends, so that it holds the numbers as they are written
 
 
 def check_scope(model: Any, claim: Property | ExtendedSpec, text: str) -> None:
@@ -36,24 +28,6 @@ def check_scope(model: Any, claim: Property | ExtendedSpec, text: str) -> None:
     nodes = read_network(judge.model.proto.SerializeToString())
     list(read_property(text, math.prod(nodes[0].dims), math.prod(nodes[-1].dims)))
     check_alike(nodes, judge.model.function(judge.threads, judge.shapes).graph)
-
-
-def in_property_terms(hints: Hints, region: Region, network: Network) -> Hints:
-    """The engine's box is of parameters in `[0, 1]`, and its outputs are in the graph's order."""
-    inputs, outputs = region.generators.indices, np.append(np.argsort(network.output_order), -1)
-    size = np.spacing(np.abs(region.hull()).max(0)) * ULPS
-    ends = {}
-    for name, end, sign in ("low", 0, -1), ("high", 1, 1):
-        is_outer = np.ones(len(size), bool)
-        is_outer[inputs] = hints.unit[name] == end
-        ends[name] = region.point(hints.unit[name]) + sign * size * is_outer
-    trees = []
-    for tree in hints.trees:
-        splits = tree["splits"].copy()
-        is_parameter = (tree["children"] > 0) & (splits < LAYER)
-        splits[is_parameter] = inputs[splits[is_parameter]]
-        trees.append(tree | {"splits": splits, "plus": outputs[tree["plus"]], "minus": outputs[tree["minus"]]})
-    return replace(hints, unit=hints.unit | ends, trees=trees)
 
 
 def write_folder(out: Path, force: bool, found: Verification, model: bytes, text: str) -> None:

@@ -20,9 +20,9 @@ from specs.vnnlib.region import Region
 from unet_star.files.competition.verification import Verification
 from unet_star.options import Options
 from unet_star.search import find_violation
-from unet_star.tasks.competition.certificate import in_property_terms
 from unet_star.tasks.competition.queries.attack import Proposals, gradient_search, proposed, random_search
 from unet_star.tasks.competition.queries.enumeration import enumerated
+from unet_star.tasks.competition.queries.hints import in_property_terms
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_query
 

@@ -18,7 +18,8 @@ from unet_star.errors import Contradiction, InputError, bad_input_errors, one_li
 from unet_star.execution import journal
 from unet_star.execution.budget import RUNTIME_BYTES, free_bytes, task_memory
 from unet_star.execution.interrupts import until_interrupted
-from unet_star.execution.pool import Journalled, Pool, pool_for
+from unet_star.execution.opening import pool_for
+from unet_star.execution.pool import Journalled, Pool
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import MANIFEST, WriteError, check_destination, result_folder
 from unet_star.files.scans.region import RegionError

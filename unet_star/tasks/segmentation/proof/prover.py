@@ -22,7 +22,7 @@ from unet_star.errors import InputError
 from unet_star.execution import journal
 from unet_star.execution.device import device_name
 from unet_star.files.atomic import CERTIFICATE, check_certificate_stays, result_folder
-from unet_star.files.scans.contours.export import series_of
+from unet_star.files.scans.export import series_of
 from unet_star.files.scans.images import write_image
 from unet_star.options import Options
 from unet_star.results.analysis import Result
