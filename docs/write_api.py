@@ -38,12 +38,12 @@ INTRODUCTION = """# Python API
 
 <!-- Written by docs/write_api.py from the docstrings. -->
 
-Each [command](manual.md) is a function of the same name in `unet_star`. The package is typed, so an editor or mypy knows
-every parameter and every key of a report. A report is a plain dict with the contents of `report.json`.
+Each [command](manual.md) is a function of the same name in `unet_star`. The package is typed, so an editor or mypy
+knows every parameter and every key of a report. A report is a plain dict with the contents of `report.json`.
 [A notebook](../examples/first_steps.ipynb) goes through the main functions.
 
-The examples run from top to bottom in an empty folder, as `python -m doctest api.md` runs them. Most use the folder that
-[`demo`](#demo) writes, and these imports:
+The examples run from top to bottom in an empty folder, as `python -m doctest api.md` runs them. Most use the folder
+that [`demo`](#demo) writes, and these imports:
 
 ```pycon
 >>> import json
