@@ -248,3 +248,16 @@ def test_ambiguous_groups_are_refused(rows, cause):
     Path("groups.csv").write_text(f"scan,site\n{rows}")
     with pytest.raises(unet_star.InputError, match=cause):
         Groups.read(Path("groups.csv"), SCANS)
+
+
+def test_an_artefact_that_a_scan_cannot_have_keeps_it_from_passing():
+    shutil.rmtree("scans")
+    Path("scans").mkdir()
+    np.save("scans/a.npy", organ(100, 200))
+    np.save("scans/b.npy", organ(100, 200))
+    Path("protocol.toml").write_text('extends = "mr"\nrisk = 0.9\nconfidence = 0.1\n[limits]\nmin_dice = 0')
+    report = cohort(pooled=True)
+    untested = {cell["artefact"] for cell in report["grid"] if cell["outcome"] != "passed"}
+    assert report["outcome"] == "undecided" and untested == {"Coarse slices", "Motion"}
+    before = stamps()
+    assert cohort(pooled=True)["grid"] == report["grid"] and stamps() == before

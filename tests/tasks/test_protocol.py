@@ -83,9 +83,9 @@ def test_the_manual_lists_the_built_in_protocols_and_they_run(name, model, grey,
     image, grid = np.where(grey < 60, -1000, np.int16(grey)), unet_star.Preprocessing(spacing=(2, 1, 1))
     report = unet_star.protocol(model, image, name, tmp_path / "out", options=ONE, preprocessing=grid, risk=0.2)
     assert len(report["rows"]) == len(artefacts) and report["status"] == "complete"
-    assert not any("Not tested" in warning for warning in report["warnings"])
+    assert not any("not tested" in row["reason"] for row in report["rows"])
     bare = unet_star.protocol(model, image, name, tmp_path / "bare", options=unet_star.Options(timeout=1e-9))
-    assert len(bare["rows"]) < len(artefacts) and "Not tested" in bare["warnings"][-1]
+    assert bare["outcome"] == "undecided" and any("not tested" in row["reason"] for row in bare["rows"])
 
 
 @pytest.mark.parametrize(

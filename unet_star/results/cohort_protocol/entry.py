@@ -24,13 +24,6 @@ class Entry:
         return next((row for row in self.report["rows"] if row["name"] == artefact), None) if self.report else None
 
     @property
-    def absence(self) -> str:
-        """Why it has no row for an artefact."""
-        if self.report:
-            return "not tested, since the image is no volume with a spacing"
-        return self.cause or "it has not been run"
-
-    @property
     def image(self) -> tuple[str, list[int]] | None:
         """The hash and the shape of the voxels that were perturbed. Only equal ones get the same draws."""
         if not self.report:

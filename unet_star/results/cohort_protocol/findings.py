@@ -86,7 +86,7 @@ def _on_scan(entry: Entry, artefact: str, structure: Structure, is_pooled: bool)
         "kind": None,
         "scope": "scan",
         "is_kept": False,
-        "reason": entry.absence,
+        "reason": entry.cause or "it has not been run",
         "bounds": None,
         "observed": {},
         "draws": 0,

@@ -18,7 +18,7 @@ def summary_of(
     entries: Sequence[Entry], models: Mapping[str, Inputs], artefacts: Sequence[ArtefactEntry], is_pooled: bool
 ) -> dict[str, Any]:
     """`models` has each one's record by its name, the first model first."""
-    artefacts = _tested(artefacts, entries)
+    artefacts = [_with_fields(artefact, entries) for artefact in artefacts]
     by_model = {name: [entry for entry in entries if entry.model == name] for name in models}
     sides: dict[str, list[list[versus.Side]]] = {}  # of each model, by artefact and then by structure
     for name, own in by_model.items():
@@ -67,13 +67,10 @@ def summary_of(
     }
 
 
-def _tested(artefacts: Sequence[ArtefactEntry], entries: Sequence[Entry]) -> list[ArtefactEntry]:
-    """With the hashes of their fields, and without those that suit none of the scans, of which each scan warns."""
-    tested: list[ArtefactEntry] = []
-    for artefact in artefacts:
-        if rows := [row for entry in entries if (row := entry.row(artefact["name"]))]:
-            tested.append({**artefact, "fields": rows[0]["fields"]})
-    return tested or list(artefacts)
+def _with_fields(artefact: ArtefactEntry, entries: Sequence[Entry]) -> ArtefactEntry:
+    """A field's hash is known once some scan has used it."""
+    rows = filter(None, (entry.row(artefact["name"]) for entry in entries))
+    return {**artefact, "fields": next((row["fields"] for row in rows if row["fields"]), [])}
 
 
 def _described(inputs: Inputs, entries: Sequence[Entry]) -> Inputs:

@@ -77,13 +77,14 @@ class _Protocol:
         sampling = battery.sampling
         if stored != ([sampling.risk, sampling.confidence, sampling.seed, self.job.scans], battery.file["sha256"]):
             return False
-        artefacts = [_stated(one) | {"fields": self._fields(one)} for one in battery.for_subject(self.study.subject)]
+        artefacts = [_stated(one) | {"fields": self._fields(one)} for one in battery.artefacts]
         if artefacts != [{key: row[key] for key in ArtefactEntry.__annotations__} for row in rows]:
             return False
         files = [f"{part}/report.json" for part in earlier["parts"]]
         files += [f"{worst['folder']}/report.html"] if (worst := worst_row(earlier)) else []
         is_whole = all((self.job.destination.folder / file).is_file() for file in files)
-        is_decided = all(row["outcome"] != "undecided" for row in rows) or not earlier["clean"]["voxels"]
+        tested = [row for row, one in zip(rows, battery.artefacts, strict=True) if one.suits(self.study.subject)]
+        is_decided = all(row["outcome"] != "undecided" for row in tested) or not earlier["clean"]["voxels"]
         may_prove_more = self.job.scans == 1 and seconds > earlier["options"]["timeout"]
         may_prove_more &= any(row["kind"] == "statistical" for row in rows)
         return earlier["status"] == "complete" and is_whole and is_decided and not may_prove_more

@@ -39,6 +39,10 @@ class Artefact:
     source: str  # of its strength
     needs_volume: bool = False
 
+    def suits(self, subject: Subject) -> bool:
+        """Some built-in artefacts need a volume with a spacing."""
+        return not self.needs_volume or bool(subject.spacing and subject.image.shape[1] > 1)
+
 
 @dataclass(frozen=True)
 class Battery:
@@ -68,11 +72,6 @@ class Battery:
         if not (steps and self.units and (steps.clip or steps.normalise)):
             return steps
         return replace(steps, hounsfield=self.units != "model")
-
-    def for_subject(self, subject: Subject) -> list[Artefact]:
-        """Without the built-in artefacts that need a volume with a spacing, if the image is none."""
-        is_volume = subject.spacing and subject.image.shape[1] > 1
-        return [one for one in self.artefacts if is_volume or not one.needs_volume]
 
     @classmethod
     def _of(cls, path: Path, settings: dict[str, Any]) -> "Battery":

@@ -62,7 +62,7 @@ class Row:
             "perturbations": texts_of(artefact.texts),
             "source": artefact.source,
             "limits": artefact.limits.stated(),
-            "not_proved": None if self.is_settled else self._not_proved(),
+            "not_proved": None if self.is_settled or self._not_proved() == whole["reason"] else self._not_proved(),
             "draws": self.reports.get("assessment", {}).get("draws"),
             "fields": next((report["inputs"].get("fields", []) for report in self.reports.values()), []),
             "folder": way and self.folder(way),

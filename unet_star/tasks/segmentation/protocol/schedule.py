@@ -48,6 +48,7 @@ LEAST_PROOF_PASSES = 60  # runs of the model that lowering it and forecasting a 
 FORECAST_ROOM = 3  # times its forecast, that a proof may take of the time that is left over
 SPARE = 0.9  # of the time that is left, which proofs may fill
 SETTLE_AFTER = 5.0  # seconds, after which a proof ends as soon as it keeps the limits; a quicker one is finished
+_NOT_TESTED = "not tested, since the image is no volume with a spacing"
 _KILLED = "its process was killed, for lack of time or of memory"
 
 
@@ -66,7 +67,10 @@ class Schedule:
         self.interrupted = Event()
         self._note: Callable[[object], None] = lambda _: None
         self._provers: dict[str, Prover] = {}  # by the tolerances of their contour measures
-        self.rows = [Row(number, one) for number, one in enumerate(battery.for_subject(study.subject), 1)]
+        self.all_rows = [Row(number, one) for number, one in enumerate(battery.artefacts, 1)]
+        self.rows = [row for row in self.all_rows if row.artefact.suits(study.subject)]
+        for row in (row for row in self.all_rows if row not in self.rows):
+            row.obstacles = dict.fromkeys(get_args(WayName), _NOT_TESTED)
         self.asked = asking("protocol", study.inputs, study.options)
         self._check()
         for row in self.rows:
@@ -88,7 +92,7 @@ class Schedule:
         self._note = journal.note
         for (number, way), count in Counter(note for note in notes if isinstance(note, tuple)).items():
             if count % 2:
-                self.rows[number - 1].obstacles[way] = _KILLED
+                self.all_rows[number - 1].obstacles[way] = _KILLED
 
     def give_up_proofs(self) -> None:
         """After a process was killed, with no note of where."""
@@ -174,7 +178,7 @@ class Schedule:
         return True
 
     def _prove_in_spare_time(self, row: Row) -> bool:
-        waiting = sum(not one.is_settled and one.is_open("proof") for one in self.rows[row.number - 1 :])
+        waiting = sum(not one.is_settled and one.is_open("proof") for one in self.all_rows[row.number - 1 :])
         left = SPARE * self.clock.left
         return self._prove(row, max(left / max(waiting, 1), min(FORECAST_ROOM * (row.forecast or 0), left)))
 
@@ -289,7 +293,7 @@ class Schedule:
             write_volume(staged, "reference", self.study.clean.reference, self.destination.is_part)
 
     def _publish(self, keeps_parts: bool = True) -> ProtocolReport:
-        study, battery, rows = self.study, self.battery, [row.stated() for row in self.rows]
+        study, battery, rows = self.study, self.battery, [row.stated() for row in self.all_rows]
         voxels, spacing = int(study.clean_figures[0, LEAST_VOXELS]), study.clean.structures.spacing
         is_cut = any(row.answer[0].outcome == "undecided" and row.is_open("assessment") for row in self.rows)
         deciding = {row.artefact.name: row.reports[way]["warnings"] for row in self.rows if (way := row.answer[1])}
@@ -309,9 +313,7 @@ class Schedule:
             "parts": parts,
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": {"total": self.clock.elapsed},
-            "warnings": list(
-                dict.fromkeys([*study.warnings(study.clean.reference), *warnings_of(deciding), *self._left_out()])
-            ),
+            "warnings": list(dict.fromkeys([*study.warnings(study.clean.reference), *warnings_of(deciding)])),
             **self.asked,
         }
         # Parts to come are listed now, so that one which a killed run leaves behind is known to be ours.
@@ -323,10 +325,6 @@ class Schedule:
             paged = parts_with_pages(self.destination.folder, report)
             write_page(staged, report, links_back=self.destination.is_part, paged=paged)
         return report
-
-    def _left_out(self) -> list[str]:
-        names = [one.name for one in self.battery.artefacts if all(one is not row.artefact for row in self.rows)]
-        return [f"Not tested, since the image is no volume with a spacing: {', '.join(names)}."] if names else []
 
     def _units(self) -> str:
         """Those in which the strengths were applied."""
