@@ -191,6 +191,29 @@ def test_a_cohort_shares_its_model_resumes_without_running_it_and_keeps_nothing_
     assert [path.name for path in tmp_path.glob("out/b/[!.]*")] == ["notes.txt"]
 
 
+def test_a_cohort_loses_no_result_to_a_dry_run_an_unreadable_scan_or_other_scans(tmp_path):
+    model = lines([1], [-100])
+    for name in "first/a", "first/b", "second/c":
+        scan(organ(), f"{name}.nii.gz")
+    unet_star.cohort(model, "first", DRIFT, "out", options=ONE)
+    with pytest.raises(ValueError, match="other scans"):
+        unet_star.cohort(model, "second", DRIFT, "out", options=ONE)
+    (tmp_path / "first/a.nii.gz").write_bytes(b"cut short")
+    assert unet_star.cohort(model, "first", DRIFT, "out", options=ONE)["parts"] == ["b"]
+    (tmp_path / "first/b.nii.gz").unlink()
+    for force in False, True:
+        unet_star.dry_run(unet_star.cohort, model, "first", DRIFT, "out", options=ONE, force=force)
+    assert (tmp_path / "out/a/verdicts.npy").exists() and (tmp_path / "out/b/verdicts.npy").exists()
+
+
+@pytest.mark.parametrize("limit", [{"max_volume_change": 1}, {"fail_above": 0.1}])
+def test_a_class_that_may_appear_passes_no_limit(limit):
+    scan(organ(150, 102.7), "scans/a.nii.gz")
+    for model, assess in (lines([0, 2, 1], [0, -200, -99.7]), None), (lambda x: np.digitize(x[0], [50, 152]), FEW):
+        found = unet_star.cohort(model, "scans", DRIFT, "out", assess=assess, options=ONE, force=True, **limit)
+        assert found["failing"] == ["a.nii.gz"]
+
+
 def test_a_resume_with_another_label_rule_is_refused():
     question = lines([1, 1], [-100, -160], "Sigmoid"), organ(), DRIFT, "out"
     unet_star.analyze(*question, deployment=Deployment(labels="largest"), options=Options(timeout=0, workers=1))

@@ -55,6 +55,8 @@ def findings(report: AssessmentReport) -> dict[str, str]:
         ((part, own) for part, own in parts if own["voxels"] or part["voxels"][1]), key=lambda pair: pair[0][key]
     )
     lines, together = region(report), f", of {TOGETHER}" if parts else ""
+    if new := observed and observed.get("new_labels"):
+        lines["New label"] = f"{new:,} of the inputs gave a label above all of the clean image's, which no figure shows"
     if parts:
         lines["Worst structure"] = f"{name_of(parts[0][0], report)}: {_part(*parts[0])}"
     lines["Observed"] = observation(observed, names_in(report)) or "nothing: no draw ended in time"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, get_args
 
 from onnx_ops import Model, load_model
@@ -77,8 +78,9 @@ class Deployment:
         return replace(self, output=self.output or model.output, labels=self.labels or model.stated_labels)
 
     def stated(self) -> dict[str, Any]:
-        """The settings that differ from the defaults."""
-        return {name: value for name, value in asdict(self).items() if value != getattr(Deployment, name)}
+        """The settings that differ from the defaults. A file goes by its last name, since results record these."""
+        stated = {name: value for name, value in asdict(self).items() if value != getattr(Deployment, name)}
+        return stated | ({"weights": Path(self.weights).name} if self.weights else {})
 
     def matching(self, own_names: Sequence[str] = ()) -> dict[str, Any]:
         """The arguments by which `read_subject` matches a mask's structures to a model's."""

@@ -20,6 +20,9 @@ class UnknownStructureError(InputError):
     """A limit names a structure that the model lacks."""
 
 
+NEW_LABEL = "a new label"  # in place of a structure, of a model that shows only its labels
+
+
 class Measure(NamedTuple):
     """A figure that can have a limit."""
 
@@ -28,7 +31,6 @@ class Measure(NamedTuple):
     unit: str
     places: int  # to which it is printed
     is_least: bool = False  # whether its limit is the least that is allowed; such figures run from 0 to 1
-    sees_new_structure: bool = True  # whether one voxel of a structure that the clean image lacks breaks its limit
 
     @property
     def sign(self) -> int:
@@ -46,17 +48,17 @@ class Measure(NamedTuple):
 
 
 MEASURES = {  # by the name of their limit
-    "max_fragility": Measure("fragility", "fragility", "", 4, sees_new_structure=False),
+    "max_fragility": Measure("fragility", "fragility", "", 4),
     "min_dice": Measure("dice", "Dice with the clean segmentation", "", 4, is_least=True),
-    "max_volume_change": Measure("volume_change", "volume change", " mL", 3, sees_new_structure=False),
+    "max_volume_change": Measure("volume_change", "volume change", " mL", 3),
     "max_hausdorff": Measure("hausdorff", "Hausdorff distance", " mm", 2),
     "max_hausdorff95": Measure("hausdorff95", "95% Hausdorff distance", " mm", 2),
-    "min_dice_with_mask": Measure("dice_with_mask", "Dice with the mask", "", 4, True, sees_new_structure=False),
+    "min_dice_with_mask": Measure("dice_with_mask", "Dice with the mask", "", 4, is_least=True),
     "min_surface_dice": Measure("surface_dice", "surface Dice", "", 4, is_least=True),
     "max_mean_distance": Measure("mean_distance", "mean surface distance", " mm", 2),
-    "max_added_path_length": Measure("added_path_length", "added path length", " mm", 1, sees_new_structure=False),
-    "max_lesions_lost": Measure("lesions_lost", "count of lost lesions", "", 0, sees_new_structure=False),
-    "max_lesions_gained": Measure("lesions_gained", "count of new lesions", "", 0, sees_new_structure=False),
+    "max_added_path_length": Measure("added_path_length", "added path length", " mm", 1),
+    "max_lesions_lost": Measure("lesions_lost", "count of lost lesions", "", 0),
+    "max_lesions_gained": Measure("lesions_gained", "count of new lesions", "", 0),
 }
 AT_A_TOLERANCE = ("min_surface_dice", "max_added_path_length")
 CONTOUR_LIMITS = (*AT_A_TOLERANCE, "max_mean_distance", "max_lesions_lost", "max_lesions_gained")  # measured on request
@@ -224,7 +226,7 @@ def _findings(standing: Standing, limits: Limits) -> Iterable[tuple[Outcome, flo
     own = limits.for_structure(standing.name)
     if standing.is_foreground and not standing.voxels:
         yield "undecided", math.inf, "the model segments nothing"
-    if not standing.voxels and any(MEASURES[name].sees_new_structure for name in own):
+    if not standing.voxels and (own or (limits and standing.name == NEW_LABEL)):
         what = standing.name or "a foreground"
         if standing.has_appeared:
             yield "failed", math.inf, f"real inputs make {what} appear, which the clean segmentation lacks"

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from unet_star.study.figures import Clean, Likely, Names, Observed, Proved, name_of, parts_in
-from unet_star.study.limits import IN_SPACE, MEASURES, Figure, Limits, Standing
+from unet_star.study.limits import IN_SPACE, MEASURES, NEW_LABEL, Figure, Limits, Standing
 from unet_star.study.measures import DICE, HAUSDORFF, LEAST_VOXELS, MOST_VOXELS, Structures, dice
 
 Ends = Mapping[str, Any]  # one structure's figures, with the keys of `Extremes`; empty if there are none
-NEW_LABEL = "a new label"  # in place of a structure, of a model that shows only its labels
 _DISTANCES = ("hausdorff", "hausdorff95", "mean_distance")
 
 
@@ -66,8 +65,7 @@ def bounded_by(standings: Sequence[Standing], limits: Limits) -> list[Standing]:
         figures = {
             key: Figure(seen, None if seen is None else own.get(key)) for key, (seen, _) in standing.figures.items()
         }
-        is_watched = any(MEASURES[name].sees_new_structure for name in limits.for_structure(standing.name))
-        return replace(standing, figures=figures, may_appear=standing.may_appear and not is_watched)
+        return replace(standing, figures=figures, may_appear=standing.may_appear and not own)
 
     return [bounded(standing) for standing in standings]
 

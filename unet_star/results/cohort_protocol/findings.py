@@ -8,8 +8,7 @@ from unet_star.results.cohort_protocol.entry import Entry
 from unet_star.results.reports import GridCell, Kind, ProtocolRow, ScanFinding, StructureRow
 from unet_star.results.signing import worst_row
 from unet_star.study.figures import name_of
-from unet_star.study.limits import FOREGROUND, GRAVITY, MEASURES, gravest, listed
-from unet_star.study.standings import NEW_LABEL
+from unet_star.study.limits import FOREGROUND, GRAVITY, MEASURES, NEW_LABEL, gravest, listed
 
 UNKNOWN_STRUCTURE = "any structure"  # of a model that has no result yet
 _LISTED = 3  # scans, in a reason

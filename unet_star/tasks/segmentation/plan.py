@@ -34,6 +34,7 @@ class Plan:
 
 
 OnPlan = Callable[[Plan], None]
+NO_WORK = Plan(0, 0, 0, 0.0, 0.0)
 
 
 class _Planned(Exception):  # noqa: N818
@@ -61,4 +62,4 @@ def dry_run(task: Callable[..., Any], *arguments: Any, **settings: Any) -> Plan:
         task(*arguments, **settings, on_plan=stop_at_plan)
     except _Planned as planned:
         return planned.args[0]
-    return Plan(0, 0, 0, 0.0, 0.0)  # an earlier run has left nothing to do
+    return NO_WORK  # an earlier run has left nothing to do

@@ -24,7 +24,7 @@ from unet_star.execution.processes import Processes
 from unet_star.files.atomic import MANIFEST, WriteError, check_destination, result_folder
 from unet_star.files.scans.region import RegionError
 from unet_star.options import LEAST_SHARE, Options
-from unet_star.results.folder import SHARED_MODEL
+from unet_star.results.folder import SHARED_MODEL, read_report
 from unet_star.results.provenance import without_folders
 from unet_star.results.reports import Asked
 from unet_star.results.rows import Row
@@ -32,8 +32,8 @@ from unet_star.study.limits import UnknownStructureError
 from unet_star.study.patients import Patient
 from unet_star.study.perturbation import Step
 from unet_star.study.segmenter import DeployedModel
-from unet_star.tasks.segmentation.destination import Destination
-from unet_star.tasks.segmentation.plan import OnPlan, Plan, stop_at_plan
+from unet_star.tasks.segmentation.destination import Destination, not_repeatable
+from unet_star.tasks.segmentation.plan import NO_WORK, OnPlan, Plan, stop_at_plan
 from unet_star.tasks.segmentation.protocol.battery import ProtocolError
 from unet_star.tasks.segmentation.ways import Way
 
@@ -104,6 +104,8 @@ def resumable(out: Path, force: bool, asked: Asked) -> Destination:
     destination = Destination(out.resolve(), force, resume=not force and (out / MANIFEST).exists())
     check_destination(destination.folder, destination.may_replace)
     destination.earlier(asked)
+    if destination.resume and not_repeatable(asked) and not journal.inherited():
+        raise InputError(f"{out} holds a result, which your own code cannot resume; give --force to replace it")
     return destination
 
 
@@ -123,11 +125,22 @@ class Loop:
         self._due = -math.inf  # when the table is next written
 
     def run(self, on_plan: OnPlan | None, on_row: Callable[[Row], None] | None) -> Any:
+        self._check_same_cohort()
         with _memory(self.models, self.workers.options):
             waiting = self._unfinished()
             self._prepare(waiting, on_plan)
         with self.workers.pool() as pool:
             return self._finish(pool, waiting, on_row or (lambda _: None))
+
+    def _check_same_cohort(self) -> None:
+        """A scan may be withdrawn, and its result goes with it. If all are, this is another cohort."""
+        folder = self.destination.folder
+        if self.destination.resume and (folder / "report.json").exists():
+            earlier = read_report(folder)["parts"]
+            if earlier and not any(job.destination.folder.exists() for job in self.jobs):
+                raise InputError(
+                    f"{folder} holds results of other scans, such as {earlier[0]}; give --force to replace them"
+                )
 
     def _unfinished(self) -> list[Job]:
         """Takes over the rows that an earlier run finished. That reads their scans, and runs nothing."""
@@ -153,8 +166,8 @@ class Loop:
                     raise InputError(f"--versus: {way}") if model else way
             elif way and on_plan:
                 plans += [way.plan(on_plan is stop_at_plan)] * len(jobs)
-        if on_plan and plans:
-            on_plan(self._together(plans))
+        if on_plan and (plans or on_plan is stop_at_plan):
+            on_plan(self._together(plans) if plans else NO_WORK)
 
     def _together(self, plans: list[Plan]) -> Plan:
         at_once = self.workers.options.workers // max(self.workers.each.workers, 1)
@@ -199,7 +212,7 @@ class Loop:
 
     def _publish(self, keeps_parts: bool = True) -> Any:
         began = time.perf_counter()
-        parts = [job.destination.folder.name for job in self.jobs if self.rows[job.number]["status"] != "error"]
+        parts = [job.destination.folder.name for job in self.jobs]  # a scan that cannot be read now keeps its result
         kept = [*parts, *_SHARED_MODELS[: len(self.models)]] if keeps_parts else []
         with result_folder(self.destination.folder, True, kept) as staged:
             report = self.write(self.rows, staged)
