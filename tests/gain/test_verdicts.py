@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import unet_star
 from onnx_ops.inference.sliding import sliding_window
 from specs import perturb
 from specs.conditions import LabelsChanged
@@ -162,3 +163,13 @@ def test_an_interrupt_in_the_middle_proves_nothing_and_a_checkpoint_goes_on(tmp_
     resumed = case.decide(checkpoint=tmp_path / "checkpoint")
     assert_exact(case, resumed, truth)
     assert resumed.error_probability >= stopped.error_probability + RISK == 2 * RISK
+
+
+def test_certify_states_the_chance_that_its_probes_misled_it(always_gain):
+    sketch = Sketch(1, 1, 8, 8)
+    hidden = sketch.Tanh(sketch.conv("x", 1, 4, rank=2))
+    sketch.Gemm(sketch.Flatten(sketch.GlobalAveragePool(hidden)), sketch.weights(4, 2), np.array([50.0, 0]))
+    data = {"images": sketch.rng.random((1, 1, 8, 8), np.float32), "labels": np.array([0])}
+    report = unet_star.certify(sketch.proto(), data, "offset low=-0.01 high=0.01", options=options())
+    assert report["verdicts"] == ["certified"] and 0 < report["error_probability"] < 1e-9
+    assert report["options"]["seed"] is not None

@@ -10,6 +10,7 @@ from typing import Any
 import unet_star
 from unet_star.cli.arguments import add_options, add_out, add_perturb, count, options_from
 from unet_star.cli.terminal import print_lines, print_warnings
+from unet_star.results import wording
 
 SHOWN = 10  # counterexamples; report.json has them all
 
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     lines = {"Images": _tally(report["counts"]), "Analysis": f"{ending}; {report['seconds']['analysis']:.1f} s"}
     for index, values in list(report["counterexample_values"].items())[:SHOWN]:
         lines[f"Image {index}"] = f"changes class at {', then '.join(values)}"
-    print_lines(lines)
+    print_lines(lines | wording.chance_of_error(report))
     print_warnings(report)
     print(f"Wrote {arguments.out / 'report.json'}.")
     return 0

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    started, options = time.monotonic(), options_from(arguments)
+    started, options = time.monotonic(), options_from(arguments).seeded()
     networks = {name: model for name, _, model in (text.partition("=") for text in arguments.network)}
     if len(arguments.files) != (1 if networks else 2):
         raise InputError("give verify MODEL SPEC, or verify QUERY --network NAME=MODEL")
@@ -55,8 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     if found.bracket:
         print("the most labels that one input changes: from {} to {}".format(*found.bracket), file=sys.stderr)
     if found.result == "unsat" and found.error_probability:
-        chance = f"{found.error_probability:.1e}"
-        print(f"the proof used random probes, which mislead with probability at most {chance}", file=sys.stderr)
+        chance = f"which mislead with probability at most {found.error_probability:.1e}"
+        print(f"the proof used random probes (--seed {options.seed}), {chance}", file=sys.stderr)
     for note in *found.notes, *native.warnings():
         print(note, file=sys.stderr)
     return 0

@@ -38,6 +38,7 @@ class Outcome:
     counterexample: np.ndarray | None = None  # parameters in [0, 1]
     timed_out: bool = False
     seconds: float = 0.0
+    error_probability: float = 0.0  # that random probes misled its search
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,8 @@ class Certifier:
             answer = Answer("unknown")
         words: dict[str, Word] = {"unsat": "certified", "sat": "falsified"}
         verdict = words.get(answer.result, "unknown")
-        return Outcome(verdict, answer.witness, answer.result == "timeout", time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return Outcome(verdict, answer.witness, answer.result == "timeout", seconds, answer.error_probability)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,7 @@ class CertificationReport(Provenance):
     status: Status  # "timeout" if any image ran out of time, or after Ctrl-C
     counts: dict[Word, int]
     verdicts: list[Word]  # for each image
+    error_probability: float  # that random probes misled any proof; their seed is among the options
     counterexamples: dict[str, list[float]]  # from an image's index to parameters in [0, 1]
     counterexample_values: dict[str, list[str]]  # the same as perturbations, in their own units
     seconds: CertificationSeconds

@@ -74,7 +74,8 @@ def certify(
         >>> unet_star.certify(brightest_row, data, "rotation degrees=10", "rotated")["verdicts"]
         ['certified']
     """
-    begun, options = time.perf_counter(), options or Options(timeout=TIMEOUT)
+    begun = time.perf_counter()
+    options = (options or Options(timeout=TIMEOUT)).seeded()
     for name, value in ("count", count), ("splits", splits):
         if value is not None and value < 1:
             raise InputError(f"--{name} must be at least 1, found {value}")
@@ -136,6 +137,7 @@ def _findings(found: Sequence[Outcome], images: Sequence[np.ndarray], texts: Seq
         "status": "timeout" if any(outcome.timed_out for outcome in found) else "complete",
         "counts": {word: verdicts.count(word) for word in get_args(Word)},
         "verdicts": verdicts,
+        "error_probability": sum(outcome.error_probability for outcome in found),
         "counterexamples": {str(i): point.tolist() for i, point in points.items()},
         "counterexample_values": {
             str(i): describe(phrases_of(texts), parse_steps(Clean(images[i], None, read_field), texts), point)
