@@ -8,7 +8,10 @@ from scipy import sparse
 
 @dataclass(frozen=True, eq=False)
 class AnyOf:
-    """Some conjunction holds. Conjunction `d` is `matrix[r] @ y <= limit[r]` for `starts[d] <= r < starts[d + 1]`."""
+    """A condition on the output `y` that holds if any one of several conjunctions of linear inequalities does.
+
+    Conjunction `d` is `matrix[r] @ y <= limit[r]` for `starts[d] <= r < starts[d + 1]`.
+    """
 
     matrix: sparse.csr_array  # [rows, outputs], over the graph's output in C order
     limit: np.ndarray  # [rows]
@@ -17,7 +20,7 @@ class AnyOf:
 
 @dataclass(frozen=True, eq=False)
 class LabelsChanged:
-    """More than `allowed` voxels lose their label on one input. A classifier has one voxel."""
+    """The condition that one input makes more than `allowed` voxels lose their label. A classifier has one voxel."""
 
     labels: np.ndarray  # [z, y, x]
     allowed: int

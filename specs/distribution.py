@@ -31,7 +31,7 @@ _STEP_STAGES = FieldStage | FilterStage | VoxelStage
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """One perturbed image."""
+    """One perturbed image that was drawn from a distribution, and the means to move labels along with it."""
 
     image: np.ndarray  # [channel, z, y, x]
     movers: tuple[Mover, ...] = ()  # what each stage that moved the anatomy does to labels
@@ -78,7 +78,7 @@ class Distribution:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether all draws are the same image, so that one run tells all."""
+        """Whether every draw gives the same image, so that one run is enough."""
         return not any(_is_noisy(stage) or _varying(stage).any() for stage in self.stages)
 
     def support(self) -> Window | None:
@@ -86,21 +86,24 @@ class Distribution:
         return self._support
 
     def draw(self, seed: int, index: int) -> Member:
-        """A random member. Each index has a stream of its own, which is independent of all others."""
+        """Draw the random image number `index` for a `seed`. Each index has its own, independent stream."""
         random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))
         return self._member((random.random(stage.parameters) for stage in self.stages), random)
 
     @property
     def end_count(self) -> int:
-        """The number of `ends`: none if no bounded parameter varies."""
+        """How many extreme images `ends` yields: 0 if no bounded parameter varies."""
         return min(2 * sum(map(_dials, self.stages)), MOST_ENDS)
 
     def ends(self, seed: int = 0) -> Iterator[Member]:
-        """A few members with every bounded parameter at an end of its range. They are no random sample."""
+        """Yield extreme images, with every bounded parameter at an end of its range. They are no random sample."""
         return (self.end(number, seed) for number in range(self.end_count))
 
     def end(self, number: int, seed: int = 0) -> Member:
-        """All high, all low, and then high and low in turn, both ways. Any noise on top is drawn from the seed."""
+        """The extreme image `number`: 0 has all parameters high, 1 all low, and 2 and 3 have them high and low in turn.
+
+        Any noise on top is drawn from the seed.
+        """
         first, second = [(1.0, 1.0), (0.0, 0.0), (1.0, 0.0), (0.0, 1.0)][number]
         values = itertools.cycle([first, second])
         points = []
@@ -112,7 +115,10 @@ class Distribution:
         return self._member(iter(points), random)
 
     def _member(self, points: Iterator[np.ndarray], random: np.random.Generator) -> Member:
-        """`points` has the bounded parameters of each stage, and is read only as that stage is reached."""
+        """Apply all stages to the clean image.
+
+        `points` yields each stage's bounded parameters when that stage is reached.
+        """
         if self._parts:
             return Member(self._in_parts(list(points)))
         image = np.array(self.image, np.float64, order="C")
@@ -140,7 +146,10 @@ class Distribution:
         return image
 
     def _cut_into_parts(self) -> list[tuple[Window, list[Step]]]:
-        """Windows that cover the support and can be perturbed one by one, with their steps. Empty if there are none."""
+        """Windows that cover the changed voxels and can be perturbed one by one, each with its cropped steps.
+
+        The list is empty if the image must be perturbed whole.
+        """
         steps = [stage.step for stage in self.stages if isinstance(stage, _STEP_STAGES)]
         if len(steps) < len(self.stages) or not self._support:
             return []
@@ -185,12 +194,12 @@ def _around(windows: list[Window | None]) -> Window | None:
 
 
 def _is_noisy(stage: AnyStage) -> bool:
-    """Whether a stage draws more than its bounded parameters."""
+    """Whether a stage has randomness beyond its bounded parameters."""
     return not isinstance(stage, Stage) and stage.is_noisy
 
 
 def _varying(stage: AnyStage) -> np.ndarray:
-    """Which of a stage's bounded parameters have a range."""
+    """A mask of the stage's bounded parameters whose range is more than one value."""
     if isinstance(stage, _STEP_STAGES):
         return stage.step.moving()
     if isinstance(stage, Stage):
@@ -199,6 +208,6 @@ def _varying(stage: AnyStage) -> np.ndarray:
 
 
 def _dials(stage: AnyStage) -> int:
-    """The parameters that go to their ends separately. Those of single voxels go together."""
+    """How many of a stage's parameters are set to their ends separately. Those of single voxels count as one."""
     count = int(np.count_nonzero(_varying(stage)))
     return min(count, 1) if isinstance(stage, VoxelStage) else count

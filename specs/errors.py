@@ -1,5 +1,5 @@
-"""The error of a perturbation or property that a user can mend."""
+"""The error for a perturbation or property that the user must correct."""
 
 
 class SpecError(ValueError):
-    """The message is one line that names the cause."""
+    """A perturbation or property is invalid. The message is one line that names the cause."""

@@ -1,4 +1,4 @@
-"""The step whose change is made from the image that it is given."""
+"""The step whose change is computed from the image itself: gain, blur, bias fields, ghosts and thick slices."""
 
 import math
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Ghost:
 
 @dataclass(frozen=True, eq=False)
 class Slabs:
-    """The means over slabs along one axis, interpolated linearly between the slabs' centres."""
+    """A filter that averages over slabs along one axis, and interpolates linearly between the slabs' centres."""
 
     axis: int
     weights: "scipy.sparse.csr_array"  # [voxel of the result, voxel of the image] along that axis
@@ -50,7 +50,10 @@ class Slabs:
 
     @classmethod
     def of(cls, axis: int, length: int, thickness: float) -> "Slabs":
-        """Slabs of `thickness` voxels from the first voxel's outer face on. The last one ends with the image."""
+        """The filter for slabs of `thickness` voxels, counted from the first voxel's outer face.
+
+        The last may be thinner.
+        """
         thickness = max(thickness, 1 / 3)  # this changes no voxel, and nor would thinner slabs
         faces = np.append(thickness * np.arange(max(math.ceil(length / thickness - 1e-6), 1)), length)
         voxels = np.arange(length)
@@ -100,28 +103,35 @@ class FilterStep:
         image[self.channels] += response
 
     def change(self, image: np.ndarray, half: np.ndarray) -> Fields:
-        """What each parameter adds to this image over `half` of its range."""
+        """The generators of this step on `image`: what each parameter adds over the share `half` of its range."""
         return Fields(self._changes(self._response(image[None, self.channels] - self.zero[:, None, None, None]), half))
 
     def carry(self, fields: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What becomes of earlier generators `[n, channel, z, y, x]`, and their products with each parameter.
+        """Pass earlier generators `[n, channel, z, y, x]` through this step, with its parameters from `low` to `high`.
+
+        Returns the changed generators, and new ones for their products with each parameter.
 
         With `t = middle + half * v`, a term `u * g` becomes exactly `u * (g + middle * r) + (u * v) * half * r`, where
         `r` is the response to `g`. A product `u * v` lies in `[-1, 1]`, so it can be a variable of its own.
         """
-        response, carried = self._response(fields[:, self.channels]), fields.copy()
+        response = self._response(fields[:, self.channels])
+        carried = fields.copy()
         carried[:, self.channels] += self._weight((low + high) / 2) * response
         products = self._changes(response, (high - low) / 2)
         return carried, products[products.any((1, 2, 3, 4))]
 
     def carry_voxels(self, spread: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A deviation `d` of at most `spread` in each voxel becomes `factor * d`, and an error of at most the second.
+        """Pass independent deviations of at most `spread` in each voxel through this step. Returns `(factor, error)`.
+
+        A deviation `d` becomes `factor * d`, give or take `error`.
 
         The factor is the voxel's effect on itself at the middle weight. The error is what the weight's distance from
         there adds to that, and all that comes through the mixer, which is monotone.
         """
-        factor, error, chosen = np.ones(self.shape), np.zeros(self.shape), spread[self.channels]
-        own, middle = self.mixer.own if self.mixer else 1.0, self._weight((low + high) / 2)
+        factor, error = np.ones(self.shape), np.zeros(self.shape)
+        chosen = spread[self.channels]
+        own = self.mixer.own if self.mixer else 1.0
+        middle = self._weight((low + high) / 2)
         sway = sum(abs(self._profile(i)) * (self.high - self.low) * half for i, half in enumerate((high - low) / 2))
         factor[self.channels] += own * middle
         error[self.channels] = abs(own) * sway * chosen
@@ -139,14 +149,14 @@ class FilterStep:
         return whole(self.shape) if self.low or self.high else None
 
     def sources(self, window: Window) -> Window:
-        """The voxels on which a window of the result depends."""
+        """The window of input voxels on which this `window` of the result depends."""
         halos = (self.mixer.halo(axis, self.shape[1 + axis]) if self.mixer else 0 for axis in range(3))
         spans = zip(window, halos, self.shape[1:], strict=True)
         z, y, x = (slice(max(span.start - halo, 0), min(span.stop + halo, length)) for span, halo, length in spans)
         return z, y, x
 
     def crop(self, window: Window) -> "FilterStep":
-        """Right at the voxels whose `sources` lie in the window."""
+        """The same step on the image cropped to `window`. It is exact at voxels whose `sources` lie in the window."""
         places = tuple(places[span] for places, span in zip(self.places, window, strict=False))
         mixer = self.mixer.crop(window) if isinstance(self.mixer, Slabs) else self.mixer
         return replace(self, shape=shape_of(self.shape[0], window), places=places, mixer=mixer)
@@ -166,7 +176,7 @@ class FilterStep:
         return sum((value * self._profile(i) for i, value in enumerate(values)), np.zeros(()))
 
     def _changes(self, responses: np.ndarray, half: np.ndarray) -> np.ndarray:
-        """`[parameters * responses, channel, z, y, x]`."""
+        """One generator for each parameter and response: their product over the share `half` of the range."""
         changes = np.zeros((self.parameters, len(responses), *self.shape))
         for i, change in enumerate(changes):
             np.multiply((self.high - self.low) * half[i] * self._profile(i), responses, out=change[:, self.channels])

@@ -13,7 +13,7 @@ VARIES = -1  # the expected label of a voxel whose label depends on where in a b
 
 @dataclass(frozen=True, eq=False)
 class Voxels:
-    """One variable for each listed voxel, which moves that voxel alone."""
+    """Generators that each move one voxel alone: a variable for each listed voxel."""
 
     index: np.ndarray  # [variables], flat positions in the image
     radius: np.ndarray  # [variables], the voxel's change at +1; any sign, and 0 is allowed
@@ -21,7 +21,7 @@ class Voxels:
 
 @dataclass(frozen=True, eq=False)
 class Fields:
-    """Variables that each move many voxels together, all inside one box of the image."""
+    """Generators that each move many voxels together, all inside one box of the image."""
 
     values: np.ndarray  # [variables, channel, z, y, x], the change at +1
     origin: tuple[int, int, int] = (0, 0, 0)
@@ -32,7 +32,7 @@ class Fields:
         return z, y, x
 
     def dense(self, shape: tuple[int, ...]) -> np.ndarray:
-        """`[variables, *shape]`."""
+        """The generators on the whole image, as `[variables, *shape]`, with zeros outside their box."""
         values = np.zeros((len(self.values), *shape))
         values[:, :, *self.window] = self.values
         return values
@@ -40,7 +40,7 @@ class Fields:
 
 @dataclass(frozen=True, eq=False)
 class Enclosure:
-    """Every `anchor + sum_i v_i g_i` with `v` in `[-1, 1]` and `matrix @ v <= limit`.
+    """A star around a set of images: every `anchor + sum_i v_i g_i` with `v` in `[-1, 1]` and `matrix @ v <= limit`.
 
     Variables are numbered through `terms` in order. The first ones are the set's parameters, scaled so that -1 and +1
     are the ends of the enclosed box. Any others are error variables: for each point of the box, some value of them
@@ -51,7 +51,7 @@ class Enclosure:
     terms: tuple[Voxels | Fields, ...]
     matrix: sparse.csr_array | None = None  # [constraints, variables]
     limit: np.ndarray | None = None  # [constraints]
-    doubt: np.ndarray | float = 0.0  # how far each voxel of a member may lie outside all this; the slack covers it
+    doubt: np.ndarray | float = 0.0  # how far rounding may put a member's voxel outside the star; the slack covers it
 
     @property
     def variables(self) -> int:
@@ -70,7 +70,7 @@ class Enclosure:
 
 
 class InputSet(ABC):
-    """Images named by parameters in `[0, 1]`. Instances are picklable."""
+    """A set of perturbed images, each given by a vector of parameters in `[0, 1]`. Instances are picklable."""
 
     shape: tuple[int, int, int, int]
     parameters: int
@@ -98,11 +98,11 @@ class InputSet(ABC):
         raise NotImplementedError
 
     def cleanest(self) -> float:
-        """Of a set with one parameter: its value at the member that is nearest to the clean image."""
+        """For a set with one parameter, the value of it whose image is nearest to the clean image."""
         return 0.5
 
     def moving(self) -> np.ndarray:
-        """Which parameters may have an effect."""
+        """A mask of the parameters that may change the image."""
         return np.ones(self.parameters, bool)
 
     def split(self, low: np.ndarray, high: np.ndarray) -> tuple[int, float] | None:

@@ -16,7 +16,10 @@ MOST_PRODUCTS = 512  # each is a generator of the image's size
 
 
 class IntensitySet(InputSet):
-    """Affine, with exact enclosures, unless a filter follows a step that varies: it then multiplies their parameters.
+    """The images that a sequence of intensity steps makes of a clean one.
+
+    The set is affine, with exact enclosures, unless a filter follows a step that varies: that multiplies their
+    parameters.
 
     A parameter whose voxel a later step overwrites keeps its place and has no effect. A crop keeps the halo that its
     filters read, and its members are the `inner` part.
@@ -26,14 +29,16 @@ class IntensitySet(InputSet):
 
     def __init__(self, image: np.ndarray, steps: Sequence[Step], inner: Window | None = None) -> None:
         self.image = image  # in its own dtype, since a float64 copy of 512³ voxels takes 1 GB
-        self.steps, self.inner = tuple(steps), inner or whole(image.shape)
+        self.steps = tuple(steps)
+        self.inner = inner or whole(image.shape)
         self.shape = shape_of(len(image), self.inner)
         self.parameters = sum(step.parameters for step in steps)
         self._multiplies = [_multiplies(step, steps[:i]) for i, step in enumerate(steps)]
         self.affine = not any(self._multiplies)
         fields = products = 0
         for step, multiplies in zip(steps, self._multiplies, strict=True):
-            products += (fields + products) * step.parameters * multiplies
+            if multiplies:
+                products += (fields + products) * step.parameters
             fields += 0 if isinstance(step, VoxelStep) else step.parameters
         if products > MOST_PRODUCTS:
             raise SpecError(
@@ -48,8 +53,10 @@ class IntensitySet(InputSet):
         return np.ascontiguousarray(image[:, *self.inner])
 
     def enclose(self, low: np.ndarray, high: np.ndarray) -> Enclosure:
-        """The expansion about the box's centre, with a variable for each product of parameters."""
-        anchor, deviations, doubt = np.array(self.image, np.float64, order="C"), _Deviations(self.image.shape), 0.0
+        """Enclose a box of parameters by expansion at its centre, with a variable for each product of parameters."""
+        anchor = np.array(self.image, np.float64, order="C")
+        deviations = _Deviations(self.image.shape)
+        doubt = 0.0
         parts = zip(self.steps, self._multiplies, self._by_step(low), self._by_step(high), strict=True)
         for step, multiplies, first, last in parts:
             if isinstance(step, FilterStep):  # it may cancel large values, whose rounding then stays
@@ -103,7 +110,10 @@ class IntensitySet(InputSet):
 
 
 def _multiplies(step: Step, earlier: Sequence[Step]) -> bool:
-    """Whether a step changes what earlier parameters do. A blur leaves an offset as it is."""
+    """Whether `step` is a filter that changes the effect of the `earlier` steps' parameters.
+
+    A blur leaves an offset alone.
+    """
     if not isinstance(step, FilterStep):
         return False
     if isinstance(step.mixer, Blur) and all(isinstance(one, FieldStep) and one.is_uniform for one in earlier):
@@ -113,7 +123,7 @@ def _multiplies(step: Step, earlier: Sequence[Step]) -> bool:
 
 @dataclass(eq=False)
 class _Deviations:
-    """How far the steps so far can take the image from its anchor."""
+    """The generators and errors by which the steps so far can move the image away from its anchor."""
 
     shape: Shape
     terms: list[Voxels | Fields] = field(default_factory=list)  # of the parameters

@@ -30,12 +30,15 @@ def parse_phrases(image: np.ndarray, texts: Sequence[str]) -> list[Phrase]:
 
 
 def unprovable(phrase: Phrase) -> str:
-    """Why only `assess` takes a perturbation, if so."""
+    """The reason why a perturbation cannot be proved and needs `assess`, or an empty text if it can be proved."""
     return FAMILIES[phrase.word].unprovable if phrase.word in FAMILIES else ""
 
 
 def step_of(phrase: Phrase, clean: Clean) -> Step | Stage | Phrase:
-    """A step for a linear change of intensity, a stage for any other, and the bare phrase of a motion."""
+    """Build a parsed perturbation: a step for a linear change of intensity, or a stage for any other.
+
+    A geometric phrase is returned as it is. One that cannot be proved raises `SpecError`.
+    """
     if cause := unprovable(phrase):
         raise phrase.error(f"{cause}; assess gives a statistical guarantee")
     step = FAMILIES[phrase.word].of(phrase, clean) if phrase.word in FAMILIES else phrase
@@ -73,13 +76,13 @@ def field_files(texts: Sequence[str]) -> list[str]:
 
 
 def with_files(texts: Sequence[str], names: Mapping[str, str]) -> list[str]:
-    """The same perturbations with other names for their files."""
+    """The perturbations' texts with each `file=` replaced by its entry in `names`."""
     pairs = zip(texts, phrases_of(texts), strict=True)
     return [one.text(file=names[one.settings["file"]]) if "file" in one.settings else text for text, one in pairs]
 
 
 def strength_range(texts: Sequence[str]) -> tuple[float, float] | None:
-    """The ends of a set's one parameter, in the units in which it was stated."""
+    """The range of the perturbations' one varying strength, in the user's units; None unless exactly one varies."""
     ranges = []
     for phrase in phrases_of(texts):
         if "high" in phrase.settings:

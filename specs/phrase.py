@@ -16,7 +16,7 @@ _FILE = re.compile(r"""\sfile\s*=\s*(?:"([^"]+)"|'([^']+)'|(?!\w+=[-+.\d?]+(?:\s
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
-    """The end of a message about a misspelt word."""
+    """A hint for a misspelt word, to end an error message: the closest `known` word, or else the list of them."""
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"did you mean '{close[0]}'?" if close else f"expected one of {', '.join(known)}"
 
@@ -45,7 +45,7 @@ class Phrase:
         return phrase
 
     def text(self, **settings: str) -> str:
-        """Written out again, with some settings replaced."""
+        """The phrase as text again, with the given `settings` replaced or added."""
         items = (self.settings | settings).items()
         quoted = (f'{key}="{value}"' if re.search(r"\s|^'", value) else f"{key}={value}" for key, value in items)
         return " ".join([self.word, *quoted])
@@ -63,7 +63,7 @@ class Phrase:
             raise self.error(f"needs {' and '.join(missing)}")
 
     def numbers(self, key: str, *counts: int) -> list[float]:
-        """The finite numbers of a setting, whose count is one of `counts`."""
+        """Parse setting `key` as finite numbers with commas between. Their count must be one of `counts`."""
         text = self.settings[key]
         parts = text.split(",")
         if len(parts) not in counts:
@@ -78,7 +78,7 @@ class Phrase:
         return self.numbers(key, 1)[0]
 
     def without(self, key: str, unit: str) -> "Phrase":
-        """With a unit taken off each number of a setting."""
+        """A copy of the phrase with the suffix `unit` removed from each number of setting `key`."""
         numbers = (part.removesuffix(unit) for part in self.settings[key].split(","))
         return Phrase(self.word, self.settings | {key: ",".join(numbers)})
 
@@ -91,8 +91,12 @@ class Phrase:
         return self.magnitudes(key, 1)[0]
 
     def lengths(self, key: str, spacing: Sequence[float] | None, *counts: int) -> tuple[float, ...]:
-        """Lengths in voxels, or ending in `mm`, as voxels along each axis. A single one serves for z, y and x."""
-        text, sizes = self.settings[key], self.without(key, "mm").magnitudes(key, *(counts or (1,)))
+        """Parse setting `key` as lengths in voxels or in `mm`, and return them in voxels.
+
+        One length serves for z, y and x.
+        """
+        text = self.settings[key]
+        sizes = self.without(key, "mm").magnitudes(key, *(counts or (1,)))
         in_mm = {part.endswith("mm") for part, size in zip(text.split(","), sizes, strict=True) if size}
         if len(in_mm) > 1:
             raise self.error(f"{key}={text} mixes mm with voxels; end each length in mm, or none")
@@ -104,13 +108,13 @@ class Phrase:
         return tuple(size / side for size, side in zip(sizes, spacing, strict=False))
 
     def voxels(self, key: str, spacing: Sequence[float] | None) -> tuple[int, ...]:
-        """One length as whole voxels along z, y and x. In mm it is rounded, though never to nothing."""
+        """Parse setting `key` as one length, in whole voxels along z, y and x. One in mm is rounded, but not to 0."""
         if not self.settings[key].endswith("mm"):
             self.integers(key, 1)
         return tuple(max(math.floor(size + 0.5), int(size > 0)) for size in self.lengths(key, spacing))
 
     def count(self, key: str, most: int) -> int:
-        """1 unless given."""
+        """Parse setting `key` as a whole number from 1 to `most`. It is 1 if the setting is absent."""
         (value,) = self.integers(key, 1) if key in self.settings else (1,)
         if not 1 <= value <= most:
             raise self.error(f"{key} must be from 1 to {most}, found {self.settings[key]}")

@@ -36,7 +36,7 @@ class VoxelStep:
         np.add.at(flat, self.index, self.span * point)
 
     def change(self, image: np.ndarray, half: np.ndarray) -> Voxels:
-        """What each parameter adds over `half` of its range."""
+        """The generators of this step: what each parameter adds to its voxel over the share `half` of its range."""
         return Voxels(self.index, self.span * half)
 
     def moves(self, channels: slice) -> bool:
@@ -109,7 +109,7 @@ class FieldStep:
         return replace(self, shape=shape, window=seen_from(shared, window), pattern=pattern)
 
     def trimmed(self) -> "FieldStep":
-        """The same step in the smallest window, which keeps its generator and its cone small."""
+        """The same step with its window shrunk to the pattern's non-zero part, which keeps its generator small."""
         if not (box := bounding(self.pattern)):
             return self
         z, y, x = (

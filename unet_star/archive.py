@@ -1,4 +1,4 @@
-"""Writing a `.npz` in a time that a deadline can allow for."""
+"""Writing a `.npz` file quickly enough to finish near a deadline."""
 
 import zipfile
 from pathlib import Path
@@ -6,10 +6,11 @@ from typing import IO
 
 import numpy as np
 
-MOST_PACKED = 3e7  # bytes of floats; real digits pack slowly, and hardly shrink
+MOST_PACKED = 3e7  # bytes of floats that are still compressed; floats compress slowly, and hardly shrink
 
 
 def save_arrays(file: Path | IO[bytes], **arrays: np.ndarray) -> None:
+    """Write named arrays as a lightly compressed `.npz`. Float arrays stay uncompressed if together they are large."""
     is_large = sum(array.nbytes for array in arrays.values() if array.dtype.kind == "f") > MOST_PACKED
     with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
         for name, array in arrays.items():

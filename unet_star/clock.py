@@ -13,6 +13,8 @@ class OutOfTime(Exception):
 
 
 class Clock:
+    """A stopwatch with a time limit of `seconds`. `check` raises `OutOfTime` once the limit has passed."""
+
     def __init__(self, seconds: float = math.inf) -> None:
         self.started = time.perf_counter()
         self.seconds = seconds
@@ -36,9 +38,10 @@ def start_command() -> None:
 
 
 def task_start() -> float:
-    """Now; or the start of the command, whose timeout includes loading the program."""
+    """The time from which a timeout counts: the command's start if there is one, so that loading counts; else now."""
     return _command_started or time.perf_counter()
 
 
 def seconds_left(timeout: float, started: float) -> float:
+    """What remains of a `timeout` that began at `started`, but at least `LEAST_SECONDS` unless it is shorter."""
     return max(timeout - (time.perf_counter() - started), min(timeout, LEAST_SECONDS))

@@ -24,7 +24,7 @@ class InputError(ValueError):
 
 
 def bad_input_errors() -> tuple[type[Exception], ...]:
-    """Every error that means bad input. A function, so that the packages load only once something has failed."""
+    """The exception types that mean bad input. This is a function so that their packages load only after a failure."""
     from onnx_ops import ModelError
     from specs import SpecError
 
@@ -32,11 +32,12 @@ def bad_input_errors() -> tuple[type[Exception], ...]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch, oneDNN, onnxruntime, ITK and the loader each have their own way to say so."""
+    """Whether an error means a lack of memory, as worded by Python, torch, oneDNN, onnxruntime, ITK or the loader."""
     return isinstance(error, MemoryError) or _SHORTAGE.search(f"{type(error).__name__}: {error}") is not None
 
 
 def one_line(error: BaseException) -> str:
+    """An error's message on one line, with the file's name if it is an error of the operating system."""
     text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
     return " ".join(text.split())
 
@@ -53,4 +54,4 @@ class NoEnclosure(Exception):
 
 
 class TooWide(NoEnclosure):
-    """The star did not fit. More memory may succeed too."""
+    """A star needs more generators or memory than it may have. A smaller set, or more memory, may succeed."""

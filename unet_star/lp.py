@@ -8,7 +8,7 @@ from scipy import sparse
 from unet_star import rounding
 from unet_star.errors import InputError
 
-# Takes a cost; gives a multiplier for each constraint and a point, or nothing if it fails.
+# Solves an LP for a cost vector. Returns a multiplier for each constraint and a point, or None if the solver fails.
 Solve = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray] | None]
 
 STIFFNESS = 1e4  # how much more a constraint's excess costs than a row's in `least_excess`
@@ -26,15 +26,19 @@ class Polytope:
         high: np.ndarray | None = None,
         seconds: float = np.inf,
     ) -> None:
-        self.solver, self.matrix, self.limit, self.seconds = solver, matrix, limit, seconds
+        self.solver = solver
+        self.matrix = matrix
+        self.limit = limit
+        self.seconds = seconds  # the solver's time limit
         self.low = -np.ones(matrix.shape[1]) if low is None else low
         self.high = np.ones(matrix.shape[1]) if high is None else high
         self._transposed = sparse.csr_array(matrix.T)
-        self._sizes, self._reach = abs(self._transposed), np.maximum(np.abs(self.low), np.abs(self.high))
+        self._sizes = abs(self._transposed)
+        self._reach = np.maximum(np.abs(self.low), np.abs(self.high))
         self._solve: Solve | None = None
 
     def minimum(self, cost: np.ndarray) -> tuple[float, np.ndarray | None]:
-        """A lower bound on `cost @ v`, and the solver's point.
+        """A lower bound on `cost @ v` over the polytope, and the solver's best point, or None if the solver failed.
 
         For any `y >= 0`, `cost @ v >= (cost + y @ matrix) @ v - y @ limit`, which is least at a corner of the box.
         """
@@ -48,11 +52,14 @@ class Polytope:
         return float(bound - rounding.SUM_ULPS * np.finfo(float).eps * size), solution[1] if solution else None
 
     def ranges(self, rows: np.ndarray) -> np.ndarray:
-        """`[2, rows]`: bounds on each `row @ v`, from below and from above."""
+        """Lower and upper bounds on each `row @ v` over the polytope, as `[2, rows]`."""
         return np.array([[sign * self.minimum(sign * row.astype(np.float64))[0] for row in rows] for sign in (1, -1)])
 
     def least_excess(self, rows: np.ndarray, limit: np.ndarray) -> tuple[float, np.ndarray | None]:
-        """A lower bound on the largest of `rows @ v - limit`, and a point. An empty polytope gives a large bound."""
+        """A lower bound on the minimum over the polytope of `max(rows @ v - limit)`, and the solver's best point.
+
+        A positive bound shows that no point meets all the rows. An empty polytope gives a large bound.
+        """
         rows = rows.astype(np.float64)
         reach = np.abs(rows) @ self._reach
         most = 2 * (reach + np.abs(limit)).max(initial=0) or 1.0
@@ -70,7 +77,8 @@ class Polytope:
 def _highs(polytope: Polytope) -> Solve:
     import highspy
 
-    matrix, (constraints, variables) = polytope.matrix, polytope.matrix.shape
+    matrix = polytope.matrix
+    constraints, variables = polytope.matrix.shape
     highs = highspy.Highs()
     highs.setOptionValue("output_flag", False)
     highs.setOptionValue("threads", 1)

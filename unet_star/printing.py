@@ -7,10 +7,12 @@ _DIGITS = 11  # beyond these, a figure holds only the noise of float64 sums
 
 
 def down(value: float, places: int = 4) -> str:
+    """The value as text with `places` decimals, rounded down."""
     return _rounded(value, places, ROUND_FLOOR)
 
 
 def up(value: float, places: int = 4) -> str:
+    """The value as text with `places` decimals, rounded up."""
     return _rounded(value, places, ROUND_CEILING)
 
 
@@ -19,7 +21,10 @@ def _rounded(value: float, places: int, rounding: str) -> str:
 
 
 def between(ends: Sequence[float] | None, places: int = 4) -> str:
-    """A range; or, if its ends are equal, that one value to the nearest digit."""
+    """A range as "low to high", rounded outwards.
+
+    Equal ends give one value, rounded to nearest; None gives "undefined".
+    """
     if ends is None:
         return "undefined"
     if ends[0] == ends[1]:
@@ -29,7 +34,7 @@ def between(ends: Sequence[float] | None, places: int = 4) -> str:
 
 
 def exact(value: float) -> str:
-    """A strength or a limit, with every digit that it was given."""
+    """A number that the user gave, such as a strength or a limit, as text with all of its digits."""
     return f"{value:.15g}"
 
 

@@ -140,7 +140,7 @@ SOFTMAX_FLOOR = 4.0
 
 
 def roundings(terms: int, repeats: float) -> float:
-    """The variance that a sum of `terms` products adds, for each unit of its partial sums' mean square.
+    """The rounding variance of a sum of `terms` products, in `u²` for each unit of its partial sums' mean square.
 
     `repeats` is the share of the terms that may be equal.
     """
@@ -148,31 +148,38 @@ def roundings(terms: int, repeats: float) -> float:
 
 
 def averaging_share(balance: np.ndarray) -> np.ndarray:
-    """How far a sum whose weights have this `|sum w| / sum |w|` counts as an average, from 0 to 1."""
+    """The degree, from 0 to 1, to which a weighted sum counts as an average. `balance` is `|sum w| / sum |w|`."""
     return balance**AVERAGING_POWER
 
 
 def allowance_after(before: float, own: float, gathered: float) -> float:
-    """The factor on `SHARED_FROM` after a normalisation, whose sums add the variance `own` to values of size 1.
+    """The factor on the cancellation threshold `SHARED_FROM` after a normalisation layer; it was `before` at its input.
 
-    That is no cancellation. Nor is the variance `gathered` over a deep network, so the factor follows it, but slowly:
-    a cancellation just before the layer raises the variance at once, and must stay above the limit.
+    The layer's sums add the variance `own` to values of size 1, which is no cancellation. Nor is the variance
+    `gathered` over a deep network, so the factor follows that too, but slowly: a cancellation just before the layer
+    raises the variance at once, and must stay above the threshold.
     """
     return max(before, own, min(gathered / 10, 4 * before))
 
 
 def probe_error(precision: type[np.floating]) -> float:
-    """How far rounding can move a probe along one fixed direction, as a share of its largest entry."""
+    """A bound on the rounding error of a random probe of the certified gain, along one fixed direction.
+
+    It is a share of the probe's largest entry.
+    """
     return DEVIATIONS * PROBE_ULPS * float(np.finfo(precision).eps)
 
 
 def underflow(stretch: float) -> float:
-    """The least deviation of a layer. What underflows in it, 1e-38 or `1e-31 u`, later steps magnify by `stretch`."""
+    """The least standard deviation, in `u`, that a layer's rounding error is given, so that underflow is covered.
+
+    An underflow loses at most 1e-38, or `1e-31 u`, which the layer's later steps magnify by `stretch`.
+    """
     return UNDERFLOW * max(1.0, stretch * 1e-18)
 
 
 def half_error(roundings: np.ndarray, underflows: float) -> tuple[np.ndarray, float]:
-    """`(share, least)`: a float16 sum is the exact one of terms that are each off by `share |term| + least` at most.
+    """A worst-case error `(share, least)` of a float16 sum: each term is off by at most `share |term| + least`.
 
     Each rounding multiplies all that has been summed so far by some `1 + d`, with `|d| <= HALF_ROUNDOFF`, or else
     adds up to `HALF_UNDERFLOW` (Higham, Accuracy and Stability, 2.1 and 4.2). So a term is off by the product of the
@@ -182,7 +189,9 @@ def half_error(roundings: np.ndarray, underflows: float) -> tuple[np.ndarray, fl
 
 
 def sigmoid_gap(lesser: np.ndarray, greater: np.ndarray, eps: float) -> np.ndarray:
-    """The gap that a Sigmoid needs to tell a score of at most `lesser` from one of at least `greater`.
+    """The margin that keeps two scores in order behind a Sigmoid, or infinity if none does.
+
+    One score is at most `lesser`, and the other at least `greater`.
 
     Somewhere between them it is no further than `far` from zero, and within 1 of there its slope is above
     `exp(-far - 1) / 4`.
@@ -193,14 +202,16 @@ def sigmoid_gap(lesser: np.ndarray, greater: np.ndarray, eps: float) -> np.ndarr
 
 
 def sum_room(terms: np.ndarray | int, size: np.ndarray | float) -> np.ndarray:
-    """The most that a float64 sum of products differs from the one written, if its terms' sizes add up to `size`."""
+    """A bound on the rounding error of a float64 sum of `terms` products whose magnitudes add up to `size`."""
     limits = np.finfo(np.float64)
     return np.asarray(TERM_ULPS * (terms + 2) * (limits.eps * size + limits.tiny))
 
 
 def softmax_error(precision: type[np.floating], classes: int, logarithmic: bool) -> tuple[float, float, float]:
-    """`(own, slope, shared)`: with `d = max z - z`, a log-probability is off by `own + slope d`, and by up to `shared`
-    that is the same for its whole group. A probability is off by that share of itself.
+    """Bounds `(own, slope, shared)` on the rounding error of a Softmax, or LogSoftmax, over so many `classes`.
+
+    With `d = max z - z`, a log-probability is off by up to `own + slope d`, plus an error of up to `shared` that all
+    classes have in common. A probability is off by that share of itself.
 
     `exp`, `log` and the division get 4 eps, where under 2 is measured. Taking `d` rounds by `d eps / 2`, and taking the
     logarithm from it by `(d + log n) eps / 2` more. The sum over `n` classes rounds by `n eps / 2`.

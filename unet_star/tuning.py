@@ -37,6 +37,30 @@ CROWN_GOAL_STEPS = 6  # on the goal's own α, beyond those
 LP_ROWS_PER_JOB = 512  # so that a warm start pays for building the LP
 SOLVER_NEAR = 0.02  # of a goal's radius: a dual bound further below zero than this is not worth a solver
 SOLVER_ENTRIES = 2e6  # of the predicate, past which a solver is too slow
+SOLVER_STEP_FACTOR = 3  # before a solver, goals get this many times the steps of ascent that ranges got
+FEWEST_SOLVER_STEPS = 30  # and at least so many
+
+# A star's effort on its neurons' ranges, in steps of dual ascent. "Constrained" sets have halfspaces.
+RANGE_STEPS = 2
+CONSTRAINED_RANGE_STEPS = 20
+LIGHT_CONSTRAINED_STEPS = 3  # for the first star of a set that is not affine
+MOST_RANGE_WORK = 6e10  # rows times predicate entries, past which a layer's ranges get no ascent
+LIGHT_RANGE_WORK = 5e8  # that limit for the first star of a set that is not affine
+RETRIES = ((4, 0.2),)  # each further star's steps, and the shortfall in radii below which it is tried
+CONSTRAINED_RETRIES = (20, 0.55), (100, 0.12)
+STAR_MEMORY_SHARE = 0.52  # of the free memory, for generators and rows; gaps and temporaries take the rest
+
+# The cascade's work on goals
+GOAL_ROW_COPIES = 24  # one batch of goals' rows must fit so many times in a star's memory
+KEPT_GOAL_BATCHES = 2  # of open goals, that go on to branching
+FIRST_DUAL_STEPS = 3  # of the short ascent that all goals get
+DUAL_STEPS = 12  # of the long one
+CONSTRAINED_DUAL_STEPS = 60  # of the long one, with halfspaces or with goals of several rows
+FIRST_DESCENT_STEPS = 2  # towards a witness, after the short ascent
+DESCENT_STEPS = 12  # after the long one
+MOST_CANDIDATES = 512  # points of one descent, from which witnesses are chosen
+TIE_DEPTH = 3  # slacks: a goal that nearly holds somewhere, and is bounded within so many of zero, is a tie
+HOPELESS_DEPTH = 0.5  # of a goal's least value: a bound further below zero is not worth more steps
 
 # The semidefinite relaxation
 SDP_CROSSINGS = 1500  # the most in one program
@@ -45,7 +69,9 @@ SDP_GAIN = 0.7  # of what its crossings take from a zonotope's bound, a program 
 SDP_ENTRIES = 2**21  # of the programs that are solved together
 SDP_STEPS = 60
 SDP_RANK = 8  # entries of each variable's vector
-SDP_RATE, SDP_DUAL_RATE, SDP_PENALTY = 0.5, 0.1, 1.0  # of its search
+SDP_RATE = 0.5  # the first step size of the search for a program's vectors
+SDP_DUAL_RATE = 0.1  # the step size of its multipliers
+SDP_PENALTY = 1.0  # the weight of its broken constraints
 SDP_POLISH = 16  # steps that settle the vectors under the last multipliers
 SDP_SURPLUSES = 0.02, 0.06, 0.15, 0.35, 0.8, 2.0  # by which the weights of `v² <= 1` are raised in turn
 
@@ -55,7 +81,10 @@ PASSES_FOR_A_PGD_RUN = 600  # the same; a run takes some 50
 MANY_TO_OBSERVE = 10_000  # parameters: with more, all inputs are tried before the kinks are counted
 FEW_TO_OBSERVE = 150  # parameters: with fewer on a quick network, counting kinks costs a good part of the proof
 QUICK_NETWORK = 2.5e6  # entries of all tensors
-MOST_INPUTS, MOST_PGD_RUNS = 32, 3  # before any star
+MOST_INPUTS = 32  # that are tried before any star
+MOST_PGD_RUNS = 3  # before any star
+STARLESS_PGD_RUNS = 16  # more, if the set gets no star
+LONG_PGD_STEPS = 40  # of each of those, if one witness is enough
 MOVED_INPUTS = 96  # stars for moved volumes are slow
 LINE_INPUTS = 8  # the ends of a line flip nearly all that flips
 FIRST_PGD_STEPS = 10  # of each run before any star
@@ -71,6 +100,7 @@ NUDGE = 1e-7  # of a constraint's range: how far inside it a solver's point is m
 
 # Branch and bound
 FEW_PARAMETERS = 12  # up to this many, halving boxes narrows a set in reasonable time
+HALVINGS_PER_PARAMETER = 12  # of a box, after which smaller boxes are not expected to help
 FEW_KINKS = 200  # for one star, on any network
 PIECE_PASSES = 130  # that the cones of the kinks in one piece of a line may cost
 GRID_PARAMETERS = 4  # up to this many, a box with too many kinks is cut into a grid before any star
@@ -99,8 +129,9 @@ PLAINLY_EMPTY = 1e-4  # of a range: by so much its ends must cross, for the chec
 STAR_PASSES = 8  # for a star's anchor, drift and previews
 FIRST_STAR_PASSES = 20  # more, to prepare its kernels
 SMOOTH_PASSES = 100  # for the error variables of each smooth layer, in all stars: short pieces need few
-KEPT_ON_A_LINE, KEPT_IN_A_BOX = 0.13, 0.9  # of the generators' work, after previews
-KEPT_AMONG_FLIPS = 0.45  # the same, where voxels flip all over the volume
+KEPT_ON_A_LINE = 0.13  # the share of the generators' work that previews leave, with one parameter
+KEPT_IN_A_BOX = 0.9  # that share with several parameters
+KEPT_AMONG_FLIPS = 0.45  # that share where voxels flip all over the volume
 FAR_BEYOND = 3  # times the timeout: a forecast above this is said at once
 
 # Certified gain
@@ -162,6 +193,14 @@ FORK_SECONDS = 1.5  # of waiting work, going by the last job
 CHECKPOINT_SECONDS = 2.0  # a shorter run that finishes writes nothing
 WORK_PER_SAVE = 30  # seconds of work for each second of writing
 SECONDS_BETWEEN_REPORTS = 0.25  # of progress
+WORK_PER_REPORT = 50  # seconds of work for each second of reporting progress
+OPENING_OVERTIME = 2.0  # seconds past the deadline in which a lone tile may still run its first input
+TURN_SHARE = 0.5  # of the time left, which is divided by the number of other tiles' waiting units to give a job's share
+STAR_TIME_FACTOR = 2  # a job may exceed its share, up to this multiple of the time that its first star took
+FORK_ROOM = 2  # times the bytes of a star without generators, that a forked process must have
+CORES_PER_FORK = 3  # if memory leaves each process this many cores or more, threads do better than forks
+SHORTAGE_SHRINK = 0.6  # the share of the memory for batches that is kept after running out
+SHORTAGE_HALVINGS = 8  # of one frontier's boxes after running out of memory, before it gives up
 
 # A proof's plan, before its kinks are counted.
 MULTIPLICATIONS_PER_SECOND = 3e10  # of one onnxruntime thread

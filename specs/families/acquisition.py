@@ -84,13 +84,16 @@ def low_dose(phrase: Phrase, clean: Clean) -> ProjectionNoise:
 
 
 def _enlarging(cells: int, voxels: int) -> np.ndarray:
-    """`[voxels, cells]`: linear interpolation between two grids over one extent."""
+    """The `[voxels, cells]` matrix of linear interpolation from a coarse grid to a fine one over the same extent."""
     places = (np.arange(voxels) + 0.5) * cells / voxels - 0.5
     return np.column_stack([np.interp(places, range(cells), unit) for unit in np.eye(cells)]).astype(np.float32)
 
 
 def _wedges(shape: tuple[int, ...], pixel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The spectrum of a ramp filter with a cosine window, cut by direction, and each wedge's share of the variance."""
+    """The noise spectrum of a ramp filter with a cosine window, cut into one wedge for each direction of the rays.
+
+    Returns each wedge's amplitudes, and its share of the variance.
+    """
     along_y = np.fft.fftfreq(shape[0], pixel[0])[:, None]
     along_x = np.fft.fftfreq(shape[1], pixel[1])
     frequency = np.hypot(along_y, along_x) * 2 * pixel.max()  # 1 at the Nyquist limit
@@ -102,7 +105,10 @@ def _wedges(shape: tuple[int, ...], pixel: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _ray_variances(hounsfield: np.ndarray, cell: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """`[channel, z, direction, y, x]`: the variance of the ray through each cell. A slice's mean over the body is 1."""
+    """The noise variance of the ray through each cell, as `[channel, z, direction, y, x]`.
+
+    It is scaled so that each slice's mean over the body is 1.
+    """
     attenuation = WATER * (1 + hounsfield / 1000).clip(0) * cell.prod()
     flat = attenuation.reshape(*attenuation.shape[:2], -1)
     y, x = np.indices(attenuation.shape[2:]).reshape(2, -1) * cell[:, None]
@@ -121,7 +127,10 @@ def _ray_variances(hounsfield: np.ndarray, cell: np.ndarray, shares: np.ndarray)
 
 @dataclass(frozen=True, eq=False)
 class KSpaceMotion:
-    """The lines of k-space come from the patient in several poses. Its centre has the clean pose, so labels stay."""
+    """MR motion artefacts: the lines of k-space are taken from the image in several random poses.
+
+    The centre of k-space has the clean pose, so the labels do not move.
+    """
 
     channels: slice
     shift: tuple[float, ...]  # the most, in voxels along z, y and x
@@ -153,7 +162,10 @@ class KSpaceMotion:
             volume += zero
 
     def _posed(self, signal: np.ndarray, pose: np.ndarray) -> np.ndarray:
-        """The signal turned about its centre and shifted, by shares from -1 to 1 of the limits."""
+        """The signal rotated about its centre and shifted.
+
+        `pose` holds the z, y, x shifts and the angle, each from -1 to 1.
+        """
         cosine = math.cos(pose[3] * self.angle)
         sine = math.sin(pose[3] * self.angle)
         turn = np.array([[1, 0, 0], [0, cosine, sine / self.aspect], [0, -sine * self.aspect, cosine]])

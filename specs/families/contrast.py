@@ -12,7 +12,8 @@ from specs.phrase import Phrase
 )
 def gamma(phrase: Phrase, clean: Clean) -> Gamma:
     """`L + (H − L)·((image − L)/(H − L))^t` between `L` and `H`, by default each clean channel's least and most."""
-    (low, high), channels = phrase.interval(), clean.channels(phrase)
+    low, high = phrase.interval()
+    channels = clean.channels(phrase)
     if low <= 0:
         raise phrase.error(f"an exponent is above 0, and 1 changes nothing; found low={phrase.settings['low']}")
     if "range" not in phrase.settings:

@@ -37,7 +37,7 @@ class Noise:
                     plane[...] = np.hypot(plane - self.zero[channel], noise) + self.zero[channel]
 
     def _planes(self, shape: tuple[int, ...], sigma: float, random: np.random.Generator) -> Iterator[np.ndarray]:
-        """One field of noise, slice by slice. Only correlated noise is ever held whole."""
+        """Yield one volume of normal noise, slice by slice. Only correlated noise is ever held whole."""
         if not self.mixers:
             return (sigma * random.standard_normal(shape[1:]) for _ in range(shape[0]))
         field = random.standard_normal(shape)
@@ -77,15 +77,22 @@ def rician_noise(phrase: Phrase, clean: Clean) -> Noise:
 
 
 def _sigmas(phrase: Phrase, clean: Clean) -> np.ndarray:
-    """For each chosen channel. A percentage is of the span from its least value to its brightest tissue."""
-    volumes, (size,) = clean.image[clean.channels(phrase)], phrase.without("sigma", "%").magnitudes("sigma", 1)
+    """The noise's standard deviation in each chosen channel, from `sigma=`.
+
+    A percentage is of the span from the channel's least value to its brightest tissue.
+    """
+    volumes = clean.image[clean.channels(phrase)]
+    (size,) = phrase.without("sigma", "%").magnitudes("sigma", 1)
     if not phrase.settings["sigma"].endswith("%"):
         return np.full(len(volumes), size)
     return size / 100 * np.array([float(np.percentile(one, BRIGHT)) - float(one.min()) for one in volumes])
 
 
 def _mixer(voxels: int, length: float) -> np.ndarray:
-    """A filter would have to invent the noise beyond the border. This is as strong there as anywhere else."""
+    """The matrix that gives white noise along one axis a Gaussian correlation of this `length`.
+
+    It is the square root of the correlation matrix, so unlike a filter it keeps the variance at the border.
+    """
     distance = np.subtract.outer(np.arange(voxels), np.arange(voxels))
     values, vectors = np.linalg.eigh(np.exp(-((distance / (2 * max(length, 1e-3))) ** 2)))
     return vectors * np.sqrt(values.clip(0)) @ vectors.T

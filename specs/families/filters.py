@@ -32,7 +32,8 @@ def blur(phrase: Phrase, clean: Clean) -> Step:
 
     A negative `t` sharpens. `sigma=Z,Y,X` gives each axis its own.
     """
-    shape, sigma = clean.image.shape, phrase.lengths("sigma", clean.spacing, 1, 3)
+    shape = clean.image.shape
+    sigma = phrase.lengths("sigma", clean.spacing, 1, 3)
     if max(sigma) > max(shape[1:]):
         raise phrase.error(f"sigma={phrase.settings['sigma']} is longer than the image's {max(shape[1:])} voxels")
     return FilterStep(shape, clean.channels(phrase), *phrase.interval(), np.zeros(1), Blur(sigma))
@@ -48,7 +49,9 @@ def bias_field(phrase: Phrase, clean: Clean) -> Step:
 
     The `φᵢ` are the monomials of degree 1 to `N` (default 1) in coordinates from −1 to 1.
     """
-    shape, strength, order = clean.image.shape, phrase.magnitude("strength"), phrase.count("order", HIGHEST_ORDER)
+    shape = clean.image.shape
+    strength = phrase.magnitude("strength")
+    order = phrase.count("order", HIGHEST_ORDER)
     axes = [axis for axis in range(3) if shape[1 + axis] > 1]
     terms = [term for n in range(1, order + 1) for term in itertools.combinations_with_replacement(axes, n)]
     places = tuple(np.linspace(-1, 1, length) for length in shape[1:])

@@ -53,7 +53,8 @@ def streak(phrase: Phrase, clean: Clean) -> Step:
 
     `N` lines form a star, bright and dark in turn.
     """
-    (y, x), width = _plane(phrase, clean, "through"), _width(phrase, clean)
+    y, x = _plane(phrase, clean, "through")
+    width = _width(phrase, clean)
     first = math.radians(phrase.number("angle")) if "angle" in phrase.settings else 0.0
     count = phrase.count("count", MOST_STREAKS)
     angles = first + np.arange(count) * math.pi / count
@@ -64,7 +65,8 @@ def streak(phrase: Phrase, clean: Clean) -> Step:
 @family("field file=F low=A high=B", example="file=measured.npy low=0 high=1", usual="What you measured")
 def field(phrase: Phrase, clean: Clean) -> Step:
     """`image + t·F`: an artefact [of your own](#your-own-artefact)."""
-    name, shape = phrase.settings["file"], clean.image.shape
+    name = phrase.settings["file"]
+    shape = clean.image.shape
     if not clean.read_field:
         raise phrase.error(f"{name} cannot be read here")
     array = clean.read_field(name)
@@ -81,7 +83,10 @@ def field(phrase: Phrase, clean: Clean) -> Step:
 
 
 def _plane(phrase: Phrase, clean: Clean, key: str) -> tuple[np.ndarray, np.ndarray]:
-    """`[y, 1]` and `[x]`: each voxel's place from a point, by default the centre, in units of a voxel's x side."""
+    """Each voxel's offsets `[y, 1]` and `[x]` from the point in setting `key`, in units of a voxel's x side.
+
+    The point is the slice's centre by default.
+    """
     height, width = clean.image.shape[2:]
     y, x = phrase.numbers(key, 2) if key in phrase.settings else ((height - 1) / 2, (width - 1) / 2)
     return (np.arange(height)[:, None] - y) * _aspect(clean), np.arange(width) - x
@@ -92,7 +97,7 @@ def _aspect(clean: Clean) -> float:
 
 
 def _width(phrase: Phrase, clean: Clean) -> float:
-    """At half the height. By default the least with which the line cannot pass between voxels."""
+    """A line's `width=` at half its height, in voxels: by default the least that cannot pass between voxels."""
     least = max(_aspect(clean), 1.0)
     width = phrase.lengths("width", clean.spacing)[2] if "width" in phrase.settings else least
     if width < least and not math.isclose(width, least, rel_tol=1e-3):
@@ -112,8 +117,9 @@ def _line_step(phrase: Phrase, clean: Clean, plane: np.ndarray) -> Step:
 
 
 def _field_step(phrase: Phrase, clean: Clean, pattern: np.ndarray) -> Step:
-    """A pattern that broadcasts to the image, in the chosen channels and slices."""
-    shape, channels = clean.image.shape, clean.channels(phrase)
+    """The step that adds a multiple of `pattern`, which broadcasts to the image, in the chosen channels and slices."""
+    shape = clean.image.shape
+    channels = clean.channels(phrase)
     if channels != slice(0, shape[0]):
         pattern = pattern * (np.arange(shape[0]) == channels.start)[:, None, None, None]
     z, y, x = (slice(0, length) for length in shape[1:])

@@ -16,7 +16,7 @@ FieldReader = Callable[[str], np.ndarray]  # from a file's name, as it was typed
 
 @dataclass(frozen=True, eq=False)
 class Clean:
-    """What a family may know beside its phrase."""
+    """The clean image, its voxel spacing and a reader of field files: what a family needs to build its perturbation."""
 
     image: np.ndarray  # [channel, z, y, x]
     spacing: Sequence[float] | None = None  # mm
@@ -26,14 +26,14 @@ class Clean:
         return phrase.channels(len(self.image))
 
     def levels(self, phrase: Phrase, key: str) -> np.ndarray:
-        """For each chosen channel: an intensity that is 0 unless given, or with `min` the channel's least."""
+        """The intensity that setting `key` gives each chosen channel: a number, its least for `min`, or else 0."""
         volumes = self.image[self.channels(phrase)]
         if phrase.settings.get(key) == "min":
             return volumes.min((1, 2, 3)).astype(np.float64)
         return np.full(len(volumes), phrase.number(key) if key in phrase.settings else 0.0)
 
     def no_signal(self, phrase: Phrase) -> np.ndarray:
-        """For each chosen channel of a magnitude image: the value that `zero=` gives to no signal."""
+        """The intensity that means no signal in each chosen channel, from `zero=`. Negative images must give it."""
         if "zero" not in phrase.settings and (least := self.image[self.channels(phrase)].min()) < 0:
             raise phrase.error(
                 f"a magnitude is never negative, but the image goes down to {least:g}; give zero=, the value that "
@@ -42,14 +42,14 @@ class Clean:
         return self.levels(phrase, "zero")
 
     def axis(self, phrase: Phrase, default: str) -> int:
-        """The one of z, y and x that `axis=` names, from 0."""
+        """The axis that `axis=` names, or else the `default`, as 0, 1 or 2 for z, y or x."""
         if (name := phrase.settings.get("axis", default)) not in ("z", "y", "x"):
             raise phrase.error(f"axis must be z, y or x, found {name!r}")
         return "zyx".index(name)
 
 
 class Drawn(Protocol):
-    """A change that has a distribution but no enclosure."""
+    """A random perturbation that can be drawn, but has no enclosure and so no proof."""
 
     @property
     def parameters(self) -> int:
@@ -57,11 +57,11 @@ class Drawn(Protocol):
 
     @property
     def has_range(self) -> bool:
-        """Whether they have an effect."""
+        """Whether its bounded parameters have any effect."""
 
     @property
     def is_noisy(self) -> bool:
-        """Whether anything else in it is random."""
+        """Whether it has randomness beyond its bounded parameters."""
 
     def draw(self, image: np.ndarray, point: np.ndarray, random: np.random.Generator) -> None:
         """Perturb a float64 image in place."""
@@ -95,7 +95,10 @@ Builder = TypeVar("Builder", bound=Callable[[Phrase, Clean], Step | Stage | Draw
 
 
 def family(usage: str, *, example: str, usual: str = "", unprovable: str = "") -> Callable[[Builder], Builder]:
-    """Register a function. Its docstring is its definition in the manual."""
+    """A decorator that registers a function as a family of perturbations.
+
+    Its docstring is its definition in the manual.
+    """
 
     def register(build: Builder) -> Builder:
         entry = Family(build, usage, example, usual, unprovable)

@@ -11,7 +11,7 @@ PROBES = 4  # the most look-ups along one axis that finding a window's extremes 
 
 
 class Canvas:
-    """Images `[..., z, y, x]` with a border of fill along the axes that move.
+    """Images `[..., z, y, x]`, padded with `fill` along the axes that move, for reading between and beyond voxels.
 
     A place is `[3, ...]`, in the voxel indices of the bare image. Along the other axes it is a whole number.
     """
@@ -25,7 +25,7 @@ class Canvas:
         self.padded[..., z, y, x] = images
 
     def clamp(self, places: np.ndarray) -> np.ndarray:
-        """The nearest places on the canvas, which read the same values."""
+        """The places moved onto the padded canvas where they lie beyond it. They read the same values."""
         return np.stack([at.clip(-b, n - 1 - b) for at, b, n in zip(places, self._border, self._size, strict=True)])
 
     def nearest(self, places: np.ndarray) -> np.ndarray:
@@ -33,9 +33,13 @@ class Canvas:
         return self.padded[..., z, y, x]
 
     def read(self, places: np.ndarray, cells: np.ndarray | None = None, along: Collection[int] = ()) -> np.ndarray:
-        """The multilinear interpolation in each place's cell, or its mixed derivative `along` some axes."""
+        """Interpolate the images multilinearly at `places`, or take the mixed derivative `along` some axes.
+
+        `cells` fixes the cell whose polynomial each place uses; by default it is the one that the place lies in.
+        """
         strides = self._size[1] * self._size[2], self._size[2], 1
-        corner, shares = np.zeros(places.shape[1:]), {}
+        corner = np.zeros(places.shape[1:])
+        shares = {}
         for axis, (border, size) in enumerate(zip(self._border, self._size, strict=True)):
             at = cell = places[axis]
             if axis in self.axes:
@@ -43,7 +47,8 @@ class Canvas:
                 cell = np.minimum(np.floor(at) if cells is None else cells[axis], size - 2 - border)
                 shares[axis] = at - cell
             corner += (cell + border) * strides[axis]
-        index, flat = corner.astype(np.intp), self.padded.reshape(*self.padded.shape[:-3], -1)
+        index = corner.astype(np.intp)
+        flat = self.padded.reshape(*self.padded.shape[:-3], -1)
 
         def blend(axes: tuple[int, ...], offset: int) -> np.ndarray:
             if not axes:
@@ -58,7 +63,9 @@ class Canvas:
         return blend(self.axes, 0)
 
     def extremes(self, first: np.ndarray, last: np.ndarray, along: Sequence[int] = ()) -> tuple[np.ndarray, np.ndarray]:
-        """Bounds `[channel, windows]` on the voxels from `first` to `last`, or on their differences `along` some axes.
+        """Lower and upper bounds `[channel, windows]` on the voxels in each window from `first` to `last`.
+
+        With `along`, they bound the finite differences along those axes.
 
         The images are `[nodes, channel, z, y, x]`, and the bounds hold for every node. A window that is too short to
         have such a difference gets 0.
@@ -79,7 +86,10 @@ class Canvas:
 def _window_extremes(
     lower: np.ndarray, upper: np.ndarray, first: np.ndarray, last: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Long windows are read in blocks, which may reach past their end: that only widens the bounds."""
+    """A bound below `lower` and one above `upper` in each window from `first` to `last`, as `[channel, windows]`.
+
+    Long windows are read in blocks, which may reach past their end: that only widens the bounds.
+    """
     longest = (last - first).max(1) + 1
     block = -(-longest // PROBES)
     if block.max() > 1:

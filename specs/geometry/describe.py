@@ -14,15 +14,17 @@ RANGES = ("degrees", "pixels", "percent", "contrast", "offset")  # settings with
 
 
 def describe(phrases: Sequence[Phrase], steps: Sequence[Step | Stage | Phrase], point: np.ndarray) -> list[str]:
-    """One line for each step, such as `rotation degrees=-12.5`."""
-    lines, start = [], 0
+    """Describe the parameters `point` in the user's units, a line for each step, such as `rotation degrees=-12.5`."""
+    lines = []
+    start = 0
     for phrase, step in zip(phrases, steps, strict=True):
         if isinstance(step, Phrase):
             settings = dict(step.settings)
             for key in filter(settings.__contains__, RANGES):
                 extents = np.array(step.numbers(key, 1, 2, 3))
                 values = extents * (2 * point[start : start + len(extents)] - 1) + 0.0  # no negative zero
-                settings[key], start = ",".join(f"{value:.6g}" for value in values), start + len(extents)
+                settings[key] = ",".join(f"{value:.6g}" for value in values)
+                start = start + len(extents)
             lines.append(" ".join([step.word, *(f"{key}={value}" for key, value in settings.items())]))
         elif isinstance(step, VoxelStep):
             lines.append(f"changes to {step.parameters} pixels")

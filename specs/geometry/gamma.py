@@ -8,7 +8,10 @@ from specs.geometry.mesh import Knob, Mesh, Stage
 
 
 class Gamma(Stage):
-    """`L + (H - L) u^t` for `u = (x - L) / (H - L)` between 0 and 1, else `x`. It rises with `x`, falls with `t`."""
+    """Gamma correction: `L + (H - L) u^t` for `u = (x - L) / (H - L)` between 0 and 1, and elsewhere `x`.
+
+    The result rises with `x` and falls with `t`.
+    """
 
     parameters = 1
 
@@ -28,9 +31,10 @@ class Gamma(Stage):
         return image
 
     def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
-        """A voxel that nothing has varied is convex in `t`, and lies below its chord by at most `f'' h² / 8`.
+        """The mesh after gamma correction, with a new axis for the exponent and bounds on the interpolation's error.
 
-        Any other voxel and its interpolation both lie between the results for its least and its largest value.
+        A voxel that nothing has varied is convex in `t`, and lies below its chord by at most `f'' h² / 8`. Any other
+        voxel and its interpolation both lie between the results for its least and its largest value.
         """
         chosen = np.zeros(mesh.below.shape, bool)
         chosen[self.channels] = True
@@ -47,7 +51,7 @@ class Gamma(Stage):
         return self.low + (self.high - self.low) * share
 
     def _curvature(self, image: np.ndarray, share: float) -> np.ndarray:
-        """The second derivative in `t`, `(H - L) u^t log² u`, which falls with `t`."""
+        """Each voxel's second derivative in the exponent `t`, `(H - L) u^t log² u`, which falls with `t`."""
         curvature = np.zeros_like(image)
         for own, volume, (least, most) in zip(curvature[self.channels], image[self.channels], self.ranges, strict=True):
             inside = (least < volume) & (volume < most)

@@ -9,20 +9,26 @@ RANK = 32  # the most shared variables for the remainder
 
 
 def least_squares(places: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The slopes `[parameters, columns]` of planes through `[nodes, columns]`. A grid's axes are orthogonal."""
+    """The least-squares slopes `[parameters, columns]` of `values`, `[nodes, columns]`, over a grid of `places`.
+
+    A grid's axes are orthogonal, so each slope is fitted by itself.
+    """
     centred = places - places.mean(0)
     return (centred / np.maximum((centred**2).sum(0), 1)).T @ values
 
 
 def joint_enclosure(mesh: Mesh) -> Enclosure:
-    """One generator for each parameter, one for each principal component of the rest, and a box around what is left.
+    """Enclose a mesh by a generator for each parameter, one for each principal component of the residual, and a box.
 
     The components take in the products of the parameters and the kinks that many voxels share. Any components would be
     sound: each variable's range and each voxel's remainder are measured at every node, and `Mesh` says why that is
     enough.
     """
-    values, places, tolerance = mesh.values.reshape(len(mesh.values), -1), mesh.places(), mesh.tolerance()
-    anchor, slopes = values.mean(0), least_squares(places, values)
+    values = mesh.values.reshape(len(mesh.values), -1)
+    places = mesh.places()
+    tolerance = mesh.tolerance()
+    anchor = values.mean(0)
+    slopes = least_squares(places, values)
     anchor -= places.mean(0) @ slopes
     rest = values - anchor
     rest -= places @ slopes
@@ -43,7 +49,7 @@ def joint_enclosure(mesh: Mesh) -> Enclosure:
 
 
 def _components(rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`[nodes, components]` and `[components, voxels]` whose product is close to `rest`, the largest first."""
+    """A low-rank factorisation of `rest` by randomised PCA: `[nodes, components]` and `[components, voxels]`."""
     basis = np.eye(len(rest))
     if len(rest) > RANK:
         probes = rest.T @ np.random.default_rng(0).standard_normal((len(rest), RANK))

@@ -18,14 +18,14 @@ FARTHEST_KINK = 16  # voxels; kinks only guide where to cut, so any may be left 
 
 @dataclass(frozen=True, eq=False)
 class Map(ABC):
-    """The matrix `I + sum_i w_i(v) basis[i]`, for a value `v` within `extent` of 0."""
+    """Affine maps with one parameter: the matrix `I + sum_i w_i(v) basis[i]`, for `v` within `extent` of 0."""
 
     extent: float
     basis: np.ndarray  # [weights, 4, 4]
 
     @abstractmethod
     def weights(self, values: np.ndarray) -> np.ndarray:
-        """`[values, weights]`."""
+        """The weights `w_i(v)` of the basis matrices for each of the `values`, as `[values, weights]`."""
 
     @abstractmethod
     def weight_ranges(self, low: float, high: float) -> list[list[Interval]]:
@@ -92,7 +92,7 @@ def _sin_range(low: float, high: float) -> Interval:
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """Every matrix within `radius` of `centre`, entry by entry."""
+    """An interval matrix: every matrix that is within `radius` of `centre`, entry by entry."""
 
     centre: np.ndarray
     radius: np.ndarray
@@ -107,7 +107,7 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class ChainBounds:
-    """Where a chain's matrix and its derivatives lie throughout a box of parameters."""
+    """Interval bounds on a product of maps' matrices, and on its derivatives, throughout a box of parameters."""
 
     value: Span  # [4, 4]
     slope: Span  # [parameters, 4, 4], each derivative times the widest step between that parameter's knots
@@ -115,7 +115,10 @@ class ChainBounds:
 
 
 def chain_matrices(maps: Sequence[Map], knots: Sequence[np.ndarray]) -> np.ndarray:
-    """`[nodes, 4, 4]` for the grid of the maps' knots, in C order. The first map moves the image first."""
+    """The maps' product at each node of the grid of their `knots`, as `[nodes, 4, 4]` in C order.
+
+    The first map moves the image first.
+    """
     product = np.eye(4)[None]
     for one, parameters in zip(maps, knots, strict=True):
         product = (product[:, None] @ one.matrices(parameters)).reshape(-1, 4, 4)
@@ -123,8 +126,12 @@ def chain_matrices(maps: Sequence[Map], knots: Sequence[np.ndarray]) -> np.ndarr
 
 
 def chain_bounds(maps: Sequence[Map], knots: Sequence[np.ndarray]) -> ChainBounds:
-    """Sound by interval arithmetic: each parameter is in one factor, so a derivative replaces just that factor."""
-    count, factors = len(maps), []
+    """Bounds on the maps' product and its first two derivatives, over the box that their `knots` span.
+
+    They are sound by interval arithmetic: each parameter is in one factor, so a derivative replaces just that factor.
+    """
+    count = len(maps)
+    factors = []
     for j, (one, parameters) in enumerate(zip(maps, knots, strict=True)):
         values = one.value(parameters)
         step = np.diff(values).max(initial=0)

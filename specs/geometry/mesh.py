@@ -13,7 +13,7 @@ from unet_star import rounding
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """The images at a grid of nodes in a box of parameters.
+    """A set of images, given by those at a grid of nodes in a box of parameters, and by bounds on the error between.
 
     The image of any point of the box is the sum of
     - the multilinear interpolation of the nodes around it,
@@ -40,7 +40,7 @@ class Mesh:
         return [knots for knots in self.parameters if isinstance(knots, np.ndarray)]
 
     def places(self) -> np.ndarray:
-        """`[nodes, parameters with knots]`, scaled to `[-1, 1]`. A parameter with a single knot is at 0."""
+        """The nodes' coordinates, `[nodes, parameters with knots]`, scaled to `[-1, 1]`. A lone knot is at 0."""
         scaled = [np.interp(knots, knots[[0, -1]], [-1, 1]) * (len(knots) > 1) for knots in self.knots]
         return np.stack(np.meshgrid(*scaled, indexing="ij"), -1).reshape(len(self.values), -1)
 
@@ -60,7 +60,10 @@ class Mesh:
         return self.voxel_spread() + abs(self.shared).sum(0)
 
     def scale_deviations(self, factor: np.ndarray) -> "Mesh":
-        """Everything but the nodes, times a factor `[channel, z, y, x]`. A negative one swaps `below` and `above`."""
+        """The mesh with its one-voxel parameters and errors times a `factor`, `[channel, z, y, x]`; the nodes stay.
+
+        Where the factor is negative, the caller must swap `below` and `above`.
+        """
         flat = factor.reshape(-1)
         parameters = tuple(
             Voxels(term.index, term.radius * flat[term.index]) if isinstance(term, Voxels) else term
@@ -69,13 +72,14 @@ class Mesh:
         return Mesh(self.values, parameters, self.shared * factor, self.below * factor, self.above * factor)
 
     def absorb(self, where: np.ndarray) -> "Mesh":
-        """At some voxels, count the one-voxel parameters and the shared errors as part of the voxel's own error."""
+        """Merge the one-voxel parameters and shared errors into each voxel's own error, at the mask `where`."""
         spread = self.spread() * where
         return replace(self.scale_deviations(~where), below=self.below - spread, above=self.above + spread)
 
     def enclosure(self, anchor: np.ndarray, slopes: np.ndarray, shared: np.ndarray, radius: np.ndarray) -> Enclosure:
-        """Flat generators in the order of an enclosure: parameters, shared errors, each voxel's nonzero error."""
-        shape, rows = self.below.shape, iter(slopes)
+        """An enclosure from flat arrays: the parameters' `slopes`, the `shared` errors, each voxel's `radius`."""
+        shape = self.below.shape
+        rows = iter(slopes)
         pieces = [term if isinstance(term, Voxels) else next(rows) for term in self.parameters] + list(shared)
         (index,) = radius.nonzero()
         terms: list[Voxels | Fields] = []
@@ -91,7 +95,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Knob:
-    """A parameter that changes many voxels, and so gets an axis of the mesh. These hints never affect soundness."""
+    """Hints on where to put knots for a parameter that changes many voxels. They never affect soundness."""
 
     bends: float = 0.0  # how much knots between its kinks help, beside a rotation that changes the image as much
     kinks: tuple[float, ...] = ()  # where many voxels change their slope at once
@@ -99,18 +103,18 @@ class Knob:
 
 
 class Stage(ABC):
-    """One step of a composition, with parameters of its own."""
+    """One perturbation in a sequence that moves or clips the image, with parameters of its own."""
 
     parameters: int
     knobs: Sequence[Knob | None] = ()  # one for each parameter, None if its range is 0; none for one-voxel parameters
 
     @abstractmethod
     def apply(self, image: np.ndarray, point: np.ndarray) -> np.ndarray:
-        """The step's result at one point. The float64 image may be overwritten."""
+        """The image after this stage, for its parameters `point`. The float64 input may be overwritten."""
 
     @abstractmethod
     def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
-        """The mesh after this step, for its parameters from `low` to `high`."""
+        """The mesh after this stage, for its parameters from `low` to `high`, with new axes at their `knots`."""
 
     def expected_labels(self, labels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         return labels

@@ -21,7 +21,10 @@ SHARED_BUDGET = 2**25  # numbers in all shared errors together
 
 class Motion(Stage):
     def __init__(self, maps: Sequence[Map], shape: tuple[int, ...], channels: slice, fill: float) -> None:
-        self.maps, self.shape, self.channels, self.fill = tuple(maps), shape, channels, fill
+        self.maps = tuple(maps)
+        self.shape = shape
+        self.channels = channels
+        self.fill = fill
         self.parameters = len(maps)
         moving = [one for one in maps if one.extent]
         self.axes = [axis for axis in range(3) if any(one.basis[:, axis].any() for one in moving)]
@@ -40,13 +43,15 @@ class Motion(Stage):
         return image
 
     def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
-        """Interpolation is linear in the image, with weights of at least 0.
+        """The mesh after this motion, with a new axis for each of its parameters.
 
-        So the result is the same average of the moved nodes, and an earlier error lies between its moved bounds.
+        Interpolation is linear in the image, with weights of at least 0. So the result is the same average of the moved
+        nodes, and an earlier error lies between its moved bounds.
         """
         moving = np.zeros(self.shape, bool)
         moving[self.channels] = True
-        mesh, sweep = mesh.absorb(moving), Sweep(self.maps, knots, self._voxels)
+        mesh = mesh.absorb(moving)
+        sweep = Sweep(self.maps, knots, self._voxels)
         exact = self._only_shifts and not any(map(_passes_whole_number, self.maps, knots))
         new = self._move(mesh.values[:, self.channels], self.fill, sweep, exact, share=True)
         if mesh.below.any() or mesh.above.any():
@@ -61,7 +66,10 @@ class Motion(Stage):
         return Mesh(values, (*mesh.parameters, *knots), np.concatenate([mesh.shared, shared]), mesh.below, mesh.above)
 
     def expected_labels(self, labels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Labels follow the anatomy, so they stay when only one of several channels moves. Outside is background."""
+        """The labels moved with the anatomy, with `VARIES` where they may differ within the box from `low` to `high`.
+
+        Beyond the image is background. The labels stay if only one of several channels moves.
+        """
         if labels.size == 1 or self.channels != slice(0, self.shape[0]):
             return labels
         if labels.shape != self.shape[1:]:
@@ -77,8 +85,12 @@ class Motion(Stage):
         return np.where(least == most, least, VARIES).reshape(labels.shape)
 
     def _sources(self, point: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """Where each slab of slices is read from. The places of a whole scan would take 100 bytes a voxel and more."""
-        matrices, (depth, *plane) = chain_matrices(self.maps, list(point[:, None])), self.shape[1:]
+        """Yield each slab of slices, and the places that its voxels are read from for the parameters `point`.
+
+        The places of a whole scan would take 100 bytes a voxel and more.
+        """
+        matrices = chain_matrices(self.maps, list(point[:, None]))
+        depth, *plane = self.shape[1:]
         if (thickness := max(SLAB // math.prod(plane), 1)) >= depth:
             yield slice(None), sources(matrices, self._voxels)[:, 0]
             return
@@ -90,8 +102,12 @@ class Motion(Stage):
             yield slice(start, start + count), places
 
     def _move(self, images: np.ndarray, fill: float, sweep: Sweep, exact: bool, share: bool) -> Mesh:
-        """The nodes of each image `[images, channel, z, y, x]` in turn, with errors that hold for any average."""
-        canvas, shape = Canvas(images, self.axes, fill), images.shape[1:]
+        """A mesh of `images`, `[images, channel, z, y, x]`, each moved to every node, with errors for any average.
+
+        With `exact` there is no error. With `share`, voxels that stay in one cell may share their error variables.
+        """
+        canvas = Canvas(images, self.axes, fill)
+        shape = images.shape[1:]
         first, last = sweep.corners(canvas)
         least, most = canvas.extremes(first, last)
         changes = (most - least).max(0) > 0
@@ -118,6 +134,6 @@ class Motion(Stage):
 
 
 def _passes_whole_number(shift: Map, knots: np.ndarray) -> bool:
-    """Between whole voxels, translations along different axes are exactly multilinear."""
+    """Whether a translation passes a whole number of voxels between two knots. If none does, the mesh is exact."""
     voxels = shift.value(knots)
     return bool((np.floor(voxels[:-1] + GRAZE) + 1 < voxels[1:] - GRAZE).any())

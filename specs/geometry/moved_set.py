@@ -20,7 +20,8 @@ DEFAULT_RANK = 10
 
 # The numbers that a mesh should hold, and the most pieces for one parameter. Sums of pixels add up the mesh's errors,
 # so planes get a finer one.
-JOINT_EFFORT, PLANE_EFFORT = (300_000, 32), (1_000_000, 128)
+JOINT_EFFORT = 300_000, 32
+PLANE_EFFORT = 1_000_000, 128
 LARGEST_MESH = 2**25  # numbers
 
 
@@ -34,7 +35,10 @@ class MovedSet(InputSet):
             raise SpecError(f"unknown constraints {constraints!r}; expected one of {', '.join(CONSTRAINTS)}")
         if constraints == "decomposition" and not 1 <= rank <= image.size:
             raise SpecError(f"the rank must be from 1 to the image's {image.size} pixels, found {rank}")
-        self.image, self.stages, self.constraints, self.rank = image, tuple(stages), constraints, rank
+        self.image = image
+        self.stages = tuple(stages)
+        self.constraints = constraints
+        self.rank = rank
         self.shape = image.shape
         ends = np.cumsum([0, *(stage.parameters for stage in stages)]).tolist()
         self.parameters = ends[-1]
@@ -50,7 +54,8 @@ class MovedSet(InputSet):
         return MovedSet(self.image, self.stages, constraints, rank)
 
     def realise(self, point: np.ndarray) -> np.ndarray:
-        image, point = np.array(self.image, np.float64, order="C"), np.asarray(point, np.float64)
+        image = np.array(self.image, np.float64, order="C")
+        point = np.asarray(point, np.float64)
         if point.shape != (self.parameters,):
             raise ValueError(f"the set has {self.parameters} parameters, not {len(point)}")
         for stage, own in self._parts:
@@ -65,7 +70,8 @@ class MovedSet(InputSet):
 
     def mesh(self, low: np.ndarray, high: np.ndarray, effort: tuple[int, int]) -> Mesh:
         low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
-        mesh, knots = Mesh.of(np.array(self.image, np.float64, order="C")), self._knots(low, high, *effort)
+        mesh = Mesh.of(np.array(self.image, np.float64, order="C"))
+        knots = self._knots(low, high, *effort)
         for stage, own in self._parts:
             axes = [knots.get(j, low[j : j + 1]) for j in range(own.start, own.start + len(stage.knobs))]
             mesh = stage.extend(mesh, low[own], high[own], axes)
@@ -77,7 +83,7 @@ class MovedSet(InputSet):
         return labels
 
     def moving(self) -> np.ndarray:
-        """Without running the motion, which `effects` would."""
+        """A mask of the parameters that may change the image, found without running the motion."""
         is_moving = np.isin(np.arange(self.parameters), list(self._knobs))
         for stage, own in self._parts:
             if isinstance(stage, VoxelStage):
@@ -85,8 +91,12 @@ class MovedSet(InputSet):
         return is_moving
 
     def split(self, low: np.ndarray, high: np.ndarray) -> tuple[int, float] | None:
-        """Cut the parameter that changes the image most: at its most central kink, or else in the middle."""
-        gain, cuts = self.effects * (high - low), (low + high) / 2
+        """Where to cut the box: the parameter that changes the image most, at its most central kink or else its middle.
+
+        Returns None if no parameter changes the image.
+        """
+        gain = self.effects * (high - low)
+        cuts = (low + high) / 2
         for j, knob in self._knobs.items():
             if len(inside := _kinks_between(knob, low[j], high[j])):
                 gain[j] *= knob.urgency
@@ -96,8 +106,9 @@ class MovedSet(InputSet):
 
     @cached_property
     def effects(self) -> np.ndarray:
-        """Roughly how far each parameter's whole range moves the image, as a length. 0 only if that range is 0."""
-        effects, start = np.zeros(self.parameters), np.full(self.parameters, 0.6)
+        """About how far each parameter's whole range moves the image, in the 2-norm. It is 0 only for a range of 0."""
+        effects = np.zeros(self.parameters)
+        start = np.full(self.parameters, 0.6)
         image = self.realise(start)
         for j in self._knobs:
             nudged = start.copy()
@@ -110,7 +121,10 @@ class MovedSet(InputSet):
         return effects
 
     def _knots(self, low: np.ndarray, high: np.ndarray, numbers: int, most_pieces: int) -> dict[int, np.ndarray]:
-        """Knots at the ends and the kinks, then evenly between them, with more where the image bends more."""
+        """The mesh's knots, by parameter: the box's ends, the kinks, and more where the image bends most.
+
+        The mesh should hold about `numbers` values, with at most `most_pieces` along one parameter.
+        """
         budget = numbers / self.image.size
         live = {j: knob for j, knob in self._knobs.items() if low[j] < high[j]}
         breaks = {j: [low[j], *_kinks_between(knob, low[j], high[j]), high[j]] for j, knob in live.items()}
@@ -129,5 +143,5 @@ class MovedSet(InputSet):
 
 
 def _kinks_between(knob: Knob, low: float, high: float) -> np.ndarray:
-    """Those that are not an end, even allowing for rounding."""
+    """The knob's kinks that lie strictly between `low` and `high`, by more than rounding."""
     return np.array([kink for kink in knob.kinks if low + 1e-15 < kink < high - 1e-15])

@@ -17,12 +17,16 @@ DESCENT = 0.5 * 0.7 ** np.arange(10)  # steps that tilt a plane, as shares of th
 
 
 def plane_enclosure(mesh: Mesh, sums: Sums | None = None) -> Enclosure:
-    """Each pixel has its own error variable between parallel planes. Every other plane is a row of the predicate.
+    """Enclose a mesh with an error variable between parallel planes for each pixel, and further planes as constraints.
+
+    `sums` chooses sums of pixels that get such constraints too.
 
     Slopes are fitted to a sample of the nodes and may be anything. A plane's offset is its worst case at every node
     plus the mesh's error, so by `Mesh` it holds throughout the box.
     """
-    values, places, tolerance = mesh.values.reshape(len(mesh.values), -1), mesh.places(), mesh.tolerance()
+    values = mesh.values.reshape(len(mesh.values), -1)
+    places = mesh.places()
+    tolerance = mesh.tolerance()
     spread = abs(mesh.shared).sum(0)
     below, above = (mesh.below - spread).ravel(), (mesh.above + spread).ravel()
     slopes = least_squares(places, values)
@@ -51,7 +55,7 @@ def plane_enclosure(mesh: Mesh, sums: Sums | None = None) -> Enclosure:
 
 
 def neighbour_sums(shape: tuple[int, ...], pixels: np.ndarray, errors: np.ndarray) -> sparse.csr_array:
-    """Each pixel less its next neighbour along each axis of its own channel."""
+    """A sparse matrix over `pixels`, with a row for each pixel less its next neighbour along each axis."""
     column = np.full(shape, -1)
     column.flat[pixels] = np.arange(len(pixels))
     lines = [np.moveaxis(column, axis, 0) for axis in (1, 2, 3)]
@@ -62,7 +66,10 @@ def neighbour_sums(shape: tuple[int, ...], pixels: np.ndarray, errors: np.ndarra
 
 
 def residual_sums(rank: int, pixels: np.ndarray, errors: np.ndarray) -> sparse.csr_array:
-    """Each pixel less the combination of `rank` chosen pixels that an interpolative decomposition predicts it by."""
+    """A sparse matrix over `pixels`, whose rows are each pixel less its prediction from `rank` chosen pixels.
+
+    The prediction comes from an interpolative decomposition of `errors`.
+    """
     from scipy.linalg import interpolative, svdvals  # slow to load
 
     samples = errors[_sample(len(errors), max(SAMPLES, 4 * rank))]
@@ -77,11 +84,13 @@ def residual_sums(rank: int, pixels: np.ndarray, errors: np.ndarray) -> sparse.c
 
 
 def _upper_slopes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Slopes of planes above `[nodes, columns]` that are low at the box's centre, which makes their mean gap small."""
+    """Slopes for planes above `values`, `[nodes, columns]`, that are low at the box's centre and so fit closely."""
     sample = np.union1d(_sample(len(places), SAMPLES), np.flatnonzero(np.isin(places, (-1, 0, 1)).all(1))[:SAMPLES])
     slopes = least_squares(places, values).T
     places, values = places[sample], values[sample].T.copy()
-    best, lowest, columns = slopes.copy(), np.full(len(values), np.inf), np.arange(len(values))
+    best = slopes.copy()
+    lowest = np.full(len(values), np.inf)
+    columns = np.arange(len(values))
     scale = np.ptp(values - slopes @ places.T, axis=1)[:, None] / max(1, np.any(places, 0).sum())
     for step in DESCENT:
         gaps = values - slopes @ places.T
@@ -97,7 +106,7 @@ def _sample(count: int, most: int) -> np.ndarray:
 
 
 def _columns(mesh: Mesh) -> sparse.csr_array:
-    """`[parameters with knots, parameters]`, with a 1 at each one's place among all parameters."""
+    """The 0/1 matrix `[parameters with knots, parameters]` that places the former among all the mesh's parameters."""
     runs = [np.zeros(len(term.index), bool) if isinstance(term, Voxels) else [True] for term in mesh.parameters]
     with_knots = np.concatenate(runs)
     return sparse.eye_array(len(with_knots), format="csr")[np.flatnonzero(with_knots)]

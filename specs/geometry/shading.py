@@ -18,9 +18,13 @@ class Brightness(Stage):
     parameters = 2
 
     def __init__(self, contrast: float, offset: float, channels: slice, clips: bool) -> None:
-        self.contrast, self.offset, self.channels, self.clips = contrast, offset, channels, clips
+        self.contrast = contrast
+        self.offset = offset
+        self.channels = channels
+        self.clips = clips
         black = (0.5,) if clips else ()  # without an offset, every black pixel is on the point of being clipped
-        self.knobs = Knob(clips / 4) if contrast else None, Knob(clips / 4, black) if offset else None
+        bends = 0.25 if clips else 0.0
+        self.knobs = Knob(bends) if contrast else None, Knob(bends, black) if offset else None
 
     def apply(self, image: np.ndarray, point: np.ndarray) -> np.ndarray:
         gain, offset = self._values(point[0], point[1])
@@ -29,11 +33,13 @@ class Brightness(Stage):
         return image
 
     def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
-        """Exact at the nodes' interpolation, since `a` and `b` are new axes of the grid, and linear along each.
+        """The mesh after this change of contrast `a` and offset `b`, which become two new axes of the grid.
 
-        An error grows by at most the largest `a`. A one-voxel parameter keeps the middle `a`, and the rest is error.
+        The result is linear along each, so the nodes' interpolation stays exact. An error grows by at most the largest
+        `a`. A one-voxel parameter keeps the middle `a`, and the rest is error.
         """
-        shape, (gains, offsets) = mesh.below.shape, self._values(*knots)
+        shape = mesh.below.shape
+        gains, offsets = self._values(*knots)
         chosen = np.zeros((shape[0], 1, 1, 1))
         chosen[self.channels] = 1
         gain = 1 + np.multiply.outer(gains - 1, chosen)
@@ -54,14 +60,15 @@ class Brightness(Stage):
 
 
 def _clip(mesh: Mesh, channels: slice) -> Mesh:
-    """Clip a mesh that owns its values to `[0, 1]`, which is `relu(x) - relu(x - 1)`.
+    """Clip a mesh's channels to `[0, 1]`, which is `relu(x) - relu(x - 1)`. Its arrays may be overwritten.
 
     Clipping is monotone and never steeper than 1, so it leaves an error within its bounds. An average of ReLUs lies
     between the ReLU of the average and the chord over the nodes that are averaged, which bounds the new error.
     """
     chosen = np.zeros(mesh.below.shape, bool)
     chosen[channels] = True
-    least, most, spread = mesh.values.min(0), mesh.values.max(0), mesh.spread()
+    least, most = mesh.values.min(0), mesh.values.max(0)
+    spread = mesh.spread()
     mesh = mesh.absorb(chosen & ((least + mesh.below - spread < 0) | (most + mesh.above + spread > 1)))
     for level, error, sign in ((0, mesh.below, -1), (1, mesh.above, 1)):
         crossing = np.flatnonzero(chosen & (least < level) & (most > level))
@@ -73,7 +80,7 @@ def _clip(mesh: Mesh, channels: slice) -> Mesh:
 
 
 def _chord_gap(grid: np.ndarray) -> np.ndarray:
-    """For values `[*knots, voxels]`, the height of ReLU's chord above 0 in the worst cell of the grid."""
+    """For each voxel of `[*knots, voxels]`, the most that a ReLU's chord over one grid cell lies above the ReLU."""
     under, over = (-grid).clip(0), grid.clip(0)
     for axis in range(grid.ndim - 1):
         if grid.shape[axis] > 1:
@@ -83,7 +90,7 @@ def _chord_gap(grid: np.ndarray) -> np.ndarray:
 
 
 class FieldStage(Stage):
-    """A multiple of a pattern. It is linear along its own new axis of the grid, so the mesh stays exact."""
+    """The stage that adds a multiple of a fixed pattern. It is linear in its parameter, so the mesh stays exact."""
 
     parameters = 1
     knobs = (Knob(),)
@@ -107,7 +114,9 @@ class FilterStage(Stage):
     """
 
     def __init__(self, step: FilterStep) -> None:
-        self.step, self.parameters, self.knobs = step, step.parameters, [Knob()] * step.parameters
+        self.step = step
+        self.parameters = step.parameters
+        self.knobs = [Knob()] * step.parameters
 
     def apply(self, image: np.ndarray, point: np.ndarray) -> np.ndarray:
         self.step.apply(image, point)
@@ -117,16 +126,18 @@ class FilterStage(Stage):
         points = [np.array(point) for point in itertools.product(*knots)]
         values = np.array([self.apply(image.copy(), point) for image in mesh.values for point in points])
         factor, added = self.step.carry_voxels(mesh.voxel_spread() + np.maximum(-mesh.below, mesh.above), low, high)
-        scaled, shared = mesh.scale_deviations(factor), np.concatenate(self.step.carry(mesh.shared, low, high))
+        scaled = mesh.scale_deviations(factor)
+        shared = np.concatenate(self.step.carry(mesh.shared, low, high))
         below, above = np.minimum(scaled.below, scaled.above), np.maximum(scaled.below, scaled.above)
         return Mesh(values, (*scaled.parameters, *knots), shared, below - added, above + added)
 
 
 class VoxelStage(Stage):
-    """Noise, darkening or a patch. Its parameters stay exact until a later stage moves or clips their voxels."""
+    """The stage for noise, darkening or a patch. Its parameters stay exact until a later stage moves or clips them."""
 
     def __init__(self, step: VoxelStep) -> None:
-        self.step, self.parameters = step, step.parameters
+        self.step = step
+        self.parameters = step.parameters
 
     def apply(self, image: np.ndarray, point: np.ndarray) -> np.ndarray:
         image = np.ascontiguousarray(image)
@@ -136,7 +147,8 @@ class VoxelStage(Stage):
     def extend(self, mesh: Mesh, low: np.ndarray, high: np.ndarray, knots: Sequence[np.ndarray]) -> Mesh:
         kept = np.ones(mesh.below.shape)
         kept.flat[self.step.overwritten] = 0
-        mesh, middle = mesh.scale_deviations(kept), (low + high) / 2
+        mesh = mesh.scale_deviations(kept)
+        middle = (low + high) / 2
         values = np.array([self.apply(image.copy(), middle) for image in mesh.values])
         own = Voxels(self.step.index, self.step.span * (high - low) / 2)
         return replace(mesh, values=values, parameters=(*mesh.parameters, own))

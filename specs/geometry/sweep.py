@@ -12,40 +12,44 @@ GRAZE = 1e-12  # voxels; a cell entered by no more is left out. Zero is only loo
 
 
 def centred_voxels(shape: Sequence[int]) -> np.ndarray:
-    """`[4, voxels]`: each voxel's `(z, y, x, 1)`, counted from the centre."""
+    """Each voxel's homogeneous coordinates `(z, y, x, 1)`, counted from the image's centre, as `[4, voxels]`."""
     centred = np.indices(shape).reshape(3, -1) - (np.array(shape)[:, None] - 1) / 2
     return np.concatenate([centred, np.ones_like(centred[:1])])
 
 
 def sources(matrices: np.ndarray, voxels: np.ndarray) -> np.ndarray:
-    """`[3, matrices, voxels]`: the places that the voxels are read from, as indices."""
+    """The index coordinates that each of the `voxels` is read from under each matrix, as `[3, matrices, voxels]`."""
     rows = matrices[:, :3].transpose(1, 0, 2).copy()
     rows[..., 3] -= voxels[:3, :1]  # the first voxel has index 0
     return (rows.reshape(-1, 4) @ voxels).reshape(3, len(matrices), -1)
 
 
 class Sweep:
-    """`places` holds each voxel's source at the nodes. Throughout the box it stays from `nearest` to `farthest`."""
+    """The paths along which the voxels' source positions move, as a motion's parameters run through a box.
+
+    `places` holds each source at the mesh's nodes. Throughout the box it stays between `nearest` and `farthest`.
+    """
 
     def __init__(self, maps: Sequence[Map], knots: Sequence[np.ndarray], voxels: np.ndarray) -> None:
-        self.voxels, self.matrices = voxels, chain_matrices(maps, knots)
+        self.voxels = voxels
+        self.matrices = chain_matrices(maps, knots)
         self.bounds = bounds = chain_bounds(maps, knots)
         self.places = sources(self.matrices, voxels)
         # Each is [parameters, 3, voxels], for one step between knots.
-        slope, doubt = bounds.slope.centre[:, :3] @ voxels, bounds.slope.radius[:, :3] @ abs(voxels)
-        self.stride = abs(slope) + doubt  # how far a source moves
+        slope, slope_radius = bounds.slope.centre[:, :3] @ voxels, bounds.slope.radius[:, :3] @ abs(voxels)
+        self.stride = abs(slope) + slope_radius  # how far a source moves
         self.sag = bounds.bend.magnitude[:, :3] @ abs(voxels) / 8  # how far its path is from the chord
         # A path passes its ends by no more than its sag, and only by as much as it can turn back.
-        overshoot = np.minimum(self.sag, (doubt - abs(slope)).clip(0)).sum(0)
+        overshoot = np.minimum(self.sag, (slope_radius - abs(slope)).clip(0)).sum(0)
         self.nearest, self.farthest = self.places.min(1) - overshoot, self.places.max(1) + overshoot
 
     def corners(self, canvas: Canvas) -> tuple[np.ndarray, np.ndarray]:
-        """The first and last corner `[3, voxels]` of the cells that each source visits."""
+        """The lowest and highest corner, each `[3, voxels]`, of the interpolation cells that each source visits."""
         first, last = np.floor(canvas.clamp(self.nearest) + GRAZE), np.ceil(canvas.clamp(self.farthest) - GRAZE)
         return first.astype(np.intp), last.astype(np.intp)
 
     def voxel_errors(self, canvas: Canvas, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Bounds `[channel, which]` on some voxels' values less the interpolation of their values at the nodes.
+        """Lower and upper bounds `[channel, which]` on the error of interpolating some moved voxels between the nodes.
 
         The interpolation is the mean of the image at a random source: that of a corner of the mesh's cell, drawn one
         parameter at a time. By the Efron-Stein inequality, its standard deviation along an axis is at most half the
@@ -80,12 +84,13 @@ class Sweep:
         return below, above
 
     def feature_errors(self, axes: Sequence[int]) -> dict[tuple[tuple[int, ...], tuple[int, ...]], float]:
-        """How far each product of the matrix's entries, at (rows, columns), can be from its own interpolation.
+        """Bounds on the interpolation error of products of the matrix's entries, keyed by the entries' (rows, columns).
 
         Entries are counted from their values at the first node. The bound is an eighth of the second derivative along
         each parameter, by the product rule.
         """
-        bounds, errors = self.bounds, {}
+        bounds = self.bounds
+        errors = {}
         entry = abs(bounds.value.centre - self.matrices[0]) + bounds.value.radius
         entry_slope, entry_bend = bounds.slope.magnitude, bounds.bend.magnitude
         for count in range(1, len(axes) + 1):
@@ -101,14 +106,16 @@ class Sweep:
         return errors
 
     def shared_errors(self, canvas: Canvas, which: np.ndarray) -> np.ndarray:
-        """`[errors, channel, which]`: the same error for voxels that stay in one cell, with no variable for each.
+        """Error generators `[errors, channel, which]` that are shared by the voxels whose source stays in one cell.
 
         Such a voxel is exactly a polynomial in the matrix's entries, whose coefficients are the cell's derivatives
         times the voxel's coordinates. So its error is the same sum of the errors of those products, which every voxel
         shares. Each image of the canvas gets its own errors, as the point's image is some average of them.
         """
-        cells, start = self.corners(canvas)[0].take(which, 1), self.places[:, 0].take(which, 1)
-        errors, voxels = self.feature_errors(canvas.axes), self.voxels.take(which, 1)
+        cells = self.corners(canvas)[0].take(which, 1)
+        start = self.places[:, 0].take(which, 1)
+        errors = self.feature_errors(canvas.axes)
+        voxels = self.voxels.take(which, 1)
         derivatives = {rows: canvas.read(start, cells, rows) for rows in {rows for rows, _ in errors}}
         fields = [
             error * voxels[list(columns)].prod(0) * derivatives[rows] for (rows, columns), error in errors.items()

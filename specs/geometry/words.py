@@ -24,7 +24,8 @@ Spacing = Sequence[float] | None
 
 def rotation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
     phrase.expect("degrees", *(() if flat else ("axis",)), optional=["axis", *COMMON])
-    axis, degrees = phrase.settings.get("axis", "z"), phrase.magnitude("degrees")
+    axis = phrase.settings.get("axis", "z")
+    degrees = phrase.magnitude("degrees")
     if axis not in (["z"] if flat else TURNS):
         raise phrase.error(f"axis must be {'z in a 2D image' if flat else 'z, y or x'}, found {axis!r}")
     if degrees > 360:
@@ -74,12 +75,12 @@ def moved(
     constraints: Constraints = "joint",
     rank: int = DEFAULT_RANK,
 ) -> MovedSet:
-    """The set that steps and geometric phrases make of a clean image."""
+    """The input set that these intensity steps and geometric phrases, in order, make of a clean image."""
     return MovedSet(image, stages_of(image, steps, spacing), constraints, rank)
 
 
 def stages_of(image: np.ndarray, steps: Sequence[Step | Stage | Phrase], spacing: Spacing) -> list[Stage]:
-    """Motions in a row share one interpolation."""
+    """Turn steps and geometric phrases into stages. Consecutive motions become one stage, with one interpolation."""
     if spacing is not None and (len(spacing) != 3 or not all(0 < length < math.inf for length in spacing)):
         raise SpecError(f"the voxel spacing must be three positive numbers, found {tuple(spacing)}")
 
@@ -101,7 +102,8 @@ def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Spacing, chan
     fills = {phrase.number("fill") for phrase in phrases if "fill" in phrase.settings}
     if len(fills) > 1:
         raise phrases[-1].error("motions in a row are interpolated once, so they need the same fill")
-    return Motion(maps, image.shape, channels, fills.pop() if fills else 0.0 if flat else float(image.min()))
+    default_fill = 0.0 if flat else float(image.min())
+    return Motion(maps, image.shape, channels, fills.pop() if fills else default_fill)
 
 
 def _shading(step: Step | Stage | Phrase, image: np.ndarray) -> Stage:
@@ -112,7 +114,9 @@ def _shading(step: Step | Stage | Phrase, image: np.ndarray) -> Stage:
     if not isinstance(step, Phrase):
         return FieldStage(step) if isinstance(step, FieldStep) else VoxelStage(step)
     step.expect("contrast", "offset", optional=["channel"])
-    contrast, channels, clips = step.magnitude("contrast"), step.channels(len(image)), image.shape[1] == 1
+    contrast = step.magnitude("contrast")
+    channels = step.channels(len(image))
+    clips = image.shape[1] == 1
     if contrast > 100:
         raise step.error(f"contrast must be at most 100, beyond which the image is inverted; found {contrast:g}")
     least, most = image[channels].min(), image[channels].max()

@@ -17,7 +17,7 @@ def as_perturbations(perturb: Perturbation | Sequence[Perturbation]) -> list[Per
 
 
 def describe(perturbation: Perturbation) -> str:
-    """A text as it is, and a name for code. Nothing can be drawn again from that name."""
+    """A perturbation's description for a report: its text, or its code's library and name, which cannot be rerun."""
     if isinstance(perturbation, str):
         return perturbation
     library = {"torchio": "TorchIO", "monai": "MONAI"}.get(library_of(perturbation), "Python")
@@ -25,7 +25,10 @@ def describe(perturbation: Perturbation) -> str:
 
 
 def own_code(code: Any, spacing: Sequence[float] | None, axes: str | None) -> OwnCode:
-    """The stage that runs it. Neither library is loaded unless the user has loaded it."""
+    """Wrap a user's function, or TorchIO or MONAI transform, as a stage.
+
+    A library is loaded only if the code is its own.
+    """
     if not callable(code):
         raise SpecError(f"a perturbation is a text, a function or a transform, not {type(code).__name__}")
     if library_of(code) == "torchio":

@@ -60,7 +60,7 @@ class MonaiTransform(LibraryTransform):
         return self._swapped(np.asarray(result[self.image_keys[0]] if self.image_keys else result))
 
     def _sources(self, seed: int, shape: tuple[int, ...]) -> np.ndarray:
-        """For each voxel, the flat index of the nearest one to where it was read from, or -1 for padding."""
+        """For each voxel of the moved image, the flat index of the voxel nearest to its source, or -1 for padding."""
         transform = self._seeded_copy(seed)
         _keep_spatial(transform)
         coordinates = np.ones((4, *shape), np.float32)
@@ -77,7 +77,7 @@ class MonaiTransform(LibraryTransform):
 
 
 def _reseed(parts: Iterable[Any], seeds: np.random.Generator) -> None:
-    """Seed each generator among a copy's parts. One that MONAI does not reach would give every copy the same draw."""
+    """Seed each random generator among a copied transform's `parts`, or every copy would repeat the same draw."""
     for part in parts:
         if isinstance(part, np.random.Generator):
             part.bit_generator.state = type(part.bit_generator)(seeds.integers(2**31)).state
@@ -88,7 +88,7 @@ def _reseed(parts: Iterable[Any], seeds: np.random.Generator) -> None:
 
 
 def _steps(transform: Any) -> Iterator[Any]:
-    """The transforms that it is composed of."""
+    """Yield the single transforms inside a transform, flattening any `Compose`."""
     if isinstance(transform, Compose):
         for step in transform.transforms:
             yield from _steps(step)
@@ -114,7 +114,7 @@ def _is_spatial(step: Any) -> bool:
 
 
 def _keep_spatial(transform: Compose) -> None:
-    """Replace the other steps by ones that do nothing, in their places, so that random choices stay the same."""
+    """Replace each non-spatial step, in place, by one that does nothing, so that the random choices stay the same."""
     for step in transform.transforms:
         if isinstance(step, Compose):
             _keep_spatial(step)

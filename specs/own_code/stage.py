@@ -52,14 +52,17 @@ class OwnCode(ABC):
 
 
 class Function(OwnCode):
-    """A function of `(image, numpy.random.Generator)`. It is taken to leave the anatomy where it is."""
+    """A stage that calls a user's function of `(image, numpy.random.Generator)`, which is taken to move no anatomy."""
 
     def _run(self, image: np.ndarray, random: np.random.Generator, seed: int) -> tuple[np.ndarray, list[Mover]]:
         return np.asarray(self.code(image, random)), []
 
 
 class LibraryTransform(OwnCode):
-    """A transform, which gets a scan as its library would load it: `[channel, x, y, z]`. An array goes as it is."""
+    """A stage that runs a TorchIO or MONAI transform.
+
+    It gets a scan as its library would load it, `[channel, x, y, z]`, and a plain array as it is.
+    """
 
     def __init__(self, code: Any, name: str, spacing: Sequence[float] | None, axes: str | None) -> None:
         super().__init__(code, name)
@@ -71,7 +74,7 @@ class LibraryTransform(OwnCode):
             self.affine[:3, column] = np.eye(3)[row] * (-length if is_reversed else length)
 
     def _swapped(self, array: np.ndarray) -> np.ndarray:
-        """From our order of axes to the library's, or back."""
+        """The array with x and z swapped if it is a scan: from our order of axes to the library's, or back."""
         return np.ascontiguousarray(array.swapaxes(-1, -3) if self.is_scan else array)
 
     def _check_size(self, labels: np.ndarray, shape: tuple[int, ...]) -> None:
@@ -80,7 +83,7 @@ class LibraryTransform(OwnCode):
 
 
 def library_of(code: object) -> str:
-    """`torchio` or `monai` for a transform of theirs, or for a subclass of one, and else empty."""
+    """The library whose transform class `code` is an instance of: `torchio`, `monai`, or else an empty text."""
     packages = (kind.__module__.partition(".")[0] for kind in type(code).__mro__)
     return next((package for package in packages if package in ("torchio", "monai")), "")
 

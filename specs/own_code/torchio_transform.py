@@ -47,7 +47,7 @@ class TorchIOTransform(LibraryTransform):
 
 
 def _steps(transform: Any) -> Iterator[Any]:
-    """A transform and all those that it is composed of."""
+    """Yield a transform, and all those that are nested in it."""
     yield transform
     for step in (*getattr(transform, "transforms", ()), *getattr(transform, "transforms_dict", ())):
         yield from _steps(step)

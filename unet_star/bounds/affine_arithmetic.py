@@ -35,7 +35,10 @@ Bending = Relu | Product | Wave | Elementary  # the layers with a rule here, bes
 
 @dataclass(frozen=True)
 class Forms:
-    """On each box, each quantity is within `error` of `centre + slopes @ e`, for the box's place `e` in `[-1, 1]`."""
+    """Affine forms that enclose some quantities, on each of many boxes of parameters.
+
+    Each quantity is within `error` of `centre + slopes @ e`, where `e` in `[-1, 1]` is the position in the box.
+    """
 
     centre: Tensor  # [quantities, boxes]
     slopes: Tensor  # [quantities, parameters, boxes]
@@ -43,7 +46,10 @@ class Forms:
     blame: Tensor  # [quantities, parameters, boxes]: about how much of the error each parameter's width causes
 
     def mixed(self, matrix: Tensor) -> "Forms":
-        """The quantities `matrix @ (1, *own)`. Those beyond the matrix's width count for nothing."""
+        """The forms of the affine combinations `matrix @ (1, *quantities)`.
+
+        Quantities beyond the matrix's width get weight 0.
+        """
         weights = matrix[:, 1:]
         count = weights.shape[1]
         return Forms(
@@ -94,7 +100,7 @@ class TinyNetwork:
         self.output = self._extended(values[graph.output]).flatten(1).T
 
     def _add_step(self, layer: Bending, inputs: list[Tensor], shape: Shape) -> Tensor:
-        """Each output of the step is a new quantity."""
+        """Record a nonlinear layer as a step whose outputs are new quantities, and return its output tensor."""
         size = math.prod(shape)
         leak = layer.leak if isinstance(layer, Relu) and layer.leak is not None else 0.0
         leaks = torch.tensor(leak, dtype=torch.float64).expand(shape).reshape(size, 1)
@@ -103,11 +109,11 @@ class TinyNetwork:
         return torch.eye(1 + self.quantities, dtype=torch.float64)[:, -size:].reshape(-1, *shape)
 
     def _extended(self, values: Tensor) -> Tensor:
-        """A tensor does not depend on the quantities that came after it."""
+        """Pad a tensor's factors with zeros for the quantities added after it, on which it does not depend."""
         return torch.cat([values, values.new_zeros((1 + self.quantities - len(values), *values.shape[1:]))])
 
     def forms(self, low: Tensor, high: Tensor) -> Forms:
-        """Of all quantities, on the boxes `[parameters, boxes]`."""
+        """The affine forms of all quantities, on the boxes from `low` to `high`, which are `[parameters, boxes]`."""
         count, boxes = low.shape
         shape = self.quantities, count, boxes
         known = Forms(low.new_zeros(shape[::2]), low.new_zeros(shape), low.new_zeros(shape[::2]), low.new_zeros(shape))
@@ -129,7 +135,10 @@ def _without_bias(layer: Layer) -> Layer:
 
 
 def _through_band(step: _Step, x: Forms) -> Forms:
-    """On its input's range, the function is within `error` of the line through `height` with this `slope`."""
+    """The forms of a step's activation applied to `x`.
+
+    They are sound because, on its input's range, the activation is within `error` of a line with `height` and `slope`.
+    """
     sizes = x.slopes.abs()
     radius = sizes.sum(1) + x.error
     if isinstance(step.layer, Wave):
@@ -149,9 +158,10 @@ def _through_band(step: _Step, x: Forms) -> Forms:
 
 
 def _product(x: Forms, y: Forms) -> Forms:
-    """`(a + dx)(b + dy) = ab + b dx + a dy + dx dy`, and the last term is at most the product of the radii.
+    """The forms of the products `x * y`.
 
-    Its part `x_i y_i e_i²` lies between 0 and `x_i y_i`, so half of that moves from the error to the centre.
+    `(a + dx)(b + dy) = ab + b dx + a dy + dx dy`, and the last term is at most the product of the radii. Its part `x_i
+    y_i e_i²` lies between 0 and `x_i y_i`, so half of that moves from the error to the centre.
     """
     x_sizes, y_sizes = x.slopes.abs(), y.slopes.abs()
     x_radius, y_radius = x_sizes.sum(1) + x.error, y_sizes.sum(1) + y.error

@@ -1,4 +1,4 @@
-"""One goal as a zonotope over its own cone, from which semidefinite programs of any size are cut."""
+"""Each goal as a zonotope over the neurons that it depends on, from which semidefinite programs are built."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,27 +20,37 @@ from unet_star.star.predicate import Rows
 
 @dataclass(frozen=True, eq=False)
 class Cone:
+    """One goal's zonotope bound, and the means to tighten it by a semidefinite program."""
+
     bound: float  # of the zonotope
-    totals: np.ndarray  # what its 0, 1, 2, ... weightiest crossings take from that bound
-    program: Callable[[int], Program]  # with so many of those crossings
+    totals: np.ndarray  # how much its 0, 1, 2, ... most influential crossings together lower that bound
+    program: Callable[[int], Program]  # builds the program over so many of those crossings
 
 
 class BackwardCones:
-    """For a set that has no star. Rows that are pulled back through each crossing's parallelogram are a star's rows.
+    """Builds each goal's `Cone` by backward passes, for a set that is too wide for a star.
+
+    Rows that are pulled back through each crossing's parallelogram are the rows that a star would have.
 
     A row's weight on a ReLU's output, times that neuron's half gap, is its weight on the crossing's variable.
     """
 
     def __init__(self, ranges: BackwardRanges) -> None:
-        self.graph, self.like, self.source = ranges.graph, ranges.like, ranges.pull_back
+        self.graph = ranges.graph
+        self.like = ranges.like
+        self.source = ranges.pull_back
         self.ranges, self.centres = dict(ranges.ranges), dict(ranges.centres)
-        self.lines, self.heights = dict[int, Tensor](), {INPUT: ranges.pull_back.voxels[0]}
+        self.lines = dict[int, Tensor]()
+        self.heights = {INPUT: ranges.pull_back.voxels[0]}
         for index, (lower, upper) in self.ranges.items():
             table = Lines.parallel(self.graph.nodes[index].layer, self.centres[index], lower, upper).to(self.like)  # type: ignore[arg-type]
             self.lines[index], self.heights[index] = table[:4], table[4]
 
     def of(self, goals: Block, anchors: Tensor) -> Iterator[Cone]:
-        """Of rows over the output's deviation, each plus its anchor."""
+        """Yield a `Cone` for each row of `goals`.
+
+        A row applies to the output's deviation from its centre, plus its anchor.
+        """
         pulled = self._pulled(self.graph.output, goals, anchors)
         for place in range(len(goals)):
             which = np.array([place])
@@ -90,9 +100,10 @@ class BackwardCones:
         return _Pulled(anchors + sums[0], sums[1], blocks)
 
     def _rows(self, parts: list["_Pulled"]) -> tuple[Rows, Tensor]:
-        """Over every variable under some part's windows, with each variable's layer and flat neuron."""
+        """Pulled-back rows made dense over the variables under their windows, and each variable's layer and neuron."""
         *starts, count = np.cumsum([0, *(len(part.anchors) for part in parts)])
-        weights, names = [], []
+        weights = []
+        names = []
         for index, heights in self.heights.items():
             blocks = {at: part.blocks[index] for at, part in zip(starts, parts, strict=True) if index in part.blocks}
             if not blocks:

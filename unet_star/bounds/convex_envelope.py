@@ -18,7 +18,10 @@ from unet_star.star.predicate import Rows
 
 @dataclass(frozen=True, eq=False)
 class Envelope:
-    """Each matrix has columns for 1, the parameters, and the residuals of the layers before it."""
+    """A convex function of the parameters that is an upper bound on each of some rows, in the form of a ReLU network.
+
+    Each matrix has columns for 1, the parameters, and the residuals of the layers before it.
+    """
 
     parameters: int
     layers: list[Tensor]
@@ -26,8 +29,12 @@ class Envelope:
 
     @staticmethod
     def above(net: Relaxation, rows: Rows, reference: Tensor) -> "Envelope":
-        """Above `rows` and their noise, on a network that the parameters fix."""
-        parameters, variables = len(reference), net.predicate.variables
+        """The convex upper bound on `rows` plus their noise that is tight at the parameters `reference`.
+
+        The parameters must determine every variable of `net`.
+        """
+        parameters = len(reference)
+        variables = net.predicate.variables
         active = (net.evaluate(reference[:, None])[1] > 0).to(reference)
         substitution = reference.new_zeros((variables, 1 + variables))  # each variable in the new terms
         substitution[:parameters, 1:].fill_diagonal_(1)
@@ -46,14 +53,17 @@ class Envelope:
         return Envelope(parameters, layers, outputs)
 
     def values(self, points: Tensor) -> Tensor:
-        """`[rows, points]`, differentiable."""
+        """The upper bound's values at `[parameters, points]`, as a differentiable `[rows, points]`."""
         terms = torch.cat([torch.ones_like(points[:1]), points])
         for matrix in self.layers:
             terms = torch.cat([terms, (matrix @ terms).relu()])
         return self.outputs @ terms
 
     def climb(self, corners: Tensor) -> tuple[Tensor, Tensor]:
-        """From one start for each row, a corner where the row is locally largest, and its value there."""
+        """Climb from one starting corner for each row towards a local maximum.
+
+        Returns the corners, and the rows' values there.
+        """
         with torch.enable_grad():
             for _ in range(4):
                 corners = corners.clone().requires_grad_()
@@ -62,13 +72,14 @@ class Envelope:
         return corners, self.values(corners).diagonal()
 
     def planes(self, faces: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
-        """A plane above each row on each face of the box: `faces` is `[parameters, n]`, with 0 for the `free` ones.
+        """Linear upper bounds on the rows and on the columns on faces of the box, each as `[..., 1 + free, faces]`.
 
-        No weight on a residual is negative, so a plane above each residual gives one above the next ReLU's input, and
-        the chord over that plane's range is above the ReLU. Returns `[rows, 1 + free, n]`, and the same for the
-        columns.
+        `faces` is `[parameters, faces]`, with ±1 for a fixed parameter and 0 for the `free` ones. No weight on a
+        residual is negative, so a plane above each residual gives one above the next ReLU's input, and the chord over
+        that plane's range is above the ReLU.
         """
-        count, start = faces.shape[1], 1 + self.parameters
+        count = faces.shape[1]
+        start = 1 + self.parameters
         planes = faces.new_zeros((self.outputs.shape[1], 1 + len(free), count))
         planes[0, 0], planes[1:start, 0] = 1, faces
         planes[1 + free, 1 + torch.arange(len(free), device=free.device)] = 1
@@ -83,7 +94,7 @@ class Envelope:
         return (self.outputs @ planes.flatten(1)).view(-1, *planes.shape[1:]), planes
 
     def sensitivities(self, rows: Tensor, shares: Tensor) -> Tensor:
-        """How much a weighted sum of the rows grows with each column, if each residual passes on a share."""
+        """The gradient of the outputs, weighted by `rows`, by each column, if the ReLUs have the slopes `shares`."""
         weights = rows @ self.outputs
         for matrix in reversed(self.layers):
             span = slice(matrix.shape[1], matrix.shape[1] + len(matrix))
@@ -91,10 +102,11 @@ class Envelope:
         return weights
 
     def restricted(self, rows: Tensor, columns: Tensor) -> "Envelope":
-        """Some rows, without the residuals that are zero or do not reach them."""
+        """The same bound for only some `rows`, and with only the residuals that the mask `columns` keeps."""
         kept = columns.clone()
         kept[: 1 + self.parameters] = True
-        index, layers = kept.nonzero()[:, 0], []
+        index = kept.nonzero()[:, 0]
+        layers = []
         for matrix in self.layers:
             own = kept[matrix.shape[1] : matrix.shape[1] + len(matrix)]
             if own.any():

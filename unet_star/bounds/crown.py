@@ -1,4 +1,4 @@
-"""Rows pulled back through the graph in windows, for sets whose crossings are too many to carry forward."""
+"""CROWN: linear rows pulled back through the graph in windows, for sets with too many crossings for a star."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from unet_star.star.layers.linear import pull, push_into
 
 
 def is_shallow(graph: Graph) -> bool:
-    """Whether every neuron can have a row of its own, each of which grows with the receptive field."""
+    """Whether CROWN suits the graph: it is piecewise linear, and a backward row for every neuron is affordable."""
     layers = (node.layer for node in graph.nodes)
     if not all(isinstance(one, Linear | Relu | Add) or (isinstance(one, Concat) and not one.axis) for one in layers):
         return False
@@ -31,7 +31,7 @@ def is_shallow(graph: Graph) -> bool:
 
 
 def row_entries(graph: Graph, tensor: int) -> int:
-    """About how many entries one neuron's row has, in all its windows together."""
+    """About how many entries a row has in all layers together, when it is pulled back from one neuron of `tensor`."""
     sizes: dict[int, tuple[int, ...]] = {tensor: (1, 1, 1)}
     for index in range(tensor, INPUT, -1):
         for source in graph.nodes[index].inputs if index in sizes else ():
@@ -42,14 +42,18 @@ def row_entries(graph: Graph, tensor: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Lines:
-    """Lines around one ReLU layer, in deviations from the centre's values. All tensors have the layer's shape."""
+    """Lines below and above each ReLU of a layer, as functions of its input's deviation from the set's centre."""
 
-    table: Tensor  # slope and height of the line under the ReLU, the same of the line over it, and then three more:
-    # how the first slope and height change as that line turns from flat to steep, and how far it is turned at first
+    # Seven tensors of the layer's shape: the slope and height of the lower line; those of the upper line; how the lower
+    # line's slope and height change as its α goes from 0 to 1; and the first α.
+    table: Tensor
 
     @staticmethod
     def around(layer: Relu, centre: Tensor, lower: Tensor, upper: Tensor) -> "Lines":
-        """`relu(x)` is under its chord and over `s x` for any `s` in `[0, 1]`; a leak above 1 swaps the two."""
+        """The lines that bound a ReLU whose inputs lie between `lower` and `upper`.
+
+        `relu(x)` is under its chord and over `s x` for any `s` in `[0, 1]`; a leak above 1 swaps the two.
+        """
         leak = torch.zeros_like(centre) if layer.leak is None else torch.tensor(layer.leak).to(centre).expand_as(centre)
         crossing = (lower < 0) & (upper > 0)
         chord = torch.where(crossing, upper / (upper - lower), upper > 0)
@@ -65,7 +69,10 @@ class Lines:
 
     @staticmethod
     def parallel(layer: Relu, centre: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        """The middle line of each parallelogram, twice, and then what the crossing's variable adds to it at +1."""
+        """The parallelogram around each ReLU, as five stacked tensors.
+
+        They are its middle line's slope and height, the same two again, and its half height.
+        """
         leak = torch.zeros_like(centre) if layer.leak is None else torch.tensor(layer.leak).to(centre).expand_as(centre)
         crossing = (lower < 0) & (upper > 0)
         chord = torch.where(crossing, upper / (upper - lower), upper > 0)
@@ -75,15 +82,17 @@ class Lines:
 
 
 class PullBack:
-    """Lower bounds on rows over one tensor's deviation from its value at the set's centre.
+    """CROWN's lower bounds on linear rows over a tensor's deviation from its value at the set's centre.
 
     Linear layers are exact. At a ReLU, a positive weight takes the line under it and a negative one the line over it.
     At the input each variable goes to its worse end; constraints on the variables are left out, which is only looser.
     """
 
     def __init__(self, graph: Graph, enclosure: Enclosure, like: Tensor) -> None:
-        self.graph, self.lines = graph, dict[int, Tensor]()
-        radius, fields = np.zeros(enclosure.anchor.size), [np.zeros((0, *enclosure.anchor.shape))]
+        self.graph = graph
+        self.lines = dict[int, Tensor]()
+        radius = np.zeros(enclosure.anchor.size)
+        fields = [np.zeros((0, *enclosure.anchor.shape))]
         for term in enclosure.terms:
             if isinstance(term, Fields):
                 after = np.array(enclosure.anchor.shape[1:]) - term.origin - term.values.shape[2:]
@@ -94,7 +103,10 @@ class PullBack:
         self.fields = torch.tensor(np.concatenate(fields)).to(like)
 
     def bound(self, tensor: int, rows: Block, steps: int = 0, needed: Tensor | None = None) -> Tensor:
-        """With `steps`, each row turns its own lines under the ReLUs. That stops once all bounds pass `needed`."""
+        """A lower bound over the set on each of the `rows` over `tensor`, or minus infinity where it overflows.
+
+        Each row takes up to `steps` gradient steps on its own α. They stop once all bounds exceed `needed`.
+        """
         trace = _Trace(self, tensor, steps > 0)
         best = trace.backward(rows)
         for step in range(steps):
@@ -105,13 +117,16 @@ class PullBack:
         return best.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
     def on_fields(self, block: Block) -> Tensor:
-        """Rows over the input as rows over the variables that move many voxels."""
+        """Turn rows over the input into `[rows, fields]` weights on the set's fields, which each move many voxels."""
         if not len(self.fields):
             return self.fields.new_zeros((len(block), 0))
         return kernels.dense(block).flatten(1) @ self.fields.flatten(1).T
 
     def blame(self, rows: Block, totals: dict[int, Tensor]) -> None:
-        """Add the size of the rows' negative weights on each ReLU of the graph to `totals`."""
+        """Pull output `rows` back, and add to `totals` how much their bounds rest on each ReLU's relaxation.
+
+        A negative weight on a ReLU counts with its magnitude, and a positive one with a fifth of that.
+        """
         trace = _Trace(self, self.graph.output, True)
         trace.backward(rows)
         for tensor, total in totals.items():
@@ -122,8 +137,12 @@ class PullBack:
 
 
 class _Trace:
+    """One batch of rows on its way back. If it `remembers` their weights, `turn` can improve each row's own α."""
+
     def __init__(self, owner: PullBack, tensor: int, remembers: bool) -> None:
-        self.owner, self.tensor, self.remembers = owner, tensor, remembers
+        self.owner = owner
+        self.tensor = tensor
+        self.remembers = remembers
         self.weights: dict[int, Block] = {}
         self.lines: dict[int, Tensor] = {}  # each row's own copy, under its window
         self.momentum: dict[int, tuple[Tensor, Tensor]] = {}
@@ -151,7 +170,10 @@ class _Trace:
         return through_lines(block.values, self.lines[index])
 
     def turn(self, rate: float) -> None:
-        """Follow each row's worst input forward along its lines, and turn them towards the side that it takes."""
+        """Take one gradient step of size `rate` on each row's α, the slopes of the lines under the ReLUs.
+
+        The gradient comes from following the row's worst input forward along its lines.
+        """
         graph, block = self.owner.graph, self.weights[INPUT]
         moves = {INPUT: replace(block, values=-block.values.sign() * under(self.owner.voxels, block)[0])}
         if len(self.owner.fields):
@@ -190,7 +212,10 @@ class _Trace:
 def pulled_back(
     graph: Graph, tensor: int, rows: Block, cross: Callable[[int, Block], Tensor]
 ) -> Iterator[tuple[int, Block]]:
-    """The rows' weights on each tensor that they depend on, and last on the input. `cross` takes them over a ReLU."""
+    """Pull `rows` back from `tensor`, yielding each earlier tensor's index and the weights on it; the input comes last.
+
+    `cross` turns weights on a ReLU's output into weights on its input.
+    """
     waiting = {tensor: rows}
     for index in range(tensor, INPUT, -1):
         if (block := waiting.pop(index, None)) is None:

@@ -22,8 +22,13 @@ from unet_star.star.passes import node_value
 
 
 class BackwardRanges:
+    """The range of every ReLU's input over a set: by intervals, narrowed by CROWN for chosen neurons."""
+
     def __init__(self, graph: Graph, enclosure: Enclosure, like: Tensor, clock: Clock) -> None:
-        self.graph, self.like, self.clock, self.doubt = graph, like, clock, enclosure.doubt
+        self.graph = graph
+        self.like = like
+        self.clock = clock
+        self.doubt = enclosure.doubt
         self.radius = torch.tensor(enclosure.radius, device=like.device)
         self.pull_back = PullBack(graph, enclosure, like)
         self.anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=like.device)
@@ -31,10 +36,13 @@ class BackwardRanges:
         self.centres: dict[int, Tensor] = {}  # its value at the set's centre
 
     def update(self, wanted: dict[int, Tensor], steps: int) -> tuple[Tensor, Tensor, Tensor]:
-        """One pass that narrows the `wanted` neurons that still cross. Gives the centre's output, and its range."""
+        """Bound every layer again, with CROWN and `steps` steps on α for the `wanted` neurons that still cross zero.
+
+        Returns the output at the set's centre, and the output's lower and upper bounds.
+        """
 
         def step(index: int, node: Node, inputs: list[Tensor]) -> Tensor:
-            """Each tensor is its value at the centre, then its lower and its upper bound."""
+            """One node's output, stacked as its value at the set's centre, its lower bound and its upper bound."""
             self.clock.check()
             if isinstance(node.layer, Add | Concat):
                 return torch.stack([node_value(node, [x[side] for x in inputs]) for side in range(3)])
@@ -58,7 +66,7 @@ class BackwardRanges:
         return centre, lower, upper
 
     def drift(self, precision: type[np.floating]) -> Drift:
-        """The output's, from the ranges as they stand."""
+        """The model of the runtime's rounding error at the output, from the current ranges."""
         start = Drift.of_input(self.anchor, self.radius.to(self.like), precision, self.doubt)
         return drift_within(self.graph, start, self.ranges)
 
@@ -68,7 +76,8 @@ class BackwardRanges:
         known = self.ranges.get(index, (lower, upper))
         lower, upper = lower.fmax(known[0]), upper.fmin(known[1])
         if wanted is not None:
-            source, positions = self.graph.nodes[index].inputs[0], math.prod(centre.shape[1:])
+            source = self.graph.nodes[index].inputs[0]
+            positions = math.prod(centre.shape[1:])
             # The nearer end goes first, as it may show the neuron stable.
             for sign in (torch.where(centre > 0, 1, -1).flatten(), torch.where(centre > 0, -1, 1).flatten()):
                 neurons = (wanted & (lower < 0) & (upper > 0)).flatten().nonzero()[:, 0]

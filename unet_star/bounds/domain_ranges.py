@@ -1,4 +1,4 @@
-"""Narrower ranges for the domains of a branching."""
+"""Narrowing the ranges of the domains of branch and bound."""
 
 import torch
 from torch import Tensor
@@ -15,16 +15,14 @@ def retighten(net: Relaxation, domains: Domains, steps: int | None, clock: Clock
     """Bound the unstable ReLUs' inputs again on each domain, layer by layer, and keep whichever range is narrower."""
     for span, weights in net.layers:
         lower, upper = domains.lower[span], domains.upper[span]
-        doubt = (-lower * upper).clamp(min=0)
-        count = int((doubt > 0).sum(0).max())
+        crossing_size = (-lower * upper).clamp(min=0)
+        count = int((crossing_size > 0).sum(0).max())
         if not count:
             continue
-        chosen = doubt.topk(count, 0).indices  # [rows, domains]
-        anchor, noise, rows = (
-            net.anchor[span, 0][chosen.T].double(),
-            net.noise[span, 0][chosen.T].double(),
-            weights[chosen.T],
-        )
+        chosen = crossing_size.topk(count, 0).indices  # [rows, domains]
+        anchor = net.anchor[span, 0][chosen.T].double()
+        noise = net.noise[span, 0][chosen.T].double()
+        rows = weights[chosen.T]
         ends = Rows(
             torch.cat([anchor, -anchor], 1)[..., None],
             torch.cat([rows, -rows], 1)[:, :, None],
@@ -32,15 +30,16 @@ def retighten(net: Relaxation, domains: Domains, steps: int | None, clock: Clock
         )
         bounds = lower_bounds(net, domains, ends, steps, clock)
         if steps is None:  # as the checker does, whatever other domains are in the batch
-            bounds = bounds.where((doubt.gather(0, chosen) > 0).T.repeat(1, 2), -torch.inf)
+            bounds = bounds.where((crossing_size.gather(0, chosen) > 0).T.repeat(1, 2), -torch.inf)
         least, most = bounds.T.to(lower).chunk(2)
         lower.scatter_reduce_(0, chosen, least, "amax")
         upper.scatter_reduce_(0, chosen, -most, "amin")
 
 
 def clip(domains: Domains, bound: Bound, parameters: int) -> None:
-    """Drop the part of each box where the last step's linear bound is positive, since no goal is met there."""
-    cost, room = bound.cost[:parameters, :, 0], (-bound.last[:, 0]).to(bound.cost).nan_to_num(torch.inf)
+    """Shrink each domain's box in place to where the last linear bound is at most zero: no goal is met elsewhere."""
+    cost = bound.cost[:parameters, :, 0]
+    room = (-bound.last[:, 0]).to(bound.cost).nan_to_num(torch.inf)
     lower, upper = domains.lower[:parameters], domains.upper[:parameters]
     reach = (room / cost.abs()).add_(_ulps(cost) * 2)  # no box is wider than 2
     lower, upper = (

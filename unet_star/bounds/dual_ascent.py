@@ -28,7 +28,10 @@ def minimise(
     start: Multipliers | None = None,
     rate: float = 0.4,
 ) -> Bound:
-    """Bound the largest of `goals[d, r, :]` from below on domain `d`. Ascent stops where the bounds are positive."""
+    """Lower bounds on the largest row of each goal `goals[d, r, :]` on domain `d`, by dual ascent.
+
+    The ascent stops early once the bounds are positive.
+    """
     clock.check()
     if native.serves(goals.weights):
         bound = _compiled(net, domains, goals, steps, rate, start, detailed=True)
@@ -38,9 +41,10 @@ def minimise(
 
 
 def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int | None, clock: Clock) -> Tensor:
-    """The values of `minimise` alone, with the long strides that suit a few steps.
+    """Only the lower bounds of `minimise`, as `[domains, goals]`, with the larger step size that suits a few steps.
 
-    Without `steps`, the best of the fixed lines that `star_check` tries too, so that a certificate need not hold them.
+    If `steps` is None there is no ascent. The bound is then the best under a few fixed choices of α, which `star_check`
+    tries too, so that a certificate need not store them.
     """
 
     def values(steps: int, start: Multipliers | None) -> Tensor:
@@ -56,16 +60,17 @@ def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int | No
 
 
 def _sharpened(domains: Domains, goals: Rows, sharpness: float) -> Multipliers:
-    """Lines whose slopes lie further from a half than the chords', for goals of one row."""
+    """Multipliers for one-row goals, whose α are the chords' slopes moved away from 1/2 by the factor `sharpness`."""
     *batch, _, width = goals.weights.shape
     chord = (domains.upper / (domains.upper - domains.lower))[:width].nan_to_num(0).clamp(0, 1)
-    slopes, zero = (0.5 + sharpness * (chord - 0.5)).clamp(0, 1), chord.new_zeros((1, *batch))
+    slopes = (0.5 + sharpness * (chord - 0.5)).clamp(0, 1)
+    zero = chord.new_zeros((1, *batch))
     splits = zero.expand(0 if domains.side is None else width, *batch)
     return Multipliers(slopes[..., None].expand(width, *batch), splits, zero[:0], zero + 1)
 
 
 def _finite(bounds: Tensor) -> Tensor:
-    """Overflow proves nothing."""
+    """The bounds with NaN and infinities replaced by minus infinity, since an overflow proves nothing."""
     return bounds.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
 
@@ -116,7 +121,10 @@ def _network(net: Relaxation) -> ctypes.Array:
 
 
 def _tiled(block: Crossings) -> tuple[Tensor, Tensor, Tensor]:
-    """Neurons far apart do not touch, so in a large predicate most tiles are zero."""
+    """A layer's weights as block-sparse tiles: where each band of rows starts, each tile's column, and the tiles.
+
+    Neurons far apart do not interact, so in a large predicate most tiles are zero.
+    """
     if block not in _tiles:
         rows, columns = block.inputs.weights.shape
         padded = torch.nn.functional.pad(block.inputs.weights, (0, -columns % TILE, 0, -rows % TILE))

@@ -11,7 +11,10 @@ from unet_star.star.predicate import Predicate, Rows
 
 
 def dual_ranges(predicate: Predicate, rows: Rows, steps: int | None, clock: Clock) -> tuple[Tensor, Tensor]:
-    """First the end nearer to zero, which may show the neuron stable; then the other end of those that still cross."""
+    """Lower and upper bounds on neurons' `rows` under the predicate, by dual ascent.
+
+    The end nearer to zero goes first. The other end is tightened only for the neurons that still cross zero.
+    """
     net = Relaxation(predicate, rows.weights)
     sign = torch.where(rows.anchor > 0, 1, -1)
     near = _signed_bounds(net, rows, sign, steps, clock)
@@ -22,11 +25,12 @@ def dual_ranges(predicate: Predicate, rows: Rows, steps: int | None, clock: Cloc
 
 
 def _signed_bounds(net: Relaxation, rows: Rows, sign: Tensor, steps: int | None, clock: Clock) -> Tensor:
-    """Of each `sign * row`, on the whole predicate."""
+    """A lower bound on each `sign * row` under the whole predicate, in batches."""
     bounds = torch.empty_like(rows.anchor)
     batch = max(tuning.DUAL_ENTRIES // max(rows.weights.shape[1], 1), 64)
     for start in range(0, len(rows), batch):
-        part, by = rows[start : start + batch], sign[start : start + batch]
+        part = rows[start : start + batch]
+        by = sign[start : start + batch]
         goals = Rows(
             (by * part.anchor)[None, :, None], (by[:, None] * part.weights)[None, :, None], part.noise[None, :, None]
         )

@@ -1,4 +1,4 @@
-"""The drift without a star: from intervals, and from whatever else is known of the ReLUs' inputs."""
+"""The drift, our model of the runtime's rounding error, from intervals in place of a star."""
 
 from dataclasses import replace
 
@@ -18,7 +18,10 @@ from unet_star.star.rules import refuse
 
 
 def drift_within(graph: Graph, start: Drift, ranges: dict[int, tuple[Tensor, Tensor]]) -> Drift:
-    """The output's, for a piecewise linear graph. `ranges` holds bounds on some ReLUs' inputs, by node."""
+    """Carry the input's rounding error `start` through a piecewise linear graph by intervals, and return the output's.
+
+    `ranges` holds known bounds on some ReLUs' inputs, by node.
+    """
 
     def step(index: int, node: Node, inputs: list[Drift]) -> Drift:
         inputs = [replace(one, is_batch=start.is_batch) for one in inputs]
@@ -32,7 +35,8 @@ def drift_within(graph: Graph, start: Drift, ranges: dict[int, tuple[Tensor, Ten
                 lower, upper = first.anchor - first.stray(), first.anchor + first.stray()
                 if index in ranges:
                     lower, upper = lower.fmax(ranges[index][0]), upper.fmin(ranges[index][1])
-                middle, neurons = (lower + upper) / 2, torch.arange(lower.numel(), device=lower.device)
+                middle = (lower + upper) / 2
+                neurons = torch.arange(lower.numel(), device=lower.device)
                 within = replace(first, anchor=middle).within((upper - lower).abs() / 2)
                 return relu_drift(within, layer, node_value(node, [middle]), neurons, lower.flatten(), upper.flatten())
         drift = anchor_and_drift(layer, node, first.anchor, first)[1] if isinstance(layer, Linear) else None

@@ -13,12 +13,12 @@ from unet_star.star.predicate import Rows
 
 @dataclass(frozen=True, eq=False)
 class Multipliers:
-    """Each tensor is `[..., domains, rows]`."""
+    """The dual variables of a batch of LPs. Each tensor is `[..., domains, rows]`."""
 
-    slopes: Tensor  # in [0, 1]: the line under each ReLU
-    splits: Tensor  # at least 0, of each split ReLU's sign
+    slopes: Tensor  # α, in [0, 1]: the slope of the line under each ReLU
+    splits: Tensor  # β, at least 0: the multiplier of each split ReLU's sign
     halfspaces: Tensor  # at least 0
-    shares: Tensor  # of each row in a conjunction
+    shares: Tensor  # the weight of each row in a conjunction; they add up to 1
 
     def tensors(self) -> tuple[Tensor, ...]:
         return self.slopes, self.splits, self.halfspaces, self.shares
@@ -26,9 +26,9 @@ class Multipliers:
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """The best bound met, `[domains, rows]`, and the state of the last step, `[variables, domains, rows]`."""
+    """Dual ascent's result: lower bounds `[domains, rows]`, and the last step's state `[variables, domains, rows]`."""
 
-    value: Tensor  # float64
+    value: Tensor  # float64: the best bound of any step
     last: Tensor  # the last step's bound
     cost: Tensor  # of each variable, once all later ones are substituted
     point: Tensor  # where the last step's bound is attained
@@ -39,7 +39,9 @@ class Bound:
 def ascend(
     net: Relaxation, domains: Domains, goals: Rows, steps: int, rate: float, start: Multipliers | None, clock: Clock
 ) -> Bound:
-    """Every step is a valid bound.
+    """Lower bounds on the `goals` on each domain, by up to `steps` steps of ascent on the dual.
+
+    Every step is a valid bound.
 
     Going back through the layers, a variable with a positive cost is replaced by a line under its ReLU and one with a
     negative cost by the chord, so the sum only falls. Adding a multiple of a constraint that holds only lowers it too,
@@ -48,7 +50,8 @@ def ascend(
     dual = _Dual(net, domains, goals)
     multipliers = dual.first_multipliers(start)
     best = dual.backward(multipliers)
-    last, optimiser = best, _Adam()
+    last = best
+    optimiser = _Adam()
     for step in range(steps):
         clock.check()
         if step % 4 == 0 and (best > 0).all():
@@ -62,8 +65,11 @@ def ascend(
 
 
 class _Dual:
+    """The dual function of a batch of LPs: `backward` evaluates it, and `forward` and `ascend` take a gradient step."""
+
     def __init__(self, net: Relaxation, domains: Domains, goals: Rows) -> None:
-        self.net, self.goals = net, goals
+        self.net = net
+        self.goals = goals
         self.width = goals.weights.shape[-1]  # later variables have no part in these goals
         self.layers = [layer for layer in net.layers if layer[0].stop <= self.width]
         self.weights = goals.weights.permute(2, 3, 0, 1).contiguous()  # [conjunct, variables, domains, rows]
@@ -87,7 +93,8 @@ class _Dual:
     def first_multipliers(self, start: Multipliers | None) -> Multipliers:
         if start:
             return Multipliers(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in start.tensors()))
-        batch, cost = self.cost.shape[1:], self.cost
+        batch = self.cost.shape[1:]
+        cost = self.cost
         return Multipliers(
             self.chord.expand_as(cost).clone(),
             cost.new_zeros((0 if self.side is None else self.width, *batch)),
@@ -126,7 +133,7 @@ class _Dual:
         return (halfspaces.limit + room).T @ weights
 
     def forward(self) -> None:
-        """Complete the point that attains the last bound; the bound's gradients are read from it."""
+        """Fill in the variables and ReLU inputs of the point that attains the last bound, for its gradients."""
         net, point, inputs = self.net, self.point.flatten(1), self.inputs.flatten(1)
         for span, weights in self.layers:
             torch.addmm(net.anchor[span], weights, point[: span.start], out=inputs[span])
@@ -158,7 +165,7 @@ class _Adam:
         self.moments: dict[int, tuple[Tensor, Tensor]] = {}
 
     def direction(self, name: int, gradient: Tensor) -> Tensor:
-        """A step of about unit size in each coordinate."""
+        """Update the moments stored under `name` with a gradient, and return Adam's step, with entries near ±1."""
         if name in self.moments:
             mean, size = self.moments[name]
             mean.lerp_(gradient, 0.5)

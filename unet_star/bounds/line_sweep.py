@@ -8,13 +8,17 @@ from unet_star.star.predicate import Predicate, Rows
 
 
 def can_sweep(predicate: Predicate) -> bool:
-    """Whether the first variable fixes all others."""
+    """Whether the predicate's first variable determines all the others exactly, so that a `Sweep` applies."""
     exact = not any(block.inputs.noise.any() for block in predicate.crossings)
     return exact and predicate.variables == 1 + predicate.crossing_count
 
 
 class Sweep:
-    """Follows one predicate as it grows. Halfspaces are left to the caller; ignoring them only widens a range."""
+    """The values of all variables of a one-parameter predicate at its kinks, between which they are linear.
+
+    `follow` takes in the predicate's new crossings. Halfspaces are left to the caller; ignoring them only widens a
+    range.
+    """
 
     def __init__(self, like: Tensor) -> None:
         self.variables = like.new_tensor([[-1.0], [1.0]])  # [kinks in order, variables]; linear in between
@@ -34,15 +38,18 @@ class Sweep:
                 self.variables = torch.cat([earlier, born], 1)
 
     def error(self, weights: Tensor) -> Tensor:
-        """How far rows with these weights may be from the line between their values at two kinks."""
+        """A bound on how far rows with these `weights` are from the interpolation of their values at the kinks."""
         return weights.abs() @ self.errors
 
     def values(self, rows: Rows) -> Tensor:
-        """float64 `[kinks, ...]`: each row at each kink."""
+        """The value of each row at each kink, as float64 `[kinks, ...]`."""
         return torch.tensordot(self.variables, rows.weights, ([1], [-1])) + rows.anchor
 
     def ranges(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Exact up to the rows' noise and error, since a piecewise linear function has its extremes at kinks."""
+        """Lower and upper bounds on each row over the parameter's whole range.
+
+        They are exact up to the rows' noise and error, since a piecewise linear function has its extremes at kinks.
+        """
         parts = rows.weights.split(max(tuning.SWEEP_VALUES // len(self.variables), 1))
         least, most = torch.cat([torch.stack((part @ self.variables.T).aminmax(dim=1)) for part in parts], 1)
         margin = rows.noise + rounding.SUM_ULPS * torch.finfo(least.dtype).eps * rows.radius
@@ -51,9 +58,10 @@ class Sweep:
 
 
 def _cuts(x: Tensor, blur: Tensor) -> tuple[Tensor, Tensor]:
-    """The old kinks and each zero of a column of `x`, in order, as a piece and a share of that piece.
+    """The kinks after a ReLU whose inputs at the old kinks are `x`: the old ones and each column's zeros, in order.
 
-    A piece with an end within `blur` of zero is not cut. A ReLU strays from its chord there by less than that end.
+    Each is returned as the index of an old piece and a fraction of that piece. A piece with an end within `blur` of
+    zero is not cut: the ReLU is then closer to its chord than that end is to zero.
     """
     above, below = x > blur, x < -blur
     piece, neuron = (above[:-1] & below[1:] | below[:-1] & above[1:]).nonzero().unbind(1)
@@ -66,7 +74,10 @@ def _cuts(x: Tensor, blur: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def where_all_hold(values: Tensor) -> tuple[Tensor, Tensor]:
-    """For `[kinks, goals, conjuncts]`: the shares of each piece between which every conjunct is at most zero."""
+    """On each linear piece, the fractions `(start, stop)` between which all of a goal's rows are at most zero.
+
+    `values` is `[kinks, goals, conjuncts]`. Where the rows never hold together, `start` exceeds `stop`.
+    """
     before, after = values[:-1], values[1:]
     zero = before / (before - after)
     start = torch.where(before > 0, torch.where(after > 0, 2, zero), 0)

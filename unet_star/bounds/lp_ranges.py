@@ -17,8 +17,12 @@ from unet_star.star.predicate import Predicate, Rows
 
 
 def lp_ranges(options: Options, clock: Clock, predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:
-    """The rows of a worker that dies stay unbounded."""
-    weights, ranges = rows.weights.numpy(force=True), np.tile([[-np.inf], [np.inf]], len(rows))
+    """Lower and upper bounds on each row under the predicate, by two LPs.
+
+    The rows of a worker that dies stay unbounded.
+    """
+    weights = rows.weights.numpy(force=True)
+    ranges = np.tile([[-np.inf], [np.inf]], len(rows))
     parts = [slice(start, start + tuning.LP_ROWS_PER_JOB) for start in range(0, len(rows), tuning.LP_ROWS_PER_JOB)]
     pool = Processes(options, options.workers) if min(options.workers, len(parts)) > 1 else Pool(options)
     with closing(pool.each(_solve, (options.solver, *predicate.inequalities(), weights), one_by_one(parts))) as done:

@@ -13,7 +13,10 @@ from unet_star.star.predicate import Predicate
 
 @dataclass(frozen=True, eq=False)
 class Domains:
-    """Each tensor is `[variables, domains]`. A free variable's range is its own; any other's is its ReLU's input's."""
+    """A batch of subproblems of branch and bound. Each tensor is `[variables, domains]`.
+
+    For a free variable, `lower` and `upper` bound the variable itself; for a crossing, they bound its ReLU's input.
+    """
 
     lower: Tensor
     upper: Tensor
@@ -27,7 +30,7 @@ class Domains:
 
 
 class Relaxation:
-    """The crossings as one small network. Columns of `[variables, ...]` tensors are independent problems."""
+    """A predicate's crossing ReLUs as one small network. Each column of its tensors is a separate problem."""
 
     def __init__(self, predicate: Predicate, like: Tensor) -> None:
         self.predicate = predicate
@@ -47,14 +50,14 @@ class Relaxation:
         return _HalfspaceTensors(self.predicate, self.slope) if self.predicate.halfspaces else None
 
     def is_exact(self, parameters: int) -> bool:
-        """Whether the parameters fix every variable."""
+        """Whether the first `parameters` variables determine all others, with no error variables and no noise."""
         return not self.is_noisy and parameters + self.predicate.crossing_count == self.predicate.variables
 
     def unstable(self, domains: Domains) -> Tensor:
         return self.is_crossing & (domains.lower < 0) & (domains.upper > 0)
 
     def evaluate(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        """All variables and all ReLU inputs at `[parameters, points]`, with any error variables at zero."""
+        """The values of all variables and ReLU inputs at `[parameters, points]`, with error variables at zero."""
         variables = parameters.new_zeros((self.predicate.variables, parameters.shape[1]))
         inputs = torch.zeros_like(variables)
         variables[: len(parameters)] = parameters
@@ -64,14 +67,17 @@ class Relaxation:
         return variables, inputs
 
     def gradient(self, cost: Tensor, inputs: Tensor) -> Tensor:
-        """Of `cost @ variables` at the points with these ReLU inputs. It overwrites `cost`."""
+        """The gradient of `cost @ variables` at the points that have these ReLU `inputs`.
+
+        It is computed in place, in `cost`.
+        """
         rate = ((inputs > 0).to(cost) - self.slope) * self.inverse_gap
         for span, weights in reversed(self.layers):
             cost[: span.start].addmm_(weights.T, cost[span] * rate[span])
         return cost
 
     def inequalities(self, domain: Domains) -> tuple[sparse.csr_array, np.ndarray, np.ndarray, np.ndarray]:
-        """One domain as a matrix, a limit and the variables' bounds: the predicate, and each cut range's chord."""
+        """One domain as an LP's `(matrix, limit, low, high)`: the predicate, plus a chord for each narrowed ReLU."""
         matrix, limit = self.predicate.inequalities()
         matrices, limits = [matrix], [limit]
         lower, upper = domain.lower[:, 0].double(), domain.upper[:, 0].double()
@@ -80,7 +86,8 @@ class Relaxation:
             cut = is_cut[block.span].nonzero()[:, 0]
             below, above = lower[block.span][cut].clamp(max=0), upper[block.span][cut].clamp(min=0)
             chord = torch.where(above > 0, above / (above - below), 0)
-            rate, inputs = (chord - block.slope[cut]) / block.half_gap[cut], block.inputs[cut]
+            rate = (chord - block.slope[cut]) / block.half_gap[cut]
+            inputs = block.inputs[cut]
             rows = lower.new_zeros((len(cut), len(lower)))
             rows[:, : block.start] = -rate[:, None] * inputs.weights
             rows[torch.arange(len(cut)), block.start + cut] = 1
@@ -103,6 +110,7 @@ class _HalfspaceTensors:
 
 
 def _tensor(matrix: sparse.sparray, like: Tensor) -> Tensor:
+    """A sparse matrix as a tensor, which is dense if more than a twentieth of its entries are set."""
     entries = sparse.coo_array(matrix)
     if entries.nnz * 20 > np.prod(entries.shape):
         return torch.tensor(entries.toarray()).to(like)

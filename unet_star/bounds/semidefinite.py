@@ -19,7 +19,7 @@ from unet_star.star.predicate import Parallelograms, Rows
 
 @dataclass(frozen=True, eq=False)
 class Program(Parallelograms):
-    """Rows over variables in `[-1, 1]`: the inputs `x` of some crossings, and last the goal.
+    """One goal's semidefinite program: rows over variables in `[-1, 1]` for some crossings' inputs `x`, then the goal.
 
     Variable `i` is that of crossing `i`, so `relu(x) = slope * x + half_gap * (1 + v)`. The others are free.
     """
@@ -30,7 +30,7 @@ class Program(Parallelograms):
 
     @staticmethod
     def of(rows: Rows, own: Tensor, lower: Tensor, upper: Tensor) -> "Program":
-        """With the crossings' `own` variables moved to the front, and those that no row reads left out."""
+        """The program for these rows, with the crossings' `own` variables first and unused variables dropped."""
         is_free = (rows.weights.abs().amax(0) != 0).index_fill_(0, own, False)
         weights = rows.weights.index_select(1, torch.cat([own, is_free.nonzero()[:, 0]]))
         return Program(Rows(rows.anchor, weights, rows.noise), lower, upper)
@@ -40,7 +40,9 @@ class Program(Parallelograms):
 
 
 def lower_bounds(programs: Sequence[Program], clock: Clock) -> list[float]:
-    search, bounds = _Search(programs), []
+    """A sound lower bound on each program's goal, or minus infinity where none was certified."""
+    search = _Search(programs)
+    bounds = []
     for step in range(tuning.SDP_STEPS):
         clock.check()
         search.descend(tuning.SDP_RATE * (1 - 0.8 * step / tuning.SDP_STEPS))
@@ -57,18 +59,19 @@ class _Search:
     """
 
     def __init__(self, programs: Sequence[Program]) -> None:
-        self.programs, self.count = programs, (count := max(map(len, programs)))
-        like, free = programs[0].rows.weights.float(), max(one.rows.weights.shape[1] - len(one) for one in programs)
-        weights, table = (
-            like.new_zeros((len(programs), count + 1, count + free)),
-            like.new_zeros((6, len(programs), 1, count)),
-        )
+        self.programs = programs
+        self.count = count = max(map(len, programs))
+        like = programs[0].rows.weights.float()
+        free = max(one.rows.weights.shape[1] - len(one) for one in programs)
+        weights = like.new_zeros((len(programs), count + 1, count + free))
+        table = like.new_zeros((6, len(programs), 1, count))
         for place, one in enumerate(programs):
             own, others = one.rows.weights.tensor_split([len(one)], 1)
             for rows, part in (slice(len(one)), slice(-1)), (-1, -1):
                 weights[place, rows, : len(one)] = own[part]
                 weights[place, rows, count : count + others.shape[1]] = others[part]
-            height, share = 1 / one.half_gap, own[-1].abs()
+            height = 1 / one.half_gap
+            share = own[-1].abs()
             penalty = tuning.SDP_PENALTY * (share + 0.3 * share.mean())
             columns = (
                 one.rows.anchor[:-1],
@@ -99,11 +102,12 @@ class _Search:
         self.vectors /= _lengths(self.vectors).clamp_(min=1)
 
     def duals(self) -> list[tuple[Tensor, Tensor]]:
-        """For each program, the multipliers of its crossings' constraints, and those of `v² <= 1`.
+        """For each program, the multipliers of its crossings' constraints, and those of the constraints `v² <= 1`.
 
-        The second follow from the vectors that minimise the Lagrangian under the first.
+        The latter are read from the vectors that minimise the Lagrangian under the former.
         """
-        multipliers, spare = self.multipliers * self.scale, torch.randn(self.vectors.shape, generator=self.random)
+        multipliers = self.multipliers * self.scale
+        spare = torch.randn(self.vectors.shape, generator=self.random)
         vectors = torch.cat([self.vectors, 0.1 * spare.to(self.vectors)], 1)
         stiffness = torch.nn.functional.pad(
             2 * multipliers[:, 2:] * self.half_gap**2, (0, vectors.shape[2] - self.count)
@@ -121,8 +125,9 @@ class _Search:
         ]
 
     def _sides(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """`relu(x)` and `relu(-x)`."""
-        inputs, lift = vectors @ self.inputs.mT, self.half_gap * vectors[..., : self.count]
+        """The vectors that stand for `relu(x)` and for `relu(-x)` of each crossing, given those of the variables."""
+        inputs = vectors @ self.inputs.mT
+        lift = self.half_gap * vectors[..., : self.count]
         inputs[:, :1] += self.anchor
         lift[:, :1] += self.half_gap
         return lift.addcmul_(self.slope, inputs), lift - inputs
@@ -150,7 +155,9 @@ def _certified(program: Program, multipliers: Tensor, weights: Tensor) -> float:
     its least value is the bound. A row's noise `d` moves the three by at most `slope d`, `(1 - slope) d` and
     `2 half_gap d`.
     """
-    rows, count, slope, half_gap = program.rows, len(program), program.slope, program.half_gap
+    rows = program.rows
+    count = len(program)
+    slope, half_gap = program.slope, program.half_gap
     own, free = rows.weights.double().tensor_split([count], 1)
     if (ellipsoid := _ellipsoid(free, weights[count:])) is None:
         return -torch.inf
@@ -159,7 +166,8 @@ def _certified(program: Program, multipliers: Tensor, weights: Tensor) -> float:
     above = slope[:, None] * table[:-1]
     above.diagonal().add_(half_gap)
     above[:, -1] += half_gap
-    below, (first, second, third) = above - table[:-1], multipliers
+    below = above - table[:-1]
+    first, second, third = multipliers
     form = above.T @ (third[:, None] * below)
     form[-1] += table[-1] - first @ above - second @ below
     form = (form + form.T) / 2
@@ -167,7 +175,8 @@ def _certified(program: Program, multipliers: Tensor, weights: Tensor) -> float:
     terms = above.abs().sum(1) + table[:-1].abs().sum(1)
     size = table[-1].abs().sum() + (first + second + third * terms) @ terms
 
-    pulls, best = weights[:count], -torch.inf
+    pulls = weights[:count]
+    best = -torch.inf
     spare = pulls + third * half_gap**2 + 0.01 * own[-1].abs()
     for surplus in tuning.SDP_SURPLUSES:  # the heuristic's weights leave the form only about convex
         diagonal = torch.cat([pulls + surplus * spare, ((1 + surplus) * room).expand(axes.shape[1])])
@@ -186,7 +195,9 @@ def _certified(program: Program, multipliers: Tensor, weights: Tensor) -> float:
 
 
 def _ellipsoid(free: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Axes that take the unit ball to all that the free variables add to the rows, and the weights' sum.
+    """An ellipsoid around all that the `free` variables can add to the rows: its axes, and the sum of the weights.
+
+    Returns None if the factorisation fails.
 
     The variables meet `Σ weight v² <= Σ weight`, which is a ball once they are scaled. Where they outnumber the rows,
     a root of the Gram matrix has the same image, and that of a larger matrix holds more.

@@ -13,7 +13,9 @@ from unet_star.graph.rewrite import UpThenConv
 
 
 def cropped(graph: Graph, window: Window) -> Graph:
-    """The same input gives that window of the output. The graph must be one that can be tiled.
+    """A graph that takes the same input and computes only `window` of the output.
+
+    `graph` must be one that can be tiled.
 
     It is exact: each tensor keeps every voxel that a kept output depends on, so only values that nothing reads differ.
     """
@@ -24,6 +26,7 @@ def cropped(graph: Graph, window: Window) -> Graph:
 
 
 def _along(graph: Graph, axis: int, wanted: range) -> Graph:
+    """The graph cropped along one axis to the `wanted` outputs."""
     needed = {INPUT: range(graph.input_shape[axis]), graph.output: wanted}
     # Tensors that are read voxel by voxel must be cut alike.
     alike = {tensor: {tensor} for tensor in range(INPUT, len(graph.nodes))}
@@ -55,7 +58,7 @@ def _hull(spans: list[range]) -> range:
 
 
 def _read(node: Node, axis: int, outputs: range, source: Shape) -> range:
-    """The voxels of an input that some outputs read, and at least one."""
+    """The range of input voxels along `axis` that a node reads for these `outputs`. It is never empty."""
     along = footprint(node.layer, axis, source, node.shape)
     assert along, "only a graph that can be tiled can be cropped"
     inputs = along.reads(np.array(outputs)).clip(0, source[axis] - 1)
@@ -69,7 +72,7 @@ def _cut(node: Node, axis: int, shape: Shape, source: range, target: range) -> N
 
 
 def _shifted(layer: Layer, axis: int, source: range, target: range) -> Layer:
-    """The layer from the `source` part of its input to the `target` part of its output."""
+    """The same layer for cropped tensors: it reads range `source` of its input, and writes `target` of its output."""
     if isinstance(layer, Resample):
         index = layer.index[target] - source.start
         inside = index.clip(0, len(source) - 1)

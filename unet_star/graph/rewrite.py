@@ -12,7 +12,10 @@ from onnx_ops.layers import Add, Concat, Conv, ConvTranspose, Shape
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class UpThenConv(ConvTranspose):
-    """Two layers as one for generators. The anchor takes both, since padding makes their joint bias vary."""
+    """A transposed convolution `up` and the convolution `conv` behind it, fused into one layer for generators.
+
+    The anchor goes through the two in turn, since padding makes their joint bias vary from voxel to voxel.
+    """
 
     up: ConvTranspose
     middle: Shape
@@ -21,7 +24,11 @@ class UpThenConv(ConvTranspose):
 
 
 def simplified(graph: Graph) -> Graph:
-    """A convolution of a Concat becomes a sum of convolutions, so that a skip branch keeps its small windows."""
+    """An equivalent graph in which generators cost less.
+
+    A convolution of a Concat becomes a sum of convolutions, so that a skip branch keeps its small windows. An
+    upsampling is fused with the convolution behind it, where that saves work.
+    """
     nodes: list[Node] = []
     moved = {INPUT: INPUT}
 
@@ -29,13 +36,16 @@ def simplified(graph: Graph) -> Graph:
         return graph.input_shape if tensor == INPUT else nodes[tensor].shape
 
     def emit(node: Node) -> int:
-        layer, source = node.layer, nodes[node.inputs[0]] if node.inputs[0] != INPUT else None
+        layer = node.layer
+        source = nodes[node.inputs[0]] if node.inputs[0] != INPUT else None
         if source and isinstance(layer, Conv) and layer.groups == 1:
             if isinstance(source.layer, Concat) and source.layer.axis == 0:
                 edges = np.cumsum([shape_of(part)[0] for part in source.inputs])[:-1]
-                total, node = None, replace(node, folded=node.arithmetic)
+                total = None
+                node = replace(node, folded=node.arithmetic)
                 for part, weight in zip(source.inputs, np.split(layer.weight, edges, 1), strict=True):
-                    conv = replace(layer, weight=weight, bias=layer.bias * (total is None))
+                    bias = layer.bias if total is None else 0 * layer.bias  # only the first term adds it
+                    conv = replace(layer, weight=weight, bias=bias)
                     term = emit(replace(node, layer=conv, inputs=(part,)))
                     total = term if total is None else emit(Node(node.name, Add(), (total, term), node.shape))
                 return len(nodes) - 1
@@ -53,7 +63,7 @@ def simplified(graph: Graph) -> Graph:
 
 
 def _fuses(up: ConvTranspose, source: Shape, middle: Shape, conv: Conv) -> bool:
-    """Whether the upsampling is uncropped, so that the two compose, and whether that saves work."""
+    """Whether the upsampling `up` is uncropped, so that it can be fused with `conv`, and fusing saves work."""
     plain = up.groups == 1 and up.dilation == conv.dilation == conv.stride == (1, 1, 1) and up.pad == (0, 0, 0)
     uncropped = up.weight.shape[2:] == tuple(up.stride) and (np.multiply(source[1:], up.stride) == middle[1:]).all()
     taps = np.prod(np.add(up.stride, conv.weight.shape[2:]) - 1) / math.prod(up.stride)

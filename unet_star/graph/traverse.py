@@ -10,7 +10,10 @@ Value = TypeVar("Value")
 
 
 def fold(graph: Graph, start: Value, rule: Callable[[int, Node, list[Value]], Value]) -> Value:
-    """Apply a rule to each node in turn, holding each tensor's value only until its last reader."""
+    """Compute `rule(index, node, inputs)` for each node in order, from the input's value `start`; return the output's.
+
+    Each tensor's value is freed after its last reader.
+    """
     values = {INPUT: start}
     del start
     return fold_from(graph, 0, values, rule)
@@ -19,7 +22,10 @@ def fold(graph: Graph, start: Value, rule: Callable[[int, Node, list[Value]], Va
 def fold_from(
     graph: Graph, first: int, values: dict[int, Value], rule: Callable[[int, Node, list[Value]], Value]
 ) -> Value:
-    """The same from node `first` on. `values` holds, at every step, the tensors that are still to be read."""
+    """Compute `rule(index, node, inputs)` for each node from `first` on, and return the output's value.
+
+    `values` is updated in place, and at every step holds the tensors that are still to be read.
+    """
     readers = Counter(tensor for node in graph.nodes[first:] for tensor in node.inputs)
     for index, node in enumerate(graph.nodes[first:], first):
         values[index] = rule(index, node, [values[tensor] for tensor in node.inputs])

@@ -17,25 +17,31 @@ from unet_star.star.tensor_star import TensorStar
 
 @dataclass(frozen=True, eq=False)
 class OutputGoals:
-    """Goals on the graph's output. A row is refuted only if it stays above its limit by more than its slack."""
+    """Goals as linear conditions on the graph's output.
+
+    A row is refuted if it exceeds its limit by more than its slack.
+    """
 
     condition: AnyOf
     slack: np.ndarray  # [rows]
     questions: np.ndarray  # [conjunctions]
     slots: np.ndarray  # [conjunctions]
-    screened: Evidence | None = None  # against goals that are not among these
+    screened: Evidence | None = None  # against the goals that were refuted beforehand, and so are left out here
     closest_slack: float = 0.0  # of the margin that is nearest to zero, for the report
 
 
 @dataclass(frozen=True, eq=False)
 class Goals:
-    """Goals on a star's variables: every row at most zero. The noise includes the slack, so a positive bound proves."""
+    """Goals as linear rows over a star's variables. A goal is met where all of its rows are at most zero.
+
+    The rows' noise includes the slack, so a positive lower bound on any row refutes the goal.
+    """
 
     rows: Rows  # [goals, conjuncts]
     slack: Tensor  # float64 [goals]
     questions: np.ndarray  # [goals]
     slots: np.ndarray  # [goals]
-    outputs: np.ndarray  # [goals, conjuncts, 2]: one that each row adds and one that it subtracts, or -1
+    outputs: np.ndarray  # [goals, conjuncts, 2]: the output that each row adds and the one that it subtracts, or -1
 
     def __len__(self) -> int:
         return len(self.questions)
@@ -46,6 +52,7 @@ class Goals:
         return Goals(self.rows[chosen], self.slack[chosen], *names)
 
     def margins(self, least: Tensor | np.ndarray) -> Evidence:
+        """Evidence against those of the goals whose lower bound in `least` is positive."""
         return evidence.margins(self.questions, self.slots, least)
 
     @staticmethod
@@ -56,7 +63,7 @@ class Goals:
         return Goals(Rows(anchor, weights, noise), slack, questions, slots, np.concatenate([p.outputs for p in parts]))
 
     def restricted(self, net: Relaxation, parameters: int) -> tuple[Relaxation, "Goals"]:
-        """The same goals on only the crossings that they depend on."""
+        """The relaxation and the goals, cut down to the parameters and the variables that the goals depend on."""
         used = self.rows.weights.flatten(0, 1).any(0)
         used[:parameters] = True
         predicate, kept = net.predicate.restricted(used)
@@ -64,15 +71,22 @@ class Goals:
         return Relaxation(predicate, rows.weights), replace(self, rows=rows)
 
     def values(self, variables: Tensor) -> Tensor:
-        """`[goals, points]`: each goal's largest row at `[variables, points]`."""
+        """The value of each goal's largest row at `[variables, points]`, as `[goals, points]`.
+
+        At most zero meets the goal.
+        """
         return (self.rows.weights @ variables + self.rows.anchor[..., None]).amax(1)
 
 
 class Shortlist:
-    """The goals that intervals leave open, which are the only ones whose rows are worth reading from the star."""
+    """The goals that a star's intervals fail to refute, and in `evidence` the proofs against all others.
+
+    Reading a goal's rows from the star is costly, so `read` does that on demand, for these goals only.
+    """
 
     def __init__(self, goals: OutputGoals, star: TensorStar) -> None:
-        self.star, self.closest_slack = star, goals.closest_slack
+        self.star = star
+        self.closest_slack = goals.closest_slack
         matrix, limit, starts = goals.condition.matrix, goals.condition.limit, goals.condition.starts
         # A last row that always holds stands in for a conjunction that is empty, or whose rows all hold.
         self.matrix = sparse.csr_array(sparse.vstack([matrix, sparse.csr_array((1, matrix.shape[1]))]))
@@ -96,10 +110,12 @@ class Shortlist:
         return len(self.questions)
 
     def goals_within(self, memory: float) -> int:
+        """How many goals' rows fit in `memory` bytes, and at least one."""
         row_bytes = self.star.predicate.variables * self.star.dtype.itemsize + 64
         return max(int(memory / (row_bytes * self.members.shape[1])), 1)
 
     def read(self, part: slice) -> Goals:
+        """A slice of the shortlisted goals, as rows over the star's variables."""
         members = self.members[part]
         entries = sparse.coo_array(self.matrix[members.ravel()])
         outputs, column = np.unique(entries.coords[1], return_inverse=True)

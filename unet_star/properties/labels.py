@@ -1,4 +1,4 @@
-"""The labels of a segmentation, or of a classifier's one voxel."""
+"""Questions about the labels of a segmentation, or of a classifier, which counts as one voxel."""
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from unet_star.star.tensor_star import TensorStar
 
 
 class LabelProblem(Problem):
-    """One question for each voxel: can it lose its label? For a voxel that is `lost` already: can it keep it?
+    """One question for each voxel: can some input change its label?
 
-    The first has a goal for each margin, that it falls to zero. The second has one, that all margins reach zero.
+    A voxel keeps its label while all its margins are positive, so it has a goal for each margin: that it falls to zero.
+    A voxel in `lost` has lost its label on a known input, and is asked instead whether some input keeps it. Its one
+    goal is that all margins reach zero.
     """
 
     def __init__(
@@ -33,8 +35,10 @@ class LabelProblem(Problem):
         lost: np.ndarray | None = None,
     ) -> None:
         super().__init__(network, input_set, options, aim)
-        self.labels, self.questions, self.goals_each = labels, labels.size, Margins.count(network)
-        self.asked = np.broadcast_to(True, labels.shape)  # an input shows nothing of any other voxel
+        self.labels = labels
+        self.questions = labels.size
+        self.goals_each = Margins.count(network)
+        self.asked = np.broadcast_to(True, labels.shape)  # replays ignore the voxels that are not asked about
         self.lost = np.zeros(labels.size, bool)
         if lost is not None:
             self.lost[lost] = True
@@ -49,22 +53,23 @@ class LabelProblem(Problem):
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
         expected = self._expected_on(low, high)[questions].astype(np.int64)
         is_steady = expected != VARIES
-        varies, voxels, margins = (
-            questions[~is_steady],
-            questions[is_steady],
-            Margins.of(self.network, expected[is_steady]),
-        )
+        varies = questions[~is_steady]
+        voxels = questions[is_steady]
+        margins = Margins.of(self.network, expected[is_steady])
         centre, radius, slack = (
             margins.terms(tensor.flatten(1).numpy(force=True), voxels).astype(np.float64)
             for tensor in (star.anchor, star.radius, star.slack())
         )
         slack = slack.sum(0) + self._tie(centre, radius + slack)  # [slots, voxels]
         middle = (margins.signs * centre).sum(0)
-        least, closest = middle - radius.sum(0) - slack, slack.flat[np.abs(middle).argmin()] if len(voxels) else 0
+        least = middle - radius.sum(0) - slack
+        closest = slack.flat[np.abs(middle).argmin()] if len(voxels) else 0
         least[:, self.lost[voxels]] = -np.inf
         screened = evidence.margins(voxels, np.arange(self.goals_each)[:, None], least)
         which, slot = np.nonzero(~screened.holds.T)
-        voxel, lost, terms = voxels[which], self.lost[voxels[which]], len(margins.signs)
+        voxel = voxels[which]
+        lost = self.lost[voxels[which]]
+        terms = len(margins.signs)
         columns = margins.channels[:, slot, which] * self.questions + voxel
         signs = margins.signs[:, slot, which] * np.where(lost, -1.0, 1.0)
         entries = signs.T.ravel(), columns.T.ravel(), terms * np.arange(len(voxel) + 1)
@@ -81,12 +86,18 @@ class LabelProblem(Problem):
         )
 
     def largest_slack(self, slack: np.ndarray) -> np.ndarray:
-        """The gap that a Sigmoid needs depends on the scores themselves."""
+        """The largest slack of any margin, for each column.
+
+        It is infinite behind a Sigmoid, whose ties depend on the scores.
+        """
         saturates = self.network.labels and self.network.labels.saturates
         return 2 * slack.max(0) + (np.inf if saturates else self._tie(slack, slack))
 
     def _tie(self, centre: np.ndarray, reach: np.ndarray) -> np.ndarray | float:
-        """The margin that the model's head needs. Where none is enough, the widest that it can be keeps this finite."""
+        """The extra margin that keeps the final Softmax or Sigmoid from rounding two scores to a tie.
+
+        The scores are within `reach` of `centre`. Where no margin is enough, this is the widest that they can have.
+        """
         eps = float(np.finfo(self.network.precision).eps)
         assert self.network.labels
         if not self.network.labels.saturates:
@@ -96,15 +107,22 @@ class LabelProblem(Problem):
         return rounding.HEAD_TIE * eps + np.minimum(gap, upper.max(0) - lower.min(0))
 
     def _expected_on(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """The latest box's are kept, since each preview asks again."""
+        """The flat labels that are expected on a box of parameters.
+
+        The last box's are cached, since each preview asks again.
+        """
         if self._latest_box is None or not np.array_equal(self._latest_box[0], [low, high]):
             self._latest_box = np.array([low, high]), self.input_set.expected_labels(self.labels, low, high).ravel()
         return self._latest_box[1]
 
     def replay(self, point: np.ndarray) -> Witness:
-        """A voxel whose scores overflow shows nothing."""
+        """Segment the input at `point` in onnxruntime, and return the questions that it reaches.
+
+        Overflowed voxels reach none.
+        """
         seen, scores = self.segment(self.image(point))
-        expected, is_finite = self.input_set.expected_labels(self.labels, point, point), np.isfinite(scores).all(0)
+        expected = self.input_set.expected_labels(self.labels, point, point)
+        is_finite = np.isfinite(scores).all(0)
         expected = np.where(expected == VARIES, seen, expected) if expected is not self.labels else expected
         flipped = self.flipped((seen != expected) & self.asked, scores).ravel()
         counts = self.labels, expected, seen, np.logical_and(expected, seen)
@@ -114,7 +132,7 @@ class LabelProblem(Problem):
         return Witness(point, np.flatnonzero((flipped != self.lost) & is_finite.ravel()), foreground)
 
     def flipped(self, differs: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Of the voxels whose label is not the expected one, those that the perturbation has changed."""
+        """Of the voxels whose label `differs` from the expected one, those that were flipped by the perturbation."""
         return differs
 
     def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:

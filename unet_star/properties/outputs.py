@@ -15,11 +15,12 @@ from unet_star.star.tensor_star import TensorStar
 
 
 class OutputProblem(Problem):
-    """One question for each conjunction of a condition."""
+    """One question for each conjunction of inequalities in `condition`: can some input make the output meet it?"""
 
     def __init__(self, network: Network, input_set: InputSet, options: Options, condition: AnyOf) -> None:
         super().__init__(network, input_set, options, Aim())
-        self.condition, self.questions = condition, len(condition.starts) - 1
+        self.condition = condition
+        self.questions = len(condition.starts) - 1
         self.owner = np.repeat(np.arange(self.questions), np.diff(condition.starts))
 
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
@@ -43,6 +44,5 @@ class OutputProblem(Problem):
         matrix = torch.sparse_coo_tensor(coords, entries.data, entries.shape, check_invariants=False)
         rows = (matrix.to(output) @ output.flatten(1).T).T - torch.tensor(self.condition.limit).to(output)
         owner = torch.tensor(self.owner, device=output.device).expand_as(rows)
-        return rows.new_zeros((len(rows), self.questions)).scatter_reduce(1, owner, rows, "amax", include_self=False)[
-            :, questions
-        ]
+        largest = rows.new_zeros((len(rows), self.questions)).scatter_reduce(1, owner, rows, "amax", include_self=False)
+        return largest[:, questions]

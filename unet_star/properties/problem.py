@@ -26,14 +26,14 @@ from unet_star.star.tensor_star import TensorStar
 
 @dataclass(frozen=True)
 class Aim:
-    """To decide each question by itself, or whether one input can reach more than `allowed` of them."""
+    """What to decide: each question by itself (`is_each`), or whether one input reaches more than `allowed`."""
 
     is_each: bool = False
     allowed: int = 0
 
     @property
     def needs_all(self) -> bool:
-        """Whether one open question is as bad as many."""
+        """Whether the property holds only if every question is proved, so that one open question is as bad as many."""
         return not (self.is_each or self.allowed)
 
 
@@ -42,17 +42,20 @@ EACH = Aim(is_each=True)
 
 @dataclass(frozen=True, eq=False)
 class Witness:
+    """One input that was run in onnxruntime, and what it showed."""
+
     point: np.ndarray  # parameters in [0, 1]
     reached: np.ndarray  # the questions that onnxruntime answered with yes on it
-    foreground: tuple[int, int, int] | None = None  # voxels more than the reference's: expected, seen, and in both
+    # The foreground's voxels, less the reference's count: in the expected labels, in those seen, and in both.
+    foreground: tuple[int, int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Kinks:
-    """The ReLUs that switch between the two ends of a box."""
+    """How many ReLUs are active at one of a box's two extreme corners and not at the other."""
 
     by_node: dict[int, int]
-    pass_seconds: float  # that one of the two passes took
+    pass_seconds: float  # of one pass through the graph
 
     @property
     def count(self) -> int:
@@ -60,13 +63,19 @@ class Kinks:
 
 
 class Problem(ABC):
-    """Picklable, and unchanged by the search. A question is answered with no once each of its goals is refuted."""
+    """A network, a set of inputs, and numbered questions of the form: can some input make this happen?
+
+    A question is proved once each of its goals is refuted. A problem is picklable, and the search never changes it.
+    """
 
     questions: int
     goals_each: int = 1  # at most
 
     def __init__(self, network: Network, input_set: InputSet, options: Options, aim: Aim) -> None:
-        self.network, self.input_set, self.options, self.aim = network, input_set, options, aim
+        self.network = network
+        self.input_set = input_set
+        self.options = options
+        self.aim = aim
         self._kinks: dict[bytes, Kinks] = {}
 
     @cached_property
@@ -80,7 +89,7 @@ class Problem(ABC):
 
     @cached_property
     def may_go_backward(self) -> bool:
-        """Whether CROWN can stand in for a star. It is no published variant of one, and it leaves no hints."""
+        """Whether CROWN may replace a star: on a shallow graph, unless a certificate or a star variant is wanted."""
         options = self.options
         is_variant = options.is_published or (options.relu, options.concat) != (Options.relu, Options.concat)
         return not (is_variant or options.certificate) and is_shallow(self.graph)
@@ -90,12 +99,12 @@ class Problem(ABC):
         return np.full(self.input_set.parameters, 0.5)
 
     def image(self, point: np.ndarray) -> np.ndarray:
-        """As the model gets it."""
+        """The input image for the parameters `point`, in the model's precision."""
         with np.errstate(over="ignore"):
             return self.input_set.realise(point).astype(self.network.precision)
 
     def kinks(self, low: np.ndarray, high: np.ndarray) -> Kinks:
-        """The latest are kept: those of a box, and of each side by which it is cut into a grid."""
+        """Count the ReLUs that switch between the inputs at `low` and at `high`. The last few counts are cached."""
         if (key := low.tobytes() + high.tobytes()) not in self._kinks:
             ends = [torch.tensor(self.image(end), device=self.options.device) for end in (low, high)]
             self._kinks = dict(list(self._kinks.items())[-tuning.GRID_PARAMETERS :])
@@ -103,32 +112,41 @@ class Problem(ABC):
         return self._kinks[key]
 
     def neuron_names(self, node: int, neurons: np.ndarray) -> np.ndarray:
-        """What a certificate calls some neurons of a ReLU."""
+        """The numbers by which a certificate names some flat `neurons` of the ReLU layer at `node`."""
         return LAYER * sum(isinstance(one.layer, Relu) for one in self.graph.nodes[: node + 1]) + neurons
 
     def output_names(self, outputs: np.ndarray) -> np.ndarray:
-        """What a certificate calls some entries of the graph's output."""
+        """The numbers by which a certificate names some flat entries of the graph's output."""
         return outputs
 
     def goal_counts(self, questions: np.ndarray) -> np.ndarray:
         return np.full(len(questions), self.goals_each)
 
     def unmoved(self, star: TensorStar, questions: np.ndarray) -> Evidence | None:
-        """Against those of some questions that no parameter can touch, if the clean image is known to say no."""
+        """Evidence for those `questions` whose outputs no parameter can affect, or None if this problem cannot tell.
+
+        A subclass may give it only where the clean image is known not to reach the question.
+        """
         return None
 
     @abstractmethod
     def largest_slack(self, slack: np.ndarray) -> np.ndarray:
-        """Of any goal, for each column of the slacks `[outputs, columns]`."""
+        """The largest slack that any goal has, for each column of the outputs' slacks `[outputs, columns]`."""
 
     @abstractmethod
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
-        """The goals of some questions on a box, less any against which there is evidence already."""
+        """The goals of some `questions` on the box from `low` to `high`, whose output `star` encloses.
+
+        Goals that are refuted on the way may be left out, with their evidence in `screened`.
+        """
 
     @abstractmethod
     def replay(self, point: np.ndarray) -> Witness:
-        """What onnxruntime says."""
+        """Run the input at `point` in onnxruntime, and return the questions that it reaches."""
 
     @abstractmethod
     def distances(self, output: Tensor, point: np.ndarray, questions: np.ndarray) -> Tensor:
-        """`[batch, questions]`, differentiable: at most zero where an output near `point`'s reaches a question."""
+        """How far each of a batch of outputs is from reaching each question, as a differentiable `[batch, questions]`.
+
+        A distance of at most zero reaches the question. The outputs are those of inputs near `point`.
+        """

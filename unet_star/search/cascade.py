@@ -28,80 +28,105 @@ from unet_star.search.stages.solver import solve
 from unet_star.search.stages.star import centre_slack, is_precise, output_star, working_memory
 from unet_star.search.stages.sweep import decide_on_line
 from unet_star.search.stops import TIE, Stop
+from unet_star.search.unit import Unit
 
 
 def run(found: Findings, may_hand_over: Callable[[], bool]) -> None:
-    """If it `may_hand_over`, a star that proves little leaves the unit to the certified gain."""
+    """Bound a unit's open goals with stars, and hand what is left on to smaller units.
+
+    If `may_hand_over()` is true, a star that proves little leaves the unit to the certified gain.
+    """
     _Cascade(found, may_hand_over).run()
 
 
 class _Cascade:
     def __init__(self, found: Findings, may_hand_over: Callable[[], bool]) -> None:
         self.may_hand_over = may_hand_over
-        self.found, self.clock, self.problem = found, found.clock, found.problem
+        self.found = found
+        self.clock = found.clock
+        self.problem = found.problem
         self.unit = replace(found.unit, is_new=False)
-        self.options, self.parameters = self.problem.options, self.problem.input_set.parameters
-        self.tied = np.zeros(0, np.int64)
-        self.bound = -np.inf
+        self.options = self.problem.options
+        self.parameters = self.problem.input_set.parameters
+        self.tied = np.zeros(0, np.int64)  # questions whose margins are within the slack of zero
+        self.bound = -np.inf  # the least lower bound on any open goal, by which smaller boxes are ranked
+        self.shortfall: float | None = None  # how far the last star's LPs fell short, in radii, if they were solved
         self.influence: np.ndarray | None = None  # of each parameter on the open goals
 
     def run(self) -> None:
         found = self.found
-        left = replace(self.unit, questions=found.open)
-        if self.options.branches and (
-            pieces := input_splitting.pieces(self.problem, left)
-            or input_splitting.pieces_if_crowded(self.problem, left, found.enclosure)
-        ):
+        if self.options.branches and (pieces := self._pieces()):
             found.outcome.splits = [pieces]
             return
         if self.options.branches and boxes.applies(found):
             with found.stage("branching"), suppress(NoEnclosure):
                 boxes.refute_on_boxes(found)
-        shortfall = -np.inf
-        for effort in efforts(self.problem, found.enclosure):
-            if found.is_settled or not shortfall < effort.within:
-                break
-            if (gap := self._with_star(effort)) is None:
-                self._without_star()
-                return
-            shortfall = gap
-        if not found.is_settled:
+        if not self._try_stars():
+            self._without_star()
+        elif not found.is_settled:
             self._divide(self.options.branches)
 
-    def _with_star(self, effort: Effort) -> float | None:
-        """None if the set gets no star. Otherwise how far its LPs fell short, where that is known."""
-        found, self.tied = self.found, self.tied[:0]
+    def _pieces(self) -> list[Unit]:
+        """The smaller boxes to analyse instead, if a star for the whole unit would be wasted; else an empty list."""
+        rest = replace(self.unit, questions=self.found.open)
+        by_kinks = input_splitting.pieces(self.problem, rest)
+        return by_kinks or input_splitting.pieces_if_crowded(self.problem, rest, self.found.enclosure)
+
+    def _try_stars(self) -> bool:
+        """Try ever tighter stars, as long as the last one came near a proof. Returns False if a star failed."""
+        for attempt, effort in enumerate(efforts(self.problem, self.found.enclosure)):
+            came_near = self.shortfall is not None and self.shortfall < effort.within
+            if self.found.is_settled or (attempt > 0 and not came_near):
+                break
+            if not self._with_star(effort):
+                return False
+        return True
+
+    def _with_star(self, effort: Effort) -> bool:
+        """Compute one star, and run all stages on its goals. Returns False if the star cannot be computed."""
+        found = self.found
+        self.tied = self.tied[:0]
+        self.shortfall = None
         try:
             net, goals = self._screen(effort)
         except NoEnclosure as error:
             found.outcome.stop = Stop.of(error)
-            return None
+            return False
         if found.is_settled or goals is None or not len(goals):
-            return np.inf
+            return True
         if not (self.options.branches or self.options.certificate):
+            steps = max(tuning.SOLVER_STEP_FACTOR * effort.steps, tuning.FEWEST_SOLVER_STEPS)
             with found.stage("solver"):
-                return solve(found, net, goals, max(3 * effort.steps, 30))
-        if self.options.branches and input_splitting.branches_inside(self.problem, net):
+                self.shortfall = solve(found, net, goals, steps)
+        elif self.options.branches and input_splitting.branches_inside(self.problem, net):
             self._note_ties(close(found, net, goals, working_memory(self.problem)))
-        return np.inf
+        return True
 
     def _screen(self, effort: Effort) -> tuple[Relaxation, Goals | None]:
-        """The stages that cost little for each goal, on as many goals at a time as memory allows."""
+        """Compute the output's star and run the cheap stages on its goals, in batches that fit in memory.
+
+        Returns the star's relaxation, and the goals that are left; None if no batch was needed.
+        """
         found = self.found
         with found.stage("star"):
             star = output_star(found, effort)
             shortlist = found.screen(star)
             net = Relaxation(star.predicate, star.anchor.new_zeros((), dtype=star.dtype))
-        batch, left = shortlist.goals_within(working_memory(self.problem) / 24), list[Goals]()
+        batch = shortlist.goals_within(working_memory(self.problem) / tuning.GOAL_ROW_COPIES)
+        left: list[Goals] = []
         for start in range(0, len(shortlist), batch):
             if found.is_settled:
                 break
             goals = self._screen_batch(net, shortlist.read(slice(start, start + batch)))
-            if sum(map(len, left)) < 2 * batch:  # the others stay open, for smaller boxes
+            if sum(map(len, left)) < tuning.KEPT_GOAL_BATCHES * batch:  # the others stay open, for smaller boxes
                 left.append(goals)
         return net, found.wanted(Goals.joined(left)) if left else None
 
     def _screen_batch(self, net: Relaxation, goals: Goals) -> Goals:
+        """Bound some goals by their radii, then by a sweep or by dual ascent.
+
+        Returns those that are worth branching on.
+        """
         found = self.found
         with found.stage("star"):
             found.prove(goals.margins((goals.rows.anchor - goals.rows.radius).amax(1)))
@@ -113,10 +138,21 @@ class _Cascade:
                 decide_on_line(found, net, goals)
             self._note_ties(found.wanted(goals))
             return goals[np.zeros(0, np.int64)]
-        most_steps = 60 if net.predicate.halfspaces or goals.rows.anchor.shape[1] > 1 else 12
+        return self._ascend(net, goals)
+
+    def _ascend(self, net: Relaxation, goals: Goals) -> Goals:
+        """Bound goals by a short and then a long dual ascent, and look for witnesses after each.
+
+        Returns the goals that are worth branching on.
+        """
+        found = self.found
+        has_constraints = net.predicate.halfspaces or goals.rows.anchor.shape[1] > 1
+        most_steps = tuning.CONSTRAINED_DUAL_STEPS if has_constraints else tuning.DUAL_STEPS
         # If one goal that is far from a proof means new stars or defeat anyway, more steps on this one are wasted.
         needs_all = self.problem.aim.needs_all and not self.problem.input_set.affine
-        for steps, descent in ((3, 2), (most_steps, 12)):
+        rounds = (tuning.FIRST_DUAL_STEPS, tuning.FIRST_DESCENT_STEPS), (most_steps, tuning.DESCENT_STEPS)
+        for steps, descent in rounds:
+            is_last = steps == most_steps
             with found.stage("dual"):
                 bound = minimise(net, net.root, goals.rows[None], steps, self.clock)
                 if hints := found.outcome.hints:  # only the last step's multipliers are known
@@ -131,21 +167,23 @@ class _Cascade:
             self.influence = bound.cost[: self.parameters, 0, is_open].abs().sum(1).numpy(force=True)
             with found.stage("witness"):
                 least = self._descend(net, goals, bound.point[: self.parameters, 0, is_open], descent)
-            is_tied = (least <= goals.slack) & (bounds > -3 * goals.slack) & (steps == most_steps)
-            if steps == most_steps and self._is_slack_wide(goals[least <= tuning.NEAR_SLACKS * goals.slack]).any():
+            is_tied = (least <= goals.slack) & (bounds > -tuning.TIE_DEPTH * goals.slack) & is_last
+            if is_last and self._is_slack_wide(goals[least <= tuning.NEAR_SLACKS * goals.slack]).any():
                 # Branching needs a slack for each domain; without one, smaller boxes are better.
                 return found.wanted(goals[np.full(len(goals), has_domain_slack(found))])
             self._note_ties(goals[is_tied])
             goals = found.wanted(goals[~is_tied])
-            if found.is_settled or not len(goals) or (needs_all and (bounds < -least / 2).any()):
+            is_hopeless = needs_all and (bounds < -least * tuning.HOPELESS_DEPTH).any()
+            if found.is_settled or not len(goals) or is_hopeless:
                 return goals
         return goals
 
     def _note_ties(self, goals: Goals) -> None:
+        """Record these goals' questions as too close to call, unless smaller boxes would lower their slack."""
         self.tied = np.union1d(self.tied, goals.questions[~self._is_slack_wide(goals)])
 
     def _is_slack_wide(self, goals: Goals) -> np.ndarray:
-        """For each goal: its slack comes from the star's loose ranges, and new stars on smaller boxes will lower it."""
+        """A mask of the goals whose slack comes from the star's loose ranges, so that smaller boxes would lower it."""
         if not (len(goals) and self.options.branches and input_splitting.may_help(self.problem, self.unit)):
             return np.zeros(len(goals), bool)
         return (goals.slack > tuning.WIDE_SLACK * self._least_slack).numpy(force=True)
@@ -155,22 +193,28 @@ class _Cascade:
         return centre_slack(self.found)
 
     def _descend(self, net: Relaxation, goals: Goals, corners: Tensor, steps: int) -> Tensor:
-        one, affine = corners.new_ones(()), self.problem.input_set.affine
-        points, least = descend(net, goals.rows, corners, -one, one, steps, self.clock, affine)
+        """Look for witnesses by gradient descent from each goal's worst corner. Returns each goal's least value."""
+        one = corners.new_ones(())
+        guarded = self.problem.input_set.affine
+        points, least = descend(net, goals.rows, corners, -one, one, steps, self.clock, guarded)
         promising = least <= goals.slack
         if promising.any():
-            points = points[:, promising][:, :512]
+            points = points[:, promising][:, : tuning.MOST_CANDIDATES]
             self.found.falsify(covering(self.found, goals, points, goals.values(net.evaluate(points)[0])))
-        if not net.is_exact(self.parameters) and steps > 2:
+        if not net.is_exact(self.parameters) and steps > tuning.FIRST_DESCENT_STEPS:
             # The errors that the descent took for zero may be what tips a goal.
             self.found.falsify([corners[:, least.argmin()].double().numpy(force=True)])
         return least
 
     def _without_star(self) -> None:
-        found, halving_helps = self.found, self.options.branches and input_splitting.may_help(self.problem, self.unit)
+        """Do what needs no star: PGD on the whole set, and then smaller boxes or, if those cannot help, CROWN."""
+        found = self.found
+        halving_helps = self.options.branches and input_splitting.may_help(self.problem, self.unit)
         if not self.unit.depth:
+            seeds = range(tuning.MOST_PGD_RUNS, tuning.MOST_PGD_RUNS + tuning.STARLESS_PGD_RUNS)  # not yet tried
+            steps = tuning.LONG_PGD_STEPS if self.problem.aim.needs_all else tuning.FIRST_PGD_STEPS
             with found.stage("witness"):
-                found.falsify(pgd(found, range(3, 19), 40 if self.problem.aim.needs_all else 10))
+                found.falsify(pgd(found, seeds, steps))
         if not (found.is_settled or halving_helps) and self.problem.may_go_backward:
             with found.stage("backward"), suppress(NoEnclosure):
                 refute_by_crown(found)
@@ -178,8 +222,14 @@ class _Cascade:
             self._divide(halving_helps)
 
     def _divide(self, halving_helps: bool) -> None:
-        """Ties get one more try in float64; the rest goes to smaller boxes, if those can help."""
-        found, unit, outcome = self.found, self.unit, self.found.outcome
+        """Hand the open questions on to new units.
+
+        If a star proved little, all go to the certified gain. Otherwise ties get one more try in float64, and the rest
+        go to the box's halves if `halving_helps`.
+        """
+        found = self.found
+        unit = self.unit
+        outcome = self.found.outcome
         most = max(tuning.LITTLE_PROVED * len(unit.questions), tuning.FEW_LEFT * self.problem.questions)
         if len(np.setdiff1d(found.open, self.tied)) > most and self.may_hand_over():
             outcome.splits.append([replace(unit, questions=found.open, is_for_gain=True)])

@@ -20,20 +20,24 @@ NAMELESS = -1  # a variable that is neither a parameter nor a crossing with a ro
 
 @dataclass(eq=False)
 class Hints:
-    """Of one unit. Each is noted before the proof that rests on it."""
+    """What a certificate records of one unit: its box, its neurons' ranges, and a proof tree for each refuted goal.
+
+    Each hint is noted before the proof that rests on it.
+    """
 
     unit: Record
     trees: list[Record] = field(default_factory=list)
 
     @staticmethod
     def of(problem: Problem, low: np.ndarray, high: np.ndarray, predicate: Predicate) -> "Hints":
-        names, blocks = variable_names(problem, predicate), predicate.crossings
+        names = variable_names(problem, predicate)
+        blocks = predicate.crossings
         ranges = [(names[one.span], _array(one.lower), _array(one.upper)) for one in blocks]
         neurons, lower, upper = map(np.concatenate, zip((names[:0], low[:0], low[:0]), *ranges, strict=True))
         return Hints({"low": low, "high": high, "neurons": neurons, "lower": lower, "upper": upper})
 
     def note_roots(self, problem: Problem, net: Relaxation, goals: Goals, bound: Bound) -> None:
-        """A tree of one leaf for each goal that the last step of an ascent refutes."""
+        """Record a proof tree of a single leaf for each goal that the last step of a dual ascent refuted."""
         names = variable_names(problem, net.predicate)
         slopes, shares = _array(bound.multipliers.slopes[:, 0]), _array(bound.multipliers.shares[:, 0])
         matters = _array(net.is_crossing & (bound.cost[:, 0] != 0))
@@ -44,16 +48,18 @@ class Hints:
 
 
 class Tree:
-    """Its root is node 0, and the two children of a node have consecutive numbers."""
+    """One goal's branching tree, for a certificate. The root is node 0, and siblings have consecutive numbers."""
 
     def __init__(self, names: np.ndarray, columns: np.ndarray) -> None:
-        self.names, self.columns, self.size = names, columns, 1  # `columns` are the variables with multipliers
+        self.names = names
+        self.columns = columns  # the variables with multipliers
+        self.size = 1
         self._splits: list[tuple[np.ndarray, ...]] = []
         self._leaves: list[tuple[np.ndarray, ...]] = []
 
     @property
     def nbytes(self) -> int:
-        """About what the leaves will take. It also keeps the nodes' numbers within what float32 can count."""
+        """About the memory that the leaves will take. A limit on it also keeps node numbers exact in float32."""
         return self.size * (8 * len(self.columns) + 2000)
 
     @staticmethod
@@ -61,17 +67,18 @@ class Tree:
         return Tree(variable_names(problem, net.predicate), np.flatnonzero(_array(net.is_crossing)))
 
     def split(self, nodes: np.ndarray, variables: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """The numbers of the children."""
-        children, self.size = self.size + np.arange(2 * len(nodes)), self.size + 2 * len(nodes)
+        """Record that each of `nodes` is split on its variable at its place, and return the numbers of the children."""
+        children = self.size + np.arange(2 * len(nodes))
+        self.size += len(children)
         self._splits.append((nodes.astype(int), children[::2], self.names[variables.astype(int)], places))
         return children
 
     def add_leaves(self, nodes: np.ndarray, slopes: np.ndarray, pushes: np.ndarray, shares: np.ndarray) -> None:
-        """The multipliers have a column for each leaf."""
+        """Record `nodes` as refuted leaves, with the multipliers that refute them in a column for each."""
         self._leaves.append((nodes.astype(int), slopes[self.columns].T, pushes[self.columns].T, shares.T))
 
     def close(self, nodes: Tensor, net: Relaxation, domains: Domains, last: Multipliers, which: Tensor) -> None:
-        """`which` of some domains are refuted under these multipliers."""
+        """Record the domains in the mask `which` as leaves that the multipliers `last` refute."""
         domains = domains[which]
         assert domains.side is not None
         slopes, splits, _, shares = (tensor[:, which, 0] for tensor in last.tensors())
@@ -79,7 +86,7 @@ class Tree:
         self.add_leaves(*map(_array, (nodes[which], slopes, splits * domains.side, shares)))
 
     def record(self, problem: Problem, kind: int, outputs: np.ndarray) -> Record:
-        """`outputs` are those of the goal's rows."""
+        """The tree as a certificate's record, for the goal whose rows add and subtract these `outputs`."""
         children, splits, places = np.zeros(self.size, int), np.zeros(self.size, int), np.zeros(self.size)
         for nodes, first, variables, at in self._splits:
             children[nodes], splits[nodes], places[nodes] = first, variables, at
@@ -104,8 +111,9 @@ def variable_names(problem: Problem, predicate: Predicate) -> np.ndarray:
 
 
 def packed(hints: Iterable[Hints]) -> dict[str, np.ndarray]:
-    """The arrays of `certificate.npz`."""
-    hints, arrays = list(hints), {"format": np.array(FORMAT)}
+    """The hints of all units, concatenated into the named arrays of `certificate.npz`."""
+    hints = list(hints)
+    arrays = {"format": np.array(FORMAT)}
     trees = [tree | {"unit": np.array([number])} for number, one in enumerate(hints) for tree in one.trees]
     for fields, records in (UNIT, [one.unit for one in hints]), (TREE, trees):
         for name, kind in fields.items():

@@ -1,4 +1,4 @@
-"""The ledgers of a search, on disk. It is a `.npz` of plain arrays, whose CRCs show any damage."""
+"""Checkpoints: a search's ledgers on disk, as a `.npz` of plain arrays whose CRCs show any damage."""
 
 import hashlib
 import json
@@ -35,13 +35,17 @@ _DAMAGE = ValueError, LookupError, TypeError, EOFError, RuntimeError, OSError, z
 
 class Checkpoint:
     def __init__(self, path: Path, scan: Scan, clock: Clock) -> None:
-        self.path, self.scan, self.clock = path, scan, clock
-        self._due, self._has_failed = tuning.CHECKPOINT_SECONDS, False
+        self.path = path
+        self.scan = scan
+        self.clock = clock
+        self._due = tuning.CHECKPOINT_SECONDS
+        self._has_failed = False
 
     def load(self) -> tuple[np.ndarray, Plan, list[Frontier]] | None:
-        """The reference labels, the tiles and their frontiers, if the file exists. It must be of the same question.
+        """The stored reference labels, plan of tiles and frontiers, or None if there is no checkpoint to resume from.
 
-        One of an earlier revision is not built on: its proofs are made again.
+        One of an earlier revision is ignored, so its proofs are made again. One that is damaged, of a later format, or
+        of another question raises `InputError`.
         """
         if not self.path.exists():
             return None
@@ -73,8 +77,10 @@ class Checkpoint:
             self.save(labels, plan, frontiers)
 
     def save(self, labels: np.ndarray, plan: Plan, frontiers: list[Frontier]) -> None:
-        """If that fails, as on a full disk, the last checkpoint stays and the search goes on."""
-        started, arrays, draft = self.clock.elapsed, _Arrays(), self.path.with_name(f"{self.path.name}.part")
+        """Write the checkpoint. If that fails, as on a full disk, the last one stays and the search goes on."""
+        started = self.clock.elapsed
+        arrays = _Arrays()
+        draft = self.path.with_name(f"{self.path.name}.part")
         try:
             entries = [_written(frontier, arrays) for frontier in frontiers]
             cones = [(_spans(window), cone and _spans(cone)) for window, cone in plan.cones]
@@ -104,8 +110,14 @@ class Checkpoint:
 
     @cached_property
     def _question(self) -> dict[str, str | None]:
-        """One member at random identifies an affine set. A fill or a clip may show only at the ends of the ranges."""
-        network, image, members, options = self.scan.network, self.scan.image, self.scan.input_set, self.scan.options
+        """Digests of what was asked, by name, which a checkpoint must match to be resumed.
+
+        One member at random identifies an affine set. A fill or a clip may show only at the ends of the ranges.
+        """
+        network = self.scan.network
+        image = self.scan.image
+        members = self.scan.input_set
+        options = self.scan.options
         assert members
         support = members.support() if members.is_local else None
         point = np.random.RandomState(0).random_sample(members.parameters)  # the stream that NumPy keeps stable
@@ -130,14 +142,14 @@ def is_outdated(path: Path) -> bool:
 
 
 class _Arrays:
-    """Names the arrays of a state. Units share their questions, so each array is stored once."""
+    """Collects the arrays of a checkpoint under names. Units share their questions, so each array is stored once."""
 
     def __init__(self) -> None:
         self.named: dict[str, Any] = {}
         self._names: dict[int, tuple[str, np.ndarray]] = {}
 
     def name(self, array: np.ndarray) -> str:
-        """Ascending positions become their differences, which compress to nearly nothing."""
+        """Store an array if it is new, and return its name. Indices are stored as differences, which compress well."""
         if id(array) not in self._names:
             self._names[id(array)] = (name := str(len(self._names))), array
             is_index = array.dtype.kind == "i"
@@ -187,13 +199,17 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
     )
     ledger = Ledger(part.labels.size, EACH, [Unit(**values(unit)) for unit in entry["units"]])
     ledger.abandoned = array(entry["abandoned"])
-    ledger.gaps, ledger.ties = [(low, high) for low, high in entry["gaps"]], array(entry["ties"])
+    ledger.gaps = [(low, high) for low, high in entry["gaps"]]
+    ledger.ties = array(entry["ties"])
     for witness in entry["witnesses"]:
         ledger.witness(Witness(**values(witness)))
     frontier = Frontier(ledger, part)
-    frontier.generators, frontier.slack = tuple(entry["generators"]), entry["slack"]
+    frontier.generators = tuple(entry["generators"])
+    frontier.slack = entry["slack"]
     frontier.error_probability = entry["error_probability"]
-    frontier.stages, frontier.advice, frontier.replays = entry["stages"], entry["advice"], entry["replays"]
+    frontier.stages = entry["stages"]
+    frontier.advice = entry["advice"]
+    frontier.replays = entry["replays"]
     frontier.forecast = entry["forecast"] and Forecast(**entry["forecast"])
     return frontier
 

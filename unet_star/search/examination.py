@@ -19,7 +19,10 @@ from unet_star.tiling import planning
 
 
 def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
-    """What was proved before a timeout, Ctrl-C or a lack of memory is kept, and the rest comes back as a child."""
+    """Work on one unit: try real inputs if it is new, then run the cheaper bounding method.
+
+    What was proved before a timeout, Ctrl-C or a lack of memory is kept, and the rest comes back as a new unit.
+    """
     found = Findings(problem, unit, clock, watch)
     try:
         with torch.no_grad():
@@ -36,14 +39,19 @@ def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = 
 
 
 def _note_stop(outcome: Outcome, error: BaseException) -> None:
-    outcome.interrupted, outcome.is_short = isinstance(error, OutOfTime | KeyboardInterrupt), is_out_of_memory(error)
+    outcome.interrupted = isinstance(error, OutOfTime | KeyboardInterrupt)
+    outcome.is_short = is_out_of_memory(error)
     if not (outcome.interrupted or outcome.is_short):
         raise error
 
 
 def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
-    """A part's first unit only runs real inputs: the baseline in any case, and others while there is time."""
-    found, misfit = Findings(problem, unit, clock, watch), planning.misfit(problem.scan)
+    """Do a tile's first unit, which only runs real inputs and forecasts the proof's cost.
+
+    The baseline input is always run, and others while there is time. The open questions come back as a new unit.
+    """
+    found = Findings(problem, unit, clock, watch)
+    misfit = planning.misfit(problem.scan)
     baseline = problem.open()
     found.outcome.lost = np.flatnonzero(problem.lost)
     found.witness(baseline)

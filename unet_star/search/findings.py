@@ -1,4 +1,4 @@
-"""The ledger's page for one unit: which goals evidence has refuted on its box, and which questions inputs reached."""
+"""What is known of one unit: which goals evidence has refuted on its box, and which questions inputs have reached."""
 
 import hashlib
 import time
@@ -28,10 +28,16 @@ Observe = Callable[["Findings", str], None]
 
 
 class Findings:
-    """`prove` and `falsify` alone change it. A goal that a stage loses is never refuted, so its question stays open."""
+    """The proofs and witnesses that the stages have found on one unit, and the questions that are still open.
+
+    Only evidence and replayed inputs change it. A goal that a stage drops is never refuted, so its question stays open.
+    """
 
     def __init__(self, problem: Problem, unit: Unit, clock: Clock, observe: Observe | None = None) -> None:
-        self.problem, self.unit, self.clock, self.observe = problem, unit, clock, observe
+        self.problem = problem
+        self.unit = unit
+        self.clock = clock
+        self.observe = observe
         self.reached = np.zeros(problem.questions, bool)
         self.is_violated = False  # one input reached more questions than are allowed
         self._is_proved = np.zeros(len(unit.questions), bool)
@@ -47,12 +53,15 @@ class Findings:
 
     @cached_property
     def _is_owed(self) -> np.ndarray:
-        """`[slots, the unit's questions]`: the goals that are not yet refuted."""
+        """A mask `[slots, the unit's questions]` of the goals that are not yet refuted."""
         return np.arange(self.problem.goals_each)[:, None] < self.problem.goal_counts(self.unit.questions)
 
     @property
     def open(self) -> np.ndarray:
-        """Towards a count, a question that one input reached still matters for every other input."""
+        """The questions that still need work: those not proved and, if each is decided by itself, not reached.
+
+        Towards a count, a question that one input reached still matters for every other input.
+        """
         if self._open is None:
             unproved = self.unit.questions[~self._is_proved]
             self._open = unproved[~self.reached[unproved]] if self.problem.aim.is_each else unproved
@@ -63,6 +72,10 @@ class Findings:
         return self.is_violated or len(self.open) <= self.problem.aim.allowed
 
     def prove(self, *evidence: Evidence | None) -> None:
+        """Mark goals as refuted, and questions with no goal left as proved.
+
+        Raises if an input has reached one of those.
+        """
         for one in filter(None, evidence):
             if ((places := self._place[one.questions]) < 0).any():
                 raise ValueError("this evidence is about another unit's questions")
@@ -71,12 +84,13 @@ class Findings:
             done = places[~self._is_owed[:, places].any(0) & np.atleast_2d(one.holds).any(0)]
             if len(broken := (questions := self.unit.questions[done])[self.reached[questions]]):
                 raise contradiction(broken)
-            self._is_proved[done], self._open = True, None
+            self._is_proved[done] = True
+            self._open = None
         if self.observe:
             self.observe(self, self._stage)
 
     def screen(self, star: TensorStar) -> Shortlist:
-        """Prove what the star's ranges show, and give the goals that they leave."""
+        """Prove what the star's intervals show, and return the goals that they leave open."""
         shortlist = Shortlist(self.problem.goals(star, self.unit.low, self.unit.high, self.open), star)
         if self.problem.options.certificate:
             self.outcome.hints = Hints.of(self.problem, self.unit.low, self.unit.high, star.predicate)
@@ -85,14 +99,17 @@ class Findings:
         return shortlist
 
     def is_wanted(self, goals: "Goals | Shortlist | NearGoals") -> np.ndarray:
-        """For each goal: it is not refuted, and no input has reached its question."""
+        """A mask of the goals that are not refuted, and whose question no input has reached."""
         return self._is_owed[goals.slots, self._place[goals.questions]] & ~self.reached[goals.questions]
 
     def wanted(self, goals: Goals) -> Goals:
         return goals[self.is_wanted(goals)]
 
     def falsify(self, points: Iterable[np.ndarray]) -> None:
-        """Run what a falsifier proposes in onnxruntime: parameters that are scaled to `[-1, 1]` on the unit's box."""
+        """Replay candidate witnesses in onnxruntime until the unit is settled.
+
+        Points are in `[-1, 1]` over the unit's box.
+        """
         for scaled in points if not self.is_settled else ():
             if (point := self._member(scaled)) is not None and _digest(point) not in self.outcome.replays:
                 self.witness(self.problem.replay(point))
@@ -101,7 +118,8 @@ class Findings:
             self.clock.check()
 
     def witness(self, witness: Witness) -> None:
-        places, aim = self._place[witness.reached], self.problem.aim
+        places = self._place[witness.reached]
+        aim = self.problem.aim
         if len(broken := witness.reached[places >= 0][self._is_proved[places[places >= 0]]]):
             raise contradiction(broken)
         if witness.foreground:
@@ -109,13 +127,15 @@ class Findings:
         self.is_violated |= not aim.is_each and len(witness.reached) > aim.allowed
         if self.is_violated or not self.reached[witness.reached].all() or aim.allowed:
             self.outcome.witnesses.append(witness)  # first, so that Ctrl-C cannot leave a voxel closed without it
-            self.reached[witness.reached], self._open = True, None
+            self.reached[witness.reached] = True
+            self._open = None
             if self.observe:
                 self.observe(self, self._stage)
 
     def _member(self, scaled: np.ndarray) -> np.ndarray | None:
-        """None if the point breaks the set's constraints."""
-        scaled, low, high = np.clip(np.nan_to_num(scaled), -1, 1), self.unit.low, self.unit.high
+        """The set's parameters for a point in `[-1, 1]` over the unit's box, or None if it breaks a constraint."""
+        scaled = np.clip(np.nan_to_num(scaled), -1, 1)
+        low, high = self.unit.low, self.unit.high
         cuts = self.enclosure if self.problem.input_set.affine and not self.problem.input_set.is_local else None
         if cuts and cuts.matrix is not None and cuts.limit is not None:
             scaled = _nudged(scaled, cuts.matrix, cuts.limit)
@@ -125,7 +145,9 @@ class Findings:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self._stage, before, started = name, len(self.open), time.perf_counter()
+        self._stage = name
+        before = len(self.open)
+        started = time.perf_counter()
         try:
             yield
         finally:
@@ -139,10 +161,12 @@ def _digest(point: np.ndarray) -> str:
 
 
 def _nudged(point: np.ndarray, matrix: sparse.csr_array, limit: np.ndarray) -> np.ndarray:
-    """A solver's point lies on the constraints, and so by rounding often just outside them."""
-    excess, margin = matrix @ point - limit, tuning.NUDGE * abs(matrix).sum(1)
+    """The point moved just inside `matrix @ point <= limit` if it is barely outside, as a solver's point often is."""
+    excess = matrix @ point - limit
+    margin = tuning.NUDGE * abs(matrix).sum(1)
     if (excess <= 0).all() or (excess > 100 * margin).any():
         return point
-    tight, free = excess > -margin, np.abs(point) < 1
+    tight = excess > -margin
+    free = np.abs(point) < 1
     step = sparse.linalg.lsqr(matrix[tight].multiply(free).tocsr(), (excess + margin)[tight])[0]
     return np.clip(point - step, -1, 1)

@@ -16,7 +16,11 @@ from unet_star.star.focus import Focus
 
 
 def gain_pieces(problem: Problem, unit: Unit) -> int:
-    """The gain grows with the share of the ReLUs that switch within a piece. Those of pools switch at every tie."""
+    """Into how many pieces the certified gain should cut the parameter's range.
+
+    The gain grows with the share of the ReLUs that switch within a piece. Those of pools switch at every tie, and are
+    left out.
+    """
     pooling = {index for pool in pools_of(problem.graph).values() for index in pool.inner}
     kinks = {at: count for at, count in problem.kinks(unit.low, unit.high).by_node.items() if at not in pooling}
     neurons = sum(math.prod(problem.graph.shape(index)) for index in kinks)
@@ -24,13 +28,18 @@ def gain_pieces(problem: Problem, unit: Unit) -> int:
 
 
 def gain_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
-    """Each piece takes about as many passes, however many kinks it has."""
+    """The forecast cost of the certified gain, in plain passes. Each piece costs about the same, whatever its kinks."""
     return gain_pieces(problem, unit) * tuning.GAIN_PASSES
 
 
 def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
-    """A generator for each parameter and each kink, through its cone. Where inputs flip voxels, previews cut little."""
-    graph, members, kinks = problem.graph, problem.input_set, problem.kinks(unit.low, unit.high)
+    """The forecast cost of stars, in plain passes: a generator for each parameter and each kink, through its cone.
+
+    Previews save less the more widely the voxels in `flips` are spread.
+    """
+    graph = problem.graph
+    members = problem.input_set
+    kinks = problem.kinks(unit.low, unit.high)
     smooth = sum(isinstance(node.layer, Smooth) for node in graph.nodes)
     if members.affine:
         stars = piece_count(problem, unit) if members.parameters == 1 else 1
@@ -40,7 +49,8 @@ def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
     generators = cone_passes(graph, kinks.by_node | {INPUT: members.parameters})
     kept = tuning.KEPT_ON_A_LINE if members.parameters == 1 else tuning.KEPT_IN_A_BOX
     if (cells := math.prod(grid_of(problem, unit))) > 1:
-        stars, kept = cells, tuning.KEPT_ON_A_LINE
+        stars = cells
+        kept = tuning.KEPT_ON_A_LINE
         generators *= cells * tuning.CELL_KINKS * cheap_kinks(problem) / kinks.count
     fixed = tuning.FIRST_STAR_PASSES + stars * tuning.STAR_PASSES + smooth * tuning.SMOOTH_PASSES
     return fixed + generators * max(kept, tuning.KEPT_AMONG_FLIPS * spread)

@@ -15,10 +15,14 @@ from unet_star.search.unit import Outcome, Unit
 
 
 class Frontier:
-    """A unit that is lost here is still owed in the ledger."""
+    """The queue of one problem's waiting units, with its ledger and the totals of the work so far.
+
+    The ledger alone gives verdicts: a unit that the queue loses is still unproved there.
+    """
 
     def __init__(self, ledger: Ledger, part: Part | None = None) -> None:
-        self.ledger, self.part = ledger, part
+        self.ledger = ledger
+        self.part = part
         self.waiting: list[tuple[float, int, int, Unit]] = []  # rank, ticket, stars made for its ancestors
         self.replays: dict[str, tuple[int, int, int]] = {}
         self.hints: dict[Unit, Hints] = {}
@@ -46,12 +50,15 @@ class Frontier:
 
     @property
     def round(self) -> tuple[int, float]:
-        """How many stars have failed to settle the next unit's questions, and its rank. Real inputs come first."""
+        """The next unit's priority, least first: how many stars its ancestors took, then its rank.
+
+        Opening a tile is first.
+        """
         rank, _, stars, _ = self.waiting[0]
         return stars if self.is_opened else -1, rank
 
     def take(self) -> Unit | None:
-        """The next unit, unless witnesses have left it no work."""
+        """Take the next unit off the queue. Returns None if witnesses have already answered all its questions."""
         _, _, stars, unit = heapq.heappop(self.waiting)
         unit = self.ledger.without_reached(unit)
         if not len(unit.questions) and self.is_opened:
@@ -61,7 +68,7 @@ class Frontier:
         return unit
 
     def note(self, unit: Unit, outcome: Outcome) -> None:
-        """Enter what a unit has found so far."""
+        """Enter the proofs and witnesses that a running unit has found so far."""
         if self.part and outcome.lost is not None:  # first, since it says what the questions are
             self.part = replace(self.part, lost=outcome.lost)
         self.error_probability += max(outcome.error_probability - self._noted.get(unit, 0.0), 0.0)
@@ -78,6 +85,7 @@ class Frontier:
         self.slack = max(self.slack, outcome.slack)
 
     def absorb(self, unit: Unit, outcome: Outcome) -> None:
+        """Enter a finished unit's outcome, close it in the ledger, and queue the smaller units that it hands on."""
         self.note(unit, outcome)
         del self._noted[unit]
         is_star = any(stage != "observed" for stage in outcome.stages)
@@ -91,7 +99,10 @@ class Frontier:
         add_stages(self.stages, outcome.stages)
 
     def _push(self, unit: Unit, stars: int) -> None:
-        """A line is finished outwards from the clean image, so that a timeout leaves a part of it proved."""
+        """Queue a unit, ranked by its parent's bound or, with one parameter, by its distance from the clean image.
+
+        So a one-parameter range is finished outwards, and a timeout leaves a part of it proved.
+        """
         rank = unit.bound
         if self.part and len(unit.low) == 1:
             distance = max(unit.low[0] - self.part.cleanest, self.part.cleanest - unit.high[0], 0)

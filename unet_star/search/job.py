@@ -1,10 +1,11 @@
-"""One unit within its time and memory, in whichever process."""
+"""Running one unit within its time and memory, in any process."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+from unet_star import tuning
 from unet_star.clock import Clock
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import Overdue, alarm
@@ -18,45 +19,50 @@ from unet_star.search.part import Part, forget, problem_of
 from unet_star.search.stops import OUT_OF_MEMORY
 from unet_star.search.unit import Outcome, Unit
 from unet_star.tiling.scan import Scan
-from unet_star.tuning import FEW_PARAMETERS
-
-SHRINK = 0.6  # of the memory for batches, after a shortage
-HALVINGS = 8  # of boxes, in one frontier, before more memory is the only hope
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    frontier: int
-    part: Part | None
+    """One unit, with all that a worker needs to run it beside the problem or the scan."""
+
+    frontier: int  # the index of the unit's frontier
+    part: Part | None  # the unit's tile, if the source is a scan
     unit: Unit
     seconds: float  # until the deadline
-    share: float  # of those, while other tiles wait
+    share: float  # the seconds that it should take at most, since other tiles wait
     shortages: int = 0  # how often its frontier has run out of memory
 
     @property
     def is_opening(self) -> bool:
+        """Whether this is its tile's first unit, which only runs real inputs."""
         return self.part is not None and self.part.lost is None
 
 
 def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str], None] | None = None) -> Outcome:
-    """After a shortage, what is left comes back: for smaller batches, then off the GPU, then in smaller boxes."""
-    clock, asked = Clock(job.seconds), _thrifty(source, job.shortages)
+    """Run one job within its time and memory, and return what it found. `watch` sees each finding as it is made.
+
+    If memory runs out, the open questions come back as new units: for smaller batches first, then off the GPU, and then
+    in smaller boxes.
+    """
+    clock = Clock(job.seconds)
+    adjusted = _for_shortages(source, job.shortages)
+    gpu_retries = 1 if source.options.device == "cuda" else 0  # a GPU gets one more retry, on the CPU
 
     def observe(found: Findings, stage: str) -> None:
-        # A star or a sweep that is cut short is wasted, so a share begins to bind only once there is one.
+        # A star or a sweep that is cut short is wasted, so the job's share of time binds only once one is done.
         is_preview = stage in ("", "observed", "star", "gain") and not any(found.outcome.generators)
         if clock.seconds == job.seconds and not is_preview:
-            clock.seconds = min(job.seconds, max(job.share, 2 * clock.elapsed))
+            clock.seconds = min(job.seconds, max(job.share, tuning.STAR_TIME_FACTOR * clock.elapsed))
         if watch:
             watch(job, found, stage)
 
     try:
         with job_memory(source.options), alarm(job.seconds):
-            if isinstance(asked, Problem):
-                problem = asked
+            if isinstance(adjusted, Problem):
+                problem = adjusted
             else:
                 assert job.part
-                problem = problem_of(asked, job.part)
+                problem = problem_of(adjusted, job.part)
             run: Callable[..., Outcome] = open_part if job.is_opening else examine
             outcome = run(problem, job.unit, clock, observe)
     except Overdue:
@@ -64,16 +70,18 @@ def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str],
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        if isinstance(asked, Scan):
-            forget(asked)
-        may_retry = not job.is_opening and job.shortages <= (source.options.device == "cuda")
+        if isinstance(adjusted, Scan):
+            forget(adjusted)
+        may_retry = not job.is_opening and job.shortages <= gpu_retries
         return Outcome(splits=[[replace(job.unit)]] if may_retry else [], stop=OUT_OF_MEMORY, is_short=True)
-    outcome.interrupted &= clock.left > 0  # what is left says Ctrl-C, or an observer that has seen enough
+    if clock.left <= 0:  # only Ctrl-C, or an observer that has seen enough, counts as an interruption
+        outcome.interrupted = False
     if outcome.is_short and outcome.splits and not job.is_opening:
         outcome.stop = OUT_OF_MEMORY
-        if (attempts := job.shortages - (source.options.device == "cuda")) > 0:
-            may_halve = problem.options.branches and problem.input_set.parameters <= FEW_PARAMETERS
-            parts = halves(problem, outcome.splits[0][0], None) if may_halve and attempts <= HALVINGS else []
+        if (attempts := job.shortages - gpu_retries) > 0:
+            has_few = problem.input_set.parameters <= tuning.FEW_PARAMETERS
+            may_halve = problem.options.branches and has_few and attempts <= tuning.SHORTAGE_HALVINGS
+            parts = halves(problem, outcome.splits[0][0], None) if may_halve else []
             outcome.splits = [parts] if parts else []
     return outcome
 
@@ -86,13 +94,18 @@ def with_options(source: Problem | Scan, options: Options) -> Problem | Scan:
     return other
 
 
-def _thrifty(source: Problem | Scan, shortages: int) -> Problem | Scan:
-    """The source with the options for so many shortages. It is kept, and so is the problem of its latest tile."""
-    options, runtime = source.options, RUNTIME_BYTES / 1e9
+def _for_shortages(source: Problem | Scan, shortages: int) -> Problem | Scan:
+    """The problem or scan with options that need less memory, after it has run out `shortages` times.
+
+    The result is cached, and so keeps the prepared problem of its last tile.
+    """
+    options = source.options
+    runtime = RUNTIME_BYTES / 1e9
     if options.device == "cuda" and shortages > 1:
         options = replace(options, device="cpu")
     elif shortages:
-        options = replace(options, memory=min(options.memory, runtime + SHRINK * (options.memory - runtime)))
+        reduced = runtime + tuning.SHORTAGE_SHRINK * (options.memory - runtime)
+        options = replace(options, memory=min(options.memory, reduced))
     if (latest := _latest.get(source, source)).options == options:
         return latest
     for one in source, latest:

@@ -12,26 +12,28 @@ from unet_star.search.unit import Unit
 
 
 class Ledger:
-    """Each unit is a debt: its questions on its box. It is paid by proofs, by witnesses, or by boxes that cover it.
+    """The record of which questions are proved, reached by a witness, or still open, over a whole set of inputs.
 
-    What is not paid when a unit closes is `abandoned`. Each method adds before it removes, so the ledger is true at
-    every moment, and a timeout, Ctrl-C or a checkpoint is always sound.
+    Each pending unit has questions to answer on its box. They are answered by proofs or witnesses, or handed on to
+    boxes that cover it. What is left when a unit closes is `abandoned`. Each method adds before it removes, so the
+    ledger is true at every moment, and a timeout, Ctrl-C or a checkpoint is always sound.
     """
 
     def __init__(self, questions: int, aim: Aim, units: Iterable[Unit]) -> None:
         self.aim = aim
         self.reached = np.zeros(questions, bool)
         self.abandoned = np.zeros(0, np.int64)
-        self.gaps: list[tuple[float, float]] = []  # of a line: where more than `ties` were abandoned
+        self.gaps: list[tuple[float, float]] = []  # with one parameter: the ranges where more than ties were abandoned
         self.ties = np.zeros(0, np.int64)
         self.witnesses: dict[Witness, None] = {}  # an ordered set
         self.violation: Witness | None = None
-        self._debts: dict[Unit, np.ndarray | None] = dict.fromkeys(units)  # which of its questions are proved
-        self._most_left = 0  # questions, on one closed box
+        # Each pending unit, with a mask of its proved questions once it has any.
+        self._debts: dict[Unit, np.ndarray | None] = dict.fromkeys(units)
+        self._most_left = 0  # the most questions that were left open on one closed box
 
     @property
     def units(self) -> list[Unit]:
-        """All work that is left."""
+        """The pending units, each with only the questions that are not yet proved on it."""
         return [
             unit if is_proved is None else replace(unit, questions=self._owed(unit))
             for unit, is_proved in self._debts.items()
@@ -39,7 +41,7 @@ class Ledger:
 
     @property
     def is_open(self) -> np.ndarray:
-        """For each question: neither proved on the whole set nor reached."""
+        """A mask of the questions that are neither proved on the whole set nor reached."""
         is_owed = np.zeros_like(self.reached)
         for questions in {id(unit.questions): unit.questions for unit in self.units}.values():
             is_owed[questions] = True
@@ -48,11 +50,11 @@ class Ledger:
 
     @property
     def most_reachable(self) -> int:
-        """A bound on the questions that one input reaches, if the aim is a count."""
+        """An upper bound on how many questions one input can reach, if the aim is a count."""
         return max([self._most_left, *(len(unit.questions) for unit in self.units)])
 
     def without_reached(self, unit: Unit) -> Unit:
-        """The same debt, less what witnesses have paid since it was made."""
+        """Replace a pending unit by one without the questions that witnesses have reached since, and return that."""
         if not (self.aim.is_each and self.reached[unit.questions].any()):
             return unit
         rest = replace(unit, questions=unit.questions[~self.reached[unit.questions]])
@@ -61,13 +63,19 @@ class Ledger:
         return rest
 
     def prove(self, unit: Unit, is_proved: np.ndarray) -> None:
-        """`is_proved` is that of the unit's `Findings`, which evidence alone sets."""
+        """Record which of a pending unit's questions are proved.
+
+        The mask is its `Findings`' own, which only evidence sets.
+        """
         if unit not in self._debts or is_proved.shape != unit.questions.shape:
             raise ValueError("these proofs are of another unit")
         self._debts[unit] = is_proved
 
     def witness(self, witness: Witness, unit: Unit | None = None) -> None:
-        """`unit` is the one that found it, and has checked it against its own proofs."""
+        """Record a witness and the questions that it reaches.
+
+        If the `unit` that found it is given, a witness that contradicts an earlier proof raises `Contradiction`.
+        """
         if unit and witness not in self.witnesses:
             self._check(witness, unit)
         self.witnesses[witness] = None
@@ -76,8 +84,13 @@ class Ledger:
             self.violation = self.violation or witness
 
     def close(self, unit: Unit, splits: list[list[Unit]], ties: np.ndarray | None = None) -> list[Unit]:
-        """Hand the unit's debt on to each list of parts that covers its box. Returns the parts that were taken."""
-        owed, splits = self._owed(unit), [parts for parts in splits if covers(parts, unit.low, unit.high)]
+        """Finish a unit, and return the smaller units that take over its open questions.
+
+        A list of parts in `splits` is accepted only if it covers the unit's box. Questions that none takes are
+        abandoned.
+        """
+        owed = self._owed(unit)
+        splits = [parts for parts in splits if covers(parts, unit.low, unit.high)]
         is_left = np.zeros_like(self.reached)
         is_left[owed] = ~self.reached[owed] if self.aim.is_each else True
         for parts in splits:
@@ -100,7 +113,7 @@ class Ledger:
         return unit.questions if is_proved is None else unit.questions[~is_proved]
 
     def _check(self, witness: Witness, unit: Unit) -> None:
-        """Each question that it reaches must still be owed at its point."""
+        """Raise `Contradiction` if the witness reaches a question that was proved on a box that holds its point."""
         suspects = witness.reached[~self.reached[witness.reached]] if self.aim.is_each else witness.reached
         for other in (unit, *self._debts):
             if not len(suspects):

@@ -36,7 +36,10 @@ GAIN = Method(by_gain.applies, gain_passes, lambda problem: gain_bytes(problem.g
 
 
 def choose(problem: Problem, unit: Unit) -> Method:
-    """The cheaper of those that can run; if none can, the star says what it lacks. Parts stay with their whole's."""
+    """The bounding method for a unit: the cheaper of those that can run, or else the star, which says what it lacks.
+
+    A unit that was cut from another keeps that one's method.
+    """
     if (unit.depth and not unit.is_for_gain) or not GAIN.can_run(problem, unit):
         return STAR
     if unit.is_for_gain or not STAR.can_run(problem, unit):

@@ -1,4 +1,4 @@
-"""Real inputs, before any star. The dearer the proof looks, the more of them are tried."""
+"""Real inputs, before any star. The costlier the proof looks, the more of them are tried."""
 
 import itertools
 import math
@@ -13,16 +13,23 @@ from unet_star.search.methods import choose
 
 
 def is_quick(problem: Problem) -> bool:
-    """Whether counting the kinks would be a good part of the whole proof. A small box's are counted to cut it."""
-    members, entries = problem.input_set, sum(math.prod(node.shape) for node in problem.graph.nodes)
+    """Whether the proof is so cheap that counting kinks for a forecast would be a good part of it.
+
+    A box of very few parameters does not count as cheap, since its kinks are counted anyway to cut it.
+    """
+    members = problem.input_set
+    entries = sum(math.prod(node.shape) for node in problem.graph.nodes)
     is_linear = not any(isinstance(node.layer, Smooth) for node in problem.graph.nodes)
     is_few = members.affine and tuning.GRID_PARAMETERS < members.parameters < tuning.FEW_TO_OBSERVE
     return is_few and is_linear and entries < tuning.QUICK_NETWORK
 
 
 def observe(found: Findings, has_star: bool = True) -> None:
-    problem, count = found.problem, found.problem.input_set.parameters
-    points, inputs, runs = members(count, tuning.MOVED_INPUTS), tuning.MOST_INPUTS, tuning.MOST_PGD_RUNS
+    problem = found.problem
+    count = found.problem.input_set.parameters
+    points = members(count, tuning.MOVED_INPUTS)
+    inputs = tuning.MOST_INPUTS
+    runs = tuning.MOST_PGD_RUNS
     with found.stage("observed"):
         found.falsify(itertools.islice(points, 2))
         if not problem.input_set.affine:

@@ -19,7 +19,7 @@ class Forecast:
 
 @dataclass(frozen=True, eq=False)
 class ProvedPart:
-    """A part of the one parameter's `[0, 1]` on which every voxel that no witness flips is proved, but for `ties`."""
+    """A part of the one parameter's `[0, 1]` on which every voxel is proved or has a witness, apart from `ties`."""
 
     low: float
     high: float
@@ -60,7 +60,7 @@ class VoxelVerdicts:
 
 @dataclass(frozen=True)
 class Progress:
-    """The bracket so far, in voxels."""
+    """The counts so far, in voxels: those of interest, those shown to change, and those still unknown."""
 
     of_interest: int
     fragile: int

@@ -23,26 +23,30 @@ from unet_star.tiling.planning import tile_memory
 from unet_star.tiling.scan import Scan
 from unet_star.tiling.tiles import Tile
 
-NEAR_TIE = 1e-3  # of the largest score: a flip by less has the cone worked out
+NEAR_TIE = 1e-3  # of the largest score: a flip by a smaller margin counts only if the perturbation reaches the voxel
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
+    """What a worker needs, beside the scan, to rebuild one tile's problem."""
+
     tile: Tile
     labels: np.ndarray  # the reference's, in the core
     aim: Aim = EACH
     lost: np.ndarray | None = None  # the voxels that the baseline flips; known once the part is opened
     baseline: float = 0.5  # each parameter's value in the first input
-    cleanest: float = 0.0  # of a line: the point nearest to the clean image
+    cleanest: float = 0.0  # with one parameter: its value that is nearest to the clean image
 
 
 class TileProblem(LabelProblem):
     """The network and the set on a tile's crop, with one question for each voxel of its core."""
 
     def __init__(self, scan: Scan, part: Part) -> None:
-        self.scan, self.tile = copy.copy(scan), part.tile  # a copy, so that no cycle delays freeing a tile
+        self.scan = copy.copy(scan)  # a copy, so that no cycle delays freeing a tile
+        self.tile = part.tile
         self.baseline = part.baseline
-        network, options = scan.network_on(part.tile), replace(scan.options, memory=tile_memory(scan))
+        network = scan.network_on(part.tile)
+        options = replace(scan.options, memory=tile_memory(scan))
         super().__init__(network, scan.set_on(part.tile), options, part.labels, part.aim, part.lost)
         self.asked = scan.asked_in(part.tile.core)
 
@@ -58,8 +62,12 @@ class TileProblem(LabelProblem):
         return super().distances(output[(..., *self.tile.inner)], point, questions)
 
     def neuron_names(self, node: int, neurons: np.ndarray) -> np.ndarray:
-        """By their place in the whole volume. A tensor's length and its start both follow the input's, at one rate."""
-        own, graphs = self.graph.nodes[node], (self.scan.network.graph, self.network.graph)
+        """A certificate's numbers for some neurons of this tile, by their positions in the whole volume.
+
+        A tensor's length and its start both follow the input's, at one rate.
+        """
+        own = self.graph.nodes[node]
+        graphs = (self.scan.network.graph, self.network.graph)
         number = sum(isinstance(one.layer, Relu) for one in self.graph.nodes[:node])
         whole, tile = ([one.shape for one in graph.nodes if isinstance(one.layer, Relu)][number] for graph in graphs)
         cut = np.subtract(graphs[0].input_shape, graphs[1].input_shape)[1:]
@@ -67,14 +75,21 @@ class TileProblem(LabelProblem):
         return super().neuron_names(node, _placed(neurons, own.shape, start + own.origin, whole))
 
     def output_names(self, outputs: np.ndarray) -> np.ndarray:
-        """The scores of a single channel are `[0, logit]`, of which the checker has only the second."""
-        graph, start = self.scan.network.graph, np.array([span.start for span in self.tile.core])
+        """A certificate's numbers for some outputs of this tile, by their positions in the whole volume.
+
+        The scores of a single channel are `[0, logit]`, of which the checker has only the second.
+        """
+        graph = self.scan.network.graph
+        start = np.array([span.start for span in self.tile.core])
         whole = graph.shape(graph.output)
         names = _placed(outputs, (whole[0], *self.labels.shape), start, whole)
         return (names - math.prod(whole[1:])).clip(-1) if self.network.taps[0].target.stored[0] == 1 else names
 
     def open(self) -> Witness:
-        """Replay the baseline. A voxel that is decided by itself is then asked if it can do otherwise than there."""
+        """Replay the baseline input, and return it as a witness.
+
+        If each voxel is decided by itself, those that the baseline flips are marked `lost` instead of reached.
+        """
         self.lost[:] = False
         first = self.replay(np.full(self.input_set.parameters, self.baseline))
         if not self.aim.is_each:
@@ -83,14 +98,20 @@ class TileProblem(LabelProblem):
         return replace(first, reached=first.reached[:0])
 
     def unmoved(self, star: TensorStar, questions: np.ndarray) -> Evidence | None:
-        """The cone costs a pass, so it is asked only about voxels that the star does not move."""
+        """Evidence for those `questions` whose voxels lie outside the perturbation's cone, or None if there is none.
+
+        The cone costs a pass, so it is computed only if the star leaves some voxel unmoved.
+        """
         still = questions[~star.radius.flatten(1)[:, questions].any(0).numpy(force=True)]
         if not (len(still) and self.input_set.affine):
             return None
         return evidence.outside_cone(still, self.goals_each, self._is_touched.ravel()[still])
 
     def flipped(self, differs: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """A tile may round otherwise than the volume did, and so tip a tie that no perturbation comes near."""
+        """The voxels in `differs` that count as flipped: if any is near a tie, only those in the perturbation's cone.
+
+        A tile may round differently from the whole volume, and so tip a tie that no perturbation comes near.
+        """
         if not (self.scan.is_tiled and differs.any()):
             return differs
         near = scores[:, differs].astype(np.float64)
@@ -100,7 +121,7 @@ class TileProblem(LabelProblem):
 
     @cached_property
     def _is_touched(self) -> np.ndarray:
-        """For each voxel of the core: some input that it depends on can change."""
+        """A mask of the core's voxels that depend on some input that the perturbation can change."""
         count = self.input_set.parameters
         whole = self.input_set.enclose(np.zeros(count), np.ones(count))
         touched = (whole.radius != 0) | (whole.anchor != self.scan.image[:, *self.tile.crop])
@@ -113,7 +134,10 @@ def _placed(flat: np.ndarray, part: tuple[int, ...], start: np.ndarray, whole: t
 
 
 def problem_of(scan: Scan, part: Part) -> TileProblem:
-    """The next unit is often of the same tile, so each scan's latest problem is kept, with its kernels prepared."""
+    """The problem of one tile.
+
+    Each scan's last one is cached with its kernels, since the next unit is often the same's.
+    """
     latest = _latest.pop(scan, None)
     if latest and latest.tile == part.tile:
         latest.lost[:] = False

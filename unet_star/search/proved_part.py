@@ -1,4 +1,4 @@
-"""How far a search has come, and the part of a line that it has finished."""
+"""How far a search has come, and the part of a one-parameter range that it has finished."""
 
 import numpy as np
 
@@ -7,16 +7,18 @@ from unet_star.search.outcomes import ProvedPart
 
 
 def share_done(frontiers: list[Frontier]) -> float:
-    """By the volume of the boxes that are no longer owed."""
+    """The share of the set's volume on which no unit is pending, as a mean over the tiles."""
     owed = (sum(float(np.prod(u.high - u.low)) for u in one.ledger.units if not u.precise) for one in frontiers)
     return 1 - sum(min(volume, 1) for volume in owed) / max(len(frontiers), 1)
 
 
 def proved_part(frontiers: list[Frontier], shape: tuple[int, ...]) -> ProvedPart | None:
-    """The widest stretch on which no tile owes or has abandoned anything but ties, and what witnesses have reached."""
-    gaps, ties = [(1.0, 1.0)], [np.zeros(0, np.int64)]
+    """The widest part of a one-parameter range on which every tile has decided all voxels but ties, or None."""
+    gaps = [(1.0, 1.0)]
+    ties = [np.zeros(0, np.int64)]
     for frontier in frontiers:
-        ledger, part = frontier.ledger, frontier.part
+        ledger = frontier.ledger
+        part = frontier.part
         assert part
         gaps += ledger.gaps
         own = [ledger.ties]
@@ -29,7 +31,9 @@ def proved_part(frontiers: list[Frontier], shape: tuple[int, ...]) -> ProvedPart
         ties.append(
             np.ravel_multi_index([at + span.start for at, span in zip(places, part.tile.core, strict=True)], shape)
         )
-    widest, start = (0.0, 0.0), 0.0
+    widest = (0.0, 0.0)
+    start = 0.0
     for low, high in sorted(gaps):
-        widest, start = max(widest, (start, low), key=lambda ends: ends[1] - ends[0]), max(start, high)
+        widest = max(widest, (start, low), key=lambda ends: ends[1] - ends[0])
+        start = max(start, high)
     return ProvedPart(*widest, np.unique(np.concatenate(ties))) if widest[0] < widest[1] else None

@@ -1,6 +1,5 @@
-"""Handing out the units of one or many frontiers, so that no tile's hard voxels keep another from its cheap stages."""
+"""Scheduling the units of one or many frontiers, so that no tile's hard voxels delay another's cheap stages."""
 
-import math
 import multiprocessing
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
@@ -22,8 +21,6 @@ from unet_star.tiling.memory import dense_bytes, gain_bytes
 from unet_star.tiling.planning import tile_bytes
 from unet_star.tiling.scan import Scan
 
-LATE = 2.0  # seconds past the deadline
-
 
 def search(
     source: Problem | Scan,
@@ -32,7 +29,9 @@ def search(
     clock: Clock,
     observe: Callable[[str], None] = lambda stage: None,
 ) -> bool:
-    """Work until no unit is left or one input violates the property; false if time ran out or Ctrl-C came first.
+    """Run the frontiers' units until none is left or an input violates the property. Returns whether none is left.
+
+    A timeout or Ctrl-C also ends the search.
 
     `observe` is called whenever the frontiers have changed, and may raise `OutOfTime`.
     """
@@ -43,12 +42,21 @@ def search(
         while ready := [index for index, frontier in enumerate(frontiers) if frontier.waiting]:
             index = min(ready, key=lambda index: frontiers[index].round)
             # Even with no time left, a lone part is opened, so that a result says what the set's centre flips.
-            if clock.left <= (-LATE if len(frontiers) == 1 and not frontiers[index].is_opened else 0):
+            is_lone_opening = len(frontiers) == 1 and not frontiers[index].is_opened
+            overtime = tuning.OPENING_OVERTIME if is_lone_opening else 0
+            if clock.left <= -overtime:
                 break
             others = sum(len(frontiers[other].waiting) for other in ready if other != index)
             if unit := frontiers[index].take():
-                share = clock.left / (2 * others) if others else math.inf
-                return Job(index, frontiers[index].part, unit, clock.left, share, shortages[index])
+                share = clock.left * tuning.TURN_SHARE / others if others else clock.left
+                return Job(
+                    frontier=index,
+                    part=frontiers[index].part,
+                    unit=unit,
+                    seconds=clock.left,
+                    share=share,
+                    shortages=shortages[index],
+                )
         return None
 
     def watch(job: Job, found: Findings, stage: str) -> None:
@@ -56,7 +64,7 @@ def search(
         observe(stage)
 
     def here() -> Generator[tuple[Job, Outcome | None], None, None]:
-        """One job at a time on all threads, until so many wait that a process for each core pays."""
+        """Yield each job and its outcome, run in this process on all threads until so many wait that forking pays."""
         may_fork = True
         while job := take():
             started = clock.elapsed
@@ -70,7 +78,10 @@ def search(
                     yield from forked(count)
 
     def forked(count: int) -> Generator[tuple[Job, Outcome | None], None, None]:
-        """If a fork dies or runs short, the others finish their jobs, and this process goes on with all the memory."""
+        """Yield each job and its outcome, run in `count` forked processes that share the memory.
+
+        If one dies or runs out of memory, the others finish their jobs, and this process redoes the failed ones.
+        """
         failed = list[Job]()
         alone = replace(source.options, workers=1, memory=free_bytes(source.options) / 1e9 / count)
 
@@ -103,7 +114,7 @@ def search(
 
 
 def _forks_for(source: Problem | Scan, frontiers: list[Frontier]) -> int:
-    """As many as leave each room for its generators. Threads are better than a few processes on many cores."""
+    """How many processes to fork: as many as each have room for their generators, or 1 if threads would do better."""
     options = source.options
     if not CAN_FORK or options.device != "cpu" or multiprocessing.current_process().daemon:
         return 1
@@ -111,15 +122,15 @@ def _forks_for(source: Problem | Scan, frontiers: list[Frontier]) -> int:
         dense = dense_bytes(source.graph)
     else:
         dense = tile_bytes(source, [frontier.part.tile for frontier in frontiers if frontier.part])
-    needed = 2 * dense
+    needed = tuning.FORK_ROOM * dense
     if any(unit.is_for_gain for frontier in frontiers for *_, unit in frontier.waiting):
         needed = max(needed, gain_bytes(source.network.graph, source.network))
     count = min(options.workers, int(free_bytes(options) / max(LEAST_SHARE * 1e9, RUNTIME_BYTES + needed)))
-    return count if 3 * count > options.workers else 1
+    return count if tuning.CORES_PER_FORK * count > options.workers else 1
 
 
 def _needs_more(outcome: Outcome | None) -> bool:
-    """Whether a fork died, ran short, or gave something up that more memory might have decided."""
+    """Whether a forked job should be redone with all the memory: it died, ran out, or gave up for lack of memory."""
     if not outcome or outcome.is_short:
         return True
     return bool(outcome.stop and outcome.stop.cause is Cause.MEMORY and not outcome.splits)

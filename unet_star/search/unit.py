@@ -23,6 +23,11 @@ class Unit:
     is_new: bool = False  # no real input has been tried yet
     is_for_gain: bool = False  # it was cut for the certified gain, or a star has proved little on it
 
+    @property
+    def has_bound(self) -> bool:
+        """Whether a star has bounded the goals of the unit that this one was cut from."""
+        return self.bound > -np.inf
+
     @staticmethod
     def whole(parameters: int, questions: int) -> "Unit":
         return Unit(np.zeros(parameters), np.ones(parameters), np.arange(questions), is_new=True)
@@ -30,7 +35,7 @@ class Unit:
 
 @dataclass(eq=False)
 class Outcome:
-    """A question of the unit that is neither proved, reached, nor handed on by a split stays unknown."""
+    """What the work on one unit found. A question that is not proved, reached or handed on by a split stays unknown."""
 
     is_proved: np.ndarray | None = None  # for each of the unit's questions
     witnesses: list[Witness] = field(default_factory=list)
@@ -46,4 +51,4 @@ class Outcome:
     error_probability: float = 0.0  # that the random probes of its certificates misled
     stop: Stop | None = None
     interrupted: bool = False
-    is_short: bool = False  # of memory, so what it hands on should get less
+    is_short: bool = False  # it ran out of memory, so the units that it hands on should use less

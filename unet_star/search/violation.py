@@ -34,9 +34,13 @@ def find_violation(
     options: Options,
     box: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Answer:
-    """Only the parameters in `box` are looked at, if one is given. The caller has then tried real inputs."""
+    """Decide whether some input of the set meets the condition: sat with a witness, unsat, unknown or timeout.
+
+    With `box`, only those parameters are searched, and the caller must have tried real inputs already.
+    """
     with pool_for(options.seeded()) as pool:
-        clock, options = Clock(options.timeout), pool.options
+        clock = Clock(options.timeout)
+        options = pool.options
         if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
             scan = Scan(network, condition.clean, input_set, options)
             if advice := crowding(scan) or (not fits_one_inference(scan) and misfit(scan)):
@@ -70,8 +74,12 @@ def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
 
 
 def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) -> Answer:
-    """One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own."""
-    tiles, allowed = (plan := star_plan(scan)).tiles, condition.allowed
+    """Decide on a tiled scan whether one input can change more labels than are allowed.
+
+    One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own.
+    """
+    plan = star_plan(scan)
+    tiles, allowed = plan.tiles, condition.allowed
     frontiers = frontiers_of(scan, condition.labels, tiles, Aim(allowed=allowed) if len(tiles) == 1 else EACH)
     untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)  # stay unknown
     if len(tiles) == 1 and not untiled:
@@ -84,7 +92,8 @@ def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) ->
             raise OutOfTime
 
     finished = search(scan, frontiers, pool, clock, stop_if_settled)
-    (seen, point), possible = _worst(scan, frontiers), sum(bracket(frontiers)) + untiled
+    seen, point = _worst(scan, frontiers)
+    possible = sum(bracket(frontiers)) + untiled
     if seen > allowed:
         return Answer("sat", point)
     if possible <= allowed:

@@ -1,6 +1,6 @@
 """A verdict for every voxel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -41,13 +41,17 @@ def decide_voxels(
     reference: np.ndarray | None = None,
     asked: np.ndarray | None = None,
 ) -> VoxelVerdicts:
-    """One member, the baseline, is replayed first, so each voxel has one question left: can it do otherwise than there?
+    """Decide for each voxel whether the perturbations can change its label, with proofs and replayed witnesses.
+
+    One input, the baseline, is run first. That leaves each voxel one question: can another input give it another
+    answer?
 
     `reference` spares the pass over the clean image, if its labels are known. With `asked`, only those voxels are in
     question: all others come back unknown, and count in no figure.
     """
     with pool_for(options.seeded()) as pool:
-        clock, scan = Clock(options.timeout), Scan(network, image, input_set, pool.options, asked)
+        clock = Clock(options.timeout)
+        scan = Scan(network, image, input_set, pool.options, asked)
         # Without a star there is nothing to resume, and identifying a large moved set takes long.
         checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint and not misfit(scan) else None
         if resumed := checkpoint and checkpoint.load():
@@ -57,14 +61,15 @@ def decide_voxels(
                 raise InputError(advice)
             labels = segment(scan, pool) if reference is None else reference
             if (advice := misfit(scan)) and not fits_one_inference(scan):  # not even a real input can be tried
-                return _concluded(scan, labels, Plan([], []), [], True, clock, advice)
+                return _unsearched(scan, labels, clock, finished=True, reasons=[advice])
             try:
                 with alarm(max(clock.left, 0)):
                     plan = star_plan(scan)
                     frontiers = frontiers_of(scan, labels, plan.tiles)
             except Overdue:
-                return _concluded(scan, labels, Plan([], []), [], False, clock)
-        of_interest, due = _foreground(scan, labels), 0.0
+                return _unsearched(scan, labels, clock, finished=False)
+        of_interest = _foreground(scan, labels)
+        due = 0.0  # the time of the next report of progress
         expected: Forecast | None = None
 
         def observe(stage: str) -> None:
@@ -73,9 +78,15 @@ def decide_voxels(
                 due = 0.0
             if checkpoint:
                 checkpoint.offer(labels, plan, frontiers)
-            if on_progress and (started := clock.elapsed) >= due and any(one.is_opened for one in frontiers):
-                on_progress(Progress(of_interest, *bracket(frontiers), stage, expected, share_done(frontiers), started))
-                due = clock.elapsed + max(tuning.SECONDS_BETWEEN_REPORTS, 50 * (clock.elapsed - started))
+            started = clock.elapsed
+            if on_progress and started >= due and any(one.is_opened for one in frontiers):
+                fragile, unknown = bracket(frontiers)
+                done = share_done(frontiers)
+                on_progress(
+                    Progress(of_interest, fragile, unknown, stage, forecast=expected, done=done, seconds=started)
+                )
+                pause = tuning.WORK_PER_REPORT * (clock.elapsed - started)
+                due = clock.elapsed + max(tuning.SECONDS_BETWEEN_REPORTS, pause)
 
         if checkpoint and clock.left > 0:
             checkpoint.offer(labels, plan, frontiers)  # a slow reference pass is worth keeping
@@ -83,10 +94,11 @@ def decide_voxels(
         forget(scan)
         if checkpoint and (not finished or checkpoint.is_worthwhile):
             checkpoint.save(labels, plan, frontiers)  # writing the result can still fail
-        return _concluded(scan, labels, plan, frontiers, finished, clock)
+        return _concluded(scan, labels, plan, frontiers, clock, finished=finished)
 
 
 def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
+    """A new frontier for each tile, with one unit: the whole set, and the tile's voxels that are asked about."""
     assert scan.input_set
     baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
     cleanest = scan.input_set.cleanest() if scan.input_set.parameters == 1 else 0.0
@@ -97,7 +109,7 @@ def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = E
 
 
 def bracket(frontiers: list[Frontier]) -> tuple[int, int]:
-    """How many voxels are known to be fragile, and how many are unknown."""
+    """How many voxels some input is known to flip, and how many are still unknown."""
     fragile = unknown = 0
     for frontier in frontiers:
         is_open, lost = frontier.ledger.is_open, frontier.lost
@@ -106,33 +118,49 @@ def bracket(frontiers: list[Frontier]) -> tuple[int, int]:
     return fragile, unknown
 
 
-def _concluded(
-    scan: Scan, labels: np.ndarray, plan: Plan, frontiers: list[Frontier], finished: bool, clock: Clock, *reasons: str
+def _unsearched(
+    scan: Scan, labels: np.ndarray, clock: Clock, *, finished: bool, reasons: Sequence[str] = ()
 ) -> VoxelVerdicts:
+    """The result of an analysis that ended before its search began, so that every voxel is unknown."""
+    return _concluded(scan, labels, Plan(tiles=[], cones=[]), [], clock, finished=finished, reasons=reasons)
+
+
+def _concluded(
+    scan: Scan,
+    labels: np.ndarray,
+    plan: Plan,
+    frontiers: list[Frontier],
+    clock: Clock,
+    *,
+    finished: bool,
+    reasons: Sequence[str] = (),
+) -> VoxelVerdicts:
+    """The result for the whole volume, from the plan's cones and the tiles' ledgers. `reasons` join its advice."""
     assert scan.input_set
-    verdicts, stages = np.full(labels.shape, Verdict.UNKNOWN, np.uint8), dict[str, dict[str, float]]()
-    for window, cone in plan.cones:  # outside its cone, no input of a voxel ever changes
-        hole = cone or (slice(0),) * 3
-        inside, verdicts[window] = verdicts[hole].copy(), Verdict.ROBUST
-        verdicts[hole] = inside
-    advice = list(reasons)
+    parameters = scan.input_set.parameters
+    verdicts = _outside_cones(plan, labels.shape)
     is_planned = _is_planned(verdicts if scan.asked is None else verdicts * scan.asked, frontiers)
+    advice = list(reasons)
+    stages: dict[str, dict[str, float]] = {}
     for frontier in frontiers:
-        part, is_open, lost = frontier.part, frontier.ledger.is_open, frontier.lost
+        part = frontier.part
         assert part
+        is_open = frontier.ledger.is_open
         own = np.where(is_open, np.uint8(Verdict.UNKNOWN), np.uint8(Verdict.ROBUST))
-        own[lost] = np.where(is_open[lost], Verdict.UNSTABLE, Verdict.MISCLASSIFIED)
+        own[frontier.lost] = np.where(is_open[frontier.lost], Verdict.UNSTABLE, Verdict.MISCLASSIFIED)
         own[frontier.ledger.reached] = Verdict.UNSTABLE
         verdicts[part.tile.core] = own.reshape(part.labels.shape)
         add_stages(stages, frontier.stages)
-        advice += frontier.advice if is_open.any() else []
-    if scan.asked is not None:  # no ledger owed these, and no cone was about them: nothing has proved them
+        if is_open.any():
+            advice += frontier.advice
+    if scan.asked is not None:  # neither a ledger nor a cone was about these, so nothing has proved them
         verdicts[~scan.asked] = Verdict.UNKNOWN
     try:
         witnesses = cover(scan, frontiers)
-        points = np.reshape([witness.point for witness in witnesses], (len(witnesses), scan.input_set.parameters))
+        points = np.reshape([witness.point for witness in witnesses], (len(witnesses), parameters))
     except MemoryError:  # a voxel is unstable only with a stored witness
-        witnesses, points = [], np.zeros((0, scan.input_set.parameters))
+        witnesses = []
+        points = np.zeros((0, parameters))
         verdicts[verdicts == Verdict.UNSTABLE] = Verdict.UNKNOWN
         advice.append(NO_ROOM)
         is_planned = False
@@ -143,25 +171,36 @@ def _concluded(
     hints = (one for frontier in frontiers for one in frontier.hints.values())
     certificate = packed(hints) if scan.options.certificate else None
     return VoxelVerdicts(
-        labels,
-        verdicts,
-        points,
-        witness_of,
-        "complete" if finished else "timeout",
-        max((frontier.generators[0] for frontier in frontiers), default=0),
-        max((frontier.generators[1] for frontier in frontiers), default=0),
-        max((frontier.slack for frontier in frontiers), default=0.0),
-        clock.elapsed,
-        stages,
-        tuple(dict.fromkeys(advice)),
-        sum(frontier.stars for frontier in frontiers),
-        _observed(_foreground(scan, labels), frontiers) if frontiers or plan.cones else None,
-        _forecast(frontiers),
-        proved_part(frontiers, labels.shape) if scan.input_set.parameters == 1 and is_planned else None,
-        certificate,
-        sum(frontier.error_probability for frontier in frontiers),
-        scan.options.seed,
+        labels=labels,
+        verdicts=verdicts,
+        witnesses=points,
+        witness_of=witness_of,
+        status="complete" if finished else "timeout",
+        initial_generators=max((frontier.generators[0] for frontier in frontiers), default=0),
+        final_generators=max((frontier.generators[1] for frontier in frontiers), default=0),
+        slack=max((frontier.slack for frontier in frontiers), default=0.0),
+        seconds=clock.elapsed,
+        stages=stages,
+        advice=tuple(dict.fromkeys(advice)),
+        units=sum(frontier.stars for frontier in frontiers),
+        observed=_observed(_foreground(scan, labels), frontiers) if frontiers or plan.cones else None,
+        forecast=_forecast(frontiers),
+        proved_part=proved_part(frontiers, labels.shape) if parameters == 1 and is_planned else None,
+        certificate=certificate,
+        error_probability=sum(frontier.error_probability for frontier in frontiers),
+        seed=scan.options.seed,
     )
+
+
+def _outside_cones(plan: Plan, shape: tuple[int, ...]) -> np.ndarray:
+    """Verdicts that are robust outside the plan's cones, where no input of a voxel ever changes, and else unknown."""
+    verdicts = np.full(shape, Verdict.UNKNOWN, np.uint8)
+    for window, cone in plan.cones:
+        hole = cone or (slice(0),) * 3
+        inside = verdicts[hole].copy()
+        verdicts[window] = Verdict.ROBUST
+        verdicts[hole] = inside
+    return verdicts
 
 
 def _foreground(scan: Scan, labels: np.ndarray) -> int:
@@ -169,7 +208,7 @@ def _foreground(scan: Scan, labels: np.ndarray) -> int:
 
 
 def _forecast(frontiers: list[Frontier]) -> Forecast | None:
-    """Once every tile has its own."""
+    """The sum of the tiles' forecasts, or None until every tile has one."""
     parts = [frontier.forecast for frontier in frontiers if frontier.forecast]
     if not parts or len(parts) < len(frontiers):
         return None
@@ -177,17 +216,23 @@ def _forecast(frontiers: list[Frontier]) -> Forecast | None:
 
 
 def _is_planned(verdicts: np.ndarray, frontiers: list[Frontier]) -> bool:
-    """Whether the tiles hold all that the cones leave unknown. Their cores do not overlap."""
+    """Whether every voxel that is not yet robust lies in some tile's core. The cores do not overlap."""
     held = sum(np.count_nonzero(verdicts[one.part.tile.core]) for one in frontiers if one.part)
     return bool(held == np.count_nonzero(verdicts))
 
 
 def _observed(size: int, frontiers: list[Frontier]) -> Observed | None:
-    """Of the inputs that every tile has run. `size` is the reference's foreground."""
+    """The flips, worst Dice and foreground sizes of the inputs that every tile has run; None if there is no such input.
+
+    `size` is the number of foreground voxels in the reference.
+    """
     if not frontiers:  # every member is the clean image
-        return Observed(1, 0, 1.0, (size, size))
+        return Observed(inputs=1, flips=0, worst_dice=1.0, voxels=(size, size))
     if not (inputs := set.intersection(*(set(frontier.replays) for frontier in frontiers))):
         return None
     expected, seen, shared = size + np.sum([[one.replays[key] for key in inputs] for one in frontiers], 0).T
     dice = np.where(expected + seen > 0, 2 * shared / np.maximum(expected + seen, 1), 1)
-    return Observed(len(inputs), bracket(frontiers)[0], float(dice.min()), (int(seen.min()), int(seen.max())))
+    fragile, _ = bracket(frontiers)
+    return Observed(
+        inputs=len(inputs), flips=fragile, worst_dice=float(dice.min()), voxels=(int(seen.min()), int(seen.max()))
+    )

@@ -1,4 +1,4 @@
-"""Sums that average. They shrink independent errors, but not the one error that all voxels of a flat region have."""
+"""Rounding error in sums that average: they shrink independent errors, but not one that all their terms share."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from unet_star import rounding
 
 
 def shared_weights(layer: Linear) -> np.ndarray | None:
-    """What must be added to the squares of a layer's weights for errors that its terms share; None if nothing.
+    """What to add to a layer's squared weights to cover rounding errors that its terms share; None if no sum averages.
 
     Whatever errors of deviations `s` have in common, their weighted sum has a variance of at most
     `sum |w| * sum(|w| s²)` (Cauchy and Schwarz). An average attains that on a flat region. Weights of mixed sign
@@ -25,7 +25,7 @@ def shared_weights(layer: Linear) -> np.ndarray | None:
 
 
 def _of_transposed(layer: ConvTranspose) -> np.ndarray | None:
-    """Each output meets only the taps of one phase."""
+    """`shared_weights` for a transposed convolution, in which each output sums only the taps of one phase."""
     inputs, outputs, *kernel = layer.weight.shape
     periods = np.floor_divide(layer.stride, np.gcd(layer.stride, layer.dilation)).clip(max=kernel)
     padded = np.pad(layer.weight, [(0, 0), (0, 0), *((0, room) for room in np.negative(kernel) % periods)])
@@ -40,7 +40,7 @@ def _of_transposed(layer: ConvTranspose) -> np.ndarray | None:
 
 
 def _of_sums(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """For `[sums, channels, taps]`, and in the given shape."""
+    """`shared_weights` for weights laid out as `[sums, channels, taps]`, with the result reshaped to `shape`."""
     sizes = np.abs(weight)
     gross, net = sizes.sum(2), weight.sum(2)
     tiny = np.finfo(float).tiny

@@ -1,4 +1,4 @@
-"""What generators cost. It only guides effort."""
+"""Estimates of what generators cost to propagate. They only guide effort."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from unet_star.star.walk import windows_from
 
 
 def generator_cost(node: Node) -> float:
-    """Of one dense generator, in multiplications."""
+    """The cost, in multiplications, of taking one dense generator through a node."""
     match layer := node.layer:
         case Conv():
             taps = float(layer.weight[0].size)
@@ -22,7 +22,10 @@ def generator_cost(node: Node) -> float:
 
 
 def cone_passes(graph: Graph, born: Mapping[int, int]) -> float:
-    """Of so many generators, each from one entry of its tensor to the output, in passes."""
+    """The cost, in plain passes through the graph, of carrying new generators to the output.
+
+    `born` gives their number for each tensor. Each starts on one entry, and grows with the receptive field.
+    """
     costs = [generator_cost(node) for node in graph.nodes]
     total = sum(
         count * costs[at] * math.prod(size) / math.prod(graph.shape(at)[1:])

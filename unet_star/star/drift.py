@@ -1,4 +1,4 @@
-"""How far the runtime's floating-point value of a tensor may be from the real one, anywhere in a set."""
+"""The drift: how far the runtime's floating-point value of a tensor may be from the real one, anywhere in a set."""
 
 import math
 from collections.abc import Callable
@@ -16,30 +16,36 @@ OVERFLOW = "values may overflow in this set: narrow the perturbation, or check t
 
 @dataclass(frozen=True, eq=False)
 class Drift:
-    """Each layer kind has a rule for it; `rounding.py` has the model. Tensors have the type of the generators."""
+    """The modelled rounding error of one tensor in the runtime, over a whole set of inputs.
+
+    Each layer kind has a rule for it; `rounding.py` has the model. Tensors have the type of the generators.
+    """
 
     variance: Tensor  # in units of the squared roundoff
     anchor: Tensor
-    stray: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; on demand, since a ReLU knows better
+    stray: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; lazy, since a ReLU has a tighter bound
     precision: type[np.floating]  # of the model
-    is_owing: bool = False  # the rounding of the values themselves is left to their reader, who knows their size
-    allowance: float = 1.0  # see `rounding.allowance_after`
+    is_owing: bool = False  # the values' own rounding is not yet in `variance`: see `settled`
+    allowance: float = 1.0  # the factor on the cancellation threshold: see `rounding.allowance_after`
     is_batch: bool = False  # each place along x is a set of its own
-    bound: Tensor | None = None  # on a further error, that of a pipeline's float16 sums; a worst case, in plain units
+    bound: Tensor | None = None  # a worst case, in plain units, for the further error of a pipeline's float16 sums
 
     @staticmethod
     def of_input(
         anchor: Tensor, stray: Tensor, precision: type[np.floating], doubt: np.ndarray | float = 0.0
     ) -> "Drift":
+        """The drift of an input within `stray` of `anchor`, which its enclosure may have missed by up to `doubt`."""
         deviation = stray.new_tensor(rounding.UNDERFLOW + 2 * doubt / float(np.finfo(precision).eps))
-        return Drift(deviation.square().expand_as(stray).contiguous(), anchor, lambda: stray, precision, True)
+        variance = deviation.square().expand_as(stray).contiguous()
+        return Drift(variance, anchor, lambda: stray, precision, is_owing=True)
 
     def within(self, radius: Tensor) -> "Drift":
-        """With a known bound on how far the values stray, and nothing owing."""
+        """The same drift, given that the values are within `radius` of the anchor, with any pending rounding added."""
         stray = radius.to(self.variance)
         return replace(self, stray=lambda: stray).settled()
 
     def settled(self) -> "Drift":
+        """The drift with the pending rounding of the values themselves added to its variance."""
         if not self.is_owing:
             return self
         extent = self.extent()
@@ -51,32 +57,39 @@ class Drift:
         return self.anchor.abs().to(self.variance).add_(self.stray())
 
     def shared(self, extent: Tensor) -> Tensor | None:
-        """The deviation that is left of a cancellation, if any is: see `rounding.SHARED_FROM`."""
+        """The standard deviation of the error that a cancellation has left in each entry, or None if there is none.
+
+        `extent` bounds the entries' magnitudes. See `rounding.SHARED_FROM`.
+        """
         if self.is_batch:
             return (self.variance - self.shared_from(extent.amax((0, 1, 2)))).clamp_(min=0).sqrt_()
-        largest, sizes = self.variance.amax(0), extent.amax(0)
+        largest = self.variance.amax(0)
+        sizes = extent.amax(0)
         sizes = (rounding.FAR_VALUES * _largest_nearby(sizes)).clamp_(max=sizes.amax())
         limit = self.shared_from(sizes)
         return None if (largest <= limit).all() else (self.variance - limit).clamp_(min=0).sqrt_()
 
     def shared_from(self, size: Tensor) -> Tensor:
-        """The variance above which an error beside values of this size is taken for what a cancellation left."""
+        """The variance above which an error beside values of this `size` counts as left by a cancellation."""
         return size.square().add_(rounding.UNDERFLOW**2).mul_(rounding.SHARED_FROM * self.allowance)
 
     def slack(self) -> Tensor:
-        """The anchor goes through the same sums as the runtime's values, so its errors have that variance too."""
+        """Each entry's rounding allowance: `rounding.DEVIATIONS` standard deviations, plus any float16 worst case.
+
+        The anchor goes through the same sums as the runtime's values, so its errors count with that variance too.
+        """
         roundoff = math.hypot(np.finfo(self.precision).eps, torch.finfo(self.anchor.dtype).eps) / 2
         slack = self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * roundoff)
         return slack if self.bound is None else slack.add_(self.bound)
 
     def check(self, extent: Tensor, stretch: float = 1.0) -> None:
-        """Refuse a set in which a layer that magnifies these magnitudes by `stretch` may overflow."""
+        """Raise `NoEnclosure` if a layer that magnifies the magnitudes `extent` by `stretch` may overflow."""
         if not max(float(extent.amax()), 1.0) * stretch < rounding.CEILING * float(np.finfo(self.precision).max):
             raise NoEnclosure(OVERFLOW)
 
 
 def _largest_nearby(values: Tensor) -> Tensor:
-    """Of each voxel and its neighbours. Torch's own pool is several times slower."""
+    """The largest value among each voxel and its neighbours. Torch's own max pool is several times slower."""
     for axis, length in enumerate(values.shape):
         before, values = values, values.clone()
         for start in (0, 1):

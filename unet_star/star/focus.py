@@ -1,4 +1,4 @@
-"""The voxels of each tensor that some outputs depend on. A star need only be right there."""
+"""The focus: the voxels of each tensor that the undecided outputs depend on. A star need only be right there."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,13 +16,13 @@ from unet_star.star.generators.block import Window, fit_windows
 
 @dataclass(frozen=True, eq=False)
 class Focus:
-    """Some voxels, in every channel."""
+    """A mask of the voxels of one tensor that are still needed, the same in every channel."""
 
     voxels: np.ndarray  # bool [z, y, x]
 
     @staticmethod
     def around(voxels: np.ndarray, shape: Shape) -> "Focus":
-        """Of some flat positions of one channel."""
+        """The focus on exactly the `voxels`, given as flat positions in one channel of a tensor of this shape."""
         marked = np.zeros(shape[1:], bool)
         marked.reshape(-1)[voxels] = True
         return Focus(marked)
@@ -33,7 +33,7 @@ class Focus:
 
     @cached_property
     def lines(self) -> tuple[np.ndarray, ...]:
-        """The z, y and x that its voxels have."""
+        """For each of z, y and x, a mask of the coordinates at which the focus has a voxel."""
         return tuple(np.asarray(self.voxels.any(others)) for others in ((1, 2), (0, 2), (0, 1)))
 
     def mask(self, device: torch.device) -> Tensor:
@@ -41,7 +41,7 @@ class Focus:
 
     @cached_property
     def _below(self) -> np.ndarray:
-        """How many of its voxels lie below each corner."""
+        """The summed-volume table of the mask: how many voxels in focus lie below each corner."""
         return np.pad(self.voxels.cumsum(2, np.int32).cumsum(1).cumsum(0), (1, 0))
 
     def _meets(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ class Focus:
         return np.diff(np.diff(np.diff(counts, axis=0), axis=1), axis=2).ravel() > 0
 
     def clip(self, window: Window) -> tuple[np.ndarray, Window]:
-        """Which windows meet the focus, and smaller ones that hold all that those have of it."""
+        """The indices of the windows that overlap the focus, and smaller windows that still hold those overlaps."""
         meeting = np.flatnonzero(self._meets(window[0], window[0] + window[1]))
         start, stop = window[0][meeting], window[0][meeting] + window[1]
         if not len(meeting):
@@ -63,7 +63,7 @@ class Focus:
 
 
 def focus_of_each(graph: Graph, wanted: Focus) -> dict[int, Focus]:
-    """By tensor, leaving out those that are needed whole.
+    """The voxels of each tensor that the `wanted` outputs depend on. Tensors that are needed whole are left out.
 
     A voxel in focus reads only voxels in focus, so whatever a star holds elsewhere never reaches a wanted output.
     """

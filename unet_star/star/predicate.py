@@ -12,7 +12,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Quantities that each lie within `noise` of `anchor + weights @ variables`."""
+    """A batch of affine functions of a star's variables: each is within `noise` of `anchor + weights @ variables`."""
 
     anchor: Tensor  # float64 [...]
     weights: Tensor  # [..., variables]
@@ -33,7 +33,7 @@ class Rows:
 
 
 class Parallelograms:
-    """Around some crossing ReLUs, from the range of each one's input."""
+    """The slope and half height of the parallelogram around each crossing ReLU, from its input's range."""
 
     lower: Tensor
     upper: Tensor
@@ -72,14 +72,14 @@ class Crossings(Parallelograms):
 
 @dataclass(frozen=True, eq=False)
 class Halfspaces:
-    """`matrix @ v <= limit` over the first variables."""
+    """Linear constraints `matrix @ v <= limit` on the first variables."""
 
     matrix: sparse.csr_array
     limit: np.ndarray
 
     @cached_property
     def projection(self) -> sparse.csr_array:
-        """From the sizes of costs to a step for each row's multiplier, with the matrix's own entries.
+        """A matrix that turns the variables' absolute costs into a step size for each constraint's multiplier.
 
         Alone, a row would step as far as cancels its variables' costs. The steps of rows that share a variable add up
         like noise, so each is divided by the root of their number.
@@ -93,7 +93,10 @@ class Halfspaces:
 
 @dataclass(eq=False)
 class Predicate:
-    """Variables that no crossing defines are free. Adding variables never changes what earlier ones may be."""
+    """The constraints on a star's variables: each lies in `[-1, 1]`, and may be bound by crossings and halfspaces.
+
+    Variables that no crossing defines are free. Adding variables never changes what earlier ones may be.
+    """
 
     variables: int = 0
     crossings: list[Crossings] = field(default_factory=list)
@@ -132,7 +135,7 @@ class Predicate:
         return offset
 
     def restricted(self, used: Tensor) -> tuple["Predicate", Tensor]:
-        """The predicate over the `used` variables and those that they depend on, and a mask of what it kept."""
+        """The predicate over only the `used` variables and those they depend on, and a mask of the variables kept."""
         kept = used.clone()
         if self.halfspaces:
             kept[: self.halfspaces.matrix.shape[1]] = True
@@ -160,7 +163,7 @@ class Predicate:
 
 
 def _lower_side(block: Crossings, side: float) -> tuple[sparse.csr_array, np.ndarray]:
-    """`relu(x) >= side * x`, divided by `half_gap`."""
+    """The constraints `relu(x) >= side * x` of a layer's crossings, as `(matrix, limit)`, divided by `half_gap`."""
     factor = (side - block.slope) / block.half_gap
     weights = sparse.csr_array((factor[:, None] * block.inputs.weights).numpy(force=True))
     limit = 1 - factor * block.inputs.anchor + factor.abs() * block.inputs.noise

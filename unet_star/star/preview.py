@@ -1,4 +1,4 @@
-"""A quick, loose look at the output from the middle of a walk, so that the rest can leave out what that decides."""
+"""Previews: quick, loose bounds on the output from the middle of a graph, so that later layers skip decided voxels."""
 
 import itertools
 import math
@@ -19,16 +19,24 @@ from unet_star.star.walk import Walk
 
 
 class Schedule:
-    """A preview is due once the generators would have cost as much, so useless ones at most double the time."""
+    """Decides when to make a preview: once the generators since the last have cost as much as one.
+
+    So previews that decide nothing at most double the time.
+    """
 
     def __init__(self, walk: Walk, parameters: int) -> None:
-        self.walk, self.nodes, self.spent = walk, walk.graph.nodes, 0.0
+        self.walk = walk
+        self.nodes = walk.graph.nodes
+        self.spent = 0.0
         self.kept = parameters if parameters <= tuning.PREVIEW_VARIABLES else 0
         self.costs = [generator_cost(node) for node in self.nodes]
         self.is_local = [bool(footprints(node, walk.graph.shape(node.inputs[0]))) for node in self.nodes]
 
     def is_due(self, index: int, star: TensorStar) -> bool:
-        """At the ReLU `index`, whose input is `star`."""
+        """Whether to make a preview at the ReLU node `index`, whose input is `star`.
+
+        It also counts the work up to the next.
+        """
         if not (ahead := range(index + 1, len(self.nodes))):
             return False
         self.spent += self._until_next_relu(ahead, star) + self._rows(index, star)
@@ -39,14 +47,15 @@ class Schedule:
         return is_due
 
     def _until_next_relu(self, ahead: range, star: TensorStar) -> float:
-        cost, dense = 0.0, star.stored_entries / star.anchor.numel()
+        cost = 0.0
+        dense = star.stored_entries / star.anchor.numel()
         for at in itertools.takewhile(lambda at: not isinstance(self.nodes[at].layer, Relu), ahead):
             dense = dense if self.is_local[at] else star.generator_count
             cost += dense * self.costs[at]
         return cost
 
     def _rows(self, index: int, star: TensorStar) -> float:
-        """Of reading and tightening the neurons in doubt."""
+        """The cost, in multiplications, of reading and tightening the rows of a ReLU's neurons whose sign is open."""
         if star.predicate.variables < tuning.MANY_ROWS:
             return 0
         count = int(self.walk.in_doubt(index, star).count_nonzero())
@@ -54,15 +63,16 @@ class Schedule:
 
 
 def is_drowned(star: TensorStar) -> bool:
-    """Whether several generators are left that add little to the remainder, and so are not worth carrying on."""
+    """Whether the remainder makes up most of the star's radius, so that its generators are not worth carrying on."""
     if star.remainder is None or star.generator_count < 2:
         return False
     return bool(star.remainder.sum() > tuning.DROWNED_SHARE * star.radius.sum())
 
 
 def boxed(star: TensorStar, kept: int, walk: Walk) -> TensorStar:
-    """A larger set with only the first `kept` generators: the magnitudes of all others join the remainder."""
-    chunks, own = dict[int, Chunk](), torch.zeros_like(star.anchor, dtype=torch.float64)
+    """A looser star with only the first `kept` variables' generators; all others join the remainder."""
+    chunks = dict[int, Chunk]()
+    own = torch.zeros_like(star.anchor, dtype=torch.float64)
     radius = star.radius
 
     def chunk_of(block: Block) -> Chunk:

@@ -1,4 +1,4 @@
-"""The walk through a graph: one rule for each layer kind."""
+"""Propagating a star through a graph, with one rule for each layer kind."""
 
 import copy
 from contextlib import suppress
@@ -34,8 +34,12 @@ class _Decided(Exception):
 
 
 def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
-    """The output's star. With a focus or previews, it holds only at the outputs that were last wanted."""
-    variables_at, schedule = {INPUT: star.predicate.variables}, Schedule(walk, star.predicate.variables)
+    """Propagate the input's `star` through the walk's graph, and return the output's star.
+
+    With a focus or previews, the result holds only at the outputs that were last wanted.
+    """
+    variables_at = {INPUT: star.predicate.variables}
+    schedule = Schedule(walk, star.predicate.variables)
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):
@@ -60,7 +64,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
 
 
 def _preview(live: dict[int, TensorStar], first: int, kept: int, walk: Walk) -> TensorStar:
-    """The output from the stars in hand, with boxes for all but the first `kept` variables."""
+    """A loose star of the output, from the `live` stars at node `first`, with all but `kept` variables made a box."""
     predicate = Predicate(kept)
     stars = {tensor: replace(boxed(star, kept, walk), predicate=predicate) for tensor, star in live.items()}
     loose = copy.copy(walk)
@@ -84,7 +88,7 @@ def _refocus(walk: Walk, preview: TensorStar) -> None:
 
 
 def step_through(walk: Walk, index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
-    """The star of one node's output, with all that its drift inherits."""
+    """Apply one node's rule to its inputs' stars, and pass their drift's allowance and float16 bound on."""
     stars[0].clock.check()
     walk.tensor = index
     out = transform(node.layer, stars, node, walk)
@@ -100,7 +104,7 @@ def step_through(walk: Walk, index: int, node: Node, stars: list[TensorStar]) ->
 
 
 def _worst_case(node: Node, stars: list[TensorStar], made: Drift) -> Tensor:
-    """The inputs' float16 errors as they reach a node's output, and the node's own if it is one that rounds."""
+    """A bound on the float16 error of a node's output: its inputs' errors carried on, plus its own if it rounds."""
     drifts = [star.drift for star in stars if star.drift]
     passed = carried(node, [torch.zeros_like(one.variance) if one.bound is None else one.bound for one in drifts])
     return passed + made.bound if isinstance(node.layer, Rounded) and made.bound is not None else passed

@@ -1,4 +1,4 @@
-"""The set of tensors that every transformer takes and gives."""
+"""The TensorStar: the set of tensors that each layer's rule takes and returns."""
 
 import math
 from collections.abc import Callable
@@ -62,12 +62,13 @@ class TensorStar:
     def of(
         anchor: np.ndarray, generators: np.ndarray, matrix: np.ndarray | None = None, limit: np.ndarray | None = None
     ) -> "TensorStar":
-        """From dense generators `[n, *anchor.shape]` and, if given, the constraints `matrix @ v <= limit`.
+        """A star from dense generators `[n, *anchor.shape]` and, if given, the constraints `matrix @ v <= limit`.
 
         An anchor of fewer than four axes gets leading axes of 1. Each generator is broadcast to the anchor.
         """
         anchor, generators = np.asarray(anchor, float), np.asarray(generators, float)
-        shape, count = (1, 1, 1, 1, *anchor.shape)[-4:], len(np.atleast_1d(generators))
+        shape = (1, 1, 1, 1, *anchor.shape)[-4:]
+        count = len(np.atleast_1d(generators))
         own = (1, 1, 1, 1, *generators.shape[1:])[-4:]
         is_whole = anchor.size and anchor.size == math.prod(shape) and generators.size == count * math.prod(own)
         if not (is_whole and generators.ndim and all(n in (1, length) for n, length in zip(own, shape, strict=True))):
@@ -85,7 +86,9 @@ class TensorStar:
     def enclosing(enclosure: Enclosure, dtype: torch.dtype = torch.float64, device: str = "cpu") -> "TensorStar":
         anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=device).contiguous()
         channels, depth, height, width = anchor.shape
-        predicate, chunks, cache = Predicate(), {}, Cache(math.inf)
+        predicate = Predicate()
+        chunks = {}
+        cache = Cache(math.inf)
         for term in enclosure.terms:
             values = torch.tensor(term.radius if isinstance(term, Voxels) else term.values, dtype=dtype, device=device)
             for first, make in _blocks_of(
@@ -103,7 +106,7 @@ class TensorStar:
 
     @property
     def generators(self) -> Tensor:
-        """Dense, `[variables, channel, z, y, x]`; a dropped generator reads as zero."""
+        """The generators as a dense `[variables, channel, z, y, x]`; a dropped generator reads as zero."""
         generators = self.anchor.new_zeros((self.predicate.variables, *self.shape), dtype=self.dtype)
         for chunk in self.chunks.values():
             block = chunk.get({})
@@ -121,11 +124,14 @@ class TensorStar:
 
     @property
     def stored_entries(self) -> int:
-        """In the windows of all generators."""
+        """The number of values that are stored in all the generators' windows."""
         return self._measured[2]
 
     def slack(self) -> Tensor:
-        """How far a margin must stay from zero for each entry in it: the drift, and the generators' own rounding."""
+        """For each entry, how far rounding may move it: the runtime's drift, plus the generators' own rounding.
+
+        A margin counts as proved only if it exceeds the slack of the entries in it.
+        """
         assert self.drift, "only a star with a drift can give verdicts"
         own = rounding.GENERATOR_ULPS * torch.finfo(self.dtype).eps
         return (
@@ -145,28 +151,28 @@ class TensorStar:
         return lower, upper
 
     def contains(self, tensor: np.ndarray | Tensor, tolerance: float | None = None, solver: str = "highs") -> bool:
-        """Whether some member is within `tolerance` of `tensor` at every entry, by one LP.
+        """Whether some member of the star is within `tolerance` of `tensor` at every entry, by one LP.
 
-        By default each entry is allowed its rounding: to float32, and through the model that `reach` took it.
+        By default each entry may be off by its rounding to float32, plus the star's slack if it has a drift.
         """
         offset = torch.as_tensor(tensor).to(self.anchor).reshape(self.shape) - self.anchor
         allowed = torch.zeros_like(offset)
         if tolerance is None:
-            tolerance, allowed = 1e-6, torch.finfo(torch.float32).eps * (self.anchor.abs() + self.radius)
+            tolerance = 1e-6
+            allowed = torch.finfo(torch.float32).eps * (self.anchor.abs() + self.radius)
             allowed += self.slack() if self.drift else 0
         if not (offset.abs() <= self.radius + allowed + tolerance).all():
             return False
         moving = self.radius.flatten().nonzero()[:, 0]
-        rows, target = self.rows(moving), offset.flatten()[moving]
-        misses, spare = (
-            torch.cat([rows.weights, -rows.weights]).numpy(force=True),
-            rows.noise + allowed.flatten()[moving],
-        )
+        rows = self.rows(moving)
+        target = offset.flatten()[moving]
+        misses = torch.cat([rows.weights, -rows.weights]).numpy(force=True)
+        spare = rows.noise + allowed.flatten()[moving]
         limit = torch.cat([spare + target, spare - target]).numpy(force=True)
         return bool(Polytope(solver, *self.predicate.inequalities()).least_excess(misses, limit)[0] <= tolerance)
 
     def rows(self, neurons: Tensor) -> Rows:
-        """Some entries, by flat position, as functions of the variables."""
+        """The entries at the flat positions `neurons`, as affine functions of the variables."""
         weights = self.anchor.new_zeros((len(neurons), self.predicate.variables), dtype=self.dtype)
         if len(neurons):
             positions = np.stack(np.unravel_index(neurons.numpy(force=True), self.shape), 1)
@@ -205,7 +211,10 @@ class TensorStar:
 def _blocks_of(
     term: Voxels | Fields, variables: np.ndarray, values: Tensor, shape: Shape
 ) -> list[tuple[int, Callable[[], Block]]]:
-    """Recipes by their first variable. A window holds every channel, so all of a flat input's would be its square."""
+    """Recipes for the blocks of one term of an enclosure, each with its first variable.
+
+    A window holds every channel, so one block for all entries of a flat input would take the square of its size.
+    """
     if isinstance(term, Voxels) or not len(values):
         step = max(tuning.POINT_ENTRIES // shape[0], 1)
         parts = (slice(start, start + step) for start in range(0, len(values), step))

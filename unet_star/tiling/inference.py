@@ -17,17 +17,21 @@ SHRINK = 0.85  # of a crop that did not fit; each cut adds a halo
 
 
 def segment(scan: Scan, pool: Pool | None = None) -> np.ndarray:
-    """onnxruntime's labels of the clean image."""
+    """Segment the clean image in onnxruntime: in one pass if that fits in memory, and otherwise tile by tile."""
     if fits_one_inference(scan):
         return _segment(scan, scan.whole)
-    labels, tiles = _room_for_labels(scan, scan.output), one_by_one(inference_tiles(scan))
+    labels = _room_for_labels(scan, scan.output)
+    tiles = one_by_one(inference_tiles(scan))
     for tile, part in (pool or Pool(scan.options)).each(_segment, scan, tiles):
         labels[tile.core] = _segment(scan, tile) if part is None else part
     return labels
 
 
 def segment_at(scan: Scan, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """onnxruntime's labels of one member of the set. Outside the cone, or where a score overflows, none changes."""
+    """Segment the perturbed image for the parameters `point` in onnxruntime, tile by tile if it is large.
+
+    Voxels that the perturbation cannot reach, or whose scores overflow, keep the label expected from `reference`.
+    """
     assert scan.input_set
     if scan.is_tiled:
         tiles = replay_tiles(scan)
@@ -45,7 +49,7 @@ def segment_at(scan: Scan, point: np.ndarray, reference: np.ndarray) -> np.ndarr
 
 
 def _segment(scan: Scan, tile: Tile) -> np.ndarray:
-    """The plan only estimates the memory, so a tile that turns out too large is cut."""
+    """The clean image's labels in a tile's core. A tile that runs out of memory is cut into smaller ones."""
     try:
         with reference_pass():
             return scan.network_on(tile).segment(scan.image[:, *tile.crop])[0][tile.inner]

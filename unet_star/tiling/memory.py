@@ -11,17 +11,18 @@ from unet_star.gain.branches import branches_of
 from unet_star.gain.sectors import SECTORS
 
 LIVE_TENSORS = 3  # onnxruntime's peak, in largest tensors
-PROBE_TENSORS, WEIGHT_COPIES = 10, 5  # that the certified gain holds at its peak
+PROBE_TENSORS = 10  # largest tensors that the certified gain holds at its peak
+WEIGHT_COPIES = 5  # copies of the weights that it holds
 
 
 def dense_bytes(graph: Graph) -> float:
-    """For the anchors, radii and slopes of one pass."""
+    """About the bytes that a star needs apart from its generators: the anchors, radii and slopes of one pass."""
     largest = max(math.prod(graph.shape(tensor)) for tensor in range(-1, len(graph.nodes)))
     return 48 * largest + 4 * sum(math.prod(node.shape) for node in graph.nodes if isinstance(node.layer, Relu))
 
 
 def gain_bytes(graph: Graph, network: Network) -> float:
-    """For the certified gain, which takes one window at a time: its ranges, slopes and probes, and the weights."""
+    """About the bytes that the certified gain needs, for ranges, slopes, probes and weights of one window at a time."""
     return max(_branch_bytes(branch.graph, np.dtype(network.precision).itemsize) for branch in branches_of(graph))
 
 
@@ -43,6 +44,6 @@ def inference_bytes(network: Network) -> float:
 
 
 def gradient_bytes(graph: Graph) -> float:
-    """For a pass that keeps every tensor, and the pass back."""
+    """About the bytes that one gradient needs: a forward pass that keeps every tensor, and the backward pass."""
     sizes = [math.prod(graph.shape(tensor)) for tensor in range(INPUT, len(graph.nodes))]
     return 6 * sum(sizes) + 40 * max(sizes)

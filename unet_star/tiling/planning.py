@@ -15,7 +15,8 @@ from unet_star.tiling.tiles import Plan, Tile, is_nearly, shape_of
 DENSE_SHARE = 0.75  # of a tile's memory, for anchors; the rest is for generators
 LEAST_BYTES = 0.5e9  # for a tile, since a smaller one would be nearly all halo
 VOXEL_BYTES = 2  # for labels and verdicts
-HELD_BYTES, SEARCH_BYTES = 8, 100  # for each parameter: in the set; and in the box, a crop and a few witnesses
+HELD_BYTES = 8  # for each parameter, in the input set
+SEARCH_BYTES = 100  # for each parameter, in the search's box, a crop and a few witnesses
 QUESTION_BYTES = 11  # for each voxel of the cone, while its tile waits
 
 
@@ -24,6 +25,10 @@ def fits_one_inference(scan: Scan) -> bool:
 
 
 def inference_tiles(scan: Scan) -> list[Tile]:
+    """Tiles that cover the output and each fit one inference.
+
+    Raises `InputError` if the volume needs them and has none.
+    """
     if fits_one_inference(scan):
         return [scan.whole]
     needed = inference_bytes(scan.network)
@@ -36,7 +41,7 @@ def inference_tiles(scan: Scan) -> list[Tile]:
 
 
 def replay_tiles(scan: Scan) -> list[Tile]:
-    """Tiles that are small enough for one member and its inference, over the cone."""
+    """Tiles over the voxels that the perturbation can reach, each small enough to perturb and segment in memory."""
     return _plan(scan, inference_bytes(scan.network) + 8 * scan.image.size).tiles
 
 
@@ -52,7 +57,7 @@ def star_plan(scan: Scan) -> Plan:
 
 
 def tile_memory(scan: Scan) -> float:
-    """The GB for one tile's analysis: what the arrays of the whole volume leave."""
+    """The GB of memory for one tile's analysis: `--memory`, less the arrays that are held for the whole volume."""
     if scan.is_small:
         return scan.options.memory
     cone = scan.cone(scan.whole) if scan.is_tiled else None
@@ -60,13 +65,13 @@ def tile_memory(scan: Scan) -> float:
 
 
 def tile_bytes(scan: Scan, tiles: list[Tile]) -> float:
-    """What the largest of these tiles takes before its first generator, with the arrays of the whole volume."""
+    """The bytes that a star on the largest of these tiles needs without generators, plus the whole volume's arrays."""
     largest = max(math.prod(shape_of(tile.crop)) for tile in tiles)
     return _star_bytes(scan) * largest / scan.image[0].size + (scan.options.memory - tile_memory(scan)) * 1e9
 
 
 def misfit(scan: Scan) -> str | None:
-    """Advice, if a volume that must be analysed whole is too large for that."""
+    """A message with the `--memory` needed, if the volume cannot be tiled and does not fit whole; else None."""
     if not scan.obstacle or _star_bytes(scan) < _spare(scan):
         return None
     least = _star_bytes(scan)
@@ -79,7 +84,7 @@ def misfit(scan: Scan) -> str | None:
 
 
 def crowding(scan: Scan) -> str | None:
-    """Advice, if the set has so many parameters that not even real inputs can be kept."""
+    """A message with the `--memory` needed, if the set has too many parameters to hold a few inputs; else None."""
     count = scan.input_set.parameters if scan.input_set else 0
     if SEARCH_BYTES * count <= max(_spare(scan), LEAST_BYTES):
         return None
@@ -92,6 +97,7 @@ def _star_bytes(scan: Scan) -> float:
 
 
 def _spare(scan: Scan) -> float:
+    """The bytes of `--memory` that the runtime, the image, the labels and the input set leave."""
     resident = scan.image.nbytes + VOXEL_BYTES * math.prod(shape_of(scan.output))
     held = HELD_BYTES * scan.input_set.parameters if scan.input_set else 0
     return scan.options.memory * 1e9 - RUNTIME_BYTES - resident - held
@@ -102,7 +108,10 @@ def _cover(scan: Scan, region: Window, whole_bytes: float, spare: float) -> list
 
 
 def _plan(scan: Scan, whole_bytes: float) -> Plan:
-    cone, spare, whole = scan.cone(scan.whole), tile_memory(scan) * 1e9 - RUNTIME_BYTES, scan.whole
+    """Tiles over the perturbation's cone that fit in memory, for work that needs `whole_bytes` on the whole volume."""
+    cone = scan.cone(scan.whole)
+    spare = tile_memory(scan) * 1e9 - RUNTIME_BYTES
+    whole = scan.whole
     if cone and whole_bytes <= spare and is_nearly(scan.tiling.around(cone).crop, whole.crop):
         return Plan([Tile(whole.crop, cone, cone)], [(scan.output, cone)])
     grid = _cover(scan, cone, whole_bytes, spare) if cone else []

@@ -1,4 +1,4 @@
-"""A network and a set on one volume, and their parts on a tile."""
+"""A network, an image and an input set on a whole volume, and how each is cropped to a tile."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,7 +18,10 @@ SMALL = 2**18  # voxels of a volume that is not worth tiling
 
 @dataclass(eq=False)
 class Scan:
-    """Picklable. Each process that works on the volume holds it once."""
+    """A network, a clean image and a set of perturbed inputs, which can all be cropped to a tile.
+
+    It is picklable, and each process that works on the volume holds one copy.
+    """
 
     network: Network
     image: np.ndarray  # clean, [channel, z, y, x]
@@ -44,7 +47,7 @@ class Scan:
 
     @property
     def obstacle(self) -> str | None:
-        """Why a large volume must be analysed whole."""
+        """The reason, as text, why a large volume cannot be analysed in tiles. None if it can, or if it is small."""
         if self.is_small:
             return None
         if self._is_one_tile:
@@ -77,7 +80,7 @@ class Scan:
         return np.broadcast_to(True, shape_of(window)) if self.asked is None else self.asked[window]
 
     def around_asked(self, window: Window | None) -> Window | None:
-        """The least part of a window that holds all its voxels in question."""
+        """The bounding box of the voxels in `window` that are asked about, or None if there are none."""
         if self.asked is None or not window:
             return window
         lines = [np.flatnonzero(self.asked[window].any(others)) for others in ((1, 2), (0, 2), (0, 1))]
@@ -88,7 +91,10 @@ class Scan:
 
     @cached_property
     def _is_one_tile(self) -> bool:
-        """The cone is all but the whole output, and no cut helps. The dear check of so wide a halo is then spared."""
+        """Whether the perturbation reaches nearly the whole output, and the halo is too wide for any cut.
+
+        This spares the costly check that tiles with so wide a halo are exact.
+        """
         untried = Tiling(reach(self.network.graph), self.image.shape[1:])
         if untried.reach.obstacles or not (self.input_set and self.input_set.is_local):
             return False

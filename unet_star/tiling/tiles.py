@@ -8,12 +8,12 @@ from onnx_ops.crops.reach import Reach
 from specs.windows import Window
 
 NEARLY = 0.85  # of the voxels; leaving out the rest saves less than a network of its own costs
-THINNEST = 4  # a core is at least the halo over this, even if memory is short, since the cost has no other limit
+THINNEST = 4  # even if memory is short, a core is at least the halo's width over this, which limits the cost
 
 
 @dataclass(frozen=True)
 class Tile:
-    """On the `crop` of the input, the network gives the `core` of the whole volume's output."""
+    """A part of a volume. Run on the `crop` of the input, the network gives exactly the `core` of the whole output."""
 
     crop: Window
     core: Window
@@ -22,11 +22,14 @@ class Tile:
 
 @dataclass(frozen=True)
 class Plan:
+    """The tiles to analyse, and where the perturbation can change the output."""
+
     tiles: list[Tile]
-    cones: list[tuple[Window, Window | None]]  # a part of the output, and all of it that the perturbation can reach
+    # Parts of the output, each with a box around what the perturbation reaches in it, or None.
+    cones: list[tuple[Window, Window | None]]
 
     def voxels(self, output: Window) -> int:
-        """How many are not shown to lie outside the cone, whether or not a tile has them."""
+        """The number of `output` voxels that the perturbation may reach, whether or not a tile covers them."""
         cleared = (math.prod(shape_of(part)) - math.prod(shape_of(cone) if cone else [0]) for part, cone in self.cones)
         return math.prod(shape_of(output)) - sum(cleared)
 
@@ -46,11 +49,13 @@ def is_nearly(part: Window, whole: Window) -> bool:
 
 @dataclass(frozen=True)
 class Tiling:
+    """Cuts a volume into exact tiles, from how far the network sees along each axis."""
+
     reach: Reach
     lengths: tuple[int, ...]  # of the input, along z, y and x
 
     def cone(self, touched: Window) -> Window:
-        """The outputs that may depend on some inputs. It can jut out of the output."""
+        """The window of outputs that may depend on the `touched` inputs. It can extend beyond the output."""
         z, y, x = (
             slice(math.ceil((span.start - after) / step), math.floor((span.stop - 1 + before) / step) + 1)
             for span, before, after, step in zip(
@@ -60,14 +65,17 @@ class Tiling:
         return z, y, x
 
     def around(self, core: Window) -> Tile:
-        """The smallest exact tile."""
+        """The tile with the smallest input crop that gives this `core` of the output exactly."""
         z, y, x = (self._crop(axis, span) for axis, span in enumerate(core))
         shifts = (int(span.start / step) for span, step in zip((z, y, x), self.reach.step, strict=True))
         d, h, w = (slice(span.start - shift, span.stop - shift) for span, shift in zip(core, shifts, strict=True))
         return Tile((z, y, x), core, (d, h, w))
 
     def cover(self, region: Window, most_voxels: float) -> list[Tile]:
-        """The grid over a region of the output with least input in all, of those whose crops are small enough."""
+        """A grid of tiles over a `region` of the output, with the least input in all and at most `most_voxels` a crop.
+
+        If no grid has crops so small, it is the grid whose largest crop is smallest.
+        """
 
         def cost(grid: tuple[tuple[list[slice], list[int]], ...]) -> tuple[float, int]:
             largest, total = (math.prod(measure(crops) for _, crops in grid) for measure in (max, sum))
@@ -85,13 +93,18 @@ class Tiling:
         return slice(max(first, 0) // unit * unit, length - max(spare, 0) // unit * unit)
 
     def _cuts(self, axis: int, span: slice) -> list[tuple[list[slice], list[int]]]:
-        """For each number of parts, the cores whose longest crop is shortest, and the lengths of their crops."""
+        """The ways to cut an output `span` along one axis, each as its cores and the lengths of their input crops.
+
+        For each number of parts, only the way whose longest crop is shortest is listed.
+        """
         step, field = self.reach.step[axis], self.reach.field[axis]
         unit = math.ceil(max(self.reach.alignment[axis], field / 16))
-        whole, cuts = self._crop(axis, span), {}
+        whole = self._crop(axis, span)
+        cuts = {}
         shortest = field + 2 * self.reach.alignment[axis] + field // THINNEST + math.ceil(step)
         for longest in range(whole.stop - whole.start, shortest - unit, -unit):
-            cores, start = [], span.start
+            cores = []
+            start = span.start
             while start < span.stop:
                 end = self._crop(axis, slice(start, span.stop)).start + longest
                 stop = span.stop if end >= whole.stop else math.floor((end - 1 - self.reach.after[axis]) / step) + 1

@@ -28,15 +28,21 @@ NODE, CHOSEN, AT = -3, -2, -1  # a table's last rows: a domain's number, and how
 
 
 class Branching:
-    """Refutes a goal or reaches it. It is complete, except where the goal is within rounding of holding.
+    """Branch and bound on one goal, until it is refuted or an input reaches it.
 
-    A table has one column for each domain: its ranges, its splits, its parent's multipliers, and its place.
+    It is complete, except where the goal is within rounding of holding. Domains are stored in tables, with one column
+    for each: its ranges, its splits, its parent's multipliers, and its place in the tree.
     """
 
     def __init__(self, found: Findings, net: Relaxation, goal: Goals, slacks: DomainSlack | None) -> None:
         net, goal = goal.restricted(net, found.problem.input_set.parameters)
-        self.found, self.net, self.goal, self.clock, self.slacks = found, net, goal, found.clock, slacks
-        self.parameters, self.variables = found.problem.input_set.parameters, net.predicate.variables
+        self.found = found
+        self.net = net
+        self.goal = goal
+        self.clock = found.clock
+        self.slacks = slacks
+        self.parameters = found.problem.input_set.parameters
+        self.variables = net.predicate.variables
         self.on_parameters = self.parameters <= tuning.FEW_PARAMETERS
         self.slack = float(goal.slack)
         self.least = torch.inf  # the lowest value met
@@ -48,7 +54,8 @@ class Branching:
         self.notes = Tree.on(found.problem, net) if found.outcome.hints else None
         lower, upper = net.root.lower, net.root.upper
         shares = lower.new_full((self.sizes[6], 1), 1 / self.sizes[6])
-        splits, place = lower.new_zeros((sum(self.sizes[4:6]), 1)), lower.new_zeros((3, 1))
+        splits = lower.new_zeros((sum(self.sizes[4:6]), 1))
+        place = lower.new_zeros((3, 1))
         self.stack = [torch.cat([lower, upper, 0 * lower, net.slope, splits, shares, place])]
 
     @property
@@ -61,8 +68,12 @@ class Branching:
         return sum(tensor.nbytes for tensor in tensors) + (self.notes.nbytes if self.notes else 0)
 
     def run(self, turn: Clock, memory: float) -> bool:
-        """Go on from where the last turn stopped. False if the turn ends before the tree does."""
-        size, start = max(tuning.BRANCHING_ENTRIES // self.variables // 32, 1) * 32, self.batches
+        """Continue the search for one `turn`. Returns False if the turn ends first, and True if the search is over.
+
+        The search is also over when its domains outgrow `memory` bytes.
+        """
+        size = max(tuning.BRANCHING_ENTRIES // self.variables // 32, 1) * 32
+        start = self.batches
         while self.stack and not self.is_done and (self.batches == start or self.nbytes <= memory):
             self.clock.check()
             if turn.left <= 0:
@@ -72,7 +83,8 @@ class Branching:
             if self.notes:
                 children[NODE] = torch.tensor(self.notes.split(*children[NODE:, ::2].numpy(force=True).copy()))
             self.stack += [children] if children.shape[1] else []
-        found, goal = self.found, self.goal
+        found = self.found
+        goal = self.goal
         if found.outcome.hints and self.notes and self.refuted == self.splits + 1:
             kind = TIGHTENING if self.on_parameters else PLAIN
             found.outcome.hints.trees.append(self.notes.record(found.problem, kind, goal.outputs[0]))
@@ -89,7 +101,10 @@ class Branching:
         return self.slacks(self.net, domains, self.slack)
 
     def _rows(self, slack: Tensor) -> Rows:
-        """The goal for each domain. A network with `slacks` has no remainder, so a row's noise is all slack."""
+        """The goal's rows, repeated for each domain with that domain's `slack`.
+
+        A network with a slack for each domain has no remainder, so a row's noise is all slack.
+        """
         rows = self.goal.rows
         anchor, weights, noise = (t.expand(len(slack), *t.shape) for t in (rows.anchor, rows.weights, rows.noise))
         return Rows(anchor, weights, noise.minimum(slack[:, None, None]) if self.slacks else noise)
@@ -99,10 +114,17 @@ class Branching:
         return minimise(self.net, domains, self._rows(slack), steps, self.clock, start, rate=0.3)
 
     def _refute(self, table: Tensor, steps: int, slack: Tensor) -> tuple[Bound, Tensor]:
-        """With the domains that stay open. For a certificate only the last step counts: its multipliers are known."""
-        bound, (domains, _) = self._bound(table, steps, slack), self._unpack(table)
+        """Bound a table of domains, and count those that are refuted.
+
+        Returns the bound, and a mask of the open domains.
+
+        For a certificate only the last step counts, since only its multipliers are known.
+        """
+        bound = self._bound(table, steps, slack)
+        domains, _ = self._unpack(table)
         if self.notes:
-            bound, width = replace(bound, value=bound.last), self.net.root.upper - self.net.root.lower
+            bound = replace(bound, value=bound.last)
+            width = self.net.root.upper - self.net.root.lower
             is_refuted = (bound.last[:, 0] > 0) | (domains.lower - domains.upper > tuning.PLAINLY_EMPTY * width).any(0)
             self.notes.close(table[NODE], self.net, domains, bound.multipliers, is_refuted)
         else:
@@ -111,11 +133,13 @@ class Branching:
         return bound, ~is_refuted
 
     def _examine(self, table: Tensor) -> Tensor:
-        net, (domains, _) = self.net, self._unpack(table)
+        net = self.net
+        domains, _ = self._unpack(table)
         if self.on_parameters or not (self.batches or self.notes):
-            retighten(net, domains, None if self.notes else 1 if self.batches else 3, self.clock)
+            retighten(net, domains, self._tightening_steps(), self.clock)
         self.batches += 1
-        bound, is_open = self._refute(table, 8, slack := self._slack_of(domains))
+        slack = self._slack_of(domains)
+        bound, is_open = self._refute(table, 8, slack)
         if not is_open.any():
             return table[:, is_open]
         if self.batches % 4 == 0:
@@ -137,8 +161,14 @@ class Branching:
             return self._split(table[:, is_open], chosen[is_open])
         return self._best_split(table[:, is_open], gap[:, is_open], bound.value[is_open, 0])
 
+    def _tightening_steps(self) -> int | None:
+        """The steps of ascent for narrowing a batch's ranges. A certificate takes none: see `lower_bounds`."""
+        if self.notes:
+            return None
+        return 1 if self.batches else 3
+
     def _best_split(self, table: Tensor, gap: Tensor, parent: Tensor) -> Tensor:
-        """Try the few ReLUs with the largest gaps, and keep the split whose two sides gain most."""
+        """Split each domain on the best of the few ReLUs with the largest gaps, and return the table of children."""
         count = min(tuning.SPLIT_CANDIDATES, self.variables)
         scores, candidates = gap.topk(count, 0)
         if count == 1 or not table.shape[1]:
@@ -151,13 +181,15 @@ class Branching:
         return children.view(len(table), count, -1, 2)[:, best, torch.arange(len(best))].flatten(1)
 
     def _seek(self, domains: Domains, bound: Bound, is_open: Tensor) -> None:
-        """Descend from the corners of the domains with the lowest bounds."""
+        """Look for a witness by gradient descent, from the worst corners of the open domains with the lowest bounds."""
         which = bound.value[:, 0].where(is_open, torch.inf).topk(min(len(domains), 32), largest=False).indices
         box = domains[which]
         low, high = box.lower[: self.parameters], box.upper[: self.parameters]
-        rows, corners = self.goal.rows[torch.zeros_like(which)], bound.point[: self.parameters, which, 0]
+        rows = self.goal.rows[torch.zeros_like(which)]
+        corners = bound.point[: self.parameters, which, 0]
         points, values = descend(self.net, rows, corners, low, high, 3, self.clock, guarded=True)
-        least, own = float(values.min()), self.slack
+        least = float(values.min())
+        own = self.slack
         if self.slacks and least <= own:
             inputs = self.net.evaluate(best := points[:, values.argmin(), None])[1]
             inputs[: self.parameters] = best
@@ -169,7 +201,7 @@ class Branching:
         self.least = min(self.least, least)
 
     def _solve(self, domain: Domains, slack: Tensor) -> None:
-        """On a domain without gaps the LP is exact, so it refutes the goal or gives a witness, however thin."""
+        """Decide a domain with no relaxation gap by one exact LP, which refutes the goal or gives a point to replay."""
         self.clock.check()
         if self.is_done:
             return
@@ -179,7 +211,8 @@ class Branching:
             rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
         )
         if 0 < bound < np.inf:
-            self.refuted += not self.notes
+            if not self.notes:  # a certificate cannot record a solver's proof
+                self.refuted += 1
             return
         self.clock.check()
         if point is not None:
@@ -199,7 +232,7 @@ class Branching:
 
 
 def _pop(stack: list[Tensor], size: int) -> Tensor:
-    """The newest domains, so that the stack stays as short as the tree is deep."""
+    """Take up to `size` of the newest domains off the stack, as one table. Depth first keeps the stack short."""
     parts = []
     while stack and size:
         top = stack.pop()

@@ -23,12 +23,17 @@ from unet_star.star.predicate import Rows
 
 
 def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[None]:
-    """It yields often, so that it can share time with branching."""
-    parameters, clock = found.problem.input_set.parameters, found.clock
+    """Refute goals by branching on the box's corners, where their convex upper bounds are largest.
+
+    It yields often, so that it can share time with branch and bound.
+    """
+    parameters = found.problem.input_set.parameters
+    clock = found.clock
     net, goals = goals.restricted(net, parameters)
     root = minimise(net, net.root, goals.rows[None], 12, clock)
     # Where all of a conjunction's rows are at most zero, so is their average.
-    shares, rows = root.multipliers.shares[:, 0].T, goals.rows
+    shares = root.multipliers.shares[:, 0].T
+    rows = goals.rows
     weights = (shares[:, None] @ rows.weights)[:, 0]
     negated = Rows(-(shares * rows.anchor).sum(1), -weights, (shares * rows.noise).sum(1))
     one = weights.new_ones(())
@@ -39,7 +44,7 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
         envelope = Envelope.above(small, part.rows[:, 0], reference)
         yield
         corners, heights = envelope.climb(worst[:, chosen])
-        # The gap that splits must close, in margins. Alike goals share a tree, and easy ones go first.
+        # The gap that splits must close, in margins. Goals of like hardness share a tree, and easy ones go first.
         hardness = (root.value[0, chosen] / heights).log1p().div(1.5).floor().numpy(force=True)
         hardness[~(heights < 0).numpy(force=True)] = np.inf
         failures = [corners[:, ~(heights < 0)]]
@@ -63,10 +68,13 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
 
 
 class _Tree:
-    """Faces of the box, depth first, for a group of goals that all must stay below zero on all corners."""
+    """A depth-first search of the box's faces, to show that some goals' convex bounds are negative at every corner."""
 
     def __init__(self, found: Findings, goals: Goals, failures: list[Tensor], notes: Tree) -> None:
-        self.found, self.goals, self.failures, self.notes = found, goals, failures, notes
+        self.found = found
+        self.goals = goals
+        self.failures = failures
+        self.notes = notes
         self.splits, self.refuted = np.zeros((2, len(goals)), np.int64)  # inner nodes, and leaves
         self.failed = np.zeros(len(goals), bool)
 
@@ -84,7 +92,10 @@ class _Tree:
         return evidence.trees(self.goals.questions, self.goals.slots, self.splits, self.refuted)
 
     def records(self, is_active: np.ndarray, shares: np.ndarray) -> list[Record]:
-        """For each goal that is refuted. All leaves share one hint: the envelope's sides, and the goal's shares."""
+        """A certificate's record for each refuted goal.
+
+        Its leaves share one hint: the ReLUs' sides, and the goal's shares.
+        """
         records = []
         for goal in np.flatnonzero(self.proofs.holds):
             own = copy.deepcopy(self.notes)
@@ -138,7 +149,7 @@ class _Tree:
     def _probe(
         self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, planes: Tensor, tops: Tensor
     ) -> None:
-        """Give up a goal whose envelope reaches zero at the corner that its highest plane points to."""
+        """Give up each goal whose convex bound reaches zero at the corner that its highest plane points to."""
         rows = (tops.amax(1) >= 0).nonzero()[:, 0]
         face = tops[rows].argmax(1)
         corners = faces[:, face]

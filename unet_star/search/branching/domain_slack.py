@@ -1,4 +1,4 @@
-"""A slack for each domain of a branching on parameters.
+"""A rounding slack for each domain of a branching on parameters.
 
 A wide set's star has ranges hundreds of times the true ones, and so has its drift. A small network can afford a drift
 for every domain: with each linear layer as a matrix on the channels, the domains lie side by side along x.
@@ -29,7 +29,8 @@ from unet_star.star.layers.linear import build
 
 
 def has_domain_slack(found: Findings) -> bool:
-    graph, members = found.problem.graph, found.problem.input_set
+    graph = found.problem.graph
+    members = found.problem.input_set
     layers = (node.layer for node in graph.nodes)
     return (
         members.affine
@@ -42,19 +43,20 @@ def has_domain_slack(found: Findings) -> bool:
 
 
 def _has_own_drift(node: Node) -> bool:
-    """Whether a plain matrix would round less than the layer does."""
+    """Whether the layer's rounding error would be underestimated if it were replaced by a plain matrix."""
     return isinstance(node.layer, UpThenConv) or (isinstance(node.layer, Resample) and node.arithmetic.terms > 0)
 
 
 class DomainSlack:
     def __init__(self, found: Findings) -> None:
-        self.problem, self.star = found.problem, TensorStar.enclosing(found.enclosure)
+        self.problem = found.problem
+        self.star = TensorStar.enclosing(found.enclosure)
         self.doubt = np.reshape(found.enclosure.doubt, (-1, 1, 1, 1))
 
     def __call__(self, net: Relaxation, domains: Domains, whole: float) -> Tensor:
-        """For any goal, on each domain. `whole` is the goal's slack on the unit's star.
+        """A slack for every goal on each domain, and is at most `whole`, the goal's slack on the unit's star.
 
-        That star still does the bounding, so its own rounding stays: this share of its slack, in float64.
+        That star still does the bounding, so its own float64 rounding is added, as a share of `whole`.
         """
         share = rounding.GENERATOR_ULPS * np.finfo(np.float64).eps / np.finfo(self.problem.network.precision).eps
         starts = range(0, len(domains), tuning.SLACK_DOMAINS)
@@ -62,10 +64,12 @@ class DomainSlack:
         return torch.tensor(slacks + share * whole, device=net.slope.device).nan_to_num_(whole).clamp_(max=whole)
 
     def _of(self, net: Relaxation, domains: Domains) -> np.ndarray:
-        count, parameters = len(domains), len(self._generators)
+        count = len(domains)
+        parameters = len(self._generators)
         width = 4 ** math.ceil(math.log2(count) / 2)  # few sizes, so that kernels are reused
         lower, upper = (functional.pad(side.cpu(), (0, width - count)) for side in (domains.lower, domains.upper))
-        low, high, ranges = lower[:parameters], upper[:parameters], dict[int, tuple[Tensor, Tensor]]()
+        low, high = lower[:parameters], upper[:parameters]
+        ranges: dict[int, tuple[Tensor, Tensor]] = {}
         anchor = self.star.anchor.reshape(-1, 1) + self._generators.T @ ((low + high) / 2)
         radius = self._generators.abs().T @ ((high - low).abs() / 2)
         nodes = tuple(replace(node, shape=(node.shape[0], 1, 1, width)) for node in self._nodes)
@@ -92,7 +96,7 @@ class DomainSlack:
 
 
 def _on_channels(node: Node, source: Shape) -> Node:
-    """The same node on flat tensors."""
+    """An equivalent node on tensors whose entries are all channels, so that the x axis is free for a batch."""
 
     def column(array: np.ndarray) -> np.ndarray:
         return np.broadcast_to(array, node.shape).reshape(-1, 1, 1, 1)
@@ -103,7 +107,8 @@ def _on_channels(node: Node, source: Shape) -> Node:
         units = Block.whole(torch.eye(math.prod(source), dtype=torch.float64).view(-1, *source))
         matrix = kernels.dense(build(layer, source, node.shape).push(units)).flatten(1).T.numpy()
         bias = rules.value(layer, [torch.zeros(source, dtype=torch.float64)], node.shape).flatten().numpy()
-        layer, folded = Conv(matrix[..., None, None, None], bias), node.arithmetic
+        layer = Conv(matrix[..., None, None, None], bias)
+        folded = node.arithmetic
         folded = replace(folded, constants=column(folded.constants))
     elif isinstance(layer, Relu) and layer.leak is not None:
         layer = Relu(column(layer.leak))

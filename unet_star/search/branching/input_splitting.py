@@ -21,45 +21,47 @@ from unet_star.star.cost import cone_passes
 
 
 def may_help(problem: Problem, unit: Unit) -> bool:
-    """Whether smaller boxes might get a star where this one got none."""
-    return problem.input_set.parameters <= tuning.FEW_PARAMETERS and unit.depth < 12 * problem.input_set.parameters
+    """Whether halving the unit's box is worth trying: it has few parameters, and has not been halved too often."""
+    parameters = problem.input_set.parameters
+    return parameters <= tuning.FEW_PARAMETERS and unit.depth < tuning.HALVINGS_PER_PARAMETER * parameters
 
 
 def branches_inside(problem: Problem, net: Relaxation) -> bool:
-    """Error variables shrink only with a new star, so with few parameters new stars beat branching on the old one."""
+    """Whether to branch within this star, and not halve the box for new stars.
+
+    Error variables shrink only with a new star, so with few parameters new stars beat branching on the old one.
+    """
     parameters = problem.input_set.parameters
     return problem.input_set.affine and (net.is_exact(parameters) or parameters > tuning.FEW_PARAMETERS)
 
 
 def pieces(problem: Problem, unit: Unit) -> list[Unit]:
-    """Smaller boxes, if two plain passes show that a star for this one would be wasted."""
+    """The smaller boxes to analyse in place of this unit, if it has too many kinks for one star; else an empty list."""
     input_set = problem.input_set
     if input_set.affine and input_set.parameters == 1:
         return _pieces_of_a_line(problem, unit) if unit.depth < 2 else []
     if input_set.affine:
         return [] if unit.depth else _pieces_of_a_box(problem, unit)
-    if unit.bound > -np.inf or not may_help(problem, unit):
+    if unit.has_bound or not may_help(problem, unit):
         return []
     # With one parameter, halves cost little more than the whole, so they are made sooner.
     affordable = (3 if input_set.parameters == 1 else 4.5) * cheap_kinks(problem)
-    return _cut(
-        problem,
-        unit,
-        problem.kinks(unit.low, unit.high).count / min(max(tuning.HOPELESS_SHARE * problem.neurons, 200), affordable),
-    )
+    hopeless = max(tuning.HOPELESS_SHARE * problem.neurons, 200)
+    return _cut(problem, unit, problem.kinks(unit.low, unit.high).count / min(hopeless, affordable))
 
 
 def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> list[Unit]:
-    """Smaller boxes of a moved set, if the first ReLU alone has so many crossings that those cost less than one star.
+    """Smaller boxes for a non-affine set whose first ReLU alone has too many crossings for one star; else none.
 
     A star's cost grows faster than its crossings. The more parameters, the fewer crossings one cut saves.
     """
-    graph, parameters = problem.graph, problem.input_set.parameters
+    graph = problem.graph
+    parameters = problem.input_set.parameters
     first = next((node.inputs[0] for node in graph.nodes if isinstance(node.layer, Relu)), INPUT)
     most = tuning.CROWD * (parameters + 1) * cheap_kinks(problem)
     if (
         problem.input_set.affine
-        or unit.bound > -np.inf
+        or unit.has_bound
         or not may_help(problem, unit)
         or math.prod(graph.shape(first)) < most
     ):
@@ -72,7 +74,10 @@ def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> lis
 
 
 def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
-    """A cut at best halves the crossings, so a box with `excess` times too many needs at least as many parts."""
+    """Halve a box with `excess` times too many crossings until it has that many parts. Empty if it stays whole.
+
+    A cut at best halves the crossings, so no fewer parts can do.
+    """
     parts = [unit]
     while len(parts) < excess and all(cuts := [halves(problem, part, None) for part in parts]):
         parts = [half for pair in cuts for half in pair]
@@ -80,12 +85,15 @@ def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
 
 
 def cheap_kinks(problem: Problem) -> float:
-    """A sweep costs the cube of its kinks and a star has a fixed cost; the two balance here."""
+    """How many kinks one star should have: a sweep's cost, cubic in them, then matches the star's fixed cost."""
     return max(12 * problem.neurons ** (1 / 3), tuning.FEW_KINKS)
 
 
 def piece_count(problem: Problem, unit: Unit) -> int:
-    """Of a line. Where cones are large, pieces are short: their previews decide more, and their generators fit."""
+    """Into how many pieces to cut a one-parameter range before any star.
+
+    Where cones are large, pieces are short: their previews decide more, and their generators fit.
+    """
     kinks = problem.kinks(unit.low, unit.high)
     most = kinks.count / tuning.FEW_KINKS
     by_cones = min(cone_passes(problem.graph, kinks.by_node) / tuning.PIECE_PASSES, most) if most > 1 else 1
@@ -100,13 +108,15 @@ def _pieces_of_a_line(problem: Problem, unit: Unit) -> list[Unit]:
 
 def grid_of(problem: Problem, unit: Unit) -> list[int]:
     """Into how many parts to cut each of a few parameters, so that no cell has too many kinks for one star."""
-    parameters, most = problem.input_set.parameters, tuning.CELL_KINKS * cheap_kinks(problem)
+    parameters = problem.input_set.parameters
+    most = tuning.CELL_KINKS * cheap_kinks(problem)
     is_few = problem.input_set.affine and 1 < parameters <= tuning.GRID_PARAMETERS
     # The parameters' effects may partly cancel between the box's ends.
     if not (is_few and problem.neurons > most and problem.kinks(unit.low, unit.high).count > most / 4):
         return [1] * parameters
     ends = np.where(np.eye(parameters, dtype=bool), unit.high, unit.low)
-    counts, parts = np.array([problem.kinks(unit.low, end).count for end in ends]), np.ones(parameters, int)
+    counts = np.array([problem.kinks(unit.low, end).count for end in ends])
+    parts = np.ones(parameters, int)
     while (counts / parts).sum() > most and parts.prod() < tuning.MOST_CELLS:
         parts[(counts / parts).argmax()] += 1
     return parts.tolist()
@@ -121,6 +131,10 @@ def _pieces_of_a_box(problem: Problem, unit: Unit) -> list[Unit]:
 
 
 def halves(problem: Problem, unit: Unit, influence: np.ndarray | None) -> list[Unit]:
+    """The unit's box cut in two, or an empty list if it is too narrow.
+
+    The input set may choose the cut. Otherwise it halves the parameter whose width times `influence` is largest.
+    """
     width = unit.high - unit.low
     if not (width > tuning.NARROWEST).any():
         return []

@@ -18,8 +18,12 @@ from unet_star.search.findings import Findings
 
 
 def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goals:
-    """Work until every goal is refuted or reached. Returns the goals that no further split can decide."""
-    parameters, clock = found.problem.input_set.parameters, found.clock
+    """Give random restarts, corner search and branch and bound growing turns, until each goal is refuted or reached.
+
+    Returns the goals that no further split can decide.
+    """
+    parameters = found.problem.input_set.parameters
+    clock = found.clock
     bounds = minimise(net, net.root, goals.rows[None], 3, clock).value[0]
     goals = goals[(bounds / goals.rows.radius.amax(1)).argsort(descending=True)]
     is_exhausted = np.zeros(len(goals), bool)  # its tree has ended

@@ -8,8 +8,9 @@ from unet_star.bounds.relaxation import Domains, Relaxation
 
 
 def gaps(net: Relaxation, domains: Domains, bound: Bound) -> Tensor:
-    """`[variables, domains]`: about how much of the bound each unstable ReLU gives away."""
-    weight, x = bound.cost[..., 0] * net.inverse_gap, bound.inputs[..., 0]
+    """About how much each crossing ReLU's relaxation lowers the bound, as `[variables, domains]`."""
+    weight = bound.cost[..., 0] * net.inverse_gap
+    x = bound.inputs[..., 0]
     height = -domains.lower * domains.upper / (domains.upper - domains.lower)
     relaxed = (bound.point[..., 0] + 1) / net.inverse_gap + net.slope * x
     at_point = (weight * (x.relu() - relaxed)).clamp(min=0)
@@ -19,7 +20,10 @@ def gaps(net: Relaxation, domains: Domains, bound: Bound) -> Tensor:
 
 
 def parameter_scores(net: Relaxation, domains: Domains, bound: Bound, gap: Tensor, parameters: int) -> Tensor:
-    """`[parameters, domains]`: each one's own part in the bound, and its share of the ranges behind the gaps."""
+    """How much splitting each parameter should gain, as `[parameters, domains]`.
+
+    A score is the parameter's own part in the bound, plus its share of the ReLUs' ranges behind each `gap`.
+    """
     width = (domains.upper - domains.lower)[:parameters]
     chord = torch.where(net.unstable(domains), domains.upper / (domains.upper - domains.lower), domains.upper > 0)
     rate = (chord - net.slope) * net.inverse_gap

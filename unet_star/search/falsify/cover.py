@@ -10,7 +10,7 @@ from unet_star.search.findings import Findings
 
 
 def covering(found: Findings, goals: Goals, points: Tensor, values: Tensor) -> Iterator[np.ndarray]:
-    """Few of `[parameters, points]` that together seem to meet all goals, given `[goals, points]` values."""
+    """Yield a few `[parameters, points]` that together seem to meet all goals, given `[goals, points]` values."""
     depth = (-values / goals.slack[:, None].clamp(min=1e-300)).numpy(force=True)  # in slacks
     for needed in (1, 0, -1):  # clear hits first; then ties, which only onnxruntime can call
         hits = (depth >= needed) & ~found.reached[goals.questions, None]

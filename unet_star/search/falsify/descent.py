@@ -11,13 +11,14 @@ from unet_star.star.predicate import Rows
 def descend(
     net: Relaxation, rows: Rows, start: Tensor, low: Tensor, high: Tensor, steps: int, clock: Clock, guarded: bool
 ) -> tuple[Tensor, Tensor]:
-    """From `[parameters, goals]`, signed gradient steps on each goal's largest row: the best points and their values.
+    """Minimise each goal's largest row by signed gradient steps within a box. Returns the best points and their values.
 
-    With `guarded`, the predicate's halfspaces constrain the parameters, and a point outside them counts for nothing.
+    `start` is `[parameters, goals]`. With `guarded`, a point that breaks the predicate's halfspaces does not count.
     """
     points = best = start
     least = torch.full_like(rows.anchor[:, 0], torch.inf)
-    goals, momentum = torch.arange(len(rows), device=start.device), torch.zeros_like(start)
+    goals = torch.arange(len(rows), device=start.device)
+    momentum = torch.zeros_like(start)
     for step in range(steps + 1):
         clock.check()
         variables, inputs = net.evaluate(points)

@@ -16,7 +16,10 @@ from unet_star.tiling.memory import gradient_bytes
 
 
 def pgd(found: Findings, seeds: range, steps: int) -> Iterator[np.ndarray]:
-    """A run for each seed, while more of them can help: if they add questions, or where one question is enough."""
+    """Yield candidate witnesses from one run of PGD for each seed.
+
+    It stops early if a run reaches no new question, unless one question is enough; towards a count it runs once.
+    """
     problem = found.problem
     if not problem.input_set.parameters or gradient_bytes(problem.graph) > problem.options.memory * 1e9 - RUNTIME_BYTES:
         return
@@ -29,14 +32,18 @@ def pgd(found: Findings, seeds: range, steps: int) -> Iterator[np.ndarray]:
 
 
 def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Iterator[np.ndarray]:
-    """The best point met from random starts, if it seems to reach some of the questions."""
-    problem, enclosure, middle = found.problem, found.enclosure, (found.unit.low + found.unit.high) / 2
-    device, count = problem.options.device, problem.input_set.parameters
+    """Run PGD from random starts, and yield the best point met if it seems to reach some of the `questions`."""
+    problem = found.problem
+    enclosure = found.enclosure
+    middle = (found.unit.low + found.unit.high) / 2
+    device = problem.options.device
+    count = problem.input_set.parameters
     restarts = min(max(tuning.PGD_NEURONS // max(problem.neurons, math.prod(problem.input_set.shape)), 1), 64)
     points = torch.tensor(
         np.random.default_rng(seed).uniform(-1, 1, (restarts, count)), dtype=torch.float32, device=device
     )
-    record, best = (0, 0.0), None
+    record = (0, 0.0)
+    best = None
     for step in range(steps):
         found.clock.check()
         points.requires_grad_()
@@ -62,7 +69,7 @@ def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Itera
 
 
 def _images(enclosure: Enclosure, points: Tensor) -> Tensor:
-    """The enclosure's members at `[batch, parameters]`, with any error variables at zero."""
+    """The input images at `points`, `[batch, parameters]`, by the enclosure's linear terms alone."""
     images = torch.tensor(enclosure.anchor).to(points).repeat(len(points), 1, 1, 1, 1)
     for term in enclosure.terms:
         if isinstance(term, Voxels):

@@ -14,14 +14,18 @@ from unet_star.search.findings import Findings
 
 
 def restarts(found: Findings, net: Relaxation, goals: Goals, random: torch.Generator) -> Iterator[np.ndarray]:
-    """One batch. Extremes tend to lie on the box's faces, so a third of all coordinates are put there."""
+    """Yield candidate witnesses from one batch of random points, of which the best are improved by descent.
+
+    Extremes tend to lie on the box's faces, so a third of all coordinates are put there.
+    """
     count = min(max(tuning.RESTART_ENTRIES // net.predicate.variables, 16), 4096)
     points = torch.rand((found.problem.input_set.parameters, count), generator=random).to(net.slope)
     points = (3 * points - 1.5).clamp_(-1, 1)
     values = goals.values(net.evaluate(points)[0])
     least, starts = values.topk(max(int(count * tuning.DESCENDING_SHARE / len(goals)), 1), 1, largest=False)
     which = least.flatten().argsort()[: int(count * tuning.DESCENDING_SHARE)]
-    chosen, one = goals[which // starts.shape[1]], points.new_ones(())
+    chosen = goals[which // starts.shape[1]]
+    one = points.new_ones(())
     stride = 2 * count ** (-1 / len(points))  # about the distance between points
     start = points[:, starts.flatten()[which]]
     low, high = (start - stride).maximum(-one), (start + stride).minimum(one)

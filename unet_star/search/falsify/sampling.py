@@ -7,8 +7,12 @@ import numpy as np
 
 
 def members(parameters: int, count: int) -> Iterator[np.ndarray]:
-    """At most `count`: the two ends, then corners and inner points in turn. Extremes tend to lie on the box's faces."""
-    random, seen = np.random.default_rng(0), set[bytes]()
+    """Up to `count` distinct points of `[-1, 1]` to try: the two extreme corners, then random corners and inner points.
+
+    Extremes tend to lie on the box's faces, so inner points have a third of their coordinates there.
+    """
+    random = np.random.default_rng(0)
+    seen = set[bytes]()
 
     def proposals() -> Iterator[np.ndarray]:
         yield from (np.ones(parameters), -np.ones(parameters))

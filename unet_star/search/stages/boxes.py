@@ -17,7 +17,10 @@ from unet_star.star import TensorStar
 
 
 def applies(found: Findings) -> bool:
-    """Its own sums are in float64, which only a model in float32 leaves room for."""
+    """Whether `refute_on_boxes` suits this unit: output conditions on a tiny float32 network, over a few parameters.
+
+    The stage's own sums are in float64, whose rounding only a float32 model's slack leaves room for.
+    """
     problem = found.problem
     return (
         isinstance(problem, OutputProblem)
@@ -31,7 +34,10 @@ def applies(found: Findings) -> bool:
 
 
 def refute_on_boxes(found: Findings) -> None:
-    """Give each open goal a batch in turn. The slack is that of the unit's star, which holds on all of its box."""
+    """Decide the open goals by branch and bound with affine arithmetic, giving each goal one batch of boxes in turn.
+
+    The slack is that of the unit's star, which holds on all of its box.
+    """
     problem = found.problem
     found.screen(star := output_star(found, Effort(2)))
     if found.is_settled:
@@ -53,7 +59,10 @@ def refute_on_boxes(found: Findings) -> None:
 
 
 def _search(found: Findings, net: TinyNetwork, rows: Tensor, slack: Tensor, name: tuple[int, int]) -> Iterator[bool]:
-    """Depth first, with a pause after each batch. It gives up at a box that only its slack keeps open."""
+    """Branch depth first on one goal, yielding after each batch of boxes, and enter the proof if all are refuted.
+
+    It gives up at a box that only the slack keeps open.
+    """
     whole = rows.new_ones((net.parameters, 1))
     stack = [torch.stack([-whole, whole])]  # of `[2, parameters, boxes]`: their low and high ends
     batch = max(tuning.BOX_ENTRIES // (net.quantities * net.parameters), 16)
@@ -101,7 +110,10 @@ def _narrowed(forms: Forms, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _best_shares(heights: Tensor, slopes: Tensor) -> Tensor:
-    """`[rows, boxes]`: the best mix of each box's two highest rows. It is one alone, or makes some slope cancel."""
+    """For each box, the weights `[rows, boxes]` of the mix of its two highest rows that has the best lower bound.
+
+    The best mix is one row alone, or makes some slope cancel.
+    """
     if len(heights) == 1:
         return torch.ones_like(heights)
     pair = (heights / slopes.abs().sum(1).clamp(min=1e-300)).topk(2, 0).indices
@@ -115,7 +127,7 @@ def _best_shares(heights: Tensor, slopes: Tensor) -> Tensor:
 
 
 def _halves(boxes: Tensor, blame: Tensor) -> Tensor:
-    """Each box cut across the parameter with most blame."""
+    """Cut each box in two across the parameter with the largest `blame`, and return all the halves."""
     is_cut = torch.arange(len(blame))[:, None] == blame.max(0).indices
     low, high = boxes
     middle = (low + high) / 2

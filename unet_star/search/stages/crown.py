@@ -1,4 +1,4 @@
-"""Refuting goals by CROWN (Zhang et al. 2018), with effort only on the neurons that the nearest open goals blame."""
+"""Refuting goals by CROWN (Zhang et al. 2018), tightening only the neurons that matter most to the nearest goals."""
 
 import itertools
 from collections.abc import Iterator
@@ -36,10 +36,12 @@ def refute_by_crown(found: Findings) -> None:
 
 
 class _Crown:
-    """The neurons' ranges and the goals' bounds so far. Goals are named by their places."""
+    """CROWN's state on one unit: neurons' ranges and goals' bounds. A goal's place is its index in `goals`."""
 
     def __init__(self, found: Findings) -> None:
-        self.found, self.graph, self.like = found, found.problem.graph, number_like(found.problem, found.unit)
+        self.found = found
+        self.graph = found.problem.graph
+        self.like = number_like(found.problem, found.unit)
         self.ranges = BackwardRanges(self.graph, found.enclosure, self.like, found.clock)
         layers = {index: node.shape for index, node in enumerate(self.graph.nodes) if isinstance(node.layer, Relu)}
         self.ranges.ranges |= parallelogram_ranges(found)
@@ -49,7 +51,8 @@ class _Crown:
         drift = self.ranges.drift(found.problem.network.precision)
         self.box = TensorStar(centre, {}, Predicate(), self.like.dtype, radius, drift=drift)
         self.goals = found.screen(self.box)
-        self.bounds, self.rounds = np.full(len(self.goals), -np.inf), np.zeros(len(self.goals), np.int64)
+        self.bounds = np.full(len(self.goals), -np.inf)
+        self.rounds = np.zeros(len(self.goals), np.int64)
         self.spent = {index: self.like.new_zeros(shape, dtype=torch.int8) for index, shape in layers.items()}
 
     def left(self) -> np.ndarray:
@@ -64,7 +67,7 @@ class _Crown:
         self.found.prove(evidence.margins(self.goals.questions, self.goals.slots, self.bounds))
 
     def narrow(self, places: np.ndarray, level: int) -> None:
-        """One round: narrow the neurons that these goals blame most, and bound the goals again."""
+        """Tighten the neurons that cost the goals at `places` most, with effort `level`, and bound them again."""
         share, steps = tuning.CROWN_EFFORTS[level]
         self.rounds[places] += 1
         blame = {index: self.box.anchor.new_zeros(spent.shape) for index, spent in self.spent.items()}
@@ -78,8 +81,9 @@ class _Crown:
         self.bound(places, tuning.CROWN_GOAL_STEPS + steps)
 
     def cones(self) -> Iterator[tuple[int, Cone]]:
-        """For each open goal, that of its most promising row."""
-        backward, width = BackwardCones(self.ranges), self.goals.members.shape[1]
+        """Yield each open goal's place, and the `Cone` of its row with the best bound."""
+        backward = BackwardCones(self.ranges)
+        width = self.goals.members.shape[1]
         for part in self._batches(np.flatnonzero(self.found.is_wanted(self.goals)), 0):
             each = backward.of(self._rows(part), -self._needed(part).flatten())
             for place in part:
@@ -89,7 +93,7 @@ class _Crown:
         return Block.of_rows(self.goals.matrix[self.goals.members[places].ravel()], self.box.shape, self.like)
 
     def _needed(self, places: np.ndarray) -> Tensor:
-        """What a bound on each row's deviation from the centre must pass."""
+        """For each row of these goals, what a lower bound on its deviation from the centre must exceed."""
         return torch.tensor((self.goals.slack - self.goals.centre)[self.goals.members[places]], device=self.like.device)
 
     def _batches(self, places: np.ndarray, steps: int) -> Iterator[np.ndarray]:
@@ -100,7 +104,10 @@ class _Crown:
 
 
 def _most_blamed(blame: dict[int, Tensor], ranges: BackwardRanges, share: float) -> dict[int, Tensor]:
-    """The neurons behind `share` of the gaps, leaving out the first layer, whose ranges are exact."""
+    """For each layer, a mask of the neurons that cause this `share` of its relaxation gaps.
+
+    The first layer gets none, since its ranges are exact.
+    """
     gaps = {
         index: blame[index] * (-lower * upper / (upper - lower)).nan_to_num().clamp(min=0) * (index > min(blame))
         for index, (lower, upper) in ranges.ranges.items()

@@ -11,8 +11,13 @@ from unet_star.search.findings import Findings
 
 
 def solve(found: Findings, net: Relaxation, goals: Goals, steps: int) -> float:
-    """More ascent, and a solver for the goals that it leaves just short. Returns the largest shortfall, in radii."""
-    problem, clock, is_paper = found.problem, found.clock, found.problem.options.is_published
+    """Bound the goals by more dual ascent, and by an LP solver where that falls just short.
+
+    Returns how far the worst bound of the ascent is below zero, as a share of its goal's radius.
+    """
+    problem = found.problem
+    clock = found.clock
+    is_paper = found.problem.options.is_published
     bounds = minimise(net, net.root, goals.rows[None], steps, clock).value[0]
     found.prove(goals.margins(bounds))
     is_open = found.is_wanted(goals)
@@ -27,7 +32,8 @@ def solve(found: Findings, net: Relaxation, goals: Goals, steps: int) -> float:
         inequalities = net.predicate.inequalities()
         for goal in chosen:
             clock.check()
-            rows, polytope = goals.rows[int(goal)], Polytope(problem.options.solver, *inequalities, seconds=clock.left)
+            rows = goals.rows[int(goal)]
+            polytope = Polytope(problem.options.solver, *inequalities, seconds=clock.left)
             limit = (rows.noise - rows.anchor).numpy(force=True)
             bound, point = polytope.least_excess(rows.weights.numpy(force=True), limit)
             found.prove(goals[np.array([goal])].margins(np.array([bound])))

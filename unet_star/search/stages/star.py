@@ -33,25 +33,30 @@ def is_precise(problem: Problem, unit: Unit) -> bool:
 
 
 def number_like(problem: Problem, unit: Unit) -> Tensor:
-    """A number with the type and device of this unit's generators."""
+    """A scalar tensor with the type and device of this unit's generators."""
     return torch.zeros(
         (), dtype=torch.float64 if is_precise(problem, unit) else torch.float32, device=problem.options.device
     )
 
 
 def working_memory(problem: Problem) -> float:
-    """The bytes left for blocks and rows."""
+    """The bytes of `--memory` that are left for generators and rows. Raises `TooWide` if one pass leaves none."""
     left = problem.options.memory * 1e9 - RUNTIME_BYTES - dense_bytes(problem.graph)
     if left <= 0:
         raise TooWide("one pass of this network needs more memory: raise --memory")
-    return 0.52 * left  # the allocator's gaps and each step's temporaries take the rest
+    return tuning.STAR_MEMORY_SHARE * left
 
 
 def output_star(found: Findings, effort: Effort) -> TensorStar:
-    """A star that holds at the outputs of the questions left open, which previews make fewer on the way."""
-    problem, options, (star, walk) = found.problem, found.problem.options, _start(found)
+    """Propagate the unit's star to the output.
+
+    Previews prove questions on the way, and it holds only at those left open.
+    """
+    problem, options = found.problem, found.problem.options
+    star, walk = _start(found)
     stray = torch.tensor(found.enclosure.radius).to(star.anchor.device, star.dtype)
-    anchor, precision = star.anchor.to(star.dtype), problem.network.precision
+    anchor = star.anchor.to(star.dtype)
+    precision = problem.network.precision
     star = replace(star, anchor=anchor, drift=Drift.of_input(anchor, stray, precision, found.enclosure.doubt))
     if isinstance(problem, LabelProblem) and not options.is_published and problem.questions > 1:
         walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
@@ -89,21 +94,24 @@ def _narrowed(found: Findings, preview: TensorStar) -> Focus | None:
 
 
 def parallelogram_ranges(found: Findings) -> dict[int, tuple[Tensor, Tensor]]:
-    """Ranges of each ReLU's input, from a star that keeps no rows and so has room for far more crossings."""
-    ranges, (star, walk) = {}, _start(found)
+    """The range of each ReLU's input, by node, from a star that keeps no rows and so has room for more crossings."""
+    ranges = {}
+    star, walk = _start(found)
 
     def note(index: int, inputs: TensorStar) -> None:
         radius = inputs.radius * (1 + rounding.GENERATOR_ULPS * torch.finfo(inputs.dtype).eps)
         ranges[index] = inputs.anchor - radius, inputs.anchor + radius
 
-    walk.options, walk.on_relu = replace(walk.options, relu="parallelogram", concat="preserve"), note
+    walk.options = replace(walk.options, relu="parallelogram", concat="preserve")
+    walk.on_relu = note
     with suppress(NoEnclosure, MemoryError, RecursionError):  # the layers that were reached still count
         walk_graph(star, walk)
     return ranges
 
 
 def _start(found: Findings) -> tuple[TensorStar, Walk]:
-    problem, like = found.problem, number_like(found.problem, found.unit)
+    problem = found.problem
+    like = number_like(found.problem, found.unit)
     enclosure = found.enclosure
     if enclosure.matrix is not None and enclosure.limit is not None:  # rounding must cut no member off
         size = np.abs(enclosure.limit) + abs(enclosure.matrix).sum(axis=1)

@@ -11,10 +11,14 @@ from unet_star.search.findings import Findings
 
 
 def decide_on_line(found: Findings, net: Relaxation, goals: Goals) -> None:
-    """Exact: a goal can be met only on a piece where all its rows, less their noise, reach zero together."""
+    """Decide goals over one parameter exactly, by following every kink, and replay the points that seem to meet them.
+
+    A goal can be met only on a linear piece where all its rows, less their noise, reach zero together.
+    """
     sweep = Sweep(goals.rows.weights)
     sweep.follow(net.predicate)
-    line, values = sweep.variables[:, 0].double(), sweep.values(goals.rows)
+    line = sweep.variables[:, 0].double()
+    values = sweep.values(goals.rows)
     eased = values - goals.rows.noise - sweep.error(goals.rows.weights)
     if cuts := net.predicate.halfspaces:
         slope, limit = (torch.tensor(array).to(line) for array in (cuts.matrix.toarray()[:, 0], cuts.limit))

@@ -1,4 +1,4 @@
-"""Generators that were born together, each stored only in the window where it can be non-zero."""
+"""Blocks: generators that were created together, each stored only in the window where it can be non-zero."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,10 @@ Window = tuple[np.ndarray, Sequence[int]]  # origins and size
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Windows have one size and lie inside the tensor, so a block whose windows are full is simply dense."""
+    """A batch of generators over one tensor, each stored as a window at its own origin and zero elsewhere.
+
+    The windows have one size and lie inside the tensor, so a block whose windows are full is simply dense.
+    """
 
     variables: np.ndarray  # int64 [n], ascending
     origins: np.ndarray  # int64 [n, 3], on the host, so that planning a layer never waits for a device
@@ -25,14 +28,14 @@ class Block:
 
     @staticmethod
     def whole(values: Tensor, variables: np.ndarray | None = None) -> "Block":
-        """Dense generators, `[n, channel, z, y, x]`."""
+        """A block of the dense generators `values`, `[n, channel, z, y, x]`."""
         count, channels, depth, height, width = values.shape
         variables = np.arange(count) if variables is None else variables
         return Block(variables, np.zeros((count, 3), np.int64), values.contiguous(), (channels, depth, height, width))
 
     @staticmethod
     def points(variables: np.ndarray, neurons: np.ndarray, values: Tensor, shape: Shape) -> "Block":
-        """One generator on each of some neurons, which are flat positions."""
+        """A block of one generator for each of the flat `neurons`, which has its value there and is zero elsewhere."""
         channel, *position = np.unravel_index(neurons, shape)
         windows = values.new_zeros((len(neurons), shape[0]))
         windows.scatter_(1, torch.as_tensor(channel.copy(), device=values.device)[:, None], values[:, None])
@@ -40,10 +43,12 @@ class Block:
 
     @staticmethod
     def of_rows(matrix: sparse.csr_array, shape: Shape, like: Tensor) -> "Block":
-        """One generator for each row of a matrix over the flat tensor."""
-        entries, count = sparse.coo_array(matrix), matrix.shape[0]
+        """One generator for each row of a sparse matrix, whose columns are the entries of the flat tensor."""
+        entries = sparse.coo_array(matrix)
+        count = matrix.shape[0]
         row, (channel, *position) = entries.coords[0], np.unravel_index(entries.coords[1], shape)
-        spots, lengths = np.stack(position, 1), np.array(shape[1:])
+        spots = np.stack(position, 1)
+        lengths = np.array(shape[1:])
         start, stop = np.tile(lengths, (count, 1)), np.zeros((count, 3), np.int64)
         np.minimum.at(start, row, spots)
         np.maximum.at(stop, row, spots + 1)
@@ -71,7 +76,7 @@ class Block:
 
 
 def fit_windows(start: np.ndarray, stop: np.ndarray, lengths: np.ndarray) -> Window:
-    """Origins and one size for windows inside a tensor that cover what it holds of each `[start, stop)`."""
+    """Windows of one size, as `(origins, size)`, that cover each box `[start, stop)` within a tensor's `lengths`."""
     start = np.maximum(start, 0)
     size = np.maximum((np.minimum(stop, lengths) - start).max(0), 1)
     return np.minimum(start, lengths - size), size.tolist()

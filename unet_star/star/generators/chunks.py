@@ -8,7 +8,7 @@ Memo = dict["Chunk", Block]
 
 
 class Cache:
-    """The bytes that kept blocks may take."""
+    """Counts the bytes of the blocks that are kept in memory, against a budget."""
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
@@ -20,12 +20,15 @@ class Cache:
 
 
 class Chunk:
-    """A recipe for a block. Keeping the block forgets the recipe, which frees the layers before it."""
+    """A block of generators, or a recipe that computes it on demand.
+
+    Once the block is kept the recipe is dropped, which frees the layers before it.
+    """
 
     def __init__(
         self, make: Callable[[Memo], Block], cache: Cache, fresh: bool = False, parent: "Chunk | None" = None
     ) -> None:
-        self.reread = False
+        self.reread = False  # more than one reader will ask for the block
         self._source: Callable[[Memo], Block] | Block = make
         self._cache = cache
         self._fresh = fresh  # the recipe allocates its result
@@ -51,7 +54,10 @@ class Chunk:
         return Chunk(lambda memo: rule(*(chunk.get(memo) for chunk in (self, *others))), self._cache, True, self)
 
     def get(self, memo: Memo) -> Block:
-        """The block. `memo` lives for one request, so that a fork and a join compute their stem once."""
+        """Return the block, computing it if it is not kept.
+
+        `memo` lives for one request, so that branches which fork and join again compute their common part once.
+        """
         if isinstance(self._source, Block):
             return self._source
         if self in memo:
@@ -63,7 +69,10 @@ class Chunk:
         return block
 
     def offer(self, block: Block) -> None:
-        """Keep `block`, which has this chunk's non-zero generators, if there is room."""
+        """Keep `block` in place of the recipe, if the cache has room.
+
+        It must hold all this chunk's non-zero generators.
+        """
         size = block.values.nbytes
         if self._cache.admits(size - self._bytes, self._upstream_bytes):
             self._cache.used += size - self._bytes

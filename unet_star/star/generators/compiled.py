@@ -60,8 +60,10 @@ def _windows(block: Block) -> ctypes.Array[ctypes.c_int64]:
 
 
 def _suits_channels(block: Block, out: Block, stencil: Stencil, cells: list[int]) -> bool:
-    """Compares the multiplications of the two kernels: one pads windows, and the other pads channels."""
-    (_, inputs, *size), outputs, lanes = block.values.shape, out.shape[0], 64 // block.values.element_size()
+    """Whether the kernel that is vectorised across channels needs fewer multiplications than the one along rows."""
+    _, inputs, *size = block.values.shape
+    outputs = out.shape[0]
+    lanes = 64 // block.values.element_size()  # of one SIMD register
     entries = inputs * math.prod(size) + (outputs + lanes) * math.prod(out.size)
     if 2 * outputs <= lanes or entries > tuning.CACHED_ENTRIES or stencil.density < 0.1:
         return False
@@ -91,16 +93,21 @@ def _for_rows(stencil: Stencil, like: Tensor) -> tuple[ctypes.Array, object]:
 
 
 def _panels(stencil: Stencil) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Runs of channels for each phase, each with the taps that it uses and their weights, tap by tap."""
+    """A stencil packed for the row kernel: a table of panels, the taps that each panel uses, and their weights.
+
+    A panel is a run of output channels of one phase.
+    """
     *phases, channels = stencil.weight.shape[:4]
     count = -(-channels // tuning.PANEL_CHANNELS)
     edges = channels * np.arange(count + 1) // count
-    matrix, width = stencil.weight.reshape(math.prod(phases), channels, -1), -(-channels // count)
+    matrix = stencil.weight.reshape(math.prod(phases), channels, -1)
+    width = -(-channels // count)
     members = edges[:-1, None] + np.arange(width)  # [panels, width]; a narrow panel has one too many
     is_own = members < edges[1:, None]
     weights = (matrix[:, members.clip(max=channels - 1)] * is_own[..., None]).swapaxes(2, 3)  # [phase, panel, tap, own]
     is_used = weights.any(3)
-    taps, sizes = is_used.sum(2).ravel(), np.tile(np.diff(edges), len(matrix))
+    taps = is_used.sum(2).ravel()
+    sizes = np.tile(np.diff(edges), len(matrix))
     phase = np.indices(phases).reshape(3, -1).repeat(count, 1)
     columns = np.tile(edges[:-1], len(matrix)), sizes, *phase, taps.cumsum() - taps, taps
     panels = np.stack([*columns, (taps * sizes).cumsum() - taps * sizes], 1)

@@ -21,7 +21,10 @@ def _kernels(block: Block) -> ModuleType:
 def convolve(
     block: Block, stencil: Stencil, shape: Shape, window: Window | None = None, wanted: np.ndarray | None = None
 ) -> Block:
-    """The whole image, or only its part in `window`. At voxels that a mask says are not `wanted`, it may be zero."""
+    """Convolve each generator with the stencil, giving a block over a tensor of this `shape`.
+
+    With a `window`, only that part is computed. Voxels outside the mask `wanted` may be left at zero.
+    """
     origins, size = window = window or stencil.windows(block, shape)
     out = Block(block.variables, origins, block.values.new_empty((len(block), shape[0], *size)), shape)
     _kernels(block).convolve(block, out, stencil, stencil.cells(window), wanted)
@@ -29,7 +32,7 @@ def convolve(
 
 
 def add_magnitudes(block: Block, radius: Tensor) -> Tensor:
-    """Add the absolute values to a float64 `radius`, and tell which generators are not zero."""
+    """Add the generators' absolute values to the float64 `radius` in place, and return a mask of the non-zero ones."""
     return _kernels(block).add_magnitudes(unscaled(block), radius)
 
 
@@ -38,33 +41,33 @@ def read_rows(block: Block, neurons: np.ndarray, rows: Tensor) -> None:
 
 
 def unscaled(block: Block) -> Block:
-    """The same generators, with the pending scale multiplied in."""
+    """The same generators, with the block's pending `scale` multiplied into their values."""
     return block if block.scale is None else placed(block, block.variables, block.origins, block.size)
 
 
 def dense(block: Block) -> Tensor:
-    """`[n, channel, z, y, x]`, which may share memory with the block."""
+    """The generators as a dense `[n, channel, z, y, x]`, which may share memory with the block."""
     if block.is_dense:
         return block.values if block.scale is None else block.values * block.scale
     return placed(block, block.variables, np.zeros_like(block.origins), block.shape[1:]).values
 
 
 def multiply(block: Block, matrix: Tensor) -> Tensor:
-    """Each generator, as a flat row, times a contiguous `[entries, outputs]`."""
+    """The product `[n, outputs]` of the flattened generators and a contiguous `matrix`, `[entries, outputs]`."""
     if native.serves(block.values) and tuning.SMALL_WINDOW * block.values[0].numel() < len(matrix):
         return compiled.multiply(block, matrix)
     return dense(block).flatten(1) @ matrix
 
 
 def placed(block: Block, variables: np.ndarray, origins: np.ndarray, size: Sequence[int]) -> Block:
-    """A copy in other windows, with zero generators for any further variables."""
+    """A copy of the block in windows with these `origins` and `size`, with zeros for any further `variables`."""
     out = Block(variables, origins, block.values.new_zeros((len(variables), block.shape[0], *size)), block.shape)
     _kernels(block).add_into(out, block, np.searchsorted(variables, block.variables))
     return out
 
 
 def common_windows(blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray, Sequence[int]]:
-    """Variables, origins and size of the smallest block that can hold all of these."""
+    """The variables, origins and window size of the smallest block that can hold each of these blocks."""
     variables = reduce(np.union1d, (block.variables for block in blocks))
     lengths = np.array(blocks[0].shape[1:])
     start, stop = np.tile(lengths, (len(variables), 1)), np.zeros((len(variables), 3), np.int64)
@@ -76,7 +79,7 @@ def common_windows(blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray, Seq
 
 
 def add(host: Block, guest: Block, overwrite: bool = False) -> Block:
-    """The sum. With `overwrite`, nothing else reads `host`, so the sum may take its place."""
+    """The sum of two blocks, variable by variable. With `overwrite`, the result may reuse the memory of `host`."""
     variables, origins, size = common_windows([host, guest])
     holds_guest = len(variables) == len(host) and tuple(size) == host.size and (origins == host.origins).all()
     if not (overwrite and holds_guest and host.scale is None):
@@ -86,7 +89,7 @@ def add(host: Block, guest: Block, overwrite: bool = False) -> Block:
 
 
 def cut(block: Block, window: Window) -> Block:
-    """The block's part in `window`."""
+    """The block's generators cropped or zero-padded to these windows."""
     is_same = tuple(window[1]) == block.size and (window[0] == block.origins).all()
     return unscaled(block) if is_same else placed(block, block.variables, *window)
 

@@ -9,7 +9,7 @@ from unet_star.star.generators.stencil import Stencil
 
 
 def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray, wanted: np.ndarray | None) -> None:
-    """Fill the windows of `out` with the stencil's image of `block`, here also at voxels that are not `wanted`."""
+    """Fill the windows of `out` with `block` convolved by the stencil. This version ignores the mask `wanted`."""
     values, spread = block.values, stencil.spread
     key = (values.dtype, values.device)
     if key not in stencil.prepared:
@@ -24,7 +24,7 @@ def convolve(block: Block, out: Block, stencil: Stencil, cells: np.ndarray, want
 
 
 def add_magnitudes(block: Block, radius: Tensor) -> Tensor:
-    """Add the absolute values of a block without a scale to `radius`, and tell which generators are not zero."""
+    """Add an unscaled block's absolute values to `radius` in place, and return a mask of the non-zero generators."""
     magnitudes = block.values.abs()
     if block.is_dense:
         radius += magnitudes.sum(0, dtype=radius.dtype)
@@ -35,13 +35,16 @@ def add_magnitudes(block: Block, radius: Tensor) -> Tensor:
 
 
 def add_into(out: Block, block: Block, slots: np.ndarray) -> None:
-    """Add each generator to the one at its slot of `out`, where their windows overlap."""
+    """Add generator `i` of `block` to generator `slots[i]` of `out`, in place, where their windows overlap."""
     moved = _cut(_scaled(block), out.origins[slots] - block.origins, np.array(out.size))
     out.values.index_add_(0, _upload(slots, moved), moved)
 
 
 def read_rows(block: Block, neurons: np.ndarray, rows: Tensor) -> None:
-    """Write the entries of a block without a scale at `[m, 4]` neurons into its variables' columns."""
+    """Write each generator's values at the `[m, 4]` `neurons` into its variable's column of `rows`.
+
+    No scale is applied.
+    """
     at, size = _upload(neurons, rows), _upload(np.array(block.size), rows)
     local = at[:, None, 1:] - _upload(block.origins, rows)
     inside = ((local >= 0) & (local < size)).all(2)
@@ -55,7 +58,7 @@ def _upload(array: np.ndarray, beside: Tensor) -> Tensor:
 
 
 def _positions(block: Block) -> Tensor:
-    """`[n, d, h, w]`: where each entry lies in one channel of the tensor."""
+    """The flat position, within one channel of the tensor, of each entry of each window, as `[n, d, h, w]`."""
     _, _, height, width = block.shape
     z, y, x = np.indices(block.size, sparse=True)
     corners = _upload(block.origins @ np.array([height * width, width, 1]), block.values)
@@ -63,14 +66,15 @@ def _positions(block: Block) -> Tensor:
 
 
 def cross_lines(block: Block, lines: Tensor) -> tuple[Tensor, Tensor]:
-    """`through_lines` for four tensors that all rows share."""
+    """Pull a block of rows back through a ReLU's bounding `lines`, which all rows share: see `through_lines`."""
     return through_lines(block.values, under(lines, block))
 
 
 def through_lines(values: Tensor, lines: Tensor) -> tuple[Tensor, Tensor]:
-    """`lines` holds a slope and a height for positive values, then both for negative ones.
+    """Pull rows of weights, `values`, back through the lines that bound a ReLU.
 
-    Returns the values times their slopes, and for each row the sum of values times heights, and that sum's size.
+    `lines` holds a slope and a height for positive weights, then both for negative ones. Returns the weights times
+    their slopes, and `[2, rows]`: the sum of weights times heights, and the sum of those terms' magnitudes.
     """
     up, down = values.relu(), values.clamp(max=0)
     heights = (up * lines[1]).addcmul_(down, lines[3]).flatten(1)
@@ -78,7 +82,7 @@ def through_lines(values: Tensor, lines: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def under(tensors: Tensor, block: Block) -> Tensor:
-    """What `[k, channel, z, y, x]` holds under each window, as `[k, n or 1, channel, d, h, w]`."""
+    """The parts of `tensors`, `[k, channel, z, y, x]`, under each window: `[k, n or 1, channel, d, h, w]`."""
     if block.is_dense:
         return tensors[:, None]
     for axis, size in enumerate(block.size):
@@ -99,7 +103,7 @@ def _scaled(block: Block) -> Tensor:
 
 
 def _cut(values: Tensor, start: np.ndarray, size: np.ndarray) -> Tensor:
-    """A box of `size` from each window at its own `start`, with zeros wherever it juts out."""
+    """Crop a box of `size` from each window at its own `start`, with zeros where the box lies outside the window."""
     low, high = start.min(0), start.max(0) + size
     before, after = np.maximum(-low, 0), np.maximum(high - values.shape[2:], 0)
     if before.any() or after.any():

@@ -13,7 +13,10 @@ from unet_star.star.generators.block import Block, Window, fit_windows
 
 @dataclass(frozen=True, eq=False)
 class Stencil:
-    """`y[q * spread + r] = sum_k weight[r, :, :, k] x[q * step + first + k * dilation]` along each axis."""
+    """A convolution or a transposed convolution, in one polyphase form.
+
+    Along each axis, `y[q * spread + r] = sum_k weight[r, :, :, k] x[q * step + first + k * dilation]`.
+    """
 
     weight: np.ndarray  # [rz, ry, rx, out, in, kz, ky, kx]
     step: np.ndarray
@@ -35,7 +38,7 @@ class Stencil:
         return np.count_nonzero(self.weight) / self.weight.size
 
     def windows(self, block: Block, shape: Shape) -> Window:
-        """Where the block's image can be non-zero."""
+        """The output windows, in a tensor of this `shape`, outside which the convolved generators are zero."""
         if block.is_dense:
             return block.origins, shape[1:]
         first = block.origins * self.spread
@@ -44,14 +47,14 @@ class Stencil:
         return fit_windows(start, stop, np.array(shape[1:]))
 
     def cells(self, window: Window) -> np.ndarray:
-        """How many values of `q` cover each output window."""
+        """Along each axis, how many values of the output's cell index `q` are needed to cover any of the windows."""
         if self.weight.shape[:3] == (1, 1, 1):
             return np.array(window[1])
         return ((window[0] % self.spread).max(0) + window[1] - 1) // self.spread + 1
 
 
 def ungrouped(weight: np.ndarray, groups: int) -> np.ndarray:
-    """A grouped kernel as a block-diagonal one."""
+    """A grouped convolution's kernel as an equivalent block-diagonal kernel of one group."""
     if groups == 1:
         return weight
     rows, columns = len(weight) // groups, weight.shape[1]

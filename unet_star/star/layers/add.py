@@ -29,7 +29,7 @@ def _transform(layer: Add, stars: list[TensorStar], node: Node, walk: Walk) -> T
 
 
 def add(first: TensorStar, second: TensorStar) -> TensorStar:
-    """Exact: anchors add, and so do the generators of each variable."""
+    """The exact sum of two stars over one predicate: the anchors add, and so do the generators of each variable."""
     chunks = first.chunks | second.chunks
     for key in first.chunks.keys() & second.chunks.keys():
         chunks[key] = summed(first.chunks[key], second.chunks[key])

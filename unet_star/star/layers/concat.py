@@ -25,9 +25,11 @@ from unet_star.star.walk import Walk, transform
 
 @transform.register
 def _transform(layer: Concat, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """Exact: each part's generators, with zeros where the other parts lie, are added."""
+    """Concatenate stars exactly: each part's generators are padded with zeros where the other parts lie, and added."""
     chunks: dict[int, Chunk] = {}
-    axis, shape, offset = layer.axis, node.shape, 0
+    axis = layer.axis
+    shape = node.shape
+    offset = 0
     for star in stars:
         for key, chunk in star.chunks.items():
             moved = chunk.then(partial(_embedded, axis=axis, offset=offset, shape=shape), fresh=axis == 0)
@@ -36,19 +38,24 @@ def _transform(layer: Concat, stars: list[TensorStar], node: Node, walk: Walk) -
     remainder = None
     if any(star.remainder is not None for star in stars):
         remainder = torch.cat([torch.zeros_like(s.anchor) if s.remainder is None else s.remainder for s in stars], axis)
-    anchor, drifts = torch.cat([s.anchor for s in stars], axis), [s.drift for s in stars if s.drift]
+    anchor = torch.cat([s.anchor for s in stars], axis)
+    drifts = [s.drift for s in stars if s.drift]
     drift = joined_drift(drifts, axis, anchor) if drifts else None
     return replace(stars[0], anchor=anchor, chunks=chunks, remainder=remainder, drift=drift)
 
 
 def joined_drift(parts: list[Drift], axis: int, anchor: Tensor) -> Drift:
-    strays, variance = [part.stray for part in parts], torch.cat([part.variance for part in parts], axis)
+    strays = [part.stray for part in parts]
+    variance = torch.cat([part.variance for part in parts], axis)
     stray = cache(lambda: torch.cat([one() for one in strays], axis))
     return Drift(variance, anchor, stray, parts[0].precision, any(part.is_owing for part in parts))
 
 
 def renamed(star: TensorStar, variables: int) -> TensorStar:
-    """The same set over a copy of its first `variables`. Sound and looser: the copy may take the original's values."""
+    """The star over a fresh, independent copy of its first `variables`.
+
+    This is sound and looser, since the copy may take the original's values.
+    """
     offset = star.predicate.add_renamed(variables)
 
     def rename(block: Block) -> Block:

@@ -53,6 +53,6 @@ def _fused_value(layer: UpThenConv, inputs: list[Tensor], shape: Shape) -> Tenso
 
 @anchor_and_drift.register
 def _in_two_steps(layer: UpThenConv, node: Node, anchor: Tensor, drift: Drift | None) -> tuple[Tensor, Drift | None]:
-    """As the runtime takes them."""
+    """The anchor and drift of a fused layer, through its upsampling and then its convolution, as in the runtime."""
     up = replace(node, layer=layer.up, shape=layer.middle, folded=layer.up_arithmetic)
     return anchor_and_drift(layer.conv, replace(node, layer=layer.conv), *anchor_and_drift(layer.up, up, anchor, drift))

@@ -23,7 +23,7 @@ STRAIGHT_BEYOND = 30.0  # see `rounding.CURVE_TAIL`
 
 @transform.register
 def _transform(layer: Curve, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """The chord of each neuron's range, with an error that covers the curve on both sides of it."""
+    """Enclose a smooth activation by each neuron's chord, plus an error that covers the curve on both sides of it."""
     (star,) = stars
     walk.magnitudes(star)
     moving = star.radius.flatten().nonzero()[:, 0]
@@ -39,10 +39,16 @@ def _transform(layer: Curve, stars: list[TensorStar], node: Node, walk: Walk) ->
 
 
 def _drift(drift: Drift, layer: Curve, anchor: Tensor, stray: Tensor) -> Drift:
-    """An error passes by the steepest slope within its reach. The runtime's approximation adds one of its own."""
-    centre, reach, stray = drift.anchor.to(drift.variance), drift.stray() + drift.slack(), stray.to(drift.variance)
+    """The rounding error after the activation.
+
+    An input's error is multiplied by the steepest slope within its reach, and the runtime's approximation adds its own.
+    """
+    centre = drift.anchor.to(drift.variance)
+    reach = drift.stray() + drift.slack()
+    stray = stray.to(drift.variance)
     if layer.name == "elu":
-        top, size = centre + reach, torch.tensor(layer.alpha**2)
+        top = centre + reach
+        size = torch.tensor(layer.alpha**2)
         slope = (abs(layer.alpha) * top.clamp(max=0).exp()).maximum((top > 0).to(top))
     else:
         with torch.enable_grad():
@@ -56,7 +62,7 @@ def _drift(drift: Drift, layer: Curve, anchor: Tensor, stray: Tensor) -> Drift:
 
 
 def _band(layer: Curve, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A slope, and bounds on `f(x) - slope * x` over `[lower, upper]`.
+    """The chord's slope of the activation `f` over `[lower, upper]`, and bounds on `f(x) - slope * x` there.
 
     Between knots `h` apart, a function whose second derivative is at most `M` stays within `M h² / 8` of the line
     through them. Zero is a knot, because ELU may have a kink there.
@@ -72,8 +78,8 @@ def _band(layer: Curve, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, T
         least, most = least.minimum(residual), most.maximum(residual)
     height = abs(layer.alpha) * (lower < 0).to(lower) if layer.name == "elu" else 1.0
     between = CURVATURE[layer.name] * ((stop - start) / tuning.CURVE_KNOTS).square() / 8
-    stray = height * (between + 2 * rounding.CURVE_TAIL * ((start > lower) | (stop < upper)))
-    return slope, least - stray, most + stray
+    between_knots = height * (between + 2 * rounding.CURVE_TAIL * ((start > lower) | (stop < upper)))
+    return slope, least - between_knots, most + between_knots
 
 
 def curve_value(x: Tensor, layer: Curve) -> Tensor:

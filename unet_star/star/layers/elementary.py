@@ -18,7 +18,7 @@ from unet_star.star.walk import Walk, scaled, transform
 
 @transform.register
 def _transform(layer: Elementary, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """The band of each entry's range. A range that may leave the function's domain gets no enclosure."""
+    """Enclose the function by a band over each entry's range. Raises `NoEnclosure` if a range may leave its domain."""
     (star,) = stars
     walk.magnitudes(star)
     centre, radius = star.anchor.double(), star.radius.double()
@@ -56,8 +56,12 @@ def band(layer: Elementary, centre: Tensor, radius: Tensor) -> tuple[Tensor, Ten
 
 
 def _drift(drift: Drift, layer: Elementary, ends: Tensor, anchor: Tensor, stray: Tensor) -> Drift:
-    """The slope and the size are largest at an end. The runtime's error is relative, but for a logarithm near 1."""
-    size, stray = _of(layer, ends).abs().amax(0) + (layer.name == "log"), stray.to(drift.variance)
+    """The rounding error after the function, whose slope and magnitude are largest at one of the input range's `ends`.
+
+    The runtime's own error is relative, except for a logarithm near 1.
+    """
+    size = _of(layer, ends).abs().amax(0) + (layer.name == "log")
+    stray = stray.to(drift.variance)
     drift.check(size)
     passed = torch.where(drift.variance > 0, _slope(layer, ends).square().amax(0) * drift.variance, 0)
     variance = passed + (rounding.CURVE_ERROR * size).square() + rounding.UNDERFLOW**2

@@ -1,4 +1,4 @@
-"""What all linear kinds share. Each has a map on blocks, a transpose, and a way to change its weights."""
+"""The rules that all linear layer kinds share. Each kind gives a map on blocks, a transpose, and a reweighted copy."""
 
 import math
 from collections.abc import Callable
@@ -57,11 +57,13 @@ def constant(array: np.ndarray) -> Constant:
 
 @transform.register
 def _transform(layer: Linear, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """Exact: the anchor is mapped with the bias, and every generator without. They are right only in the focus.
+    """Map a star through a linear layer, exactly: the anchor with the bias, and every generator without.
 
-    The remainder is a box, and the map with absolute weights takes a box to one around its image.
+    The generators are right only in the focus. The remainder is a box, and the map with absolute weights takes a box to
+    one around its image.
     """
-    (star,), shape = stars, node.shape
+    (star,) = stars
+    shape = node.shape
     rule = _map_of(layer, star.shape, shape)
     push = partial(_push_within, walk, walk.tensor, rule, shape) if rule.windows else rule.push
     chunks = {key: chunk.then(push, rule.fresh) for key, chunk in star.chunks.items()}
@@ -71,7 +73,10 @@ def _transform(layer: Linear, stars: list[TensorStar], node: Node, walk: Walk) -
 
 
 def _push_within(walk: Walk, tensor: int, rule: LinearMap, shape: Shape, block: Block) -> Block:
-    """In the focus of the moment. It only shrinks, so a block that is made again need not hold what it held."""
+    """Map a block through the layer, computing only what lies in the tensor's current focus.
+
+    The focus only shrinks, so a block that is recomputed later may hold less than it first did.
+    """
     if not (focus := walk.focus.get(tensor)):
         return rule.push(block)
     assert rule.windows and rule.push_into
@@ -83,27 +88,32 @@ def _push_within(walk: Walk, tensor: int, rule: LinearMap, shape: Shape, block: 
 
 @singledispatch
 def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | None) -> tuple[Tensor, Drift | None]:
-    """Errors that come in add up by the squared weights. Each step of a sum adds one, relative to its partial sum.
+    """The anchor after a linear layer, and the drift after it if one is given.
 
-    A partial sum has a part of random sign, whose square is about the sum of its terms' squares, and a part that grows
-    evenly towards the output. That is the anchor and what strays from it, whose square is at most `terms` times the sum
-    of its terms' squares (Cauchy and Schwarz).
+    The variances of incoming errors add up by the squared weights. Each step of a sum adds an error relative to its
+    partial sum. A partial sum has a part of random sign, whose square is about the sum of its terms' squares, and a
+    part that grows evenly towards the output. That is the anchor plus the deviation from it, whose square is at most
+    `terms` times the sum of its terms' squares (Cauchy and Schwarz).
     """
-    out, sums = rules.value(layer, [anchor], node.shape), None if drift is None else _sums_of(layer, node)
+    out = rules.value(layer, [anchor], node.shape)
+    sums = None if drift is None else _sums_of(layer, node)
     if not (drift and sums):
         return out, None
-    arithmetic, stray = sums.arithmetic, drift.stray
-    strays = cache(lambda: spread(stray(), layer, node.shape))
+    arithmetic = sums.arithmetic
+    stray = drift.stray
+    out_radius = cache(lambda: spread(stray(), layer, node.shape))
     if not arithmetic.terms:
         return out, replace(
-            drift, variance=_mapped(drift.variance, layer, node.shape, _squared), anchor=out, stray=strays
+            drift, variance=_mapped(drift.variance, layer, node.shape, _squared), anchor=out, stray=out_radius
         )
-    extent, count = drift.extent(), rounding.roundings(arithmetic.terms, sums.repeats)
+    extent = drift.extent()
+    count = rounding.roundings(arithmetic.terms, sums.repeats)
     drift.check(extent, arithmetic.stretch)
     passed = torch.zeros_like(extent) if isinstance(layer, Resample) else drift.variance
     inner = passed.addcmul(extent, extent, value=count * (0.5 + rounding.SORTED_TERMS * sums.order))
     inner.addcmul_(stray(), stray(), value=count * arithmetic.terms / 3)
-    variance, size = _mapped(inner, layer, node.shape, _squared), out.to(inner)
+    variance = _mapped(inner, layer, node.shape, _squared)
+    size = out.to(inner)
     if isinstance(layer, Resample):  # where an image is flat, neighbours have one error, which no average shrinks
         variance += spread(drift.variance.sqrt(), layer, node.shape).square_()
         if layer.is_cubic:
@@ -116,7 +126,7 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
     floor = rounding.underflow(arithmetic.stretch)
     fixed = count * rounding.FOLDED_CONSTANTS * arithmetic.constants + floor * floor
     variance.addcmul_(size, size, value=count / 3).add_(torch.from_numpy(fixed).to(variance))
-    return out, Drift(variance, out, strays, drift.precision, allowance=drift.allowance)
+    return out, Drift(variance, out, out_radius, drift.precision, allowance=drift.allowance)
 
 
 @dataclass(frozen=True)
@@ -163,18 +173,18 @@ def _gains(layer: Linear, inputs: list[Tensor], shape: Shape) -> list[float]:
 
 
 def spread(radius: Tensor, layer: Linear, shape: Shape) -> Tensor:
-    """How far each output can move when each input moves by at most `radius`."""
+    """How far each output of a linear layer can move when each input moves by at most `radius`."""
     return _mapped(radius, layer, shape, np.abs)
 
 
 def push_into(block: Block, layer: Linear, shape: Shape, window: Window) -> Block:
-    """A part of the block's image, without the bias."""
+    """The block mapped through a linear layer without its bias, computed only in these windows."""
     rule = _map_of(layer, block.shape, shape)
     return rule.push_into(block, window, None) if rule.push_into else kernels.cut(rule.push(block), window)
 
 
 def pull(block: Block, layer: Linear, source: Shape) -> Block:
-    """Rows over the layer's output as rows over its input."""
+    """Pull rows over a linear layer's output back to rows over its input, by the layer's transpose."""
     known = _transposes.setdefault(layer, {})
     if source not in known:
         known[source] = build(transposed(layer, source), block.shape, source)

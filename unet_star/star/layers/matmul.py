@@ -19,15 +19,17 @@ from unet_star.star.walk import Walk, mapped, transform
 
 @transform.register
 def _transform(layer: MatMul, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """`(a + dx)(b + dy) = ab + dx b + a dy + dx dy`. The last term is at most the product of the radii.
+    """Enclose the matrix product of two stars by its linearisation at the anchors, plus a bound on the rest.
 
-    It is also at most `|LᵀM|` where a row of `dx` lies in the ellipsoid `L u` and a column of `dy` in `M w`, for unit
-    vectors `u` and `w`. With many generators that is far less, since no member is at a corner of all its entries.
+    `(a + dx)(b + dy) = ab + dx b + a dy + dx dy`. The last term is at most the product of the radii. It is also at most
+    `|LᵀM|` where a row of `dx` lies in the ellipsoid `L u` and a column of `dy` in `M w`, for unit vectors `u` and `w`.
+    With many generators that is far less, since no member is at a corner of all its entries.
     """
     first, second = stars
     walk.magnitudes(first)
     walk.magnitudes(second)
-    a, b, anchor = first.anchor.to(first.dtype), second.anchor.to(second.dtype), first.anchor @ second.anchor
+    a, b = first.anchor.to(first.dtype), second.anchor.to(second.dtype)
+    anchor = first.anchor @ second.anchor
     left = None if first.remainder is None else first.remainder @ second.anchor.abs()
     right = None if second.remainder is None else first.anchor.abs() @ second.remainder
     tangent = add(
@@ -45,12 +47,13 @@ def _transform(layer: MatMul, stars: list[TensorStar], node: Node, walk: Walk) -
 
 
 def _ellipsoids(star: TensorStar, axis: int) -> Tensor:
-    """For each vector along `axis`, a matrix `L` such that its deviation is `L u` with `|u| <= 1`.
+    """An ellipsoid around each vector along `axis`: `L` such that its deviation is `L u` with `|u| <= 1`.
 
     In any direction `d`, `sum |d·g| <= sqrt(sum |g|) sqrt(sum (d·g)² / |g|)` over its generators (Cauchy and Schwarz).
     """
     box = (torch.zeros_like(star.anchor) if star.remainder is None else star.remainder).movedim(axis, 3).double()
-    shape, total = box.diag_embed(), box.sum(3)
+    shape = box.diag_embed()
+    total = box.sum(3)
 
     def measure(block: Block) -> None:
         vectors = kernels.dense(block).movedim((0, axis + 1), (3, 4)).double().contiguous()  # [.., generator, entry]
@@ -66,14 +69,17 @@ def _ellipsoids(star: TensorStar, axis: int) -> Tensor:
 
 
 def _spectral_bound(matrices: Tensor) -> Tensor:
-    """The 16-norm of each matrix's singular values, which is just above the largest."""
+    """An upper bound on each matrix's spectral norm: the 16-norm of its singular values."""
     size = torch.linalg.matrix_norm(matrices)
     unit = (matrices / size[..., None, None]).nan_to_num_(0, 0, 0)
     return torch.linalg.matrix_norm(torch.linalg.matrix_power(unit @ unit.mT, 4)).pow(1 / 8) * size
 
 
 def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
-    """The factors' errors add up in full, as they may be one tensor. No partial sum passes the product of the sizes."""
+    """The rounding error of a matrix product.
+
+    The factors' errors add up in full, as they may be one tensor. No partial sum exceeds the product of the magnitudes.
+    """
     one, other = (factor.extent() + factor.slack() for factor in (first, second))
     first.check(size := one @ other)
     left, right = _passed(first, 3, other), _passed(second, 2, one)
@@ -85,13 +91,14 @@ def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
 
 
 def _passed(drift: Drift, axis: int, other: Tensor) -> Tensor:
-    """The deviation that one factor's errors give the product, whose sums run along its `axis`.
+    """The standard deviation that one factor's rounding errors add to the product, whose sums run along its `axis`.
 
     Entries that may be equal, as those of equal tokens, share their errors; so do a Softmax's outputs, which have one
     sign, and what a cancellation left. With at most `n` in a group, the variance is at most `n` times the sum of all.
     """
     anchor, stray, variance = (part.movedim(axis, 3) for part in (drift.anchor, drift.stray(), drift.variance))
-    other, ordered = other.movedim(axis, 3), anchor.sort(3).values.contiguous()
+    other = other.movedim(axis, 3)
+    ordered = anchor.sort(3).values.contiguous()
     span = 2 * (stray + drift.slack().movedim(axis, 3)).amax(3, keepdim=True)
     near = torch.searchsorted(ordered, ordered + span, right=True) - torch.arange(anchor.shape[3], device=anchor.device)
     limit = drift.shared_from(drift.extent().movedim(axis, 3).amax(3, keepdim=True))
@@ -101,8 +108,12 @@ def _passed(drift: Drift, axis: int, other: Tensor) -> Tensor:
 
 
 def _aligned(drift: Drift, axis: int, other: Drift) -> Tensor:
-    """The same if the errors have their entries' signs, as they do where all are multiples of one rounded number."""
-    deviation, sign = drift.variance.sqrt().movedim(axis, 3), drift.anchor.sign().movedim(axis, 3)
+    """The deviation that one factor's errors add to the product if each has its entry's sign.
+
+    That is so where all entries are multiples of one rounded number.
+    """
+    deviation = drift.variance.sqrt().movedim(axis, 3)
+    sign = drift.anchor.sign().movedim(axis, 3)
     anchor, stray = (part.to(deviation).movedim(axis, 3) for part in (other.anchor, other.stray()))
     return (((deviation * sign.to(deviation)) @ anchor).abs() + deviation @ stray).movedim(3, axis)
 

@@ -21,7 +21,7 @@ from unet_star.star.walk import Walk, transform
 
 @transform.register
 def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """Each generator goes through the exact derivative, and the second-order terms are enclosed.
+    """Enclose a normalisation: each generator goes through the exact derivative, and second-order terms are bounded.
 
     In a group, let `y` be the normalised anchor, `s` its scale and `u` the deviation times `s`. The output is
     `(y + u - mean(u))(1 + t)`, where `1 + t = (1 + 2m + q)^(-1/2)`, `m = mean(y u)` and `0 <= q <= mean(u²)`. To first
@@ -33,12 +33,13 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
     walk.magnitudes(star)
     y, scale = standardised(star.anchor, layer)  # [groups, entries], [groups, 1]
     factor, direction = scale.to(star.dtype), y.to(star.dtype)
-    mean_radius, m_radius, sizes = torch.zeros_like(scale), torch.zeros_like(scale), list[tuple[np.ndarray, Tensor]]()
+    mean_radius, m_radius = torch.zeros_like(scale), torch.zeros_like(scale)
+    sizes: list[tuple[np.ndarray, Tensor]] = []
 
     probes = torch.stack([factor.expand_as(y), factor * direction], 1) / y.shape[1]
 
     def moments(block: Block) -> tuple[Tensor, ...]:
-        """The generators as `[n, groups, entries]`, and the mean and `m` of each."""
+        """The block's generators as `[n, groups, entries]`, and each one's part in `mean(u)` and in `m`."""
         generators = kernels.dense(block).view(len(block), layer.groups, -1)
         return generators, *(probes @ generators.permute(1, 2, 0)).permute(2, 0, 1).split(1, 2)
 
@@ -61,7 +62,8 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
     q = u_radius.square().mean(1, keepdim=True)
     ends = torch.stack([(-2 * m_radius).maximum(layer.epsilon * scale.square() - 1), 2 * m_radius + q]).double()
     t_ends = (1 + ends).rsqrt() - 1
-    least, most, t = -q / 2, (t_ends + ends / 2).amax(0).to(q), t_ends.abs().amax(0).to(q)
+    least, most = -q / 2, (t_ends + ends / 2).amax(0).to(q)
+    t = t_ends.abs().amax(0).to(q)
 
     products = _products(star, sizes, t, (t * scale).to(factor), walk)
     covered = replace(star, chunks=products, remainder=None).radius.view_as(y)
@@ -83,17 +85,21 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
 
 
 def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale: Tensor) -> Drift:
-    """Errors pass by the largest `scale`. The mean and the variance are long sums, whose terms may well be equal.
+    """The rounding error after a normalisation, whose output is within `stray` of `anchor`.
 
-    The mean's error is relative to the mean magnitude. The variance's is relative to itself, or to the mean square if
-    it is taken in one pass, and half of it reaches each output.
+    Incoming errors are multiplied by the largest `scale`. The mean and the variance are long sums, whose terms may well
+    be equal. The mean's error is relative to the mean magnitude. The variance's is relative to itself, or to the mean
+    square if it is taken in one pass, and half of it reaches each output.
     """
-    extent, scale, stray = drift.extent().view_as(stray), scale.to(drift.variance), stray.to(drift.variance)
+    extent = drift.extent().view_as(stray)
+    scale, stray = scale.to(drift.variance), stray.to(drift.variance)
     drift.check(extent, 4 * extent.shape[1] * float(extent.max()))
-    size, count = anchor.view_as(stray).to(stray).abs() + stray, sum_roundings(layer, extent.shape[1])
+    size = anchor.view_as(stray).to(stray).abs() + stray
+    count = sum_roundings(layer, extent.shape[1])
     squares = extent.mul_(scale).square_()
     mean_square = squares.mean(1, keepdim=True)
-    passed, size = drift.variance.view_as(size) * scale**2, size.square_()
+    passed = drift.variance.view_as(size) * scale**2
+    size = size.square_()
     # Each entry's error also reaches all others, through the mean and the variance.
     passed += (passed.mean(1, keepdim=True) + size * (passed * size).mean(1, keepdim=True)) / size.shape[1]
     of_variance = size.mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
@@ -113,12 +119,14 @@ def sum_roundings(layer: Normalise, entries: int) -> float:
 def _products(
     star: TensorStar, sizes: list[tuple[np.ndarray, Tensor]], t: Tensor, factor: Tensor, walk: Walk
 ) -> dict[int, Chunk]:
-    """A variable for `t` times a generator's variable, in one group, wherever that product is worth one."""
+    """New generators for the terms `t u`: one for each pair of a generator and a group that is large enough."""
     if not sizes:
         return {}
     chosen = walk.worth_variables((torch.cat([size for _, size in sizes]) * t.T / len(t)).flatten())
     position, group = np.divmod(chosen.numpy(force=True), len(t))
-    variables, chunks, start = star.predicate.add_free(len(chosen)), dict[int, Chunk](), 0
+    variables = star.predicate.add_free(len(chosen))
+    chunks = dict[int, Chunk]()
+    start = 0
     for chunk, (own, _) in zip(star.chunks.values(), sizes, strict=True):
         here = (start <= position) & (position < start + len(own))
         make = partial(_restricted, chunk, factor, own[position[here] - start], group[here], variables[here])

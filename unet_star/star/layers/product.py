@@ -17,7 +17,10 @@ from unet_star.star.walk import Walk, scaled, transform
 
 @transform.register
 def _transform(layer: Product, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """`(a + dx)(b + dy) = ab + b dx + a dy + dx dy`, and the last term is at most the product of the radii."""
+    """Enclose the product of two stars by its linearisation at the anchors, plus a bound on the rest.
+
+    `(a + dx)(b + dy) = ab + b dx + a dy + dx dy`, and the last term is at most the product of the radii.
+    """
     first, second = stars
     walk.magnitudes(first)
     walk.magnitudes(second)
@@ -30,7 +33,10 @@ def _transform(layer: Product, stars: list[TensorStar], node: Node, walk: Walk) 
 
 
 def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
-    """Each factor's error counts by the most that the other can be. A square has the same error in both."""
+    """The rounding error of a product: each factor's error times the other's largest magnitude.
+
+    The two add up in full, since a square has the same error in both factors.
+    """
     one, other = (factor.extent() + factor.slack() for factor in (first, second))
     first.check(one * other)
     deviation = first.variance.sqrt() * other + second.variance.sqrt() * one + rounding.UNDERFLOW

@@ -19,7 +19,7 @@ from unet_star.star.walk import TOO_WIDE, Walk, scaled, transform
 
 @transform.register
 def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """Exact for every neuron that does not cross zero.
+    """Map a star through a ReLU: exactly where a neuron keeps its sign, and with a new variable where it crosses zero.
 
     On `[l, u]`, `relu(x) - slope * x` lies in `[0, -slope * l]` for `slope = u / (u - l)`, so one new variable covers
     it. The triangle's lower sides go into the predicate; leaving them out only enlarges the set. A leaky ReLU is
@@ -29,7 +29,8 @@ def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> 
     if walk.on_relu:
         walk.on_relu(walk.tensor, star)
     in_doubt = walk.in_doubt(walk.tensor, star)
-    slope, anchor = (star.anchor > 0).to(star.dtype), star.anchor.clamp(min=0)
+    slope = (star.anchor > 0).to(star.dtype)
+    anchor = star.anchor.clamp(min=0)
     neurons = in_doubt.flatten().nonzero()[:, 0]
     if not len(neurons):
         return _leaking(star, layer, slope, anchor, neurons, *_cheap_ranges(star, neurons))
@@ -43,7 +44,8 @@ def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> 
     half_gap = torch.where(crossing, -chord * lower / 2, 0)
     slope.view(-1)[neurons] = chord.to(slope)
     anchor.view(-1)[neurons] = (chord * star.anchor.view(-1)[neurons] + half_gap).to(anchor)
-    born, heights = neurons[crossing].numpy(force=True), half_gap[crossing]
+    born = neurons[crossing].numpy(force=True)
+    heights = half_gap[crossing]
     if layer.leak is not None:
         heights = heights * torch.tensor(1 - np.broadcast_to(layer.leak, star.shape).flat[born]).to(heights)
     out = _leaking(star, layer, slope, anchor, neurons, lower, upper)
@@ -61,7 +63,10 @@ def _cheap_ranges(star: TensorStar, neurons: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tensor, Tensor]:
-    """Ranges of the neurons in doubt, and the neurons in that order. Those that cross join the predicate in turn."""
+    """The lower and upper bounds of the `neurons` whose sign is open, and those neurons in the order of the bounds.
+
+    Each that still crosses zero gets a variable in the star's predicate, in that order.
+    """
     if (
         star.predicate.variables + len(neurons) / (4 if star.predicate.crossings else 1) > walk.most_variables
         and not walk.options.is_published
@@ -72,7 +77,8 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
     if 0 < count < len(neurons):  # those with the widest gaps get the rows; the others keep the parallelogram
         lower, upper = _cheap_ranges(star, neurons)
         neurons = neurons[(lower * upper / (upper - lower)).argsort()]
-    (lower, upper), rows = _cheap_ranges(star, neurons), star.rows(neurons[:count])
+    lower, upper = _cheap_ranges(star, neurons)
+    rows = star.rows(neurons[:count])
     if walk.tighten and count:
         least, most = walk.tighten(star.predicate, rows)
         lower[:count], upper[:count] = lower[:count].fmax(least), upper[:count].fmin(most)
@@ -89,25 +95,29 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
 def _leaking(star: TensorStar, layer: Relu, slope: Tensor, anchor: Tensor, *ranges: Tensor) -> TensorStar:
     if layer.leak is not None:
         leak = torch.tensor(layer.leak).to(anchor)
-        slope, anchor = torch.lerp(slope, slope.new_ones(()), leak.to(slope)), anchor.lerp_(star.anchor, leak)
+        slope = torch.lerp(slope, slope.new_ones(()), leak.to(slope))
+        anchor = anchor.lerp_(star.anchor, leak)
     drift = star.drift and relu_drift(star.drift.within(star.radius), layer, anchor, *ranges)
     return replace(scaled(star, slope, anchor), drift=drift)
 
 
 def relu_drift(drift: Drift, layer: Relu, anchor: Tensor, neurons: Tensor, lower: Tensor, upper: Tensor) -> Drift:
-    """An error passes wherever the neuron may be active, in real numbers or in the runtime's, and else only leaks.
+    """The rounding error after a ReLU: it passes where the neuron may be active, and elsewhere only by the leak.
 
-    `drift` has the input's stray, and some flat `neurons` have ranges of their own.
+    "May be active" covers both real numbers and the runtime's. `drift` is that of the input, whose flat `neurons` have
+    the tighter ranges from `lower` to `upper`.
     """
     top = drift.anchor.to(drift.variance, copy=True).add_(drift.stray())
     top.view(-1)[neurons] = upper.to(top)
-    gain, leak = top.add_(drift.slack()).gt_(0), torch.zeros(()).to(upper)
+    gain = top.add_(drift.slack()).gt_(0)
+    leak = torch.zeros(()).to(upper)
     if layer.leak is not None:
         leaks = torch.tensor(layer.leak).to(upper)
         drift.check(drift.extent(), float(leaks.abs().max()))
         leak = leaks.expand_as(anchor).take(neurons)
         gain = gain.maximum(leaks.abs().to(gain))
-    stray, ends = drift.stray() * gain, torch.stack([lower, upper, torch.zeros_like(lower).clamp(lower, upper)])
+    stray = drift.stray() * gain
+    ends = torch.stack([lower, upper, torch.zeros_like(lower).clamp(lower, upper)])
     stray.view(-1)[neurons] = (ends.relu().lerp(ends, leak) - anchor.flatten()[neurons]).abs().amax(0).to(stray)
     if layer.leak is None:
         return Drift(gain.mul_(drift.variance), anchor, lambda: stray, drift.precision)

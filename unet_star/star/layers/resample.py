@@ -29,7 +29,8 @@ from unet_star.star.layers.linear import (
 def _build(layer: Resample, source: Shape, shape: Shape) -> LinearMap:
     if layer.axis == 0:
         return LinearMap(_mix_channels(layer, shape))
-    axis, outputs = layer.axis - 1, np.arange(shape[layer.axis])[:, None]
+    axis = layer.axis - 1
+    outputs = np.arange(shape[layer.axis])[:, None]
     matrix = np.zeros((shape[layer.axis], source[layer.axis]))
     np.add.at(matrix, (outputs, layer.index), layer.weight)
     for offset in np.unique(np.subtract(*matrix.nonzero()))[:1].tolist():
@@ -59,7 +60,7 @@ def _build(layer: Resample, source: Shape, shape: Shape) -> LinearMap:
 
 
 def _shifted(offset: np.ndarray, shape: Shape, block: Block) -> Block:
-    """Zero padding or cropping, which only moves windows."""
+    """The block moved by `offset` into a tensor of this `shape`, as zero padding or cropping does."""
     moved = replace(kernels.unscaled(block), origins=block.origins + offset, shape=shape)
     window = fit_windows(moved.origins, moved.origins + block.size, np.array(shape[1:]))
     return kernels.placed(moved, block.variables, *window)

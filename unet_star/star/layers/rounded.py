@@ -19,7 +19,7 @@ from unet_star.star.walk import Walk, transform
 
 @transform.register
 def _transform(layer: Rounded, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """Exact. The error is that of the largest value that the runtime can hand to the float16 sums."""
+    """Leave the star as it is, and add to its drift the worst float16 rounding of the largest value it may hold."""
     (star,) = stars
     if not star.drift:
         return star
@@ -30,7 +30,7 @@ def _transform(layer: Rounded, stars: list[TensorStar], node: Node, walk: Walk) 
 
 
 def own_error(layer: Rounded, extent: Tensor) -> Tensor:
-    """The most that the layer's roundings can change entries of at most these magnitudes: see `rounding.half_error`."""
+    """A bound on the float16 rounding error of entries with magnitudes up to `extent`: see `rounding.half_error`."""
     share, least = rounding.half_error(layer.counts(), layer.underflows)
     error = extent * torch.from_numpy(share).to(extent) + least
     if not float((extent + error).amax()) * layer.stretch < float(np.finfo(np.float16).max):
@@ -39,7 +39,7 @@ def own_error(layer: Rounded, extent: Tensor) -> Tensor:
 
 
 def carried(node: Node, errors: list[Tensor]) -> Tensor:
-    """A bound on the change of a node's output, from those on its inputs: each passes by the steepest slope."""
+    """A worst-case bound on the error of a node's output: its inputs' `errors` times its steepest slope."""
     match layer := node.layer:
         case Rounded():
             return errors[0]

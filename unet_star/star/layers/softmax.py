@@ -16,7 +16,7 @@ from unet_star.star.walk import Walk, mapped, scaled, transform
 
 @transform.register
 def _transform(layer: Softmax, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """The band of an exponential for each entry, projected so that all members still add up to 1.
+    """Enclose a Softmax by a band around each entry's exponential, projected so that every member still sums to 1.
 
     Let `p` be the anchor's output, `w` the deviation less its mean by `p`, `e = p exp(w)` and `s = sum(e) - 1`, which
     is at least 0 by convexity. The output is `q = e / (1 + s) = e - t - p s` with `t = (q - p) s`, of third order.
@@ -30,13 +30,15 @@ def _transform(layer: Softmax, stars: list[TensorStar], node: Node, walk: Walk) 
     w = _centred(layer, star, p, is_transposed=False, anchor=star.anchor)
     radius = _rows(layer, w.radius).double()
     s = ((log_p + radius).exp() - p - p * radius).sum(1, keepdim=True).clamp(min=0)
-    low, log_high = (log_p - radius).exp() / (1 + s), (log_p + radius).clamp(max=0)
+    low = (log_p - radius).exp() / (1 + s)
+    log_high = (log_p + radius).clamp(max=0)
     high = log_high.exp()
     slope, height, error = band(Elementary("exp"), log_p, radius)
     height, error = height - ((high + low) / 2 - p) * s, error + (high - low) / 2 * s
     is_narrow = error.sum(1, keepdim=True) <= (high - low).sum(1, keepdim=True) / 2
     height, error = height.where(is_narrow, (high + low) / 2), error.where(is_narrow, (high - low) / 2)
-    slope, anchor = slope.where(is_narrow, 0), height - p * (height.sum(1, keepdim=True) - 1)
+    slope = slope.where(is_narrow, 0)
+    anchor = height - p * (height.sum(1, keepdim=True) - 1)
     slope, anchor, error = (part.view(star.shape).to(star.anchor) for part in (slope, anchor, error))
     out = _centred(layer, walk.with_errors(scaled(w, slope, anchor), error), p, is_transposed=True, anchor=anchor)
     drift = star.drift and _drift(layer, star.drift.within(star.radius), log_high, out)
@@ -48,7 +50,7 @@ def _rows(layer: Softmax, tensor: Tensor) -> Tensor:
 
 
 def _centred(layer: Softmax, star: TensorStar, p: Tensor, is_transposed: bool, anchor: Tensor) -> TensorStar:
-    """The deviations through `d - sum(p d)` or, transposed, `d - p sum(d)`."""
+    """The star at a new `anchor`, with each deviation `d` mapped to `d - sum(p d)` or, transposed, `d - p sum(d)`."""
     weight = p.to(star.dtype)
 
     def common(rows: Tensor, weight: Tensor) -> Tensor:
@@ -65,9 +67,11 @@ def _centred(layer: Softmax, star: TensorStar, p: Tensor, is_transposed: bool, a
 
 
 def _drift(layer: Softmax, drift: Drift, log_high: Tensor, out: TensorStar) -> Drift:
-    """An output's relative error is its logit's, and the mean of all logits' by their outputs. They add up in full.
+    """The rounding error after a Softmax.
 
-    Each logit also gets the runtime's errors in taking it from the largest, and in the exponential. The sum adds one.
+    An output's relative error is its logit's error plus the mean of all logits' errors, weighted by their outputs; the
+    two add up in full. Each logit also gets the runtime's errors in subtracting the largest logit and in the
+    exponential. The sum adds one more.
     """
     slack = _rows(layer, drift.slack()).double()
     log_most = (log_high + slack + (log_high.exp() * slack).sum(1, keepdim=True)).clamp(max=0)  # in the runtime

@@ -16,7 +16,7 @@ from unet_star.star.walk import Walk, scaled, transform
 
 @transform.register
 def _transform(layer: Staircase, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """A function that never falls lies between its values at the ends of its input's range.
+    """Enclose a staircase function by the box between its values at the ends of each input's range: it never falls.
 
     The least rounding may take the runtime over a jump. So the range includes the slack, and the star then holds the
     runtime's output too, which leaves no drift to pass on.
