@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import itertools
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,9 +66,10 @@ def page() -> str:
             blocks += [f"### {name}", *_entry(name)]
     blocks += [
         "## Other types",
-        "The names above return or hold these types. Their fields are public, and their names are not.",
+        "The names above return or hold these types, which `unet_star` does not export.",
     ]
-    blocks.append(_code("\n\n\n".join(_declaration(kind) for kind in _other_types())))
+    for module, kinds in itertools.groupby(_other_types(), lambda kind: kind.__module__):
+        blocks.append(_code(f"# {module}\n" + "\n\n".join(map(_declaration, kinds))))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -130,7 +132,7 @@ def _other_types() -> list[type]:
             if kind not in found and kind not in exported:
                 found.append(kind)
                 pending.append(kind)
-    return sorted(found, key=lambda kind: (kind.__name__, kind.__module__))
+    return sorted(found, key=lambda kind: (kind.__module__, kind.__name__))
 
 
 def _mentioned(thing: Any) -> Iterator[type]:

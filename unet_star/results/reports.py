@@ -1,7 +1,7 @@
 """The contents of report.json for each task. A report is a plain dict, which is checked against these when read."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, final
 
 from unet_star.study.figures import Clean, Likely, Observed, Proved
 from unet_star.study.hashes import Named
@@ -16,25 +16,25 @@ Kind = Literal["proved", "statistical", "observed"]
 
 
 class Provenance(TypedDict):
-    format: int
-    version: int
+    format: int  # of the keys; releases only add to them
+    version: int  # of the folder's files
     revision: int  # of the rules by which the answer was made
-    options: dict[str, Any]
-    versions: dict[str, str]
+    options: dict[str, Any]  # the fields of `Options`
+    versions: dict[str, str]  # of unet-star and the libraries that it ran with
     command: str | None  # without folders; None for a call from Python
 
 
 class Asked(Provenance):
     """The part of a report that says what was asked, and is known before any work."""
 
-    task: str
-    identity: str
+    task: str  # such as "analyze" or "assess-cohort"
+    identity: str  # one hash of all that can change the answer
     inputs: Inputs
 
 
 class Seconds(TypedDict):
-    total: float
-    analysis: NotRequired[float]
+    total: float  # with loading and writing
+    analysis: NotRequired[float]  # of the search or the draws alone
 
 
 class Report(Asked):
@@ -52,16 +52,16 @@ class Stored(TypedDict):
 
 
 class OnOneImage(Report):
-    advice: list[str]
+    advice: list[str]  # what to try next, as sentences
     output_shape: Sequence[int]
-    device: str
+    device: str  # where it was computed
     stored: Stored
-    observed: Observed | None
+    observed: Observed | None  # what real inputs did; None if none was run
 
 
 class Forecast(TypedDict):
-    kinks: int
-    seconds: float
+    kinks: int  # ReLUs that switch inside the set
+    seconds: float  # that the proof was expected to take
 
 
 class Rechecked(TypedDict):
@@ -79,17 +79,17 @@ class AnalysisReport(OnOneImage, Proved):
         True
     """
 
-    generators: dict[str, int]
-    stages: dict[str, dict[str, float]]
-    units: int
-    witnesses: int
+    generators: dict[str, int]  # the size of the star
+    stages: dict[str, dict[str, float]]  # what each stage decided, and its time
+    units: int  # pieces of work: a tile with a box of parameters
+    witnesses: int  # how many are stored
     strength_range: Sequence[float] | None  # of a set with one parameter
-    proved_range: Sequence[float] | None
+    proved_range: Sequence[float] | None  # the part of that range on which every voxel is decided, but for ties
     forecast: Forecast | None
-    slack: float | None
+    slack: float | None  # the margin that proofs kept for rounding, at the closest call
     error_probability: float  # over the program's own random probes, that any proof here is wrong
-    probe_seed: int | None
-    rechecked: Rechecked | bool
+    probe_seed: int | None  # the `Options.seed` that repeats those probes
+    rechecked: Rechecked | bool  # False unless `recheck` has confirmed this folder as it is
 
 
 class DesignRecord(TypedDict):
@@ -111,17 +111,17 @@ class AssessmentReport(OnOneImage):
     """
 
     design: DesignRecord
-    draws: int
-    pilot: int
+    draws: int  # the pilot included
+    pilot: int  # the draws that fixed the scores
     is_fixed: bool  # whether the change has no randomness, so that its one input was run once
-    scores: int
-    risk: float
-    risk_asked: float
+    scores: int  # the number of scores that share the risk
+    risk: float  # the share of inputs that may break the bounds; 1 if nothing is claimed
+    risk_asked: float  # below `risk` after a timeout
     confidence: float
     clean: Clean
-    likely: Likely | None
-    worst_draw: int | None
-    broken_draws: int
+    likely: Likely | None  # the statistical bounds; None for limits, for `draws=N`, or after too few draws
+    worst_draw: int | None  # the number of the draw that broke a limit, or else had the least Dice
+    broken_draws: int  # those with NaN or infinity in the output
     not_repeatable: list[str]  # the inputs that were the user's own code
 
 
@@ -149,18 +149,19 @@ class ToleranceReport(Report):
         ({'min_dice': 0.99}, True)
     """
 
-    tolerance: dict[str, float | None]
-    observed: Observed | None
+    tolerance: dict[str, float | None]  # the strengths "proved" and "refuted", or with `assess` "likely" and "exceeded"
+    observed: Observed | None  # what real inputs did at the strength that broke the limit
     limit: dict[str, float]
-    search: list[float]
+    search: list[float]  # the lowest and the highest strength
     probes: list[Probe]
-    parts: list[str]
-    nested: NotRequired[bool]
+    parts: list[str]  # the result folders inside this one
+    nested: NotRequired[bool]  # whether each strength's set holds those of all lower ones
     error_probability: NotRequired[float]
     risk: NotRequired[float]
     confidence: NotRequired[float]
 
 
+@final
 class CohortReport(Report):
     """The report of `cohort` under perturbations: a row for each scan.
 
@@ -173,10 +174,10 @@ class CohortReport(Report):
     """
 
     limits: dict[str, Any]
-    fail_above: float | None
+    fail_above: float | None  # the limit on fragility
     rows: list[dict[str, Any]]  # of cohort.csv
-    failing: list[str]
-    parts: list[str]
+    failing: list[str]  # the scans that were not shown to keep the limits
+    parts: list[str]  # the result folders inside this one
     error_probability: NotRequired[float]
     risk: NotRequired[float]
     confidence: NotRequired[float]
@@ -185,10 +186,10 @@ class CohortReport(Report):
 class StructureRow(TypedDict):
     name: str
     outcome: Outcome
-    kind: Kind | None
+    kind: Kind | None  # what the outcome rests on
     reason: str
     bounds: dict[str, float | None] | None  # by the measures' keys, if it passed
-    observed: dict[str, float]
+    observed: dict[str, float]  # the worst that real inputs did, by the same keys
     voxels: int | None  # in the clean segmentation, once that is known
 
 
@@ -196,9 +197,9 @@ class ProtocolRow(StructureRow):
     """One artefact. Its figures are those of the worst structure."""
 
     perturbations: list[str]
-    source: str
+    source: str  # of the strength, as the protocol gives it
     limits: dict[str, Any]
-    not_proved: str | None
+    not_proved: str | None  # why the row has no proof
     draws: int | None
     fields: list[FieldRecord]
     folder: str | None
@@ -222,7 +223,7 @@ class ProtocolReport(Report):
         [('Cupping', 'passed')]
     """
 
-    outcome: Outcome
+    outcome: Outcome  # the gravest of the rows'
     protocol: ProtocolRecord
     risk: float
     confidence: float
@@ -230,7 +231,7 @@ class ProtocolReport(Report):
     scans: int  # over which the draws were dealt. With more than 1, a row that passed says nothing of this scan alone.
     rows: list[ProtocolRow]
     clean: dict[str, float | None]
-    parts: list[str]
+    parts: list[str]  # the result folders inside this one
     date: str
     error_probability: float
 
@@ -287,7 +288,7 @@ class ScanFinding(Finding):
 class GridCell(Finding):
     """One structure under one artefact, over all scans. Its figures are those of the worst one."""
 
-    failed: list[str]
+    failed: list[str]  # the scans on which it failed
 
 
 class PairedDraws(TypedDict):
@@ -318,21 +319,32 @@ class Versus(Comparison):
     cells: list[ComparedCell]
 
 
+@final
 class CohortProtocolReport(Report):
+    """The report of `cohort` under a protocol: a finding for each model, scan, artefact and structure.
+
+    Examples:
+        With the files from the examples of `protocol` and `cohort`:
+
+        >>> release = unet_star.cohort("demo/model.onnx", "scans", out="release", protocol="battery.toml", risk=0.2)
+        >>> [(cell["artefact"], cell["outcome"]) for cell in release["grid"]]
+        [('Cupping', 'passed')]
+    """
+
     outcome: Outcome  # of the first model
     protocol: ProtocolRecord
     risk: float
     confidence: float
     seed: int
-    is_pooled: bool
+    is_pooled: bool  # whether the draws were dealt over the scans
     models: list[ModelEntry]
     artefacts: list[ArtefactEntry]
     scans: list[ScanEntry]
     groups: dict[str, dict[str, str]]  # each scan's group, for each way to group them
     grid: list[GridCell]
-    versus: Versus | None
-    rows: list[ScanFinding]
-    parts: list[str]
+    versus: Versus | None  # the comparison with the earlier model
+    rows: list[ScanFinding]  # of structures.csv
+    parts: list[str]  # the result folders inside this one
     date: str
     error_probability: float
 

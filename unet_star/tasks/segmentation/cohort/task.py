@@ -9,6 +9,7 @@ from unet_star.clock import task_start
 from unet_star.errors import InputError
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.options import Options
+from unet_star.results.reports import CohortProtocolReport, CohortReport
 from unet_star.results.rows import Row
 from unet_star.study.deployment import Deployment
 from unet_star.study.groups import Groups
@@ -59,20 +60,54 @@ def cohort(
     force: bool = False,
     on_plan: OnPlan | None = None,
     on_row: Callable[[Row], None] | None = None,
-) -> Any:
-    """Analyse every scan in a folder, under perturbations or a `protocol`. Returns report.json's contents.
+) -> CohortReport | CohortProtocolReport:
+    """Analyse every scan in a folder, under perturbations or a protocol, and hold each to limits.
 
-    Finished scans in `out` are kept unless `force` is given. The work runs in new processes, so a script that calls
-    this needs Python's `if __name__ == "__main__":` guard. `region` is a box or a mask for all scans, or a folder of
-    masks.
+    It returns a `CohortReport`, or with `protocol` a `CohortProtocolReport`; `"grid" in report` tells a type checker
+    which. Finished scans in `out` are kept, so the same call resumes a run. The work runs in new processes, so a script
+    that calls this needs Python's `if __name__ == "__main__":` guard.
 
-    The perturbations apply together, or `separately`. With `assess`, each scan gets a statistical guarantee in place
-    of a proof. `fail_above` is a limit on fragility; those on volume and length are in mL and mm.
+    Args:
+        model: As for `analyze`, or with `assess` or `protocol` as for `assess`.
+        folder: The folder of scans. Each folder in it is a DICOM series.
+        perturb: As for `analyze`. Give this or `protocol`.
+        out: The folder to write, which must be given.
+        protocol: `"ct"`, `"mr"` or a TOML file, which also holds the limits. `out` then gets a page to sign.
+        versus: With `protocol`, an earlier model to compare with, which gets the same draws and settings.
+        pooled: With `protocol`, deal the draws over the scans, for a guarantee about a random scan.
+        groups: With `protocol`, a CSV file with the column `scan`, and others such as site or scanner.
+        risk: As for `assess`, in place of the protocol's.
+        confidence: As for `assess`, in place of the protocol's.
+        seed: The seed of the draws, in place of the protocol's.
+        separately: Analyse each perturbation by itself. Otherwise they apply together.
+        fail_above: The limit on the voxels that can flip, as a share of the foreground.
+        min_dice: The limit on each structure's Dice with its clean segmentation.
+        max_volume_change: The limit on the change of each structure's volume, in mL.
+        max_hausdorff: The limit on the Hausdorff distance from the clean segmentation, in mm.
+        max_hausdorff95: The limit on the 95% Hausdorff distance, in mm.
+        min_dice_with_mask: The limit on the Dice with the ground truth in `masks`.
+        min_surface_dice: The limit on the surface Dice with the clean segmentation.
+        max_mean_distance: The limit on the mean distance between the surfaces, in mm.
+        max_added_path_length: The limit on the length of contour that would have to be redrawn, in mm.
+        max_lesions_lost: The limit on the number of connected components that vanish.
+        max_lesions_gained: The limit on the number of connected components that appear.
+        surface_tolerance: The distance, in mm, within which the surface Dice and the added path length see no change.
+        assess: Give each scan this statistical guarantee in place of a proof.
+        options: As for `analyze`. The timeout is for each analysis, and the scans share the cores and the memory.
+        preprocessing: As for `analyze`.
+        masks: The folder of ground truths, which are matched to the scans by name.
+        region: A box or a mask for all scans, or a folder of masks.
+        deployment: As for `analyze`.
+        force: Analyse every scan again. Another model or other settings need it.
+        on_plan: Called with the expected cost before the work begins.
+        on_row: Called with each row once it is finished.
 
-    A protocol is "ct", "mr" or a TOML file, whose `risk`, `confidence` and `seed` can be overridden. `out` then gets
-    structures.csv and report.html, to sign. `versus` is an earlier model, which gets the same draws and settings.
-    `pooled` deals the draws over the scans, for a guarantee about a random one. `groups` is a CSV file with a column
-    `scan`, and others such as site or scanner.
+    Examples:
+        >>> Path("scans").mkdir()
+        >>> np.save("scans/phantom.npy", np.load("demo/image.npy"))
+        >>> cupping = "beam-hardening low=0 high=2 slices=14"
+        >>> unet_star.cohort("demo/model.onnx", "scans", cupping, "gate", min_dice=0.99)["failing"]
+        []
     """
     started, options = task_start(), (options or Options()).seeded()
     limits = Limits(
