@@ -5,7 +5,7 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from pydicom import uid
+from pydicom import encaps, uid
 
 from tests.files.scan_files import (
     EVEN,
@@ -22,6 +22,7 @@ from tests.files.scan_files import (
     turn,
 )
 from unet_star import InputError
+from unet_star.files.scans.dicom_codecs import decompressed
 from unet_star.files.scans.dicom_frames import frames_of, stored_values
 
 SHUFFLED = np.random.default_rng(0).permutation(12)
@@ -48,6 +49,43 @@ def test_every_encoding_gives_the_same_values(name):
     samples = Path(pydicom.__file__).parent / "data" / "test_files"
     values = stored_values(frames_of(samples / f"MR_small_{name}.dcm")[0])
     np.testing.assert_array_equal(values[0, 0], pydicom.dcmread(samples / "MR_small.dcm").pixel_array)
+
+
+@pytest.mark.parametrize("name", ["JPGExtended", "693_J2KI", "J2K_pixelrep_mismatch", "SC_rgb_jpeg_gdcm"])
+def test_compressed_pixels_are_those_that_simpleitk_decodes(name, tmp_path):
+    file = pydicom.dcmread(Path(pydicom.__file__).parent / "data" / "test_files" / f"{name}.dcm")
+    file.RescaleSlope, file.RescaleIntercept = 1, 0
+    file.save_as(path := tmp_path / "slice.dcm")
+    np.testing.assert_array_equal(decompressed(file), sitk.GetArrayFromImage(sitk.ReadImage(path))[0])
+
+
+def compressed_slice(path, values, codec):
+    sitk.WriteImage(sitk.GetImageFromArray(values), path, codec != "RLE", compressor=codec.replace("RLE", ""))
+    file = pydicom.dcmread(path)
+    if codec == "RLE":
+        file.compress(uid.RLELossless)
+    return file
+
+
+@pytest.mark.parametrize("codec", ["JPEG", "JPEG2000", "RLE"])
+def test_signed_pixels_survive_compression_and_a_short_or_missing_frame_is_an_error(codec, tmp_path):
+    values = np.random.default_rng(0).integers(-(2**15), 2**15, (32, 48), np.int16)
+    file = compressed_slice(tmp_path / "slice.dcm", values, codec)
+    np.testing.assert_array_equal(decompressed(file), values)
+    file.NumberOfFrames = 2
+    with pytest.raises(ValueError, match="missing"):
+        decompressed(file)
+    file.NumberOfFrames = 1
+    file.PixelData = encaps.encapsulate([encaps.get_frame(file.PixelData, 0)[:-200]])
+    with pytest.raises(RuntimeError, match="Unable to decode"):
+        decompressed(file)
+
+
+def test_runs_that_overshoot_their_frame_are_an_error(tmp_path):
+    file = compressed_slice(tmp_path / "slice.dcm", np.zeros((32, 48), np.int16), "RLE")
+    file.PixelData = encaps.encapsulate([encaps.get_frame(file.PixelData, 0) + b"\x81\x07"])
+    with pytest.raises(RuntimeError, match="Unable to decode"):
+        decompressed(file)
 
 
 def test_a_series_is_read_as_simpleitk_reads_it(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +13,8 @@ from pydicom import Dataset, uid
 from pydicom.pixels import apply_modality_lut
 
 from unet_star.errors import InputError
-from unet_star.files.scans import itk
 
 _BARE_STARTS = (b"\2\0", b"\10\0", b"\0\10")  # the first tag of an old file, which has no preamble
-_PIXEL_DATA = 0x7FE00010
-_PIXEL_LAYOUT = slice(0x00280002, 0x00280104)  # samples to pixel representation: nothing that changes a value
 
 
 def is_dicom(path: Path) -> bool:
@@ -120,21 +116,11 @@ def stored_values(frame: Frame) -> np.ndarray:
         implicit, little = file.original_encoding
         explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
         file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
-    values = _decompressed(file) if file.file_meta.TransferSyntaxUID.is_compressed else file.pixel_array
+    if file.file_meta.TransferSyntaxUID.is_compressed:
+        from unet_star.files.scans.dicom_codecs import decompressed  # loads the codecs, which most scans do not need
+
+        values = decompressed(file)
+    else:
+        values = file.pixel_array
     channels, rows, columns = frame.shape
     return np.moveaxis(values.reshape(-1, rows, columns, channels), -1, 1)
-
-
-def _decompressed(file: Dataset) -> np.ndarray:
-    """SimpleITK has the JPEG codecs that pydicom lacks. It is shown the pixels alone, so that it changes none."""
-    bare = Dataset()
-    bare.update(file[_PIXEL_LAYOUT])
-    bare.add(file[_PIXEL_DATA])
-    bare.pop("FrameIncrementPointer", None)
-    bare.PhotometricInterpretation = file.PhotometricInterpretation.replace("MONOCHROME1", "MONOCHROME2")
-    bare.SOPClassUID, bare.SOPInstanceUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, "2.25.1"
-    bare.file_meta = pydicom.FileMetaDataset()
-    bare.file_meta.TransferSyntaxUID = file.file_meta.TransferSyntaxUID
-    with tempfile.TemporaryDirectory() as folder:
-        bare.save_as(path := Path(folder, "pixels.dcm"), enforce_file_format=True)
-        return itk.GetArrayFromImage(itk.ReadImage(str(path)))
