@@ -69,6 +69,19 @@ def address():
             cluster.shutdown()
 
 
+def test_a_local_cluster_leaves_out_the_api_server_and_puts_everything_back():
+    from ray._private import node, ray_constants
+
+    def state():
+        return node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER, dict(os.environ)
+
+    before = state()
+    with on_loopback():
+        start, allows_other_hosts, environment = state()
+    assert start is not before[0] and not allows_other_hosts and environment["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert state() == before
+
+
 def sabotaged(monkeypatch, before):
     """Have each worker call `before` with the job that it is about to run."""
     work = scheduler.work

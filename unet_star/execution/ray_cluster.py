@@ -6,7 +6,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from unet_star.errors import InputError, one_line
@@ -47,13 +46,23 @@ def ray_cluster(options: Options) -> Iterator[Any]:
 def on_loopback() -> Iterator[None]:
     """Ray nodes that start in this block listen on loopback. Only on a TPU host does one contact another address.
 
-    Ray has no setting that leaves out its API server, which asks the clouds' metadata addresses where it runs even
-    when the dashboard and usage statistics are off.
+    Ray has no public setting that leaves out its API server, which asks the clouds' metadata addresses where it runs
+    even when the dashboard and usage statistics are off. Nor does it read the setting for loopback again once it is
+    imported. So two private names are overridden, and pyproject.toml bounds Ray's version. If either name is gone, this
+    raises before any node starts.
     """
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        patch.dict(os.environ, settings),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    from ray._private import node, ray_constants
+
+    environment = dict(os.environ)
+    allows_other_hosts = ray_constants.ENABLE_RAY_CLUSTER
+    start_api_server = node.Node.start_api_server
+    try:
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        node.Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
         yield
+    finally:
+        node.Node.start_api_server = start_api_server  # type: ignore[method-assign]
+        ray_constants.ENABLE_RAY_CLUSTER = allows_other_hosts
+        os.environ.clear()
+        os.environ.update(environment)
