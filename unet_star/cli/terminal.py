@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from unet_star.results.reports import AnalysisReport
     from unet_star.search.outcomes import Progress
 
-_QUIET_START, _LOG_INTERVAL = 1.0, 5.0  # seconds
-
 
 def print_lines(lines: dict[str, str]) -> None:
     width = max(map(len, lines))
@@ -54,12 +52,16 @@ def print_analysis(report: "AnalysisReport") -> None:
 
 @contextmanager
 def bracket_display(options: Options) -> Iterator[Callable[["Progress"], None]]:
+    """Yields a function that shows a proof's progress: its forecast once, then the bracket on fragility."""
+    from unet_star.cli.progress_line import QUIET_START, progress_line  # tqdm would slow down --help
+
     is_announced = False
 
     def show(progress: "Progress") -> None:
         nonlocal is_announced
-        if progress.forecast and progress.forecast.seconds > _QUIET_START and not is_announced:
-            is_announced, clear = True, "\r\033[K" * sys.stderr.isatty()
+        if progress.forecast and progress.forecast.seconds > QUIET_START and not is_announced:
+            is_announced = True
+            clear = "\r\033[K" if sys.stderr.isatty() else ""
             print(clear + outlook.forecast_line(progress.forecast, options), file=sys.stderr, flush=True)
         ends = [n / max(progress.of_interest, 1) for n in (progress.fragile, progress.fragile + progress.unknown)]
         bracket = f"fragility {between(ends)}, {progress.unknown:,} unknown ({progress.stage})"
@@ -72,6 +74,8 @@ def bracket_display(options: Options) -> Iterator[Callable[["Progress"], None]]:
 @contextmanager
 def draws_display() -> Iterator[Callable[[int, int], None]]:
     """It shows nothing of what the draws did, which must not decide when a run is stopped."""
+    from unet_star.cli.progress_line import progress_line
+
     first: tuple[int, float] | None = None
 
     def show(made: int, needed: int) -> None:
@@ -84,25 +88,3 @@ def draws_display() -> Iterator[Callable[[int, int], None]]:
 
     with progress_line() as show_line:
         yield show
-
-
-@contextmanager
-def progress_line() -> Iterator[Callable[[str], None]]:
-    """One line that is redrawn on a terminal; in a log, a new line now and then."""
-    live, started, due = sys.stderr.isatty(), 0.0, 0.0
-
-    def show(text: str) -> None:
-        nonlocal started, due
-        now = time.monotonic()
-        if not started:
-            started, due = now, now + _QUIET_START
-        if now < due:
-            return
-        due, line = now + (0.1 if live else _LOG_INTERVAL), f"{now - started:.0f} s: {text}"
-        print(f"\r{line}\033[K" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
-
-    try:
-        yield show
-    finally:
-        if live:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
