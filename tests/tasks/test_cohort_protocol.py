@@ -230,7 +230,7 @@ SCANS = [Path(name) for name in ("p1_ct.nii.gz", "p2_ct.nii.gz", "p3.nii", "p3.n
     [
         "scan,site\np1_ct.nii.gz,Malmö\np2_ct,Malmö\n",
         '\ufeffOur scans\r\n\r\nsite;Scan;\r\n"Malmö";P1;\r\n;;\r\n MALMÖ ;p2;\r\nLund;p9;\r\n',
-        "scan\tsite\np1\tMalmö\np2\tMalmö\np2\tMalmö",
+        "scan\tsite\np1\tMalmö\0\np2\tMalmö\np2\tMalmö",
     ],
 )
 def test_groups_are_read_as_spreadsheets_save_them(text):

@@ -101,8 +101,9 @@ def test_the_bounds_hold_for_all_allowed_segmentations_and_one_is_measured_exact
 def test_the_bounds_hold_against_every_moved_reference(seed):
     random = np.random.default_rng(seed)
     expected, verdicts = np.int16(random.random((3, 5, 5)) < 0.1), np.zeros((3, 5, 5), np.uint8)
-    expected.flat[random.choice(75, 3)] = VARIES
-    verdicts.flat[random.choice(75, 3)] = random.integers(1, 4, 3)
+    chosen = random.choice(75, 4, False)
+    expected.flat[chosen[:3]] = VARIES
+    verdicts.flat[chosen[1:]] = random.integers(1, 4, 3)
     bounds = badness_of(Structures(1, False, SPACING, None, [1, 1]).proved(0 * verdicts, verdicts, expected))
     for moved in segmentations(expected, 3 * (expected == VARIES), 2):
         for one in segmentations(moved, verdicts, 2):

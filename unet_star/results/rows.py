@@ -9,7 +9,7 @@ from unet_star.printing import counted, down, up
 from unet_star.results import likely
 from unet_star.results.judging import standings_of
 from unet_star.results.reports import AnalysisReport, AssessmentReport, CohortReport
-from unet_star.results.wording import AGAINST, chance_of_error, fragility_of, observation, region
+from unet_star.results.wording import AGAINST, TOGETHER, chance_of_error, fragility_of, observation, region
 from unet_star.study.limits import CONTOUR_LIMITS, MEASURES, Limits, judge, listed, worst_figures
 
 Row = dict[str, Any]  # by the table's columns
@@ -146,4 +146,5 @@ def observed(row: Row) -> str | None:
     if "observed_inputs" not in row:
         return None
     seen: Any = {name: row[f"observed_{name}"] for name in ("inputs", "flips", "worst_dice")}
-    return observation(seen | {"voxels": [row["observed_voxels_low"], row["observed_voxels_high"]]})
+    words = observation(seen | {"voxels": [row["observed_voxels_low"], row["observed_voxels_high"]]})
+    return f"{words}, for {TOGETHER}" if seen["flips"] and row.get("worst_structure") else words

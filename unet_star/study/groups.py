@@ -68,7 +68,7 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
         text = path.read_text(encoding="utf-8-sig")
         for delimiter in _DELIMITERS:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            rows = [(reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader]
+            rows = [(reader.line_num, list(map(_cleaned, cells))) for cells in reader]
             for place, (_, headings) in enumerate(rows):
                 if "scan" in map(_plain, headings):
                     below = [(line, cells) for line, cells in rows[place + 1 :] if any(cells) and cells != headings]
@@ -95,5 +95,10 @@ def _spelled_alike(groups: dict[str, str]) -> dict[str, str]:
     return {scan: spellings.setdefault(_plain(name), name[:LONGEST_NAME]) for scan, name in groups.items()}
 
 
+def _cleaned(cell: str) -> str:
+    """On one line, without the NULs with which fixed-width exports pad a text."""
+    return " ".join(cell.replace("\0", " ").split())
+
+
 def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()

@@ -90,7 +90,10 @@ class _Protocol:
         return earlier["status"] == "complete" and is_whole and is_decided and not may_prove_more
 
     def answer(self, destination: Destination, clock: Clock) -> ProtocolReport:
-        schedule = self._schedule(destination, clock)
+        schedule = Schedule(self.job.battery, self.study, clock, destination, self.job.scans)
+        schedule.recall()
+        if self.job.is_second:
+            schedule.give_up_proofs()
         report = schedule.work()
         if schedule.interrupted.is_set():
             raise KeyboardInterrupt
@@ -98,14 +101,8 @@ class _Protocol:
 
     @cached_property
     def _planned(self) -> Schedule:
-        return self._schedule(self.job.destination, Clock(self.job.options.timeout))
-
-    def _schedule(self, destination: Destination, clock: Clock) -> Schedule:
-        schedule = Schedule(self.job.battery, self.study, clock, destination, self.job.scans)
-        schedule.recall()
-        if self.job.is_second:
-            schedule.give_up_proofs()
-        return schedule
+        """Without any earlier work on this scan, since it stands for all that are waiting."""
+        return Schedule(self.job.battery, self.study, Clock(), self.job.destination, self.job.scans)
 
     def _fields(self, artefact: Artefact) -> list[Any]:
         return self.study.inputs_under(Perturbation.on(self.study.subject, artefact.texts)).get("fields", [])
