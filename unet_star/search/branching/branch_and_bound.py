@@ -111,7 +111,7 @@ class Branching:
 
     def _bound(self, table: Tensor, steps: int, slack: Tensor) -> Bound:
         domains, start = self._unpack(table)
-        return minimise(self.net, domains, self._rows(slack), steps, self.clock, start, rate=0.3)
+        return minimise(self.net, domains, self._rows(slack), steps, self.clock, start, rate=tuning.BRANCHING_RATE)
 
     def _refute(self, table: Tensor, steps: int, slack: Tensor) -> tuple[Bound, Tensor]:
         """Bound a table of domains, and count those that are refuted.
@@ -139,14 +139,14 @@ class Branching:
             retighten(net, domains, self._tightening_steps(), self.clock)
         self.batches += 1
         slack = self._slack_of(domains)
-        bound, is_open = self._refute(table, 8, slack)
+        bound, is_open = self._refute(table, tuning.BRANCHING_STEPS, slack)
         if not is_open.any():
             return table[:, is_open]
-        if self.batches % 4 == 0:
+        if self.batches % tuning.BATCHES_PER_DESCENT == 0:
             self._seek(domains, bound, is_open)
-        is_open &= ~(bound.value[:, 0] > -3 * self.tie)  # ties, which no split decides
+        is_open &= ~(bound.value[:, 0] > -tuning.TIE_DEPTH * self.tie)  # ties, which no split decides
         gap = gaps(net, domains, bound)
-        is_linear = is_open & (gap.amax(0) <= 1e-3 * slack)
+        is_linear = is_open & (gap.amax(0) <= tuning.LINEAR_GAP * slack)
         table[3 * self.variables : NODE] = torch.cat(bound.multipliers.tensors())[..., 0]
         is_open, linear = is_open & ~is_linear, is_linear.nonzero()[:, 0]
         if self.notes and len(linear):
@@ -157,7 +157,7 @@ class Branching:
             clip(domains, bound, self.parameters)
         if self.on_parameters:
             by_parameter = parameter_scores(net, domains, bound, gap, self.parameters).argmax(0)
-            chosen = torch.where(net.unstable(domains).sum(0) > 4, by_parameter, gap.argmax(0))
+            chosen = torch.where(net.unstable(domains).sum(0) > tuning.FEW_UNSTABLE, by_parameter, gap.argmax(0))
             return self._split(table[:, is_open], chosen[is_open])
         return self._best_split(table[:, is_open], gap[:, is_open], bound.value[is_open, 0])
 
@@ -165,7 +165,7 @@ class Branching:
         """The steps of ascent for narrowing a batch's ranges. A certificate takes none: see `lower_bounds`."""
         if self.notes:
             return None
-        return 1 if self.batches else 3
+        return tuning.TIGHTENING_STEPS if self.batches else tuning.FIRST_TIGHTENING_STEPS
 
     def _best_split(self, table: Tensor, gap: Tensor, parent: Tensor) -> Tensor:
         """Split each domain on the best of the few ReLUs with the largest gaps, and return the table of children."""
@@ -182,12 +182,14 @@ class Branching:
 
     def _seek(self, domains: Domains, bound: Bound, is_open: Tensor) -> None:
         """Look for a witness by gradient descent, from the worst corners of the open domains with the lowest bounds."""
-        which = bound.value[:, 0].where(is_open, torch.inf).topk(min(len(domains), 32), largest=False).indices
+        count = min(len(domains), tuning.DESCENDING_DOMAINS)
+        which = bound.value[:, 0].where(is_open, torch.inf).topk(count, largest=False).indices
         box = domains[which]
         low, high = box.lower[: self.parameters], box.upper[: self.parameters]
         rows = self.goal.rows[torch.zeros_like(which)]
         corners = bound.point[: self.parameters, which, 0]
-        points, values = descend(self.net, rows, corners, low, high, 3, self.clock, guarded=True)
+        steps = tuning.DOMAIN_DESCENT_STEPS
+        points, values = descend(self.net, rows, corners, low, high, steps, self.clock, guarded=True)
         least = float(values.min())
         own = self.slack
         if self.slacks and least <= own:

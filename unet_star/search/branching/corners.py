@@ -30,14 +30,16 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
     parameters = found.problem.input_set.parameters
     clock = found.clock
     net, goals = goals.restricted(net, parameters)
-    root = minimise(net, net.root, goals.rows[None], 12, clock)
+    root = minimise(net, net.root, goals.rows[None], tuning.DUAL_STEPS, clock)
     # Where all of a conjunction's rows are at most zero, so is their average.
     shares = root.multipliers.shares[:, 0].T
     rows = goals.rows
     weights = (shares[:, None] @ rows.weights)[:, 0]
     negated = Rows(-(shares * rows.anchor).sum(1), -weights, (shares * rows.noise).sum(1))
     one = weights.new_ones(())
-    worst, _ = descend(net, rows, root.point[:parameters, 0], -one, one, 6, clock, guarded=False)
+    worst, _ = descend(
+        net, rows, root.point[:parameters, 0], -one, one, tuning.CORNER_DESCENT_STEPS, clock, guarded=False
+    )
 
     def attempt(chosen: np.ndarray, reference: Tensor) -> Iterator[None]:
         small, part = replace(goals[chosen], rows=negated[chosen][:, None]).restricted(net, parameters)
@@ -45,7 +47,7 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
         yield
         corners, heights = envelope.climb(worst[:, chosen])
         # The gap that splits must close, in margins. Goals of like hardness share a tree, and easy ones go first.
-        hardness = (root.value[0, chosen] / heights).log1p().div(1.5).floor().numpy(force=True)
+        hardness = (root.value[0, chosen] / heights).log1p().div(tuning.HARDNESS_STEP).floor().numpy(force=True)
         hardness[~(heights < 0).numpy(force=True)] = np.inf
         failures = [corners[:, ~(heights < 0)]]
         for level in np.unique(hardness[np.isfinite(hardness)]):
@@ -61,7 +63,7 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
 
     yield from attempt(np.arange(len(goals)), torch.zeros_like(worst[:, 0]))
     # The envelope is exact at its reference, so a goal with little margin gets one near its own worst point.
-    for towards in (0.5, 1.0):
+    for towards in tuning.REFERENCE_MOVES:
         for goal in range(len(goals)):
             if found.is_wanted(goals)[goal]:
                 yield from attempt(np.array([goal]), towards * worst[:, goal])
@@ -132,7 +134,7 @@ class _Tree:
             (weights[start:] @ sizes[start:, 1:] + 0.1 * weights[1 + free].abs() * len(columns[0, 0])).argmax()
         )
         matters = alive & (envelope.sensitivities(rows.to(sizes), alive.to(sizes)) != 0)
-        if matters.sum() < 0.85 * len(matters):
+        if matters.sum() < tuning.PRUNED_SHARE * len(matters):
             envelope = envelope.restricted(rows, matters)
         else:
             envelope = Envelope(envelope.parameters, envelope.layers, envelope.outputs[rows])

@@ -45,8 +45,9 @@ def pieces(problem: Problem, unit: Unit) -> list[Unit]:
     if unit.has_bound or not may_help(problem, unit):
         return []
     # With one parameter, halves cost little more than the whole, so they are made sooner.
-    affordable = (3 if input_set.parameters == 1 else 4.5) * cheap_kinks(problem)
-    hopeless = max(tuning.HOPELESS_SHARE * problem.neurons, 200)
+    factor = tuning.MOVED_LINE_KINKS if input_set.parameters == 1 else tuning.MOVED_BOX_KINKS
+    affordable = factor * cheap_kinks(problem)
+    hopeless = max(tuning.HOPELESS_SHARE * problem.neurons, tuning.FEWEST_HOPELESS_KINKS)
     return _cut(problem, unit, problem.kinks(unit.low, unit.high).count / min(hopeless, affordable))
 
 
@@ -86,7 +87,7 @@ def _cut(problem: Problem, unit: Unit, excess: float) -> list[Unit]:
 
 def cheap_kinks(problem: Problem) -> float:
     """How many kinks one star should have: a sweep's cost, cubic in them, then matches the star's fixed cost."""
-    return max(12 * problem.neurons ** (1 / 3), tuning.FEW_KINKS)
+    return max(tuning.KINK_FACTOR * problem.neurons ** (1 / 3), tuning.FEW_KINKS)
 
 
 def piece_count(problem: Problem, unit: Unit) -> int:
@@ -141,7 +142,7 @@ def halves(problem: Problem, unit: Unit, influence: np.ndarray | None) -> list[U
     cut = problem.input_set.split(unit.low, unit.high)
     if cut is None:
         # Width counts too, so that no parameter is left whole for ever.
-        weight = width if influence is None else width * (influence + 0.1 * influence.mean() + 1e-30)
+        weight = width if influence is None else width * (influence + tuning.LEAST_INFLUENCE * influence.mean() + 1e-30)
         parameter = int(np.where(width > tuning.NARROWEST, weight, -1).argmax())
         cut = parameter, (unit.low[parameter] + unit.high[parameter]) / 2
     parameter, at = cut

@@ -24,7 +24,7 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
     """
     parameters = found.problem.input_set.parameters
     clock = found.clock
-    bounds = minimise(net, net.root, goals.rows[None], 3, clock).value[0]
+    bounds = minimise(net, net.root, goals.rows[None], tuning.FIRST_DUAL_STEPS, clock).value[0]
     goals = goals[(bounds / goals.rows.radius.amax(1)).argsort(descending=True)]
     is_exhausted = np.zeros(len(goals), bool)  # its tree has ended
     fits = tuning.ENVELOPE_COPIES * net.predicate.variables**2 * net.slope.element_size() < memory
@@ -38,7 +38,7 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
     def pending() -> np.ndarray:
         return np.flatnonzero(found.is_wanted(goals) & ~is_exhausted & (not found.is_settled))
 
-    for seconds in (tuning.FIRST_TURN_SECONDS * 4.0**n for n in itertools.count()):
+    for seconds in (tuning.FIRST_TURN_SECONDS * tuning.TURN_GROWTH**n for n in itertools.count()):
         if seconds > tuning.FIRST_TURN_SECONDS and parameters:
             with found.stage("witness"):
                 turn = Clock(seconds * tuning.RESTART_SHARE)
@@ -47,7 +47,8 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
         if corners:
             with found.stage("corners"):
                 # The tree over corners doubles with each parameter, so it gets less time as they grow.
-                turn = Clock(seconds * len(pending()) * 2 ** min((36 - parameters) / 3, 4))
+                doublings = (tuning.EVEN_CORNER_PARAMETERS - parameters) / tuning.PARAMETERS_PER_DOUBLING
+                turn = Clock(seconds * len(pending()) * 2 ** min(doublings, tuning.MOST_CORNER_DOUBLINGS))
                 while corners and turn.left > 0 and len(pending()):
                     corners = corners if next(corners, True) is None else None
         with found.stage("branching"):

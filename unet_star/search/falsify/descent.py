@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from unet_star.bounds.relaxation import Relaxation
+from unet_star import tuning
 from unet_star.clock import Clock
 from unet_star.star.predicate import Rows
 
@@ -32,7 +33,7 @@ def descend(
         best, least = torch.where(value < least, points, best), least.fmin(value)
         if step < steps:
             gradient = net.gradient(cost, inputs)[: len(points)]
-            momentum = momentum.lerp(gradient / gradient.abs().sum(0).clamp(min=1e-30), 0.7)
-            length = (high - low) * 0.02 ** (step / max(steps - 1, 1))
+            momentum = momentum.lerp(gradient / gradient.abs().sum(0).clamp(min=1e-30), tuning.DESCENT_AGILITY)
+            length = (high - low) * tuning.LAST_DESCENT_STEP ** (step / max(steps - 1, 1))
             points = (points - length * momentum.sign()).clamp(low, high)
     return best, least

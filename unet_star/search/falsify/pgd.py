@@ -38,7 +38,8 @@ def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Itera
     middle = (found.unit.low + found.unit.high) / 2
     device = problem.options.device
     count = problem.input_set.parameters
-    restarts = min(max(tuning.PGD_NEURONS // max(problem.neurons, math.prod(problem.input_set.shape)), 1), 64)
+    size = max(problem.neurons, math.prod(problem.input_set.shape))
+    restarts = min(max(tuning.PGD_NEURONS // size, 1), tuning.MOST_PGD_RESTARTS)
     points = torch.tensor(
         np.random.default_rng(seed).uniform(-1, 1, (restarts, count)), dtype=torch.float32, device=device
     )
@@ -52,10 +53,11 @@ def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Itera
                 evaluate(problem.network.graph, _images(enclosure, points)), middle, questions
             )
             if problem.aim.needs_all:  # one question is enough, so each restart follows one of the nearest
-                nearest = distances.topk(min(4, len(questions)), 1, largest=False).values
+                nearest = distances.topk(min(tuning.PGD_TARGETS, len(questions)), 1, largest=False).values
                 loss = nearest[torch.arange(restarts), torch.arange(restarts) % nearest.shape[1]].sum()
             else:
-                scale = distances.detach().abs().flatten().kthvalue(max(distances.numel() // 200, 1)).values
+                rank = max(distances.numel() // tuning.PGD_SCALE_RANK, 1)
+                scale = distances.detach().abs().flatten().kthvalue(rank).values
                 loss = torch.sigmoid(distances / scale.clamp(min=1e-12)).sum()
             (gradient,) = torch.autograd.grad(loss, points)
         points, distances = points.detach(), distances.detach()
@@ -63,7 +65,7 @@ def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Itera
         leader = max(range(restarts), key=lambda restart: (reached[restart], depth[restart]))  # noqa: B023
         if (reached[leader], depth[leader]) > record:
             record, best = (reached[leader], depth[leader]), points[leader]
-        points = (points - 0.05 ** (step / steps) * gradient.nan_to_num().sign()).clamp(-1, 1)
+        points = (points - tuning.LAST_PGD_STEP ** (step / steps) * gradient.nan_to_num().sign()).clamp(-1, 1)
     if best is not None:
         yield best.double().numpy(force=True)
 

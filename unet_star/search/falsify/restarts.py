@@ -18,7 +18,7 @@ def restarts(found: Findings, net: Relaxation, goals: Goals, random: torch.Gener
 
     Extremes tend to lie on the box's faces, so a third of all coordinates are put there.
     """
-    count = min(max(tuning.RESTART_ENTRIES // net.predicate.variables, 16), 4096)
+    count = min(max(tuning.RESTART_ENTRIES // net.predicate.variables, tuning.FEWEST_RESTARTS), tuning.MOST_RESTARTS)
     points = torch.rand((found.problem.input_set.parameters, count), generator=random).to(net.slope)
     points = (3 * points - 1.5).clamp_(-1, 1)
     values = goals.values(net.evaluate(points)[0])
@@ -29,6 +29,7 @@ def restarts(found: Findings, net: Relaxation, goals: Goals, random: torch.Gener
     stride = 2 * count ** (-1 / len(points))  # about the distance between points
     start = points[:, starts.flatten()[which]]
     low, high = (start - stride).maximum(-one), (start + stride).minimum(one)
-    points, least = descend(net, chosen.rows, start, low, high, 12, found.clock, guarded=found.problem.input_set.affine)
+    guarded = found.problem.input_set.affine
+    points, least = descend(net, chosen.rows, start, low, high, tuning.DESCENT_STEPS, found.clock, guarded)
     if (promising := least <= chosen.slack).any():
         yield from covering(found, goals, points[:, promising], goals.values(net.evaluate(points[:, promising])[0]))

@@ -65,7 +65,7 @@ def _search(found: Findings, net: TinyNetwork, rows: Tensor, slack: Tensor, name
     """
     whole = rows.new_ones((net.parameters, 1))
     stack = [torch.stack([-whole, whole])]  # of `[2, parameters, boxes]`: their low and high ends
-    batch = max(tuning.BOX_ENTRIES // (net.quantities * net.parameters), 16)
+    batch = max(tuning.BOX_ENTRIES // (net.quantities * net.parameters), tuning.FEWEST_BOXES)
     splits = refuted = 0
     while stack:
         boxes = stack.pop()

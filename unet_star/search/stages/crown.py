@@ -29,8 +29,10 @@ def refute_by_crown(found: Findings) -> None:
         refute_by_programs(found, crown.goals, crown.cones())
     while not found.is_settled and len(left := crown.left()):
         # A goal that has had its turn makes way for others, unless it is very near.
-        count = min(max(len(found.open) - found.problem.aim.allowed, 8), 32)
-        queue = left[np.argsort(-crown.bounds[left] * 3.0 ** crown.rounds[left])[:count]]
+        count = min(
+            max(len(found.open) - found.problem.aim.allowed, tuning.FEWEST_CROWN_GOALS), tuning.MOST_CROWN_GOALS
+        )
+        queue = left[np.argsort(-crown.bounds[left] * tuning.CROWN_ROUND_PENALTY ** crown.rounds[left])[:count]]
         level = int(np.bincount(crown.rounds[queue]).argmax())
         crown.narrow(queue[crown.rounds[queue] == level], level)
 

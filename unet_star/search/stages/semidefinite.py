@@ -47,4 +47,4 @@ def _enough(cone: Cone, tried: int, bound: float) -> int:
     if tried >= most or not bound + cone.totals[most] - cone.totals[tried] > 0:
         return 0
     count = int(np.searchsorted(cone.totals, cone.totals[tried] - bound / tuning.SDP_GAIN))
-    return min(max(count, round(1.4 * tried), tried + 1), most)
+    return min(max(count, round(tuning.SDP_GROWTH * tried), tried + 1), most)

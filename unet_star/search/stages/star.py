@@ -61,10 +61,9 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
     if isinstance(problem, LabelProblem) and not options.is_published and problem.questions > 1:
         walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
     # Past this the star proves nothing, or another way is faster.
-    has_other_way = problem.neurons > 8 * tuning.MANY_CROSSINGS and problem.may_go_backward
-    walk.most_variables = star.predicate.variables + (
-        tuning.MANY_CROSSINGS if has_other_way else max(problem.neurons / 5, 20_000)
-    )
+    has_other_way = problem.neurons > tuning.CROWN_NEURON_FACTOR * tuning.MANY_CROSSINGS and problem.may_go_backward
+    hopeless = max(problem.neurons / tuning.NEURONS_PER_CROSSING, tuning.ALWAYS_ALLOWED_CROSSINGS)
+    walk.most_variables = star.predicate.variables + (tuning.MANY_CROSSINGS if has_other_way else hopeless)
     walk.tighten = partial(lp_ranges, options, found.clock) if options.is_published else _ranges(star, effort, found)
     try:
         out = walk_graph(star, walk)
