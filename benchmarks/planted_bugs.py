@@ -19,18 +19,18 @@ from measuring import Table, print_table
 
 ROOT = Path(__file__).resolve().parents[1]
 RELU, BRANCHING = "unet_star/star/layers/relu.py", "unet_star/search/branching/branch_and_bound.py"
-ENVELOPE = "unet_star/bounds/convex_envelope.py"
+CONVEX_BOUND = "unet_star/bounds/convex_bound.py"
 BUGS = {  # a file, some of its text, and what replaces that; perhaps several times
     "A parallelogram is too thin": (RELU, "-chord * lower / 2, 0)", "-chord * lower / 20, 0)"),
     "A crossing is not lifted": (RELU, "[neurons] + half_gap)", "[neurons])"),
-    "A leak is left out of the slope": (RELU, "leak.to(slope)),", "0 * leak.to(slope)),"),
+    "A leak is left out of the slope": (RELU, "leak.to(slope))", "0 * leak.to(slope))"),
     "A weak neuron counts as dead": (RELU, "(star.anchor > 0).to(", "(star.anchor > 0.5).to("),
     "A radius is too small": (
         "unet_star/star/tensor_star.py",
         "= radius.to(self.anchor)",
         "= radius.to(self.anchor) / 2",
     ),
-    "Too few neurons are in doubt": ("unet_star/star/walk.py", "else magnitudes))", "else 4 * magnitudes))"),
+    "Too few neurons count as crossing": ("unet_star/star/walk.py", "else magnitudes))", "else 4 * magnitudes))"),
     "A sum loses a branch": (
         "unet_star/star/layers/add.py",
         "summed(first.chunks[key], second.chunks[key])",
@@ -57,10 +57,10 @@ BUGS = {  # a file, some of its text, and what replaces that; perhaps several ti
         "domains.upper[chosen, below + 1] = at",
     ),
     "A bound near zero counts": (BRANCHING, "(bound.last[:, 0] > 0)", "(bound.last[:, 0] > -0.1)"),
-    "The envelope drops the wrong weights": (
-        ENVELOPE,
-        ":].clamp_(min=0)\n        return Env",
-        ":].clamp_(max=0)\n        return Env",
+    "The convex bound drops the wrong weights": (
+        CONVEX_BOUND,
+        ":].clamp_(min=0)\n        return Con",
+        ":].clamp_(max=0)\n        return Con",
     ),
     "Half of the corners are left out": ("unet_star/search/branching/corners.py", "1::2] = -1, 1", "1::2] = -1, -1"),
     "Intervals are too narrow": (
@@ -80,7 +80,7 @@ BUGS = {  # a file, some of its text, and what replaces that; perhaps several ti
         "anchor, (last - first) / 4)",
     ),
     "The last slice is left out": ("specs/families/patterns.py", "slice(first, last + 1)", "slice(first, last)"),
-    "A VNN-LIB box is too small": ("specs/vnnlib/region.py", "(high - low) / 2 + self._doubt", "(high - low) / 4"),
+    "A VNN-LIB box is too small": ("specs/vnnlib/region.py", "(high - low) / 2 + self._tolerance", "(high - low) / 4"),
 }
 
 

@@ -20,7 +20,7 @@ from onnx_ops.labelling.ambiguity import check_rule, finest_output, with_thresho
 from onnx_ops.labelling.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, output_voxels
 from onnx_ops.layers import Shape
 from onnx_ops.lowering.ports import Inputs, Port, declared_ports
-from onnx_ops.lowering.walker import Walk
+from onnx_ops.lowering.walker import LoweredGraph
 from onnx_ops.network import Network, NetworkSource
 from onnx_ops.proto.nodes import attributes_of
 from onnx_ops.proto.runtime import Session
@@ -144,7 +144,7 @@ class Model:
         `shapes`, one for each input, fixes dynamic axes. Only a Softmax of two classes can do without peeling.
         """
         inputs = Inputs.of_shapes(self.ports, shapes)
-        walk = Walk(self.proto, inputs, self.outputs)
+        walk = LoweredGraph(self.proto, inputs, self.outputs)
         end, taps, head = end_at_outputs(walk, self.outputs, peel)
         network = Network(self, walk.graph(end), inputs, tuple(taps), threads, head=head)
         return self._check(network) if is_checked else network
@@ -154,7 +154,7 @@ class Model:
         if len(self.outputs) > 1 or not any(node.op_type == "Equal" for node in self.proto.graph.node):
             return None
         inputs = Inputs.of_shapes(self.ports, shapes)
-        if not (tail := find_tail(Walk(self.proto, inputs, self.outputs), self.outputs[0])):
+        if not (tail := find_tail(LoweredGraph(self.proto, inputs, self.outputs), self.outputs[0])):
             return None
         also = [tail.mask] if isinstance(tail.mask, str) else []
         counter = Counter(self._check(self._segmenter(inputs, threads, tail.labels, also)), tail.mask)
@@ -164,7 +164,7 @@ class Model:
     def takes(self, image: Shape, output: str | None = None) -> bool:
         """Whether the model's tensors fit each other for an image of this shape."""
         try:
-            Walk(self.proto, Inputs.of_image(self.ports, image), [output] if output else self.outputs)
+            LoweredGraph(self.proto, Inputs.of_image(self.ports, image), [output] if output else self.outputs)
         except SizeError:
             return False
         return True
@@ -176,10 +176,10 @@ class Model:
 
     def _segmenter(self, inputs: Inputs, threads: int, output: str | None, also: Sequence[str] = ()) -> Network:
         if not output and len(self.outputs) > 1:
-            whole = Walk(self.proto, inputs, self.outputs)
+            whole = LoweredGraph(self.proto, inputs, self.outputs)
             output = finest_output({name: output_voxels(whole, name) for name in self.outputs}, self.settled)
         output = output or self.outputs[0]
-        walk = Walk(self.proto, inputs, [output])
+        walk = LoweredGraph(self.proto, inputs, [output])
         end, tap, labels = end_at_scores(walk, output, self.labels)
         if any(entry.key == HEAD_FOLLOWS for entry in self.proto.metadata_props):
             labels = replace(labels, has_head=True)

@@ -51,7 +51,9 @@ class Enclosure:
     terms: tuple[Voxels | Fields, ...]
     matrix: sparse.csr_array | None = None  # [constraints, variables]
     limit: np.ndarray | None = None  # [constraints]
-    doubt: np.ndarray | float = 0.0  # how far rounding may put a member's voxel outside the star; the slack covers it
+    tolerance: np.ndarray | float = (
+        0.0  # how far rounding may put a member's voxel outside the star; the slack covers it
+    )
 
     @property
     def variables(self) -> int:

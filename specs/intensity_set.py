@@ -56,11 +56,11 @@ class IntensitySet(InputSet):
         """Enclose a box of parameters by expansion at its centre, with a variable for each product of parameters."""
         anchor = np.array(self.image, np.float64, order="C")
         deviations = _Deviations(self.image.shape)
-        doubt = 0.0
+        tolerance = 0.0
         parts = zip(self.steps, self._multiplies, self._by_step(low), self._by_step(high), strict=True)
         for step, multiplies, first, last in parts:
             if isinstance(step, FilterStep):  # it may cancel large values, whose rounding then stays
-                doubt = max(doubt, rounding.FILTER_SHARE * max(anchor.max(), -anchor.min(), *abs(step.zero)))
+                tolerance = max(tolerance, rounding.FILTER_SHARE * max(anchor.max(), -anchor.min(), *abs(step.zero)))
                 if multiplies:
                     deviations.filter(step, first, last)
             elif isinstance(step, VoxelStep) and step.overwrites:
@@ -68,7 +68,9 @@ class IntensitySet(InputSet):
             if step.parameters:
                 deviations.terms.append(step.change(anchor, (last - first) / 2))
             step.apply(anchor, (first + last) / 2)
-        return Enclosure(np.ascontiguousarray(anchor[:, *self.inner]), deviations.within(self.inner), doubt=doubt)
+        return Enclosure(
+            np.ascontiguousarray(anchor[:, *self.inner]), deviations.within(self.inner), tolerance=tolerance
+        )
 
     def support(self) -> Window | None:
         """The bounding box of the voxels that can differ from the clean image."""

@@ -105,20 +105,20 @@ def tree_refutes(net: Crossings, rows: Rows, tree: Record) -> bool:
     net, rows = net.restricted(rows, np.append(tree["variables"], tree["splits"][children > 0]))
     shares = tree["shares"].reshape(-1, len(rows.anchor)).clip(0)
     slopes, pushes = _multipliers(net, tree, len(shares))
-    envelope = Envelope(net, rows.mixed(-shares[:1]), 1.0 * (slopes[0] > 0.5)) if tree["kind"] == CORNERS else None
+    convex = ConvexBound(net, rows.mixed(-shares[:1]), 1.0 * (slopes[0] > 0.5)) if tree["kind"] == CORNERS else None
     stack = [(np.zeros(1, int), net.table[[LOWER]], net.table[[UPPER]])]
     visits = 0  # more than there are nodes means a loop
     while stack and (visits := visits + len(stack[-1][0])) <= len(children):
         nodes, lower, upper = stack.pop()
         if tree["kind"] == TIGHTENING:
             net.tighten(lower, upper)
-        is_open = ~(envelope.most(lower, upper) < 0) if envelope else ~(lower > upper).any(1)
+        is_open = ~(convex.most(lower, upper) < 0) if convex else ~(lower > upper).any(1)
         is_leaf = is_open & (children[nodes] <= 0)
         leaves = -children[nodes[is_leaf]]
         least = net.least(rows.mixed(shares[leaves]), lower[is_leaf], upper[is_leaf], slopes[leaves], pushes[leaves])
         nodes, lower, upper = (column[is_open & ~is_leaf] for column in (nodes, lower, upper))
         # The corners of a box speak only for the convex function, and only of parameters.
-        is_off_corners = envelope and (len(leaves) or (_columns(net, tree["splits"][nodes]) >= net.parameters).any())
+        is_off_corners = convex and (len(leaves) or (_columns(net, tree["splits"][nodes]) >= net.parameters).any())
         if is_off_corners or not (least > 0).all():
             return False
         halves = _halves(net, tree, nodes, lower, upper)
@@ -152,7 +152,7 @@ def _halves(net: Crossings, tree: Record, nodes: Array, lower: Array, upper: Arr
     return (tree["children"][nodes, None] + [0, 1]).ravel(), lower, upper
 
 
-class Envelope:
+class ConvexBound:
     """A convex function of the parameters above one row, which is therefore largest at a corner of their box.
 
     With a side chosen for each ReLU, all is linear in 1, the parameters and the residuals `relu(±x)`. No residual is

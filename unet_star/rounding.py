@@ -90,7 +90,7 @@ SIGMOID_TIE = 4
 GENERATOR_ULPS = 64
 
 # A bound is a sum of many products, added in blocks or in pairs, so its error is a few `eps` of the sum of their sizes.
-# That sum's share is given up by dual ascent, CROWN, the sweep, the convex envelope, LP bounds, halfspaces and
+# That sum's share is given up by dual ascent, CROWN, the sweep, the convex bound, LP bounds, halfspaces and
 # the clipping of domains.
 SUM_ULPS = 32
 
@@ -108,11 +108,11 @@ CURVE_TAIL = 1e-11
 
 # Motion, as a share of the largest intensity. A mesh is summed in float64, and a source that enters a cell by 1e-12
 # voxels is taken to stay outside, which costs under 2e-11. Halfspaces get this much room, and a voxel's error that is
-# no larger gets no variable. Twice this is the enclosure's `doubt`, which joins the input's drift.
+# no larger gets no variable. Twice this is the enclosure's `tolerance`, which joins the input's drift.
 MESH_SHARE = 1e-10
 
 # A gain, blur, bias field or ghost, as a share of the largest intensity that it is given. It is summed in float64, over
-# some hundreds of a kernel's terms at most, and may cancel. This is the enclosure's `doubt`.
+# some hundreds of a kernel's terms at most, and may cancel. This is the enclosure's `tolerance`.
 FILTER_SHARE = 1e-13
 
 # Reading a VNN-LIB property.
@@ -124,7 +124,7 @@ TERM_ULPS = 2.0
 
 # An equality's residual gets a parameter of its own, unless casting the input to the model's precision dwarfs it: by
 # this factor, on one epsilon of the input's largest size. In float64 none is that small. It is then the enclosure's
-# `doubt`, since the slack for the cast alone vanishes on a box where the input is near zero.
+# `tolerance`, since the slack for the cast alone vanishes on a box where the input is near zero.
 RESIDUAL_FACTOR = 256.0
 
 # Few float64 points meet an equality exactly. A witness may miss a comparison of several inputs by this share of its

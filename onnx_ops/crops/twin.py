@@ -12,7 +12,7 @@ from onnx_ops.crops.reach import is_same_rule, reach
 from onnx_ops.crops.unbaking import unbaked
 from onnx_ops.errors import ModelError, SizeError
 from onnx_ops.graph import INPUT, Node
-from onnx_ops.lowering.walker import Walk
+from onnx_ops.lowering.walker import LoweredGraph
 from onnx_ops.network import Network, NetworkSource
 
 LARGEST_PROBED = 2**24  # values in a tensor; past it a run would take the memory that tiles are to save
@@ -24,7 +24,7 @@ def twin_of(network: Network) -> NetworkSource:
     graph, model = network.graph, network.model
     if node := next(filter(_holds_positions, graph.nodes), None):
         raise SizeError(f"node {node.name!r} has a value for each position")
-    walk = Walk(model.proto, network.inputs, network.exposed[:1])
+    walk = LoweredGraph(model.proto, network.inputs, network.exposed[:1])
     axes = [axis for axis in (1, 2, 3) if graph.input_shape[axis] > 1]
     try:
         twin = _opened(network, walk, axes)
@@ -55,13 +55,13 @@ def _holds_positions(node: Node) -> bool:
     return isinstance(node.layer, layers.Dense)
 
 
-def _opens(network: Network, walk: Walk, axis: int) -> bool:
+def _opens(network: Network, walk: LoweredGraph, axis: int) -> bool:
     with suppress(ModelError):
         return bool(_opened(network, walk, [axis]))
     return False
 
 
-def _opened(network: Network, walk: Walk, axes: Collection[int]) -> Network:
+def _opened(network: Network, walk: LoweredGraph, axes: Collection[int]) -> Network:
     graph, output = network.graph, network.exposed[0]
     model = network.model.with_proto(unbaked(walk, output, axes), output)
     if not (free := model.free_axes(graph.input_shape)):

@@ -15,14 +15,14 @@ from onnx_ops.building.constants import fold
 from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import ConvTranspose
-from onnx_ops.lowering.walker import Walk
+from onnx_ops.lowering.walker import LoweredGraph
 from onnx_ops.operators.shapes import given_axes
 from onnx_ops.proto.nodes import attributes_of, kind_of, problem
 
 END = 2**63 - 1  # of a Slice that goes all the way
 
 
-def unbaked(walk: Walk, output: str, axes: Collection[int]) -> onnx.ModelProto:
+def unbaked(walk: LoweredGraph, output: str, axes: Collection[int]) -> onnx.ModelProto:
     """The nodes that lead to `output`, with these of the image's axes, from 1 to 3, left open."""
     rewriter, source = _Rewriter(walk, axes), walk.proto
     for node in walk.ancestors([output]):
@@ -49,7 +49,7 @@ def unbaked(walk: Walk, output: str, axes: Collection[int]) -> onnx.ModelProto:
 
 
 class _Rewriter:
-    def __init__(self, walk: Walk, axes: Collection[int]) -> None:
+    def __init__(self, walk: LoweredGraph, axes: Collection[int]) -> None:
         self.walk, self.axes, self.nodes = walk, axes, list[NodeProto]()
         self._names = (name for number in count() if (name := f"unbaked_{number}") not in walk.values)
 

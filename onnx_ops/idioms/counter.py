@@ -9,7 +9,7 @@ from onnx_ops.building.variable import Variable
 from onnx_ops.errors import ModelError
 from onnx_ops.graph import Graph
 from onnx_ops.layers import Reindex, Resample
-from onnx_ops.lowering.walker import Walk
+from onnx_ops.lowering.walker import LoweredGraph
 from onnx_ops.network import Network
 from onnx_ops.proto.nodes import attributes_of, kind_of
 
@@ -44,7 +44,7 @@ class Tail:
     mask: str | np.ndarray
 
 
-def find_tail(walk: Walk, output: str) -> Tail | None:
+def find_tail(walk: LoweredGraph, output: str) -> Tail | None:
     """Matches `ReduceSum(Equal(labels, mask))`, where the mask is a constant or a part of the input."""
     total = _maker(walk, output, "ReduceSum")
     if not total or any(total.input[1:]) or any(v for k, v in attributes_of(total).items() if k != "keepdims"):
@@ -65,18 +65,18 @@ def find_tail(walk: Walk, output: str) -> Tail | None:
     return None
 
 
-def _uncast(walk: Walk, name: str) -> str:
+def _uncast(walk: LoweredGraph, name: str) -> str:
     while (node := walk.producers.get(name)) and kind_of(node) == "Cast" and attributes_of(node).get("to") in WIDE:
         name = node.input[0]
     return name
 
 
-def _maker(walk: Walk, name: str, kind: str) -> NodeProto | None:
+def _maker(walk: LoweredGraph, name: str, kind: str) -> NodeProto | None:
     node = walk.producers.get(_uncast(walk, name))
     return node if node and kind_of(node) == kind else None
 
 
-def _labels(walk: Walk, name: str) -> str | None:
+def _labels(walk: LoweredGraph, name: str) -> str | None:
     """The tensor of an ArgMax's labels that `name` equals. With two classes, so does plane 1 of their one-hot code."""
     gather = _maker(walk, name, "Gather")
     transpose = gather and _maker(walk, gather.input[0], "Transpose")

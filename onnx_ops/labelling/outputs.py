@@ -11,7 +11,7 @@ import onnx
 from onnx_ops.building.variable import Dims, Variable, four, image_shape
 from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Curve
-from onnx_ops.lowering.walker import Walk
+from onnx_ops.lowering.walker import LoweredGraph
 from onnx_ops.proto.nodes import name_of, problem
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
@@ -78,7 +78,7 @@ def labels_of(output: np.ndarray, threshold: float | None, regions: bool) -> np.
     return labels
 
 
-def output_voxels(walk: Walk, output: str) -> int:
+def output_voxels(walk: LoweredGraph, output: str) -> int:
     """How many voxels an output labels; 0 for a constant."""
     if isinstance(walk.values.get(output), np.ndarray):
         return 0
@@ -86,7 +86,7 @@ def output_voxels(walk: Walk, output: str) -> int:
     return x.size if (step := walk.step(x)) and step.origin.op_type == "ArgMax" else prod(x.stored[1:])
 
 
-def end_at_scores(walk: Walk, output: str, rule: LabelRule = "largest") -> tuple[Variable, Tap, Labels]:
+def end_at_scores(walk: LoweredGraph, output: str, rule: LabelRule = "largest") -> tuple[Variable, Tap, Labels]:
     """Class scores whose largest gives the output's label, or the logits of regions, each of which is cut at 0.
 
     Under either rule a single channel becomes the class scores `[0, logit]`.
@@ -123,7 +123,7 @@ def end_at_scores(walk: Walk, output: str, rule: LabelRule = "largest") -> tuple
     return end, tap, replace(labels, has_head=scores != name)
 
 
-def end_at_outputs(walk: Walk, outputs: Sequence[str], peel: bool) -> tuple[Variable, list[Tap], Head | None]:
+def end_at_outputs(walk: LoweredGraph, outputs: Sequence[str], peel: bool) -> tuple[Variable, list[Tap], Head | None]:
     """All outputs, each without a final Softmax, as one tensor."""
     taps, groups, peeled, count = [], [], [], 0
     for name in outputs:
@@ -158,7 +158,7 @@ def check_regions(picker: onnx.NodeProto | None, channels: int) -> None:
         raise ModelError(f"the model has {channels} channels, and --labels regions takes at most {MOST_REGIONS}")
 
 
-def _softmax_axes(walk: Walk, x: Variable) -> Dims:
+def _softmax_axes(walk: LoweredGraph, x: Variable) -> Dims:
     step = walk.step(x)
     return walk.builder.heads.get(x.tensor, ()) if step and step.origin.op_type in SOFTMAXES else ()
 
@@ -168,7 +168,7 @@ def _moved_to(view: Variable, operand: Variable) -> Variable:
     return replace(view, tensor=operand.tensor, stored=operand.stored)
 
 
-def _operand_in_same_order(walk: Walk, view: Variable, axis: int | None, classes: int) -> str | None:
+def _operand_in_same_order(walk: LoweredGraph, view: Variable, axis: int | None, classes: int) -> str | None:
     """The input of the view's Sigmoid or Softmax, if that keeps the order of each voxel's classes."""
     step = walk.step(view)
     if step and step.origin.op_type == "Sigmoid" and isinstance(step.layer, Curve):
@@ -182,7 +182,7 @@ def _operand_in_same_order(walk: Walk, view: Variable, axis: int | None, classes
     return step.origin.input[0]
 
 
-def _class_layout(x: Variable, walk: Walk) -> tuple[int | None, Dims, Dims]:
+def _class_layout(x: Variable, walk: LoweredGraph) -> tuple[int | None, Dims, Dims]:
     """The class axis if there is one, and the order and shape of storage that put it first."""
 
     def first(axis: int) -> Dims:

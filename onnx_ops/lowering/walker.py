@@ -22,7 +22,7 @@ from onnx_ops.proto.nodes import attributes_of, kind_of, name_of, opset_of, prob
 from onnx_ops.proto.subgraphs import reads, subgraphs
 
 
-class Walk:
+class LoweredGraph:
     """Lowers the nodes that lead to `wanted`. It goes on past those that it cannot lower, so as to name them all."""
 
     def __init__(self, proto: onnx.ModelProto, inputs: Inputs, wanted: Sequence[str]) -> None:

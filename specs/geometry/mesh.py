@@ -90,7 +90,7 @@ class Mesh:
                 terms.append(Fields(np.array(list(run)).reshape(-1, *shape)))
             else:
                 terms.extend(term for term in run if len(term.index))
-        return Enclosure(anchor.reshape(shape), tuple(terms), doubt=2 * self.tolerance())
+        return Enclosure(anchor.reshape(shape), tuple(terms), tolerance=2 * self.tolerance())
 
 
 @dataclass(frozen=True)

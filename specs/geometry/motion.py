@@ -11,7 +11,7 @@ from specs.errors import SpecError
 from specs.geometry.canvas import Canvas
 from specs.geometry.maps import Map, Shift, chain_matrices
 from specs.geometry.mesh import Knob, Mesh, Stage
-from specs.geometry.sweep import GRAZE, Sweep, centred_voxels, sources
+from specs.geometry.source_paths import GRAZE, SourcePaths, centred_voxels, sources
 from specs.input_set import VARIES
 
 SLAB = 2**16  # voxels that are interpolated at once
@@ -51,16 +51,16 @@ class Motion(Stage):
         moving = np.zeros(self.shape, bool)
         moving[self.channels] = True
         mesh = mesh.absorb(moving)
-        sweep = Sweep(self.maps, knots, self._voxels)
+        paths = SourcePaths(self.maps, knots, self._voxels)
         exact = self._only_shifts and not any(map(_passes_whole_number, self.maps, knots))
-        new = self._move(mesh.values[:, self.channels], self.fill, sweep, exact, share=True)
+        new = self._move(mesh.values[:, self.channels], self.fill, paths, exact, share=True)
         if mesh.below.any() or mesh.above.any():
-            old = self._move(np.stack([mesh.below, mesh.above])[:, self.channels], 0.0, sweep, exact, share=False)
+            old = self._move(np.stack([mesh.below, mesh.above])[:, self.channels], 0.0, paths, exact, share=False)
             least, most = old.values.min(0) + old.below, old.values.max(0) + old.above
             new = replace(new, below=new.below + least.clip(max=0), above=new.above + most.clip(0))
         if moving.all():
             return replace(new, parameters=(*mesh.parameters, *knots))
-        values, shared = mesh.values.repeat(len(sweep.matrices), 0), np.zeros((len(new.shared), *self.shape))
+        values, shared = mesh.values.repeat(len(paths.matrices), 0), np.zeros((len(new.shared), *self.shape))
         values[:, self.channels], shared[:, self.channels] = new.values, new.shared
         mesh.below[self.channels], mesh.above[self.channels] = new.below, new.above
         return Mesh(values, (*mesh.parameters, *knots), np.concatenate([mesh.shared, shared]), mesh.below, mesh.above)
@@ -79,8 +79,8 @@ class Motion(Stage):
             return np.concatenate([canvas.nearest(places) for _, places in self._sources(low)], -1).reshape(
                 labels.shape
             )
-        sweep = Sweep(self.maps, [np.unique(ends) for ends in zip(low, high, strict=True)], self._voxels)
-        nearest, farthest = sweep.nearest, sweep.farthest
+        paths = SourcePaths(self.maps, [np.unique(ends) for ends in zip(low, high, strict=True)], self._voxels)
+        nearest, farthest = paths.nearest, paths.farthest
         least, most = canvas.extremes(*(np.floor(canvas.clamp(at) + 0.5).astype(np.intp) for at in (nearest, farthest)))
         return np.where(least == most, least, VARIES).reshape(labels.shape)
 
@@ -101,31 +101,31 @@ class Motion(Stage):
             places[0] += start  # they were counted from the slab's first voxel
             yield slice(start, start + count), places
 
-    def _move(self, images: np.ndarray, fill: float, sweep: Sweep, exact: bool, share: bool) -> Mesh:
+    def _move(self, images: np.ndarray, fill: float, paths: SourcePaths, exact: bool, share: bool) -> Mesh:
         """A mesh of `images`, `[images, channel, z, y, x]`, each moved to every node, with errors for any average.
 
         With `exact` there is no error. With `share`, voxels that stay in one cell may share their error variables.
         """
         canvas = Canvas(images, self.axes, fill)
         shape = images.shape[1:]
-        first, last = sweep.corners(canvas)
+        first, last = paths.corners(canvas)
         least, most = canvas.extremes(first, last)
         changes = (most - least).max(0) > 0
         (active,) = changes.nonzero()
-        values = np.empty((len(images), len(sweep.matrices), *least.shape))
+        values = np.empty((len(images), len(paths.matrices), *least.shape))
         values[:] = least
-        values[..., active] = canvas.read(sweep.places.take(active, 2)).swapaxes(1, 2)
+        values[..., active] = canvas.read(paths.places.take(active, 2)).swapaxes(1, 2)
         below, above = np.zeros((2, *least.shape))
         shared = np.zeros((0, *least.shape))
         if not exact:
             (smooth,) = (changes & (last - first <= 1).all(0) & share).nonzero()
-            count = len(sweep.feature_errors(self.axes)) * len(images)
+            count = len(paths.feature_errors(self.axes)) * len(images)
             if SHARED_COST * count < len(smooth) * len(least) and count * least.size <= SHARED_BUDGET:
                 shared = np.zeros((count, *least.shape))
-                shared[..., smooth] = sweep.shared_errors(canvas, smooth)
+                shared[..., smooth] = paths.shared_errors(canvas, smooth)
                 changes[smooth] = False
             (rough,) = changes.nonzero()
-            below[:, rough], above[:, rough] = sweep.voxel_errors(canvas, rough)
+            below[:, rough], above[:, rough] = paths.voxel_errors(canvas, rough)
             # A value and its interpolation both lie within the range of the voxels that they are read from.
             below, above = np.maximum(below, least - most), np.minimum(above, most - least)
         return Mesh(

@@ -101,14 +101,14 @@ class Polytope:
         """
         with np.errstate(all="ignore"):
             reduced, sizes = cost + multipliers @ self.matrix, abs(cost) + multipliers @ abs(self.matrix)
-            doubt = np.where(sizes > 0, rounding.sum_room(len(self.limit), sizes), 0)
+            tolerance = np.where(sizes > 0, rounding.sum_room(len(self.limit), sizes), 0)
             corner = np.where(reduced > 0, self.low, self.high)
-            loose = np.isinf(corner) | (self._missing() & (abs(reduced) <= doubt))
-            reach = np.where(abs(reduced) > doubt, abs(corner), np.maximum(-self.low, self.high))[~loose]
+            loose = np.isinf(corner) | (self._missing() & (abs(reduced) <= tolerance))
+            reach = np.where(abs(reduced) > tolerance, abs(corner), np.maximum(-self.low, self.high))[~loose]
             size = (sizes[~loose] + np.finfo(float).tiny) @ reach + multipliers @ abs(self.limit)
             bound = reduced[~loose] @ corner[~loose] - multipliers @ self.limit
             room = rounding.sum_room(len(self.limit) + len(cost), size)
-            return float(bound - room), float((abs(reduced) + doubt)[loose].sum())
+            return float(bound - room), float((abs(reduced) + tolerance)[loose].sum())
 
     def _scaled(self) -> tuple[sparse.csr_array, np.ndarray]:
         """Rows whose largest weight is about 1. A limit that is not finite says nothing, so it becomes `0 <= 1`."""

@@ -26,7 +26,7 @@ class Region:
     low: np.ndarray  # [inputs], the stated bounds, with strict ones moved inside; may be infinite
     high: np.ndarray
     equalities: Atoms  # over the inputs
-    doubt: np.ndarray  # [inputs], the residuals that have no parameter
+    tolerance: np.ndarray  # [inputs], the residuals that have no parameter
 
     def point(self, parameters: np.ndarray) -> np.ndarray:
         return self.offset + self.generators @ parameters
@@ -91,21 +91,21 @@ class RegionSet(InputSet):
         return self.lay_out(self.region.point(point))
 
     def enclose(self, low: np.ndarray, high: np.ndarray) -> Enclosure:
-        region, alone, middle, half = self.region, self._alone, (low + high) / 2, (high - low) / 2 + self._doubt
+        region, alone, middle, half = self.region, self._alone, (low + high) / 2, (high - low) / 2 + self._tolerance
         terms: list[Voxels | Fields] = []
         if alone:
             index, span = region.generators.indices[:alone], region.generators.data[:alone]
             terms.append(Voxels(self.order[index], span * half[:alone]))
         if alone < self.parameters:
             terms.append(Fields(self._fields * half[alone:].reshape(-1, 1, 1, 1, 1)))
-        box = Enclosure(self.realise(middle), tuple(terms), doubt=self.lay_out(region.doubt))
+        box = Enclosure(self.realise(middle), tuple(terms), tolerance=self.lay_out(region.tolerance))
         if not len(region.limit):
             return box
         matrix = sparse.csr_array(region.matrix @ sparse.diags_array(half))
         return replace(box, matrix=matrix, limit=self._limit - region.matrix @ middle)
 
     @cached_property
-    def _doubt(self) -> np.ndarray:
+    def _tolerance(self) -> np.ndarray:
         """How far the rounding of a box's middle, and of the anchor there, can move each parameter."""
         generators, sizes = self.region.generators, np.ones(self.parameters)
         sizes[: self._alone] += abs(
@@ -117,7 +117,9 @@ class RegionSet(InputSet):
     def _limit(self) -> np.ndarray:
         """With room for moving the constraints to any box's middle."""
         sizes, limit = abs(self.region.matrix), self.region.limit
-        return limit + sizes @ self._doubt + rounding.sum_room(np.diff(sizes.indptr), abs(limit) + sizes.sum(axis=1))
+        return (
+            limit + sizes @ self._tolerance + rounding.sum_room(np.diff(sizes.indptr), abs(limit) + sizes.sum(axis=1))
+        )
 
     @cached_property
     def _fields(self) -> np.ndarray:

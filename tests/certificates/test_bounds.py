@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from star_check import certificate, crossings, zonotope
-from star_check.certificate import Envelope
+from star_check.certificate import ConvexBound
 from star_check.network import read_network
 from star_check.vnnlib import enclose_box
 from star_check.zonotope import Zonotope
@@ -46,7 +46,7 @@ def broken_bounds(seed, parameters, radius, lift):
     box, count = (net.table[:1], net.table[1:2]), len(net.names)
     pairs = {"interval": case.bounds, "ranges": case.star.ranges(rows)}
     hints = rng.normal(0.5, 1, (3, count)), rng.normal(0, 0.05, (3, count))
-    tops = [Envelope(net, rows.take([i]), 1.0 * rng.integers(2, size=count)).most(*box)[0] for i in range(3)]
+    tops = [ConvexBound(net, rows.take([i]), 1.0 * rng.integers(2, size=count)).most(*box)[0] for i in range(3)]
     pairs["hints"] = net.least(rows, *box, *hints), np.array(tops)
     return {
         name for name, (low, high) in pairs.items() if not ((exact(low) <= outputs) & (outputs <= exact(high))).all()

@@ -11,7 +11,7 @@ from tests.engine.cases import Case, corners_and_samples, options, solved, witho
 from tests.engine.test_transformers import KINKED, LINEAR, windows
 from tests.onnx_ops.sketch import Sketch
 from unet_star import native
-from unet_star.bounds.convex_envelope import Envelope
+from unet_star.bounds.convex_bound import ConvexBound
 from unet_star.bounds.crown_ranges import BackwardRanges
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.line_sweep import Sweep
@@ -120,24 +120,24 @@ def test_a_sweeps_ranges_are_exact():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_envelope_is_convex_above_the_truth_and_exact_at_its_reference(seed):
+def test_the_convex_bound_is_convex_above_the_truth_and_exact_at_its_reference(seed):
     case, net, rows = relaxed(6)
     samples = corners_and_samples(np.random.default_rng(seed), 6, 64)
     points, truth, reference = torch.tensor(samples.T), outputs(case, samples), 60 + 4 * seed
-    envelope = Envelope.above(net, rows, points[:, reference])
-    values = envelope.values(points)
+    convex = ConvexBound.above(net, rows, points[:, reference])
+    values = convex.values(points)
     assert (values.numpy() >= truth - 1e-5).all()
     np.testing.assert_allclose(values[:, reference], truth[:, reference], atol=1e-5)
-    assert (envelope.values((points + points.flip(1)) / 2) <= (values + values.flip(1)) / 2 + 1e-12).all()
+    assert (convex.values((points + points.flip(1)) / 2) <= (values + values.flip(1)) / 2 + 1e-12).all()
 
 
 @pytest.mark.parametrize("free", [[], [1, 4], [0, 1, 2, 3, 4, 5]])
-def test_a_faces_plane_is_above_the_envelope(free):
+def test_a_faces_plane_is_above_the_convex_bound(free):
     _, net, rows = relaxed(6)
-    envelope = Envelope.above(net, rows, rows.anchor.new_zeros(6))
+    convex = ConvexBound.above(net, rows, rows.anchor.new_zeros(6))
     points, free = torch.tensor(corners_and_samples(np.random.default_rng(0), 6).T), torch.tensor(free, dtype=int)
-    planes = envelope.planes(points.index_fill(0, free, 0), free)[0]
-    excess = planes[:, 0] + (planes[:, 1:] * points[free]).sum(1) - envelope.values(points)
+    planes = convex.planes(points.index_fill(0, free, 0), free)[0]
+    excess = planes[:, 0] + (planes[:, 1:] * points[free]).sum(1) - convex.values(points)
     assert excess.min() > -1e-12 and (len(free) or excess.max() < 1e-12)
 
 

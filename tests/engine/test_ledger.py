@@ -26,10 +26,10 @@ from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
 from unet_star.search.ledger import Ledger, covers
 from unet_star.search.outcomes import Verdict
-from unet_star.search.unit import Outcome, Unit
+from unet_star.search.unit import Unit, UnitOutcome
 from unet_star.star.tensor_star import TensorStar
 from unet_star.tiling.planning import star_plan
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 
 SHAPE, WIDE = (4, 12, 14), "beam-hardening low=-0.3 high=0.3"
 forks = pytest.mark.skipif(not processes.CAN_FORK, reason="only Linux forks")
@@ -71,7 +71,7 @@ def lose_units(monkeypatch):
 
 def empty_outcomes(monkeypatch):
     examine = job.examine
-    monkeypatch.setattr(job, "examine", lambda *work: Outcome() if work[1].low.any() else examine(*work))
+    monkeypatch.setattr(job, "examine", lambda *work: UnitOutcome() if work[1].low.any() else examine(*work))
 
 
 def split_short(monkeypatch):
@@ -127,7 +127,7 @@ def test_a_fault_leaves_no_unsat(monkeypatch, fault):
 def test_a_dropped_tile_ends_unknown(monkeypatch):
     force_tiles(monkeypatch)
     question, frontiers_of = case(shape=(4, 20, 46)), voxels.frontiers_of
-    first, *others = star_plan(Scan(*question, options())).tiles
+    first, *others = star_plan(TileableScan(*question, options())).tiles
     monkeypatch.setattr(voxels, "frontiers_of", lambda *plan: frontiers_of(*plan)[1:])
     verdicts = decide(question).verdicts
     assert others and (verdicts[first.core] == Verdict.UNKNOWN).all()

@@ -7,7 +7,7 @@ import pytest
 from scipy import interpolate, optimize
 
 from specs import perturb
-from specs.geometry import CONSTRAINTS, motion, moved_set, shading, sweep
+from specs.geometry import CONSTRAINTS, motion, moved_set, shading, source_paths
 from specs.geometry.mesh import Mesh
 from specs.input_set import Fields, Voxels
 
@@ -148,8 +148,10 @@ def test_planes_and_rows_hold_every_image(case, constraints):
 
 
 def test_the_tests_see_an_error_bound_that_is_too_small(monkeypatch):
-    errors = sweep.Sweep.voxel_errors
-    monkeypatch.setattr(sweep.Sweep, "voxel_errors", lambda *arguments: [0.5 * e for e in errors(*arguments)])
+    errors = source_paths.SourcePaths.voxel_errors
+    monkeypatch.setattr(
+        source_paths.SourcePaths, "voxel_errors", lambda *arguments: [0.5 * e for e in errors(*arguments)]
+    )
     assert mesh_violation("scale", (20_000, 8)) > 1e-5
 
 
@@ -163,9 +165,9 @@ def test_the_tests_see_planes_that_were_only_sampled(monkeypatch):
 
 
 def test_the_tests_see_shared_errors_that_are_missing(monkeypatch):
-    errors = sweep.Sweep.shared_errors
+    errors = source_paths.SourcePaths.shared_errors
     monkeypatch.setattr(motion, "SHARED_COST", 0)
-    monkeypatch.setattr(sweep.Sweep, "shared_errors", lambda *arguments: 0 * errors(*arguments))
+    monkeypatch.setattr(source_paths.SourcePaths, "shared_errors", lambda *arguments: 0 * errors(*arguments))
     assert mesh_violation("rotation", (0, 1)) > 1e-5
 
 

@@ -57,7 +57,7 @@ def test_a_wrong_footprint_leaves_the_volume_whole(monkeypatch):
     monkeypatch.setattr(scan, "SMALL", 0)
     true = reach.footprint
     monkeypatch.setattr(reach, "footprint", lambda *layer: replace(true(*layer), offsets=IN_PLACE.offsets))
-    volume = scan.Scan(*case(build=coarse))
+    volume = scan.TileableScan(*case(build=coarse))
     assert "beyond the halo" in volume.obstacle and planning.star_plan(volume).tiles == [volume.whole]
 
 

@@ -33,7 +33,7 @@ from unet_star.errors import InputError
 from unet_star.files.pipelines.monai import postprocessing
 from unet_star.files.pipelines.pipeline import Scan
 from unet_star.files.pipelines.reading import read_pipeline
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 
 pytest.importorskip("monai")
 DATASET = {"_target_": "Dataset", "transform": "@preprocessing"}
@@ -129,7 +129,7 @@ def test_monais_rounding_next_to_zeros_is_followed_in_a_run_and_refused_by_a_pro
     pipeline = read_pipeline(folder := save_bundle(tmp_path / "model", steps[2:]))
     segmenter = segmenter_of(folder, scan := write_scan(tmp_path / "scan.nii.gz", border=2))
     image = segmenter.subject.image
-    ours = pipeline.prepare(Volume.of(image), Scan(image, segmenter.pipeline["geometry"])).volume.turned_values
+    ours = pipeline.prepare(PipelineImage.of(image), Scan(image, segmenter.pipeline["geometry"])).volume.turned_values
     theirs = ConfigParser({"all": {"_target_": "Compose", "transforms": steps}}).all({"image": scan})["image"].numpy()
     padding = np.subtract(ours.shape, theirs.shape)
     assert (padding >= 0).all() and np.allclose(

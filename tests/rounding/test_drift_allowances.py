@@ -70,10 +70,10 @@ class Doubtful(Span):
         return super().realise(point) + 1e-3
 
     def enclose(self, low, high):
-        return replace(super().enclose(low, high), anchor=self.image, doubt=1e-3)
+        return replace(super().enclose(low, high), anchor=self.image, tolerance=1e-3)
 
 
-def test_the_doubt_of_an_enclosure_joins_the_slack():
+def test_the_tolerance_of_an_enclosure_joins_the_slack():
     s = Sketch(1, 1)
     s.Mul("x", 2.0)
     assert not limits_proved(s.model().function(), Doubtful(np.ones((1, 1, 1, 1)), np.zeros((1, 1, 1, 1, 1)))).any()

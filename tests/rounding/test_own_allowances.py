@@ -16,7 +16,7 @@ from tests.engine.cases import Span, options
 from tests.onnx_ops.sketch import Sketch
 from tests.rounding.cases import needs, proved
 from unet_star import tuning
-from unet_star.bounds.convex_envelope import Envelope
+from unet_star.bounds.convex_bound import ConvexBound
 from unet_star.bounds.crown import PullBack
 from unet_star.bounds.domain_ranges import clip, is_empty
 from unet_star.bounds.dual_ascent import minimise
@@ -110,11 +110,11 @@ def test_a_sweeps_ranges_hold_the_kinks_that_it_passed_over():
     assert least[1] <= -1 and most[2] >= 1
 
 
-def test_the_convex_envelope_needs_room(monkeypatch):
+def test_the_convex_bound_needs_room(monkeypatch):
     rows, net = random_rows(64, 50), Relaxation(Predicate(50), SINGLE)
 
     def is_right():
-        tops = Envelope.above(net, rows, torch.zeros(50)).values(rows.weights.sign().T).diagonal()
+        tops = ConvexBound.above(net, rows, torch.zeros(50)).values(rows.weights.sign().T).diagonal()
         return (tops >= reaches(rows)).all()
 
     needs(monkeypatch, "SUM_ULPS", is_right)
@@ -192,7 +192,7 @@ def test_a_mesh_needs_room(monkeypatch):
 
     def is_right():
         enclosure = members.enclose(low, high)
-        return (abs(members.realise(low) - enclosure.anchor) <= enclosure.radius + enclosure.doubt).all()
+        return (abs(members.realise(low) - enclosure.anchor) <= enclosure.radius + enclosure.tolerance).all()
 
     needs(monkeypatch, "MESH_SHARE", is_right)
 
@@ -204,7 +204,7 @@ def test_a_filter_that_cancels_needs_room(monkeypatch):
 
     def is_right():
         enclosure = members.enclose(low, high)
-        return (abs(members.realise(low) - enclosure.anchor) <= enclosure.radius * 1.000001 + enclosure.doubt).all()
+        return (abs(members.realise(low) - enclosure.anchor) <= enclosure.radius * 1.000001 + enclosure.tolerance).all()
 
     needs(monkeypatch, "FILTER_SHARE", is_right)
 

@@ -9,7 +9,7 @@ from tests.onnx_ops.sketch import Sketch, unet
 from tests.scale.cases import LINE, decide, force_tiles, sketch, volume
 from tests.scale.test_seams import ERASED, wrong_proofs
 from unet_star.tiling import inference, planning, scan
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 
 SHAPE = 4, 38, 46
 
@@ -31,7 +31,7 @@ def test_verdicts_hold_and_are_those_of_the_dynamic_export(monkeypatch, build):
     image[0, [0, 2, 2, 1, -1], [0, 18, 19, 20, -1], [0, 22, 23, 24, -1]] = 3  # at the borders, and where tiles meet
     members, networks = perturb(image, [ERASED]), [one.model().segmenter(image.shape) for one in (s, sketch(build))]
     result, dynamic = (decide((network, image, members), method="star") for network in networks)
-    assert Scan(networks[0], image, members).is_tiled
+    assert TileableScan(networks[0], image, members).is_tiled
     assert not wrong_proofs(result, lambda member: networks[0].segment(member)[0], members).any()
     np.testing.assert_array_equal(result.labels, networks[0].segment(image)[0])
     np.testing.assert_array_equal(result.verdicts, dynamic.verdicts)
@@ -40,7 +40,7 @@ def test_verdicts_hold_and_are_those_of_the_dynamic_export(monkeypatch, build):
 def scan_of(shape, text):
     s, image = Sketch(1, 1, *shape), volume(shape)
     unet(s)
-    return Scan(s.model().segmenter(image.shape), image, perturb(image, [text]))
+    return TileableScan(s.model().segmenter(image.shape), image, perturb(image, [text]))
 
 
 def test_a_volume_within_the_field_is_analysed_whole_and_its_halo_is_not_tried(monkeypatch):
@@ -65,5 +65,5 @@ def test_tiles_keep_labels_past_a_byte(monkeypatch):
     s.conv("x", 1, 300)
     network = s.model().segmenter(image.shape)
     expected = network.segment(image)[0]
-    assert expected.max() > 255 and len(planning.inference_tiles(Scan(network, image))) > 1
-    np.testing.assert_array_equal(inference.segment(Scan(network, image)), expected)
+    assert expected.max() > 255 and len(planning.inference_tiles(TileableScan(network, image))) > 1
+    np.testing.assert_array_equal(inference.segment(TileableScan(network, image)), expected)

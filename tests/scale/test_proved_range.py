@@ -14,7 +14,7 @@ from unet_star.search import job
 from unet_star.search.branching import input_splitting
 from unet_star.search.outcomes import Forecast, Verdict
 from unet_star.tiling.planning import star_plan
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 
 ENDS = np.zeros(1), np.ones(1)
 
@@ -44,7 +44,7 @@ def test_no_unknown_voxel_flips_on_the_proved_part(low, high, tiled, stop_after,
     if tiled:
         force_tiles(monkeypatch)
         monkeypatch.setattr(input_splitting, "cheap_kinks", lambda problem: problem.kinks(*ENDS).count / 2.5)
-    stop_after(2 * len(star_plan(Scan(*question)).tiles) + 2 * (not tiled))
+    stop_after(2 * len(star_plan(TileableScan(*question)).tiles) + 2 * (not tiled))
     found = decide(question)
     part = found.proved_part
     assert found.status == "timeout" and 0 < part.high - part.low < 1 and part.low <= members.cleanest() <= part.high

@@ -29,7 +29,7 @@ from unet_star.errors import InputError
 from unet_star.graph.crop import cropped
 from unet_star.graph.rewrite import simplified
 from unet_star.options import Options
-from unet_star.search import Scan, find_violation, job
+from unet_star.search import TileableScan, find_violation, job
 from unet_star.search.outcomes import Verdict
 from unet_star.star.passes import value
 from unet_star.tiling import scan
@@ -49,7 +49,7 @@ def test_tiled_verdicts_are_the_untiled_ones_and_their_witnesses_hold_on_the_who
     whole = decide(question)
     force_tiles(monkeypatch)
     tiled = decide(question)
-    assert text == PATCH or len(star_plan(Scan(*question, OPTIONS)).tiles) > 1
+    assert text == PATCH or len(star_plan(TileableScan(*question, OPTIONS)).tiles) > 1
     assert whole.verdicts.any() and (whole.verdicts != Verdict.UNKNOWN).all()
     np.testing.assert_array_equal(tiled.labels, whole.labels)
     np.testing.assert_array_equal(tiled.verdicts, whole.verdicts)
@@ -60,9 +60,9 @@ def test_tiled_verdicts_are_the_untiled_ones_and_their_witnesses_hold_on_the_who
 
 
 def scores_differ(network, image, reach):
-    whole, tiles = network.run(image), Tiling(reach, image.shape[1:]).cover(Scan(network, image).output, 0)
+    whole, tiles = network.run(image), Tiling(reach, image.shape[1:]).cover(TileableScan(network, image).output, 0)
     assert len(tiles) > 1 and sum(np.prod(shape_of(tile.core)) for tile in tiles) == whole[0].size
-    parts = (Scan(network, image).network_on(tile).run(image[:, *tile.crop])[:, *tile.inner] for tile in tiles)
+    parts = (TileableScan(network, image).network_on(tile).run(image[:, *tile.crop])[:, *tile.inner] for tile in tiles)
     return any(not np.allclose(part, whole[:, *tile.core], atol=1e-5) for part, tile in zip(parts, tiles, strict=True))
 
 
@@ -90,14 +90,14 @@ def test_a_cropped_graph_gives_its_window_of_the_output(seed):
 
 def test_tiles_fit_their_limit_with_least_halo():
     network, image, _ = case(shape=(64, 64, 128))
-    cut, region = Tiling(tiling(network), image.shape[1:]), Scan(network, image).output
+    cut, region = Tiling(tiling(network), image.shape[1:]), TileableScan(network, image).output
     assert [shape_of(tile.crop) for tile in cut.cover(region, image.size)] == [(64, 64, 128)]
     halves = [shape_of(tile.crop) for tile in cut.cover(region, 0.6 * image.size)]
     assert len(halves) == 2 and all(crop[:2] == (64, 64) and crop[2] <= 0.6 * 128 for crop in halves)
 
 
 def test_a_local_perturbation_takes_the_same_tile_in_any_volume():
-    small, large = (star_plan(Scan(*case(PATCH, shape=(n, n, n)), OPTIONS)).tiles for n in (70, 120))
+    small, large = (star_plan(TileableScan(*case(PATCH, shape=(n, n, n)), OPTIONS)).tiles for n in (70, 120))
     assert small == large and len(small) == 1 and max(shape_of(small[0].crop)) < 32
 
 
@@ -139,7 +139,7 @@ def test_every_tile_gets_a_star_before_any_gets_a_second(monkeypatch):
         visited.append(unit.depth)
         if unit.depth:
             return examine(problem, unit, *rest)
-        return job.Outcome(splits=[[replace(unit, depth=1)]], stages={"star": {"decided": 0, "seconds": 0.0}})
+        return job.UnitOutcome(splits=[[replace(unit, depth=1)]], stages={"star": {"decided": 0, "seconds": 0.0}})
 
     monkeypatch.setattr(job, "examine", twice)
     decide(question)

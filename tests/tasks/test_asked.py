@@ -67,7 +67,9 @@ def test_the_region_has_the_verdicts_of_the_whole_and_the_rest_has_none(
 def test_tiles_are_cut_to_the_region_and_owe_only_its_voxels(model):
     image, asked = np.zeros((70, 70, 70), np.float32), np.zeros((70, 70, 70), bool)
     asked[30:33, 10, 40], asked[31, 12, 44] = True, True
-    scan = tiling.Scan(study_of(model, image).segmenter.network, image[None], perturb(image[None], [BEAM]), ONE, asked)
+    scan = tiling.TileableScan(
+        study_of(model, image).segmenter.network, image[None], perturb(image[None], [BEAM]), ONE, asked
+    )
     (tile,) = star_plan(scan).tiles
     assert tile.core == np.s_[30:33, 10:13, 40:45] and image[tile.crop].size < 400
     assert len(frontiers_of(scan, asked.view(np.uint8), [tile])[0].ledger.units[0].questions) == 4

@@ -28,7 +28,7 @@ class BackwardRanges:
         self.graph = graph
         self.like = like
         self.clock = clock
-        self.doubt = enclosure.doubt
+        self.tolerance = enclosure.tolerance
         self.radius = torch.tensor(enclosure.radius, device=like.device)
         self.pull_back = PullBack(graph, enclosure, like)
         self.anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=like.device)
@@ -67,7 +67,7 @@ class BackwardRanges:
 
     def drift(self, precision: type[np.floating]) -> Drift:
         """The model of the runtime's rounding error at the output, from the current ranges."""
-        start = Drift.of_input(self.anchor, self.radius.to(self.like), precision, self.doubt)
+        start = Drift.of_input(self.anchor, self.radius.to(self.like), precision, self.tolerance)
         return drift_within(self.graph, start, self.ranges)
 
     def _narrowed(

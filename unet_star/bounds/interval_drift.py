@@ -32,7 +32,7 @@ def drift_within(graph: Graph, start: Drift, ranges: dict[int, tuple[Tensor, Ten
             case Concat():
                 return joined_drift(inputs, layer.axis, node_value(node, [one.anchor for one in inputs]))
             case Relu():
-                lower, upper = first.anchor - first.stray(), first.anchor + first.stray()
+                lower, upper = first.anchor - first.radius(), first.anchor + first.radius()
                 if index in ranges:
                     lower, upper = lower.fmax(ranges[index][0]), upper.fmin(ranges[index][1])
                 middle = (lower + upper) / 2

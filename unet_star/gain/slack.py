@@ -26,9 +26,11 @@ from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 
 
-def box_star(centre: Tensor, radius: Tensor, precision: type[np.floating], doubt: np.ndarray | float = 0) -> TensorStar:
+def box_star(
+    centre: Tensor, radius: Tensor, precision: type[np.floating], tolerance: np.ndarray | float = 0
+) -> TensorStar:
     """A box, whose drift is that of an input."""
-    drift = Drift.of_input(centre, radius, precision, doubt)
+    drift = Drift.of_input(centre, radius, precision, tolerance)
     return TensorStar(centre, {}, Predicate(), centre.dtype, remainder=radius, drift=drift)
 
 
@@ -37,7 +39,7 @@ def with_box(star: TensorStar, lower: Tensor, upper: Tensor) -> TensorStar:
     assert star.drift
     centre, radius = (part.contiguous() for part in centre_and_radius(lower, upper))
     return replace(
-        star, anchor=centre, remainder=radius, drift=replace(star.drift, anchor=centre, stray=lambda: radius)
+        star, anchor=centre, remainder=radius, drift=replace(star.drift, anchor=centre, radius=lambda: radius)
     )
 
 
@@ -49,7 +51,7 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
     network = tube.network
     graph = Graph(network.graph.input_shape, network.graph.nodes[: end + 1])
     centre, radius = (torch.tensor(part).to(network.like) for part in (enclosure.anchor, enclosure.radius))
-    start = replace(box_star(centre, radius, precision, enclosure.doubt), clock=network.clock)
+    start = replace(box_star(centre, radius, precision, enclosure.tolerance), clock=network.clock)
     walk = Walk(graph, centre, Options(), 0, is_preview=True)
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:

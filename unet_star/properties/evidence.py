@@ -28,7 +28,7 @@ def tubes(questions: np.ndarray, slots: np.ndarray, least: np.ndarray, knots: np
     """Evidence from the certified gain: a goal is refuted if its bound is positive on every step of the range.
 
     `least` is `[goals, steps]`, less the slack. The steps lie between `knots`, which must run from 0 to 1. The bounds
-    hold unless the random probes misled: see `Outcome.error_probability`.
+    hold unless the random probes misled: see `UnitOutcome.error_probability`.
     """
     is_whole = knots[0] == 0 and knots[-1] == 1 and least.shape[1] == len(knots) - 1
     return _checked(questions, slots, (np.isfinite(least) & (least > 0)).all(1) & is_whole)

@@ -26,7 +26,7 @@ from unet_star.search.ledger import Ledger
 from unet_star.search.outcomes import Forecast
 from unet_star.search.part import Part
 from unet_star.search.unit import Unit
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Plan, Tile
 
 FORMAT = 3
@@ -34,7 +34,7 @@ _DAMAGE = ValueError, LookupError, TypeError, EOFError, RuntimeError, OSError, z
 
 
 class Checkpoint:
-    def __init__(self, path: Path, scan: Scan, clock: Clock) -> None:
+    def __init__(self, path: Path, scan: TileableScan, clock: Clock) -> None:
         self.path = path
         self.scan = scan
         self.clock = clock

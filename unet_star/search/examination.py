@@ -14,11 +14,11 @@ from unet_star.search.observation import is_quick, observe
 from unet_star.search.outcomes import Forecast
 from unet_star.search.part import TileProblem
 from unet_star.search.stops import Cause, Stop
-from unet_star.search.unit import Outcome, Unit
+from unet_star.search.unit import Unit, UnitOutcome
 from unet_star.tiling import planning
 
 
-def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
+def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = None) -> UnitOutcome:
     """Work on one unit: try real inputs if it is new, then run the cheaper bounding method.
 
     What was proved before a timeout, Ctrl-C or a lack of memory is kept, and the rest comes back as a new unit.
@@ -38,14 +38,14 @@ def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = 
     return found.outcome
 
 
-def _note_stop(outcome: Outcome, error: BaseException) -> None:
+def _note_stop(outcome: UnitOutcome, error: BaseException) -> None:
     outcome.interrupted = isinstance(error, OutOfTime | KeyboardInterrupt)
-    outcome.is_short = is_out_of_memory(error)
-    if not (outcome.interrupted or outcome.is_short):
+    outcome.is_out_of_memory = is_out_of_memory(error)
+    if not (outcome.interrupted or outcome.is_out_of_memory):
         raise error
 
 
-def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | None = None) -> Outcome:
+def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | None = None) -> UnitOutcome:
     """Do a tile's first unit, which only runs real inputs and forecasts the proof's cost.
 
     The baseline input is always run, and others while there is time. The open questions come back as a new unit.

@@ -18,7 +18,7 @@ from unet_star.properties.goals import Goals, Shortlist
 from unet_star.properties.problem import Problem, Witness
 from unet_star.search.certificate import Hints
 from unet_star.search.ledger import contradiction
-from unet_star.search.unit import Outcome, Unit
+from unet_star.search.unit import Unit, UnitOutcome
 from unet_star.star.tensor_star import TensorStar
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Findings:
         self.reached = np.zeros(problem.questions, bool)
         self.is_violated = False  # one input reached more questions than are allowed
         self._is_proved = np.zeros(len(unit.questions), bool)
-        self.outcome = Outcome(self._is_proved)
+        self.outcome = UnitOutcome(self._is_proved)
         self._place = np.full(problem.questions, -1, np.int32)
         self._place[unit.questions] = np.arange(len(unit.questions))
         self._open: np.ndarray | None = unit.questions
@@ -52,7 +52,7 @@ class Findings:
         return self.problem.input_set.enclose(self.unit.low, self.unit.high)
 
     @cached_property
-    def _is_owed(self) -> np.ndarray:
+    def _is_unrefuted(self) -> np.ndarray:
         """A mask `[slots, the unit's questions]` of the goals that are not yet refuted."""
         return np.arange(self.problem.goals_each)[:, None] < self.problem.goal_counts(self.unit.questions)
 
@@ -80,8 +80,8 @@ class Findings:
             if ((places := self._place[one.questions]) < 0).any():
                 raise ValueError("this evidence is about another unit's questions")
             slots, at = (index[one.holds] for index in np.broadcast_arrays(one.slots, places))
-            self._is_owed[slots, at] = False
-            done = places[~self._is_owed[:, places].any(0) & np.atleast_2d(one.holds).any(0)]
+            self._is_unrefuted[slots, at] = False
+            done = places[~self._is_unrefuted[:, places].any(0) & np.atleast_2d(one.holds).any(0)]
             if len(broken := (questions := self.unit.questions[done])[self.reached[questions]]):
                 raise contradiction(broken)
             self._is_proved[done] = True
@@ -100,7 +100,7 @@ class Findings:
 
     def is_wanted(self, goals: "Goals | Shortlist | NearGoals") -> np.ndarray:
         """A mask of the goals that are not refuted, and whose question no input has reached."""
-        return self._is_owed[goals.slots, self._place[goals.questions]] & ~self.reached[goals.questions]
+        return self._is_unrefuted[goals.slots, self._place[goals.questions]] & ~self.reached[goals.questions]
 
     def wanted(self, goals: Goals) -> Goals:
         return goals[self.is_wanted(goals)]

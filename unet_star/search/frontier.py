@@ -11,7 +11,7 @@ from unet_star.search.certificate import Hints
 from unet_star.search.ledger import Ledger
 from unet_star.search.outcomes import Forecast
 from unet_star.search.part import Part
-from unet_star.search.unit import Outcome, Unit
+from unet_star.search.unit import Unit, UnitOutcome
 
 
 class Frontier:
@@ -67,7 +67,7 @@ class Frontier:
         self._running[unit] = stars
         return unit
 
-    def note(self, unit: Unit, outcome: Outcome) -> None:
+    def note(self, unit: Unit, outcome: UnitOutcome) -> None:
         """Enter the proofs and witnesses that a running unit has found so far."""
         if self.part and outcome.lost is not None:  # first, since it says what the questions are
             self.part = replace(self.part, lost=outcome.lost)
@@ -84,7 +84,7 @@ class Frontier:
         self.replays |= outcome.replays
         self.slack = max(self.slack, outcome.slack)
 
-    def absorb(self, unit: Unit, outcome: Outcome) -> None:
+    def absorb(self, unit: Unit, outcome: UnitOutcome) -> None:
         """Enter a finished unit's outcome, close it in the ledger, and queue the smaller units that it hands on."""
         self.note(unit, outcome)
         del self._noted[unit]

@@ -17,8 +17,8 @@ from unet_star.search.examination import examine, open_part
 from unet_star.search.findings import Findings
 from unet_star.search.part import Part, forget, problem_of
 from unet_star.search.stops import OUT_OF_MEMORY
-from unet_star.search.unit import Outcome, Unit
-from unet_star.tiling.scan import Scan
+from unet_star.search.unit import Unit, UnitOutcome
+from unet_star.tiling.scan import TileableScan
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,9 @@ class Job:
         return self.part is not None and self.part.lost is None
 
 
-def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str], None] | None = None) -> Outcome:
+def work(
+    source: Problem | TileableScan, job: Job, watch: Callable[[Job, Findings, str], None] | None = None
+) -> UnitOutcome:
     """Run one job within its time and memory, and return what it found. `watch` sees each finding as it is made.
 
     If memory runs out, the open questions come back as new units: for smaller batches first, then off the GPU, and then
@@ -63,20 +65,20 @@ def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str],
             else:
                 assert job.part
                 problem = problem_of(adjusted, job.part)
-            run: Callable[..., Outcome] = open_part if job.is_opening else examine
+            run: Callable[..., UnitOutcome] = open_part if job.is_opening else examine
             outcome = run(problem, job.unit, clock, observe)
     except Overdue:
-        return Outcome(splits=[[replace(job.unit)]])
+        return UnitOutcome(splits=[[replace(job.unit)]])
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        if isinstance(adjusted, Scan):
+        if isinstance(adjusted, TileableScan):
             forget(adjusted)
         may_retry = not job.is_opening and job.shortages <= gpu_retries
-        return Outcome(splits=[[replace(job.unit)]] if may_retry else [], stop=OUT_OF_MEMORY, is_short=True)
+        return UnitOutcome(splits=[[replace(job.unit)]] if may_retry else [], stop=OUT_OF_MEMORY, is_out_of_memory=True)
     if clock.left <= 0:  # only Ctrl-C, or an observer that has seen enough, counts as an interruption
         outcome.interrupted = False
-    if outcome.is_short and outcome.splits and not job.is_opening:
+    if outcome.is_out_of_memory and outcome.splits and not job.is_opening:
         outcome.stop = OUT_OF_MEMORY
         if (attempts := job.shortages - gpu_retries) > 0:
             has_few = problem.input_set.parameters <= tuning.FEW_PARAMETERS
@@ -86,7 +88,7 @@ def work(source: Problem | Scan, job: Job, watch: Callable[[Job, Findings, str],
     return outcome
 
 
-def with_options(source: Problem | Scan, options: Options) -> Problem | Scan:
+def with_options(source: Problem | TileableScan, options: Options) -> Problem | TileableScan:
     other = copy.copy(source)
     other.options = options
     if options.workers != source.options.workers:  # a fork lacks the threads of its parent's sessions
@@ -94,7 +96,7 @@ def with_options(source: Problem | Scan, options: Options) -> Problem | Scan:
     return other
 
 
-def _for_shortages(source: Problem | Scan, shortages: int) -> Problem | Scan:
+def _for_shortages(source: Problem | TileableScan, shortages: int) -> Problem | TileableScan:
     """The problem or scan with options that need less memory, after it has run out `shortages` times.
 
     The result is cached, and so keeps the prepared problem of its last tile.
@@ -109,10 +111,10 @@ def _for_shortages(source: Problem | Scan, shortages: int) -> Problem | Scan:
     if (latest := _latest.get(source, source)).options == options:
         return latest
     for one in source, latest:
-        if isinstance(one, Scan):
+        if isinstance(one, TileableScan):
             forget(one)
     _latest[source] = with_options(source, options)
     return _latest[source]
 
 
-_latest: WeakKeyDictionary[Problem | Scan, Problem | Scan] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[Problem | TileableScan, Problem | TileableScan] = WeakKeyDictionary()

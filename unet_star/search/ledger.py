@@ -28,25 +28,25 @@ class Ledger:
         self.witnesses: dict[Witness, None] = {}  # an ordered set
         self.violation: Witness | None = None
         # Each pending unit, with a mask of its proved questions once it has any.
-        self._debts: dict[Unit, np.ndarray | None] = dict.fromkeys(units)
+        self._pending: dict[Unit, np.ndarray | None] = dict.fromkeys(units)
         self._most_left = 0  # the most questions that were left open on one closed box
 
     @property
     def units(self) -> list[Unit]:
         """The pending units, each with only the questions that are not yet proved on it."""
         return [
-            unit if is_proved is None else replace(unit, questions=self._owed(unit))
-            for unit, is_proved in self._debts.items()
+            unit if is_proved is None else replace(unit, questions=self._unproved(unit))
+            for unit, is_proved in self._pending.items()
         ]
 
     @property
     def is_open(self) -> np.ndarray:
         """A mask of the questions that are neither proved on the whole set nor reached."""
-        is_owed = np.zeros_like(self.reached)
+        is_pending = np.zeros_like(self.reached)
         for questions in {id(unit.questions): unit.questions for unit in self.units}.values():
-            is_owed[questions] = True
-        is_owed[self.abandoned] = True
-        return is_owed & ~self.reached
+            is_pending[questions] = True
+        is_pending[self.abandoned] = True
+        return is_pending & ~self.reached
 
     @property
     def most_reachable(self) -> int:
@@ -58,8 +58,8 @@ class Ledger:
         if not (self.aim.is_each and self.reached[unit.questions].any()):
             return unit
         rest = replace(unit, questions=unit.questions[~self.reached[unit.questions]])
-        self._debts[rest] = None
-        del self._debts[unit]
+        self._pending[rest] = None
+        del self._pending[unit]
         return rest
 
     def prove(self, unit: Unit, is_proved: np.ndarray) -> None:
@@ -67,9 +67,9 @@ class Ledger:
 
         The mask is its `Findings`' own, which only evidence sets.
         """
-        if unit not in self._debts or is_proved.shape != unit.questions.shape:
+        if unit not in self._pending or is_proved.shape != unit.questions.shape:
             raise ValueError("these proofs are of another unit")
-        self._debts[unit] = is_proved
+        self._pending[unit] = is_proved
 
     def witness(self, witness: Witness, unit: Unit | None = None) -> None:
         """Record a witness and the questions that it reaches.
@@ -89,13 +89,13 @@ class Ledger:
         A list of parts in `splits` is accepted only if it covers the unit's box. Questions that none takes are
         abandoned.
         """
-        owed = self._owed(unit)
+        pending = self._unproved(unit)
         splits = [parts for parts in splits if covers(parts, unit.low, unit.high)]
         is_left = np.zeros_like(self.reached)
-        is_left[owed] = ~self.reached[owed] if self.aim.is_each else True
+        is_left[pending] = ~self.reached[pending] if self.aim.is_each else True
         for parts in splits:
             is_left[reduce(np.intersect1d, {id(part.questions): part.questions for part in parts}.values())] = False
-            self._debts |= dict.fromkeys(parts)
+            self._pending |= dict.fromkeys(parts)
         if len(left := np.flatnonzero(is_left)):
             if len(unit.low) == 1 and not unit.precise and not np.isin(left, [] if ties is None else ties).all():
                 self.gaps.append((float(unit.low[0]), float(unit.high[0])))
@@ -104,18 +104,18 @@ class Ledger:
             self.abandoned = np.union1d(self.abandoned, left)
         # Questions that are bounded apart may still be reached together.
         is_divided = self.aim.allowed and len(splits) + bool(len(left)) > 1
-        self._most_left = max(self._most_left, len(owed if is_divided else left))
-        del self._debts[unit]
+        self._most_left = max(self._most_left, len(pending if is_divided else left))
+        del self._pending[unit]
         return [part for parts in splits for part in parts]
 
-    def _owed(self, unit: Unit) -> np.ndarray:
-        is_proved = self._debts[unit]
+    def _unproved(self, unit: Unit) -> np.ndarray:
+        is_proved = self._pending[unit]
         return unit.questions if is_proved is None else unit.questions[~is_proved]
 
     def _check(self, witness: Witness, unit: Unit) -> None:
         """Raise `Contradiction` if the witness reaches a question that was proved on a box that holds its point."""
         suspects = witness.reached[~self.reached[witness.reached]] if self.aim.is_each else witness.reached
-        for other in (unit, *self._debts):
+        for other in (unit, *self._pending):
             if not len(suspects):
                 return
             if ((other.low <= witness.point) & (witness.point <= other.high)).all():

@@ -20,7 +20,7 @@ from unet_star.properties.problem import EACH, Aim, Witness
 from unet_star.star.passes import cone
 from unet_star.star.tensor_star import TensorStar
 from unet_star.tiling.planning import tile_memory
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Tile
 
 NEAR_TIE = 1e-3  # of the largest score: a flip by a smaller margin counts only if the perturbation reaches the voxel
@@ -41,7 +41,7 @@ class Part:
 class TileProblem(LabelProblem):
     """The network and the set on a tile's crop, with one question for each voxel of its core."""
 
-    def __init__(self, scan: Scan, part: Part) -> None:
+    def __init__(self, scan: TileableScan, part: Part) -> None:
         self.scan = copy.copy(scan)  # a copy, so that no cycle delays freeing a tile
         self.tile = part.tile
         self.baseline = part.baseline
@@ -133,7 +133,7 @@ def _placed(flat: np.ndarray, part: tuple[int, ...], start: np.ndarray, whole: t
     return np.ravel_multi_index((channel, *(at + shift for at, shift in zip(places, start, strict=True))), whole)
 
 
-def problem_of(scan: Scan, part: Part) -> TileProblem:
+def problem_of(scan: TileableScan, part: Part) -> TileProblem:
     """The problem of one tile.
 
     Each scan's last one is cached with its kernels, since the next unit is often the same's.
@@ -149,8 +149,8 @@ def problem_of(scan: Scan, part: Part) -> TileProblem:
     return latest
 
 
-def forget(scan: Scan) -> None:
+def forget(scan: TileableScan) -> None:
     _latest.pop(scan, None)
 
 
-_latest: WeakKeyDictionary[Scan, TileProblem] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[TileableScan, TileProblem] = WeakKeyDictionary()

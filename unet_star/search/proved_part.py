@@ -8,8 +8,8 @@ from unet_star.search.outcomes import ProvedPart
 
 def share_done(frontiers: list[Frontier]) -> float:
     """The share of the set's volume on which no unit is pending, as a mean over the tiles."""
-    owed = (sum(float(np.prod(u.high - u.low)) for u in one.ledger.units if not u.precise) for one in frontiers)
-    return 1 - sum(min(volume, 1) for volume in owed) / max(len(frontiers), 1)
+    pending = (sum(float(np.prod(u.high - u.low)) for u in one.ledger.units if not u.precise) for one in frontiers)
+    return 1 - sum(min(volume, 1) for volume in pending) / max(len(frontiers), 1)
 
 
 def proved_part(frontiers: list[Frontier], shape: tuple[int, ...]) -> ProvedPart | None:

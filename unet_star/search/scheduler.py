@@ -16,14 +16,14 @@ from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
 from unet_star.search.job import Job, with_options, work
 from unet_star.search.stops import DIED, Cause
-from unet_star.search.unit import Outcome
+from unet_star.search.unit import UnitOutcome
 from unet_star.tiling.memory import dense_bytes, gain_bytes
 from unet_star.tiling.planning import tile_bytes
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 
 
 def search(
-    source: Problem | Scan,
+    source: Problem | TileableScan,
     frontiers: list[Frontier],
     pool: Pool,
     clock: Clock,
@@ -63,7 +63,7 @@ def search(
         frontiers[job.frontier].note(job.unit, found.outcome)
         observe(stage)
 
-    def here() -> Generator[tuple[Job, Outcome | None], None, None]:
+    def here() -> Generator[tuple[Job, UnitOutcome | None], None, None]:
         """Yield each job and its outcome, run in this process on all threads until so many wait that forking pays."""
         may_fork = True
         while job := take():
@@ -77,7 +77,7 @@ def search(
                 if 1 < count <= backlog:
                     yield from forked(count)
 
-    def forked(count: int) -> Generator[tuple[Job, Outcome | None], None, None]:
+    def forked(count: int) -> Generator[tuple[Job, UnitOutcome | None], None, None]:
         """Yield each job and its outcome, run in `count` forked processes that share the memory.
 
         If one dies or runs out of memory, the others finish their jobs, and this process redoes the failed ones.
@@ -100,8 +100,8 @@ def search(
     jobs = here() if pool.is_here else pool.each(work, source, take, clock)
     with suppress(KeyboardInterrupt, OutOfTime), closing(jobs) as finished:
         for job, outcome in finished:
-            outcome = outcome or Outcome(stop=DIED)
-            if outcome.is_short and frontiers[job.frontier].is_opened:  # real inputs have no batches to shrink
+            outcome = outcome or UnitOutcome(stop=DIED)
+            if outcome.is_out_of_memory and frontiers[job.frontier].is_opened:  # real inputs have no batches to shrink
                 shortages[job.frontier] = max(shortages[job.frontier], job.shortages + 1)
             frontiers[job.frontier].absorb(job.unit, outcome)
             if outcome.interrupted or frontiers[job.frontier].ledger.violation:
@@ -113,7 +113,7 @@ def search(
     return not any(frontier.ledger.units for frontier in frontiers)
 
 
-def _forks_for(source: Problem | Scan, frontiers: list[Frontier]) -> int:
+def _forks_for(source: Problem | TileableScan, frontiers: list[Frontier]) -> int:
     """How many processes to fork: as many as each have room for their generators, or 1 if threads would do better."""
     options = source.options
     if not CAN_FORK or options.device != "cpu" or multiprocessing.current_process().daemon:
@@ -129,8 +129,8 @@ def _forks_for(source: Problem | Scan, frontiers: list[Frontier]) -> int:
     return count if tuning.CORES_PER_FORK * count > options.workers else 1
 
 
-def _needs_more(outcome: Outcome | None) -> bool:
+def _needs_more(outcome: UnitOutcome | None) -> bool:
     """Whether a forked job should be redone with all the memory: it died, ran out, or gave up for lack of memory."""
-    if not outcome or outcome.is_short:
+    if not outcome or outcome.is_out_of_memory:
         return True
     return bool(outcome.stop and outcome.stop.cause is Cause.MEMORY and not outcome.splits)

@@ -34,7 +34,7 @@ class Unit:
 
 
 @dataclass(eq=False)
-class Outcome:
+class UnitOutcome:
     """What the work on one unit found. A question that is not proved, reached or handed on by a split stays unknown."""
 
     is_proved: np.ndarray | None = None  # for each of the unit's questions
@@ -51,4 +51,4 @@ class Outcome:
     error_probability: float = 0.0  # that the random probes of its certificates misled
     stop: Stop | None = None
     interrupted: bool = False
-    is_short: bool = False  # it ran out of memory, so the units that it hands on should use less
+    is_out_of_memory: bool = False  # it ran out of memory, so the units that it hands on should use less

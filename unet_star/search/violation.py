@@ -22,7 +22,7 @@ from unet_star.search.unit import Unit
 from unet_star.search.voxels import bracket, frontiers_of
 from unet_star.search.witness_cover import cover
 from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star_plan
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 
 BY_VOXEL = "the volume takes several tiles, so each voxel was decided by itself; with more --memory it may take one"
 
@@ -42,7 +42,7 @@ def find_violation(
         clock = Clock(options.timeout)
         options = pool.options
         if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
-            scan = Scan(network, condition.clean, input_set, options)
+            scan = TileableScan(network, condition.clean, input_set, options)
             if advice := crowding(scan) or (not fits_one_inference(scan) and misfit(scan)):
                 return Answer("unknown", advice=(advice,))
             if scan.is_tiled or misfit(scan):
@@ -73,7 +73,7 @@ def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
     return Answer("unknown" if finished else "timeout", None, ends, tuple(frontier.advice))
 
 
-def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) -> Answer:
+def _in_tiles(scan: TileableScan, condition: LabelsChanged, pool: Pool, clock: Clock) -> Answer:
     """Decide on a tiled scan whether one input can change more labels than are allowed.
 
     One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own.
@@ -102,7 +102,7 @@ def _in_tiles(scan: Scan, condition: LabelsChanged, pool: Pool, clock: Clock) ->
     return _with_risk(answer, frontiers, scan.options)
 
 
-def _worst(scan: Scan, frontiers: list[Frontier]) -> tuple[int, np.ndarray | None]:
+def _worst(scan: TileableScan, frontiers: list[Frontier]) -> tuple[int, np.ndarray | None]:
     """The most labels that one input was seen to change, and that input."""
     worst = max(cover(scan, frontiers), key=lambda witness: witness.changed, default=None)
     return (worst.changed, worst.point) if worst else (0, None)

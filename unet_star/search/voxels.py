@@ -26,7 +26,7 @@ from unet_star.search.unit import Unit
 from unet_star.search.witness_cover import cover
 from unet_star.tiling.inference import segment
 from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star_plan
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Plan, Tile
 
 NO_ROOM = "the witnesses did not fit in memory, so their voxels are unknown: raise --memory, and --resume"
@@ -51,7 +51,7 @@ def decide_voxels(
     """
     with pool_for(options.seeded()) as pool:
         clock = Clock(options.timeout)
-        scan = Scan(network, image, input_set, pool.options, asked)
+        scan = TileableScan(network, image, input_set, pool.options, asked)
         # Without a star there is nothing to resume, and identifying a large moved set takes long.
         checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint and not misfit(scan) else None
         if resumed := checkpoint and checkpoint.load():
@@ -97,7 +97,7 @@ def decide_voxels(
         return _concluded(scan, labels, plan, frontiers, clock, finished=finished)
 
 
-def frontiers_of(scan: Scan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
+def frontiers_of(scan: TileableScan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
     """A new frontier for each tile, with one unit: the whole set, and the tile's voxels that are asked about."""
     assert scan.input_set
     baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
@@ -119,14 +119,14 @@ def bracket(frontiers: list[Frontier]) -> tuple[int, int]:
 
 
 def _unsearched(
-    scan: Scan, labels: np.ndarray, clock: Clock, *, finished: bool, reasons: Sequence[str] = ()
+    scan: TileableScan, labels: np.ndarray, clock: Clock, *, finished: bool, reasons: Sequence[str] = ()
 ) -> VoxelVerdicts:
     """The result of an analysis that ended before its search began, so that every voxel is unknown."""
     return _concluded(scan, labels, Plan(tiles=[], cones=[]), [], clock, finished=finished, reasons=reasons)
 
 
 def _concluded(
-    scan: Scan,
+    scan: TileableScan,
     labels: np.ndarray,
     plan: Plan,
     frontiers: list[Frontier],
@@ -203,7 +203,7 @@ def _outside_cones(plan: Plan, shape: tuple[int, ...]) -> np.ndarray:
     return verdicts
 
 
-def _foreground(scan: Scan, labels: np.ndarray) -> int:
+def _foreground(scan: TileableScan, labels: np.ndarray) -> int:
     return int(np.count_nonzero(labels if scan.asked is None else labels[scan.asked]))
 
 

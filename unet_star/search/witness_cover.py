@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unet_star.search.frontier import Frontier
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Tile
 
 
@@ -19,7 +19,7 @@ class Shared:
     changed: int  # labels that it is known to change
 
 
-def cover(scan: Scan, frontiers: list[Frontier]) -> list[Shared]:
+def cover(scan: TileableScan, frontiers: list[Frontier]) -> list[Shared]:
     """A few witnesses that together flip every voxel that was seen to flip, merged across tiles where they agree."""
     shared: list[Shared] = []
     for frontier in frontiers:

@@ -23,38 +23,38 @@ class Drift:
 
     variance: Tensor  # in units of the squared roundoff
     anchor: Tensor
-    stray: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; lazy, since a ReLU has a tighter bound
+    radius: Callable[[], Tensor]  # bounds `|value - anchor|` over the set; lazy, since a ReLU has a tighter bound
     precision: type[np.floating]  # of the model
-    is_owing: bool = False  # the values' own rounding is not yet in `variance`: see `settled`
+    is_rounding_pending: bool = False  # the values' own rounding is not yet in `variance`: see `settled`
     allowance: float = 1.0  # the factor on the cancellation threshold: see `rounding.allowance_after`
     is_batch: bool = False  # each place along x is a set of its own
     bound: Tensor | None = None  # a worst case, in plain units, for the further error of a pipeline's float16 sums
 
     @staticmethod
     def of_input(
-        anchor: Tensor, stray: Tensor, precision: type[np.floating], doubt: np.ndarray | float = 0.0
+        anchor: Tensor, radius: Tensor, precision: type[np.floating], tolerance: np.ndarray | float = 0.0
     ) -> "Drift":
-        """The drift of an input within `stray` of `anchor`, which its enclosure may have missed by up to `doubt`."""
-        deviation = stray.new_tensor(rounding.UNDERFLOW + 2 * doubt / float(np.finfo(precision).eps))
-        variance = deviation.square().expand_as(stray).contiguous()
-        return Drift(variance, anchor, lambda: stray, precision, is_owing=True)
+        """The drift of an input within `radius` of `anchor`, which its enclosure may miss by up to `tolerance`."""
+        deviation = radius.new_tensor(rounding.UNDERFLOW + 2 * tolerance / float(np.finfo(precision).eps))
+        variance = deviation.square().expand_as(radius).contiguous()
+        return Drift(variance, anchor, lambda: radius, precision, is_rounding_pending=True)
 
     def within(self, radius: Tensor) -> "Drift":
         """The same drift, given that the values are within `radius` of the anchor, with any pending rounding added."""
-        stray = radius.to(self.variance)
-        return replace(self, stray=lambda: stray).settled()
+        radius = radius.to(self.variance)
+        return replace(self, radius=lambda: radius).settled()
 
     def settled(self) -> "Drift":
         """The drift with the pending rounding of the values themselves added to its variance."""
-        if not self.is_owing:
+        if not self.is_rounding_pending:
             return self
         extent = self.extent()
         self.check(extent)
-        return replace(self, variance=self.variance.addcmul(extent, extent, value=1 / 3), is_owing=False)
+        return replace(self, variance=self.variance.addcmul(extent, extent, value=1 / 3), is_rounding_pending=False)
 
     def extent(self) -> Tensor:
         """A bound on each entry's magnitude over the set."""
-        return self.anchor.abs().to(self.variance).add_(self.stray())
+        return self.anchor.abs().to(self.variance).add_(self.radius())
 
     def shared(self, extent: Tensor) -> Tensor | None:
         """The standard deviation of the error that a cancellation has left in each entry, or None if there is none.

@@ -58,15 +58,15 @@ class Schedule:
         """The cost, in multiplications, of reading and tightening the rows of a ReLU's neurons whose sign is open."""
         if star.predicate.variables < tuning.MANY_ROWS:
             return 0
-        count = int(self.walk.in_doubt(index, star).count_nonzero())
+        count = int(self.walk.may_cross(index, star).count_nonzero())
         return count * star.predicate.variables * (tuning.ENTRY_COST + star.predicate.crossing_count)
 
 
-def is_drowned(star: TensorStar) -> bool:
+def is_mostly_box(star: TensorStar) -> bool:
     """Whether the remainder makes up most of the star's radius, so that its generators are not worth carrying on."""
     if star.remainder is None or star.generator_count < 2:
         return False
-    return bool(star.remainder.sum() > tuning.DROWNED_SHARE * star.radius.sum())
+    return bool(star.remainder.sum() > tuning.MOSTLY_BOX_SHARE * star.radius.sum())
 
 
 def boxed(star: TensorStar, kept: int, walk: Walk) -> TensorStar:

@@ -17,7 +17,7 @@ from unet_star.star.focus import focus_of_each
 from unet_star.star.layers.concat import renamed
 from unet_star.star.layers.rounded import carried
 from unet_star.star.predicate import Predicate
-from unet_star.star.preview import Schedule, boxed, is_drowned
+from unet_star.star.preview import Schedule, boxed, is_mostly_box
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk, transform
 
@@ -71,7 +71,7 @@ def _preview(live: dict[int, TensorStar], first: int, kept: int, walk: Walk) -> 
     loose.is_preview = True
 
     def step(index: int, node: Node, inputs: list[TensorStar]) -> TensorStar:
-        if isinstance(node.layer, Relu) and is_drowned(inputs[0]):
+        if isinstance(node.layer, Relu) and is_mostly_box(inputs[0]):
             inputs = [boxed(inputs[0], 0, loose)]
         return step_through(loose, index, node, inputs)
 

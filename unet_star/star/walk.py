@@ -69,7 +69,7 @@ class Walk:
             star.drift.check(largest)
         return magnitudes
 
-    def in_doubt(self, relu: int, star: TensorStar) -> Tensor:
+    def may_cross(self, relu: int, star: TensorStar) -> Tensor:
         """The neurons in focus whose sign the radius leaves open."""
         magnitudes = self.magnitudes(star)
         return self.focused(relu, star.radius > (0 if self.options.is_published else magnitudes))
@@ -136,7 +136,7 @@ class Walk:
         return replace(star, chunks=kept, remainder=replace(star, chunks=faint).radius)
 
     def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
-        """Let each entry stray by `error` more. A layer that mixes all voxels keeps those outside the focus too."""
+        """The star with each entry widened by `error`. Only a layer that mixes all voxels widens those out of focus."""
         node = self.graph.nodes[self.tensor]
         is_local = footprints(node, self.graph.shape(node.inputs[0]))
         flat = (self.focused(self.tensor, error) if is_local else error).flatten().clone()

@@ -10,13 +10,13 @@ from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import reference_pass
 from unet_star.execution.pool import Pool, one_by_one
 from unet_star.tiling.planning import fits_one_inference, inference_tiles, replay_tiles
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Tile, shape_of
 
 SHRINK = 0.85  # of a crop that did not fit; each cut adds a halo
 
 
-def segment(scan: Scan, pool: Pool | None = None) -> np.ndarray:
+def segment(scan: TileableScan, pool: Pool | None = None) -> np.ndarray:
     """Segment the clean image in onnxruntime: in one pass if that fits in memory, and otherwise tile by tile."""
     if fits_one_inference(scan):
         return _segment(scan, scan.whole)
@@ -27,7 +27,7 @@ def segment(scan: Scan, pool: Pool | None = None) -> np.ndarray:
     return labels
 
 
-def segment_at(scan: Scan, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
+def segment_at(scan: TileableScan, point: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """Segment the perturbed image for the parameters `point` in onnxruntime, tile by tile if it is large.
 
     Voxels that the perturbation cannot reach, or whose scores overflow, keep the label expected from `reference`.
@@ -48,7 +48,7 @@ def segment_at(scan: Scan, point: np.ndarray, reference: np.ndarray) -> np.ndarr
     return labels
 
 
-def _segment(scan: Scan, tile: Tile) -> np.ndarray:
+def _segment(scan: TileableScan, tile: Tile) -> np.ndarray:
     """The clean image's labels in a tile's core. A tile that runs out of memory is cut into smaller ones."""
     try:
         with reference_pass():
@@ -65,6 +65,6 @@ def _segment(scan: Scan, tile: Tile) -> np.ndarray:
     return labels
 
 
-def _room_for_labels(scan: Scan, window: Window) -> np.ndarray:
+def _room_for_labels(scan: TileableScan, window: Window) -> np.ndarray:
     graph = scan.network.graph
     return np.empty(shape_of(window), np.min_scalar_type(graph.shape(graph.output)[0] - 1))

@@ -9,7 +9,7 @@ from unet_star.execution.budget import RUNTIME_BYTES
 from unet_star.gain.scope import gain_applies
 from unet_star.graph.rewrite import simplified
 from unet_star.tiling.memory import dense_bytes, gain_bytes, inference_bytes
-from unet_star.tiling.scan import Scan
+from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Plan, Tile, is_nearly, shape_of
 
 DENSE_SHARE = 0.75  # of a tile's memory, for anchors; the rest is for generators
@@ -20,11 +20,11 @@ SEARCH_BYTES = 100  # for each parameter, in the search's box, a crop and a few 
 QUESTION_BYTES = 11  # for each voxel of the cone, while its tile waits
 
 
-def fits_one_inference(scan: Scan) -> bool:
+def fits_one_inference(scan: TileableScan) -> bool:
     return scan.is_small or inference_bytes(scan.network) <= max(_spare(scan), LEAST_BYTES)
 
 
-def inference_tiles(scan: Scan) -> list[Tile]:
+def inference_tiles(scan: TileableScan) -> list[Tile]:
     """Tiles that cover the output and each fit one inference.
 
     Raises `InputError` if the volume needs them and has none.
@@ -40,12 +40,12 @@ def inference_tiles(scan: Scan) -> list[Tile]:
     return _cover(scan, scan.output, needed, _spare(scan))
 
 
-def replay_tiles(scan: Scan) -> list[Tile]:
+def replay_tiles(scan: TileableScan) -> list[Tile]:
     """Tiles over the voxels that the perturbation can reach, each small enough to perturb and segment in memory."""
     return _plan(scan, inference_bytes(scan.network) + 8 * scan.image.size).tiles
 
 
-def star_plan(scan: Scan) -> Plan:
+def star_plan(scan: TileableScan) -> Plan:
     """Tiles that are small enough for a star, over all voxels that the perturbation can reach."""
     if scan.is_tiled:
         return _plan(scan, _star_bytes(scan) / DENSE_SHARE)
@@ -56,7 +56,7 @@ def star_plan(scan: Scan) -> Plan:
     return Plan([scan.whole], [])
 
 
-def tile_memory(scan: Scan) -> float:
+def tile_memory(scan: TileableScan) -> float:
     """The GB of memory for one tile's analysis: `--memory`, less the arrays that are held for the whole volume."""
     if scan.is_small:
         return scan.options.memory
@@ -64,13 +64,13 @@ def tile_memory(scan: Scan) -> float:
     return (_spare(scan) + RUNTIME_BYTES - QUESTION_BYTES * math.prod(shape_of(cone) if cone else [0])) / 1e9
 
 
-def tile_bytes(scan: Scan, tiles: list[Tile]) -> float:
+def tile_bytes(scan: TileableScan, tiles: list[Tile]) -> float:
     """The bytes that a star on the largest of these tiles needs without generators, plus the whole volume's arrays."""
     largest = max(math.prod(shape_of(tile.crop)) for tile in tiles)
     return _star_bytes(scan) * largest / scan.image[0].size + (scan.options.memory - tile_memory(scan)) * 1e9
 
 
-def misfit(scan: Scan) -> str | None:
+def misfit(scan: TileableScan) -> str | None:
     """A message with the `--memory` needed, if the volume cannot be tiled and does not fit whole; else None."""
     if not scan.obstacle or _star_bytes(scan) < _spare(scan):
         return None
@@ -83,7 +83,7 @@ def misfit(scan: Scan) -> str | None:
     return f"the analysis needs --memory {math.ceil(needed)} or more, since {scan.obstacle}"
 
 
-def crowding(scan: Scan) -> str | None:
+def crowding(scan: TileableScan) -> str | None:
     """A message with the `--memory` needed, if the set has too many parameters to hold a few inputs; else None."""
     count = scan.input_set.parameters if scan.input_set else 0
     if SEARCH_BYTES * count <= max(_spare(scan), LEAST_BYTES):
@@ -92,22 +92,22 @@ def crowding(scan: Scan) -> str | None:
     return f"the analysis needs --memory {math.ceil(needed)} or more, since the set has {count:,} parameters"
 
 
-def _star_bytes(scan: Scan) -> float:
+def _star_bytes(scan: TileableScan) -> float:
     return max(dense_bytes(simplified(scan.network.graph)), inference_bytes(scan.network))
 
 
-def _spare(scan: Scan) -> float:
+def _spare(scan: TileableScan) -> float:
     """The bytes of `--memory` that the runtime, the image, the labels and the input set leave."""
     resident = scan.image.nbytes + VOXEL_BYTES * math.prod(shape_of(scan.output))
     held = HELD_BYTES * scan.input_set.parameters if scan.input_set else 0
     return scan.options.memory * 1e9 - RUNTIME_BYTES - resident - held
 
 
-def _cover(scan: Scan, region: Window, whole_bytes: float, spare: float) -> list[Tile]:
+def _cover(scan: TileableScan, region: Window, whole_bytes: float, spare: float) -> list[Tile]:
     return scan.tiling.cover(region, scan.image[0].size * max(spare, LEAST_BYTES) / whole_bytes)
 
 
-def _plan(scan: Scan, whole_bytes: float) -> Plan:
+def _plan(scan: TileableScan, whole_bytes: float) -> Plan:
     """Tiles over the perturbation's cone that fit in memory, for work that needs `whole_bytes` on the whole volume."""
     cone = scan.cone(scan.whole)
     spare = tile_memory(scan) * 1e9 - RUNTIME_BYTES

@@ -17,7 +17,7 @@ SMALL = 2**18  # voxels of a volume that is not worth tiling
 
 
 @dataclass(eq=False)
-class Scan:
+class TileableScan:
     """A network, a clean image and a set of perturbed inputs, which can all be cropped to a tile.
 
     It is picklable, and each process that works on the volume holds one copy.

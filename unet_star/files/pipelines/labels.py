@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ops.labelling.outputs import MOST_REGIONS, LabelRule
 from unet_star.errors import InputError
 from unet_star.files.pipelines.matrices import Matrices, only_selects
-from unet_star.files.pipelines.volume import Volume, joined
+from unet_star.files.pipelines.volume import PipelineImage, joined
 
 Activation = Literal["Softmax", "Sigmoid"]
 LARGEST_LABEL = 255
@@ -45,7 +45,7 @@ class Labelling:
         return np.full(scores, 1.0 if self.fills_outside else -1.0)
 
 
-def scores_on_scan(outputs: Volume, back: Matrices, labelling: Labelling) -> tuple[Volume, LabelRule]:
+def scores_on_scan(outputs: PipelineImage, back: Matrices, labelling: Labelling) -> tuple[PipelineImage, LabelRule]:
     """For a proof. `back` is by the file's axes. Masks and a lone score are cut at 0."""
     rule = labelling.rule(outputs.channels)
     outputs = replace(outputs, order=(0, 1, 2))
@@ -72,7 +72,7 @@ def logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
 
 
-def _activated(outputs: Volume, activation: Activation | None, is_pair: bool) -> Volume:
+def _activated(outputs: PipelineImage, activation: Activation | None, is_pair: bool) -> PipelineImage:
     """Of two classes, only their difference: the way back is linear, and for a Softmax it is tanh(difference / 2)."""
     node = outputs.graph.node
     if activation == "Sigmoid":
@@ -85,7 +85,7 @@ def _activated(outputs: Volume, activation: Activation | None, is_pair: bool) ->
     return margin.after(node("Tanh", margin.by("Mul", 0.5).tensor)) if activation == "Softmax" else margin
 
 
-def _with_outside(scores: Volume, back: Matrices, lead: np.ndarray) -> Volume:
+def _with_outside(scores: PipelineImage, back: Matrices, lead: np.ndarray) -> PipelineImage:
     graph = scores.graph
     for axis, matrix in enumerate(back):
         if (outside := ~matrix.any(1)).any():
@@ -94,7 +94,7 @@ def _with_outside(scores: Volume, back: Matrices, lead: np.ndarray) -> Volume:
     return scores
 
 
-def _painted(masks: Volume, painting: tuple[tuple[int, int], ...]) -> Volume:
+def _painted(masks: PipelineImage, painting: tuple[tuple[int, int], ...]) -> PipelineImage:
     """A score for each label. A mask shows where it is set and no later one is, so only one score is above 0."""
     node = masks.graph.node
     shown: dict[int, list[str]] = {}

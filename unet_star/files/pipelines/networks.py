@@ -13,7 +13,7 @@ from onnx_ops import Model
 from onnx_ops.inference.sliding import Windows, check_blendable
 from onnx_ops.proto.runtime import Session
 from unet_star.errors import InputError
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 
 SMALL_WINDOWS = (32, 32, 32), (64, 32, 32), (64, 64, 64), (128, 64, 64)
 LARGEST_SIZE = 2**13  # of any whole number among a network's arguments
@@ -110,7 +110,7 @@ class Exports:
         self._networks = networks
         self._latest: dict[tuple[int, ...], list[onnx.ModelProto]] = {}
 
-    def in_windows(self, volume: Volume, windows: Windows, flat: int | None) -> Volume:
+    def in_windows(self, volume: PipelineImage, windows: Windows, flat: int | None) -> PipelineImage:
         """The mean of the networks, blended over the windows. 2D networks see the slices across the axis `flat`."""
         graph = volume.graph
         seen = [length for axis, length in enumerate(windows.window) if axis != flat]

@@ -21,7 +21,7 @@ from unet_star.files.pipelines.held import Held
 from unet_star.files.pipelines.labels import Labelling, scores_on_scan
 from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.pipelines.networks import Exports
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 from unet_star.files.pipelines.weights import Weights, digest_weights
 from unet_star.files.scans.subject import Subject
 
@@ -42,7 +42,7 @@ class Inference:
     """An image that is ready for a pipeline's networks, and what becomes of their blended mean."""
 
     pipeline: "Pipeline"
-    volume: Volume
+    volume: PipelineImage
     windows: Windows
     flat: int | None  # the axis across which 2D networks see slices
     back: Matrices  # from the volume's grid to the scan's, by the file's axes
@@ -118,7 +118,7 @@ class Pipeline(ABC):
     def geometry(self, subject: Subject) -> Settings:
         """What it takes from a scan beside the voxels, such as the spacing as its framework's reader finds it."""
 
-    def prepare(self, volume: Volume, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
         """The steps before the networks, in a real run or for a proof."""
         raise NotImplementedError
 
@@ -141,12 +141,12 @@ class Pipeline(ABC):
 
     def segment(self, scan: Scan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
         """A real run, which takes every fact that depends on the voxels from this very scan."""
-        return engine(self.prepare(Volume.of(scan.image), scan), wanted)
+        return engine(self.prepare(PipelineImage.of(scan.image), scan), wanted)
 
     def compile(self, scan: Scan) -> Compiled:
         """The graph for a proof about scans near this one."""
         graph = Assembly("pipeline", self.opsets, self.precision)
-        volume = Volume.of(scan.image, graph)
+        volume = PipelineImage.of(scan.image, graph)
         assert volume.build
         inference = self.prepare(volume, scan)
         outputs, labelling = self._outputs(inference)
@@ -155,7 +155,7 @@ class Pipeline(ABC):
         proto.metadata_props.add(key=HEAD_FOLLOWS, value="true")  # a last activation keeps the order, and is left out
         return Compiled(proto, labels, tuple(volume.build.held))
 
-    def _outputs(self, inference: Inference) -> tuple[Volume, Labelling]:
+    def _outputs(self, inference: Inference) -> tuple[PipelineImage, Labelling]:
         """The nodes of the networks' blended mean."""
         return self._exports.in_windows(inference.volume, inference.windows, inference.flat), inference.labelling
 

@@ -14,7 +14,7 @@ from unet_star.files.pipelines import matrices, statistics
 from unet_star.files.pipelines.labels import Labelling
 from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.pipelines.pipeline import Inference, Pipeline, Scan, Settings
-from unet_star.files.pipelines.volume import Volume, flips, joined
+from unet_star.files.pipelines.volume import PipelineImage, flips, joined
 from unet_star.files.scans.placement import laid_over
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Subject
@@ -65,12 +65,12 @@ class Recipe(Pipeline):
         }
         if self.stated.grid != "centred":
             return geometry
-        volume = Volume.of(subject.image).towards(now, wanted)
+        volume = PipelineImage.of(subject.image).towards(now, wanted)
         mask = None if subject.mask is None else turned(subject.mask, now, wanted)
         grid = laid_over(volume.size, np.take(geometry["spacing"], volume.order), self.stated, mask)
         return geometry | {"grid": [part.tolist() for part in grid]}
 
-    def prepare(self, volume: Volume, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
         steps = self.stated
         now = scan.geometry["axes"]
         wanted = now if steps.axes == "stored" else steps.axes
@@ -90,7 +90,7 @@ class Recipe(Pipeline):
             return Inference(self, volume, windows, None, back, Labelling("Softmax"), Labelling("Sigmoid", 0.5))
         return Inference(self, volume, windows, None, back, Labelling(), Labelling(cut=0.0))
 
-    def _outputs(self, inference: Inference) -> tuple[Volume, Labelling]:
+    def _outputs(self, inference: Inference) -> tuple[PipelineImage, Labelling]:
         volume = inference.volume
         graph = volume.graph
         shape = (volume.channels, *volume.size)
@@ -103,13 +103,13 @@ class Recipe(Pipeline):
         assert inference.of_masks
         return outputs, inference.of_masks if channels == 1 or model.labels == "regions" else inference.labelling
 
-    def _centred(self, volume: Volume, geometry: Settings) -> tuple[Volume, Matrices]:
+    def _centred(self, volume: PipelineImage, geometry: Settings) -> tuple[PipelineImage, Matrices]:
         steps, lengths = self.stated, volume.size
         starts, strides, size = geometry["grid"]
         places = [start + stride * np.arange(count) for start, stride, count in zip(starts, strides, size, strict=True)]
         forth = [_within(n, at, self._order) @ self._averaging(n) for n, at in zip(lengths, places, strict=True)]
 
-        def prepared(index: int, channel: Volume) -> Volume:
+        def prepared(index: int, channel: PipelineImage) -> PipelineImage:
             own = steps.of_channel(index, volume.channels)
             fill = own.fill if own.fill is not None else own.clip[0] if own.clip else geometry["least"]
             return self._scaled(self._clipped(channel, own).padded(forth, fill), own)
@@ -119,7 +119,7 @@ class Recipe(Pipeline):
             _within(*pair, self._back_order) for pair in zip(size, undone, strict=True)
         ]
 
-    def _monai(self, volume: Volume, spacing: np.ndarray) -> tuple[Volume, Matrices]:
+    def _monai(self, volume: PipelineImage, spacing: np.ndarray) -> tuple[PipelineImage, Matrices]:
         """The first voxels of both grids share their centre, and the window comes after the resampling."""
         strides, forth, back = np.divide(self.stated.spacing or spacing, spacing), [], []
         for length, stride in zip(volume.size, strides, strict=True):
@@ -128,13 +128,13 @@ class Recipe(Pipeline):
             places = np.arange(length) / stride
             back.append(matrices.sampled(count, places if self._back_order else np.rint(places), self._back_order))
 
-        def prepared(index: int, channel: Volume) -> Volume:
+        def prepared(index: int, channel: PipelineImage) -> PipelineImage:
             own = self.stated.of_channel(index, volume.channels)
             return self._scaled(self._clipped(channel, own), own)
 
         return volume.resampled(forth).each_channel(prepared), back
 
-    def _nnunet(self, volume: Volume, spacing: np.ndarray) -> tuple[Volume, Matrices]:
+    def _nnunet(self, volume: PipelineImage, spacing: np.ndarray) -> tuple[PipelineImage, Matrices]:
         """Both grids span the same extent, and a spline is clipped to the range of what it resamples."""
         lengths, channels = volume.size, []
         size = np.rint(spacing / (self.stated.spacing or spacing) * lengths).astype(int).tolist()
@@ -158,11 +158,11 @@ class Recipe(Pipeline):
         return scipy.ndimage.uniform_filter1d(np.eye(length), self.stated.average, axis=0).round(15)
 
     @staticmethod
-    def _clipped(channel: Volume, steps: Preprocessing) -> Volume:
+    def _clipped(channel: PipelineImage, steps: Preprocessing) -> PipelineImage:
         return channel.clipped(*steps.clip) if steps.clip else channel
 
     @staticmethod
-    def _scaled(channel: Volume, steps: Preprocessing) -> Volume:
+    def _scaled(channel: PipelineImage, steps: Preprocessing) -> PipelineImage:
         if steps.z_score == "nonzero":
             return statistics.z_score_of_nonzero(channel, statistics.EACH_CHANNEL, "z_score")
         gain, offset = steps.gain_and_offset

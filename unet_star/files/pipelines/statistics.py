@@ -8,20 +8,20 @@ from onnx import TensorProto
 
 from onnx_ops.proto.assembly import Assembly
 from unet_star.files.pipelines.held import magnitude, only_exactly
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 
 LEAST_VARIANCE = 1e-16  # nnU-Net's floor; it only keeps a constant image from giving NaN
 EACH_CHANNEL, ALL_CHANNELS = (1, 2, 3), (0, 1, 2, 3)
 
 
-def z_score(volume: Volume, axes: Sequence[int] = EACH_CHANNEL, mask: np.ndarray | None = None) -> Volume:
+def z_score(volume: PipelineImage, axes: Sequence[int] = EACH_CHANNEL, mask: np.ndarray | None = None) -> PipelineImage:
     """Zero mean and unit variance, within a mask if there is one; outside it is 0."""
     inside = None if mask is None else np.broadcast_to(mask, volume.shape)
     function = partial(_z_scores, axes=tuple(axes), mask=inside)
     return volume.stepped(function, partial(_z_score_nodes, axes, inside), only_exactly)
 
 
-def z_score_of_nonzero(volume: Volume, axes: Sequence[int], step: str) -> Volume:
+def z_score_of_nonzero(volume: PipelineImage, axes: Sequence[int], step: str) -> PipelineImage:
     """The mask jumps where a voxel meets zero, so a proof needs it to stay as it is."""
     return z_score(volume, axes, volume.hold(f"the voxels that {step} finds to be zero", _is_positive, magnitude))
 
@@ -61,7 +61,7 @@ def _is_positive(values: np.ndarray) -> np.ndarray:
     return values > 0
 
 
-def stretched(volume: Volume, percentiles: tuple[float, float], axes: Sequence[int], step: str) -> Volume:
+def stretched(volume: PipelineImage, percentiles: tuple[float, float], axes: Sequence[int], step: str) -> PipelineImage:
     """With these two of its own percentiles at 0 and 1. A proof follows the extremes, and holds any others."""
     if percentiles != (0, 100):
         low, high = volume.hold(f"the percentiles that {step} scales by", partial(_ends, percentiles, tuple(axes)))
@@ -83,7 +83,9 @@ def _stretched(axes: tuple[int, ...], values: np.ndarray) -> np.ndarray:
     return (values - low) / (values.max(axes, keepdims=True) - low)
 
 
-def within_range_of(volume: Volume, source: Volume, axes: Sequence[int], window: tuple[float, float] | None) -> Volume:
+def within_range_of(
+    volume: PipelineImage, source: PipelineImage, axes: Sequence[int], window: tuple[float, float] | None
+) -> PipelineImage:
     """Clipped to the least and largest value of `source` over some of the file's axes, as in scikit-image.
 
     If `source` was clipped to a `window` and reaches an end of it, a proof holds that end, which is far cheaper than a

@@ -35,7 +35,7 @@ class Build:
 
 
 @dataclass(frozen=True, eq=False)
-class Volume:
+class PipelineImage:
     """The image keeps the file's order of axes, so that turning it moves no voxel. Arguments are in `order`."""
 
     build: Build | None  # None in a real run
@@ -47,7 +47,7 @@ class Volume:
     _values: list[np.ndarray] = field(default_factory=list, init=False)
 
     @classmethod
-    def of(cls, image: np.ndarray, graph: Assembly | None = None) -> "Volume":
+    def of(cls, image: np.ndarray, graph: Assembly | None = None) -> "PipelineImage":
         """The start of a real run on the image, or with a graph, of a proof about scans near it."""
         pending = [np.eye(matrices.checked_length(length)) for length in image.shape[1:]]
         if graph is None:
@@ -102,63 +102,65 @@ class Volume:
         """A value for each of the pipeline's axes, in the order of the file's."""
         return [values[axis] for axis in np.argsort(self.order)]
 
-    def transposed(self, axes: Sequence[int]) -> "Volume":
+    def transposed(self, axes: Sequence[int]) -> "PipelineImage":
         return replace(self, order=tuple(self.order[axis] for axis in axes))
 
-    def towards(self, now: str, wanted: str) -> "Volume":
+    def towards(self, now: str, wanted: str) -> "PipelineImage":
         """Turned from one orientation, such as SAR, to another."""
         turned = self.resampled(flips(self.size, now, wanted))
         return turned.transposed(turning(now, wanted)[0])
 
-    def resampled(self, steps: Matrices, leaks: bool = False) -> "Volume":
+    def resampled(self, steps: Matrices, leaks: bool = False) -> "PipelineImage":
         """With `leaks`, the framework may mix a trace of each voxel into its neighbours, which the rule allows for."""
         steps = self.by_file(steps)
         check_size(self.channels * math.prod(map(len, steps)), "the resampled scan")
         pending = [step @ before for step, before in zip(steps, self.pending, strict=True)]
         return replace(self, pending=pending, rules=(*self.rules, partial(_resampled, steps, leaks)))
 
-    def padded(self, steps: Matrices, value: float, leaks: bool = False) -> "Volume":
+    def padded(self, steps: Matrices, value: float, leaks: bool = False) -> "PipelineImage":
         """With `value` where a matrix has a row of zeros."""
         return self.by("Sub", value).resampled(steps, leaks).by("Add", value) if value else self.resampled(steps, leaks)
 
-    def by(self, operation: str, value: Any) -> "Volume":
+    def by(self, operation: str, value: Any) -> "PipelineImage":
         """Arithmetic with one number, or with one for each channel."""
         constant = np.reshape(np.asarray(value, np.float32), (-1, 1, 1, 1))
         function = partial(_with, _OPERATIONS[operation], constant)
         return self.stepped(function, lambda graph, x: graph.node(operation, x, graph.constant(constant)))
 
-    def clipped(self, low: float | None, high: float | None) -> "Volume":
+    def clipped(self, low: float | None, high: float | None) -> "PipelineImage":
         def nodes(graph: Assembly, x: str) -> str:
             return graph.node("Clip", x, *("" if end is None else graph.constant(float(end)) for end in (low, high)))
 
         return self.stepped(partial(np.clip, a_min=low, a_max=high), nodes)
 
-    def channel(self, index: int) -> "Volume":
+    def channel(self, index: int) -> "PipelineImage":
         if self.channels == 1:
             return self
         function = partial(np.take, indices=[index], axis=0)
         return replace(self.stepped(function, lambda graph, x: graph.crop(x, [index], [1], [1])), channels=1)
 
-    def each_channel(self, step: Callable[[int, "Volume"], "Volume"]) -> "Volume":
+    def each_channel(self, step: Callable[[int, "PipelineImage"], "PipelineImage"]) -> "PipelineImage":
         return joined([step(index, self.channel(index)) for index in range(self.channels)])
 
-    def stepped(self, function: Function, nodes: Callable[[Assembly, str], str], rule: Any = monotone) -> "Volume":
+    def stepped(
+        self, function: Function, nodes: Callable[[Assembly, str], str], rule: Any = monotone
+    ) -> "PipelineImage":
         """A step that keeps the grid: its `function` of the values, its `nodes`, and how the function is bounded."""
         if self.build:
             return self.after(nodes(self.graph, self.tensor), partial(rule, function))
         return self.after(function(self.values).astype(np.float32, copy=False))
 
-    def through(self, network: Callable[[str], str], channels: int) -> "Volume":
+    def through(self, network: Callable[[str], str], channels: int) -> "PipelineImage":
         """For a proof. `network` takes and gives a tensor in the pipeline's order of axes."""
         forward = [0, 1, *(axis + 2 for axis in self.order)]
         scores = network(self.graph.node("Transpose", self.tensor, perm=forward))
         return self.after(self.graph.node("Transpose", scores, perm=np.argsort(forward).tolist()), channels=channels)
 
-    def after(self, source: Any, rule: Rule | None = None, channels: int | None = None) -> "Volume":
+    def after(self, source: Any, rule: Rule | None = None, channels: int | None = None) -> "PipelineImage":
         """Other values, or another tensor, on the same grid. Without a rule, a proof can hold nothing after it."""
         pending = [np.eye(length) for length in self.shape[1:]]
         rules = (*self.rules, rule or _unbounded)
-        return Volume(self.build, source, channels or self.channels, self.order, pending, rules)
+        return PipelineImage(self.build, source, channels or self.channels, self.order, pending, rules)
 
     def hold(self, what: str, fact: Function, *rules: Rule) -> np.ndarray:
         """A fact of the values here. A proof takes the clean scan's, and records it to check that it cannot change."""
@@ -168,7 +170,7 @@ class Volume:
         return value
 
 
-def joined(parts: Sequence[Volume]) -> Volume:
+def joined(parts: Sequence[PipelineImage]) -> PipelineImage:
     if len(parts) == 1:
         return parts[0]
     start = replace(parts[0], rules=())

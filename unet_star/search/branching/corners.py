@@ -10,7 +10,7 @@ from torch import Tensor
 
 from star_check.crossings import CORNERS, Record
 from unet_star import tuning
-from unet_star.bounds.convex_envelope import Envelope
+from unet_star.bounds.convex_bound import ConvexBound
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.properties import evidence
@@ -43,9 +43,9 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
 
     def attempt(chosen: np.ndarray, reference: Tensor) -> Iterator[None]:
         small, part = replace(goals[chosen], rows=negated[chosen][:, None]).restricted(net, parameters)
-        envelope = Envelope.above(small, part.rows[:, 0], reference)
+        convex = ConvexBound.above(small, part.rows[:, 0], reference)
         yield
-        corners, heights = envelope.climb(worst[:, chosen])
+        corners, heights = convex.climb(worst[:, chosen])
         # The gap that splits must close, in margins. Goals of like hardness share a tree, and easy ones go first.
         hardness = (root.value[0, chosen] / heights).log1p().div(tuning.HARDNESS_STEP).floor().numpy(force=True)
         hardness[~(heights < 0).numpy(force=True)] = np.inf
@@ -53,7 +53,7 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
         for level in np.unique(hardness[np.isfinite(hardness)]):
             group = np.flatnonzero((hardness == level) & found.is_wanted(goals)[chosen])
             tree = _Tree(found, goals[chosen[group]], failures, Tree.on(found.problem, small))
-            yield from tree.search(envelope, torch.tensor(group).to(one.device))
+            yield from tree.search(convex, torch.tensor(group).to(one.device))
             if found.outcome.hints:
                 is_active = (small.evaluate(reference[:, None])[1] > 0).numpy(force=True)
                 found.outcome.hints.trees += tree.records(is_active, shares.numpy(force=True)[chosen[group]])
@@ -62,7 +62,7 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
             found.falsify(covering(found, goals, points, goals.values(net.evaluate(points)[0])))
 
     yield from attempt(np.arange(len(goals)), torch.zeros_like(worst[:, 0]))
-    # The envelope is exact at its reference, so a goal with little margin gets one near its own worst point.
+    # The convex bound is exact at its reference, so a goal with little margin gets one near its own worst point.
     for towards in tuning.REFERENCE_MOVES:
         for goal in range(len(goals)):
             if found.is_wanted(goals)[goal]:
@@ -80,14 +80,12 @@ class _Tree:
         self.splits, self.refuted = np.zeros((2, len(goals)), np.int64)  # inner nodes, and leaves
         self.failed = np.zeros(len(goals), bool)
 
-    def search(self, envelope: Envelope, rows: Tensor) -> Iterator[None]:
-        everything = torch.ones_like(envelope.outputs[0], dtype=torch.bool)
-        whole = envelope.outputs.new_zeros((envelope.parameters, 1))
+    def search(self, convex: ConvexBound, rows: Tensor) -> Iterator[None]:
+        everything = torch.ones_like(convex.outputs[0], dtype=torch.bool)
+        whole = convex.outputs.new_zeros((convex.parameters, 1))
         if len(rows):
-            free = torch.arange(envelope.parameters, device=rows.device)
-            yield from self._visit(
-                envelope.restricted(rows, everything), np.arange(len(rows)), whole, free, np.zeros(1)
-            )
+            free = torch.arange(convex.parameters, device=rows.device)
+            yield from self._visit(convex.restricted(rows, everything), np.arange(len(rows)), whole, free, np.zeros(1))
 
     @property
     def proofs(self) -> evidence.Evidence:
@@ -106,14 +104,14 @@ class _Tree:
         return records
 
     def _visit(
-        self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, nodes: np.ndarray
+        self, convex: ConvexBound, members: np.ndarray, faces: Tensor, free: Tensor, nodes: np.ndarray
     ) -> Iterator[None]:
         yield
         self.found.clock.check()
-        planes, columns = envelope.planes(faces, free)
+        planes, columns = convex.planes(faces, free)
         tops = (planes[:, 0] + planes[:, 1:].abs().sum(1)).nan_to_num(torch.inf, neginf=torch.inf)  # [rows, faces]
         if len(free) % 2 == 0:
-            self._probe(envelope, members, faces, free, planes, tops)
+            self._probe(convex, members, faces, free, planes, tops)
         wanted = torch.tensor((self.found.is_wanted(self.goals) & ~self.failed)[members], device=tops.device)
         undecided = (tops >= 0) & wanted[:, None]
         rows, kept = undecided.any(1), undecided.any(0)
@@ -128,16 +126,16 @@ class _Tree:
         sizes = columns.abs().sum(2)  # [columns, 1 + free]
         alive = sizes.sum(1) != 0
         shares = 0.25 * (columns[:, 0] != 0).to(sizes).mean(1)
-        weights = envelope.sensitivities(undecided.sum(1).to(sizes), shares)
-        start = 1 + envelope.parameters
+        weights = convex.sensitivities(undecided.sum(1).to(sizes), shares)
+        start = 1 + convex.parameters
         choice = int(
             (weights[start:] @ sizes[start:, 1:] + 0.1 * weights[1 + free].abs() * len(columns[0, 0])).argmax()
         )
-        matters = alive & (envelope.sensitivities(rows.to(sizes), alive.to(sizes)) != 0)
+        matters = alive & (convex.sensitivities(rows.to(sizes), alive.to(sizes)) != 0)
         if matters.sum() < tuning.PRUNED_SHARE * len(matters):
-            envelope = envelope.restricted(rows, matters)
+            convex = convex.restricted(rows, matters)
         else:
-            envelope = Envelope(envelope.parameters, envelope.layers, envelope.outputs[rows])
+            convex = ConvexBound(convex.parameters, convex.layers, convex.outputs[rows])
         del planes, columns
         children = faces[:, kept].repeat_interleave(2, 1)
         children[free[choice], 0::2], children[free[choice], 1::2] = -1, 1
@@ -146,16 +144,16 @@ class _Tree:
             nodes = self.notes.split(nodes, np.full(len(nodes), int(free[choice])), 0 * nodes)
         for start in range(0, children.shape[1], tuning.FACES_AT_ONCE):
             part = slice(start, start + tuning.FACES_AT_ONCE)
-            yield from self._visit(envelope, members, children[:, part], free[free != free[choice]], nodes[part])
+            yield from self._visit(convex, members, children[:, part], free[free != free[choice]], nodes[part])
 
     def _probe(
-        self, envelope: Envelope, members: np.ndarray, faces: Tensor, free: Tensor, planes: Tensor, tops: Tensor
+        self, convex: ConvexBound, members: np.ndarray, faces: Tensor, free: Tensor, planes: Tensor, tops: Tensor
     ) -> None:
         """Give up each goal whose convex bound reaches zero at the corner that its highest plane points to."""
         rows = (tops.amax(1) >= 0).nonzero()[:, 0]
         face = tops[rows].argmax(1)
         corners = faces[:, face]
         corners[free] = torch.where(planes[rows, 1:, face] < 0, -1, 1).T.to(corners)
-        fails = ~(envelope.values(corners)[rows].diagonal() < 0)
+        fails = ~(convex.values(corners)[rows].diagonal() < 0)
         self.failures.append(corners[:, fails & ~torch.tensor(self.failed[members], device=rows.device)[rows]])
         self.failed[members[rows[fails].numpy(force=True)]] = True

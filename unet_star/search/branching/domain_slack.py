@@ -51,7 +51,7 @@ class DomainSlack:
     def __init__(self, found: Findings) -> None:
         self.problem = found.problem
         self.star = TensorStar.enclosing(found.enclosure)
-        self.doubt = np.reshape(found.enclosure.doubt, (-1, 1, 1, 1))
+        self.tolerance = np.reshape(found.enclosure.tolerance, (-1, 1, 1, 1))
 
     def __call__(self, net: Relaxation, domains: Domains, whole: float) -> Tensor:
         """A slack for every goal on each domain, and is at most `whole`, the goal's slack on the unit's star.
@@ -78,7 +78,9 @@ class DomainSlack:
                 least, most = lower.new_full((2, *nodes[block.node].shape), np.nan)
                 ranges[block.node] = least, most
                 least[block.neurons.cpu(), 0, 0], most[block.neurons.cpu(), 0, 0] = lower[block.span], upper[block.span]
-        start = Drift.of_input(anchor[:, None, None], radius[:, None, None], self.problem.network.precision, self.doubt)
+        start = Drift.of_input(
+            anchor[:, None, None], radius[:, None, None], self.problem.network.precision, self.tolerance
+        )
         try:
             drift = drift_within(Graph((len(anchor), 1, 1, width), nodes), replace(start, is_batch=True), ranges)
         except NoEnclosure:

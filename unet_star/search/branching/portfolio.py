@@ -27,7 +27,7 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
     bounds = minimise(net, net.root, goals.rows[None], tuning.FIRST_DUAL_STEPS, clock).value[0]
     goals = goals[(bounds / goals.rows.radius.amax(1)).argsort(descending=True)]
     is_exhausted = np.zeros(len(goals), bool)  # its tree has ended
-    fits = tuning.ENVELOPE_COPIES * net.predicate.variables**2 * net.slope.element_size() < memory
+    fits = tuning.CONVEX_BOUND_COPIES * net.predicate.variables**2 * net.slope.element_size() < memory
     has_corners = fits and net.is_exact(parameters) and 0 < parameters <= tuning.MOST_CORNER_PARAMETERS
     corners = search_corners(found, net, goals) if has_corners else None
 

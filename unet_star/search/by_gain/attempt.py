@@ -206,7 +206,7 @@ class _Attempt:
         """An image and the chord both lie within the enclosure's errors of one line."""
         members = self.problem.input_set
         enclosure = members.enclose(self._point(start), self._point(stop))
-        bend = 2 * (_errors(enclosure, members.parameters).radius + enclosure.doubt)
+        bend = 2 * (_errors(enclosure, members.parameters).radius + enclosure.tolerance)
         return channels_last(
             torch.tensor(bend[None].astype(self.problem.network.precision), device=self.problem.options.device)
         )

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from unet_star.bounds.relaxation import Relaxation
 from unet_star import tuning
+from unet_star.bounds.relaxation import Relaxation
 from unet_star.clock import Clock
 from unet_star.star.predicate import Rows
 

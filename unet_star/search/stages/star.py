@@ -54,10 +54,10 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
     """
     problem, options = found.problem, found.problem.options
     star, walk = _start(found)
-    stray = torch.tensor(found.enclosure.radius).to(star.anchor.device, star.dtype)
+    radius = torch.tensor(found.enclosure.radius).to(star.anchor.device, star.dtype)
     anchor = star.anchor.to(star.dtype)
     precision = problem.network.precision
-    star = replace(star, anchor=anchor, drift=Drift.of_input(anchor, stray, precision, found.enclosure.doubt))
+    star = replace(star, anchor=anchor, drift=Drift.of_input(anchor, radius, precision, found.enclosure.tolerance))
     if isinstance(problem, LabelProblem) and not options.is_published and problem.questions > 1:
         walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
     # Past this the star proves nothing, or another way is faster.

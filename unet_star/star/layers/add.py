@@ -47,11 +47,11 @@ def summed(first: Chunk, second: Chunk) -> Chunk:
 
 
 def sum_drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
-    one, other = first.stray, second.stray
+    one, other = first.radius, second.radius
     variance = first.settled().variance + second.settled().variance
     if (shared := first.shared(first.extent())) is not None and (too := second.shared(second.extent())) is not None:
         variance.addcmul_(shared, too, value=2)
-    return Drift(variance, anchor, cache(lambda: one() + other()), first.precision, is_owing=True)
+    return Drift(variance, anchor, cache(lambda: one() + other()), first.precision, is_rounding_pending=True)
 
 
 @rules.value.register

@@ -45,10 +45,10 @@ def _transform(layer: Concat, stars: list[TensorStar], node: Node, walk: Walk) -
 
 
 def joined_drift(parts: list[Drift], axis: int, anchor: Tensor) -> Drift:
-    strays = [part.stray for part in parts]
+    radii = [part.radius for part in parts]
     variance = torch.cat([part.variance for part in parts], axis)
-    stray = cache(lambda: torch.cat([one() for one in strays], axis))
-    return Drift(variance, anchor, stray, parts[0].precision, any(part.is_owing for part in parts))
+    radius = cache(lambda: torch.cat([one() for one in radii], axis))
+    return Drift(variance, anchor, radius, parts[0].precision, any(part.is_rounding_pending for part in parts))
 
 
 def renamed(star: TensorStar, variables: int) -> TensorStar:

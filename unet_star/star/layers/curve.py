@@ -38,14 +38,14 @@ def _transform(layer: Curve, stars: list[TensorStar], node: Node, walk: Walk) ->
     return replace(walk.with_errors(scaled(star, slope, anchor), error), drift=drift)
 
 
-def _drift(drift: Drift, layer: Curve, anchor: Tensor, stray: Tensor) -> Drift:
+def _drift(drift: Drift, layer: Curve, anchor: Tensor, radius: Tensor) -> Drift:
     """The rounding error after the activation.
 
     An input's error is multiplied by the steepest slope within its reach, and the runtime's approximation adds its own.
     """
     centre = drift.anchor.to(drift.variance)
-    reach = drift.stray() + drift.slack()
-    stray = stray.to(drift.variance)
+    reach = drift.radius() + drift.slack()
+    radius = radius.to(drift.variance)
     if layer.name == "elu":
         top = centre + reach
         size = torch.tensor(layer.alpha**2)
@@ -58,7 +58,9 @@ def _drift(drift: Drift, layer: Curve, anchor: Tensor, stray: Tensor) -> Drift:
         if layer.name == "gelu_tanh":  # its constants have the digits of float32 in any model
             size = size * float(np.finfo(np.float32).eps / np.finfo(drift.precision).eps) ** 2
     variance = slope.square_().mul_(drift.variance).add_(size.to(slope), alpha=rounding.CURVE_ERROR**2)
-    return Drift(variance.add_(rounding.UNDERFLOW**2), anchor, lambda: stray, drift.precision, is_owing=True)
+    return Drift(
+        variance.add_(rounding.UNDERFLOW**2), anchor, lambda: radius, drift.precision, is_rounding_pending=True
+    )
 
 
 def _band(layer: Curve, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -55,17 +55,17 @@ def band(layer: Elementary, centre: Tensor, radius: Tensor) -> tuple[Tensor, Ten
     return slope, (least + most) / 2, (most - least) / 2
 
 
-def _drift(drift: Drift, layer: Elementary, ends: Tensor, anchor: Tensor, stray: Tensor) -> Drift:
+def _drift(drift: Drift, layer: Elementary, ends: Tensor, anchor: Tensor, radius: Tensor) -> Drift:
     """The rounding error after the function, whose slope and magnitude are largest at one of the input range's `ends`.
 
     The runtime's own error is relative, except for a logarithm near 1.
     """
     size = _of(layer, ends).abs().amax(0) + (layer.name == "log")
-    stray = stray.to(drift.variance)
+    radius = radius.to(drift.variance)
     drift.check(size)
     passed = torch.where(drift.variance > 0, _slope(layer, ends).square().amax(0) * drift.variance, 0)
     variance = passed + (rounding.CURVE_ERROR * size).square() + rounding.UNDERFLOW**2
-    return Drift(variance.to(drift.variance), anchor, lambda: stray, drift.precision, is_owing=True)
+    return Drift(variance.to(drift.variance), anchor, lambda: radius, drift.precision, is_rounding_pending=True)
 
 
 def _of(layer: Elementary, x: Tensor) -> Tensor:

@@ -100,18 +100,18 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
     if not (drift and sums):
         return out, None
     arithmetic = sums.arithmetic
-    stray = drift.stray
-    out_radius = cache(lambda: spread(stray(), layer, node.shape))
+    radius = drift.radius
+    out_radius = cache(lambda: spread(radius(), layer, node.shape))
     if not arithmetic.terms:
         return out, replace(
-            drift, variance=_mapped(drift.variance, layer, node.shape, _squared), anchor=out, stray=out_radius
+            drift, variance=_mapped(drift.variance, layer, node.shape, _squared), anchor=out, radius=out_radius
         )
     extent = drift.extent()
     count = rounding.roundings(arithmetic.terms, sums.repeats)
     drift.check(extent, arithmetic.stretch)
     passed = torch.zeros_like(extent) if isinstance(layer, Resample) else drift.variance
     inner = passed.addcmul(extent, extent, value=count * (0.5 + rounding.SORTED_TERMS * sums.order))
-    inner.addcmul_(stray(), stray(), value=count * arithmetic.terms / 3)
+    inner.addcmul_(radius(), radius(), value=count * arithmetic.terms / 3)
     variance = _mapped(inner, layer, node.shape, _squared)
     size = out.to(inner)
     if isinstance(layer, Resample):  # where an image is flat, neighbours have one error, which no average shrinks

@@ -86,8 +86,8 @@ def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
     deviation = left.maximum(_aligned(first, 3, second)) + right.maximum(_aligned(second, 2, first))
     deviation += rounding.UNDERFLOW
     variance = deviation.square_().addcmul_(size, size, value=rounding.roundings(one.shape[3], 1.0))
-    stray = first.stray() @ other + one @ second.stray()
-    return Drift(variance, anchor, lambda: stray, first.precision)
+    radius = first.radius() @ other + one @ second.radius()
+    return Drift(variance, anchor, lambda: radius, first.precision)
 
 
 def _passed(drift: Drift, axis: int, other: Tensor) -> Tensor:
@@ -96,10 +96,10 @@ def _passed(drift: Drift, axis: int, other: Tensor) -> Tensor:
     Entries that may be equal, as those of equal tokens, share their errors; so do a Softmax's outputs, which have one
     sign, and what a cancellation left. With at most `n` in a group, the variance is at most `n` times the sum of all.
     """
-    anchor, stray, variance = (part.movedim(axis, 3) for part in (drift.anchor, drift.stray(), drift.variance))
+    anchor, radius, variance = (part.movedim(axis, 3) for part in (drift.anchor, drift.radius(), drift.variance))
     other = other.movedim(axis, 3)
     ordered = anchor.sort(3).values.contiguous()
-    span = 2 * (stray + drift.slack().movedim(axis, 3)).amax(3, keepdim=True)
+    span = 2 * (radius + drift.slack().movedim(axis, 3)).amax(3, keepdim=True)
     near = torch.searchsorted(ordered, ordered + span, right=True) - torch.arange(anchor.shape[3], device=anchor.device)
     limit = drift.shared_from(drift.extent().movedim(axis, 3).amax(3, keepdim=True))
     is_shared = (ordered[..., :1] >= -span) | (variance.amax(3, keepdim=True) > limit)
@@ -114,8 +114,8 @@ def _aligned(drift: Drift, axis: int, other: Drift) -> Tensor:
     """
     deviation = drift.variance.sqrt().movedim(axis, 3)
     sign = drift.anchor.sign().movedim(axis, 3)
-    anchor, stray = (part.to(deviation).movedim(axis, 3) for part in (other.anchor, other.stray()))
-    return (((deviation * sign.to(deviation)) @ anchor).abs() + deviation @ stray).movedim(3, axis)
+    anchor, radius = (part.to(deviation).movedim(axis, 3) for part in (other.anchor, other.radius()))
+    return (((deviation * sign.to(deviation)) @ anchor).abs() + deviation @ radius).movedim(3, axis)
 
 
 @rules.value.register

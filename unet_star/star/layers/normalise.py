@@ -77,24 +77,24 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
     anchor = (y * (1 + (least + most) / 2)).view(star.shape)
     drift = None
     if star.drift:
-        stray = (u_radius + mean_radius) * (1 + t) + y.abs() * (t + (least + most).abs() / 2)
-        drift = normalise_drift(star.drift.within(star.radius), layer, anchor, stray, scale * (1 + t))
+        radius = (u_radius + mean_radius) * (1 + t) + y.abs() * (t + (least + most).abs() / 2)
+        drift = normalise_drift(star.drift.within(star.radius), layer, anchor, radius, scale * (1 + t))
     out = replace(star, anchor=anchor, chunks=chunks, remainder=remainder.view(star.shape), drift=drift)
     means = [float(size.mean(1).sum()) for _, size in sizes]
     return walk.without_faint(out, dict(zip(star.chunks, means, strict=True)))
 
 
-def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tensor, scale: Tensor) -> Drift:
-    """The rounding error after a normalisation, whose output is within `stray` of `anchor`.
+def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, radius: Tensor, scale: Tensor) -> Drift:
+    """The rounding error after a normalisation, whose output is within `radius` of `anchor`.
 
     Incoming errors are multiplied by the largest `scale`. The mean and the variance are long sums, whose terms may well
     be equal. The mean's error is relative to the mean magnitude. The variance's is relative to itself, or to the mean
     square if it is taken in one pass, and half of it reaches each output.
     """
-    extent = drift.extent().view_as(stray)
-    scale, stray = scale.to(drift.variance), stray.to(drift.variance)
+    extent = drift.extent().view_as(radius)
+    scale, radius = scale.to(drift.variance), radius.to(drift.variance)
     drift.check(extent, 4 * extent.shape[1] * float(extent.max()))
-    size = anchor.view_as(stray).to(stray).abs() + stray
+    size = anchor.view_as(radius).to(radius).abs() + radius
     count = sum_roundings(layer, extent.shape[1])
     squares = extent.mul_(scale).square_()
     mean_square = squares.mean(1, keepdim=True)
@@ -104,9 +104,11 @@ def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, stray: Tenso
     passed += (passed.mean(1, keepdim=True) + size * (passed * size).mean(1, keepdim=True)) / size.shape[1]
     of_variance = size.mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
     variance = of_variance.add_(mean_square).mul_(count).add_(squares).add_(passed)
-    stray = stray.view_as(anchor)
+    radius = radius.view_as(anchor)
     allowance = rounding.allowance_after(drift.allowance, count, float(variance.mean()))
-    return Drift(variance.view_as(anchor), anchor, lambda: stray, drift.precision, is_owing=True, allowance=allowance)
+    return Drift(
+        variance.view_as(anchor), anchor, lambda: radius, drift.precision, is_rounding_pending=True, allowance=allowance
+    )
 
 
 def sum_roundings(layer: Normalise, entries: int) -> float:

@@ -40,8 +40,8 @@ def _drift(first: Drift, second: Drift, anchor: Tensor) -> Drift:
     one, other = (factor.extent() + factor.slack() for factor in (first, second))
     first.check(one * other)
     deviation = first.variance.sqrt() * other + second.variance.sqrt() * one + rounding.UNDERFLOW
-    stray = first.stray() * other + second.stray() * one
-    return Drift(deviation.square_(), anchor, lambda: stray, first.precision, is_owing=True)
+    radius = first.radius() * other + second.radius() * one
+    return Drift(deviation.square_(), anchor, lambda: radius, first.precision, is_rounding_pending=True)
 
 
 @rules.value.register

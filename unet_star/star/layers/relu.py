@@ -28,17 +28,17 @@ def _transform(layer: Relu, stars: list[TensorStar], node: Node, walk: Walk) -> 
     (star,) = stars
     if walk.on_relu:
         walk.on_relu(walk.tensor, star)
-    in_doubt = walk.in_doubt(walk.tensor, star)
+    may_cross = walk.may_cross(walk.tensor, star)
     slope = (star.anchor > 0).to(star.dtype)
     anchor = star.anchor.clamp(min=0)
-    neurons = in_doubt.flatten().nonzero()[:, 0]
+    neurons = may_cross.flatten().nonzero()[:, 0]
     if not len(neurons):
         return _leaking(star, layer, slope, anchor, neurons, *_cheap_ranges(star, neurons))
     first = star.predicate.variables
     if walk.is_preview:
         lower, upper = _cheap_ranges(star, neurons)
     else:  # neighbours get neighbouring variables
-        lower, upper, neurons = _ranges(star, neurons[(neurons % in_doubt[0].numel()).argsort(stable=True)], walk)
+        lower, upper, neurons = _ranges(star, neurons[(neurons % may_cross[0].numel()).argsort(stable=True)], walk)
     crossing = (lower < 0) & (upper > 0)
     chord = torch.where(crossing, upper / (upper - lower), (upper > 0).to(upper))
     half_gap = torch.where(crossing, -chord * lower / 2, 0)
@@ -107,7 +107,7 @@ def relu_drift(drift: Drift, layer: Relu, anchor: Tensor, neurons: Tensor, lower
     "May be active" covers both real numbers and the runtime's. `drift` is that of the input, whose flat `neurons` have
     the tighter ranges from `lower` to `upper`.
     """
-    top = drift.anchor.to(drift.variance, copy=True).add_(drift.stray())
+    top = drift.anchor.to(drift.variance, copy=True).add_(drift.radius())
     top.view(-1)[neurons] = upper.to(top)
     gain = top.add_(drift.slack()).gt_(0)
     leak = torch.zeros(()).to(upper)
@@ -116,13 +116,13 @@ def relu_drift(drift: Drift, layer: Relu, anchor: Tensor, neurons: Tensor, lower
         drift.check(drift.extent(), float(leaks.abs().max()))
         leak = leaks.expand_as(anchor).take(neurons)
         gain = gain.maximum(leaks.abs().to(gain))
-    stray = drift.stray() * gain
+    radius = drift.radius() * gain
     ends = torch.stack([lower, upper, torch.zeros_like(lower).clamp(lower, upper)])
-    stray.view(-1)[neurons] = (ends.relu().lerp(ends, leak) - anchor.flatten()[neurons]).abs().amax(0).to(stray)
+    radius.view(-1)[neurons] = (ends.relu().lerp(ends, leak) - anchor.flatten()[neurons]).abs().amax(0).to(radius)
     if layer.leak is None:
-        return Drift(gain.mul_(drift.variance), anchor, lambda: stray, drift.precision)
+        return Drift(gain.mul_(drift.variance), anchor, lambda: radius, drift.precision)
     variance = gain.square_().mul_(drift.variance).add_(rounding.UNDERFLOW**2)
-    return Drift(variance, anchor, lambda: stray, drift.precision, is_owing=True)
+    return Drift(variance, anchor, lambda: radius, drift.precision, is_rounding_pending=True)
 
 
 @rules.value.register

@@ -79,8 +79,8 @@ def _drift(layer: Softmax, drift: Drift, log_high: Tensor, out: TensorStar) -> D
     moved = most * (_rows(layer, drift.variance).sqrt() + 1 - log_most + rounding.CURVE_ERROR)
     shared = moved.sum(1, keepdim=True) + rounding.roundings(layer.length, 1.0) ** 0.5
     variance = (moved + most * shared + rounding.UNDERFLOW).square().view(out.shape).to(drift.variance)
-    stray = out.radius.to(variance)
-    return Drift(variance, out.anchor, lambda: stray, drift.precision, is_owing=True)
+    radius = out.radius.to(variance)
+    return Drift(variance, out.anchor, lambda: radius, drift.precision, is_rounding_pending=True)
 
 
 @rules.value.register

@@ -33,7 +33,9 @@ def _transform(layer: Staircase, stars: list[TensorStar], node: Node, walk: Walk
     if not star.drift:
         return out
     variance = torch.full_like(star.drift.variance, rounding.UNDERFLOW**2)
-    return replace(out, drift=Drift(variance, anchor, lambda: error.to(variance), star.drift.precision, is_owing=True))
+    return replace(
+        out, drift=Drift(variance, anchor, lambda: error.to(variance), star.drift.precision, is_rounding_pending=True)
+    )
 
 
 @rules.value.register

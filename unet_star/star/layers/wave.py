@@ -44,7 +44,9 @@ def band(layer: Wave, centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, T
 def _drift(drift: Drift, anchor: Tensor, radius: Tensor) -> Drift:
     """The rounding error after a sine or cosine: no slope exceeds 1, and the runtime adds an absolute error."""
     radius = radius.to(drift.variance)
-    return Drift(drift.variance + rounding.CURVE_ERROR**2, anchor, lambda: radius, drift.precision, is_owing=True)
+    return Drift(
+        drift.variance + rounding.CURVE_ERROR**2, anchor, lambda: radius, drift.precision, is_rounding_pending=True
+    )
 
 
 @rules.value.register

@@ -21,7 +21,7 @@ from unet_star.files.pipelines.networks import one_thread
 from unet_star.files.pipelines.pipeline import Compiled, Inference, Pipeline, Scan
 from unet_star.files.pipelines.reading import read_pipeline
 from unet_star.files.pipelines.recipe import Recipe
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.subject import Source, Subject, is_array, read_subject
 from unet_star.options import Options
@@ -263,7 +263,7 @@ class PipelineSegmenter(Segmenter):
     def _check_export(self, image: np.ndarray) -> None:
         recipe: Any = self.model.pipeline
         with np.errstate(all="ignore"):
-            inference = recipe.prepare(Volume.of(image), replace(self._scan, image=image))
+            inference = recipe.prepare(PipelineImage.of(image), replace(self._scan, image=image))
         recipe.model.check_export([middle_window(inference.volume.turned_values, inference.windows.window)])
 
     @cached_property
@@ -284,7 +284,7 @@ class PipelineSegmenter(Segmenter):
             return
         enclosure = members.enclose(np.zeros(members.parameters), np.ones(members.parameters))
         radius = enclosure.radius
-        radius += enclosure.doubt * (radius > 0)  # a voxel that nothing moves, such as a zero under a gain, stays
+        radius += enclosure.tolerance * (radius > 0)  # a voxel that nothing moves, such as a zero under a gain, stays
         for held in self._compiled.held:
             if not held.is_kept(enclosure.anchor - radius, enclosure.anchor + radius):
                 raise InputError(f"this perturbation may change {held.what}, which a proof cannot follow; assess can")

@@ -33,7 +33,7 @@ IN_TURN: dict[Constraints, tuple[Constraints, ...]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class ImageOutcome:
     verdict: Word
     counterexample: np.ndarray | None = None  # parameters in [0, 1]
     timed_out: bool = False
@@ -56,13 +56,13 @@ class Certifier:
         images = perturb(image, self.texts, read_field=read_field)
         return images.with_constraints(self.constraints, self.rank) if isinstance(images, MovedSet) else images
 
-    def decide(self, image: np.ndarray, label: int) -> Outcome:
+    def decide(self, image: np.ndarray, label: int) -> ImageOutcome:
         started = time.perf_counter()
         predicted, scores = self.network.segment(image)
         if not np.isfinite(scores).all():
-            return Outcome("unknown", seconds=time.perf_counter() - started)
+            return ImageOutcome("unknown", seconds=time.perf_counter() - started)
         if predicted.item() != label:
-            return Outcome("misclassified", seconds=time.perf_counter() - started)
+            return ImageOutcome("misclassified", seconds=time.perf_counter() - started)
         try:
             with alarm(self.options.timeout):
                 answer = _Search(self, self.input_set(image), label, started + self.options.timeout).run()
@@ -75,7 +75,7 @@ class Certifier:
         words: dict[str, Word] = {"unsat": "certified", "sat": "falsified"}
         verdict = words.get(answer.result, "unknown")
         seconds = time.perf_counter() - started
-        return Outcome(verdict, answer.witness, answer.result == "timeout", seconds, answer.error_probability)
+        return ImageOutcome(verdict, answer.witness, answer.result == "timeout", seconds, answer.error_probability)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,12 @@ from unet_star.execution.budget import free_bytes
 from unet_star.execution.pool import Journalled, Pool, one_by_one
 from unet_star.execution.processes import Processes
 from unet_star.options import LEAST_SHARE
-from unet_star.tasks.classification.image import Certifier, Outcome
+from unet_star.tasks.classification.image import Certifier, ImageOutcome
 
 
 def outcomes(
     certifier: Certifier, images: Sequence[np.ndarray], labels: Sequence[int]
-) -> Generator[tuple[int, Outcome], None, None]:
+) -> Generator[tuple[int, ImageOutcome], None, None]:
     """Each image's index and outcome, as soon as it is known. A process that dies leaves its image unknown."""
     options = certifier.options
     room = free_bytes(options) / 1e9
@@ -28,8 +28,8 @@ def outcomes(
     cases = one_by_one(zip(range(len(images)), images, labels, strict=True))
     with threadpool_limits(1, "blas"), closing(pool.each(_decide, certifier, cases)) as finished:
         for (index, _, _), outcome in finished:
-            yield index, outcome or Outcome("unknown")
+            yield index, outcome or ImageOutcome("unknown")
 
 
-def _decide(certifier: Certifier, case: tuple[int, np.ndarray, int]) -> Outcome:
+def _decide(certifier: Certifier, case: tuple[int, np.ndarray, int]) -> ImageOutcome:
     return certifier.decide(*case[1:])

@@ -25,7 +25,7 @@ from unet_star.results.folder import write_report
 from unet_star.results.provenance import provenance
 from unet_star.study.hashes import identify
 from unet_star.tasks.classification.grid import Grid
-from unet_star.tasks.classification.image import Certifier, Outcome, Word
+from unet_star.tasks.classification.image import Certifier, ImageOutcome, Word
 from unet_star.tasks.classification.pool import outcomes
 from unet_star.tasks.classification.report import CertificationReport
 
@@ -86,7 +86,7 @@ def certify(
             loaded.segmenter(images[0].shape), as_perturbations(perturb), constraints, rank, splits, options
         )
         _check(certifier, images, labels)
-        found = [Outcome("unknown", timed_out=True)] * len(images)
+        found = [ImageOutcome("unknown", timed_out=True)] * len(images)
         counts = dict.fromkeys(get_args(Word), 0)
         with until_interrupted() as interrupted, closing(outcomes(certifier, images, labels)) as decided:
             for index, outcome in decided:
@@ -130,7 +130,7 @@ def _check(certifier: Certifier, images: Sequence[np.ndarray], labels: Sequence[
             Grid.of(input_set, certifier.splits)
 
 
-def _findings(found: Sequence[Outcome], images: Sequence[np.ndarray], texts: Sequence[str]) -> dict[str, Any]:
+def _findings(found: Sequence[ImageOutcome], images: Sequence[np.ndarray], texts: Sequence[str]) -> dict[str, Any]:
     points = {i: outcome.counterexample for i, outcome in enumerate(found) if outcome.counterexample is not None}
     verdicts = [outcome.verdict for outcome in found]
     return {

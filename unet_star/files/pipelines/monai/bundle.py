@@ -23,7 +23,7 @@ from unet_star.files.pipelines.monai.spatial import Trip
 from unet_star.files.pipelines.monai.statements import Statements
 from unet_star.files.pipelines.networks import least_window
 from unet_star.files.pipelines.pipeline import ON_A_CPU, Example, Inference, Pipeline, Scan, Settings, blaming
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 from unet_star.files.pipelines.weights import Weights, read_settings
 from unet_star.files.scans.subject import Subject
 
@@ -110,7 +110,7 @@ class Bundle(Pipeline):
     def example(self, size: Sequence[int]) -> Example:
         channels = self.channels or 1
         noise = np.random.default_rng(0).normal(0, 1000, (channels, *size)).astype(np.float32)
-        inference = self.prepare(Volume.of(noise), Scan(noise, {"affine": np.eye(4).tolist()}))
+        inference = self.prepare(PipelineImage.of(noise), Scan(noise, {"affine": np.eye(4).tolist()}))
         window = [length for axis, length in enumerate(inference.windows.window) if axis != inference.flat]
         missing = None if self.weights[0].path.is_file() else self.weights[0].path
         try:
@@ -126,7 +126,7 @@ class Bundle(Pipeline):
         by_itk = str(self.before[0].arguments.get("reader")).lower() == "itkreader"
         return {"affine": monai_affine(subject.placement, by_itk).tolist()}
 
-    def prepare(self, volume: Volume, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
         affine = np.array(scan.geometry["affine"])
         trip = Trip(volume.transposed((2, 1, 0)), affine, self.after.is_nearest, self.after.undoes_normalisation)
         for index, step in enumerate(steps := without_idle_scaling(self.before)):

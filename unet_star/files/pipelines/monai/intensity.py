@@ -8,7 +8,7 @@ import numpy as np
 from unet_star.errors import InputError
 from unet_star.files.pipelines import statistics
 from unet_star.files.pipelines.monai.spatial import Trip
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 
 MOST_SHIFT = 16  # deviations; a larger mean, added to the scores, would round away more than 10⁻⁶ of them
 End = float | None
@@ -79,7 +79,7 @@ def shift(trip: Trip, offset: float) -> None:
     trip.volume = trip.volume.by("Add", float(offset))
 
 
-def _spread(unit: Volume, low: End, high: End, clip: bool) -> Volume:
+def _spread(unit: PipelineImage, low: End, high: End, clip: bool) -> PipelineImage:
     if low is not None and high is not None:
         unit = unit.by("Mul", high - low).by("Add", low)
     return unit.clipped(low, high) if clip else unit

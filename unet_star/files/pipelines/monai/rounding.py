@@ -8,11 +8,13 @@ import numpy as np
 from unet_star.files.pipelines.monai.forms import threshold_of
 from unet_star.files.pipelines.monai.preprocessing import RESAMPLING, Step
 from unet_star.files.pipelines.monai.spatial import quietly
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 from unet_star.files.pipelines.weights import extra
 
 
-def with_leaks(step: Step, earlier: Sequence[Step], volume: Volume, scan: np.ndarray, affine: np.ndarray) -> Volume:
+def with_leaks(
+    step: Step, earlier: Sequence[Step], volume: PipelineImage, scan: np.ndarray, affine: np.ndarray
+) -> PipelineImage:
     """The `volume` that a step gets. If a leak could show, a real run takes it from MONAI's own `earlier` steps.
 
     A proof needs no such thing: its rule for a resampling allows for the leaks, so a fact that they could change is

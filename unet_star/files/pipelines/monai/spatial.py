@@ -16,7 +16,7 @@ from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.held import box_above
 from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.pipelines.monai.forms import threshold_of
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 from unet_star.files.pipelines.weights import extra
 
 MOST_SHEAR = 1e-3  # voxels, across the whole scan: what the rounding of an oblique header leaves
@@ -29,7 +29,7 @@ _IN_MONAI = threading.RLock()
 class Trip:
     """The image on its way to the network, and the way back from there. Ways back are by the file's axes."""
 
-    volume: Volume
+    volume: PipelineImage
     affine: np.ndarray
     is_nearest: bool  # whether the way back takes the nearest voxel
     undoes_normalisation: bool  # whether the way back scales and shifts the scores

@@ -10,7 +10,7 @@ from unet_star.files.pipelines.nnunet import preprocessing
 from unet_star.files.pipelines.nnunet.predictor import Cropped, NnUnet
 from unet_star.files.pipelines.nnunet.preprocessing import Resampling
 from unet_star.files.pipelines.pipeline import Engine, Scan, Segmentation, Settings
-from unet_star.files.pipelines.volume import Volume, joined
+from unet_star.files.pipelines.volume import PipelineImage, joined
 from unet_star.files.pipelines.weights import Weights
 
 OUTSIDE = -1  # the label that nnU-Net gives to background outside the mask of voxels that are not zero
@@ -36,15 +36,17 @@ class Cascade(NnUnet):
 
     def segment(self, scan: Scan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
         earlier = self.previous.segment(scan, engine)
-        cropped = self._cropped(Volume.of(scan.image), scan)
+        cropped = self._cropped(PipelineImage.of(scan.image), scan)
         image = self._normalised(cropped)
-        labels = self._resampled(self._turned(Volume.of(earlier.labels()[None]), scan).resampled(cropped.crop), cropped)
+        labels = self._resampled(
+            self._turned(PipelineImage.of(earlier.labels()[None]), scan).resampled(cropped.crop), cropped
+        )
         masks = np.equal.outer(self.foreground, labels).astype(np.float32)
         if earlier.broken().any():
             masks[:] = np.nan  # the labels mean nothing, and so must what is made from them
         return engine(self._inference(cropped, joined([image, image.after(masks, channels=len(masks))])), wanted)
 
-    def _resampled(self, volume: Volume, cropped: Cropped) -> np.ndarray:
+    def _resampled(self, volume: PipelineImage, cropped: Cropped) -> np.ndarray:
         """The label whose mask interpolates highest. Of several such, the nearest voxel's wins, or else the least."""
         labels = np.where((volume.values == 0) & ~preprocessing.nonzero_mask(cropped.volume), OUTSIDE, volume.values)
         apart = self.of_labels.separate_axis(cropped.spacing, cropped.target)

@@ -18,7 +18,7 @@ from unet_star.files.pipelines.nnunet import plans, preprocessing
 from unet_star.files.pipelines.nnunet.preprocessing import Resampling
 from unet_star.files.pipelines.nnunet.windows import half_windows
 from unet_star.files.pipelines.pipeline import ON_A_CPU, Example, Inference, Pipeline, Scan, Settings, blaming
-from unet_star.files.pipelines.volume import Volume, flips
+from unet_star.files.pipelines.volume import PipelineImage, flips
 from unet_star.files.pipelines.weights import Weights
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.subject import Subject
@@ -30,7 +30,7 @@ _READERS = {"SimpleITKIO": "", "NibabelIO": "", "SimpleITKIOWithReorient": "SAR"
 class Cropped:
     """A scan in nnU-Net's order of axes, cut to the voxels that are not zero."""
 
-    volume: Volume
+    volume: PipelineImage
     crop: Matrices
     flipped: Matrices  # by the file's axes
     spacing: list[float]
@@ -98,15 +98,15 @@ class NnUnet(Pipeline):
         axes, spacing = nnunet_grid(subject.placement, self.settings["image_reader_writer"])
         return {"axes": axes, "spacing": list(spacing)}
 
-    def prepare(self, volume: Volume, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
         cropped = self._cropped(volume, scan)
         return self._inference(cropped, self._normalised(cropped))
 
-    def _turned(self, volume: Volume, scan: Scan) -> Volume:
+    def _turned(self, volume: PipelineImage, scan: Scan) -> PipelineImage:
         now = scan.geometry["axes"]
         return volume.towards(now, self.axes or now).transposed(self.settings["transpose_forward"])
 
-    def _cropped(self, volume: Volume, scan: Scan) -> Cropped:
+    def _cropped(self, volume: PipelineImage, scan: Scan) -> Cropped:
         now = scan.geometry["axes"]
         turned = self._turned(volume, scan)
         spacing = [scan.geometry["spacing"][axis] for axis in turned.order]
@@ -114,14 +114,14 @@ class NnUnet(Pipeline):
         crop = preprocessing.crop_to_nonzero(turned)
         return Cropped(turned.resampled(crop), crop, flips(volume.size, now, self.axes or now), spacing, target)
 
-    def _normalised(self, cropped: Cropped) -> Volume:
+    def _normalised(self, cropped: Cropped) -> PipelineImage:
         """The channels normalised, and then resampled."""
         with blaming("plans.json"):
             masked = self.configuration["use_mask_for_norm"]
             mask = preprocessing.nonzero_mask(cropped.volume) if any(masked) else None
             apart = self.forward.separate_axis(cropped.spacing, cropped.target)
 
-            def prepared(index: int, channel: Volume) -> Volume:
+            def prepared(index: int, channel: PipelineImage) -> PipelineImage:
                 scheme = self.configuration["normalization_schemes"][index]
                 intensities = self.settings["intensities"][str(index)]
                 channel, window = preprocessing.normalised(
@@ -131,7 +131,7 @@ class NnUnet(Pipeline):
 
             return cropped.volume.each_channel(prepared)
 
-    def _inference(self, cropped: Cropped, volume: Volume) -> Inference:
+    def _inference(self, cropped: Cropped, volume: PipelineImage) -> Inference:
         windows = half_windows(volume.size, self.window, self.settings["step"], tuple(self.settings["mirror"]))
         apart = self.backward.separate_axis(cropped.target, cropped.spacing)
         stages = zip(cropped.crop, *self.backward.stages(volume.size, cropped.volume.size, apart), strict=True)

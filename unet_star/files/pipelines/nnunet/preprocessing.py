@@ -12,7 +12,7 @@ from unet_star.errors import InputError
 from unet_star.files.pipelines import matrices, statistics
 from unet_star.files.pipelines.held import box_above, magnitude
 from unet_star.files.pipelines.matrices import Matrices
-from unet_star.files.pipelines.volume import Volume
+from unet_star.files.pipelines.volume import PipelineImage
 
 SCHEMES = (
     "CTNormalization",
@@ -26,7 +26,7 @@ _ONLY_SPEED = ("num_threads", "device", "memefficient_seg_resampling")
 Window = tuple[float, float] | None
 
 
-def crop_to_nonzero(volume: Volume) -> Matrices:
+def crop_to_nonzero(volume: PipelineImage) -> Matrices:
     box = volume.hold("the box of voxels that are not zero", partial(box_above, 0), magnitude)
     if not box.any():
         raise InputError("the scan is zero everywhere")
@@ -34,7 +34,7 @@ def crop_to_nonzero(volume: Volume) -> Matrices:
     return [matrices.run(length, start, stop - start) for length, (start, stop) in spans]
 
 
-def nonzero_mask(cropped: Volume) -> np.ndarray:
+def nonzero_mask(cropped: PipelineImage) -> np.ndarray:
     return cropped.hold("the mask of voxels that are not zero", _filled, magnitude)
 
 
@@ -43,7 +43,9 @@ def _filled(magnitudes: np.ndarray) -> np.ndarray:
     return scipy.ndimage.binary_fill_holes(magnitudes.any(0))
 
 
-def normalised(channel: Volume, scheme: str, mask: np.ndarray | None, intensities: Any) -> tuple[Volume, Window]:
+def normalised(
+    channel: PipelineImage, scheme: str, mask: np.ndarray | None, intensities: Any
+) -> tuple[PipelineImage, Window]:
     """With the ends of its values, if it clips them."""
     match scheme:
         case "CTNormalization":
@@ -114,7 +116,7 @@ class Resampling:
             return matrices.interpolated(length, count, "nearest-exact")
         return matrices.sampled(length, length / count * (np.arange(count) + 0.5) - 0.5, self.order_z)
 
-    def applied(self, channel: Volume, new: Sequence[int], apart: int | None, window: Window) -> Volume:
+    def applied(self, channel: PipelineImage, new: Sequence[int], apart: int | None, window: Window) -> PipelineImage:
         within, across = self.stages(channel.size, new, apart)
         result = channel.resampled(within)
         if self.order > 1 and result.size != channel.size:  # a spline overshoots

@@ -12,7 +12,7 @@ from unet_star.clock import Clock
 from unet_star.errors import Contradiction, is_out_of_memory
 from unet_star.execution.alarm import alarm
 from unet_star.options import Options
-from unet_star.search import Scan, decide_voxels
+from unet_star.search import TileableScan, decide_voxels
 from unet_star.search.outcomes import Progress, Verdict, VoxelVerdicts
 from unet_star.study.figures import Proved
 from unet_star.study.measures import Structures
@@ -118,10 +118,10 @@ class Engine:
         study = self.study
         return self.structures.proved(self.reference, verdicts, expected, study.truth, study.subject.asked, distances)
 
-    def _scan(self, members: InputSet | None) -> Scan:
+    def _scan(self, members: InputSet | None) -> TileableScan:
         study = self.study
         asked = None if members is None else study.wanted
-        return Scan(study.segmenter.network, study.subject.image, members, study.options, asked)
+        return TileableScan(study.segmenter.network, study.subject.image, members, study.options, asked)
 
     def _carried(self, members: InputSet, found: VoxelVerdicts) -> VoxelVerdicts:
         """Sound, since every member's raw labels are the expected ones wherever those are proved robust.

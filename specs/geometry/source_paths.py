@@ -24,7 +24,7 @@ def sources(matrices: np.ndarray, voxels: np.ndarray) -> np.ndarray:
     return (rows.reshape(-1, 4) @ voxels).reshape(3, len(matrices), -1)
 
 
-class Sweep:
+class SourcePaths:
     """The paths along which the voxels' source positions move, as a motion's parameters run through a box.
 
     `places` holds each source at the mesh's nodes. Throughout the box it stays between `nearest` and `farthest`.

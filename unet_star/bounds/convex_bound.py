@@ -17,7 +17,7 @@ from unet_star.star.predicate import Rows
 
 
 @dataclass(frozen=True, eq=False)
-class Envelope:
+class ConvexBound:
     """A convex function of the parameters that is an upper bound on each of some rows, in the form of a ReLU network.
 
     Each matrix has columns for 1, the parameters, and the residuals of the layers before it.
@@ -28,7 +28,7 @@ class Envelope:
     outputs: Tensor
 
     @staticmethod
-    def above(net: Relaxation, rows: Rows, reference: Tensor) -> "Envelope":
+    def above(net: Relaxation, rows: Rows, reference: Tensor) -> "ConvexBound":
         """The convex upper bound on `rows` plus their noise that is tight at the parameters `reference`.
 
         The parameters must determine every variable of `net`.
@@ -50,7 +50,7 @@ class Envelope:
         outputs[:, 0] += rows.anchor + rows.noise + rounding.SUM_ULPS * torch.finfo(outputs.dtype).eps * rows.radius
         for matrix in (*layers, outputs):
             matrix[:, 1 + parameters :].clamp_(min=0)
-        return Envelope(parameters, layers, outputs)
+        return ConvexBound(parameters, layers, outputs)
 
     def values(self, points: Tensor) -> Tensor:
         """The upper bound's values at `[parameters, points]`, as a differentiable `[rows, points]`."""
@@ -101,7 +101,7 @@ class Envelope:
             weights[: span.start] += (weights[span] * shares[span]) @ matrix
         return weights
 
-    def restricted(self, rows: Tensor, columns: Tensor) -> "Envelope":
+    def restricted(self, rows: Tensor, columns: Tensor) -> "ConvexBound":
         """The same bound for only some `rows`, and with only the residuals that the mask `columns` keeps."""
         kept = columns.clone()
         kept[: 1 + self.parameters] = True
@@ -111,4 +111,4 @@ class Envelope:
             own = kept[matrix.shape[1] : matrix.shape[1] + len(matrix)]
             if own.any():
                 layers.append(matrix[own].index_select(1, index[index < matrix.shape[1]]))
-        return Envelope(self.parameters, layers, self.outputs[rows].index_select(1, index))
+        return ConvexBound(self.parameters, layers, self.outputs[rows].index_select(1, index))
