@@ -13,7 +13,10 @@ from unet_star import tuning
 
 @dataclass(frozen=True, eq=False)
 class Mode:
-    """A direction in which `M` was seen to have some gain: each term's share of both sides, at the logarithms `at`."""
+    """A direction that the linear network `M` was seen to amplify by `gain`, under the log weights `at`.
+
+    `taken` and `given` are each term's share of the squared lengths of the taps and of the ports' gradient.
+    """
 
     gain: float
     taken: np.ndarray
@@ -23,7 +26,7 @@ class Mode:
     coupling: np.ndarray  # [sectors, sectors]: the share that flows from one to another, over both their totals
 
     def growth(self, logs: np.ndarray, stiffness: float = 1.0) -> tuple[float, np.ndarray]:
-        """The logarithm of the factor on its gain at other weights, and the gradient."""
+        """The log of the factor by which this mode's gain changes under the log weights `logs`, and its gradient."""
         change = stiffness * (logs - self.at)
         taken = self.taken * np.exp(-change)
         given = self.given * np.exp(change)
@@ -35,7 +38,10 @@ class Mode:
 
 
 def causal_coupling(taken: np.ndarray, given: np.ndarray) -> np.ndarray:
-    """For the sectors' shares. Ports feed only later taps, and each takes from all that is under way alike."""
+    """Estimate which share flows from each sector's ports to each later sector's taps, as `[sectors, sectors]`.
+
+    `taken` and `given` are the sectors' shares of a mode. Each is assumed to take evenly from all earlier ones.
+    """
     coupling = np.zeros((len(given), len(taken)))
     under_way = np.zeros(len(given))  # of what each has given
     for sector, share in enumerate(taken):
@@ -47,7 +53,7 @@ def causal_coupling(taken: np.ndarray, given: np.ndarray) -> np.ndarray:
 
 
 def balanced(logs: np.ndarray, output: Mode, bulk: Mode | None, modes: list[Mode]) -> np.ndarray:
-    """The logarithms near `logs` that lower the `output`'s bound and the Frobenius norm, and keep all `modes` in check.
+    """New log weights near `logs` that lower the `output`'s bound and the Frobenius norm, and limit all `modes`.
 
     Power iteration shows one mode at a time, and a step that heeds only that one raises the last again.
     """

@@ -1,4 +1,4 @@
-"""A graph as a sum of networks that share next to nothing: its windows, mirrors and folds."""
+"""Splitting a graph into a sum of nearly independent networks, such as its windows, mirrors and folds."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from unet_star.gain.network import has_rules
 
 @dataclass(frozen=True, eq=False)
 class Branch:
-    """All that leads to one tensor of the whole graph, its *leaf*, and then the linear layers from there to the output.
+    """One term of a graph's output: the nodes that lead to a tensor, its *leaf*, and the linear layers after it.
 
     Those last layers count without their constants. The whole graph's output is then the sum of its branches', and of
     what the layers after the leaves make of zeros.
@@ -23,7 +23,10 @@ class Branch:
 
 
 def branches_of(graph: Graph) -> list[Branch]:
-    """By linearity, any leaves are right that only linear layers follow, and that every path to the output meets."""
+    """Split a graph into branches whose outputs add up to its own, or return it whole if it is no such sum.
+
+    By linearity, any leaves are right that only linear layers follow, and that every path to the output meets.
+    """
     whole = [Branch(graph, graph.output, graph.output)]
     blended = _blended(graph)
     readers = [tensor for node in graph.nodes for tensor in node.inputs]
@@ -39,7 +42,8 @@ def branches_of(graph: Graph) -> list[Branch]:
 
 def after_leaves(graph: Graph, leaves: list[int]) -> list[int]:
     """The nodes that depend on some of these tensors."""
-    reached, later = set(leaves), []
+    reached = set(leaves)
+    later = []
     for index, node in enumerate(graph.nodes):
         if reached.intersection(node.inputs):
             reached.add(index)
@@ -48,7 +52,10 @@ def after_leaves(graph: Graph, leaves: list[int]) -> list[int]:
 
 
 def _blended(graph: Graph) -> set[int]:
-    """The sums of two tensors that have few nonlinear layers in common and none after them, and all that follows."""
+    """The nodes that blend branches: sums of nearly independent tensors, and everything after them.
+
+    Such a sum's terms have few nonlinear layers in common, and none follows it.
+    """
     nonlinear = {
         index: math.prod(node.shape)
         for index, node in enumerate(graph.nodes)
@@ -76,7 +83,7 @@ def _blended(graph: Graph) -> set[int]:
 
 
 def _narrowest(graph: Graph, tensor: int, readers: list[int]) -> int:
-    """The first of the smallest tensors in the chain of linear layers that ends at this one."""
+    """The earliest of the smallest tensors in the unbranched chain of linear layers that ends at `tensor`."""
     chain = [tensor]
     while tensor != INPUT and isinstance(graph.nodes[tensor].layer, Linear | Rounded):
         (tensor,) = graph.nodes[tensor].inputs

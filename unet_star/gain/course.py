@@ -1,4 +1,4 @@
-"""Linear functions of the outputs along a piece, from the tubes of all its branches."""
+"""Linear functions of the outputs along a piece of the parameter's range, from the tubes of all branches."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +11,14 @@ from unet_star.gain.tube import Step
 
 @dataclass(frozen=True, eq=False)
 class Strand:
-    """One branch's steps, and the row of each watched output."""
+    """One branch's part of the watched outputs: its tube's steps, and each output's error for a unit of radius."""
 
     steps: list[Step]
     rows: np.ndarray
 
     @cached_property
     def table(self) -> tuple[np.ndarray, ...]:
-        """The steps' starts, stops and radii, and `[watched, steps]` values at both ends."""
+        """The steps as arrays: starts, stops and radii, and the `[watched, steps]` outputs at starts and at stops."""
         places = np.array([(step.start, step.stop, step.radius) for step in self.steps]).T
         return (
             *places,
@@ -29,7 +29,10 @@ class Strand:
 
 @dataclass(frozen=True, eq=False)
 class Course:
-    """The outputs are the sum of the strands. Between neighbouring `knots`, each strand is within one step."""
+    """The watched outputs along the parameter's range, as the sum of all branches' strands.
+
+    The range is cut into cells at `knots`, so that each cell lies within one step of every strand.
+    """
 
     strands: list[Strand]
     knots: np.ndarray  # ascending from 0 to 1, with every strand's among them
@@ -40,7 +43,10 @@ class Course:
         return Course(strands, np.unique(np.concatenate(own if more is None else [*own, more])))
 
     def along(self, matrix: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`[rows, cells]`: each row's interpolation at the start and at the stop of each cell, and its error there."""
+        """The rows of `matrix` over the watched outputs, interpolated at each cell's start and stop, and their error.
+
+        All three arrays are `[rows, cells]`. The error bounds how far a row is from its interpolation in the cell.
+        """
         first, last, error = np.zeros((3, matrix.shape[0], len(self.knots) - 1))
         used = np.unique(matrix.indices)
         matrix = matrix[:, used]

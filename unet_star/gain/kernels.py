@@ -29,12 +29,15 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """A view `[batch, entries]`, in the order of memory."""
+    """A flat view `[batch, entries]` of a channels-last tensor, in the order of memory."""
     return tensor.permute(0, 2, 3, 4, 1).view(len(tensor), -1)
 
 
 class Kernel:
-    """A linear layer's matrix, its transpose and its constant. `like` gives the type and the device."""
+    """A linear layer, prepared for dense batches: `push` applies its matrix, `pull` the transpose, `value` all of it.
+
+    `like` gives the type and the device.
+    """
 
     def __init__(self, layer: Linear, source: Shape, shape: Shape, like: Tensor) -> None:
         self.layer = layer
@@ -57,7 +60,7 @@ class Kernel:
 
     @cached_property
     def _constant(self) -> Tensor | None:
-        """The output for zeros, without the axes along which it repeats."""
+        """The layer's output for a zero input, with length 1 along the axes where it repeats; None if it is zero."""
         if isinstance(self.layer, Conv | ConvTranspose) and not isinstance(self.layer, UpThenConv):
             constant = _tensor(self.layer.bias, self.like).view(1, -1, 1, 1, 1)
         else:
@@ -69,7 +72,7 @@ class Kernel:
 
 
 def _prepared(layer: Linear, source: Shape, shape: Shape, like: Tensor) -> Map:
-    """The layer without its constant."""
+    """A function that applies the linear layer, without its constant, to a batch."""
     match layer:
         case Conv():
             return _convolution(layer, source, shape, like)
@@ -133,7 +136,7 @@ def _transposed_convolution(layer: ConvTranspose, source: Shape, shape: Shape, l
 
 
 def _resampling(layer: Resample, source: Shape, shape: Shape, like: Tensor) -> Map:
-    """Each output is a weighted sum of runs of memory, which `embedding_bag` adds up in one pass."""
+    """A function that resamples along one axis, by weighted sums of runs of memory in one `embedding_bag`."""
     lines = math.prod(source[1 : layer.axis])
     run = math.prod(source[layer.axis + 1 :]) * source[0]
     length = source[layer.axis]

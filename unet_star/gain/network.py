@@ -25,7 +25,7 @@ WatchBack = Callable[[Sector, list[Tensor]], None]  # sees the gradient of a sec
 
 @dataclass(frozen=True, eq=False)
 class Line:
-    """The inputs of one piece, from 0 to 1."""
+    """The input images on one piece of the parameter's range, as a function of a position from 0 to 1."""
 
     image: Callable[[float], Tensor]  # `[1, channel, z, y, x]`, in the type and on the device of all work
     bend: Bend | None = None  # None if the images are linear in their parameter
@@ -33,7 +33,7 @@ class Line:
 
 @dataclass(frozen=True, eq=False)
 class Knot:
-    """One real pass."""
+    """One real pass through the network at the position `at`: its output, and what each sector kept of it."""
 
     at: float
     output: Tensor
@@ -41,16 +41,19 @@ class Knot:
 
 
 def has_rules(graph: Graph) -> bool:
-    """Whether it has nonlinear layers, and a sector for each."""
+    """Whether the certified gain can take a graph: it has nonlinear layers, and a sector for each of their kinds."""
     kinds = {type(node.layer) for node in graph.nodes if not isinstance(node.layer, Linear | Add | Concat | Rounded)}
     return bool(kinds) and kinds <= SECTORS.keys()
 
 
 class LinearisedNetwork:
-    """Each layer owns the tensors that it is given, and may overwrite them."""
+    """A graph with a sector for each nonlinear layer, for real passes and for linear passes of errors both ways.
+
+    Each layer owns the tensors that it is given, and may overwrite them.
+    """
 
     def __init__(self, graph: Graph, line: Line, clock: Clock, constants_until: float = math.inf) -> None:
-        """Linear layers after the node `constants_until` go without their constants."""
+        """Prepare the graph's layers. Linear layers after the node `constants_until` run without their constants."""
         self.graph = graph
         self.constants_until = constants_until
         self.line = line
@@ -77,7 +80,7 @@ class LinearisedNetwork:
         self._last_reader = {tensor: index for index, node in self.nodes.items() for tensor in node.inputs}
 
     def run(self, at: float) -> Knot:
-        """A real pass. It widens each sector's ranges."""
+        """Run the real network on the image at the position `at`, and widen each sector's ranges to hold that pass."""
         self.passes += 1
         tensors = {INPUT: channels_last(self.line.image(at)).clone()}
         samples: dict[Sector, Any] = {}
@@ -95,7 +98,10 @@ class LinearisedNetwork:
         return Knot(at, tensors[self.graph.output], samples)
 
     def forward(self, ports: Feed, watch: Watch, batch: int = 1, to_output: bool = True) -> Tensor:
-        """The output's error for these values of the ports. Unless `to_output`, it stops at the last sector."""
+        """Push the errors that `ports` injects through the frozen linear network, and return the output's error.
+
+        `watch` sees each sector's errors and taps. Unless `to_output`, the pass stops at the last sector.
+        """
         self.passes += batch
         last = self.graph.output if to_output else max(self.sectors, default=INPUT)
         tensors = {INPUT: self.source.write([], ports(self.source)) if self.source else self.zeros(INPUT, batch)}
@@ -115,7 +121,7 @@ class LinearisedNetwork:
         return tensors[last]
 
     def backward(self, taps: Feed, watch: WatchBack, seed: Tensor | None = None) -> None:
-        """The transpose of `forward`, from values of the taps and, if given, of the output."""
+        """Run the transpose of `forward` from the `taps` and a `seed` at the output; `watch` sees the ports."""
         self.passes += 1
         gradients = {} if seed is None else {self.graph.output: seed}
         for index, node in reversed(self.nodes.items()):
@@ -145,7 +151,7 @@ class LinearisedNetwork:
             vars(kernel).pop("pull", None)
 
     def _inputs(self, index: int, tensors: dict[int, Tensor]) -> list[Tensor]:
-        """A tensor is dropped at its last reader, and copied for an earlier one that would overwrite it."""
+        """Take a node's inputs from `tensors`: removed at their last reader, or copied if it would overwrite them."""
         self.clock.check()
         node = self.nodes[index]
         kernel = self.kernels.get(index)

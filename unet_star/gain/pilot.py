@@ -17,7 +17,7 @@ from unet_star.gain.weights import Weights
 
 
 class Pilot:
-    """It lowers the bound on the outputs' errors, `rows × defect / √(1 - gain²)`.
+    """Tunes the sectors' pads and weights to lower the bound on the outputs' errors, `rows × defect / √(1 - gain²)`.
 
     Its arrays have one entry for each *term*: a sector's slopes, then its defects, sector by sector.
     """
@@ -38,7 +38,7 @@ class Pilot:
         self._start_weights()
 
     def settle(self) -> bool:
-        """Pads and weights that agree with each other, at few steps. False if the piece is too long for that."""
+        """Choose pads and weights that agree well, and a number of steps. False if the piece needs too many."""
         self._balance(tuning.BARE_ROUNDS)
         rows = self._sketch(tuning.FIRST_SKETCHES)
         if load := self._load(rows):
@@ -60,20 +60,20 @@ class Pilot:
         return mean_squares(self.network, self.weights, self.random, probes).watched
 
     def _load(self, rows: Vector) -> float:
-        """The largest ratio of a layer's mean pad to a harmless one, if `|d|` is 1."""
+        """The largest ratio of a layer's mean pad to a harmless one, for mean squares `rows` and `|d| = 1`."""
         pairs = (pair for one, own in rows.items() for pair in zip(own, one.harmless_pads(), strict=False))
         ratios = [float(squares.sqrt().mean()) / harmless for squares, harmless in pairs if harmless]
         return tuning.PAD_FOR_A_DEFECT * float(np.max(ratios, initial=0))
 
     def _balance(self, rounds: int) -> None:
-        """At least so many rounds, and more while the gain is too high."""
+        """Run at least `rounds` of power iteration and reweighting, and more while the gain is too high."""
         for number in range(3 * rounds):
             self._iterate()
             if number + 1 >= rounds and self.gain < tuning.SETTLED_GAIN:
                 return
 
     def _pad(self, rows: Vector) -> None:
-        """Freeze the sectors anew, for the watched errors that these mean squares give. It empties `rows`."""
+        """Freeze the sectors again, with pads for the errors that mean squares `rows` predict. It empties `rows`."""
         size = tuning.PAD_FOR_A_DEFECT * self.defect(self.steps)
         pads = {sector: [smoothed(part).sqrt_().mul_(size) for part in rows.pop(sector)] for sector in list(rows)}
         del self.weights
@@ -85,11 +85,11 @@ class Pilot:
         self._balance(tuning.PADDED_ROUNDS)
 
     def defect(self, steps: float) -> float:
-        """The `|d|` to expect on one of so many equal steps."""
+        """The expected norm `|d|` of the interpolation's defects on one step, if the piece has so many `steps`."""
         return math.sqrt((self._defects(steps) / self._factors).sum())
 
     def steps_for(self, defect: float) -> float:
-        """How many equal steps would each have that `|d|`."""
+        """How many equal steps the piece needs for each to have this norm of its defects; infinity if none do."""
         if self.defect(1) <= defect:
             return 1.0
         if not self.defect(2.0**30) < defect:
@@ -118,7 +118,7 @@ class Pilot:
         return self._sizes * steps ** (-2.0 * self._orders)
 
     def _start_weights(self) -> None:
-        """Each defect gets the weight that is best without feedback, and the slopes as much effect in all."""
+        """Set the first weights: the best for each defect without feedback, and as much effect for the slopes."""
         defects = np.sqrt(self._defects(self.steps) / self._effects)
         total = defects @ self._effects or 1.0
         floor = tuning.FAINT * total / self._effects
@@ -130,7 +130,7 @@ class Pilot:
             self._move()
 
     def _set(self, factors: np.ndarray) -> None:
-        """`M` is the same for any multiple of the weights. This one makes `|d|` about 1, far from underflow."""
+        """Set the weights to a multiple of `factors` that makes `|d|` about 1. `M` is the same for any multiple."""
         self._factors = (factors * ((self._defects(self.steps) / factors).sum() or 1.0)).clip(1e-24, 1e24)
         self.weights = Weights({one: self._factors[self._owners == at] for at, one in enumerate(self.sectors)})
 
@@ -139,7 +139,7 @@ class Pilot:
             self._set(np.exp(balanced(np.log(self._factors), output, self._bulk, self._modes)))
 
     def _mode(self, taken: np.ndarray, given: np.ndarray, is_causal: bool = True) -> Mode | None:
-        """From each term's parts at a factor of 1. None if nothing passes."""
+        """The mode in which each term has these squared lengths at a factor of 1; None if zero or infinite."""
         taken = taken / self._factors
         given = given * self._factors
         if not (0 < taken.sum() < math.inf and 0 < given.sum() < math.inf):
@@ -156,7 +156,7 @@ class Pilot:
         return {sector: [gaussian(like, self.random) for like in sector.ports] for sector in self.sectors}
 
     def _measure_bulk(self) -> None:
-        """The Frobenius norm, by a probe each way."""
+        """Estimate the Frobenius norm of `M`, and each term's share in it, by one random probe each way."""
         taken, left = self._forward(self._noise())
         left = {sector: [gaussian(part, self.random) for part in left.pop(sector)] for sector in list(left)}
         given, vector = self._backward(left)
@@ -174,7 +174,7 @@ class Pilot:
         return self._mode(taken, given)
 
     def _forward(self, vector: Vector) -> tuple[np.ndarray, Vector]:
-        """Each term's part of `|u|²` at a factor of 1, and `u`. It empties `vector`."""
+        """Apply `M` to `vector`, emptying it. Returns each term's part of `|u|²` at a factor of 1, and the taps `u`."""
         scales = self.weights.scales
         taken = {sector: [0.0] * (len(sector.slopes) + len(sector.expected)) for sector in self.sectors}
         left: Vector = {}
@@ -192,7 +192,7 @@ class Pilot:
         return np.concatenate(list(taken.values())), left
 
     def _backward(self, left: Vector) -> tuple[np.ndarray, Vector]:
-        """Each term's part of `|Mᵀu|²` at a factor of 1, and `Mᵀu`. It empties `left`."""
+        """Apply `Mᵀ` to `u = left`, emptying it. Returns each term's part of `|Mᵀu|²` at a factor of 1, and `Mᵀu`."""
         scales = self.weights.scales
         given = {}
         vector: Vector = {}
@@ -223,7 +223,7 @@ class Pilot:
 
 
 def smoothed(squares: Tensor) -> Tensor:
-    """Mean squares from few probes, raised to a product of each channel's mean and each voxel's."""
+    """Noisy mean squares from few probes, each raised to at least its channel's mean times its voxel's factor."""
     if squares.dim() != 5:  # of groups
         return squares + tuning.EVEN_SHARE * squares.mean()
     channels = squares.mean((2, 3, 4), keepdim=True)
@@ -239,5 +239,5 @@ def _given(sector: Sector, ports: list[Tensor]) -> list[float]:
 
 
 def _summed(parts: list[Tensor], groups: dict[int, Tensor]) -> dict[int, Tensor]:
-    """The squares of some parts, summed over each group that shares a weight."""
+    """The squares of the `parts` that `groups` names, summed down to the shape of that group's weights."""
     return {place: parts[place].square().sum_to_size(like.shape) for place, like in groups.items()}

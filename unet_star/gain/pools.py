@@ -1,4 +1,4 @@
-"""Finding each MaxPool again in the ReLUs that it was lowered to."""
+"""Recognising each MaxPool in the ReLUs and sums that it was lowered to."""
 
 import math
 from collections import Counter
@@ -13,21 +13,24 @@ from unet_star import tuning
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """Each output is the largest of the inputs of its channel at `taps[0] × taps[1] × taps[2]`."""
+    """A MaxPool: each output is the largest input of its channel at `taps[0] × taps[1] × taps[2]`."""
 
     source: int
     taps: tuple[np.ndarray, ...]  # for z, y and x: [outputs, taps]
     inner: frozenset[int]  # the nodes that it stands for, but its last
 
     def voxels(self, size: tuple[int, ...]) -> np.ndarray:
-        """`[output voxels, taps]`: flat places in an input of this size."""
+        """The flat positions that each output voxel reads in an input of this `size`, as `[output voxels, taps]`."""
         z, y, x = self.taps
         places = (z[:, None, None, :, None, None] * size[1] + y[:, None, None, :, None]) * size[2]
         return (places + x[:, None, None, :]).reshape(len(z) * len(y) * len(x), -1)
 
 
 def pools_of(graph: Graph) -> dict[int, Pool]:
-    """By their last nodes. Rounds of `max(p, q) = p + relu(q - p)` that follow each other are one pool."""
+    """The MaxPools in a lowered graph, keyed by their last nodes.
+
+    Consecutive rounds of `max(p, q) = p + relu(q - p)` make one pool.
+    """
     readers = Counter(tensor for node in graph.nodes for tensor in node.inputs)
     pools: dict[int, Pool] = {}
     for index in range(len(graph.nodes)):
@@ -47,11 +50,13 @@ def _round(graph: Graph, index: int, readers: Counter[int]) -> Pool | None:
     node = graph.nodes[index]
     if not isinstance(node.layer, Add) or node.inputs[1] == INPUT:
         return None
-    first, gain = node.inputs[0], graph.nodes[node.inputs[1]]
+    first = node.inputs[0]
+    gain = graph.nodes[node.inputs[1]]
     if not (isinstance(gain.layer, Relu) and gain.layer.leak is None) or INPUT in gain.inputs:
         return None
     difference = graph.nodes[gain.inputs[0]]
-    pairs, source = difference.layer, difference.inputs[0]
+    pairs = difference.layer
+    source = difference.inputs[0]
     if not (isinstance(pairs, Resample) and pairs.axis and pairs.index.shape[1] == 2):
         return None
     inner = frozenset([*node.inputs, *gain.inputs]) - {source}
@@ -63,7 +68,7 @@ def _round(graph: Graph, index: int, readers: Counter[int]) -> Pool | None:
 
 
 def _picks(graph: Graph, tensor: int, source: int, pairs: Resample) -> bool:
-    """Whether a tensor holds the first of each pair."""
+    """Whether `tensor` is the first entry of each of the `pairs` that are taken from `source`."""
     if tensor == source:
         return np.array_equal(pairs.index[:, 0], np.arange(graph.shape(source)[pairs.axis]))
     if tensor == INPUT or graph.nodes[tensor].inputs != (source,):

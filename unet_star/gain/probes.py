@@ -18,7 +18,7 @@ Vector = dict[Sector, list[Tensor]]  # a value of all ports, or of all taps
 
 
 def gaussian(like: Tensor, random: np.random.Generator, batch: int = 1) -> Tensor:
-    """Standard normal entries in the layout of `like`, by inverting their distribution function.
+    """A batch of standard normal tensors with the shape and layout of `like`, by inverting the distribution function.
 
     Torch's own generator has only 32 bits of seed, and NumPy's takes as long as the convolutions, on one thread.
     """
@@ -37,14 +37,17 @@ def length(vector: Vector) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """For each watched error and for each output, the mean square over some probes."""
+    """The mean square over some random probes of each watched error, and of each output's error."""
 
     watched: Vector
     output: Tensor
 
 
 def mean_squares(network: LinearisedNetwork, weights: Weights, random: np.random.Generator, probes: int) -> Rows:
-    """Each has the squared 2-norm of its row as its mean."""
+    """Push Gaussian `probes` through the linear network, and return the mean square of each error.
+
+    Each one's expectation is the squared 2-norm of that error's row.
+    """
     watched: Vector = {}
     output = network.like
 
@@ -68,7 +71,7 @@ def mean_squares(network: LinearisedNetwork, weights: Weights, random: np.random
 
 
 def row_factor(probes: int, rows: int, risk: float) -> float:
-    """The factor that takes the roots of all mean squares above their rows' norms, except with probability `risk`.
+    """The factor by which root mean squares of `probes` bound the norms of all `rows`, except with probability `risk`.
 
     A mean of `m` squares of a Gaussian, or a sum of such means, is below the share `x` of its expectation with
     probability at most `(x exp(1 - x))^(m / 2)`, by Chernoff's bound. The rows' probabilities add up.
@@ -85,7 +88,7 @@ class LanczosStep:
 
 
 def lanczos(network: LinearisedNetwork, weights: Weights, random: np.random.Generator) -> Iterator[LanczosStep]:
-    """Golub and Kahan's recurrence `β' q' = S q - β q₋`, where `S` is `M` and its transpose in turn.
+    """Yield the steps of Golub and Kahan's recurrence `β' q' = S q - β q₋`, where `S` is `M` and `Mᵀ` in turn.
 
     The first step gives the length of the Gaussian start. Vectors are stored unscaled, and overwritten in place.
     """
@@ -122,7 +125,7 @@ def lanczos(network: LinearisedNetwork, weights: Weights, random: np.random.Gene
 
 
 def rules_out(gain: float, steps: list[LanczosStep], share: float) -> bool:
-    """Whether `|M| < gain`, if the start's component along the top singular vector is at least `share`.
+    """Whether Lanczos `steps` prove `|M| < gain`, given a start with at least `share` along the top singular vector.
 
     The components `c` of the unit vectors along the top singular pair obey `β' c' = |M| c - β c₋`, up to rounding.
     Were `|M| >= gain`, the ratios below would be lower bounds on `c' / c`. No component of a unit vector exceeds 1.
@@ -144,12 +147,12 @@ def rules_out(gain: float, steps: list[LanczosStep], share: float) -> bool:
 
 
 def least_gain(steps: list[LanczosStep], share: float) -> float:
-    """The least of some gains below 1 that these steps rule out, or else 1."""
+    """The least bound on `|M|`, in hundredths, that these Lanczos steps prove; 1 if they prove none below 1."""
     return next((gain for gain in np.arange(0.01, 1, 0.01).tolist() if rules_out(gain, steps, share)), 1.0)
 
 
 def seen_gain(steps: list[LanczosStep]) -> float:
-    """What `|M|` is at least: the largest Ritz value. It only guides effort."""
+    """An estimate of `|M|` from below: the largest Ritz value of these Lanczos steps. It only guides effort."""
     norms = [step.norm for step in steps[1:]]
     return float(np.linalg.eigvalsh(np.diag(norms, -1))[-1]) if np.isfinite(norms).all() else math.inf
 
@@ -179,5 +182,5 @@ def certified_gain(
 
 
 def _worthwhile(seen: float) -> float:
-    """A bound beyond which more steps cost more than they save."""
+    """The bound on the gain at which Lanczos should stop, given its estimate `seen`: a lower one costs too much."""
     return math.ceil(100 * (seen + tuning.GAIN_ROOM * (1 - seen))) / 100

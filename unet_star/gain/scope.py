@@ -12,7 +12,10 @@ from unet_star.options import Options
 
 
 def gain_applies(graph: Graph, input_set: InputSet, options: Options) -> bool:
-    """One parameter must move. The method leaves no hints for a certificate, and is no part of the published ones."""
+    """Whether the certified gain applies: on a large graph that it has rules for, with exactly one moving parameter.
+
+    It makes no certificate, and is no part of the published methods.
+    """
     return (
         options.branches
         and not options.certificate

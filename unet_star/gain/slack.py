@@ -29,13 +29,13 @@ from unet_star.star.walk import Walk
 def box_star(
     centre: Tensor, radius: Tensor, precision: type[np.floating], tolerance: np.ndarray | float = 0
 ) -> TensorStar:
-    """A box, whose drift is that of an input."""
+    """A star that is a plain box around `centre`, with the rounding error of an input."""
     drift = Drift.of_input(centre, radius, precision, tolerance)
     return TensorStar(centre, {}, Predicate(), centre.dtype, remainder=radius, drift=drift)
 
 
 def with_box(star: TensorStar, lower: Tensor, upper: Tensor) -> TensorStar:
-    """The same tensor and its drift, in another box that holds it."""
+    """The star with its drift, but with its set replaced by the box from `lower` to `upper`, which must hold it too."""
     assert star.drift
     centre, radius = (part.contiguous() for part in centre_and_radius(lower, upper))
     return replace(
@@ -44,7 +44,7 @@ def with_box(star: TensorStar, lower: Tensor, upper: Tensor) -> TensorStar:
 
 
 def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.floating]) -> TensorStar:
-    """A box around the tensor `end` of the tube's graph, with its drift.
+    """A box around the tensor `end` of the tube's graph, with the runtime's rounding error there.
 
     Boxes would grow without bound, so each nonlinear layer starts again from its certified ranges.
     """
@@ -74,14 +74,14 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
 
 
 def _copied(layer: Layer) -> Layer:
-    """The star keeps three prepared kernels for as long as a layer lives. Those of a copy go with it."""
+    """A copy of a layer, so that the kernels which a star prepares for it are freed with the copy."""
     if isinstance(layer, UpThenConv):
         return replace(layer, up=replace(layer.up), conv=replace(layer.conv))
     return replace(layer)
 
 
 def _pooled(star: TensorStar, sector: PoolSector) -> TensorStar:
-    """The largest entry rises with each, and has the error of one of them.
+    """A box star and its drift after a MaxPool. The maximum rises with each entry, and has the error of one of them.
 
     The runtime's pool rounds nothing. One that the model spells out rounds a difference and a sum for each pair.
     """
@@ -97,7 +97,10 @@ def _pooled(star: TensorStar, sector: PoolSector) -> TensorStar:
 
 
 def _normalised(star: TensorStar, sector: NormaliseSector) -> TensorStar:
-    """The centred box times the scale, which the sector has certified. The box is too loose to bound that."""
+    """A box star and its drift after a normalisation: the centred box times the scale that the sector has certified.
+
+    The box itself is too loose to bound that scale.
+    """
     layer = sector.node.layer
     assert star.drift and isinstance(layer, Normalise)
     least, largest = ((sector.scale * factor).view(-1, 1) for factor in (sector.least, sector.largest))
@@ -110,7 +113,10 @@ def _normalised(star: TensorStar, sector: NormaliseSector) -> TensorStar:
 
 
 def blended(graph: Graph, leaves: dict[int, TensorStar]) -> tuple[TensorStar, Tensor]:
-    """A box around the output with its drift, from those of all branches; and the output if all leaves were zero."""
+    """Carry the branches' box stars through the layers that blend them.
+
+    Returns the output's box with its drift, and the constant output for `leaves` that are all zero.
+    """
     stars = dict(leaves)
     zeros = {leaf: torch.zeros_like(star.anchor) for leaf, star in leaves.items()}
     walk = Walk(graph, next(iter(zeros.values())), Options(), 0, is_preview=True)

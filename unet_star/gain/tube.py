@@ -22,12 +22,12 @@ Wanted = Callable[[float, float], float]  # the radius that would serve the marg
 
 
 class NoTube(Exception):
-    """The piece is too long for this method. A shorter one may do."""
+    """The certified gain failed on this piece of the parameter's range. A shorter piece may succeed."""
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """Between two passes, each output is within `radius` times its row of the line through its two values."""
+    """The stretch between two real passes, on which each output is within `radius` times its row of its chord."""
 
     start: float
     stop: float
@@ -37,7 +37,9 @@ class Step:
 
 
 class Tube:
-    """`certify` bounds the frozen network's gain and rows, and `sweep` then covers the piece with steps.
+    """Bounds on a network's outputs along a piece of the parameter's range, around a chain of real passes.
+
+    `certify` bounds the frozen network's gain and rows, and `sweep` then covers the piece with steps.
 
     On a step, `|w|² <= |u|² + |d|²` and `|u| <= gain |w|`, so `|w| <= |d| / √(1 - gain²)`. That needs each watched
     error within its room, which holds while the radius is at most the `allowance`: each error depends only on earlier
@@ -45,7 +47,7 @@ class Tube:
     """
 
     def __init__(self, network: LinearisedNetwork, watched: np.ndarray) -> None:
-        """`watched` are the flat outputs whose values the steps keep. Of the others, only their range is kept."""
+        """Survey the piece by real passes. The steps will keep the flat outputs `watched`; others keep only a range."""
         self.network = network
         self.steps: list[Step] = []
         self.risk = 0.0  # spent so far
@@ -58,7 +60,10 @@ class Tube:
             self._run(at)
 
     def certify(self, seed: np.random.SeedSequence) -> None:
-        """The pilot freezes `M`, and probes from a stream of their own then certify it."""
+        """Freeze the linear network `M` with a pilot, then bound its gain and rows with independent probes.
+
+        Raises `NoTube` if no gain below 1 is certified.
+        """
         for_pilot, fresh = map(np.random.default_rng, seed.spawn(2))
         self.steps = []
         self.pilot = Pilot(self.network, for_pilot)
@@ -80,7 +85,7 @@ class Tube:
         self._measure_allowance()
 
     def steps_for(self, radius: float) -> float:
-        """About how many equal steps over the whole piece would each stay within a radius."""
+        """About how many equal steps the whole piece needs for each to stay within `radius`."""
         return self.pilot.steps_for(tuning.STEP_AIM * radius * math.sqrt(1 - self.gain**2))
 
     @property
@@ -88,9 +93,10 @@ class Tube:
         return max(step.radius for step in self.steps)
 
     def sweep(self, wanted: Wanted) -> None:
-        """Cover the piece, or take those of its steps again that are much wider than `wanted`.
+        """Cover the piece with steps or, if it is covered, redo the steps whose radius is far above what is `wanted`.
 
-        New passes may widen a range and so lower the allowance. It ends only once every step is within that.
+        New passes may widen a range and so lower the allowance. This returns only once every step is within that, and
+        otherwise raises `NoTube`.
         """
         if not self.steps:
             self.steps = self._cover(0.0, 1.0, wanted)
@@ -104,7 +110,7 @@ class Tube:
         raise NoTube
 
     def _measure_allowance(self) -> None:
-        """The largest radius at which every watched error stays within its room."""
+        """Set `allowance` to the largest radius that keeps every watched error in its room, or raise `NoTube`."""
         least = [LARGEST_RADIUS]
         for sector, rows in self.hidden_rows.items():
             for room, row in zip(sector.room(), rows, strict=True):

@@ -26,7 +26,7 @@ class Scales:
 
 
 class Weights:
-    """`factors` has one `θ` for each of a sector's slopes, and then one for each of its defects."""
+    """The scales of all ports and taps, from `factors`: for each sector, a `θ` for each slope and then each defect."""
 
     def __init__(self, factors: dict[Sector, np.ndarray]) -> None:
         self.factors = factors
@@ -34,7 +34,7 @@ class Weights:
         self._divisors: dict[Sector, list[Tensor]] = {}
 
     def defect(self, before: Knot, after: Knot) -> float:
-        """A bound on `|d|` anywhere between two passes."""
+        """A bound on `|d|`, the weighted norm of all sectors' defects, anywhere between two real passes."""
         total = 0.0
         for sector in self.factors:
             defects = sector.defects(before.samples[sector], after.samples[sector])

@@ -15,7 +15,7 @@ from unet_star.properties.goals import Shortlist
 
 @dataclass(frozen=True, eq=False)
 class NearGoals:
-    """A goal is refuted at an input where one of its rows, `matrix @ outputs + offset`, is above its slack."""
+    """Goals as rows `matrix @ outputs + offset`. A goal is refuted at an input where some row exceeds its slack."""
 
     matrix: sparse.csr_array  # [rows, outputs]
     offset: np.ndarray  # [rows]
@@ -43,15 +43,15 @@ class NearGoals:
 
     @property
     def is_empty(self) -> np.ndarray:
-        """For each goal: it has only the last row, which stands in for none. Only a smaller box can refute it."""
+        """A mask of the goals without a real row, which only a smaller box can refute. They hold a dummy row."""
         return np.asarray((self.members == len(self.offset) - 1).all(1))
 
     def tied(self, values: np.ndarray) -> np.ndarray:
-        """The questions of the goals whose values are too near zero for any bound."""
+        """The questions of the goals whose least `values` are so near their slack that no bound would refute them."""
         return self.questions[(values <= tuning.TIED_SLACKS * self.slack[self.members].max(1)) & ~self.is_empty]
 
     def over(self, watched: np.ndarray) -> "NearGoals":
-        """With a column for each watched output. A goal that reads any other is left out, and so stays open."""
+        """The goals as rows over the `watched` outputs. A goal that reads any other is left out, and stays open."""
         is_unwatched = np.ones(self.matrix.shape[1])
         is_unwatched[watched] = 0
         is_readable = (abs(self.matrix) @ is_unwatched == 0)[self.members].all(1)
@@ -62,19 +62,22 @@ class NearGoals:
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def along(self, course: Course) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`[goals, conjuncts, cells]`: the rows at each cell's start and stop, and the bound on their error in it."""
+        """Each row at each cell's start and stop, and a bound on its error in the cell: `[goals, conjuncts, cells]`."""
         first, last, error = course.along(self.matrix[self.members.ravel()])
         offset = self.offset[self.members][..., None]
         shape = (*self.members.shape, -1)
         return first.reshape(shape) + offset, last.reshape(shape) + offset, error.reshape(shape)
 
     def clearance(self, course: Course) -> tuple[np.ndarray, np.ndarray]:
-        """`[goals, conjuncts, cells]`: how far each row's interpolation stays above its slack, and its error."""
+        """How far each row's interpolation stays above its slack, and its error, both `[goals, conjuncts, cells]`."""
         first, last, error = self.along(course)
         return np.minimum(first, last) - self.slack[self.members][..., None], error
 
     def evidence(self, course: Course) -> Iterator[Evidence]:
-        """A line is least at an end of its cell, and in each cell one row is enough."""
+        """Yield evidence against the goals that in every cell have some row above its slack and its error.
+
+        A linear interpolation is least at an end of its cell, so the two ends suffice.
+        """
         for batch in self.batches(course):
             clearance, error = batch.clearance(course)
             yield evidence.tubes(batch.questions, batch.slots, (clearance - error).max(1), course.knots)

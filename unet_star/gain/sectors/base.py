@@ -24,7 +24,7 @@ class Slope:
 
 @dataclass(frozen=True, eq=False)
 class Defect:
-    """The part of a port's value that the interpolation itself causes. Its forecast only chooses weights."""
+    """The part of a port's value that interpolating the layer causes, with a forecast that only guides the weights."""
 
     port: int
     size: Tensor  # about `size / steps**order` is expected on one of so many equal steps
@@ -48,31 +48,31 @@ class Sector(ABC):
 
     @abstractmethod
     def visit(self, inputs: list[Tensor]) -> tuple[Tensor, Any]:
-        """The layer's value in a real pass, and what `defects` needs of that pass. The ranges grow to hold it."""
+        """Compute the layer in a real pass, and widen its ranges. Returns the output, and a sample for `defects`."""
 
     @abstractmethod
     def freeze(self, pads: list[Tensor] | None, spare: float) -> None:
         """Choose the linear map for watched errors of about `pads`, and for ranges that grow by the share `spare`."""
 
     def carried(self, ports: list[Tensor]) -> list[Tensor]:
-        """Values of the ports from before the last `freeze`, as values of the present ones."""
+        """Convert values of the ports from before the last `freeze` to the present ports."""
         return ports
 
     @abstractmethod
     def room(self) -> list[Tensor]:
-        """How large each watched error may be, given all passes so far. It is negative if a range has grown too far."""
+        """How large each watched error may be for the frozen map to hold. Negative where a range grew too far."""
 
     def harmless_pads(self) -> list[float]:
-        """For the first of the watched errors: a mean pad that adds little to the gain. It only guides the pilot."""
+        """For the leading watched errors, a mean pad that would add little to the gain. It only guides the pilot."""
         return []
 
     @abstractmethod
     def defects(self, before: Any, after: Any) -> list[Tensor]:
-        """For each of `expected`: a bound on that defect anywhere between two passes."""
+        """A bound on each defect of `expected`, anywhere between the passes with the samples `before` and `after`."""
 
     @abstractmethod
     def read(self, errors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The errors in the form that `squares` and `write` take, and the taps."""
+        """From the inputs' errors: those errors in the form that `squares` and `write` take, and the taps."""
 
     def squares(self, errors: list[Tensor]) -> list[Tensor]:
         """The squares of the watched errors, each a sum of squares of linear functions."""
@@ -80,15 +80,15 @@ class Sector(ABC):
 
     @abstractmethod
     def write(self, errors: list[Tensor], ports: list[Tensor]) -> Tensor:
-        """The output's error."""
+        """The output's error under the frozen linear map, from what `read` returned and the ports' values."""
 
     @abstractmethod
     def read_back(self, gradient: Tensor) -> list[Tensor]:
-        """The transpose of the map from the ports to the output. It leaves `gradient` as it is."""
+        """Turn the output's `gradient`, which stays unchanged, into the ports' gradients: the transpose of `write`."""
 
     @abstractmethod
     def write_back(self, gradient: Tensor, taps: list[Tensor]) -> list[Tensor]:
-        """The transpose of the map from the inputs' errors to the output and the taps."""
+        """Turn gradients of the output and of the `taps` into those of the inputs' errors."""
 
 
 class BoxSector(Sector):
@@ -134,19 +134,19 @@ class BoxSector(Sector):
 
 
 def flicker(lower: Tensor, upper: Tensor) -> Tensor:
-    """About how far rounding alone can take a channel's values in a later pass."""
+    """About how far rounding alone can move each channel's values, from `lower` to `upper`, in a later pass."""
     size = torch.maximum(upper.amax((2, 3, 4), keepdim=True), -lower.amin((2, 3, 4), keepdim=True))
     return size * (tuning.FLICKER_ULPS * torch.finfo(size.dtype).eps)
 
 
 def centre_and_radius(least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
-    """A ball that holds the interval, whatever the rounding of its centre."""
+    """A centre and a radius that cover each interval from `least` to `most`, however the centre is rounded."""
     centre = torch.lerp(least, most, 0.5)
     return centre, rounded_up(torch.maximum(most - centre, centre - least))
 
 
 def rounded_up(bound: Tensor) -> Tensor:
-    """A bound that is a product or a sum of nonnegative numbers, with room for its own rounding."""
+    """Raise in place a bound that is a sum or product of nonnegative numbers, to cover its own rounding."""
     return bound.mul_(1 + rounding.SUM_ULPS * torch.finfo(bound.dtype).eps)
 
 
@@ -156,7 +156,10 @@ def evened(sizes: Tensor, share: float) -> Tensor:
 
 
 def balance_for(pad: Tensor | None) -> Tensor | float:
-    """A port's part is about as large as its tap's error, so a weight in proportion to that wastes least."""
+    """Relative weights for the entries of a slope, in proportion to their `pad`; 1 if there is none.
+
+    A port's part is about as large as its tap's error, so such weights waste least.
+    """
     if pad is None or not pad.any():
         return 1.0
     return evened(pad / pad.mean(), tuning.EVEN_SHARE)

@@ -14,7 +14,7 @@ THIRD_DERIVATIVE = {"sigmoid": 0.125, "tanh": 2.0, "gelu": 0.8, "gelu_tanh": 0.8
 
 
 class CurveSector(BoxSector):
-    """The output's error is the input's times the slope at some point of the box, plus the defect.
+    """The sector of a smooth function: its error is the input's times a slope within the box, plus the defect.
 
     Between values `h` apart, a function whose second derivative is at most `M` stays within `M h² / 8` of its chord.
     An ELU whose two sides differ in slope is such a function plus a multiple of a ReLU.
@@ -74,7 +74,7 @@ def derivative_ranges(layer: Curve | Wave | Elementary, lower: Tensor, upper: Te
 
 
 def _derivatives(layer: Curve | Wave | Elementary, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The first and the second, worked out in float64."""
+    """The function's first and second derivatives at `x`, computed in float64."""
     with torch.enable_grad():
         point = x.double().detach().requires_grad_()
         (first,) = torch.autograd.grad(apply_layer(layer, [point], (1, 1, 1, 1)).sum(), point, create_graph=True)

@@ -15,7 +15,7 @@ WHOLE, ALONG = 0, 1  # the two ports and the two taps: a whole tensor, and one n
 
 
 class NormaliseSector(Sector):
-    """The output's error is the input's times a mean of Jacobians, which differ little from that of the first pass.
+    """The sector of a normalisation: its error is the input's times a mean of Jacobians, all near the first pass's.
 
     In a group of `n` entries, let `y` be the first pass's output over `√n`, and `s` its scale. Write a centred input as
     `√n (y + h) / s`. Its own scale is `k s`, with `1 / k² = 1 + 2 y·h + |h|²`. With `e` the centred error times `s`
@@ -79,7 +79,9 @@ class NormaliseSector(Sector):
         return self._defects(rounded_up(length), (after[1] - before[1]).abs() + self._rounding * self.length)
 
     def _defects(self, length: Tensor, along: Tensor) -> list[Tensor]:
-        """An eighth of the second derivative of `√n k (y + h)` along a step `g` with these `|g|` and `|y·g|`.
+        """Bounds on both ports' defects on a step `g` with `|g| = length` and `|y·g| = along`.
+
+        Each is its part of an eighth of the second derivative of `√n k (y + h)` along the step.
 
         That is `√n (2 k' g + k'' (y + h))`. With `a = (y + h)·g`, `k' = -k³ a` and `k'' = 3 k⁵ a² - k³ |g|²`.
         """
@@ -111,11 +113,11 @@ class NormaliseSector(Sector):
         return rounding.SUM_ULPS * torch.finfo(self.scale.dtype).eps
 
     def _centred(self, x: Tensor) -> Tensor:
-        """As `[batch, group, channel, z, y, x]`."""
+        """`x` less each group's mean, in place, viewed as `[batch, group, channel, z, y, x]`."""
         grouped = x.unflatten(1, (self.groups, -1))
         return grouped.sub_(self._sum(grouped) / self.root**2)
 
     @staticmethod
     def _sum(grouped: Tensor) -> Tensor:
-        """Over the voxels first, which is fast with the channels last. Torch adds in a cascade."""
+        """The sum over each group. Voxels go first, which is fast with the channels last; torch adds in a cascade."""
         return grouped.sum((3, 4, 5), keepdim=True).sum(2, keepdim=True)

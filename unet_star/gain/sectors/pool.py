@@ -19,7 +19,7 @@ TAPS = 3  # the axis of a window's entries in `[batch, channel, output voxel, ta
 
 
 class PoolSector(Sector):
-    """The output's error lies between the least and the largest error of its window's *candidates*, plus the defect.
+    """The sector of a MaxPool: its error lies between those of its window's *candidates*, plus the defect.
 
     The *leader* is the largest entry in the first pass. An entry is no candidate if it stays below the leader by more
     than the error of their difference, which is watched. The linear map takes the mean of the `c` candidates' errors.
@@ -70,9 +70,10 @@ class PoolSector(Sector):
         return [self.leads[0] + torch.where(self.candidates > 0, math.inf, 0)]
 
     def defects(self, before: Tensor, after: Tensor) -> list[Tensor]:
-        """The largest entry is at least the larger of the two that lead at the step's ends, which is a ReLU.
+        """A bound on how far each window's maximum lies below its chord between two passes.
 
-        A sample is how far each entry is below the largest.
+        The maximum is at least the larger of the two entries that lead at the step's ends, which is a ReLU. `before`
+        and `after` say how far each entry is below the largest.
         """
         fall = after.masked_fill(before > 0, math.inf).amin(TAPS, keepdim=True)
         rise = before.masked_fill(after > 0, math.inf).amin(TAPS, keepdim=True)

@@ -8,9 +8,10 @@ from unet_star.gain.sectors.base import BoxSector, Defect, Slope, centre_and_rad
 
 
 class ProductSector(BoxSector):
-    """With `x = x̄ + e` and `y = ȳ + f`, `x y - x̄ ȳ = e y + x̄ f`, and both `y` and `x̄` lie in their boxes.
+    """The sector of an entrywise product of two tensors.
 
-    At the share `τ` of a step, the product of two lines differs from its chord by `τ (1 - τ) Δx Δy`.
+    With `x = x̄ + e` and `y = ȳ + f`, `x y - x̄ ȳ = e y + x̄ f`, and both `y` and `x̄` lie in their boxes. At the share
+    `τ` of a step, the product of two lines differs from its chord by `τ (1 - τ) Δx Δy`.
     """
 
     def freeze(self, pads: list[Tensor] | None, spare: float) -> None:
@@ -45,7 +46,7 @@ class ProductSector(BoxSector):
 
 
 class MatMulSector(ProductSector):
-    """The same for matrices, each of which is one group: `|E Y| <= |E| |Y|` in the Frobenius norm."""
+    """The sector of a matrix product. Each matrix is one group, since `|E Y| <= |E| |Y|` in the Frobenius norm."""
 
     def write_back(self, gradient: Tensor, taps: list[Tensor]) -> list[Tensor]:
         return [taps[0] + gradient @ self.right.mT, taps[1] + self.left.mT @ gradient]

@@ -15,7 +15,7 @@ from unet_star.gain.sectors.base import BoxSector, Defect, Slope, balance_for, e
 
 
 class ReluSector(BoxSector):
-    """The output's error is the input's times the slope of a secant, plus the defect.
+    """The sector of a ReLU: its error is the input's times the slope of a secant, plus the defect.
 
     Take a neuron whose interpolated value stays at least `m` above zero, and whose error is at most `m / (1 - r)`. Its
     secants have slopes from `1 - r` to 1. Below zero they run from 0 to `r`. With `r = 1` this holds for any neuron.
@@ -79,8 +79,12 @@ class ReluSector(BoxSector):
         return errors, [self._near(errors[0])]
 
     def write(self, errors: list[Tensor], ports: list[Tensor]) -> Tensor:
-        """A neuron without a port keeps the sign of its least value, so no tensor of slopes is stored."""
-        (error,), lower = errors, self.ranges[0][0]
+        """The output's error: the input's times each neuron's frozen slope, plus the ports of the neurons near zero.
+
+        A neuron without a port keeps the sign of its least value, so no tensor of slopes is stored.
+        """
+        (error,) = errors
+        lower = self.ranges[0][0]
         near = self._near(error).mul_(self.near_slope).add_(ports[0])
         if self.leak.size == 1:
             torch.ops.aten.leaky_relu_backward(error, lower, self.leak.item(), False, grad_input=error)
@@ -103,7 +107,7 @@ class ReluSector(BoxSector):
 
 
 def chord_gap(before: Tensor, after: Tensor) -> Tensor:
-    """How far the chord between two values lies above the ReLU. That is most at zero, if the signs differ."""
+    """The most that the chord between two inputs lies above the ReLU: its height at zero if their signs differ."""
     above = torch.maximum(before, after).clamp_(min=0)
     below = torch.minimum(before, after).clamp_(max=0).neg_()
     return torch.where(above > 0, below * (above / (above + below)), 0)

@@ -9,7 +9,7 @@ from unet_star.gain.sectors.base import BoxSector, Defect, Slope, centre_and_rad
 
 
 class SoftmaxSector(BoxSector):
-    """A Softmax's Jacobian is a covariance: `vᵀ J v` is the variance of `v` under the output `p`.
+    """The sector of a Softmax, whose Jacobian is a covariance: `vᵀ J v` is the variance of `v` under the output `p`.
 
     Logits whose differences change by at most `ω` change each weight, and so each variance, by at most the factor
     `exp(ω)`. At the box's centre `J = BᵀB` with `B v = √p (v - p·v)`. So anywhere in the box the Jacobian is
@@ -29,7 +29,10 @@ class SoftmaxSector(BoxSector):
         self.expected = [Defect(0, self.growth * width.square() / 8, 2)]
 
     def defects(self, before: list[Tensor], after: list[Tensor]) -> list[Tensor]:
-        """At the share `τ` of a step `g`, it is `τ (1 - τ)` times the difference of two mean Jacobians, times `g`."""
+        """A bound on how far each row of the Softmax is from its chord between two passes.
+
+        At the share `τ` of a step `g`, that is `τ (1 - τ)` times the difference of two mean Jacobians, times `g`.
+        """
         step = self._rows(after[0] - before[0])
         spread = step.amax(2, keepdim=True) - step.amin(2, keepdim=True)
         return [self.growth * spread.expm1() * torch.linalg.vector_norm(self._tap(step), dim=2, keepdim=True) / 4]

@@ -12,7 +12,7 @@ Bend = Callable[[float, float], Tensor]  # how far each voxel may be from its ch
 
 
 class SourceSector(Sector):
-    """The input's error is a defect and nothing else. A pass's sample is its place on the piece."""
+    """The sector of a nonlinear input, whose error is only its distance from the chord. A sample is a position."""
 
     def __init__(self, bend: Bend) -> None:
         self.bend = bend
@@ -26,7 +26,7 @@ class SourceSector(Sector):
         raise NotImplementedError("the input is no layer")
 
     def freeze(self, pads: list[Tensor] | None, spare: float) -> None:
-        """Nothing depends on the ranges."""
+        """Do nothing, since the input's sector depends on no ranges."""
 
     def room(self) -> list[Tensor]:
         return []

@@ -15,10 +15,10 @@ GRID = np.concatenate([np.linspace(0, 1, 65), _ENDS, 1 - _ENDS])
 
 
 class Plan:
-    """The radii that prove as many goals as are worth their `price` in passes, the easiest first."""
+    """The radius wanted at each place of a tube, to prove as many goals as are worth `price` passes each."""
 
     def __init__(self, tube: Tube, strand: Strand, goals: NearGoals, price: float, widest: float) -> None:
-        """The strand has the margins, and errors for the present radii of its steps."""
+        """Choose the radii, easiest goals first. `strand` gives the margins, and their errors at its present radii."""
         course = Course.of([strand], GRID)
         starts, _, radii, *_ = strand.table
         present = radii[np.searchsorted(starts, course.knots[:-1], "right") - 1]
