@@ -1,9 +1,9 @@
-"""A model whose one output counts positive entries with ReLUs alone, as a planar export with a share does.
+"""A model whose one output sums ramps of some entries, as an export does.
 
-Each entry adds a ramp from 0 to 1. The ramps are so steep that no bound through them has room for its slack, so the
-entries are counted instead.
+The ramps are so steep that no bound through them has room for its slack, so the positive entries are counted instead.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -23,7 +23,7 @@ def as_count(proto: onnx.ModelProto, shape_of: Callable[[str], tuple[int, ...]])
     if no entry is in two terms. The new model's output counts the labels that are 0.
     """
     constants = {tensor.name: tensor for tensor in proto.graph.initializer}
-    if not (nodes := _tail(proto.graph)):
+    if not (nodes := _tail(proto.graph, TAIL)):
         return None
     total, _, _, outer, _, inner, first = nodes
     if not all(len(node.input) == 3 and set(node.input[1:]) <= constants.keys() for node in (total, outer, inner)):
@@ -44,12 +44,27 @@ def as_count(proto: onnx.ModelProto, shape_of: Callable[[str], tuple[int, ...]])
     return _labelling(proto, first.input[0], terms) if terms.max() <= 1 else None
 
 
-def _tail(graph: onnx.GraphProto) -> list[NodeProto]:
-    """The nodes of `TAIL`, or none if the graph ends otherwise."""
+def as_active_terms(proto: onnx.ModelProto, shape_of: Callable[[str], tuple[int, ...]]) -> onnx.ModelProto | None:
+    """The same for `y = w · relu(x)`, which is exactly 0 while no label is 1."""
+    constants = {tensor.name: tensor for tensor in proto.graph.initializer}
+    if not (nodes := _tail(proto.graph, TAIL[:3])):
+        return None
+    total, _, relu = nodes
+    if len(total.input) != 3 or not set(total.input[1:]) <= constants.keys() or attributes_of(total) != {"transB": 1}:
+        return None
+    weights, offset = (numpy_helper.to_array(constants[name]) for name in total.input[1:])
+    shape = shape_of(relu.input[0])
+    if offset.any() or len(shape) < 4 or weights.shape != (1, math.prod(shape)):
+        return None
+    return _labelling(proto, relu.input[0], (weights != 0).astype(weights.dtype).reshape(shape))
+
+
+def _tail(graph: onnx.GraphProto, kinds: tuple[str, ...]) -> list[NodeProto]:
+    """The last nodes, from the output backwards, or none if the graph ends otherwise."""
     producers = {name: node for node in graph.node for name in node.output}
     name = graph.output[0].name
     nodes: list[NodeProto] = []
-    for kind in TAIL:
+    for kind in kinds:
         if kind == "Relu" and len(nodes) == 2 and name in producers and kind_of(producers[name]) == "Reshape":
             name = producers[name].input[0]
         if len(graph.output) > 1 or name not in producers or kind_of(producers[name]) != kind:
@@ -69,9 +84,9 @@ def _labelling(proto: onnx.ModelProto, tensor: str, counts: np.ndarray) -> onnx.
     constants = {
         "mask": counts,
         "floor": counts - 1,
-        "shape": np.array([1, 1, -1, *counts.shape[2:]], np.int64),
+        "shape": np.array([1, 1, -1, *counts.shape[-2:]], np.int64),
         "classes": np.array([0, 1], counts.dtype).reshape(2, 1, 1, 1, 1),
-        "zeros": np.zeros((1, 1, counts.shape[0] * counts.shape[1], *counts.shape[2:]), np.int64),
+        "zeros": np.zeros((1, 1, math.prod(counts.shape[:-2]), *counts.shape[-2:]), np.int64),
     }
     steps: list[tuple[str, list[str], dict]] = [
         ("Mul", ["mask"], {}),

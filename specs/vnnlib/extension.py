@@ -15,6 +15,7 @@ import numpy as np
 
 from specs.errors import SpecError
 from specs.families import Clean
+from specs.geometry.mesh import Stage
 from specs.input_set import InputSet
 from specs.perturbations import compose, parse_steps
 from specs.phrase import Phrase, suggestion
@@ -95,7 +96,7 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
     return ExtendedSpec(image, input_set, settings["max-changed"][0], labels)
 
 
-def _parsed(scanner: Scanner, clean: Clean, text: str, position: int) -> Step | Phrase:
+def _parsed(scanner: Scanner, clean: Clean, text: str, position: int) -> Step | Stage | Phrase:
     try:
         return parse_steps(clean, [text])[0]
     except SpecError as error:

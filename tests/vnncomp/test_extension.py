@@ -19,6 +19,7 @@ from specs.vnnlib.scanner import Scanner
 from unet_star import InputError, Options, export, generate, spec, verify
 from unet_star.cli import main
 from unet_star.files.competition.tables import read_instances
+from unet_star.tasks.competition.queries import rounds
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.query import CappedQuery, open_query
 
@@ -166,6 +167,16 @@ def test_a_planar_count_is_decided_to_the_voxel(segmenter, tmp_path, planar, spa
     files = folder / "model.onnx", folder / "property.vnnlib"
     assert most > 3 and verify(*files, options=OPTIONS).result == expected
     assert isinstance(open_query(Judge(load_model(files[0]), read_spec(files[1]))), CappedQuery)
+
+
+@pytest.mark.parametrize("planar", [False, True, "slices"])
+@pytest.mark.parametrize(("high", "is_proved"), [(0.001, True), (2, False)])
+def test_ramps_that_never_rise_prove_an_export(segmenter, tmp_path, monkeypatch, planar, high, is_proved):
+    path = spec(segmenter(), IMAGE, f"beam-hardening low=0 high={high}", 0, tmp_path / "a.vnnlib")
+    folder = export(segmenter(), path, tmp_path / "plain", planar=planar)
+    monkeypatch.setattr(rounds, "_observe", lambda *_: None)
+    monkeypatch.setattr(rounds, "open_query", rounds.second_query)
+    assert (verify(folder / "model.onnx", folder / "property.vnnlib", options=OPTIONS).result == "unsat") == is_proved
 
 
 @pytest.mark.parametrize("constant", range(-6, 0))

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from onnx_ops import Model, Network
 from onnx_ops.errors import UnsupportedError
-from onnx_ops.idioms.capped_count import as_count
+from onnx_ops.idioms.capped_count import as_active_terms, as_count
 from onnx_ops.idioms.counter import Counter
 from specs.conditions import AnyOf, Condition, LabelsChanged
 from specs.vnnlib import Property
@@ -124,6 +124,23 @@ class CappedQuery(Query):
         _, *voxels = self.network.graph.shape(self.network.graph.output)
         spare = 1 if margin else 0  # a witness with just enough labels may have one that counts only in part
         return LabelsChanged(np.zeros(voxels, np.int64), math.ceil(-limit) - 1 + spare)
+
+
+class SilenceQuery(CappedQuery):
+    """The model's one output is 0 while all labels are. That can prove a property, but seldom refute one."""
+
+    margins = ()
+
+    def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> Condition:
+        _, *voxels = self.network.graph.shape(self.network.graph.output)
+        return LabelsChanged(np.zeros(voxels, np.int64), 0)
+
+
+def second_query(judge: Judge) -> Query | None:
+    """Another way to a proof, for a property that the first left unknown."""
+    counting = as_active_terms(judge.model.proto, judge.shape_of) if CappedQuery.takes(judge.claim) else None
+    counter = Model(counting).counter(judge.threads, judge.shapes) if counting else None
+    return SilenceQuery(judge.claim, counter) if counter else None
 
 
 def open_query(judge: Judge) -> Query:

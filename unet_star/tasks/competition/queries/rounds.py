@@ -24,7 +24,7 @@ from unet_star.tasks.competition.queries.attack import Proposals, gradient_searc
 from unet_star.tasks.competition.queries.enumeration import enumerated
 from unet_star.tasks.competition.queries.hints import in_property_terms
 from unet_star.tasks.competition.queries.judge import Judge
-from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_query
+from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_query, second_query
 
 QUICK, SHORTEST = 1.0, 0.1  # seconds for one case: at most in the first round, and at least in any
 MANY = 32  # cases, past which they are first tried as one
@@ -70,7 +70,11 @@ def _prove(cases: Cases, options: Options, deadline: float) -> Verification:
     query = open_query(cases.judge)
     if many and isinstance(query, LinearQuery) and (found := _all_at_once(cases.judge, options, deadline)):
         return found
-    return (_observe(cases, range(1), deadline) if many else None) or _take_turns(cases, query, options, deadline)
+    found = (_observe(cases, range(1), deadline) if many else None) or _take_turns(cases, query, options, deadline)
+    is_open = found.result == "unknown" and isinstance(query, LinearQuery) and not options.certificate
+    if is_open and (second := second_query(cases.judge)):
+        return _take_turns(cases, second, options, deadline)
+    return found
 
 
 def _around_jumps(cases: Cases, options: Options, deadline: float) -> Verification | None:
