@@ -1,4 +1,7 @@
-"""What the runtime computes for a linear node. Folding keeps a node's function, but not the way in which it rounds."""
+"""How onnxruntime computes a linear node, which decides its rounding error.
+
+Folding two nodes into one keeps their function, but not the way in which they round. So that is recorded here.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,13 +13,15 @@ from onnx_ops.layers import Affine, Conv, ConvTranspose, Dense, Linear, Reindex,
 
 @dataclass(frozen=True, eq=False)
 class Arithmetic:
+    """The sizes of the sums that the runtime takes for one linear layer, from which its rounding error is bounded."""
+
     stretch: float  # no partial sum or step exceeds this, times the larger of 1 and the largest input
     constants: np.ndarray  # broadcasts to the output: the sum of the squares of all constants that are added
     terms: int  # the products in one output; 0 if values are only moved
 
     @staticmethod
     def of(layer: Linear, shape: Shape) -> "Arithmetic":
-        """For a layer that the runtime computes as it stands."""
+        """The arithmetic of a layer with this output shape that the runtime computes as one step."""
         match layer:
             case Conv() | ConvTranspose():
                 bias = layer.bias.reshape(-1, 1, 1, 1)
@@ -40,7 +45,7 @@ class Arithmetic:
         return Arithmetic(stretch, np.square(bias), 0 if moves else terms)
 
     def then(self, other: "Arithmetic", layer: Linear) -> "Arithmetic":
-        """These steps followed by `other`, which are those of `layer`."""
+        """The arithmetic of these steps followed by those of `layer`, whose own arithmetic is `other`."""
         if isinstance(layer, Affine):
             carried = self.constants * np.square(layer.scale)
         else:
@@ -54,7 +59,7 @@ class Arithmetic:
 
 
 def weight_rows(layer: Linear) -> np.ndarray:
-    """`[rows, weights]`: the weights of each output are one row, or a part of one."""
+    """A linear layer's weights as a matrix, in which each output's weights are one row or a part of one."""
     match layer:
         case Conv() | Dense() | Resample():
             return layer.weight.reshape(len(layer.weight), -1)

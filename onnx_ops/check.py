@@ -13,11 +13,12 @@ from onnx_ops.precision import all_digits
 
 LARGEST_TENSOR = 2**29
 THREADED = 2**21  # values in a tensor; below it threads gain little, and on busy cores they wait for each other
-SPREADS = (200.0, 1.0)  # of the probes: Hounsfield units, and scaled intensities
+SPREADS = (200.0, 1.0)  # standard deviations of the test inputs: Hounsfield units, and scaled intensities
 OF_OUTPUT, OF_ANY_TENSOR = 1e-3, 1e-5  # the difference allowed, as shares of the largest magnitude
 
 
 def check_against_runtime(network: Network) -> None:
+    """Raise a `ModelError` if the network's graph and onnxruntime differ on random inputs by more than rounding."""
     graph = network.graph
     if (size := max(prod(graph.shape(tensor)) for tensor in range(INPUT, len(graph.nodes)))) > LARGEST_TENSOR:
         raise ModelError(f"the model has a tensor of {size:,} values, too many to check; export it with dynamic axes")
@@ -37,7 +38,10 @@ def _compare(network: Network) -> None:
 
 
 def _compared(network: Network, probe: np.ndarray) -> bool:
-    """Whether most outputs were finite, and so could be compared."""
+    """Compare the graph with onnxruntime on one input, and raise a `ModelError` if they differ.
+
+    Returns whether most outputs were finite, and so could be compared.
+    """
     graph, expected = network.graph, network.run(probe)
     lowered, largest, is_defined = torch.from_numpy(probe)[None], 0.0, True
     with torch.no_grad(), all_digits():

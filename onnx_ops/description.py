@@ -72,7 +72,10 @@ class Description:
 
 
 def describe(model: Any, shape: Sequence[int] | None = None) -> Description:
-    """`model` is anything that `load_model` takes, and `shape` is an image's `[channel, z, y, x]`."""
+    """The inputs, layers, receptive field and unsupported nodes of a model, on an image `[channel, z, y, x]`.
+
+    `model` is anything that `load_model` takes. Without a `shape`, one that the model takes is chosen.
+    """
     loaded = load_model(model, settled=True)
     size = four(shape) if shape else _example_shape(loaded)
     try:
@@ -101,6 +104,7 @@ def _is_fixed(model: Model) -> bool:
 
 
 def _example_shape(model: Model) -> Shape:
+    """An image shape that the model takes, for a description that was asked for without one."""
     if _is_fixed(model):
         return Inputs.of_shapes(model.ports).shape
     port, shapes = model.ports[0], []
@@ -114,7 +118,7 @@ def _example_shape(model: Model) -> Shape:
 
 
 def _network(model: Model, shape: Shape) -> Network:
-    """As a segmenter if the model has an image's input, or else as a plain function."""
+    """The model lowered as a segmenter if it takes an image and gives class scores, or else as a plain function."""
     if type(model) is Model and _is_fixed(model) and shape == Inputs.of_shapes(model.ports).shape:
         if counter := model.counter():
             return counter.network
@@ -130,6 +134,8 @@ def _network(model: Model, shape: Shape) -> Network:
 
 
 def _outline(model: NetworkSource, shape: Shape) -> Description:
+    """The part of a description that can be read off the ONNX file without lowering it."""
+
     def declared(output: onnx.ValueInfoProto) -> str:
         return f"[{', '.join(str(d.dim_value or 'any') for d in output.type.tensor_type.shape.dim)}]"
 

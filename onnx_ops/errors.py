@@ -12,10 +12,11 @@ class SizeError(ModelError):
 class UnsupportedError(ModelError):
     """The model may well run, but some of its nodes cannot be lowered."""
 
-    NAMED = 3  # in the message
+    NAMED = 3  # how many of the problems the message names
 
     @property
     def problems(self) -> tuple[str, ...]:
+        """One line for each node that cannot be lowered."""
         return self.args
 
     def __str__(self) -> str:
@@ -24,8 +25,9 @@ class UnsupportedError(ModelError):
 
 
 class Refusal(Exception):
-    """Raised while one node is lowered, with the reason alone: the walker adds the node's name."""
+    """One node cannot be lowered. The message is the reason alone, and the `Lowerer` adds the node's name."""
 
 
 def one_line(error: BaseException) -> str:
+    """An error's message on one line, cut to 300 characters."""
     return " ".join(str(error).split())[:300]

@@ -20,7 +20,7 @@ def evaluate(graph: Graph, x: Tensor) -> Tensor:
 
 
 def trace(graph: Graph, x: Tensor) -> Iterator[Tensor]:
-    """Each node's tensor in turn. One is kept only until its last reader."""
+    """Yield each node's output for the batch `x`, in order. A tensor is kept only until its last reader has run."""
     last_reader = {tensor: i for i, node in enumerate(graph.nodes) for tensor in node.inputs}
     tensors = {INPUT: x}
     for i, node in enumerate(graph.nodes):
@@ -30,6 +30,7 @@ def trace(graph: Graph, x: Tensor) -> Iterator[Tensor]:
 
 
 def apply_layer(layer: Layer, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+    """One layer's output, `[batch, *shape]`, for its batched inputs."""
     x = inputs[0]
     match layer:
         case layers.Conv():
@@ -76,7 +77,7 @@ def _like(x: Tensor, array: np.ndarray) -> Tensor:
 
 
 def zero_padded(x: Tensor, before: np.ndarray, after: np.ndarray) -> Tensor:
-    """Zeros around the spatial axes; a negative width crops."""
+    """`x` with that many zeros before and after each spatial axis. A negative width crops."""
     widths = np.stack([before, after], axis=1)[::-1].ravel()
     for part in (widths.clip(min=0), widths.clip(max=0)):
         x = functional.pad(x, part.tolist()) if part.any() else x
@@ -111,7 +112,7 @@ def _resample(layer: layers.Resample, x: Tensor) -> Tensor:
 
 
 def _staircase(layer: layers.Staircase, x: Tensor) -> Tensor:
-    """The true value, with the gradient of a ramp through the jumps, so that an attack can follow it."""
+    """Floor, ceil, round or sign of `x`, with the gradient of a ramp through the jumps for an attack to follow."""
     value = getattr(x.detach(), layer.name)()
     if not x.requires_grad:
         return value

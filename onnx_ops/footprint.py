@@ -1,4 +1,7 @@
-"""Which voxels of its input each voxel of a layer's output reads. Halos, crops, windows and the focus all follow it."""
+"""Which voxels of its input each voxel of a layer's output reads.
+
+Halos, crops, generators' windows and a star's focus are all derived from this.
+"""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -20,25 +23,27 @@ class Footprint:
     offsets: np.ndarray  # never empty
     step: int = 1
     spread: int = 1
-    table: layers.Resample | None = None  # which says more exactly
+    table: layers.Resample | None = None  # the layer itself, whose index says exactly what each output reads
 
     @property
     def pace(self) -> Fraction:
+        """How far the inputs that are read move from one output to the next."""
         return Fraction(self.step, self.spread)
 
     @cached_property
     def ends(self) -> tuple[int, int]:
+        """The least and the greatest offset."""
         return int(self.offsets.min()), int(self.offsets.max())
 
     def reads(self, outputs: np.ndarray) -> np.ndarray:
-        """The inputs of these outputs. They may repeat, or lie in the padding."""
+        """The input positions that these output positions read. They may repeat, or lie in the padding."""
         if self.table:
             return self.table.index[outputs][self.table.weight[outputs] != 0]
         inputs, rest = np.divmod(outputs[:, None] * self.step + self.offsets, self.spread)
         return inputs[rest == 0]
 
     def pairs(self, outputs: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each of the first so many outputs with each input that it reads."""
+        """Two parallel arrays of output and input positions: all that the first `outputs` outputs read."""
         if self.table:
             output, tap = np.nonzero(self.table.weight[:outputs])
             return output, self.table.index[output, tap]
@@ -46,7 +51,7 @@ class Footprint:
         return np.nonzero(rest == 0)[0], inputs[rest == 0]
 
     def grown(self, length: int, backward: bool = False) -> int:
-        """The most outputs that a run of inputs feeds, or the most inputs that a run of outputs reads."""
+        """The most outputs that `length` adjacent inputs feed; if `backward`, the most inputs such outputs read."""
         own, other = (self.step, self.spread) if backward else (self.spread, self.step)
         return ((length - 1) * own + self.ends[1] - self.ends[0]) // other + 1
 
@@ -55,7 +60,10 @@ IN_PLACE = Footprint(np.zeros(1, np.int64))
 
 
 def footprint(layer: Layer, axis: int, source: Shape, shape: Shape) -> Footprint | None:
-    """Along `axis`, from 1 to 3. None if a voxel's place does not say which voxels it reads."""
+    """A layer's footprint along one axis, from 1 to 3, given its input's shape `source` and its output's `shape`.
+
+    None if the layer is not local: a voxel's place does not say which voxels it reads.
+    """
     match layer:
         case layers.Conv() | layers.ConvTranspose():
             taps = np.arange(layer.weight.shape[axis + 1]) * layer.dilation[axis - 1] - layer.pad[axis - 1]
@@ -79,7 +87,7 @@ def footprint(layer: Layer, axis: int, source: Shape, shape: Shape) -> Footprint
 
 
 def footprints(node: Node, source: Shape) -> list[Footprint] | None:
-    """Along z, y and x, for an input of the shape `source`."""
+    """A node's footprints along z, y and x, for an input of the shape `source`. None if the node is not local."""
     known = _footprints.setdefault(node, {})
     if source not in known:
         known[source] = [along for axis in (1, 2, 3) if (along := footprint(node.layer, axis, source, node.shape))]
@@ -90,7 +98,10 @@ _footprints: WeakKeyDictionary[Node, dict[Shape, list[Footprint]]] = WeakKeyDict
 
 
 def window_size(node: Node, size: tuple[int, ...], source: Shape, backward: bool = False) -> tuple[int, ...]:
-    """How large a window can become in passing a node."""
+    """The largest `[z, y, x]` size of the outputs that a window of `size` in a node's input can affect.
+
+    If `backward`, the window is in the output, and the result is the size of the inputs that it reads.
+    """
     lengths = (source if backward else node.shape)[1:]
     if not (along := footprints(node, source)):
         return lengths

@@ -10,22 +10,28 @@ INPUT = -1  # the tensor index of the graph's input; node `i` makes tensor `i`
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One layer of a graph, with the indices of the tensors that it reads and the shape of its output."""
+
     name: str  # of the ONNX node that it came from, for messages
     layer: Layer
     inputs: tuple[int, ...]
     shape: Shape
-    folded: Arithmetic | None = None  # if the runtime does not compute a linear layer as it stands
-    origin: Triple = (0, 0, 0)  # of a cropped tensor in the whole one
+    folded: Arithmetic | None = None  # the runtime's steps, if several were folded into this linear layer
+    origin: Triple = (0, 0, 0)  # where the output starts in the whole tensor, if it was cropped
 
     @property
     def arithmetic(self) -> Arithmetic:
+        """How the runtime computes this linear node, including the steps that were folded into it."""
         assert isinstance(self.layer, Linear)
         return self.folded or Arithmetic.of(self.layer, self.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """The output is the last node's tensor, or the input if there is no node. Every node leads to the output."""
+    """A lowered network: its nodes in evaluation order.
+
+    The output is the last node's tensor, or the input if there is no node. Every node leads to the output.
+    """
 
     input_shape: Shape
     nodes: tuple[Node, ...]

@@ -135,7 +135,7 @@ class MatMul:
 
 @dataclass(frozen=True, eq=False)
 class Softmax:
-    """Along the middle axis of the tensor seen as `[-1, length, inner]`."""
+    """The softmax along the middle axis of the tensor seen as `[-1, length, inner]`."""
 
     length: int
     inner: int
@@ -153,7 +153,7 @@ class Normalise:
 
 @dataclass(frozen=True, eq=False)
 class Rounded:
-    """The identity, on values that the deployed program goes on to sum in float16. `half_sums.py` makes it."""
+    """The identity, on values that the deployed program goes on to sum in float16. See `proto/half_sums.py`."""
 
     roundings: tuple[tuple[np.ndarray, ...], ...]  # factors along z, y and x, whose products add up to `counts`
     underflows: float  # how many results may be rounded to a multiple of the least float16

@@ -21,7 +21,7 @@ def load_model(
     threshold: float | None = None,
     settled: bool = False,
 ) -> Model:
-    """From a path (`.onnx` or `.onnx.gz`), bytes, a `ModelProto` or a `torch.nn.Module`.
+    """Load a model from a path (`.onnx` or `.onnx.gz`), bytes, a `ModelProto` or a `torch.nn.Module`.
 
     `threshold` is where the output is cut, if it has one channel or regions. `Model` explains the other settings.
     A `Model` keeps whichever of its own settings is not given.
@@ -39,11 +39,12 @@ def load_model(
 
 
 def is_module(source: Any) -> bool:
+    """Whether `source` is a torch module. This does not import torch."""
     return (torch := sys.modules.get("torch")) is not None and isinstance(source, torch.nn.Module)
 
 
 def load_proto(source: Any) -> onnx.ModelProto:
-    """The file alone, whatever its operators and types."""
+    """The ONNX proto of a path, bytes, a proto or a `Model`, whatever its operators and types."""
     if isinstance(source, Model):
         return source.proto
     if isinstance(source, str | os.PathLike):

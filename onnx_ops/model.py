@@ -19,8 +19,8 @@ from onnx_ops.idioms.counter import Counter, find_tail
 from onnx_ops.labelling.ambiguity import check_rule, finest_output, with_threshold
 from onnx_ops.labelling.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, output_voxels
 from onnx_ops.layers import Shape
+from onnx_ops.lowering.lowerer import Lowerer
 from onnx_ops.lowering.ports import Inputs, Port, declared_ports
-from onnx_ops.lowering.walker import LoweredGraph
 from onnx_ops.network import Network, NetworkSource
 from onnx_ops.proto.nodes import attributes_of
 from onnx_ops.proto.runtime import Session
@@ -29,20 +29,23 @@ CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is chec
 
 
 def checked_rule(labels: LabelRule | None) -> LabelRule | None:
+    """`labels` unchanged, or a `ModelError` if it names no label rule."""
     if labels not in (None, *get_args(LabelRule)):
         raise ModelError(f"labels must be {' or '.join(get_args(LabelRule))}, not {labels!r}")
     return labels
 
 
 class Model:
-    """Picklable. `output` names the one to segment by; the default is the one with most voxels.
+    """An ONNX model with the rule by which its output gives labels. It can be pickled.
+
+    `output` names the output to segment by; the default is the one with most voxels.
 
     With `labels="regions"` each of its channels is a mask of its own; otherwise the largest channel is the label.
     `segmenter` refuses an output that these leave ambiguous, unless the model is `settled`: its labels were accepted
     before, as a stored result's were, or are not asked for.
     """
 
-    threshold: float | None = None  # that a torch module takes off each export; a file's is built into its `proto`
+    threshold: float | None = None  # set only for a torch module; a file's threshold is built into its `proto`
 
     def __init__(
         self, proto: onnx.ModelProto, output: str | None = None, labels: LabelRule | None = None, settled: bool = False
@@ -54,7 +57,7 @@ class Model:
         self.ports: tuple[Port, ...] = declared_ports(proto.graph)
         self.outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         self._checked: set[tuple[str, ...]] = set()
-        self._twins: dict[tuple[str, Shape], NetworkSource | str] = {}  # or why there is none
+        self._twins: dict[tuple[str, Shape], NetworkSource | str] = {}  # a text says why there is no twin
         self._sessions: dict[tuple[frozenset[str], int, bool], Session] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,6 +65,7 @@ class Model:
 
     @property
     def labels(self) -> LabelRule:
+        """The label rule in force: the stated one, or else that the largest channel wins."""
         return self.stated_labels or "largest"
 
     def read_as(
@@ -76,19 +80,23 @@ class Model:
 
     @cached_property
     def precision(self) -> type[np.floating]:
-        """float64 only if the model computes in nothing less."""
+        """The floating-point type whose rounding applies: float64 only if the model computes in nothing narrower."""
         casts = [attributes_of(node).get("to") for node in self.proto.graph.node if node.op_type == "Cast"]
         narrow = onnx.TensorProto.FLOAT in casts or any(port.precision is np.float32 for port in self.ports)
         return np.float32 if narrow else np.float64
 
     def session(self, tensors: frozenset[str], threads: int, arena: bool) -> Session:
+        """A cached onnxruntime session that gives these inner tensors as well as the model's outputs."""
         key = tensors.difference(self.outputs), threads, arena
         if key not in self._sessions:
             self._sessions[key] = Session(self.proto, sorted(key[0]), threads, arena)
         return self._sessions[key]
 
     def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> Network:
-        """The network from an image `[channel, z, y, x]` to class scores `[classes, z, y, x]`."""
+        """The model as a network from an image `[channel, z, y, x]` of this shape to scores `[classes, z, y, x]`.
+
+        The first time, its label rule is checked and its graph is compared with onnxruntime.
+        """
         image, output = four(shape), output or self.output
         if output and output not in self.outputs:
             raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, self.outputs))}")
@@ -103,11 +111,11 @@ class Model:
         return network
 
     def lowered(self, image: Shape, threads: int = 1, output: str | None = None) -> Network:
-        """A segmenter that has not been compared with onnxruntime."""
+        """The network that `segmenter` gives, but not compared with onnxruntime."""
         return self._segmenter(Inputs.of_image(self.ports, image), threads, output or self.output)
 
     def for_crops(self, network: Network) -> NetworkSource:
-        """The model that runs on crops of this segmenter's image: its twin with open axes, if it fixes some.
+        """The model to run on crops of this network's image: itself, or its twin with dynamic axes if it fixes some.
 
         A `ModelError` says why a model of one fixed size has none. No image of the user's is ever given to a twin.
         """
@@ -126,7 +134,7 @@ class Model:
         return found
 
     def on_crop(self, network: Network, shape: Sequence[int], threads: int = 1) -> Network:
-        """This segmenter on a crop of its image. An If on sizes could make that another network."""
+        """The segmenter `network` at the `shape` of a crop. It is refused if an If takes another branch there."""
         part = self.for_crops(network).segmenter(shape, threads, network.exposed[0])
         if part.branches != network.branches:
             raise ModelError("an If takes another branch on a tile than on the volume; export the model without it")
@@ -144,9 +152,9 @@ class Model:
         `shapes`, one for each input, fixes dynamic axes. Only a Softmax of two classes can do without peeling.
         """
         inputs = Inputs.of_shapes(self.ports, shapes)
-        walk = LoweredGraph(self.proto, inputs, self.outputs)
-        end, taps, head = end_at_outputs(walk, self.outputs, peel)
-        network = Network(self, walk.graph(end), inputs, tuple(taps), threads, head=head)
+        lowerer = Lowerer(self.proto, inputs, self.outputs)
+        end, taps, head = end_at_outputs(lowerer, self.outputs, peel)
+        network = Network(self, lowerer.graph(end), inputs, tuple(taps), threads, head=head)
         return self._check(network) if is_checked else network
 
     def counter(self, threads: int = 1, shapes: Sequence[Sequence[int]] | None = None) -> Counter | None:
@@ -154,7 +162,7 @@ class Model:
         if len(self.outputs) > 1 or not any(node.op_type == "Equal" for node in self.proto.graph.node):
             return None
         inputs = Inputs.of_shapes(self.ports, shapes)
-        if not (tail := find_tail(LoweredGraph(self.proto, inputs, self.outputs), self.outputs[0])):
+        if not (tail := find_tail(Lowerer(self.proto, inputs, self.outputs), self.outputs[0])):
             return None
         also = [tail.mask] if isinstance(tail.mask, str) else []
         counter = Counter(self._check(self._segmenter(inputs, threads, tail.labels, also)), tail.mask)
@@ -164,7 +172,7 @@ class Model:
     def takes(self, image: Shape, output: str | None = None) -> bool:
         """Whether the model's tensors fit each other for an image of this shape."""
         try:
-            LoweredGraph(self.proto, Inputs.of_image(self.ports, image), [output] if output else self.outputs)
+            Lowerer(self.proto, Inputs.of_image(self.ports, image), [output] if output else self.outputs)
         except SizeError:
             return False
         return True
@@ -176,24 +184,25 @@ class Model:
 
     def _segmenter(self, inputs: Inputs, threads: int, output: str | None, also: Sequence[str] = ()) -> Network:
         if not output and len(self.outputs) > 1:
-            whole = LoweredGraph(self.proto, inputs, self.outputs)
+            whole = Lowerer(self.proto, inputs, self.outputs)
             output = finest_output({name: output_voxels(whole, name) for name in self.outputs}, self.settled)
         output = output or self.outputs[0]
-        walk = LoweredGraph(self.proto, inputs, [output])
-        end, tap, labels = end_at_scores(walk, output, self.labels)
+        lowerer = Lowerer(self.proto, inputs, [output])
+        end, tap, labels = end_at_scores(lowerer, output, self.labels)
         if any(entry.key == HEAD_FOLLOWS for entry in self.proto.metadata_props):
             labels = replace(labels, has_head=True)
-        exposed, branches = (output, *also), tuple(walk.branches)
-        return Network(self, walk.graph(end), inputs, (tap,), threads, labels, exposed=exposed, branches=branches)
+        exposed, branches = (output, *also), tuple(lowerer.branches)
+        return Network(self, lowerer.graph(end), inputs, (tap,), threads, labels, exposed=exposed, branches=branches)
 
     def _check_rule(self, network: Network) -> None:
+        """Refuse a segmenter whose scores could give labels in more than one way."""
         assert network.labels
         if not self.settled and network.labels.threshold is not None:
             scores = network.labels.tap
             check_rule(self.proto, scores.name, self.ports[0], scores.target.stored, self.stated_labels)
 
     def _check_cheaply(self, network: Network) -> None:
-        """At a small size if there is one, which for a model of a fixed size takes its twin."""
+        """Compare the lowering with onnxruntime, at a smaller size if the model or its twin takes one."""
         small = next((one for one in _at_smaller_sizes(self, network) if one.branches == network.branches), network)
         if is_large(small):
             with suppress(ModelError):  # the model itself has the last word
@@ -205,6 +214,7 @@ class Model:
         self._check(small)
 
     def _with_advice(self, error: SizeError, image: Shape, output: str | None) -> SizeError:
+        """The size error, extended by the nearest size that the model takes if there is one."""
         free = self.free_axes(image)
         if not (free and (nearest := nearest_size(image, free, lambda shape: self.takes(shape, output)))):
             return error
@@ -219,7 +229,7 @@ class Model:
 
 
 def _at_smaller_sizes(model: NetworkSource, network: Network) -> Iterator[Network]:
-    """At smaller sizes that the model takes: cubes, then for a large network crops by multiples of its stride."""
+    """The model lowered at sizes below the network's: cubes, then for a large one crops aligned with its stride."""
     image = network.graph.input_shape
     if not model.free_axes(image):
         return

@@ -48,18 +48,21 @@ class NetworkSource(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """A model lowered at one input size: its graph of layers, and the means to run the original in onnxruntime."""
+
     model: NetworkSource
     graph: Graph
     inputs: Inputs
     taps: tuple[Tap, ...]  # joined along the channels, they are the graph's output
     threads: int = 1
-    labels: Labels | None = None  # of a graph that ends at class scores
-    head: Head | None = None  # of a graph that ends at the logits of the model's outputs
+    labels: Labels | None = None  # how labels are read, if the graph ends at class scores
+    head: Head | None = None  # the final Softmax that was left out, if the graph ends at its logits
     exposed: tuple[str, ...] = ()  # other ONNX tensors that are read, so that one session serves; labels come first
-    branches: tuple[bool, ...] = ()  # that a segmenter's Ifs take at this size
+    branches: tuple[bool, ...] = ()  # the branch that each If of a segmenter takes at this size
 
     @property
     def key(self) -> tuple[str, ...]:
+        """The names of the ONNX tensors at which the graph ends, which tell networks of one model apart."""
         return tuple(tap.name for tap in self.taps)
 
     @property
@@ -81,21 +84,21 @@ class Network:
         return np.concatenate([tap.target.view(run).ravel() for tap, run in zip(self.taps, runs, strict=True)])
 
     def run(self, image: np.ndarray) -> np.ndarray:
-        """onnxruntime's value of the graph's output."""
+        """onnxruntime's value of the graph's output for one `[channel, z, y, x]` input."""
         return self._graph_output(self.tensors(image, self.key))
 
     def segment(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Labels `[z, y, x]` from the model's real output, and the scores, in one run."""
+        """The labels `[z, y, x]` that the model's real output gives an image, and the class scores, from one run."""
         assert self.labels, "only a segmenter has labels"
         tensors = self.tensors(image, [self.labels.tap.name, self.taps[0].name])
         return self.labels.read(tensors), self._graph_output(tensors)
 
     def outputs(self, image: np.ndarray) -> np.ndarray:
-        """The model's real outputs, flattened and joined."""
+        """The model's real outputs for one input, flattened and joined."""
         return np.concatenate([array.ravel() for array in self.tensors(image, self.model.outputs).values()])
 
     def tensors(self, image: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Any ONNX tensors, in their own layout."""
+        """onnxruntime's values of the named ONNX tensors for one input, each in its ONNX layout."""
         exposed = frozenset(names).union(self.key, self.exposed)
         session = self.model.session(exposed, self.threads, arena=image.size <= LARGE)
         return session.run(names, self.inputs.feed(image))

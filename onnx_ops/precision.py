@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def all_digits(device: str = "cpu") -> Iterator[None]:
-    """Without TF32, bfloat16 or autocast: the slack assumes all of float32's digits.
+    """Make torch compute without TF32, bfloat16 or autocast in this block: the slack assumes all of float32's digits.
 
     It also assumes that a convolution is a sum of products. cuDNN may choose an FFT or Winograd's algorithm, which err
     by far neighbours' sizes, and torch cannot tell it not to. So on a GPU it is switched off.
@@ -25,6 +25,7 @@ def all_digits(device: str = "cpu") -> Iterator[None]:
 
 
 def _use_all_digits(device: str, undo: ExitStack) -> None:
+    """Set torch's products and convolutions to IEEE float32, and push what reverts that onto `undo`."""
     backends: Any = torch.backends
     if not hasattr(backends, "fp32_precision"):  # before torch 2.9. Later, these raise once that one has been set.
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
@@ -40,7 +41,7 @@ def _use_all_digits(device: str, undo: ExitStack) -> None:
 
 
 def _restore(operation: Any, precision: str) -> None:
-    """What it had only inherited, it inherits again."""
+    """Put back an operation's `fp32_precision`. If it had only inherited that value, it inherits it again."""
     operation.fp32_precision = "none"
     if operation.fp32_precision != precision:
         operation.fp32_precision = precision

@@ -10,6 +10,7 @@ HEADER = "| Operator | Attributes | How it is handled |\n|---|---|---|\n"
 
 
 def operator_table() -> str:
+    """The Markdown table of all supported operators, from the registry."""
     names: dict[Operator, list[str]] = {}
     for name, operator in sorted(OPERATORS.items(), key=lambda entry: ("." in entry[0], entry[0])):
         names.setdefault(operator, []).append(name)
@@ -21,6 +22,7 @@ def operator_table() -> str:
 
 
 def with_current_table(page: str) -> str:
+    """The Markdown page with its operator table replaced by the current one."""
     return re.sub(re.escape(HEADER) + r"(\|.*\n)*", operator_table(), page)
 
 

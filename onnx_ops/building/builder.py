@@ -19,13 +19,15 @@ LONGEST_AXIS = 2**20
 
 @dataclass(frozen=True)
 class Blocked:
-    """A step that no layer expresses. The model is refused if an output still needs it in the end."""
+    """A placeholder for a step that no layer expresses. The model is refused if an output needs it in the end."""
 
     reason: str
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One layer of the graph under construction, with the ONNX node that it came from."""
+
     origin: NodeProto
     layer: Layer | Blocked
     inputs: tuple[int, ...]
@@ -33,6 +35,8 @@ class Step:
 
 
 class Builder:
+    """Collects the layers that operators emit, and tracks how each ONNX tensor is stored as a graph tensor."""
+
     def __init__(self, opset: int, precision: type[np.floating], rank: int) -> None:
         self.opset, self.precision, self.rank = opset, precision, rank  # the rank of the model's input
         self.steps: list[Step] = []
@@ -40,30 +44,34 @@ class Builder:
         self.node = NodeProto()  # the one being lowered
 
     def add(self, layer: Layer | Blocked, inputs: Sequence[Variable], stored: Sequence[int]) -> int:
+        """Append a layer whose output has the shape `stored`, and return that tensor's index."""
         if min(stored) < 1:
             raise SizeError("its output would be empty")
         self.steps.append(Step(self.node, layer, tuple(x.tensor for x in inputs), four(stored)))
         return len(self.steps) - 1
 
     def apply(self, layer: Layer | Blocked, x: Variable, *others: Variable) -> Variable:
-        """A layer that keeps its first input's shape and layout."""
+        """Append a layer that keeps its first input's shape and layout, and return its output."""
         return replace(x, tensor=self.add(layer, (x, *others), x.stored))
 
     def fresh(self, layer: Layer | Blocked, inputs: Sequence[Variable], shape: Dims) -> Variable:
-        """A layer whose output lies in C order: as an image if it has an image's shape, or else as a vector."""
+        """Append a layer whose output has the ONNX `shape`, stored in C order as an image or else as a vector."""
         is_image = 3 <= len(shape) <= 5 and shape[0] == 1
         stored = image_shape(shape[1], shape[2:]) if is_image else (prod(shape), 1, 1, 1)
         return Variable(self.add(layer, inputs, stored), stored, shape, tuple(range(len(shape))))
 
     def affine(self, x: Variable, scale: np.ndarray | float = 1.0, shift: np.ndarray | float = 0.0) -> Variable:
+        """`scale * x + shift`, with NumPy's broadcasting. The identity adds no layer."""
         x = self.expand(x, broadcast(x.shape, np.shape(scale), np.shape(shift)))
         scale, shift = x.spread(scale), x.spread(shift)
         return x if (scale == 1).all() and not shift.any() else self.apply(Affine(scale, shift), x)
 
     def shift_along(self, x: Variable, axis: int, shift: np.ndarray) -> Variable:
+        """`x` plus a vector of constants that lies along one ONNX axis."""
         return self.affine(x, 1.0, shift.reshape(-1, *[1] * (x.ndim - axis - 1)))
 
     def combine(self, layer: Add | Product, a: Variable, b: Variable) -> Variable:
+        """The sum or product of two variables, with NumPy's broadcasting."""
         shape = broadcast(a.shape, b.shape)
         larger, smaller = (a, b) if a.size >= b.size else (b, a)
         larger = self.expand(larger, shape)
@@ -71,10 +79,11 @@ class Builder:
         return self.apply(layer, larger, smaller)
 
     def maximum(self, a: Variable, b: Variable) -> Variable:
+        """The elementwise maximum, as `a + relu(b - a)`."""
         return self.combine(Add(), a, self.apply(Relu(), self.combine(Add(), b, self.affine(a, -1.0))))
 
     def arrange(self, x: Variable, order: Sequence[int], stored: Sequence[int]) -> Variable:
-        """The same ONNX tensor with this storage. It adds a Reindex unless it is stored so already."""
+        """`x` stored with this order of axes and this shape. It adds a Reindex unless `x` is stored so already."""
         wanted = replace(x, order=tuple(order), stored=four(stored))
         if x.lies_in(order) and x.stored == wanted.stored:
             return wanted
@@ -82,12 +91,13 @@ class Builder:
         return replace(wanted, tensor=self.add(Reindex(source), [x], stored))
 
     def image(self, x: Variable) -> Variable:
-        """`[1, C, ...]`, stored as convolutions need it."""
+        """`x`, which must have the shape `[1, C, ...]`, stored as `[channel, z, y, x]` as convolutions need it."""
         if not 3 <= x.ndim <= 5 or x.shape[0] != 1:
             raise Refusal(f"it needs one image of 1 to 3 dimensions, not the shape {list(x.shape)}")
         return self.arrange(x, range(x.ndim), image_shape(x.shape[1], x.shape[2:]))
 
     def reshape(self, x: Variable, shape: Sequence[int]) -> Variable:
+        """`x` with another ONNX shape. It adds a layer only if no view of the storage has that shape."""
         shape = tuple(map(int, shape))
         if prod(shape) != x.size or min(shape, default=1) < 1:
             raise SizeError(f"the shape {list(x.shape)} cannot become {list(shape)}")
@@ -97,7 +107,10 @@ class Builder:
         return replace(x, shape=shape, order=tuple(range(len(shape))))
 
     def along(self, x: Variable, axis: int, home: int | None = None) -> tuple[Variable, int]:
-        """`x` stored so that an ONNX axis is a stored axis, and which. An axis of length 1 goes to `home` if it can."""
+        """`x` stored so that its ONNX `axis` is one whole stored axis, and the number of that stored axis.
+
+        An axis of length 1 goes to the stored axis `home` if it can.
+        """
         if (found := x.home(axis)) is not None:
             return x, found
         if x.shape[axis] == 1:
@@ -121,7 +134,11 @@ class Builder:
         home: int | None = None,
         is_cubic: bool = False,
     ) -> Variable:
-        """Weighted sums along an ONNX axis. `index` and `weight` are `[output length]` or `[output length, taps]`."""
+        """Weighted sums of `x` along an ONNX axis: `y[o] = sum_t weight[o, t] x[index[o, t]]`.
+
+        `index` and `weight` are `[output length]` or `[output length, taps]`. `Resample` explains `step` and
+        `is_cubic`, and `along` explains `home`.
+        """
         if not len(index):
             raise SizeError("its output would be empty")
         weight = np.broadcast_to(weight, index.shape).astype(np.float64).reshape(len(index), -1)
@@ -134,18 +151,22 @@ class Builder:
         return self.resized(Resample(home, index, weight, step, is_cubic=is_cubic), [x], axis, home, len(index))
 
     def as_one_sum(self, x: Variable, start: Variable, terms: int) -> Variable:
-        """Note that the runtime makes `x` from `start` by sums of `terms`, where the layers take an axis at a time."""
+        """Record, for the rounding model, that the runtime makes `x` from `start` by single sums of `terms` terms.
+
+        The layers take such a sum one axis at a time. Returns `x`.
+        """
         if x.tensor != start.tensor and isinstance(layer := self.steps[x.tensor].layer, Resample):
             self.steps[x.tensor] = replace(self.steps[x.tensor], layer=replace(layer, terms=terms))
         return x
 
     def resized(self, layer: Layer, inputs: Sequence[Variable], axis: int, home: int, length: int) -> Variable:
-        """A layer that changes the length of one ONNX axis of its first input, which is the stored axis `home`."""
+        """Append a layer that sets the `length` of its first input's ONNX `axis`, the stored axis `home`."""
         x = inputs[0]
         stored = four(replaced(x.stored, home, length))
         return Variable(self.add(layer, inputs, stored), stored, replaced(x.shape, axis, length), x.order)
 
     def expand(self, x: Variable, shape: Dims, like: Variable | None = None) -> Variable:
+        """`x` broadcast to an ONNX shape. New axes are stored where `like` stores them, if it is given."""
         x = self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
         for axis, count in enumerate(shape):
             if x.shape[axis] == count:
@@ -161,6 +182,7 @@ class Builder:
         return x
 
     def concat(self, parts: Sequence[Variable], axis: int) -> Variable:
+        """The variables joined along an ONNX axis."""
         if len(parts) == 1:
             return parts[0]
         longest = max(parts, key=lambda part: part.shape[axis])
@@ -173,13 +195,14 @@ class Builder:
 
 
 def within_limit(length: int) -> int:
-    """For a length that a model states, before a table of that length is made."""
+    """A length that a model states, unchanged. One too large to make a table of is refused."""
     if length > LONGEST_AXIS:
         raise Refusal(f"it asks for a length of {length}, past the limit of {LONGEST_AXIS}")
     return length
 
 
 def broadcast(*shapes: Dims) -> Dims:
+    """The shape to which these shapes broadcast, or a `SizeError`."""
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

@@ -15,7 +15,7 @@ SMALL = 4096  # bytes of a one-node model whose result is worth remembering
 
 
 def fold(node: NodeProto, inputs: Sequence[np.ndarray | None], opset: int) -> list[np.ndarray]:
-    """The node's outputs as onnxruntime computes them, so that any operator works on constants."""
+    """The outputs of a node with constant inputs, as onnxruntime computes them. So any operator works on constants."""
     kind = kind_of(node)
     if kind in RANDOM or (kind == "Dropout" and len(inputs) > 2 and inputs[2]):
         raise Refusal("it is random")

@@ -20,12 +20,15 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Operand | list[Value]])
 
 @dataclass(frozen=True)
 class Operator:
+    """The function that lowers one ONNX operator, with the inputs and attributes that it accepts."""
+
     function: Callable[..., Operand | list[Value]]
     inputs: tuple[inspect.Parameter, ...]
     attributes: tuple[str, ...]
     stands_alone: bool = True  # or else it works only inside a pattern, or at a model's end
 
     def lower(self, builder: Builder, inputs: Sequence[Operand | None]) -> Sequence[Operand]:
+        """Check the builder's current node against the signature, emit its layers, and return its outputs."""
         attributes = attributes_of(builder.node)
         if unknown := sorted(attributes.keys() - self.attributes):
             raise Refusal(f"the attribute {unknown[0]} is not supported")
@@ -33,7 +36,7 @@ class Operator:
             if not isinstance(value, parameter.annotation):
                 fault = "must be constant" if isinstance(value, Variable) else "must not be constant"
                 if isinstance(value, tuple) or parameter.annotation is tuple:
-                    fault = f"must {'not ' * isinstance(value, tuple)}be a sequence"
+                    fault = "must not be a sequence" if isinstance(value, tuple) else "must be a sequence"
                 raise Refusal(f"its input {parameter.name!r} {'is missing' if value is None else fault}")
         result = self.function(builder, *inputs, **attributes)
         return result if isinstance(result, list) else [result]
@@ -43,7 +46,11 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str, in_patterns: tuple[str, ...] = ()) -> Callable[[Lowering], Lowering]:
-    """Register a lowering. Its docstring, one line, goes into the manual."""
+    """A decorator that registers a function as the lowering of the named ONNX operators.
+
+    Those `in_patterns` work only inside a recognised formula or at a model's end. The function's docstring, one line,
+    goes into the manual.
+    """
 
     def register(function: Lowering) -> Lowering:
         _, *parameters = inspect.signature(function).parameters.values()
@@ -56,5 +63,6 @@ def operator(*names: str, in_patterns: tuple[str, ...] = ()) -> Callable[[Loweri
 
 
 def choose(attribute: str, value: Any, *supported: Any) -> None:
+    """Refuse the node unless its attribute has one of the supported values."""
     if value not in supported:
         raise Refusal(f"{attribute}={value} is not supported")

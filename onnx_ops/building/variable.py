@@ -33,11 +33,11 @@ class Variable:
         return self.lies_in(range(self.ndim))
 
     def lies_in(self, order: Sequence[int]) -> bool:
-        """Whether `order` describes this storage too; axes of length 1 may be anywhere."""
+        """Whether the tensor is stored with its ONNX axes in this order. Axes of length 1 may be anywhere."""
         return [a for a in order if self.shape[a] > 1] == [a for a in self.order if self.shape[a] > 1]
 
     def outer(self, axis: int) -> int:
-        """How many runs of `axis` storage holds, one after another."""
+        """The product of the lengths of the ONNX axes that are stored outside `axis`."""
         return prod(self.shape[a] for a in self.order[: self.order.index(axis)])
 
     def home(self, axis: int) -> int | None:
@@ -47,6 +47,7 @@ class Variable:
         return next(homes, None)
 
     def transposed(self, permutation: Sequence[int]) -> "Variable":
+        """A view with the ONNX axes permuted, which moves no data."""
         shape = tuple(self.shape[a] for a in permutation)
         return replace(self, shape=shape, order=tuple(list(permutation).index(a) for a in self.order))
 
@@ -66,15 +67,15 @@ class Variable:
         return replace(self, shape=shape, order=tuple(a for start in sorted(runs) for a in runs[start]))
 
     def store(self, array: np.ndarray) -> np.ndarray:
-        """An array in ONNX's layout, in the graph's."""
+        """Convert an array of this tensor's values from ONNX's layout to the graph's."""
         return array.reshape(self.shape).transpose(self.order).reshape(self.stored)
 
     def view(self, array: np.ndarray) -> np.ndarray:
-        """An array in the graph's layout, in ONNX's."""
+        """Convert an array of this tensor's values from the graph's layout to ONNX's."""
         return array.reshape([self.shape[a] for a in self.order]).transpose([*map(self.order.index, range(self.ndim))])
 
     def spread(self, constant: np.ndarray | float) -> np.ndarray:
-        """A constant that broadcasts to the ONNX shape, as a small one that broadcasts to the stored shape."""
+        """Convert a constant that broadcasts to the ONNX shape into a small one that broadcasts to the stored shape."""
         array = self.store(np.broadcast_to(np.asarray(constant, np.float64), self.shape))
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
         for axis in range(4):
@@ -87,13 +88,16 @@ Value = Variable | np.ndarray
 
 
 def four(dims: Iterable[int]) -> Shape:
+    """Exactly four lengths, as a `Shape` of Python integers."""
     channels, z, y, x = map(int, dims)
     return channels, z, y, x
 
 
 def replaced(dims: Sequence[int], axis: int, length: int) -> Dims:
+    """The lengths `dims`, with that of one axis replaced."""
     return (*dims[:axis], length, *dims[axis + 1 :])
 
 
 def image_shape(channels: int, spatial: Sequence[int]) -> Shape:
+    """The `[channel, z, y, x]` shape of an image with 1 to 3 spatial axes. Missing leading axes get length 1."""
     return four((channels, *[1] * (3 - len(spatial)), *spatial))

@@ -1,4 +1,4 @@
-"""The comparison of a claimed reach with onnxruntime, which catches a halo that is too short."""
+"""The comparison of a computed receptive field with onnxruntime, which catches a halo that is too short."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +12,7 @@ from onnx_ops.crops.reach import Reach
 from onnx_ops.errors import ModelError
 from onnx_ops.network import Network, NetworkSource
 
-WILD = 1000.0  # times the probe's spread
+WILD = 1000.0  # the size of the values put outside a receptive field, in standard deviations of the image
 CROP_SHARE = 1e-4  # of the largest score: another size may add in another order
 PHASE_VOXELS = 2**17  # for each axis, in all runs with wild values; past it only three phases are tried
 
@@ -20,7 +20,10 @@ _obstacles: WeakKeyDictionary[NetworkSource, dict[object, str | None]] = WeakKey
 
 
 def halo_obstacle(network: Network, found: Reach) -> str | None:
-    """Why onnxruntime does not bear out `found`. Sizes that differ by its alignment share one answer."""
+    """Why tests in onnxruntime contradict the receptive field `found`, or None if they agree with it.
+
+    The answer is cached. Sizes that differ by multiples of the alignment share one.
+    """
     shape, known = network.graph.input_shape, _obstacles.setdefault(network.model, {})
     key = network.key, found, shape[0], tuple(np.mod(shape[1:], found.alignment).tolist())
     if key not in known:
@@ -30,6 +33,7 @@ def halo_obstacle(network: Network, found: Reach) -> str | None:
 
 
 def _fault(network: Network, found: Reach, axis: int) -> str | None:
+    """What is wrong with the receptive field along one spatial axis, tested at the first shape that the model takes."""
     for shape in _probe_shapes(network, found, axis):
         with suppress(ModelError):  # too thin for some layer
             if network.model.takes(four(shape), network.exposed[0]):
@@ -39,7 +43,10 @@ def _fault(network: Network, found: Reach, axis: int) -> str | None:
 
 
 def _probe_shapes(network: Network, found: Reach, axis: int) -> Iterator[list[int]]:
-    """One field and a unit at each end along `axis`, and ever less thin across it."""
+    """Image shapes for the test along `axis`, from thin to thick across it.
+
+    Along the axis each holds one receptive field, and one unit of alignment at each end.
+    """
     channels, *lengths = network.graph.input_shape
     units, field = np.array(found.alignment), found.field[axis] + ceil(found.step[axis])
     along = (ceil(field / units[axis]) + 2) * units[axis] + lengths[axis] % units[axis]
@@ -49,7 +56,10 @@ def _probe_shapes(network: Network, found: Reach, axis: int) -> Iterator[list[in
 
 
 class _Probe:
-    """Noise and its scores. Both have the axis under test first."""
+    """A random image and its scores, against which changed and cropped copies are compared.
+
+    Both arrays have the axis under test first.
+    """
 
     def __init__(self, network: Network, found: Reach, axis: int, shape: list[int]) -> None:
         self.network, self.axis, self.unit, self.step = network, axis + 1, found.alignment[axis], found.step[axis]
@@ -59,6 +69,7 @@ class _Probe:
         self.scores = self._run(self.image)
 
     def fault(self) -> str | None:
+        """What onnxruntime does that the receptive field rules out, or None."""
         if not np.isfinite(self.scores).all():
             return "overflows on the probe for the halo"
         # How far an input reaches depends on its place in a unit, and is furthest next to the unit's ends.
@@ -70,13 +81,14 @@ class _Probe:
         return None
 
     def _leaks(self, phase: int) -> bool:
-        """Whether wild values outside a core's field change one bit of it."""
+        """Whether huge values outside the receptive field of some outputs change even one bit of those outputs."""
         start, stop = self.unit + phase, (len(self.image) // self.unit - 1) * self.unit + phase
         wild, core = WILD * self.random.standard_normal(self.image.shape), self._core(start, stop)
         wild[start:stop] = self.image[start:stop]
         return not np.array_equal(self._run(wild)[core], self.scores[core])
 
     def _differs(self, start: int, stop: int) -> bool:
+        """Whether the crop from `start` to `stop` gives other scores than the whole image, where it should not."""
         core = self._core(start, stop)
         expected, seen = self.scores[core], self._run(self.image[start:stop])[core.start - int(start / self.step) :]
         if len(seen) < len(expected):
@@ -84,7 +96,7 @@ class _Probe:
         return not np.abs(seen[: len(expected)] - expected).max(initial=0) <= CROP_SHARE * np.abs(self.scores).max()
 
     def _core(self, start: int, stop: int) -> slice:
-        """The outputs whose inputs, as far as the probe has them, lie from `start` to `stop`."""
+        """The outputs whose inputs, as far as the image has them, all lie from `start` to `stop`."""
         first = ceil((start + self.before) / self.step) if start else 0
         end = floor((stop - 1 - self.after) / self.step) + 1 if stop < len(self.image) else len(self.scores)
         return slice(first, end)

@@ -14,7 +14,9 @@ from onnx_ops.layers import Shape
 
 @dataclass(frozen=True)
 class Reach:
-    """Along z, y and x, output voxel `o` depends on the inputs from `o * step - before` to `o * step + after`.
+    """A graph's receptive field, and whether crops of its input can stand in for the whole.
+
+    Along z, y and x, output voxel `o` depends on the inputs from `o * step - before` to `o * step + after`.
 
     If there is no obstacle, a crop that cuts a multiple of `alignment` from each end gives the same value to every
     voxel whose inputs, as far as the volume has them, are in the crop.
@@ -29,6 +31,7 @@ class Reach:
 
     @property
     def field(self) -> tuple[int, ...]:
+        """The receptive field's size along z, y and x."""
         return tuple(before + after + 1 for before, after in zip(self.before, self.after, strict=True))
 
 
@@ -46,6 +49,7 @@ class Span:
 
 
 def reach(graph: Graph) -> Reach:
+    """The graph's receptive field, its alignment and its obstacles to tiling, from its layers' footprints alone."""
     spans = _spans(graph)
     obstacles = [f"node {node.name!r} {why}" for node in graph.nodes if (why := _obstacle(node, spans))]
     last = spans[graph.output]
@@ -60,6 +64,7 @@ def reach(graph: Graph) -> Reach:
 
 
 def _spans(graph: Graph) -> dict[int, tuple[Span, ...]]:
+    """For each tensor of the graph, the inputs that one of its voxels needs along z, y and x."""
     spans: dict[int, tuple[Span, ...]] = {INPUT: (Span(),) * 3}
     for tensor, node in enumerate(graph.nodes):
         made = []
@@ -75,12 +80,14 @@ def _spans(graph: Graph) -> dict[int, tuple[Span, ...]]:
 
 
 def _through(node: Node, source: Shape, axis: int, span: Span) -> Span:
+    """The span of a node's output along one axis, given that of its input."""
     if not (along := footprint(node.layer, axis + 1, source, node.shape)):
         return replace(span, step=span.step * Fraction(source[axis + 1], node.shape[axis + 1]))
     return span.read(along.pace, *(Fraction(end, along.spread) for end in along.ends))
 
 
 def _obstacle(node: Node, spans: dict[int, tuple[Span, ...]]) -> str | None:
+    """Why this node keeps the graph from being tiled, or None."""
     match node.layer:
         case layers.Normalise():
             return "normalises by the mean and variance of the whole volume"
@@ -110,7 +117,7 @@ def _reads_whole_axes(node: Node, source: Shape) -> bool:
 
 
 def is_same_rule(graph: Graph, larger: Graph) -> bool:
-    """Whether two lowerings of a model differ in nothing but their sizes."""
+    """Whether two lowerings of a model, at a smaller and a larger size, differ in nothing but their sizes."""
     spans = _spans(graph)
     if spans != _spans(larger) or reach(larger).obstacles:
         return False

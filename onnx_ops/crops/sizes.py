@@ -11,7 +11,10 @@ FARTHEST = 128  # voxels from the size that was asked for
 
 
 def nearest_size(shape: Shape, free: Sequence[int], fits: Callable[[Shape], bool]) -> Shape | None:
-    """The nearest size along each free axis that fits; of two equally near, the larger, which crops nothing."""
+    """The image shape nearest to `shape` that `fits`, changed only along the `free` axes. None if none is found.
+
+    Of two lengths that are equally near it takes the larger, which crops nothing.
+    """
     # Padded U-Nets take multiples of a power of two. Others need a search, which cubes keep to one dimension.
     multiples = [-(-np.array(shape) // 2**power) * 2**power for power in range(1, 8)]
     cubes = [np.full(4, max(shape[1:]) + extra) for extra in range(FARTHEST)]

@@ -12,7 +12,10 @@ from onnx_ops.network import Network
 
 
 def tiling(network: Network) -> Reach:
-    """The graph's reach, if the model and onnxruntime bear it out. A fixed axis has its length as alignment."""
+    """The network's receptive field and its obstacles to tiling, confirmed at another size and in onnxruntime.
+
+    Where a check fails, the result names that as an obstacle. A fixed axis has its length as its alignment.
+    """
     graph, found = network.graph, reach(network.graph)
     if found.obstacles:
         return found

@@ -15,17 +15,17 @@ from onnx_ops.building.constants import fold
 from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import ConvTranspose
-from onnx_ops.lowering.walker import LoweredGraph
+from onnx_ops.lowering.lowerer import Lowerer
 from onnx_ops.operators.shapes import given_axes
 from onnx_ops.proto.nodes import attributes_of, kind_of, problem
 
 END = 2**63 - 1  # of a Slice that goes all the way
 
 
-def unbaked(walk: LoweredGraph, output: str, axes: Collection[int]) -> onnx.ModelProto:
-    """The nodes that lead to `output`, with these of the image's axes, from 1 to 3, left open."""
-    rewriter, source = _Rewriter(walk, axes), walk.proto
-    for node in walk.ancestors([output]):
+def unbaked(lowerer: Lowerer, output: str, axes: Collection[int]) -> onnx.ModelProto:
+    """A model of the nodes that lead to `output`, in which these of the image's axes, from 1 to 3, are dynamic."""
+    rewriter, source = _Rewriter(lowerer, axes), lowerer.proto
+    for node in lowerer.ancestors([output]):
         try:
             rewriter.add(node)
         except Refusal as error:
@@ -35,7 +35,7 @@ def unbaked(walk: LoweredGraph, output: str, axes: Collection[int]) -> onnx.Mode
         helper.make_tensor_value_info(
             name, ports[name], [None if i and part.home(i) in axes else n for i, n in enumerate(part.shape)]
         )
-        for name, part in zip(walk.inputs.names, walk.inputs.parts, strict=True)
+        for name, part in zip(lowerer.inputs.names, lowerer.inputs.parts, strict=True)
     ]
     read = {name for node in rewriter.nodes for name in node.input}
     weights = [tensor for tensor in source.graph.initializer if tensor.name in read]
@@ -49,14 +49,16 @@ def unbaked(walk: LoweredGraph, output: str, axes: Collection[int]) -> onnx.Mode
 
 
 class _Rewriter:
-    def __init__(self, walk: LoweredGraph, axes: Collection[int]) -> None:
-        self.walk, self.axes, self.nodes = walk, axes, list[NodeProto]()
-        self._names = (name for number in count() if (name := f"unbaked_{number}") not in walk.values)
+    """Copies nodes one by one, and replaces constant lengths of the image by nodes that read them from the input."""
+
+    def __init__(self, lowerer: Lowerer, axes: Collection[int]) -> None:
+        self.lowerer, self.axes, self.nodes = lowerer, axes, list[NodeProto]()
+        self._names = (name for number in count() if (name := f"unbaked_{number}") not in lowerer.values)
 
     def add(self, original: NodeProto) -> None:
         node, kind = NodeProto(), kind_of(original)
         node.CopyFrom(original)
-        x, y = (self.walk.values.get(names[0]) if names else None for names in (node.input, node.output))
+        x, y = (self.lowerer.values.get(names[0]) if names else None for names in (node.input, node.output))
         if kind in ("Shape", "Size") and isinstance(y, np.ndarray):  # exporters mix these with baked lengths
             node = helper.make_node("Constant", [], node.output, node.name, value=numpy_helper.from_array(y))
         elif isinstance(x, Variable) and isinstance(y, Variable):
@@ -75,13 +77,17 @@ class _Rewriter:
         self.nodes.append(node)
 
     def _resize(self, node: NodeProto, x: Variable, sizes: np.ndarray) -> None:
+        """Make a Resize's target sizes scale with its input."""
         chosen = given_axes(None, attributes_of(node).get("axes"), x.ndim) or range(x.ndim)
         lengths = self._node("Gather", self._node("Shape", node.input[0]), self._constant(chosen))
         scaled = self._node("Mul", lengths, self._constant(sizes.tolist()))
         node.input[3] = self._node("Div", scaled, self._constant([x.shape[axis] for axis in chosen]))
 
     def _reshape(self, node: NodeProto, y: Variable) -> None:
-        """An axis of the image takes its length from the last tensor that had it, and a run of several is the rest."""
+        """Make a Reshape's target shape follow the input.
+
+        An axis of the image takes its length from the last tensor that had it. One that merges several becomes -1.
+        """
         runs = [y.stored[a] for a in self.axes]
         lengths = []
         for axis, length in enumerate(y.shape):
@@ -93,17 +99,18 @@ class _Rewriter:
         node.input[1] = self._node("Concat", *lengths, axis=0)
 
     def _last_with(self, node: NodeProto, home: int | None, length: int) -> tuple[str, int] | None:
+        """The nearest tensor upstream that has the stored axis `home` at this length, and its ONNX axis there."""
         name = node.input[0]
-        while isinstance(x := self.walk.values[name], Variable):
+        while isinstance(x := self.lowerer.values[name], Variable):
             if found := [axis for axis in range(x.ndim) if (x.home(axis), x.shape[axis]) == (home, length)]:
                 return name, found[0]
-            if name not in self.walk.producers:
+            if name not in self.lowerer.producers:
                 break
-            name = self.walk.producers[name].input[0]
+            name = self.lowerer.producers[name].input[0]
         return None
 
     def _slice(self, node: NodeProto, x: Variable) -> None:
-        """It keeps its margins."""
+        """Make a Slice cut off the same margins at any input size."""
         settings = attributes_of(node)
         starts, ends, which, steps = (
             settings.get(key) if (given := self._given(node, place)) is None else given.tolist()
@@ -123,8 +130,8 @@ class _Rewriter:
             node.input[1:] = [self._constant(values) for values in (starts, ends, chosen, steps)]
 
     def _conv_transpose(self, node: NodeProto, x: Variable, y: Variable) -> None:
-        """Pads take the place of `output_shape`."""
-        step, rank, old = self.walk.step(y), x.ndim - 2, NodeProto()
+        """Replace a ConvTranspose's `output_shape` by pads, and confirm in onnxruntime that they do the same."""
+        step, rank, old = self.lowerer.step(y), x.ndim - 2, NodeProto()
         assert step and isinstance(step.layer, ConvTranspose)
         old.CopyFrom(node)
         layer, kernel = step.layer, step.layer.weight.shape[-rank:]
@@ -135,12 +142,12 @@ class _Rewriter:
         _set(node, output_shape=None, auto_pad=None, pads=pads, output_padding=(-after).clip(0).tolist())
         for axis in range(rank):
             rulers = [np.arange(1, n + 1, dtype=np.float32)[None, None] for n in (x.shape[2 + axis], kernel[axis])]
-            was, now = (fold(_along(one, axis, rank), rulers, self.walk.builder.opset)[0] for one in (old, node))
+            was, now = (fold(_along(one, axis, rank), rulers, self.lowerer.builder.opset)[0] for one in (old, node))
             if not np.array_equal(was, now):
                 raise Refusal("no pads give its output_shape")
 
     def _given(self, node: NodeProto, place: int) -> np.ndarray | None:
-        value = self.walk.values[node.input[place]] if place < len(node.input) and node.input[place] else None
+        value = self.lowerer.values[node.input[place]] if place < len(node.input) and node.input[place] else None
         return value if isinstance(value, np.ndarray) else None
 
     def _constant(self, values: Sequence[int]) -> str:
@@ -153,7 +160,7 @@ class _Rewriter:
 
 
 def _set(node: NodeProto, **attributes: object) -> None:
-    """None removes one."""
+    """Set a node's attributes in place. The value None removes an attribute."""
     kept = [attribute for attribute in node.attribute if attribute.name not in attributes]
     new = [helper.make_attribute(name, value) for name, value in attributes.items() if value is not None]
     del node.attribute[:]
@@ -161,7 +168,7 @@ def _set(node: NodeProto, **attributes: object) -> None:
 
 
 def _along(node: NodeProto, axis: int, rank: int) -> NodeProto:
-    """A convolution's node for one channel and one of its axes."""
+    """A one-dimensional copy of a convolution's node, for one channel and one of its `rank` spatial axes."""
     settings = {name: value for name, value in attributes_of(node).items() if name != "group"}
     for name, value in settings.items():
         if name != "auto_pad":

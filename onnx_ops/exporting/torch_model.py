@@ -27,7 +27,10 @@ TIED_LABELS = 1e-3  # the share of an output of whole numbers that may differ, s
 
 
 class TorchModel(Model):
-    """Stands for its latest export. Each size is exported anew, since a trace holds only for the size that it saw."""
+    """A `Model` made from a torch module, with the attributes of its latest ONNX export.
+
+    Each size is exported anew, since a trace holds only for the size that it saw.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class TorchModel(Model):
         return self.exported(shape).segmenter(shape, threads, output)
 
     def exported(self, shape: Sequence[int]) -> Model:
-        """The export in evaluation mode, not yet compared with the module."""
+        """The module's ONNX export for this image shape, in evaluation mode and not yet compared with the module."""
         key = tuple(shape)
         if not (model := self._exports.pop(key, None)):
             proto = with_threshold(parse_proto(self._export(key)), self.output, self.threshold)
@@ -96,7 +99,7 @@ class TorchModel(Model):
             self._compared.add(image.shape)
 
     def _run(self, given: torch.Tensor) -> list[np.ndarray]:
-        """The outputs of the module as it was given, in whichever mode."""
+        """The module's outputs, in the mode that it was given in. It is refused if the image's values leave torch."""
         with _running(f"export the module for the shape {list(given.shape)}"), torch.no_grad():
             with Taint(given) as taint:
                 outputs = self._module(given)
@@ -129,7 +132,7 @@ class TorchModel(Model):
 
 @contextmanager
 def _running(purpose: str) -> Iterator[None]:
-    """Around the module's own code, which may raise anything."""
+    """Turn any error of the module's own code into a `ModelError` that says "cannot `purpose`"."""
     try:
         with warnings.catch_warnings(action="ignore"), all_digits():
             yield
@@ -139,7 +142,7 @@ def _running(purpose: str) -> Iterator[None]:
 
 @contextmanager
 def _without_stdout() -> Iterator[None]:
-    """When an export fails, torch's C++ prints the whole graph."""
+    """Discard standard output in this block, since torch's C++ prints the whole graph when an export fails."""
     kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     try:

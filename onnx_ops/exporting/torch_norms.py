@@ -71,7 +71,10 @@ _SPELT_OUT: dict[Callable[..., Any], Callable[..., Tensor]] = {
 
 
 def _standardised(x: Tensor, first: int, eps: float, weight: Tensor | None = None) -> Tensor:
-    """Zero mean and unit variance over the axes from `first` on. A weight for each channel joins the divisor."""
+    """`x` with zero mean and unit variance over the axes from `first` on, times an optional weight for each channel.
+
+    The means are taken one short axis at a time.
+    """
     lengths = _lengths(x)
     short = [*lengths[:first], *(factor for length in lengths[first:] for factor in _factors(length))]
     if short != lengths:
@@ -107,5 +110,5 @@ def _per_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def _lengths(x: Tensor) -> list[int]:
-    """As plain numbers: under tracing, a shape holds tensors."""
+    """The shape of `x` as Python integers. Under tracing, a shape holds tensors."""
     return [int(length) for length in x.shape]

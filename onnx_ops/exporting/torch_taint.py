@@ -27,7 +27,7 @@ _FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # they ta
 
 
 class Taint(TorchFunctionMode):
-    """While it is active, it notes in `exits` where values that come from `image` leave torch."""
+    """A torch mode that follows all values computed from `image`, and lists in `exits` where they leave torch."""
 
     def __init__(self, image: Tensor) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _caller() -> str:
-    """The innermost line outside torch and this file."""
+    """The file and line of the innermost caller outside torch and this file."""
     ours = str(Path(torch.__file__).parent), __file__
     frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(ours))
     return f"{Path(frame.filename).name}:{frame.lineno}"

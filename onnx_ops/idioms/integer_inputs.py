@@ -17,7 +17,9 @@ RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # how the names of s
 
 
 def reads_as_integers(proto: onnx.ModelProto, free: Mapping[str, np.ndarray], least: int, most: int) -> bool:
-    """Whether the `free` entries of each input are only moved about until a cast that holds `least` to `most`.
+    """Whether the model's outputs depend on the `free` entries of its inputs only through their whole parts.
+
+    That is so if those entries are only moved about until a cast to an integer type that holds `least` to `most`.
 
     The model must also give the same outputs on each run, so nothing in it may be random or hidden from view.
     """
@@ -42,7 +44,7 @@ def reads_as_integers(proto: onnx.ModelProto, free: Mapping[str, np.ndarray], le
 
 
 def _casts_to_integers(node: NodeProto, least: int, most: int) -> bool:
-    """A cast of a number that its type cannot hold is undefined."""
+    """Whether the node casts to an integer type that holds `least` to `most`. A cast that overflows is undefined."""
     if node.op_type != "Cast":
         return False
     kind = helper.tensor_dtype_to_np_dtype(attributes_of(node)["to"])

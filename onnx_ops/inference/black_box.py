@@ -1,4 +1,4 @@
-"""A model that is only run, never read. So it may have any operator and any number type that onnxruntime has."""
+"""A model that is only run, never lowered. So it may have any operator and any number type that onnxruntime has."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,11 +23,14 @@ _PRECISIONS: dict[int, type[np.floating]] = PRECISIONS | {getattr(TensorProto, n
 
 
 def ports_of(proto: onnx.ModelProto) -> tuple[Port, ...]:
+    """The model's declared inputs. Those of float16 and of integers are accepted too."""
     return declared_ports(proto.graph, _PRECISIONS)
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
+    """What one run of a model gives, and how its labels are read."""
+
     values: np.ndarray  # [channel, z, y, x], the model's real output
     threshold: float | None  # for one channel or for regions; None if the values are the labels themselves
     regions: bool
@@ -35,14 +38,17 @@ class Output:
 
     @property
     def channels(self) -> int:
-        """0 if the model shows no scores."""
+        """The number of score channels; 0 if the model shows no scores."""
         return 0 if self.scores is None else len(self.scores)
 
     def labels(self) -> np.ndarray:
         return labels_of(self.values, self.threshold, self.regions)
 
     def broken(self) -> np.ndarray:
-        """The voxels whose label means nothing. A score of minus infinity only rules its class out."""
+        """A mask of the voxels whose label means nothing, since their best score is NaN or infinite.
+
+        A score of minus infinity only rules its class or region out.
+        """
         if self.scores is None:
             return np.zeros(self.values.shape[1:], bool)
         best = self.scores.max(0)  # which is NaN if any is
@@ -66,9 +72,10 @@ class Output:
 
 
 class BlackBox:
-    """Picklable. Each run takes one thread, since a sum that threads share is rounded by how many they are.
+    """Runs any ONNX segmentation model in onnxruntime, and reads its labels and scores. It can be pickled.
 
-    Threads may run it at once, after a first run has settled the output.
+    Each run takes one thread, since a sum that threads share is rounded by how many they are. Several threads may call
+    `run` at once, after a first run has settled which output is read.
     """
 
     def __init__(
@@ -80,14 +87,18 @@ class BlackBox:
         settled: bool = False,  # as for a `Model`
     ) -> None:
         self.settled = settled
-        self.proto, self.output, self.labels, self.cuda, self.ports = proto, output, labels, cuda, ports_of(proto)
+        self.proto = proto
+        self.output = output
+        self.labels = labels
+        self.cuda = cuda
+        self.ports = ports_of(proto)
         outputs = list(dict.fromkeys(declared.name for declared in proto.graph.output))
         if output and output not in outputs:
             raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, outputs))}")
         self._outputs = [output] if output else outputs
         self.endings = [Ending.of(proto.graph, name, self.ports[0]) for name in self._outputs]
         self.keeps_memory = False  # between runs, which is faster but needs more; set it before the first
-        self.gpu_bytes = 4e9  # the most that it may take on a card; likewise
+        self.gpu_bytes = 4e9  # the most that it may take on a GPU; also set before the first run
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "session"}
@@ -101,7 +112,7 @@ class BlackBox:
         return [name for ending in self.endings for name in (ending.tensor, ending.scores) if name]
 
     def run(self, image: np.ndarray, switch: RunOptions | None = None) -> Output:
-        """The output for a `[channel, z, y, x]` image. Of several, it is the one with most voxels."""
+        """The model's output for a `[channel, z, y, x]` image. Of several outputs, it is the one with most voxels."""
         tensors = self.session.run(self._tensors, self._feed(image), switch)
         if len(self.endings) > 1:
             endings = dict(zip(self._outputs, self.endings, strict=True))
@@ -155,7 +166,7 @@ def _as_real(array: np.ndarray) -> np.ndarray:
 
 
 def _stored_as(values: np.ndarray, kind: np.dtype) -> np.ndarray:
-    """An input of whole numbers is rounded and saturates, as a scanner's would."""
+    """The values in an input's own type. For an integer type they are rounded and saturate, as a scanner's would."""
     if kind.kind in "iu":
         values = np.rint(values, dtype=np.float64).clip(np.iinfo(kind).min, min(np.iinfo(kind).max, 2**53))
     return values.astype(kind, copy=False)

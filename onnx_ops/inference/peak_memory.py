@@ -21,7 +21,10 @@ class PeakMemory:
 
 
 def peak_memory(proto: onnx.ModelProto, inputs: Inputs) -> PeakMemory:
-    """The most bytes that are alive at one node. A tensor of unknown shape counts as the largest known one."""
+    """An estimate of the most memory that onnxruntime needs for one run at the inputs' size.
+
+    It sums the tensors that are alive at each node. A tensor of unknown shape counts as the largest known one.
+    """
     graph = _flattened(_inferred(proto, inputs))
     tensors = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
     shapes = {
@@ -46,7 +49,10 @@ def peak_memory(proto: onnx.ModelProto, inputs: Inputs) -> PeakMemory:
 
 
 def _flattened(graph: onnx.GraphProto) -> onnx.GraphProto:
-    """With one turn of each loop's body ahead of the loop, which then also reads all that the body does."""
+    """The graph with the nodes of each loop or branch placed once ahead of it, so that their tensors are counted.
+
+    The loop then also reads all that its body reads.
+    """
     flat = onnx.GraphProto(input=graph.input, output=graph.output, value_info=graph.value_info)
     for node in graph.node:
         bodies = [_flattened(attribute.g) for attribute in node.attribute if attribute.type == attribute.GRAPH]
@@ -64,6 +70,7 @@ def _is_wide(tensor: onnx.TypeProto.Tensor) -> bool:
 
 
 def _workspace(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> int:
+    """The bytes of scratch memory that onnxruntime takes for this node."""
     if node.op_type == "ConvTranspose" and shapes.keys() >= set(node.input[:2]):
         return 4 * prod(shapes[node.input[0]][2:]) * prod(shapes[node.input[1]][1:])
     if node.op_type in _UNROLLED:

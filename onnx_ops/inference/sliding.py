@@ -77,12 +77,12 @@ class Windows:
 
     @property
     def count(self) -> int:
-        """The runs of one network."""
+        """How often one network runs: once for each window and flip."""
         return prod(map(len, self.starts)) * len(self.flips)
 
     @cached_property
     def places(self) -> list[Place]:
-        """The windows in the padded volume, in the order in which they are summed."""
+        """The slices of each window in the padded volume, in the order in which the windows are summed."""
         if (count := prod(map(len, self.starts))) > MOST_PLACES:
             raise ModelError(f"{count:,} windows are more than the limit of {MOST_PLACES:,}")
         return [tuple(map(slice, corner, np.add(corner, self.window))) for corner in product(*self.starts)]
@@ -100,17 +100,25 @@ class Windows:
         return total
 
     def against_underflow(self) -> np.ndarray | None:
-        """Powers of two for each voxel's terms and weights that keep their sums from underflowing, if they could."""
+        """A power of two for each voxel, to scale its terms and weights by so that their sums do not underflow.
+
+        None if no scaling is needed.
+        """
         return None
 
     def add(self, sums: np.ndarray, term: np.ndarray) -> None:
+        """Add a window's term to the sums in place. A subclass may round as its toolkit does."""
         sums += term
 
     def divide(self, sums: np.ndarray, divisor: np.ndarray | int) -> None:
+        """Divide the sums in place. A subclass may round as its toolkit does."""
         sums /= divisor
 
     def assemble(self, graph: Assembly, volume: str, folds: Sequence[Callable[[str], str]]) -> str:
-        """The blended mean of the networks `folds`, with nodes of its own for each window, as a proof needs them."""
+        """Add nodes that blend the mean of the networks `folds` over `volume`, and return the result's name.
+
+        Each window gets nodes of its own, as a proof needs them.
+        """
         if self.count > MOST_WINDOWS:
             raise ModelError(f"{self.count} windows are more than the limit of {MOST_WINDOWS}; crop the volume")
         weight = graph.constant(self.weights)
@@ -135,7 +143,7 @@ class Windows:
 
 
 def check_blendable(holds_labels: bool, size: Sequence[int], window: Sequence[int]) -> None:
-    """Of a model's output on one window."""
+    """Refuse a model whose output on one window cannot be blended, since it holds labels or has another size."""
     if holds_labels:
         raise ModelError("sliding windows blend scores, but the model ends in an ArgMax; export it without that")
     if tuple(size) != tuple(window):
@@ -147,6 +155,7 @@ def _flips(mirror: Sequence[int]) -> list[np.ndarray]:
 
 
 def window_starts(length: int, size: int, overlap: float, blending: Blending) -> list[int]:
+    """Where the windows of `size` start along an axis of `length`, as the toolkit behind `blending` places them."""
     if blending == "nnunet":
         return nnunet_starts(length, size, round(1 - overlap, 12))  # 1 - 0.7 is not the step 0.3 that it stands for
     room = int(length - size)
@@ -155,7 +164,7 @@ def window_starts(length: int, size: int, overlap: float, blending: Blending) ->
 
 
 def nnunet_starts(length: int, size: int, step: float) -> list[int]:
-    """Evenly spread windows, at most `step` of their size apart."""
+    """Where nnU-Net starts its windows along an axis: evenly spread, at most `step` of their size apart."""
     room = int(length - size)
     if room > MOST_PLACES * size * step:
         raise ModelError(f"steps of {step:g} of a window give more than the limit of {MOST_PLACES:,} windows")
@@ -164,6 +173,7 @@ def nnunet_starts(length: int, size: int, step: float) -> list[int]:
 
 
 def window_weights(window: Sequence[int], blending: Blending, sigma: float | Sequence[float] = SIGMA) -> np.ndarray:
+    """The weight of each voxel of a window in the blend: all ones, or MONAI's or nnU-Net's Gaussian."""
     if blending == "constant":
         return np.ones(window)
     centres = [size // 2 if blending == "nnunet" else (size - 1) / 2 for size in window]
@@ -185,6 +195,7 @@ def _check_settings(window: Sequence[int], overlaps: list[float], blending: str,
 
 
 def in_recent_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, converted to `OLDEST_OPSET` if it is older."""
     try:
         return proto if opset_of(proto) >= OLDEST_OPSET else onnx.version_converter.convert_version(proto, OLDEST_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
@@ -192,7 +203,7 @@ def in_recent_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _copy(graph: Assembly, network: Network, included: onnx.GraphProto, window: str) -> str:
-    """The network's real output, whatever layout its inputs and that output have."""
+    """Add one run of the network on `window`, and return the name of its real output as `[1, channel, z, y, x]`."""
     assert network.labels
     inputs, channel, number, tap = {}, 0, graph.count, network.labels.tap
     for port, part in zip(network.inputs.ports, network.inputs.parts, strict=True):

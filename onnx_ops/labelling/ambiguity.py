@@ -17,9 +17,9 @@ _REAL = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 
 
 def finest_output(voxels: Mapping[str, int], settled: bool = False) -> str:
-    """The output with most voxels. The others are taken for deep supervision or side tasks.
+    """The name of the output with most voxels. The others are taken for deep supervision or side tasks.
 
-    Of several such outputs, a `settled` model means the first.
+    A tie is refused, unless the model is `settled`, when the first one is meant.
     """
     finest = [name for name, count in voxels.items() if count == max(voxels.values())]
     if len(finest) > 1 and not settled:
@@ -29,7 +29,7 @@ def finest_output(voxels: Mapping[str, int], settled: bool = False) -> str:
 
 
 def check_rule(proto: onnx.ModelProto, output: str, port: Port, shape: Sequence[int], rule: LabelRule | None) -> None:
-    """Refuse scores `[channel, z, y, x]` whose labels the stated `rule`, if any, leaves open."""
+    """Refuse an output of the shape `[channel, z, y, x]` if the stated `rule` leaves open how it gives labels."""
     if any(entry.key == HEAD_FOLLOWS for entry in proto.metadata_props):  # a pipeline, which has stated all
         return
     ending, found = Ending.of(proto.graph, output, port), output_range(proto.graph, output)

@@ -1,4 +1,7 @@
-"""How an output gives labels, told from its last nodes and its shape alone. `outputs` tells it from a lowered graph."""
+"""How an output gives labels, told from its last ONNX nodes and its shape alone.
+
+`outputs.py` tells the same from a lowered graph.
+"""
 
 from dataclasses import dataclass
 from math import prod
@@ -20,12 +23,15 @@ _SIGMOIDS = ("Sigmoid", "QLinearSigmoid")
 
 @dataclass(frozen=True, eq=False)
 class Ending:
+    """The last computing node of one output of a model, and where that output has its class axis."""
+
     tensor: str  # the output; or, of one that is quantised last of all, the values that it stands for
     head: onnx.NodeProto  # the last node that computes anything
     channels_last: bool  # where the classes are taken to be if the shape cannot tell
 
     @classmethod
     def of(cls, graph: onnx.GraphProto, output: str, port: Port) -> "Ending":
+        """The ending of the named output, found by going back over nodes that only move or cast values."""
         makers = {name: node for node in graph.node for name in node.output}
         node, last = makers.get(output, onnx.NodeProto()), None
         tensor = node.input[0] if node.op_type == "QuantizeLinear" else output
@@ -41,15 +47,16 @@ class Ending:
 
     @property
     def picks_one(self) -> bool:
+        """Whether the classes compete, as under a final ArgMax or Softmax."""
         return self.head.op_type in ("ArgMax", "QLinearSoftmax", *SOFTMAXES)
 
     @property
     def scores(self) -> str | None:
-        """What a final ArgMax chooses from."""
+        """The name of the tensor that a final ArgMax chooses from; None without one."""
         return self.head.input[0] if self.head.op_type == "ArgMax" else None
 
     def classes_first(self, scores: np.ndarray, size: tuple[int, ...]) -> np.ndarray | None:
-        """The input of the ArgMax as `[class, z, y, x]`, unless its labels were rearranged into that size."""
+        """The ArgMax's input `scores` as `[class, z, y, x]`; None if they do not match labels of that `size`."""
         scores = np.moveaxis(scores, attributes_of(self.head).get("axis", 0), 0)
         return scores.reshape(-1, *size) if _long(scores.shape[1:]) in (_long(size), [prod(size)]) else None
 
@@ -80,11 +87,12 @@ def _only_reshapes(node: onnx.NodeProto) -> bool:
 
 
 def _long(shape: tuple[int, ...]) -> list[int]:
+    """The lengths of a shape that exceed 1."""
     return [length for length in shape if length > 1]
 
 
 def _class_axis_is_last(node: onnx.NodeProto) -> bool | None:
-    """None if the node does not show it."""
+    """Whether the node's output has its classes on the last axis; None if the node does not show it."""
     attributes = attributes_of(node)
     if node.op_type == "Transpose" and len(order := list(attributes.get("perm", ()))) > 2:
         return True if order[-1] == 1 else False if order[1] == len(order) - 1 else None

@@ -41,11 +41,14 @@ class Range:
 
 @dataclass(frozen=True)
 class OutputRange(Range):
+    """The range of an output, and what its last nodes say about how it gives labels."""
+
     is_each_own: bool = False  # each channel is a probability or a mask, and no Softmax makes them compete
     has_stated_cut: bool = False
 
 
 def output_range(graph: onnx.GraphProto, output: str) -> OutputRange:
+    """The least and greatest values that the named output can take, by interval arithmetic on the ONNX nodes."""
     needed, nodes = {output}, []
     for node in reversed(graph.node):
         if needed.intersection(node.output):
@@ -80,6 +83,7 @@ def output_range(graph: onnx.GraphProto, output: str) -> OutputRange:
 
 
 def _of_node(node: NodeProto, of: Callable[[str], Range], constant: Callable[[str], np.ndarray]) -> Range:
+    """The range of a node's output, given the ranges `of` its inputs."""
     kind, names = node.op_type, list(node.input)
     if kind in _FIXED:
         return Range(*_FIXED[kind])

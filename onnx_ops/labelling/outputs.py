@@ -11,7 +11,7 @@ import onnx
 from onnx_ops.building.variable import Dims, Variable, four, image_shape
 from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Curve
-from onnx_ops.lowering.walker import LoweredGraph
+from onnx_ops.lowering.lowerer import Lowerer
 from onnx_ops.proto.nodes import name_of, problem
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
@@ -22,7 +22,7 @@ MOST_REGIONS = 8  # a mask must fit the uint8 in which tiles, result files and t
 
 @dataclass(frozen=True)
 class Tap:
-    """An ONNX tensor, and the way from its layout to the graph's."""
+    """An ONNX tensor that is read from onnxruntime, with the way from its layout to the graph's."""
 
     name: str
     source: Variable  # the named tensor
@@ -30,6 +30,7 @@ class Tap:
     target: Variable  # that view, stored as the graph ends
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        """This tap's tensor among onnxruntime's results, in the graph's layout."""
         if (array := tensors[self.name]).size != self.source.size:
             shapes = f"{list(array.shape)}, but the model's layers, as read, give {list(self.source.shape)}"
             raise ModelError(f"onnxruntime gives {self.name!r} the shape {shapes}")
@@ -38,7 +39,7 @@ class Tap:
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """A final Softmax that was peeled off. Two outputs of one group are in the same order as their logits."""
+    """A final Softmax that the graph leaves out. Two outputs of one group are in the same order as their logits."""
 
     name: str  # of the ONNX node, for messages
     kind: str  # Softmax or LogSoftmax
@@ -57,6 +58,7 @@ class Labels:
     has_head: bool = True  # a Softmax or Sigmoid was peeled off or follows, and may tie scores that differ
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The labels `[z, y, x]` that onnxruntime's results give."""
         return labels_of(self.tap.read(tensors), self.threshold, self.regions)
 
 
@@ -78,77 +80,82 @@ def labels_of(output: np.ndarray, threshold: float | None, regions: bool) -> np.
     return labels
 
 
-def output_voxels(walk: LoweredGraph, output: str) -> int:
-    """How many voxels an output labels; 0 for a constant."""
-    if isinstance(walk.values.get(output), np.ndarray):
+def output_voxels(lowerer: Lowerer, output: str) -> int:
+    """How many voxels the named output labels; 0 for a constant."""
+    if isinstance(lowerer.values.get(output), np.ndarray):
         return 0
-    x = walk.variable(output)
-    return x.size if (step := walk.step(x)) and step.origin.op_type == "ArgMax" else prod(x.stored[1:])
+    x = lowerer.variable(output)
+    return x.size if (step := lowerer.step(x)) and step.origin.op_type == "ArgMax" else prod(x.stored[1:])
 
 
-def end_at_scores(walk: LoweredGraph, output: str, rule: LabelRule = "largest") -> tuple[Variable, Tap, Labels]:
-    """Class scores whose largest gives the output's label, or the logits of regions, each of which is cut at 0.
+def end_at_scores(lowerer: Lowerer, output: str, rule: LabelRule = "largest") -> tuple[Variable, Tap, Labels]:
+    """Find the class scores behind an output, before any final ArgMax, Softmax or Sigmoid.
 
-    Under either rule a single channel becomes the class scores `[0, logit]`.
+    Returns the variable at which the graph is to end, its tap, and how the real output gives labels. The largest score
+    gives the label; for regions the scores are logits, each of which is cut at 0. Under either rule a single channel
+    becomes the class scores `[0, logit]`.
     """
-    real = view = walk.variable(output)
+    real = view = lowerer.variable(output)
     name, argmax = output, None
-    if (step := walk.step(real)) and step.origin.op_type == "ArgMax" and real.tensor in walk.builder.heads:
+    if (step := lowerer.step(real)) and step.origin.op_type == "ArgMax" and real.tensor in lowerer.builder.heads:
         if not real.in_c_order:
             raise UnsupportedError(problem(step.origin, "its labels are transposed afterwards"))
-        name, argmax = step.origin.input[0], walk.builder.heads[real.tensor][0]
-        view = walk.variable(name)
-    axis, order, stored = _class_layout(view, walk)
+        name, argmax = step.origin.input[0], lowerer.builder.heads[real.tensor][0]
+        view = lowerer.variable(name)
+    axis, order, stored = _class_layout(view, lowerer)
     if argmax is not None and (argmax != axis or stored[0] == 1):
-        raise UnsupportedError(problem(walk.builder.steps[real.tensor].origin, "it is not over the classes"))
+        raise UnsupportedError(problem(lowerer.builder.steps[real.tensor].origin, "it is not over the classes"))
     regions = rule == "regions" and stored[0] > 1
     if regions:
-        picks = argmax is not None or _softmax_axes(walk, real)
-        check_regions(walk.builder.steps[real.tensor].origin if picks else None, stored[0])
+        picks = argmax is not None or _softmax_axes(lowerer, real)
+        check_regions(lowerer.builder.steps[real.tensor].origin if picks else None, stored[0])
     scores, threshold, saturates, is_cut = name, 0.0, False, regions or stored[0] == 1
-    while (operand := _operand_in_same_order(walk, view, axis, stored[0])) and not threshold:
+    while (operand := _operand_in_same_order(lowerer, view, axis, stored[0])) and not threshold:
         scores, threshold = operand, 0.5 * is_cut
-        saturates |= not is_cut and not _softmax_axes(walk, view)
-        view = _moved_to(view, walk.variable(scores))
-    end = walk.builder.arrange(view, order, stored)
-    tap = Tap(scores, walk.variable(scores), view, end)
+        saturates |= not is_cut and not _softmax_axes(lowerer, view)
+        view = _moved_to(view, lowerer.variable(scores))
+    end = lowerer.builder.arrange(view, order, stored)
+    tap = Tap(scores, lowerer.variable(scores), view, end)
     if argmax is None:
-        suggests_regions = saturates and not _softmax_axes(walk, real)
+        suggests_regions = saturates and not _softmax_axes(lowerer, real)
         labels = Labels(Tap(output, real, real, end), threshold, saturates, regions, suggests_regions)
     else:
         labels = Labels(Tap(output, real, real, replace(real, stored=four((1, *stored[1:])))), None, saturates)
     if stored[0] == 1:
         channels = Variable(end.tensor, end.stored, end.stored, (0, 1, 2, 3))
-        end = walk.builder.resample(channels, 0, np.zeros(2), np.array([0.0, 1.0]))
+        end = lowerer.builder.resample(channels, 0, np.zeros(2), np.array([0.0, 1.0]))
     return end, tap, replace(labels, has_head=scores != name)
 
 
-def end_at_outputs(walk: LoweredGraph, outputs: Sequence[str], peel: bool) -> tuple[Variable, list[Tap], Head | None]:
-    """All outputs, each without a final Softmax, as one tensor."""
+def end_at_outputs(lowerer: Lowerer, outputs: Sequence[str], peel: bool) -> tuple[Variable, list[Tap], Head | None]:
+    """Join all outputs into one variable, each without its final Softmax if `peel` is set.
+
+    Returns that variable, a tap for each output, and the Softmax that was left out, if any.
+    """
     taps, groups, peeled, count = [], [], [], 0
     for name in outputs:
-        view = walk.variable(name)
+        view = lowerer.variable(name)
         group = np.broadcast_to(-1, view.size)
-        if peel and (step := walk.step(view)) and (axes := _softmax_axes(walk, view)):
+        if peel and (step := lowerer.step(view)) and (axes := _softmax_axes(lowerer, view)):
             name = step.origin.input[0]
-            logits = walk.variable(name)
+            logits = lowerer.variable(name)
             kept = [1 if axis in axes else length for axis, length in enumerate(logits.shape)]
             numbers = np.broadcast_to(count + np.arange(prod(kept)).reshape(kept), logits.shape)
             group, count = view.view(logits.store(numbers)).ravel(), count + prod(kept)
             view = _moved_to(view, logits)
             peeled.append(step.origin)
-        target = view if len(outputs) == 1 else walk.builder.arrange(view, view.order, (view.size, 1, 1, 1))
-        taps.append(Tap(name, walk.variable(name), view, target))
+        target = view if len(outputs) == 1 else lowerer.builder.arrange(view, view.order, (view.size, 1, 1, 1))
+        taps.append(Tap(name, lowerer.variable(name), view, target))
         groups.append(group)
     if len({node.op_type for node in peeled}) > 1:
         raise ModelError("outputs that end in both Softmax and LogSoftmax are not supported")
     head = Head(name_of(peeled[0]), peeled[0].op_type, np.concatenate(groups)) if peeled else None
     parts = [Variable(tap.target.tensor, tap.target.stored, tap.target.stored, (0, 1, 2, 3)) for tap in taps]
-    return walk.builder.concat(parts, 0), taps, head
+    return lowerer.builder.concat(parts, 0), taps, head
 
 
 def check_regions(picker: onnx.NodeProto | None, channels: int) -> None:
-    """`picker` is the model's final ArgMax or Softmax, if it has one."""
+    """Refuse to read an output as regions if it has too many channels, or ends in `picker`, an ArgMax or Softmax."""
     if picker is not None:
         raise ModelError(
             f"regions need one Sigmoid or logit each, but the model ends in {picker.op_type} {name_of(picker)!r}, "
@@ -158,32 +165,36 @@ def check_regions(picker: onnx.NodeProto | None, channels: int) -> None:
         raise ModelError(f"the model has {channels} channels, and --labels regions takes at most {MOST_REGIONS}")
 
 
-def _softmax_axes(walk: LoweredGraph, x: Variable) -> Dims:
-    step = walk.step(x)
-    return walk.builder.heads.get(x.tensor, ()) if step and step.origin.op_type in SOFTMAXES else ()
+def _softmax_axes(lowerer: Lowerer, x: Variable) -> Dims:
+    """The ONNX axes of the Softmax that makes `x`; empty if another node does."""
+    step = lowerer.step(x)
+    return lowerer.builder.heads.get(x.tensor, ()) if step and step.origin.op_type in SOFTMAXES else ()
 
 
 def _moved_to(view: Variable, operand: Variable) -> Variable:
-    """The same view of the tensor before a step that moved no element."""
+    """The same view, but of `operand`, the input of a step that moved no element."""
     return replace(view, tensor=operand.tensor, stored=operand.stored)
 
 
-def _operand_in_same_order(walk: LoweredGraph, view: Variable, axis: int | None, classes: int) -> str | None:
-    """The input of the view's Sigmoid or Softmax, if that keeps the order of each voxel's classes."""
-    step = walk.step(view)
+def _operand_in_same_order(lowerer: Lowerer, view: Variable, axis: int | None, classes: int) -> str | None:
+    """The name of the input of the Sigmoid or Softmax that makes `view`; None if neither does.
+
+    A Softmax that is not over the classes is refused, since it may change the order of a voxel's scores.
+    """
+    step = lowerer.step(view)
     if step and step.origin.op_type == "Sigmoid" and isinstance(step.layer, Curve):
         return step.origin.input[0]
-    if not (step and (axes := _softmax_axes(walk, view))):
+    if not (step and (axes := _softmax_axes(lowerer, view))):
         return None
-    logits = walk.variable(step.origin.input[0])
+    logits = lowerer.variable(step.origin.input[0])
     runs = [(logits.outer(a), logits.shape[a]) for a in axes if logits.shape[a] > 1]
     if axis is None or runs != [(view.outer(axis), classes)]:
         raise UnsupportedError(problem(step.origin, "it is not over the classes"))
     return step.origin.input[0]
 
 
-def _class_layout(x: Variable, walk: LoweredGraph) -> tuple[int | None, Dims, Dims]:
-    """The class axis if there is one, and the order and shape of storage that put it first."""
+def _class_layout(x: Variable, lowerer: Lowerer) -> tuple[int | None, Dims, Dims]:
+    """The class axis of an output if it has one, and the order and shape of storage that put that axis first."""
 
     def first(axis: int) -> Dims:
         return (axis, *(a for a in range(x.ndim) if a != axis))
@@ -191,14 +202,14 @@ def _class_layout(x: Variable, walk: LoweredGraph) -> tuple[int | None, Dims, Di
     long = [axis for axis, length in enumerate(x.shape) if length > 1]
     if x.ndim <= 2 and len(long) <= 1:  # a classifier
         return next(iter(long), None), x.order, (x.size, 1, 1, 1)
-    axes = [x.ndim - 1, 1] if walk.inputs.ports[0].channels_last else [1, x.ndim - 1]
+    axes = [x.ndim - 1, 1] if lowerer.inputs.ports[0].channels_last else [1, x.ndim - 1]
     layouts = []
     if 3 <= x.ndim <= 5 and x.shape[0] == 1:
         layouts = [(a, first(a), image_shape(x.shape[a], [x.shape[b] for b in first(a)[2:]])) for a in axes]
     for axis, order, stored in layouts:
         if x.lies_in(order) and x.stored == stored:
             return axis, order, stored
-    if x.ndim != walk.inputs.parts[0].ndim:  # the voxels were flattened, or the one channel was squeezed away
+    if x.ndim != lowerer.inputs.parts[0].ndim:  # the voxels were flattened, or the one channel was squeezed away
         if x.stored[0] == 1 and x.in_c_order:
             return None, x.order, x.stored
         if stored_first := [a for a in long if x.home(a) == 0 and x.lies_in(first(a))]:

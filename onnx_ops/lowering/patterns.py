@@ -34,12 +34,17 @@ GELU_CUBIC = 0.044715
 
 
 class Patterns:
+    """Replaces a normalisation, GELU or SiLU that is spelt out over several nodes by one layer."""
+
     def __init__(self, builder: Builder, producers: Mapping[str, NodeProto], values: Mapping[str, Value]) -> None:
         self.builder, self.producers, self.values = builder, producers, values
         self._recognised: set[str] = set()
 
     def recognise(self, node: NodeProto) -> Variable | None:
-        """One layer for a node that is already lowered, if it completes a formula. The spelt-out steps then die."""
+        """If this lowered node completes a known formula, emit one layer for it and return its output; else None.
+
+        The spelt-out steps then lead to no output, and are dropped.
+        """
         joins_two = sum(isinstance(self.values.get(name), Variable) for name in node.input) == 2
         if not (joins_two and kind_of(node) in ("Add", "Sub", "Mul", "Div")):
             return None
@@ -58,7 +63,7 @@ class Patterns:
         return None
 
     def _upstream(self, start: str) -> Iterator[str]:
-        """The variables from which arithmetic makes `start`, nearest first."""
+        """The names of the variables from which arithmetic nodes make `start`, nearest first."""
         names = [start]
         for _ in range(DEEPEST):
             yield from names
@@ -67,6 +72,10 @@ class Patterns:
             names = [name for name in dict.fromkeys(operands) if isinstance(self.values.get(name), Variable)]
 
     def _match(self, x: Variable, gate: NodeProto, expansion: Expansion, output: str) -> Variable:
+        """Emit the normalisation or activation of `x` that `output` equals, or raise `NoMatch`.
+
+        `gate` is the formula's one node that is not arithmetic: a root, Erf, Tanh or Sigmoid.
+        """
         inner, outer = expansion.of(gate.input[0]), expansion.of(output)
         if gate.op_type not in ("Sqrt", "Pow"):
             return self._activation(x, gate.op_type, inner, outer)
@@ -90,7 +99,10 @@ class Patterns:
         return self.builder.affine(y, scale / sqrt(gain), shift)
 
     def _activation(self, x: Variable, gate: str, inner: Polynomial, outer: Polynomial) -> Variable:
-        """`scale * x * p(rate * x)`, where `v * p(v)` is a known curve."""
+        """Emit `scale * x * p(rate * x)`, where `v * p(v)` is GELU or SiLU, or raise `NoMatch`.
+
+        `inner` is the gate's input and `outer` the formula's output, both as polynomials.
+        """
         name: CurveName
         if gate == "Sigmoid":
             name, rate, scale = "silu", scalar(*_factors(inner, X)), _factors(outer, product(X, GATE))[0]
@@ -111,7 +123,7 @@ class Patterns:
 
 
 def _factors(terms: Polynomial, *monomials: Monomial) -> list[np.ndarray]:
-    """The coefficients of a polynomial that has exactly these terms."""
+    """The coefficients of these monomials. It raises `NoMatch` unless the polynomial has exactly those terms."""
     if terms.keys() != set(monomials):
         raise NoMatch
     return [terms[monomial] for monomial in monomials]

@@ -23,11 +23,13 @@ MOST_STRETCH = 1e9  # by all of a formula's constant factors together; more coul
 
 
 class NoMatch(Exception):
-    pass
+    """The nodes are not the formula that was tried."""
 
 
 class Expansion:
-    """Writes tensors in terms of `x` and `gate`. All means must be over the same axes, which `axes` then holds.
+    """Writes ONNX tensors as polynomials in `x`, its mean, its mean square and one more tensor, the `gate`.
+
+    All means must be over the same axes, which `axes` then holds.
 
     The layer that stands for a formula rounds as its usual spellings do. So a spelling in which like terms cancel is
     no match: the runtime would keep the rounding of the large terms, which the polynomial no longer shows.
@@ -42,6 +44,7 @@ class Expansion:
         self._known: dict[str, Polynomial] = {x: {X: np.array(1.0)}, gate: {GATE: np.array(1.0)}}
 
     def of(self, name: str, depth: int = 0) -> Polynomial:
+        """The named tensor as a polynomial, or `NoMatch` if it is none."""
         if name not in self._known:
             value, node = self.values[name], self.producers.get(name)
             if isinstance(value, np.ndarray):
@@ -89,7 +92,10 @@ class Expansion:
         return reduce(_plus, ({product(m, n): f * g} for m, f in a.items() for n, g in b.items()), {})
 
     def _mean(self, node: NodeProto, depth: int) -> Polynomial:
-        """A mean, or a chain of means over other axes each. It is constant along them: only the powers of x change."""
+        """The polynomial of a mean, or of a chain of means over other axes each.
+
+        A mean is constant along its axes, so averaging changes only the powers of x.
+        """
         steps = [self._reduced_axes(node)]
         while self.values[node.input[0]].shape != self.shape:
             if (inner := self.producers.get(node.input[0])) is None or kind_of(inner) not in MEANS:
@@ -133,16 +139,19 @@ class Expansion:
 
 
 def product(*monomials: Monomial) -> Monomial:
+    """The product of monomials, which adds their exponents."""
     return tuple(map(sum, zip(*monomials, strict=True)))
 
 
 def scalar(value: Value) -> float:
+    """The one number that a constant holds in all its entries, or `NoMatch`."""
     if not isinstance(value, np.ndarray) or not value.size or (value != value.flat[0]).any():
         raise NoMatch
     return float(value.flat[0])
 
 
 def _plus(a: Polynomial, b: Polynomial) -> Polynomial:
+    """The sum of two polynomials. It raises `NoMatch` if like terms have opposite signs, and so would cancel."""
     if any((a[monomial] * b[monomial] < 0).any() for monomial in a.keys() & b.keys()):
         raise NoMatch
     return {monomial: np.asarray(a.get(monomial, 0.0) + b.get(monomial, 0.0)) for monomial in a.keys() | b.keys()}
@@ -153,7 +162,10 @@ def _negated(a: Polynomial) -> Polynomial:
 
 
 def _inverse(a: Polynomial) -> Polynomial:
-    """Of a constant or a power of the gate. A cancelled x could hide a division by zero."""
+    """The reciprocal of a constant or of a power of the gate.
+
+    Anything else raises `NoMatch`, since an x that cancels could hide a division by zero.
+    """
     if len(a) != 1 or any(next(iter(a))[:3]):
         raise NoMatch
     return {tuple(-power for power in monomial): np.asarray(1 / factor) for monomial, factor in a.items()}

@@ -32,6 +32,7 @@ class Port:
 
     @property
     def order(self) -> Dims:
+        """The input's ONNX axes in the order batch, channel, space."""
         rank = len(self.dims)
         return (0, rank - 1, *range(1, rank - 1)) if self.channels_last else tuple(range(rank))
 
@@ -40,17 +41,21 @@ class Port:
         return self.dims[self.order[1]] if len(self.dims) > 2 else None
 
     def accepts(self, shape: Dims) -> bool:
+        """Whether this ONNX shape fits the declared one."""
         return len(shape) == len(self.dims) and all(d in (None, n) for d, n in zip(self.dims, shape, strict=True))
 
     def variable(self, shape: Dims) -> Variable:
-        """This input alone at an ONNX shape: an image if it has an image's shape, or else a vector."""
+        """This input's variable at an ONNX shape, stored as an image if it has an image's shape, else as a vector."""
         lengths = [shape[axis] for axis in self.order]
         is_image = 3 <= len(shape) <= 5 and shape[0] == 1
         stored = image_shape(lengths[1], lengths[2:]) if is_image else (prod(shape), 1, 1, 1)
         return Variable(INPUT, stored, shape, self.order)
 
     def holding(self, image: Shape) -> Variable | None:
-        """This input when it holds an image, with or without axes of length 1, or flattened."""
+        """The variable of this input when it holds a `[channel, z, y, x]` image; None if it cannot.
+
+        The input may hold it with or without axes of length 1, or flattened.
+        """
         channels, *spatial = image
         size = prod(image)
         forms = [(1, *image), (1, channels, *spatial[1:]), image, (channels, *spatial[1:]), tuple(spatial)]
@@ -64,22 +69,24 @@ class Port:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The inputs at one size. Each is a run of the channels of the graph's input."""
+    """All of a model's inputs at one size. Each takes consecutive channels of the graph's one input."""
 
     ports: tuple[Port, ...]
     parts: tuple[Variable, ...]
 
     @classmethod
     def of_image(cls, ports: Sequence[Port], image: Shape) -> "Inputs":
+        """The inputs that together hold a `[channel, z, y, x]` image, or a `SizeError`."""
         channels = [image[0]] if len(ports) == 1 else [port.channels or 1 for port in ports]
         parts = [port.holding(four((count, *image[1:]))) for port, count in zip(ports, channels, strict=True)]
         if sum(channels) != image[0] or not all(parts):
-            taken = " and ".join(map(str, ports)) + " with channels last" * ports[0].channels_last
+            taken = " and ".join(map(str, ports)) + (" with channels last" if ports[0].channels_last else "")
             raise SizeError(f"the model takes the shape {taken}, but the image is {list(image)} (channel, z, y, x)")
         return cls(tuple(ports), tuple(filter(None, parts)))
 
     @classmethod
     def accept(cls, ports: Sequence[Port], image: Shape) -> bool:
+        """Whether the ports can together hold an image of this shape."""
         try:
             cls.of_image(ports, image)
         except SizeError:
@@ -88,6 +95,7 @@ class Inputs:
 
     @classmethod
     def of_shapes(cls, ports: Sequence[Port], shapes: Sequence[Sequence[int]] | None = None) -> "Inputs":
+        """The inputs at these ONNX shapes, one for each port, or by default at their declared shapes."""
         if shapes is None:
             if free := next((port for port in ports if None in port.dims), None):
                 raise ModelError(f"the input {free.name!r} has no fixed size: its shape is {free}")
@@ -109,15 +117,17 @@ class Inputs:
         return four((sum(part.stored[0] for part in self.parts), *self.parts[0].stored[1:]))
 
     def split(self, image: np.ndarray) -> list[np.ndarray]:
-        """The model's inputs, as views of the graph's."""
+        """An array of the graph's input, split into views that are the model's inputs."""
         ends = np.cumsum([part.stored[0] for part in self.parts])
         return [part.view(image[end - part.stored[0] : end]) for part, end in zip(self.parts, ends, strict=True)]
 
     def feed(self, image: np.ndarray) -> dict[str, np.ndarray]:
+        """onnxruntime's inputs by name, for an array of the graph's input."""
         arrays = self.split(image.reshape(self.shape))
         return {port.name: np.asarray(a, port.precision, order="C") for port, a in zip(self.ports, arrays, strict=True)}
 
     def variables(self, builder: Builder) -> dict[str, Variable]:
+        """Each input's variable by name. For several inputs it emits the layers that slice them from the graph's."""
         whole, start, variables = Variable(INPUT, self.shape, self.shape, (0, 1, 2, 3)), 0, {}
         for name, part in zip(self.names, self.parts, strict=True):
             builder.node = onnx.NodeProto(name=name)
@@ -127,7 +137,10 @@ class Inputs:
 
 
 def declared_ports(graph: onnx.GraphProto, precisions: dict[int, type[np.floating]] = PRECISIONS) -> tuple[Port, ...]:
-    """`precisions` has the types that an input may have, each with the one in which its values are prepared."""
+    """The inputs that a graph declares, weights aside.
+
+    `precisions` maps each ONNX type that an input may have to the type in which its values are prepared.
+    """
     weights, ports = {tensor.name for tensor in graph.initializer}, []
     for declared in graph.input:
         if declared.name in weights:
@@ -149,7 +162,10 @@ def declared_ports(graph: onnx.GraphProto, precisions: dict[int, type[np.floatin
 
 
 def _is_channels_last(graph: onnx.GraphProto, name: str, dims: Sequence[int | None]) -> bool:
-    """Whether the last axis is moved to the front before the first convolution. One channel needs only a Reshape."""
+    """Whether an input has its channels last, seen from their move to the front before the first convolution.
+
+    For one channel, a Reshape does that move.
+    """
     if len(dims) not in (4, 5):
         return False
     reached = {name}

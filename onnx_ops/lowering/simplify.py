@@ -12,7 +12,11 @@ from onnx_ops.layers import Affine, Concat, Conv, ConvTranspose, Dense, Layer, L
 
 
 def simplify(input_shape: Shape, nodes: dict[int, Node]) -> Graph:
-    """`nodes` maps tensor to node in evaluation order, and all lead to the last one. It is used up."""
+    """The graph of these nodes, with slices merged and constant scalings and reshapes folded into their neighbours.
+
+    `nodes` maps tensor to node in evaluation order, and all lead to the last one. It is changed in place. A weight that
+    is NaN or infinite is refused.
+    """
     with np.errstate(all="ignore"):
         _merge_slices(nodes)
         _fold_backward(nodes)
@@ -35,7 +39,7 @@ def _readers(nodes: dict[int, Node]) -> dict[int, list[int]]:
 
 
 def _merge_slices(nodes: dict[int, Node]) -> None:
-    """Slices of one tensor that are joined again are one Resample. Older Keras upsamples so, a slice at a time."""
+    """Replace each Concat of slices of one tensor by one Resample. Older Keras upsamples so, a slice at a time."""
     readers = _readers(nodes)
     for tensor, node in list(nodes.items()):
         if not isinstance(node.layer, Concat) or any(t == INPUT or set(readers[t]) != {tensor} for t in node.inputs):
@@ -54,6 +58,7 @@ def _merge_slices(nodes: dict[int, Node]) -> None:
 
 
 def _fold_backward(nodes: dict[int, Node]) -> None:
+    """Fold each node into the one before it, where that has no other reader and one layer can do both."""
     readers = _readers(nodes)
     for tensor, node in list(nodes.items()):
         source = node.inputs[0]
@@ -63,6 +68,7 @@ def _fold_backward(nodes: dict[int, Node]) -> None:
 
 
 def _fold_forward(nodes: dict[int, Node], input_shape: Shape) -> None:
+    """Fold each node into its readers, where all of them can absorb it."""
     readers = _readers(nodes)
     for tensor in reversed(list(nodes)):
         node, source = nodes[tensor], nodes[tensor].inputs[0]
@@ -83,7 +89,10 @@ def _both(first: Node, second: Node) -> Arithmetic:
 
 
 def _absorb_next(first: Node, second: Node) -> Layer | None:
-    """No fold adds two weights, which could cancel and so hide the runtime's rounding."""
+    """One layer that does `first` and then `second`, by changing the weights of `first`; None if there is none.
+
+    No fold adds two weights, which could cancel and so hide the runtime's rounding.
+    """
     match first.layer, second.layer:
         case Affine() as a, Affine(scale, shift):
             return Affine(a.scale * scale, a.shift * scale + shift)
@@ -107,7 +116,10 @@ def _absorb_next(first: Node, second: Node) -> Layer | None:
 
 
 def _absorb_previous(first: Node, shape: Shape, second: Node) -> Layer | None:
-    """`shape` is that of the first node's input."""
+    """One layer that does `first` and then `second`, by changing the weights of `second`; None if there is none.
+
+    `shape` is that of the first node's input.
+    """
     match first.layer, second.layer:
         case Reindex(None), Dense() as dense:
             return dense
@@ -138,7 +150,10 @@ def _is_per_channel(affine: Affine) -> bool:
 
 
 def _scale_channels(conv: Conv | ConvTranspose, scale: np.ndarray, leading: bool) -> np.ndarray:
-    """The weight times a factor for each channel of its first axis, or of its second, which counts within groups."""
+    """A convolution's weight times a factor for each channel.
+
+    The channels are those of the weight's first axis if `leading`, or else of its second, which counts within groups.
+    """
     if not leading:
         scale = scale.reshape(conv.groups, -1).repeat(len(conv.weight) // conv.groups, axis=0)
     return conv.weight * scale.reshape(len(conv.weight), -1, 1, 1, 1)

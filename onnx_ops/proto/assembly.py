@@ -12,19 +12,22 @@ _AXES_AS_INPUT = 18  # the opset since which reductions take their axes so
 
 
 class Assembly:
+    """An ONNX graph under construction. Its methods add nodes, and take and return the names of tensors."""
+
     def __init__(self, name: str, opsets: Iterable[onnx.OperatorSetIdProto], precision: type[np.floating]) -> None:
         self.graph, self.opsets, self.precision = onnx.GraphProto(name=name), list(opsets), precision
         self.kind = helper.np_dtype_to_tensor_dtype(np.dtype(precision))
         self.count = 0  # of all nodes so far, which numbers their names
 
     def constant(self, value: Any, precision: type[np.floating] | None = None) -> str:
+        """Add a weight, and return its name. By default floats get the graph's precision, and other numbers int64."""
         array, name = np.asarray(value), f"constant{len(self.graph.initializer)}"
         kind = precision or (self.precision if array.dtype.kind == "f" else np.int64)
         self.graph.initializer.append(numpy_helper.from_array(array.astype(kind), name))
         return name
 
     def node(self, kind: str, *inputs: str, outputs: int = 1, **attributes: Any) -> str:
-        """The name of its first output."""
+        """Add a node of the operator `kind`, and return the name of its first output."""
         name = f"{self.graph.name.partition('_')[0]}/{kind}{self.count}"
         names = [name, *(f"{name}_{number}" for number in range(1, outputs))]
         self.graph.node.append(helper.make_node(kind, inputs, names, name, **attributes))
@@ -38,7 +41,7 @@ class Assembly:
         return self.node("Slice", x, *map(self.constant, (corner, np.add(corner, size), axes)))
 
     def flip(self, x: str, axes: np.ndarray) -> str:
-        """Along spatial axes, of which z is 0."""
+        """`x` mirrored along these spatial axes, of which z is 0."""
         ones = np.ones(len(axes), int)
         return self.node("Slice", x, *map(self.constant, (-ones, -ones * 2**62, axes + 2, -ones))) if len(axes) else x
 
@@ -54,13 +57,13 @@ class Assembly:
         return self.node("Div", self.node("Sum", *terms), self.constant(float(len(terms))))
 
     def include(self, model: onnx.ModelProto, prefix: str) -> onnx.GraphProto:
-        """The model's graph with prefixed names. Its weights join this graph, so that all copies share them."""
+        """Add a model's weights, for all its copies to share, and return its graph with prefixed names."""
         graph = onnx.compose.add_prefix_graph(model.graph, prefix)
         self.graph.initializer.extend(graph.initializer)
         return graph
 
     def copy(self, included: onnx.GraphProto, inputs: Mapping[str, str], output: str, number: int | None = None) -> str:
-        """One more run of an included graph, and the name that one of its tensors has there."""
+        """Add a copy of an included graph's nodes that reads `inputs`, and return the name that `output` has in it."""
         prefix = f"window{self.count if number is None else number}/"
         names = {"": ""} | {tensor.name: tensor.name for tensor in included.initializer} | dict(inputs)
         for original in included.node:
@@ -73,7 +76,7 @@ class Assembly:
         return names.get(output, prefix + output)
 
     def finish(self, shape: Sequence[int], output: str, output_shape: Sequence[int], version: int) -> onnx.ModelProto:
-        """The model from `INPUT`, in that version of ONNX's format."""
+        """The finished model, from `INPUT` of the given `shape` to `output`, in that version of ONNX's format."""
         self.graph.input.append(helper.make_tensor_value_info(INPUT, self.kind, [1, *map(int, shape)]))
         self.graph.output.append(helper.make_tensor_value_info(output, self.kind, [1, *map(int, output_shape)]))
         version = max(version, 4)  # from which weights need not be inputs

@@ -17,6 +17,7 @@ OLDEST_OPSET = 7  # onnxruntime's
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
+    """Read an `.onnx` or `.onnx.gz` file as `parse_proto` does. Errors name the path."""
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
             data = bytearray()
@@ -30,7 +31,11 @@ def read_proto(path: Path) -> onnx.ModelProto:
 
 
 def parse_proto(data: bytes, folder: Path | None = None) -> onnx.ModelProto:
-    """A self-contained model without local functions, in an opset that onnxruntime runs."""
+    """Parse and check a model's bytes. Weights that lie in other files are read from `folder`.
+
+    The result is self-contained, has no local functions, has its nodes in order, and is in an opset that onnxruntime
+    runs.
+    """
     if len(data) > LARGEST:
         raise ModelError("the model is larger than 2 GB")
     if data.startswith(b"PK"):
@@ -60,6 +65,7 @@ def parse_proto(data: bytes, folder: Path | None = None) -> onnx.ModelProto:
 
 
 def _load_weights(proto: onnx.ModelProto, folder: Path | None) -> None:
+    """Read external weights into the model, from inside `folder` alone, and refuse any that are damaged."""
     for tensor in external_data_helper._get_all_tensors(proto):
         try:
             if external_data_helper.uses_external_data(tensor):
@@ -92,7 +98,10 @@ def _check_nodes(graph: onnx.GraphProto) -> None:
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:
-    """Put producers first. ONNX asks for that order, but onnxruntime does not, so some tools break it."""
+    """Sort the nodes so that each follows those whose outputs it reads.
+
+    ONNX asks for that order, but onnxruntime does not, so some tools break it.
+    """
     known = {"", *(tensor.name for tensor in (*graph.input, *graph.initializer))}
     waiting, ordered = list(enumerate(graph.node)), []
     while waiting:

@@ -59,6 +59,7 @@ def _marked(graph: Assembly, x: str, roundings: list[list[list[int]]], underflow
 
 
 def is_mark(node: onnx.NodeProto) -> bool:
+    """Whether the node is a mark of rounding to float16."""
     return node.op_type == "Identity" and node.doc_string.startswith(MARK)
 
 

@@ -16,7 +16,7 @@ def has_cuda() -> bool:
 
 
 class Session:
-    """Gives the named tensors of a model, which need not be its outputs."""
+    """An onnxruntime session that gives the named tensors of a model, which need not be its outputs."""
 
     def __init__(
         self,
@@ -46,13 +46,16 @@ class Session:
 
     @property
     def device(self) -> str:
-        """onnxruntime falls back to the CPU if it cannot load CUDA's libraries."""
+        """`cuda` or `cpu`: where the session really runs. onnxruntime takes the CPU if CUDA's libraries do not load."""
         return "cuda" if CUDA in self._session.get_providers() else "cpu"
 
     def run(
         self, tensors: Sequence[str], feed: Mapping[str, np.ndarray], switch: onnxruntime.RunOptions | None = None
     ) -> dict[str, np.ndarray]:
-        """Setting `switch.terminate` from another thread ends the run with an error, at its next node."""
+        """The values of the named tensors for the inputs `feed`.
+
+        Setting `switch.terminate` from another thread ends the run with an error, at its next node.
+        """
         names = list(dict.fromkeys(tensors))
         try:
             return dict(zip(names, self._session.run(names, feed, switch), strict=True))

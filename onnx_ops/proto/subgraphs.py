@@ -8,7 +8,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The node's inputs, and the tensors from outside that its subgraphs use."""
+    """The names of the node's inputs, and of the tensors from outside that its subgraphs use."""
     names = list(filter(None, node.input))
     for graph in subgraphs(node):
         own = {tensor.name for tensor in (*graph.input, *graph.initializer)}.union(*(n.output for n in graph.node))

@@ -1,4 +1,4 @@
-"""A deadline for code that does not look at the clock.
+"""A deadline for code that does not check the clock itself.
 
 The alarm rings a little after the deadline, and raises `Overdue` in the main thread. Python hears it only when a native
 call returns. If it is still unheard at the next ring, a process whose parent can finish its work is killed.
@@ -16,24 +16,30 @@ from contextlib import contextmanager
 GRACE = 1.5  # seconds past a deadline, in which the code may end by itself
 PATIENCE = 2.0  # seconds from one ring to the next, beyond one inference
 
-_deadlines: list[float] = []  # of the blocks that are open
+_deadlines: list[float] = []  # of the `alarm` blocks that are open
 _is_fatal = False
 _inference_seconds = 0.0
 
 
 class Overdue(KeyboardInterrupt):
-    """It can come at any line, so it is handled as Ctrl-C is, and no `except Exception` may take it for a failure."""
+    """Raised when the alarm rings.
+
+    It can come at any line, so it is handled as Ctrl-C is, and no `except Exception` may take it for a failure.
+    """
 
 
 def make_fatal() -> None:
-    """For a process whose parent deals with its death."""
+    """Let an alarm that goes unheard kill this process. Only for a process whose parent deals with its death."""
     global _is_fatal
     _is_fatal = os.name == "posix" and hasattr(ctypes.CDLL(None), "sysv_signal")
 
 
 @contextmanager
 def alarm(seconds: float) -> Iterator[None]:
-    """It does nothing off the main thread, or in a program that has its own use for `SIGALRM`."""
+    """Raise `Overdue` in this block if it is still running `GRACE` seconds after `seconds` have passed.
+
+    It does nothing off the main thread, or in a program that has its own use for `SIGALRM`.
+    """
     if not (seconds < 1e8 and _is_free()):
         yield
         return
@@ -51,7 +57,10 @@ def alarm(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def reference_pass() -> Iterator[None]:
-    """A replay takes as long, and cannot be cut short either, so the alarm allows for one."""
+    """Time the inference in this block, and lengthen the interval between the alarm's rings by that much.
+
+    Replaying a witness takes as long as this inference, and cannot be interrupted either.
+    """
     global _inference_seconds
     started = time.monotonic()
     yield
@@ -61,12 +70,14 @@ def reference_pass() -> Iterator[None]:
 
 
 def _is_free() -> bool:
+    """Whether this thread may use `SIGALRM`."""
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         return False
     return signal.getsignal(signal.SIGALRM) in (signal.SIG_DFL, _ring)
 
 
 def _set(deadlines: list[float]) -> None:
+    """Set the timer for the earliest of these deadlines, or switch it off if there is none."""
     global _deadlines
     signal.setitimer(signal.ITIMER_REAL, 0)
     if (deadline := min(deadlines, default=math.inf)) < math.inf:
@@ -92,7 +103,7 @@ def _ring(number: int, frame: object) -> None:
 
 
 def _after_fork() -> None:
-    """Timers are not inherited."""
+    """Forget the parent's deadlines, since a fork does not inherit its timers."""
     _deadlines.clear()
 
 

@@ -17,7 +17,8 @@ from unet_star.options import LEAST_MEMORY, Options
 
 CAN_LIMIT = sys.platform == "linux" and Path("/proc/self/statm").exists()
 RUNTIME_BYTES = 0.6e9  # Python, torch and onnxruntime
-JOB_STRETCH, STRETCH = 1.03, 1.05  # of --memory; a result can be written after a job that took all it could
+JOB_STRETCH = 1.03  # the multiple of --memory that one job may take
+STRETCH = 1.05  # the same for the whole task, so that a result can be written after a job that took all it could
 THREAD_BYTES = 16e6  # the stacks of each worker's threads, which are mapped but hardly touched
 LEAST_ROOM = 50e6  # so that a process which is over its ceiling can still say so
 
@@ -27,26 +28,30 @@ _outside: tuple[int, int] | None = None  # the limits that the process came with
 
 
 def take_over_process() -> None:
-    """From now on all of this process's memory counts, and no ceiling that it inherited."""
+    """Count all of this process's memory against `--memory` from now on, and drop any ceiling that it inherited."""
     global _is_ours, _ceiling
-    _is_ours, _ceiling = True, math.inf
+    _is_ours = True
+    _ceiling = math.inf
 
 
 def counted_bytes() -> float:
-    """What this process has taken of `--memory`. Of a library's caller, only the runtime counts."""
+    """The bytes of `--memory` that this process has taken.
+
+    When we are called as a library, the caller's own data does not count: at most `RUNTIME_BYTES` do.
+    """
     if not CAN_LIMIT:
         return RUNTIME_BYTES
     return _sizes()[0] if _is_ours else min(_sizes()[0], RUNTIME_BYTES)
 
 
 def free_bytes(options: Options) -> float:
-    """What is left for other processes."""
+    """The bytes of `options.memory` that this process leaves for other processes."""
     return _ceiling - _sizes()[0] if _ceiling < math.inf else options.memory * 1e9 - counted_bytes()
 
 
 @contextmanager
 def task_memory(options: Options) -> Iterator[None]:
-    """For a whole task. A shortage that nothing inside it can handle is a refusal."""
+    """Hold a whole task to `options.memory`. A shortage that nothing in the block handles is an `InputError`."""
     try:
         # Ray's processes would inherit the limit, and a driver's threads do not survive it.
         with nullcontext() if options.ray else ceiling(options, LEAST_MEMORY):
@@ -59,7 +64,10 @@ def task_memory(options: Options) -> Iterator[None]:
 
 @contextmanager
 def ceiling(options: Options, least: float = 0) -> Iterator[None]:
-    """Holds `options.memory`, or `least` GB if that is more. Within another ceiling, that one holds."""
+    """Hold this process's resident memory to `options.memory`, or to `least` GB if that is more, in this block.
+
+    Inside another ceiling, the outer one holds.
+    """
     global _ceiling
     is_main = threading.current_thread() is threading.main_thread()  # the limit is the whole process's
     if not (CAN_LIMIT and is_main) or _ceiling < math.inf:
@@ -77,22 +85,28 @@ def ceiling(options: Options, least: float = 0) -> Iterator[None]:
 
 
 def job_memory(options: Options) -> AbstractContextManager[None]:
-    """For one job of a search. It measures anew, since libraries map much that they never touch."""
+    """Apply the current ceiling afresh, for one job of a search.
+
+    The mappings are measured again, since libraries map much that they never touch.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     return _limit(_ceiling, options.workers) if _ceiling < math.inf and is_main else nullcontext()
 
 
 def lifted() -> AbstractContextManager[None]:
-    """For starting a process, which would inherit the limit."""
+    """Lift the memory limit in this block, in order to start a process that would otherwise inherit it."""
     return _limit(math.inf, 0) if _outside else nullcontext()
 
 
 @contextmanager
 def _limit(most_resident: float, workers: int) -> Iterator[None]:
+    """Set `RLIMIT_DATA` in this block, so that the resident size can grow to about `most_resident` bytes."""
     import resource
 
     global _outside
-    before, is_first, (resident, mapped) = resource.getrlimit(resource.RLIMIT_DATA), _outside is None, _sizes()
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    is_first = _outside is None
+    resident, mapped = _sizes()
     soft, hard = _outside = _outside or before
     limit = mapped + max(most_resident - resident, LEAST_ROOM) + THREAD_BYTES * workers
     is_ours_lower = limit < (2**62 if soft == resource.RLIM_INFINITY else soft)
@@ -111,7 +125,7 @@ def _sizes() -> tuple[int, int]:
 
 
 def _start_driver() -> None:
-    """CUDA's driver maps far more than it touches, so it starts before the mappings are measured and limited."""
+    """Start CUDA's driver before the mappings are measured and limited, since it maps far more than it touches."""
     import torch
 
     from unet_star.execution.device import started_card

@@ -12,13 +12,13 @@ from unet_star.options import LEAST_MEMORY, Options
 
 
 def device_name(options: Options) -> str:
-    """For a report: `cpu`, or `cuda` with the card's name."""
+    """The device as a report names it: `cpu`, or `cuda` with the card's name."""
     return f"cuda ({started_card()})" if options.device == "cuda" else "cpu"
 
 
 @cache
 def started_card() -> str:
-    """The name of the card, once it has run a convolution. One that is missing, too old or busy is refused."""
+    """Start the GPU with a test convolution, and return its name. One that is missing, too old or busy is refused."""
     with warnings.catch_warnings(action="ignore"):  # torch explains an old card or driver in a paragraph
         if not torch.cuda.is_available():
             raise InputError("--device cuda: torch finds no CUDA device")
@@ -36,7 +36,10 @@ def started_card() -> str:
 
 @contextmanager
 def card_memory(options: Options) -> Iterator[None]:
-    """Holds torch's tensors on the card to `options.memory`. Past it an allocation fails, and a unit is retried."""
+    """Hold torch's tensors on the GPU to `options.memory` in this block.
+
+    Past that an allocation fails, and the search retries the unit of work.
+    """
     started_card()
     before = torch.cuda.get_per_process_memory_fraction()
     torch.cuda.set_per_process_memory_fraction(min(before, options.memory * 1e9 / torch.cuda.mem_get_info()[1]))

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def until_interrupted() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event, and ends the block quietly unless something inside it catches that."""
+    """Yield an event that Ctrl-C sets. Ctrl-C also ends the block quietly, unless something inside catches it."""
     pressed = threading.Event()
 
     def note(number: int, frame: object) -> None:
@@ -28,7 +28,7 @@ def until_interrupted() -> Iterator[threading.Event]:
 
 @contextmanager
 def interrupts_held() -> Iterator[None]:
-    """Ctrl-C waits for the block's end."""
+    """Delay Ctrl-C until the end of this block."""
     if threading.current_thread() is not threading.main_thread():  # which alone gets signals
         yield
         return

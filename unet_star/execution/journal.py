@@ -1,4 +1,4 @@
-"""What a command notes for its successor, which runs the same command again if this process is killed."""
+"""Notes that a command's process keeps for its successor, which the supervisor starts if this process is killed."""
 
 import os
 import pickle
@@ -11,17 +11,18 @@ _death: int | None = None
 
 
 def begin(file: IO[bytes], death: int | None) -> None:
-    """`death` is the exit code of the predecessor, if there was one."""
+    """Use `file` as this process's journal. `death` is the exit code of its predecessor, if there was one."""
     global _file, _death
     _file, _death = file, death
 
 
 def is_kept() -> bool:
+    """Whether this process has a journal, which it has only under the supervisor."""
     return _file is not None
 
 
 def note(entry: object) -> None:
-    """A process gets a successor only if it has noted something new."""
+    """Append an entry to the journal, if there is one. A killed process gets a successor only if it noted something."""
     if _file:
         with suppress(OSError):
             _file.seek(0, os.SEEK_END)
@@ -29,7 +30,7 @@ def note(entry: object) -> None:
 
 
 def inherited() -> list[Any]:
-    """All that the predecessors noted. Read it before noting more."""
+    """All entries that the predecessors noted, in order. Call this before noting more."""
     entries: list[Any] = []
     if _file and _death is not None:
         _file.seek(end := 0)
@@ -42,12 +43,12 @@ def inherited() -> list[Any]:
 
 
 def ran_out_of_time() -> bool:
-    """Whether it was the alarm that killed the predecessor."""
+    """Whether the predecessor was killed by the alarm for a deadline."""
     return _death is not None and _death == -signal.SIGALRM
 
 
 def cause() -> str:
-    """Of the predecessor's death, as advice."""
+    """A message for the user on why the predecessor died, and which option to change."""
     if ran_out_of_time():
         return "one step outlasted the time, and was cut off: raise --timeout"
     return "the analysis was killed, perhaps for lack of memory: raise --memory, or lower it if the machine has less"

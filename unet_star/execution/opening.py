@@ -11,7 +11,10 @@ from unet_star.options import Options
 
 @contextmanager
 def pool_for(options: Options) -> Iterator[Pool]:
-    """Ray starts here if the options name it, unless the caller is connected to it already."""
+    """Yield the pool that the options ask for, this process or Ray, with torch set up for them.
+
+    Ray starts here if the options name it, unless the caller is connected to it already.
+    """
     with torch_settings(options) as options:
         if not options.ray:
             yield Pool(options)
@@ -21,5 +24,8 @@ def pool_for(options: Options) -> Iterator[Pool]:
 
 
 def staying_connected(options: Options) -> AbstractContextManager[object]:
-    """For a task that searches many times, so that Ray starts once, and before the task's clock."""
+    """Keep Ray connected in this block, if the options name it.
+
+    A task that searches many times then starts Ray once, and before its own clock.
+    """
     return pool_for(options) if options.ray else nullcontext()

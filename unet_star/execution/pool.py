@@ -16,9 +16,9 @@ GRACE = 3.0  # seconds past the deadline for workers to hand in what they have
 
 
 class Pool:
-    """This process alone, one job at a time with all threads."""
+    """The interface of all pools, and the simplest one: it runs one job at a time in this process, with all threads."""
 
-    is_here = True
+    is_here = True  # whether the jobs run in this process
 
     def __init__(self, options: Options) -> None:
         self.options = options  # for one job
@@ -30,7 +30,9 @@ class Pool:
         take: Callable[[], Job | None],
         clock: Clock | None = None,
     ) -> Generator[tuple[Job, Answer | None], None, None]:
-        """Each job with its answer as it ends, or with None if it killed its worker, until `take` has none left.
+        """Run `work(common, job)` on the jobs that `take` gives, until it gives None.
+
+        Yields each job with its answer as it ends, or with None if it killed its worker.
 
         A job is taken only when it can start, so that it knows all that was found before it. Work that runs elsewhere
         is given up a little after the `clock` runs out.
@@ -40,7 +42,10 @@ class Pool:
 
 
 class Journalled(Pool):
-    """This process too, for a task that outlives it: the jobs of a predecessor that was killed are not run again."""
+    """A pool in this process that journals its answers, so that a successor does not run the same jobs again.
+
+    A job during which the predecessor was killed is answered with None.
+    """
 
     def each(
         self,
@@ -59,5 +64,5 @@ class Journalled(Pool):
 
 
 def one_by_one(jobs: Iterable[Job]) -> Callable[[], Job | None]:
-    """A `take` for jobs that are known beforehand."""
+    """The `take` function of `Pool.each` for jobs that are known beforehand."""
     return partial(next, iter(jobs), None)

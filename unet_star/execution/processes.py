@@ -26,7 +26,7 @@ CAN_FORK = sys.platform == "linux"  # a fork starts at once, and does not run th
 
 
 class Processes(Pool):
-    """Forks of one thread each, which on small tensors are far faster than threads within a job.
+    """A pool of `count` forks of one thread each, which on small tensors are far faster than threads within a job.
 
     If `isolated`, each job gets a new process with its own threads instead, which gives its memory back at the end.
     Each process is held to `options.memory`, the pages that it shares with others included.
@@ -55,7 +55,9 @@ class Processes(Pool):
         )
         if self.isolated:
             context.set_forkserver_preload([work.__module__])  # torch is imported once, not for every job
-        processes, idle, running = dict[Connection, Any](), list[Connection](), dict[Any, Job]()
+        processes: dict[Connection, Any] = {}
+        idle: list[Connection] = []
+        running: dict[Any, Job] = {}
         clock = clock or Clock()
 
         def start() -> Connection:
@@ -102,7 +104,10 @@ def _end(process: Any) -> None:
 def _serve(
     work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool, options: Options
 ) -> None:
-    """Leaves Ctrl-C to the parent, which ends its workers, and ends with the parent if that is killed."""
+    """A worker's main loop: receive a job from the pipe, and send back its answer or its error.
+
+    The worker leaves Ctrl-C to the parent, which ends its workers. It ends with the parent if that is killed.
+    """
 
     def wait_for_parent() -> None:
         if parent := multiprocessing.parent_process():

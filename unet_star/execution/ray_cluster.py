@@ -16,7 +16,10 @@ _PATIENCE = 5  # seconds; Ray itself would retry an unreachable address for minu
 
 @contextmanager
 def ray_cluster(options: Options) -> Iterator[Any]:
-    """Yields the `ray` module, connected. A connection that the caller made stays open."""
+    """Yield the `ray` module, connected to the cluster that `options.ray` names, or to a new local one.
+
+    A connection that the caller made is used as it is, and stays open.
+    """
     try:
         import ray
     except ImportError as error:

@@ -20,12 +20,13 @@ WARM_UP = 60.0  # seconds at most, since a shared cluster may have no core free
 
 
 class RayPool(Pool):
-    """One task for each job. Ray places it, and runs it again if its worker or its node dies."""
+    """A pool that runs each job as a Ray task. Ray places it, and runs it again if its worker or its node dies."""
 
     is_here = False
 
     def __init__(self, ray: Any, options: Options) -> None:
-        self.ray, self.resource = ray, "GPU" if options.device == "cuda" else "CPU"
+        self.ray = ray
+        self.resource = "GPU" if options.device == "cuda" else "CPU"
         is_local = options.ray == "local"
         room = (budget.free_bytes(options) - RAY_BYTES) / 1e9
         self.most = max(int(room / LEAST_SHARE), 1) if is_local else sys.maxsize
@@ -37,6 +38,7 @@ class RayPool(Pool):
         self.stored: dict[Any, Any] = {}
 
     def _slots(self) -> int:
+        """How many jobs can run at once on the cluster as it is now."""
         return min(int(self.ray.cluster_resources().get(self.resource, 0)), self.most)
 
     def warm_up(self) -> None:
@@ -51,7 +53,9 @@ class RayPool(Pool):
         take: Callable[[], Job | None],
         clock: Clock | None = None,
     ) -> Generator[tuple[Job, Answer | None], None, None]:
-        ray, running, clock = self.ray, dict[Any, Job](), clock or Clock()
+        ray = self.ray
+        running: dict[Any, Job] = {}
+        clock = clock or Clock()
         if common not in self.stored:
             self.stored[common] = ray.put(common)
         slots, freed = self._slots(), None
@@ -73,13 +77,17 @@ class RayPool(Pool):
                     ray.cancel(task, force=True)
 
     def _preferring(self, node: str | None) -> Any:
-        """Ray hears up to 100 ms late that another node has come free. If it is busy or gone, any node will do."""
+        """The remote function, set to prefer a node that has just come free. If that is busy or gone, any will do.
+
+        Ray itself hears up to 100 ms late that another node is free.
+        """
         if not node:
             return self.task
         affinity = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         return self.task.options(scheduling_strategy=affinity(node, soft=True, _spill_on_unavailable=True))
 
     def _answer(self, task: Any) -> Any:
+        """The result of a finished task, or None if its worker died. An error in the job is raised here."""
         try:
             return self.ray.get(task)
         except self.ray.exceptions.RayTaskError as error:
@@ -90,6 +98,7 @@ class RayPool(Pool):
 
 @contextmanager
 def ray_pool(options: Options) -> Iterator[RayPool]:
+    """Yield a `RayPool` that is connected, and whose workers have imported torch."""
     with ray_cluster(options) as ray:
         pool = RayPool(ray, options)
         pool.warm_up()
@@ -97,7 +106,7 @@ def ray_pool(options: Options) -> Iterator[RayPool]:
 
 
 def _serve(work: Callable[..., Answer], stored: list[Any], options: Options, *job: object) -> tuple[Answer, str]:
-    """The answer, and the node that it frees.
+    """Run one job in a Ray worker. Returns its answer, and the id of the node that is now free.
 
     The reference comes in a list, so that Ray leaves it alone and each worker reads the object only once.
     """

@@ -23,7 +23,11 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def supervised(command: Callable[[], int]) -> int:
-    """Runs `command` in a fork, and in another for as long as one dies after noting something in the journal."""
+    """Run `command` in a fork, and return its exit code.
+
+    If the fork is killed after noting something new in the journal, another one runs the command again. If it noted
+    nothing, an `InputError` says why it died.
+    """
     has_ended, death = mmap.mmap(-1, 1), None
     with tempfile.TemporaryFile(buffering=0) as file:
         while True:
@@ -48,7 +52,10 @@ def _heard() -> set[int]:
 
 
 def _become_worker(parent: int) -> None:
-    """In a group of its own, so that it gets each Ctrl-C once: from its parent."""
+    """Set up a new fork: it dies with its parent, and has a process group of its own.
+
+    In that group it gets each Ctrl-C once, from its parent.
+    """
     os.setpgid(0, 0)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to the terminal from the background
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
@@ -59,7 +66,10 @@ def _become_worker(parent: int) -> None:
 
 
 def _end(command: Callable[[], int], has_ended: mmap.mmap) -> NoReturn:
-    """Taking torch's objects apart, as the interpreter would, takes a second and helps nobody."""
+    """Run the command, flag its end in `has_ended`, and exit at once with its code.
+
+    The interpreter's own shutdown would spend a second on taking torch's objects apart.
+    """
     code = 1
     try:
         code = command()
@@ -75,6 +85,7 @@ def _end(command: Callable[[], int], has_ended: mmap.mmap) -> NoReturn:
 
 
 def _wait_for(worker: int) -> int:
+    """Wait for the worker's exit code, and meanwhile pass Ctrl-C and Ctrl-Z on to it."""
     while True:
         heard = signal.sigtimedwait(_heard(), 1)
         ended, status = os.waitpid(worker, os.WNOHANG)

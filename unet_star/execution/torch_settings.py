@@ -14,7 +14,10 @@ from unet_star.options import Options
 
 @contextmanager
 def torch_settings(options: Options) -> Iterator[Options]:
-    """Yields the options with the device chosen: `auto` is the CPU."""
+    """Set torch's threads, precision and GPU memory by the options, in this block.
+
+    Yields the options with the device chosen: `auto` is the CPU.
+    """
     _check_variants(options)
     options = replace(options, device="cpu") if options.device == "auto" else options
     with ExitStack() as undo:
@@ -27,7 +30,7 @@ def torch_settings(options: Options) -> Iterator[Options]:
 
 
 def _check_variants(options: Options) -> None:
-    """Branching works on the constraints that the looser variants of the star leave out."""
+    """Refuse the looser variants of the star under branching, which works on the constraints that they leave out."""
     for name in ("relu", "concat"):
         if options.branches and (variant := getattr(options, name)) != getattr(Options, name):
             raise InputError(f"--{name} {variant} cannot be branched on; leave it out, or add --method star or paper")

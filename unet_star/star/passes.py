@@ -15,18 +15,20 @@ from unet_star.star import rules
 
 
 def node_value(node: Node, inputs: list[Tensor]) -> Tensor:
+    """One node's output for plain input tensors."""
     return rules.value(node.layer, inputs, node.shape)
 
 
 def value(graph: Graph, image: Tensor) -> Tensor:
-    """The output for one image, by the arithmetic that anchors go through."""
+    """The graph's output for one image, by the same arithmetic that a star's anchor goes through."""
     return fold(graph, image, lambda _, node, inputs: node_value(node, inputs))
 
 
 def kinks(graph: Graph, first: Tensor, second: Tensor) -> tuple[dict[int, int], float]:
-    """By node: how many of its neurons are active for only one of two images. Also the seconds of one pass.
+    """Count the ReLUs that are active for only one of two images, and time a pass.
 
-    Each node counts with its faster time, since the first also prepares its kernel.
+    Returns the count for each ReLU node by its index, and the seconds of one pass. Each node counts with the faster of
+    its two times, since the first also prepares its kernel.
     """
     counts, seconds = {}, np.zeros((len(graph.nodes), 2))
 
@@ -47,14 +49,15 @@ def kinks(graph: Graph, first: Tensor, second: Tensor) -> tuple[dict[int, int], 
 
 
 def cone(graph: Graph, touched: Tensor) -> Tensor:
-    """Which outputs depend at all on the `touched` inputs."""
+    """A mask of the graph's outputs that depend at all on the inputs in the mask `touched`."""
     return fold(graph, touched, lambda _, node, inputs: rules.reached(node.layer, inputs, node.shape))
 
 
 def box_gains(graph: Graph, image: Tensor) -> np.ndarray:
-    """About how much a box around each tensor grows, as a share of the output's size. It only guides effort.
+    """Estimate, for each tensor, how much an error box around it grows by the output, relative to the output's size.
 
-    The first row is for a box that stays one, and the second for a box that the next bottleneck turns into variables.
+    The result is `[2, tensors]`, with the input last, and only guides effort. Row 0 is for an error that stays a box.
+    Row 1 is for one that the next bottleneck turns into variables.
     """
     factors: list[list[float]] = []
 
@@ -75,5 +78,8 @@ def box_gains(graph: Graph, image: Tensor) -> np.ndarray:
 
 
 def is_bottleneck(node: Node) -> bool:
-    """A sum so small that each entry's remainder can get a variable, as between the blocks of a small transformer."""
+    """Whether the node is an Add so small that each entry's error can get a variable of its own.
+
+    The residual sums between the blocks of a small transformer are such.
+    """
     return isinstance(node.layer, Add) and math.prod(node.shape) <= tuning.ERROR_VARIABLES

@@ -14,22 +14,23 @@ from onnx_ops.layers import Layer, Shape
 
 
 def refuse(layer: Layer) -> NoReturn:
+    """Raise the error for a layer kind that has no rule."""
     raise UnsupportedError(f"the layer kind {type(layer).__name__} has no rule")
 
 
 @singledispatch
 def value(layer: Layer, inputs: list[Tensor], shape: Shape) -> Tensor:
-    """The output for one input, by the arithmetic that anchors go through."""
+    """A layer's output, of this shape, for plain input tensors, by the arithmetic that a star's anchor goes through."""
     refuse(layer)
 
 
 @singledispatch
 def reached(layer: Layer, touched: list[Tensor], shape: Shape) -> Tensor:
-    """Which outputs depend at all on the `touched` inputs."""
+    """A mask of the layer's outputs that depend at all on the inputs in the masks `touched`."""
     refuse(layer)
 
 
 @singledispatch
 def gains(layer: Layer, inputs: list[Tensor], shape: Shape) -> list[float]:
-    """About how much a box around each input grows in passing the layer. It only guides effort."""
+    """For each input, about the factor by which an error box around it grows in this layer. It only guides effort."""
     refuse(layer)

@@ -1,4 +1,4 @@
-"""What the transformers of one pass through a graph share."""
+"""One pass of a star through a graph: the state that its layers share, and the rule that each of them applies."""
 
 import itertools
 import math
@@ -34,8 +34,13 @@ TOO_WIDE = "the set is too wide for one star: narrow the perturbation, or raise 
 
 @dataclass(eq=False)
 class Walk:
+    """The settings, memory and focus of one pass of a star through a graph.
+
+    A layer's rule asks it which errors deserve variables, and how to cut new generators into chunks.
+    """
+
     graph: Graph
-    anchor: Tensor  # of the input
+    anchor: Tensor  # the centre of the input star
     options: Options
     memory: float  # bytes for blocks and predicate
     tighten: Tighten | None = None
@@ -44,8 +49,8 @@ class Walk:
     focus: dict[int, Focus] = field(default_factory=dict)  # by tensor; outside it a star's entries mean nothing
     on_preview: Callable[[TensorStar], Focus | None] | None = None  # the outputs still wanted; None ends the walk
     is_preview: bool = False  # crossings and errors get no variables
-    generators: int = 0  # of the last star that was measured, previews aside
-    tensor: int = INPUT  # the one being made
+    generators: int = 0  # how many the latest measured star had, previews aside
+    tensor: int = INPUT  # the index of the tensor that is being computed
     _peaks: dict[tuple[int, tuple[int, ...]], int] = field(default_factory=dict)
 
     @cached_property
@@ -54,14 +59,16 @@ class Walk:
 
     @cached_property
     def readers(self) -> Counter[int]:
+        """How many times each tensor is read by a node."""
         return Counter(tensor for node in self.graph.nodes for tensor in node.inputs)
 
     @cached_property
     def gains(self) -> np.ndarray:
+        """The `box_gains` of the graph at the input's anchor."""
         return box_gains(self.graph, self.anchor)
 
     def magnitudes(self, star: TensorStar) -> Tensor:
-        """`|anchor|`, once the star is known to be finite."""
+        """The absolute values of the star's anchor. It raises `NoEnclosure` if the star overflows or holds NaN."""
         magnitudes, self.generators = star.anchor.abs(), star.generator_count
         if not (largest := magnitudes.amax() + star.radius.amax()).isfinite():
             raise NoEnclosure(OVERFLOW)
@@ -70,16 +77,22 @@ class Walk:
         return magnitudes
 
     def may_cross(self, relu: int, star: TensorStar) -> Tensor:
-        """The neurons in focus whose sign the radius leaves open."""
+        """A mask of the neurons in focus that may change sign, since their radius exceeds the anchor's magnitude.
+
+        For the published method, it is all of them that have any radius.
+        """
         magnitudes = self.magnitudes(star)
         return self.focused(relu, star.radius > (0 if self.options.is_published else magnitudes))
 
     def focused(self, tensor: int, values: Tensor) -> Tensor:
-        """With zero outside the focus."""
+        """`values`, set to zero outside that tensor's focus."""
         return values * focus.mask(values.device) if (focus := self.focus.get(tensor)) else values
 
     def rows_that_fit(self, star: TensorStar) -> int:
-        """How many rows over the present variables may be read; the predicate gets a part of the memory."""
+        """How many neurons' rows over the present variables fit the predicate's part of the memory.
+
+        It also shrinks the cache of generators by what the predicate holds already.
+        """
         taken = sum(block.inputs.weights.nbytes for block in star.predicate.crossings)
         self.cache.budget = self.memory - 2 * taken
         if star.predicate.variables > tuning.MOST_RECOMPUTED and not all(
@@ -89,12 +102,15 @@ class Walk:
         return int(max(self.memory / 4 - taken, 0) / (star.dtype.itemsize * max(star.predicate.variables, 1)))
 
     def recut(self, chunk: Chunk) -> dict[int, Chunk]:
-        """An input's generators in chunks that are each small enough for the widest layer to come."""
+        """Cut a chunk of the input's generators into chunks that are small enough for the widest layer to come.
+
+        The keys of the result are each chunk's first variable.
+        """
         block = chunk.get({})
         return self._born(block.variables, block.size, block.shape, block.values, lambda part: chunk.get({}).take(part))
 
     def born_on(self, variables: np.ndarray, neurons: np.ndarray, values: Tensor, shape: Shape) -> dict[int, Chunk]:
-        """The same for a new generator on each of some neurons."""
+        """Chunks of new generators, by first variable: one for each of `neurons`, with its entry of `values`."""
         return self._born(
             variables,
             (1, 1, 1),
@@ -111,11 +127,14 @@ class Walk:
         return self._chunks(variables, size, like, make)
 
     def born_from(self, variables: np.ndarray, star: TensorStar, make: Callable[[slice], Block]) -> dict[int, Chunk]:
-        """The same for generators that may be dense, and so are made only when needed."""
+        """Chunks of new generators, by first variable, that may be dense. `make` computes each only when needed."""
         return self._chunks(variables, star.shape[1:], star.anchor.new_zeros((), dtype=star.dtype), make)
 
     def worth_variables(self, errors: Tensor) -> Tensor:
-        """Of some errors, each given as its mean over the tensor, those that would grow too much in the remainder."""
+        """The sorted indices of the errors that get variables, since in the remainder they would grow too much.
+
+        Each error is given as its mean over the tensor. A preview gives none a variable.
+        """
         if self.is_preview:
             return errors.new_zeros(0, dtype=torch.int64)
         largest, order = errors.topk(min(tuning.ERROR_VARIABLES, len(errors)))
@@ -126,7 +145,11 @@ class Walk:
         return order[matters].sort().values
 
     def without_faint(self, star: TensorStar, sizes: dict[int, float]) -> TensorStar:
-        """Of the chunks with these mean magnitudes, those that no longer need their variables join the remainder."""
+        """The star with its faintest chunks of generators moved into the remainder, where that costs little.
+
+        `sizes` has the mean magnitude of each chunk that may be moved. The remainder takes their whole radius, so the
+        result encloses the star.
+        """
         keys = sorted(sizes, key=sizes.__getitem__)
         totals, gain = itertools.accumulate(sizes[key] for key in keys), float(self.gains[0, self.tensor])
         is_faint = (total * gain <= tuning.REMAINDER_SHARE for total in totals)
@@ -136,7 +159,10 @@ class Walk:
         return replace(star, chunks=kept, remainder=replace(star, chunks=faint).radius)
 
     def with_errors(self, star: TensorStar, error: Tensor) -> TensorStar:
-        """The star with each entry widened by `error`. Only a layer that mixes all voxels widens those out of focus."""
+        """The star widened by `error` at each entry. The largest errors get variables, and the rest join the remainder.
+
+        Errors outside the focus are dropped, unless the layer mixes all voxels.
+        """
         node = self.graph.nodes[self.tensor]
         is_local = footprints(node, self.graph.shape(node.inputs[0]))
         flat = (self.focused(self.tensor, error) if is_local else error).flatten().clone()
@@ -150,6 +176,7 @@ class Walk:
     def _chunks(
         self, variables: np.ndarray, size: tuple[int, ...], like: Tensor, make: Callable[[slice], Block]
     ) -> dict[int, Chunk]:
+        """Lazy chunks of generators in windows of `size`, by first variable. Too many raise `TooWide`."""
         if not len(variables):
             return {}
         if (self.tensor, size) not in self._peaks:
@@ -165,7 +192,7 @@ class Walk:
         return {int(variables[start]): chunk(slice(start, start + step)) for start in range(0, len(variables), step)}
 
     def _peak(self, size: tuple[int, ...]) -> int:
-        """About the most entries that one generator, born now in a window of `size`, will ever have."""
+        """About the most entries that a generator will ever have, if it starts now in a window of `size`."""
         return max(
             self.graph.shape(at)[0] * math.prod(n) for at, n in windows_from(self.graph, self.tensor, size).items()
         )
@@ -173,12 +200,12 @@ class Walk:
 
 @singledispatch
 def transform(layer: Layer, stars: list[TensorStar], node: Node, walk: Walk) -> TensorStar:
-    """A star that holds the output for every member of the input stars, with its drift if they have one."""
+    """A star that holds the layer's output for every member of the input stars, with its drift if they have one."""
     refuse(layer)
 
 
 def windows_from(graph: Graph, tensor: int, size: tuple[int, ...]) -> dict[int, tuple[int, ...]]:
-    """By tensor: the size of a generator's window, if it is born in one of `size`."""
+    """The size of a generator's window in each later tensor, if it starts in `tensor` with a window of `size`."""
     sizes = {tensor: size}
     for index, node in enumerate(graph.nodes[tensor + 1 :], tensor + 1):
         if reached := [sizes[source] for source in node.inputs if source in sizes]:
@@ -187,12 +214,12 @@ def windows_from(graph: Graph, tensor: int, size: tuple[int, ...]) -> dict[int, 
 
 
 def plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The sum of two remainders."""
+    """The sum of two remainders, where None is a remainder of zero."""
     return second if first is None else first if second is None else first + second
 
 
 def scaled(star: TensorStar, slope: Tensor, anchor: Tensor) -> TensorStar:
-    """The star's deviations times `slope`, around a new anchor."""
+    """The star with its generators and remainder multiplied elementwise by `slope`, around a new anchor."""
     factor = slope.to(star.dtype).contiguous()
     chunks = {key: chunk.then(lambda block: block.scaled(factor)) for key, chunk in star.chunks.items()}
     remainder = None if star.remainder is None else star.remainder * slope.abs()
@@ -200,7 +227,10 @@ def scaled(star: TensorStar, slope: Tensor, anchor: Tensor) -> TensorStar:
 
 
 def mapped(star: TensorStar, rule: Callable[[Tensor], Tensor], anchor: Tensor, remainder: Tensor | None) -> TensorStar:
-    """The star with a linear `rule` applied to its dense generators, `[n, channel, z, y, x]`."""
+    """The star with a linear `rule` applied to its generators, and with this anchor and remainder.
+
+    The rule sees the generators as dense tensors `[n, channel, z, y, x]`.
+    """
 
     def push(block: Block) -> Block:
         return Block.whole(rule(kernels.dense(block)), block.variables)

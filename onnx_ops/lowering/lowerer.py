@@ -1,4 +1,4 @@
-"""One walk over the ONNX nodes at one input size."""
+"""Lowering a model's ONNX nodes to layers, in one pass at one input size."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -22,8 +22,11 @@ from onnx_ops.proto.nodes import attributes_of, kind_of, name_of, opset_of, prob
 from onnx_ops.proto.subgraphs import reads, subgraphs
 
 
-class LoweredGraph:
-    """Lowers the nodes that lead to `wanted`. It goes on past those that it cannot lower, so as to name them all."""
+class Lowerer:
+    """Lowers the ONNX nodes that lead to the tensors `wanted`, and keeps each tensor's value or variable.
+
+    It goes on past nodes that it cannot lower, so as to name them all.
+    """
 
     def __init__(self, proto: onnx.ModelProto, inputs: Inputs, wanted: Sequence[str]) -> None:
         self.proto, self.inputs = proto, inputs
@@ -42,6 +45,7 @@ class LoweredGraph:
                 self._visit(node)
 
     def ancestors(self, names: Iterable[str]) -> list[NodeProto]:
+        """The nodes that these tensors depend on, in evaluation order."""
         needed, nodes = set(names), []
         for node in reversed(self.proto.graph.node):
             if needed.intersection(node.output):
@@ -50,6 +54,7 @@ class LoweredGraph:
         return nodes[::-1]
 
     def variable(self, name: str) -> Variable:
+        """The variable of the named tensor. A `ModelError` if it is constant or could not be lowered."""
         if name not in self.values:
             raise UnsupportedError(*self.problems(range(len(self.builder.steps))))
         if not isinstance(value := self.values[name], Variable):
@@ -57,9 +62,11 @@ class LoweredGraph:
         return value
 
     def step(self, x: Variable) -> Step | None:
+        """The step that makes `x`; None for the graph's input."""
         return None if x.tensor == INPUT else self.builder.steps[x.tensor]
 
     def live(self, tensors: Iterable[int]) -> list[int]:
+        """The indices of these tensors and of all that they depend on, in order."""
         needed = set(tensors)
         for tensor in reversed(range(len(self.builder.steps))):
             if tensor in needed:
@@ -73,6 +80,7 @@ class LoweredGraph:
         return list(dict.fromkeys(found + self._shapeless))
 
     def graph(self, output: Variable) -> Graph:
+        """The simplified graph that ends at `output`, or an `UnsupportedError` that names each node in the way."""
         if problems := self.problems([output.tensor]):
             raise UnsupportedError(*problems)
         nodes = {}
@@ -105,14 +113,19 @@ class LoweredGraph:
                     self.values[name] = output
             for name in self._read.intersection(node.output[len(outputs) :]):
                 self._block(node, f"its output {name!r} is not supported", inputs, [name])
-            if self.values is self._patterns.values and (recognised := self._patterns.recognise(node)):  # in no branch
+            if self.values is self._patterns.values and (
+                recognised := self._patterns.recognise(node)
+            ):  # outside any If
                 self.values[node.output[0]] = recognised
 
     def _operand(self, name: str) -> Operand | None:
         return self._sequences.get(name, self.values.get(name))
 
     def _branch(self, graph: onnx.GraphProto) -> list[Operand]:
-        """The outputs of the branch that an If takes. Its own names end with it, since another may use them again."""
+        """Lower the branch that an If takes, and return its outputs.
+
+        The branch's own names are forgotten afterwards, since another branch may use them again.
+        """
         outside = self.values, self._sequences
         self.values = self.values | {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self._sequences = dict(self._sequences)
@@ -145,6 +158,7 @@ class LoweredGraph:
         return OPERATORS[kind_of(node)].lower(self.builder, inputs)
 
     def _block(self, node: NodeProto, reason: str, inputs: list[Operand | None], outputs: Sequence[str]) -> None:
+        """Record that a node cannot be lowered. Outputs of a known shape get placeholders, for later nodes to read."""
         variables = [value for value in inputs if isinstance(value, Variable)]
         for name in filter(None, outputs):
             if not variables or name not in self._inferred_shapes:
@@ -155,7 +169,7 @@ class LoweredGraph:
                 self.values[name] = self.builder.fresh(Blocked(reason), variables, shape)
 
     def _is_computed_from_input(self, node: NodeProto) -> bool:
-        """Whether the node sees more of the input than its shape."""
+        """Whether the node's output depends on the input's values, and not only on its shape."""
         varying = set(self.inputs.names)
         for other in self.ancestors(node.output):
             if kind_of(other) not in ("Shape", "Size") and varying.intersection(reads(other)):
@@ -164,6 +178,7 @@ class LoweredGraph:
 
     @cached_property
     def _inferred_shapes(self) -> dict[str, Dims]:
+        """The tensors' shapes at this input size, as far as ONNX's shape inference finds them."""
         sized = onnx.ModelProto()
         sized.CopyFrom(self.proto)
         for declared in sized.graph.input:
