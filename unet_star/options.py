@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -69,3 +70,8 @@ class Options:
     def is_published(self) -> bool:
         """Whether to do without what the published algorithm lacks: windows, previews, and bounds but LPs."""
         return self.method == "paper"
+
+
+def until(deadline: float, options: Options) -> Options:
+    """The options with the time that is left until `deadline`, a `time.monotonic()`. It is never zero or less."""
+    return replace(options, timeout=max(deadline - time.monotonic(), 1e-3))

@@ -6,7 +6,6 @@ Either `verify MODEL SPEC` or, as the VNN-LIB 2.0 standard has it, `verify QUERY
 import argparse
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import unet_star
@@ -15,6 +14,7 @@ from unet_star.errors import InputError
 from unet_star.execution import journal
 from unet_star.files.atomic import result_file
 from unet_star.files.competition.networks import read_networks
+from unet_star.options import until
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     verify = unet_star.verify  # loading it counts towards the timeout
     from unet_star import native
 
-    options = replace(options, timeout=max(options.timeout - (time.monotonic() - started), 1e-3))
+    options = until(started + options.timeout, options)
     files = networks or read_networks(str(arguments.files[0])), arguments.files[-1], arguments.result
     found = verify(*files, options=options, certificate=arguments.evidence, force=arguments.force)
 

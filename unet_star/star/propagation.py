@@ -19,13 +19,14 @@ from unet_star.star.layers.rounded import carried
 from unet_star.star.predicate import Predicate
 from unet_star.star.preview import Schedule, boxed, is_mostly_box
 from unet_star.star.tensor_star import TensorStar
+from unet_star.star.variant import Variant
 from unet_star.star.walk import Walk, transform
 
 
 def reach(graph: Graph, star: TensorStar, options: Options | None = None) -> TensorStar:
     """A star that holds the graph's output for every member of `star`."""
     options = options or Options()
-    return walk_graph(star, Walk(graph, star.anchor, options, options.memory * 1e9 / 2))
+    return walk_graph(star, Walk(graph, star.anchor, Variant.of(options), options.memory * 1e9 / 2))
 
 
 class _Decided(Exception):
@@ -45,7 +46,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
         if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):
             with suppress(NoEnclosure):  # boxes may overflow where the star does not
                 _refocus(walk, _preview(live, index, schedule.kept, walk))
-        if isinstance(node.layer, Concat) and walk.options.concat == "rename":
+        if isinstance(node.layer, Concat) and walk.variant.concat == "rename":
             main = max(node.inputs)
             stars = [s if t == main else renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)]
         out = step_through(walk, index, node, stars)
@@ -53,7 +54,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
         return out
 
     chunks = {key: part for chunk in star.chunks.values() for key, part in walk.recut(chunk).items()}
-    drops_zeros = walk.options.drop_zero_generators
+    drops_zeros = walk.variant.drop_zero_generators
     live = {INPUT: replace(star, chunks=chunks, predicate=star.predicate.copy(), drops_zeros=drops_zeros)}
     try:
         out = fold_from(walk.graph, 0, live, step)

@@ -24,6 +24,7 @@ from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.propagation import walk_graph
 from unet_star.star.tensor_star import TensorStar
+from unet_star.star.variant import Variant
 from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 from unet_star.tiling.memory import dense_bytes
 
@@ -101,7 +102,7 @@ def parallelogram_ranges(found: Findings) -> dict[int, tuple[Tensor, Tensor]]:
         radius = inputs.radius * (1 + rounding.GENERATOR_ULPS * torch.finfo(inputs.dtype).eps)
         ranges[index] = inputs.anchor - radius, inputs.anchor + radius
 
-    walk.options = replace(walk.options, relu="parallelogram", concat="preserve")
+    walk.variant = replace(walk.variant, relu="parallelogram", concat="preserve")
     walk.on_relu = note
     with suppress(NoEnclosure, MemoryError, RecursionError):  # the layers that were reached still count
         walk_graph(star, walk)
@@ -116,7 +117,7 @@ def _start(found: Findings) -> tuple[TensorStar, Walk]:
         size = np.abs(enclosure.limit) + abs(enclosure.matrix).sum(axis=1)
         enclosure = replace(enclosure, limit=enclosure.limit + rounding.SUM_ULPS * torch.finfo(like.dtype).eps * size)
     star = replace(TensorStar.enclosing(enclosure, like.dtype, problem.options.device), clock=found.clock)
-    return star, Walk(problem.graph, star.anchor, problem.options, working_memory(problem))
+    return star, Walk(problem.graph, star.anchor, Variant.of(problem.options), working_memory(problem))
 
 
 def _ranges(star: TensorStar, effort: Effort, found: Findings) -> Tighten:

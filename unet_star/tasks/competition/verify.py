@@ -20,7 +20,7 @@ from unet_star.execution.alarm import Overdue, alarm
 from unet_star.execution.budget import task_memory
 from unet_star.files.atomic import check_destination, result_file
 from unet_star.files.competition.verification import Verification
-from unet_star.options import Options
+from unet_star.options import Options, until
 from unet_star.search import TileableScan, find_violation, staying_connected
 from unet_star.tasks.competition.certificate import check_scope, write_folder
 from unet_star.tasks.competition.queries.binding import bind
@@ -135,7 +135,7 @@ def _decide_extended(model: Any, spec: ExtendedSpec, options: Options, deadline:
 def _decide_labels(network: Network, spec: ExtendedSpec, options: Options, deadline: float) -> Verification:
     scan = TileableScan(network, spec.image, None, options)
     labels = segment(scan)
-    timed = replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
+    timed = until(deadline, options)
     answer = find_violation(network, spec.input_set, LabelsChanged(labels, spec.allowed(labels), spec.image), timed)
     if answer.witness is None:
         return Verification(
