@@ -24,7 +24,10 @@ from unet_star.search.witness_cover import cover
 from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star_plan
 from unet_star.tiling.scan import TileableScan
 
-BY_VOXEL = "the volume takes several tiles, so each voxel was decided by itself; with more --memory it may take one"
+BY_VOXEL = (
+    "the volume was analysed in parts, which bounds the number of changed voxels only loosely; more --memory may allow "
+    "one part"
+)
 
 
 def find_violation(

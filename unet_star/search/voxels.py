@@ -29,7 +29,7 @@ from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star
 from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Plan, Tile
 
-NO_ROOM = "the witnesses did not fit in memory, so their voxels are unknown: raise --memory, and --resume"
+NO_ROOM = "the inputs that flip voxels did not fit in memory, so those voxels are unknown: raise --memory, and --resume"
 
 
 def decide_voxels(

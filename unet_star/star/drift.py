@@ -11,7 +11,7 @@ from torch import Tensor
 from unet_star import rounding
 from unet_star.errors import NoEnclosure
 
-OVERFLOW = "values may overflow in this set: narrow the perturbation, or check the image's units"
+OVERFLOW = "the model's numbers may overflow: narrow the perturbation, or check the image's units"
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,7 +89,7 @@ def crowding(scan: TileableScan) -> str | None:
     if SEARCH_BYTES * count <= max(_spare(scan), LEAST_BYTES):
         return None
     needed = scan.options.memory + (SEARCH_BYTES * count + LEAST_BYTES - _spare(scan)) / 1e9
-    return f"the analysis needs --memory {math.ceil(needed)} or more, since the set has {count:,} parameters"
+    return f"the analysis needs --memory {math.ceil(needed)} or more, since the perturbation has {count:,} parameters"
 
 
 def _star_bytes(scan: TileableScan) -> float:

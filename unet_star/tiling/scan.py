@@ -51,10 +51,10 @@ class TileableScan:
         if self.is_small:
             return None
         if self._is_one_tile:
-            return "the network sees too far for tiles to be smaller than the volume"
+            return "the network's receptive field is too wide to analyse the volume in parts"
         reasons = self.tiling.reach.obstacles
         if not (reasons or (self.input_set and self.input_set.is_local)):
-            reasons = ("only perturbations of intensity can be cut to a tile",)
+            reasons = ("this kind of perturbation must be analysed on the whole volume",)
         return f"the volume cannot be tiled exactly: {reasons[0]}" if reasons else None
 
     @property

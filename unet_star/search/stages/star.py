@@ -44,7 +44,7 @@ def working_memory(problem: Problem) -> float:
     """The bytes of `--memory` that are left for generators and rows. Raises `TooWide` if one pass leaves none."""
     left = problem.options.memory * 1e9 - RUNTIME_BYTES - dense_bytes(problem.graph)
     if left <= 0:
-        raise TooWide("one pass of this network needs more memory: raise --memory")
+        raise TooWide("a proof for this network needs more memory: raise --memory")
     return tuning.STAR_MEMORY_SHARE * left
 
 

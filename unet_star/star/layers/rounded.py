@@ -34,7 +34,7 @@ def own_error(layer: Rounded, extent: Tensor) -> Tensor:
     share, least = rounding.half_error(layer.counts(), layer.underflows)
     error = extent * torch.from_numpy(share).to(extent) + least
     if not float((extent + error).amax()) * layer.stretch < float(np.finfo(np.float16).max):
-        raise NoEnclosure("nnU-Net's float16 sums may overflow in this set: narrow the perturbation")
+        raise NoEnclosure("nnU-Net's float16 sums may overflow: narrow the perturbation")
     return error
 
 
