@@ -10,6 +10,7 @@ class Cause(Enum):
     TIE = auto()  # a margin is within the slack of zero
     MEMORY = auto()  # more memory might decide more
     UNBOUNDED = auto()  # a value may overflow, or leave a function's domain
+    TOO_LONG = auto()  # the range, for the certified gain, however it was halved
     LOST_WORKER = auto()
 
 
@@ -24,6 +25,7 @@ class Stop:
 
 
 TIE = Stop(Cause.TIE, "some margins are within rounding of zero, where no proof is possible")
+TOO_LONG = Stop(Cause.TOO_LONG, "the bounds stayed too wide on short pieces of the range: narrow the perturbation")
 OUT_OF_MEMORY = Stop(Cause.MEMORY, "the analysis ran out of memory: raise --memory, or narrow the perturbation")
 DIED = Stop(
     Cause.LOST_WORKER, "a worker died several times on the same work, perhaps for lack of memory: lower --memory"

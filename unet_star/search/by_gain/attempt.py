@@ -25,7 +25,7 @@ from unet_star.search.by_gain.planning import Plan
 from unet_star.search.findings import Findings
 from unet_star.search.forecast import gain_pieces
 from unet_star.search.near_goals import NearGoals
-from unet_star.search.stops import TIE, Stop
+from unet_star.search.stops import TIE, TOO_LONG, Stop
 from unet_star.search.unit import Unit
 from unet_star.star.drift import OVERFLOW
 from unet_star.star.passes import value
@@ -56,9 +56,13 @@ def run(found: Findings) -> None:
         found.outcome.ties = tied
         found.outcome.stop = TIE
     rest = found.open if found.problem.aim.allowed else np.setdiff1d(found.open, tied)
-    if len(np.setdiff1d(rest, tied)) and unit.depth < tuning.GAIN_HALVINGS:
+    if not len(np.setdiff1d(rest, tied)):
+        return
+    if unit.depth < tuning.GAIN_HALVINGS:
         child = replace(unit, questions=rest, depth=unit.depth + 1, is_for_gain=True)
         found.outcome.splits = [_pieces(found.problem, child, 2)]
+    else:
+        found.outcome.stop = found.outcome.stop or TOO_LONG
 
 
 def _pieces(problem: Problem, unit: Unit, count: int) -> list[Unit]:
@@ -102,10 +106,8 @@ class _Attempt:
         star, constant = blended(self.problem.graph, leaves)
         shortlist = self.found.screen(with_box(star, lower + constant, upper + constant))
         goals = NearGoals.of(shortlist)
-        goals = replace(goals, offset=goals.offset + goals.matrix @ constant.numpy(force=True).ravel()).over(
-            self.watched
-        )
-        goals = self._judge(goals, strands)
+        goals = replace(goals, offset=goals.offset + goals.matrix @ constant.numpy(force=True).ravel())
+        goals = self._judge(goals.over(self.watched), strands)
         for price in tuning.PRICES if len(self.branches) == 1 else ():
             if self.found.is_settled:
                 break
