@@ -142,7 +142,7 @@ class Tube:
             radius = self.pilot.weights.defect(before, after) / math.sqrt(1 - self.gain**2)
             length = (after.at - before.at) / expected
             overrun += 1 - tuning.SWEEP_OVERRUN * length
-            if not (radius < math.inf and overrun < tuning.MOST_STEPS / 4):
+            if not (radius < math.inf and overrun < tuning.SPARE_PASSES):
                 raise NoTube
             is_short = length <= 1 / tuning.SWEEP_OVERRUN  # rounding puts a floor under the defects
             fitting = length * (tuning.STEP_AIM * target / radius) ** (2 / 3) if radius else 2 * length

@@ -62,8 +62,12 @@ class PoolSector(Sector):
         self.ports = [channels_last(radius)]
         self.slopes = [Slope(0, 0, radius, balance)]
         width *= torch.where(least < 0, 1, tuning.EVEN_SHARE).mul_(self.candidates)
+        width = width.amax(TAPS, keepdim=True)
+        # Where the image is flat, rounding alone changes the winner, on short steps as on long ones.
+        share = (width / (self.flicker / 4)).nan_to_num_(0)
+        ties = torch.minimum(share, share.rsqrt()).mul_(self.flicker * (tuning.TIE_WEIGHT / 4))
         size = torch.zeros_like(radius)
-        size[is_near] = evened(width.amax(TAPS, keepdim=True)[is_near] / math.sqrt(30), tuning.EVEN_SHARE)
+        size[is_near] = evened(torch.maximum(width / math.sqrt(30), ties)[is_near], tuning.EVEN_SHARE)
         self.expected = [Defect(0, size, 1.5)]
 
     def room(self) -> list[Tensor]:
