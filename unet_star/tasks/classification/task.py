@@ -11,7 +11,6 @@ import numpy as np
 from onnx_ops import load_model
 from specs.families import Clean
 from specs.geometry import DEFAULT_RANK, Constraints, describe
-from specs.own_code import as_perturbations
 from specs.perturbations import parse_steps, phrases_of
 from unet_star import native
 from unet_star.errors import InputError
@@ -82,9 +81,8 @@ def certify(
     with task_memory(options), nullcontext() if out is None else result_folder(out, force) as folder:
         images, labels = read_dataset(data, count)
         loaded, started = load_model(model), time.perf_counter()
-        certifier = Certifier(
-            loaded.segmenter(images[0].shape), as_perturbations(perturb), constraints, rank, splits, options
-        )
+        texts = [perturb] if isinstance(perturb, str) else list(perturb)
+        certifier = Certifier(loaded.segmenter(images[0].shape), texts, constraints, rank, splits, options)
         _check(certifier, images, labels)
         found = [ImageOutcome("unknown", timed_out=True)] * len(images)
         counts = dict.fromkeys(get_args(Word), 0)
