@@ -74,7 +74,8 @@ class Deployment:
             raise InputError(f"labels must be largest or regions, not {self.labels!r}")
 
     def completed_by(self, model: Model) -> "Deployment":
-        """With the settings that the model was loaded with, where these state none, so that a report records them."""
+        """A copy that takes `output` and `labels` from the loaded model where they are unset, so that a report records
+        them."""
         return replace(self, output=self.output or model.output, labels=self.labels or model.stated_labels)
 
     def stated(self) -> dict[str, Any]:
@@ -87,7 +88,8 @@ class Deployment:
         return {"names": self.names or own_names, "mask_map": self.mask_map}
 
     def of_whole_model(self) -> "Deployment":
-        """The settings that are left for a model into which `applied` has built the others."""
+        """The settings that still apply after `applied` has built the sliding windows and the threshold into a
+        model."""
         return Deployment(output=None if self.window else self.output, labels=self.labels, names=self.names)
 
     def windows(self, size: Sequence[int]) -> Windows | None:
@@ -99,7 +101,7 @@ class Deployment:
         return ["zyx".index(axis) for axis in self.mirror]
 
     def applied(self, model: Model, shape: Sequence[int]) -> Model:
-        """One model that does all of this to an image of that shape."""
+        """The model with these settings built in, sliding windows included, for an image of the given shape."""
         model = load_model(model, self.output, self.labels, self.threshold)
         if not self.window:
             return model

@@ -25,7 +25,8 @@ class Groups:
 
     @classmethod
     def read(cls, path: Path, scans: Sequence[Path]) -> "Groups":
-        """The heading `scan` stands above the scans' names, and each other heading above one way to group them."""
+        """Read a CSV table whose column `scan` names the scans, and whose other columns each give one way to group
+        them."""
         headings, rows = _table(path)
         key = list(map(_plain, headings)).index("scan")
         columns = {place: heading for place, heading in enumerate(headings) if heading and place != key}
@@ -61,7 +62,7 @@ class Groups:
 
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The headings, and the rows below them with their lines' numbers. Titles above the headings are left out."""
+    """Read a CSV file as its headings and its (line number, cells) rows. Titles above the headings are left out."""
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path.name} is not a table of groups, which has at most {MOST_BYTES:,} bytes")
     try:
@@ -79,7 +80,8 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
 
 
 def _by_name(scans: Sequence[Path]) -> dict[str, list[Path]]:
-    """A scan goes by its file's name, or else by that without its suffix, or else without a last `_word` too."""
+    """The scans by each name that a table may use: the file's name, else its stem, else the stem without a last
+    `_word`."""
     named: dict[str, list[Path]] = {}
     for name_of in (lambda scan: stem_of(scan).rpartition("_")[0], stem_of, lambda scan: scan.name):
         level = defaultdict(list)
@@ -90,13 +92,14 @@ def _by_name(scans: Sequence[Path]) -> dict[str, list[Path]]:
 
 
 def _spelled_alike(groups: dict[str, str]) -> dict[str, str]:
-    """Names that differ only in case are one group."""
+    """Each scan's group, with names that differ only in case merged into their first spelling, and blanks as
+    UNLISTED."""
     spellings = {"": UNLISTED}
     return {scan: spellings.setdefault(_plain(name), name[:LONGEST_NAME]) for scan, name in groups.items()}
 
 
 def _cleaned(cell: str) -> str:
-    """On one line, without the NULs with which fixed-width exports pad a text."""
+    """A cell's text on one line, without the NULs with which fixed-width exports pad it."""
     return " ".join(cell.replace("\0", " ").split())
 
 

@@ -41,6 +41,7 @@ def identify(source: object) -> Named:
 
 
 def identify_scan(source: object) -> Named:
-    """The same for a scan or a mask, whose folder is often called after the patient."""
+    """The name and hash of a scan or mask. A folder is only called "DICOM series", since its name is often the
+    patient's."""
     is_folder = isinstance(source, Path | str) and Path(source).is_dir()
     return {"name": "DICOM series", "sha256": None} if is_folder else identify(source)

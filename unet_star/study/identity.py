@@ -28,7 +28,7 @@ class FieldRecord(TypedDict):
 
 
 class Inputs(TypedDict):
-    """A cohort has no one image, and a protocol no one perturbation."""
+    """A report's record of its inputs. A cohort's has no `image`, and a protocol's no `perturbations`."""
 
     model: ModelRecord
     preprocessing: dict[str, Any]  # the settings that differ from the defaults, as in the next
@@ -55,7 +55,10 @@ _IN_EVERY_REVISION = ("command", "model", "image")
 
 
 def question_of(report: Mapping[str, Any]) -> dict[str, Any]:
-    """All that can change an answer, by the name under which a difference is reported. Names of files cannot."""
+    """Everything in a report that can change its answer, keyed by the name under which a difference is reported.
+
+    Files count by their hashes, not by their names.
+    """
     inputs = json.loads(json.dumps(report["inputs"]))  # as it is read back, with lists for tuples
     question = {name: value for name, value in inputs.items() if value is not None} | {"command": report["task"]}
     for name in question.keys() & {"model", "versus"}:
@@ -83,7 +86,10 @@ def identity_of(report: Mapping[str, Any]) -> str:
 
 
 def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """In what two reports' questions differ. An earlier revision is never built on, and records less."""
+    """The names of the inputs and settings in which two reports differ.
+
+    A report of an earlier revision records less and is never built on, so only its command, model and image count.
+    """
     before, after = question_of(earlier), question_of(now)
     names = after | before if earlier["revision"] == REVISION else _IN_EVERY_REVISION
     return [name for name in names if before.get(name) != after.get(name)]

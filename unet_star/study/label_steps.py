@@ -43,7 +43,10 @@ class LargestComponent:
         return labels
 
     def carry(self, labels: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sound, since a voxel outside `doubt` changes only by being erased, and is added unless its fate is settled.
+        """Apply the step to a set of segmentations, and return the new labels and the new mask of uncertain voxels.
+
+        Sound, since a voxel outside `doubt` changes only by being erased, and joins `doubt` unless it is always kept or
+        always erased. A voxel in `doubt` leaves it only if it is erased whichever label it has.
 
         A voxel in `doubt` leaves it only if it is erased whichever label it has.
         """
@@ -106,7 +109,10 @@ class FilledHoles:
         return labels
 
     def carry(self, labels: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sound, since filling is monotone: a filled mask lies between the filled sure and possible ones."""
+        """Fill the holes of a set of segmentations, and return the new labels and the new mask of uncertain voxels.
+
+        Sound, since filling is monotone: a filled mask lies between the filled sure and possible masks.
+        """
         labels = labels.copy()
         for label in self.labels:
             mask = _members(labels, [label], self.regions)
@@ -144,7 +150,8 @@ class LabelSteps:
 
     @classmethod
     def of(cls, described: Iterable[Mapping[str, Any]], regions: bool) -> "LabelSteps":
-        """From `Pipeline.label_steps`: each has the name of its kind under `step`, and that class's fields."""
+        """Build the steps from `Pipeline.label_steps`, where each entry has its kind under `step`, and that class's
+        fields."""
         steps = []
         for one in described:
             settings = dict(one)

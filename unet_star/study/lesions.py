@@ -13,7 +13,8 @@ _NEIGHBOURS = np.ones((3, 3, 3), bool)
 
 
 def unmatched(own: Bracket, other: Bracket) -> int:
-    """The most lesions of a mask in `own` that share no voxel with a mask in `other`. Exact for two single masks.
+    """An upper bound on the lesions of a mask in `own` that share no voxel with a mask in `other`. Exact for two single
+    masks.
 
     Such a lesion either holds a whole component of the sure voxels, which then misses the other's sure voxels, or it
     consists of doubtful voxels with no sure neighbour. All voxels of a 2 x 2 x 2 block touch, so each block of those

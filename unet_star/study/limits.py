@@ -34,16 +34,16 @@ class Measure(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """With which the figure grows worse."""
+        """+1 if a larger figure is worse, and -1 if a smaller one is."""
         return -1 if self.is_least else 1
 
     @property
     def column(self) -> str:
-        """Its name in a table, with its unit."""
+        """The figure's column heading in a table, with its unit."""
         return self.key + self.unit.replace(" ", "_").lower()
 
     def printed(self, value: float) -> str:
-        """Rounded towards the worse."""
+        """The value as text with its unit, rounded towards the worse side."""
         return (down if self.is_least else up)(value, self.places) + self.unit
 
 
@@ -68,7 +68,8 @@ SETTINGS = (*MEASURES, "surface_tolerance")
 
 @dataclass(frozen=True)
 class Limits:
-    """Fragility is the foreground's. The others hold for the foreground and for each class or region."""
+    """Acceptance limits. Fragility is the foreground's; the others hold for the foreground and for each class or
+    region."""
 
     max_fragility: float | None = None
     min_dice: float | None = None  # with the clean segmentation
@@ -96,18 +97,19 @@ class Limits:
 
     @classmethod
     def of(cls, stated: Mapping[str, Any]) -> "Limits":
-        """From limits by name, among which a table holds those of the structure that it is named after."""
+        """Build limits from a mapping of their names to values. A nested table holds the limits of the structure that
+        it is named after."""
         own = {name: value for name, value in stated.items() if not isinstance(value, Mapping)}
         if unknown := [name for name in own if name not in SETTINGS]:
             raise InputError(f"unknown limit {unknown[0]!r}; {suggestion(unknown[0], SETTINGS)}")
         return cls(**own, structures={name: cls.of(table) for name, table in stated.items() if name not in own})
 
     def values(self) -> dict[str, float]:
-        """Those that are set, without the structures' own."""
+        """The limits that are set, by name, without those of single structures."""
         return {name: value for name in MEASURES if (value := getattr(self, name)) is not None}
 
     def stated(self) -> dict[str, Any]:
-        """As `of` reads them."""
+        """All limits and tolerances that are set, as the nested mapping that `Limits.of` reads."""
         return self._settings() | {name: own.stated() for name, own in self.structures.items()}
 
     def overridden_by(self, other: "Limits") -> "Limits":
@@ -124,7 +126,7 @@ class Limits:
         return next(one for one in stated if one is not None)
 
     def tolerances(self) -> dict[str, Any]:
-        """As `of` reads them, without any limit."""
+        """Only the surface tolerances, overall and by structure, as the nested mapping that `Limits.of` reads."""
         named = {plain(name): own.surface_tolerance for name, own in self.structures.items()}
         tables = {name: {"surface_tolerance": one} for name, one in named.items() if one is not None}
         return {"surface_tolerance": self.tolerance_for(None), **tables}
@@ -134,14 +136,15 @@ class Limits:
         return self.surface_tolerance is not None or not self.names().isdisjoint(CONTOUR_LIMITS)
 
     def check_tolerances(self) -> None:
-        """A limit means nothing without its tolerance, so that has no default."""
+        """Refuse a limit on surface Dice or added path length that has no `surface_tolerance`, without which it means
+        nothing."""
         for own in self, *self.structures.values():
             lacking = [name for name in own.values() if name in AT_A_TOLERANCE]
             if lacking and own.surface_tolerance is None and self.surface_tolerance is None:
                 raise InputError(f"{lacking[0]} needs a surface_tolerance in mm beside it")
 
     def names(self) -> set[str]:
-        """Of the limits that any structure has."""
+        """The names of all limits that are set, overall or for any structure."""
         return set(self.values()).union(*(own.values() for own in self.structures.values()))
 
     def check_structures(self, known: Sequence[str]) -> None:
@@ -179,7 +182,7 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Standing:
-    """What is known of one structure."""
+    """One structure's observed and bounded figures, as `judge` compares them with the limits."""
 
     name: str | None  # None for the foreground of several structures
     is_foreground: bool  # a model's only structure is its foreground too
@@ -196,7 +199,10 @@ class Judgement(NamedTuple):
 
 
 def judge(standings: Iterable[Standing], limits: Limits) -> Judgement:
-    """The gravest outcome of any structure. Only a bound passes a limit, and only a real input fails it."""
+    """Judge all structures against the limits, and return the worst outcome with its reasons.
+
+    Only a bound passes a limit, and only a real input fails it.
+    """
     findings = [found for standing in standings for found in _findings(standing, limits)]
     outcome = gravest(outcome for outcome, _, _ in findings)
     worst_first = sorted(findings, key=lambda found: -found[1])
@@ -222,7 +228,7 @@ def worst_figures(standings: Sequence[Standing]) -> dict[str, Figure]:
 
 
 def _findings(standing: Standing, limits: Limits) -> Iterable[tuple[Outcome, float, str]]:
-    """Whatever keeps one structure from passing, each with how far it misses its limit."""
+    """Yield (outcome, excess over the limit, reason) for each thing that keeps one structure from passing."""
     own = limits.for_structure(standing.name)
     if standing.is_foreground and not standing.voxels:
         yield "undecided", math.inf, "the model segments nothing"
@@ -248,10 +254,11 @@ def _findings(standing: Standing, limits: Limits) -> Iterable[tuple[Outcome, flo
 
 
 def listed(items: Sequence[str], most: int, joint: str = ", ") -> str:
-    """The first few of some words, and how many more there are."""
+    """Join the first `most` items, followed by "and N more" if there are more."""
     return joint.join([*items[:most], *([f"and {len(items) - most} more"] if len(items) > most else [])])
 
 
 def plain(name: str) -> str:
-    """A structure's name, as it is compared."""
+    """A structure's name normalised for comparison: in lower case, with single spaces for underscores and
+    whitespace."""
     return " ".join(name.replace("_", " ").casefold().split())

@@ -38,7 +38,7 @@ _VERDICTS = len(Verdict)
 
 
 class Cells(NamedTuple):
-    """How many voxels have each combination of a label, an expected label and a verdict, but for steady background."""
+    """Voxel counts for each combination of a label, an expected label and a verdict. Robust background is left out."""
 
     labels: np.ndarray
     expected: np.ndarray
@@ -48,7 +48,8 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True)
 class Structures:
-    """Structure 0 is the foreground. Then come the labels from 1, or the regions from 0.
+    """Measures each structure of a segmentation. Structure 0 is the foreground; then come labels from 1, or regions
+    from 0.
 
     A set of segmentations is given by `labels` and `verdicts`. A robust voxel has its label, a misclassified one has
     any other, and the rest may have any. Under motion a label may be VARIES: that of the moved reference, whichever.
@@ -81,7 +82,10 @@ class Structures:
         asked: np.ndarray | None = None,
         distances: bool = True,
     ) -> Proved:
-        """What verdicts prove. `expected` holds the labels that all inputs should have, if motion moves the reference.
+        """The bounds on each structure's figures that the verdicts prove.
+
+        `expected` holds the labels that all inputs should have, if motion moves the reference. With `asked`, the
+        figures are those of all segmentations cut to these voxels, with background around them.
 
         With `asked`, the figures are those of all segmentations cut to these voxels, with background around them.
         """
@@ -124,7 +128,8 @@ class Structures:
         return whole
 
     def extremes(self, table: np.ndarray, has_mask: bool, dice: str) -> AllExtremes:
-        """A table of figures as a report states it. `dice` is the key for the Dice with the clean segmentation."""
+        """Convert a `[structures, figures]` table to a report's form. `dice` is the key for the Dice with the clean
+        segmentation."""
 
         def of(structure: int) -> dict[str, Any]:
             own = table[structure]
@@ -168,7 +173,7 @@ class Structures:
 
     @property
     def _all(self) -> np.ndarray:
-        """Every structure, as a column."""
+        """The numbers of all structures, as a column vector."""
         return np.arange(1 + self.parts)[:, None]
 
     def _has(self, structures: np.ndarray | int, indices: np.ndarray) -> np.ndarray:
@@ -235,7 +240,7 @@ class Structures:
         return table
 
     def _mask_dice(self, labels: np.ndarray, verdicts: np.ndarray | None, truth: Truth) -> np.ndarray:
-        """`[2, structures]`: the least and the most Dice with the truth."""
+        """`[2, structures]`: the lower and upper bound on each structure's Dice with the ground truth."""
 
         def states(voxels: np.ndarray) -> np.ndarray:
             found = self._indices(labels.reshape(-1)[voxels]) * _VERDICTS
@@ -305,14 +310,16 @@ class Structures:
         return (self._indices(labels) * _VERDICTS + verdicts).astype(np.int32), self._indices(expected).astype(np.int32)
 
     def _brackets(self, structure: int, states: np.ndarray, expected: np.ndarray) -> tuple[Bracket, Bracket]:
-        """The masks that a structure may have, and those that it may be expected to have."""
+        """Two brackets for a structure: around the masks that it may have, and around those that it may be expected to
+        have."""
         every_state = np.arange((self._known + 2) * _VERDICTS)
         surely, possibly = (one[states] for one in self._may_have(structure, *np.divmod(every_state, _VERDICTS)))
         members = self._has(structure, every_state[: self._known + 2])[expected]
         return Bracket(surely, possibly), Bracket(members, members | (expected == self._known + 1))
 
     def _counts(self, cells: Cells, structure: int, voxels: int, asked: np.ndarray | None) -> Counts:
-        """A part counts the voxels that have its labels in the reference, and the foreground counts all voxels."""
+        """Count a structure's voxels by verdict. A class or region counts its own in the reference; the foreground
+        counts all."""
         is_member = self._has(structure, cells.labels)
         is_counted = is_member if structure else np.ones(len(is_member), bool)
         each = np.bincount(cells.verdicts[is_counted], cells.counts[is_counted], _VERDICTS).astype(int).tolist()
@@ -349,7 +356,7 @@ class Structures:
         }
 
     def _contours(self, own: np.ndarray, structure: int) -> Contours:
-        """Without a spacing, a tolerance in mm means nothing."""
+        """A structure's contour measures from its row of figures. Those that need mm are None without a spacing."""
         mean, share, path = (_finite(value) if self.spacing else None for value in own[MEAN_DISTANCE:LESIONS_LOST])
         lost, gained = (int(count) if count < FAR else None for count in own[LESIONS_LOST:])
         return {
@@ -362,7 +369,8 @@ class Structures:
         }
 
     def _has_truth(self, structure: int) -> bool:
-        """A truth's labels do not say which regions they make, nor anything of a structure that nobody drew."""
+        """Whether the ground truth can judge this structure. It cannot judge a region, nor a structure that nobody
+        drew."""
         if self.regions or self.drawn is None:
             return not (self.regions and structure)
         return set([structure] if structure else range(1, self.parts + 1)) <= set(self.drawn)
@@ -374,7 +382,7 @@ class Structures:
 
 
 def signed(table: np.ndarray) -> np.ndarray:
-    """Figures with the signs that make the larger one the worse, or those back again."""
+    """A table of figures with signs flipped so that larger always means worse. A second call undoes the first."""
     return table * BADNESS[: table.shape[-1]]
 
 
@@ -383,7 +391,10 @@ def _finite(figure: float) -> float | None:
 
 
 def dice(shared: Any, differing: Any) -> Any:
-    """Dice rises with the voxels that two sets share and falls with those in only one, so bounds carry over."""
+    """The Dice of two sets, from the number of voxels in both and the number in only one; 1 if none differs.
+
+    Dice rises with `shared` and falls with `differing`, so bounds on those give a bound on it.
+    """
     return np.where(differing > 0, 2 * shared / np.maximum(2 * shared + differing, 1e-9), 1.0)
 
 

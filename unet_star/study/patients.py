@@ -34,14 +34,17 @@ class Patient:
 
     @property
     def paths(self) -> list[Path | str | None]:
-        """All that a message about it may name."""
+        """All of the patient's paths that an error message may name."""
         return [self.scan, *self.masks, self.region, *(self.regions or ())]
 
 
 def patients_in(
     folder: Path, model: DeployedModel, masks: Path | str | None, region: Path | str | None
 ) -> list[Patient]:
-    """`masks` is a folder, and `region` a box, a mask for all scans or a folder of masks."""
+    """List the scans in `folder`, each with its candidate masks and its region.
+
+    `masks` is a folder, and `region` a box, a mask for all scans or a folder of masks.
+    """
     scans = find_scans(folder.absolute(), model.channels)
     paths = list(scans.values())
     if not all(map(is_array, paths)):
@@ -64,7 +67,10 @@ def find_scans(folder: Path, channels: int | None = None, masks: bool = False) -
 
 
 def masks_open_to(scans: list[Path], masks: list[Path]) -> dict[Path, list[Path]]:
-    """A mask with one scan's very name is no other's, although `p_smith` differs from `p_jones` in a last word."""
+    """The masks that could belong to each scan. A mask with exactly one scan's name is offered to no other scan.
+
+    Otherwise `p_smith` would match `p_jones`, since they differ only in a last word.
+    """
     stems = {path: stem_of(path) for path in (*scans, *masks)}
     taken = {stems[scan] for scan in scans}
     return {scan: [one for one in masks if stems[one] == stems[scan] or stems[one] not in taken] for scan in scans}

@@ -56,13 +56,13 @@ class Perturbation:
         return any(text.split()[0] in MOTIONS for text in self.texts if text.strip())
 
     def members(self, subject: Subject) -> InputSet:
-        """Every image that the steps can make, for a proof."""
+        """The input set of a proof: every image that the steps can make from the subject's."""
         if self.is_users_code:
             raise InputError("a function or a transform can only be sampled, and a proof needs a text; assess takes it")
         return perturb(subject.image, self.texts, subject.spacing, self.fields.__getitem__)
 
     def distribution(self, subject: Subject) -> Distribution:
-        """The same images as random draws."""
+        """The distribution from which perturbed copies of the subject's image are drawn at random."""
         if any(isinstance(step, str) and is_code(step) for step in self.steps):
             raise InputError("the perturbation was the user's own code, which a result does not hold")
         image, axes = subject.image, subject.placement.axes if subject.placement else None

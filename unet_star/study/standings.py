@@ -16,7 +16,7 @@ _DISTANCES = ("hausdorff", "hausdorff95", "mean_distance")
 
 
 def of_proof(proved: Proved, observed: Observed | None, names: Names) -> list[Standing]:
-    """The foreground, and then each of several structures, with proved bounds."""
+    """The standings from a proof, with proved bounds: the foreground's, then each structure's if there are several."""
     standings = []
     for name, own, seen in _by_structure(proved, names, observed):
         volume = own["volume"] or {}
@@ -33,7 +33,8 @@ def of_proof(proved: Proved, observed: Observed | None, names: Names) -> list[St
 
 
 def of_draws(clean: Clean, observed: Observed | None, likely: Likely | None, names: Names) -> list[Standing]:
-    """The same with likely bounds. Fragility is then the envelope's."""
+    """The standings from random draws, with statistical bounds. The bound on fragility is the envelope's share of the
+    foreground."""
     standings = []
     for name, own, seen, bounds in _by_structure(clean, names, observed, likely):
         counts = seen.get("flips"), bounds.get("envelope")
@@ -46,7 +47,7 @@ def of_draws(clean: Clean, observed: Observed | None, likely: Likely | None, nam
 
 
 def of_sizes(structures: Structures, sizes: np.ndarray, changes: int, names: Names) -> list[Standing]:
-    """With the bounds that follow if at most so many voxels change, whichever they are."""
+    """The standings of structures of these sizes, with the bounds that follow if at most `changes` voxels change."""
     clean = np.zeros((len(sizes), HAUSDORFF))
     clean[:, LEAST_VOXELS] = clean[:, MOST_VOXELS] = sizes
     table = clean.copy()
@@ -58,7 +59,10 @@ def of_sizes(structures: Structures, sizes: np.ndarray, changes: int, names: Nam
 
 
 def bounded_by(standings: Sequence[Standing], limits: Limits) -> list[Standing]:
-    """With limits for bounds, once enough random inputs have kept them. What was not measured stays unbounded."""
+    """The standings with each limit as its figure's bound, for use once enough random inputs have kept the limits.
+
+    A figure that was not measured stays unbounded.
+    """
 
     def bounded(standing: Standing) -> Standing:
         own = {MEASURES[name].key: limit for name, limit in limits.for_structure(standing.name).items()}
@@ -109,14 +113,17 @@ def _standing(
 
 
 def _change(ends: Sequence[float] | None, clean: float | None) -> float | None:
-    """Rounded to 13 digits of the volume, which drops the subtraction's noise and no voxel, however small."""
+    """The largest change from the `clean` volume to either of `ends`, or None if one is missing.
+
+    It is rounded to 13 digits of the volume, which drops the subtraction's noise and no voxel, however small.
+    """
     if ends is None or clean is None:
         return None
     return round(max(clean - ends[0], ends[1] - clean), 13 - math.ceil(math.log10(max(clean, ends[1]) or 1)))
 
 
 def _of_shape(figures: Ends, key: str) -> float | None:
-    """A distance in mm, or a contour measure."""
+    """Look up a surface distance in mm or a contour measure in a structure's figures; None if it is missing."""
     distance = figures.get("distance")
     in_millimetres = distance if distance and distance["unit"] == "mm" else {}
     return {**in_millimetres, **(figures.get("contours") or {})}.get(key)

@@ -40,7 +40,8 @@ class CleanRun:
 
 @dataclass(eq=False)
 class Study:
-    """Opening one reads the files, and neither runs nor lowers the model unless a mask or a region needs its size."""
+    """A model on one scan, with any mask and region. Opening one neither runs nor lowers the model, unless a mask or a
+    region needs its output size."""
 
     model: DeployedModel
     segmenter: Segmenter
@@ -59,7 +60,10 @@ class Study:
         region: Source | None = None,
         proves: bool = False,
     ) -> "Study":
-        """`proves` says which is needed anyway: the lowered network, or a real run."""
+        """Read a scan, with any mask and region, for a model.
+
+        If the output's size is needed, `proves` takes it from the lowered network, and otherwise from a real run.
+        """
         started = time.perf_counter()
         subject = model.read(image, mask, options.memory)
         segmenter = model.on(subject, options)
@@ -97,7 +101,8 @@ class Study:
 
     @property
     def wanted(self) -> np.ndarray | None:
-        """The voxels whose raw labels matter. Post-processing looks at all of them, whichever are asked about."""
+        """The mask of voxels whose raw labels are needed, or None for all. Post-processing needs all, whatever the
+        region."""
         return None if self.label_steps else self.subject.asked
 
     @property
@@ -106,14 +111,15 @@ class Study:
         return graph.shape(graph.output)[1:]
 
     def prepare(self, moves: bool = False) -> None:
-        """Fit real runs into the memory. What suits a motion suits all other perturbations."""
+        """Plan real runs to fit the memory limit, unless that is done. A plan for motion suits all other
+        perturbations."""
         if self._moves is None or (moves and not self._moves):
             self.segmenter.prepare(moves)
             self._moves = moves
 
     @cached_property
     def clean(self) -> CleanRun:
-        """It is made once, whatever is asked afterwards."""
+        """The labels and margins of the clean image, computed once. NaN or infinity in its scores is refused."""
         self.prepare()
         found = self.segmenter.clean()
         if broken := np.count_nonzero(found.broken()):
@@ -138,7 +144,8 @@ class Study:
         return self.clean.structures.figures(reference, reference, None, self.truth)
 
     def structures(self, parts: int, regions: bool, output: tuple[int, ...]) -> Structures:
-        """Lengths are known only on the input's own grid, and only if that is square."""
+        """The `Structures` that measure an output of this shape. They have a spacing only on the input's own grid, if
+        that is not sheared."""
         subject = self.subject
         has_lengths = output == subject.image.shape[1:] and (not subject.placement or subject.placement.is_square)
         plain = Structures(parts, regions, subject.spacing if has_lengths else None, self.inputs.get("drawn_labels"))
@@ -150,7 +157,7 @@ class Study:
         return replace(plain, tolerances=list(tolerances), slice_axis=axes.replace("I", "S").index("S"))
 
     def with_contours(self, limits: Limits) -> "Study":
-        """The same study, but that it also takes the contour measures, at the tolerances that the limits state."""
+        """A copy of the study that also takes the contour measures, at the tolerances that the limits state."""
         study = replace(self, inputs={**self.inputs, "tolerances": limits.tolerances()})
         if self.has_clean:
             clean, known = self.clean, self.clean.structures
@@ -175,7 +182,7 @@ class Study:
         return inputs
 
     def warnings(self, reference: np.ndarray) -> list[str]:
-        """Signs that the question may not be the one that was meant. None of them can make an answer wrong."""
+        """Warnings that the question may not be the one that was meant. None of them can make an answer wrong."""
         subject = self.subject
         found = [*self.segmenter.warnings, *subject.notes]
         if subject.placement and not reference.any():
@@ -185,7 +192,7 @@ class Study:
         return found
 
     def shape_in_report(self, output: tuple[int, ...]) -> tuple[int, ...]:
-        """A 2D model's output has no z."""
+        """The output's shape as a report states it: without the z axis for a 2D model."""
         return output[1:] if self.segmenter.is_flat and output[0] == 1 else output
 
     def nothing_segmented(self) -> InputError:

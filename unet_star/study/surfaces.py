@@ -27,20 +27,21 @@ class Bracket:
 
 
 class Reach(NamedTuple):
-    """The voxels that may lie on one surface."""
+    """The voxels that may lie on a mask's surface, with their distances to another mask's surface."""
 
     distances: np.ndarray  # the most that each can lie from the other surface
     is_sure: np.ndarray  # whether it lies on the surface of every mask in the bracket
 
 
 class Gaps(NamedTuple):
-    """Bounds for any mask of each of two brackets. They are exact if each bracket is one mask."""
+    """Surface distances in both directions, as bounds for any mask of each of two brackets; exact if each is one
+    mask."""
 
     first: Reach
     second: Reach
 
     def hausdorff(self) -> tuple[float, float]:
-        """The largest distance, and the percentile.
+        """Upper bounds on the Hausdorff distance and on its 95th percentile.
 
         A real surface has no other voxels than these, and at least the sure ones. So its percentile lies no nearer
         to the top than that of the sure ones does, in a list whose values are no larger.
@@ -56,14 +57,16 @@ class Gaps(NamedTuple):
         return float(largest), float(percentile)
 
     def mean_distance(self) -> float:
-        """Of all choices of so many doubtful voxels, the furthest ones give the largest mean."""
+        """An upper bound on the mean surface distance. For any number of uncertain voxels, the furthest give the
+        largest mean."""
         distances, is_sure = map(np.concatenate, zip(*self, strict=True))
         sums = distances[is_sure].sum() + np.append(0, np.sort(distances[~is_sure])[::-1]).cumsum()
         counts = np.count_nonzero(is_sure) + np.arange(len(sums))
         return round(float((sums / np.maximum(counts, 1)).max()), 9)
 
     def surface_dice(self, tolerance: float) -> float:
-        """The share of voxels within the tolerance. It is least with only the sure near ones, and all far ones."""
+        """A lower bound on the surface Dice: it counts only the sure voxels within the tolerance, and all those beyond
+        it."""
         distances, is_sure = map(np.concatenate, zip(*self, strict=True))
         is_far = distances.round(9) > tolerance
         near, far = np.count_nonzero(is_sure & ~is_far), np.count_nonzero(is_far)
@@ -77,7 +80,8 @@ class Rim:
     """
 
     def __init__(self, volumes: Sequence[np.ndarray], doubt: np.ndarray, spacing: Sequence[float] | None) -> None:
-        """The volumes are `[z, y, x]`, and count as 0 beyond their border. An axis of one voxel has no faces."""
+        """Find the rim of some `[z, y, x]` volumes, which count as 0 beyond their border. An axis of one voxel has no
+        faces."""
         self.axes = [axis for axis, length in enumerate(doubt.shape) if length > 1] or [0]
         self.spacing = np.array(spacing or (1, 1, 1), float)
         self._queries = 0
@@ -103,16 +107,20 @@ class Rim:
         return np.stack(rows)
 
     def box(self, chosen: np.ndarray) -> tuple[slice, ...]:
-        """Around some voxels of the rim. Around those of a structure, it holds the whole structure."""
+        """The bounding box of the `chosen` rim voxels. That of a structure's rim holds the whole structure."""
         return tuple(slice(at[chosen].min(), at[chosen].max() + 1) for at in self.voxels)
 
     def gaps(self, first: Bracket, second: Bracket) -> Gaps | None:
-        """The distance to a mask that can be empty is infinite. None if it would take too long."""
+        """Bound the distances between two brackets' surfaces; None if that would take too long.
+
+        The distance to a mask that can be empty is infinite.
+        """
         found = Gaps(self._reach(first, second, self.spacing), self._reach(second, first, self.spacing))
         return None if self._queries > MOST_QUERIES else found
 
     def added_path(self, drawn: Bracket, wanted: Bracket, tolerance: float, across: int) -> float:
-        """The most length of the wanted contours that lies further than the tolerance from the drawn ones.
+        """An upper bound on the added path length: of the `wanted` contours, further than the tolerance from the
+        `drawn` ones.
 
         A contour is the surface within one slice across that axis, and each voxel counts for the mean of its two
         sides. Every voxel that may lie on a wanted contour is counted, unless it is near in every case.
@@ -126,7 +134,7 @@ class Rim:
         return round(float(far * np.delete(self.spacing, across).mean()), 9)
 
     def _reach(self, source: Bracket, target: Bracket, spacing: np.ndarray) -> Reach:
-        """From each voxel that may lie on the source's surface to the target's surface.
+        """Bound the distance from each voxel that may lie on the source's surface to the target's surface.
 
         Take a voxel that is surely in the target, and one that is surely outside it or beside such a voxel. A path of
         face neighbours leads from one through our voxel to the other, and never strays further than the further of
@@ -138,7 +146,10 @@ class Rim:
         return Reach(distances, (source.sure[0] & ~source.possible.all(0))[may_be])
 
     def _nearest(self, sources: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-        """Seen from outside a set, its nearest voxel lies at its edge, and so on the rim."""
+        """The distance from each source voxel to the nearest target voxel.
+
+        Searching the rim is enough: seen from outside a set, its nearest voxel lies at its edge.
+        """
         if not targets.any():
             return np.full(np.count_nonzero(sources), math.inf)
         found, apart = np.zeros(len(sources)), sources & ~targets

@@ -10,7 +10,8 @@ OUTSIDE = -1  # of the model's grid, where nothing is segmented
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """Each entry counts the scan's voxels that have one label in the mask and take theirs from one model voxel."""
+    """A sparse ground truth. Each entry counts the scan's voxels that have one label in the mask and map to one model
+    voxel."""
 
     voxels: np.ndarray  # flat positions on the model's grid, or OUTSIDE
     labels: np.ndarray
@@ -26,7 +27,10 @@ class Truth:
         ignore: int | None = None,
         asked: np.ndarray | None = None,
     ) -> "Truth":
-        """`nearest` has the model's index, or OUTSIDE, for each of the mask's along each axis; None on one grid.
+        """Map a ground-truth mask onto the model's grid, whose shape is `size`.
+
+        `nearest` has the model's index, or OUTSIDE, for each of the mask's along each axis; None if they share a grid.
+        Voxels with the label `ignore` count on neither side, and nor do those that are not `asked` about.
 
         Voxels with the label `ignore` count on neither side, and nor do those that are not `asked` about.
         """
@@ -48,7 +52,7 @@ class Truth:
         return cls(entries // span, entries % span, counts, weights)
 
     def with_outside_of(self, other: "Truth", voxels_each: float) -> "Truth":
-        """With the part of another truth that lies outside the model's grid, counted in the model's voxels."""
+        """A copy that adds the part of `other` that lies outside the model's grid, counted in the model's voxels."""
         outside = other.voxels == OUTSIDE
         return replace(
             self,

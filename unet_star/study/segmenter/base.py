@@ -32,7 +32,7 @@ class PipelineRecord(TypedDict):
 
 @dataclass(frozen=True)
 class Cost:
-    """What running one input takes."""
+    """The time and memory needed to segment one input."""
 
     windows: int
     inferences: int  # runs of a network
@@ -53,11 +53,12 @@ class DeployedModel(ABC):
 
     @abstractmethod
     def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
-        """The scan and its ground truth, on the grid on which this model's input is perturbed."""
+        """Read the scan and its ground truth onto the grid on which this model's input is perturbed."""
 
     @abstractmethod
     def on(self, subject: Subject, options: Options, pipeline: PipelineRecord | None = None) -> "Segmenter":
-        """The function for one scan, without running or lowering anything yet. `pipeline` is a stored result's."""
+        """The segmenter for one scan, without running or lowering anything yet. `pipeline` is a stored result's
+        record."""
 
     @abstractmethod
     def save(self, folder: Path) -> str | None:
@@ -91,11 +92,13 @@ class Segmenter(ABC):
         return self.run(self.subject.image)
 
     def prepare(self, moves: bool) -> None:  # noqa: B027
-        """Fit real runs into the memory, or refuse. It comes before `cost` and any run. Motion takes more memory."""
+        """Plan real runs to fit the memory limit, or refuse. Call it before `cost` and any run; a motion (`moves`)
+        takes more."""
 
     @abstractmethod
     def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:
-        """Within seconds, the cost of an input that differs from the clean image only in the `touched` box."""
+        """Estimate, in a few seconds, the cost of an input that differs from the clean image only in the `touched`
+        box."""
 
     @property
     @abstractmethod
@@ -105,7 +108,7 @@ class Segmenter(ABC):
     @property
     @abstractmethod
     def network(self) -> Network:
-        """The same function as one lowered network, for proofs. A model that has none is refused."""
+        """The deployed function as one lowered network, for proofs. A model that has none is refused."""
 
     def check_provable(self, members: InputSet) -> None:  # noqa: B027
         """Refuse a set on which `network` may differ from the deployed function."""

@@ -22,7 +22,8 @@ def kept_bytes(windows: Windows, folds: int, classes: int) -> int:
 
 
 def can_keep(windows: Windows, size: float) -> bool:
-    """Whether to keep that many bytes of the clean image's windows. A lone window is touched by every change."""
+    """Whether to cache `size` bytes of the clean image's window outputs. Never for a lone window, which every change
+    touches."""
     return len(windows.places) > 1 and (size <= MOST_IN_MEMORY or size <= min(MOST_KEPT, free_disk_bytes() / 4))
 
 
@@ -32,12 +33,12 @@ def padded_for(windows: Windows, image: np.ndarray) -> np.ndarray:
 
 
 def fingerprints(padded: np.ndarray, places: Sequence[Place]) -> list[bytes]:
-    """A network's output depends on the window's voxels alone, so equal hashes mean equal outputs, to the last bit."""
+    """The SHA-256 of each window's voxels. Equal hashes mean equal outputs, since a network sees nothing else."""
     return [hashlib.sha256(np.ascontiguousarray(padded[:, *place]).data).digest() for place in places]
 
 
 def needed_places(windows: Windows, back: matrices.Matrices | None, wanted: np.ndarray | None) -> Sequence[int]:
-    """The numbers of the windows that a `wanted` voxel takes any weight from on the way `back`; at least one."""
+    """The indices of the windows that contribute to any `wanted` voxel, after resampling by `back`; at least one."""
     if wanted is None:
         return range(len(windows.places))
 
@@ -52,7 +53,7 @@ def needed_places(windows: Windows, back: matrices.Matrices | None, wanted: np.n
 
 @dataclass(eq=False)
 class Blender:
-    """The mean of some networks over sliding windows. Threads may call `blend` at once, but for the reference."""
+    """Averages networks over sliding windows. Threads may call `blend` at once, except with `is_reference`."""
 
     networks: Sequence[WindowNetwork]
     _kept: Stack | None = None
@@ -69,11 +70,12 @@ class Blender:
         is_reference: bool = False,
         side_by_side: bool = False,
     ) -> Stack:
-        """The scores on the padded volume, a class in each array. They are right where only `needed` windows lie.
+        """The blended scores on the padded volume, one array for each class. They are right where only `needed` windows
+        lie.
 
-        The reference keeps its windows for later inputs. It also leaves out any underflow of the sums, as that of a
-        proof does, so a label that an underflow changes counts as flipped. With `side_by_side`, the threads of `lend`
-        may each run a window.
+        A run with `is_reference` caches its windows for later inputs. It also avoids any underflow of the sums, as a
+        proof's reference does, so a label that an underflow changes counts as flipped. With `side_by_side`, the threads
+        of `lend` may each run a window.
         """
         padded = padded_for(windows, image)
         places = [windows.places[number] for number in needed]
@@ -125,7 +127,7 @@ def _terms(
     switch: RunOptions | None,
     side_by_side: bool,
 ) -> Iterator[np.ndarray]:
-    """Each window's mean over its mirrored copies, times its weights."""
+    """Yield each window's scores, averaged over its mirrored copies and multiplied by the blending weights."""
     side_by_side = side_by_side and not network.uses_all_cores((len(padded), *windows.window))
     flips = [tuple(axes + 1) for axes in windows.flips]
     count = max(network.windows_at_once // len(flips), 1)

@@ -29,7 +29,10 @@ KEPT, DRAWN, JUDGED, MOVED = 40, 28, 24, 16
 
 @dataclass(frozen=True)
 class Budget:
-    """The tiles never depend on the number of workers, so the result cannot."""
+    """The memory that real runs need, and how many fit at once.
+
+    Tiles never depend on the number of workers, so the result cannot.
+    """
 
     memory: float  # bytes, as are the others
     shared: float
@@ -62,11 +65,13 @@ class Budget:
 
     @property
     def keeps_memory(self) -> bool:
-        """onnxruntime's arena saves page faults, but grows by doubling, so it is only for small inferences."""
+        """Whether onnxruntime keeps its memory arena. That saves page faults but grows by doubling, so only small runs
+        use it."""
         return self.inference < min(SMALL_INFERENCE, (self.memory - self.shared - self.draw) / 2)
 
     def fitted(self, runner: Runner, shape: tuple[int, ...]) -> tuple["Budget", Runner]:
-        """With tiles if one draw needs them."""
+        """The budget and the runner, switched to tiles if one draw does not fit in memory. Refuses if tiles do not
+        help."""
         if self.lanes:
             return self, runner
         room = self.memory - self.shared - self.draw - TORCH

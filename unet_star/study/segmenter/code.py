@@ -42,7 +42,8 @@ class CodeModel(DeployedModel):
         self.record = {**identify(code), "content_sha256": None}
 
     def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
-        """Unless steps are stated, a function gets a scan as it is stored, as it would from its own reader."""
+        """Read the scan and its mask. Unless steps are stated, a function gets the scan as stored, as from its own
+        reader."""
         is_plain = not (is_module(self.code) or is_array(image) or self.preprocessing.stated())
         steps = replace(self.preprocessing, axes="stored") if is_plain else self.preprocessing
         return read_subject(image, steps, mask, memory=memory, **self.deployment.matching())
@@ -78,7 +79,10 @@ class CodeSegmenter(Segmenter):
         return self.run(self.subject.image), clock.elapsed
 
     def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:
-        """The code's own memory is unknown, and it may not be safe in threads, so inputs run one at a time."""
+        """The cost of one input, from timing the clean run.
+
+        The code's own memory is unknown, and it may not be safe in threads, so inputs run one at a time.
+        """
         windows, (output, seconds) = self._runner.windows, self._timed_clean
         count = math.prod(map(len, windows.starts)) if windows else 1
         each = 2 * self.subject.image.nbytes + 4 * max(output.channels, 1) * output.labels().size

@@ -12,7 +12,8 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class Cores:
-    """While several inputs run, each keeps to its own thread. What is computed never depends on where."""
+    """Lends idle cores to an input that runs alone. While several run, each keeps to its thread. Results never depend
+    on it."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -20,7 +21,7 @@ class Cores:
 
     @contextmanager
     def borrowed(self) -> Iterator[Map]:
-        """A `map` for one input's work."""
+        """Yield a `map` for one input's work, which runs in parallel while no other input is running."""
         self._running.append(threading.get_ident())
         try:
             with ThreadPoolExecutor(self.count) as threads:
@@ -31,7 +32,8 @@ class Cores:
     def _mapped(
         self, threads: ThreadPoolExecutor, function: Callable[[Any], Result], items: list[Any]
     ) -> Iterator[Result]:
-        """In order, and with few results waiting."""
+        """Yield `function(item)` for each item in order, in parallel if the cores are idle, with few results held at a
+        time."""
         started: deque[Future[Result]] = deque()
         for item in items:
             is_shared = self.count > 1 and len(items) > 1 and len(set(self._running)) == 1

@@ -8,7 +8,8 @@ from specs.input_set import InputSet
 
 
 def some_members(members: InputSet) -> Iterator[np.ndarray]:
-    """The images at both ends of a set, and one between."""
+    """Three images of an input set: with all parameters at their lowest, at their highest, and at a random point
+    between."""
     between = np.random.default_rng(0).random(members.parameters)
     return map(members.realise, (np.zeros_like(between), np.ones_like(between), between))
 

@@ -71,7 +71,10 @@ class PipelineModel(DeployedModel):
     def of_recipe(
         cls, source: Any, steps: Preprocessing, deployment: Deployment, settled: bool = False
     ) -> "PipelineModel":
-        """A `settled` model is a stored one: its threshold is built in, and its output is not questioned again."""
+        """Wrap a model and its stated preprocessing as a pipeline.
+
+        A `settled` model is a stored one: its threshold is built in, and its output is not questioned again.
+        """
         threshold = None if settled else deployment.threshold
         loaded = load_model(source, deployment.output, deployment.labels, threshold, settled)
         recipe = Recipe(loaded, steps, deployment.windows, replace(deployment, threshold=None).applied)
@@ -100,7 +103,8 @@ class PipelineModel(DeployedModel):
         return cls(pipeline, stored["record"], steps, deployment)
 
     def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
-        """A framework takes a tilted or uneven scan as it is stored."""
+        """Read the scan and its mask. For nnU-Net and MONAI, a tilted or unevenly spaced scan is taken as it is
+        stored."""
         if is_array(image):
             raise InputError(f"a {self.pipeline.kind} takes a scan, since an array has no spacing or orientation")
         as_stored = not isinstance(self.pipeline, Recipe)
@@ -132,7 +136,8 @@ class PipelineModel(DeployedModel):
     def networks(
         self, pipeline: Pipeline, shape: tuple[int, ...], flat: int | None, options: Options
     ) -> list[WindowNetwork]:
-        """Those of the pipeline or of one of its parts, ready for windows of that shape. All scans share them."""
+        """The runnable networks of the pipeline, or of one of its stages, for windows of `shape`. All scans share
+        them."""
         key = pipeline, options.device == "cuda"
         if key not in self._networks:
             self._networks[key] = (
@@ -144,7 +149,8 @@ class PipelineModel(DeployedModel):
 
 
 def _name_in(folder: Path, file: Path) -> str:
-    """A file outside the model's folder goes by its last name, since the folders above it are the user's."""
+    """A file's path relative to the model's folder. A file outside gets only its name, to keep the user's folders
+    private."""
     folder, file = folder.absolute(), file.absolute()
     return file.relative_to(folder).as_posix() if file.is_relative_to(folder) else file.name
 
@@ -183,7 +189,8 @@ class PipelineSegmenter(Segmenter):
         self._side_by_side = False  # whether there is memory for a window on each core
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process has no use for the graph, and cannot read this one's temporary files."""
+        """The state to pickle, without the graph, which other processes do not need, and caches, whose files they
+        cannot read."""
         kept = {
             name: value for name, value in vars(self).items() if name not in ("network", "_compiled", "_clean_plan")
         }
@@ -276,7 +283,8 @@ class PipelineSegmenter(Segmenter):
             raise InputError(f"{UnsupportedError(*dict.fromkeys(problems))}; assess takes any network") from None
 
     def check_provable(self, members: InputSet) -> None:
-        """The network holds facts of the clean scan fixed, such as its crop, so no member may change one."""
+        """Refuse an input set that may change what the lowered network holds fixed from the clean scan, such as its
+        crop."""
         if self.model.is_users_code:
             for image in some_members(members):
                 self._check_export(image)
@@ -291,7 +299,7 @@ class PipelineSegmenter(Segmenter):
 
 
 def _disturbed(image: np.ndarray, touched: Sequence[slice]) -> np.ndarray:
-    """The image with other values of its own in a box."""
+    """A copy of the image whose `touched` box is filled with values drawn at random from the whole image."""
     image = image.copy()
     box = image[:, *touched[-3:]]
     box[:] = np.random.default_rng(0).choice(image.ravel(), box.shape)
@@ -299,7 +307,10 @@ def _disturbed(image: np.ndarray, touched: Sequence[slice]) -> np.ndarray:
 
 
 def pipeline_in(path: Path, steps: Preprocessing, deployment: Deployment) -> Pipeline:
-    """A pipeline's perturbations are in the scan's units anyway, so `hounsfield` may be set."""
+    """Read an nnU-Net folder or a MONAI bundle, and refuse any setting that it states by itself.
+
+    `hounsfield` may be set, since a pipeline's perturbations are in the scan's units anyway.
+    """
     stated = steps.stated().keys() | deployment.stated().keys()
     if needless := sorted(stated - {"hounsfield", "channels", *ABOUT_STRUCTURES, *FOR_PIPELINES}):
         raise InputError(f"an nnU-Net folder or a MONAI bundle states its own steps, so it takes no {needless[0]}")

@@ -28,7 +28,7 @@ MOST_PROVED_VALUES = 2**35  # in the tensors of all inferences; each pass of a p
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    """An `Inference` without its voxels."""
+    """What is needed to estimate the cost of an `Inference`, without its voxels."""
 
     networks: Sequence[WindowNetwork]
     shape: tuple[int, ...]  # of one window, with its channels
@@ -45,13 +45,14 @@ class Planned:
 
     @property
     def window_bytes(self) -> float:
-        """One inference, and the sum of its mirrored copies."""
+        """The bytes needed for one window: one inference, and the sum over its mirrored copies."""
         mirrored = 4 * self.footprint.classes * math.prod(self.windows.window) if len(self.windows.flips) > 1 else 0
         return self.footprint.peak + mirrored
 
     @property
     def volume_bytes(self) -> float:
-        """The networks' input, the sum of the weights, and as much of the sums of scores as is in memory."""
+        """The bytes needed for the volume: the networks' input, the summed weights, and the summed scores that are in
+        memory."""
         voxels = math.prod(self.windows.padded.tolist())
         each = np.dtype(self.windows.sum_type or np.float32).itemsize * voxels
         sums = self.footprint.classes * each
@@ -63,7 +64,7 @@ class Planned:
 
     @property
     def shared_bytes(self) -> float:
-        """The weights, and the clean image's windows if they are kept in memory."""
+        """The bytes that all inputs share: the weights, and the clean image's windows if they are cached in memory."""
         kept = kept_bytes(self.windows, len(self.networks), self.footprint.classes)
         return sum(network.weight_bytes for network in self.networks) + (kept if kept <= MOST_IN_MEMORY else 0)
 
@@ -88,7 +89,7 @@ class _Background:
 
 @dataclass(eq=False)
 class Planner:
-    """An `Engine` that only takes notes."""
+    """An `Engine` that runs no network: it records each requested inference in `planned`, and returns background."""
 
     networks_for: Callable[[Inference], Sequence[WindowNetwork]]
     planned: list[Planned] = field(default_factory=list)
@@ -108,7 +109,8 @@ class Planner:
 
 
 def budget_of(plan: Sequence[Planned], image: np.ndarray, moves: bool, options: Options) -> tuple[Budget, bool]:
-    """With whether a lone input has room to run a window on each core. It refuses what does not fit."""
+    """The memory budget of a plan, and whether a lone input has room for a window on each core. Refuses what does not
+    fit."""
     runtime = RUNTIME + TORCH if isinstance(plan[0].networks[0], TorchNetwork) else RUNTIME
     shared = runtime + sum(one.shared_bytes for one in plan) + image.nbytes + KEPT * image[0].size
     window = max(one.window_bytes for one in plan)
@@ -123,7 +125,7 @@ def budget_of(plan: Sequence[Planned], image: np.ndarray, moves: bool, options: 
 def cost_of(
     clean: Sequence[Planned], changed: Sequence[Planned] | None, wanted: np.ndarray | None, budget: Budget
 ) -> Cost:
-    """Of an input with the plan `changed`, or of one that changes every window."""
+    """Estimate the cost of an input whose plan is `changed`; with None, of an input that changes every window."""
     windows = inferences = 0
     seconds = 0.0
     for before, planned in zip(clean, changed or clean, strict=True):
@@ -144,7 +146,7 @@ def cost_of(
 
 
 def check_provable_size(planned: Planned, options: Options) -> None:
-    """A proof has nodes of its own for each inference, so it refuses a clinical size before it builds any."""
+    """Refuse a pipeline that is too large to prove, before building its graph, which has nodes for each inference."""
     runs = planned.windows.count * len(planned.networks)
     window = " x ".join(map(str, planned.windows.window))
     if runs > MOST_WINDOWS or runs * planned.footprint.values > MOST_PROVED_VALUES:

@@ -57,7 +57,8 @@ class Predictor:
         return False
 
     def _threshold_of(self, values: np.ndarray) -> float | None:
-        """Where a lone score or a region is cut. Whatever could be read in two ways is refused."""
+        """The threshold for a one-channel or region output, or None if the output holds labels. An ambiguous output is
+        refused."""
         rule = self.deployment.labels
         if self.deployment.threshold is not None:
             if len(values) > 1 and rule != "regions":
@@ -83,7 +84,7 @@ class Predictor:
 
 
 class ModulePredictor(Predictor):
-    """A torch module, on the device and in the number type of its own weights."""
+    """Calls a torch module, on the device and in the number type of its own weights."""
 
     overshoot = 0.0
 
@@ -140,7 +141,8 @@ class ModulePredictor(Predictor):
 
 
 def _arranged(result: Any, size: tuple[int, ...]) -> np.ndarray:
-    """`[channel, z, y, x]`, from an array or a tensor with or without axes for the batch, the channel or a lone z."""
+    """A model's result as a `[channel, z, y, x]` array, whether or not it has axes for the batch, the channel or a lone
+    z."""
     if hasattr(result, "detach"):
         result = result.detach().cpu()
         result = result.float() if result.is_floating_point() else result

@@ -38,7 +38,7 @@ class Runner:
     cores: Cores = field(default_factory=lambda: Cores(1))  # more only if there is memory for a window on each
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process cannot read this one's temporary files."""
+        """The state to pickle, without the cached windows, whose temporary files another process cannot read."""
         return {name: value for name, value in vars(self).items() if name != "blender"} | {"cores": Cores(1)}
 
     def run(
@@ -48,7 +48,8 @@ class Runner:
         wanted: np.ndarray | None = None,
         is_reference: bool = False,
     ) -> Segmentation:
-        """With `is_reference`, later runs take those windows from this one in which they do not differ from it."""
+        """Segment an image. With `is_reference` its windows are cached, and later runs reuse those that are
+        unchanged."""
         with np.errstate(over="ignore", invalid="ignore"):
             image = self.prepared(image)
             if self.windows:
@@ -98,7 +99,7 @@ class Runner:
 
 @contextmanager
 def size_advice(subject: Subject) -> Iterator[None]:
-    """Name the options that fit a scan to a model that refuses its size."""
+    """A context that adds to a `SizeError` the options that would fit the scan to the model."""
     try:
         yield
     except SizeError as error:

@@ -28,7 +28,8 @@ _OTHER_LAYERS = (nn.BatchNorm3d, nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.Dropout, nn
 
 
 def in_slabs(network: nn.Module) -> nn.Module:
-    """The same function on the same weights. A network with a layer that may not take this layout stays as it is."""
+    """A copy of the network that computes slab by slab, on the same weights; or the network itself if a layer is
+    unsupported."""
     layers = [layer for layer in network.modules() if not any(layer.children())]
     if not (torch.backends.mkldnn.is_available() and all(map(_is_known, layers))):
         return network
@@ -48,7 +49,7 @@ def in_slabs(network: nn.Module) -> nn.Module:
 
 @contextmanager
 def slabs_run_by(lend: Map) -> Iterator[None]:
-    """For the networks that the calling thread runs."""
+    """A context in which the calling thread's networks compute their slabs through the map function `lend`."""
     before = _map.set(lend)
     try:
         yield
@@ -65,7 +66,10 @@ def _is_known(layer: Any) -> bool:
 
 
 def _fuse(block: nn.Sequential) -> None:
-    """Nothing else reads a convolution's output in a sequence, so a normalisation may overwrite it."""
+    """Make each InstanceNorm after a convolution work in place, and merge any following LeakyReLU into it.
+
+    That is safe, since nothing else reads a convolution's output in a sequence.
+    """
     for place in range(1, len(block)):
         if isinstance(block[place - 1], _Convolution) and isinstance(norm := block[place], _InstanceNorm):
             norm.in_place = True
@@ -75,7 +79,7 @@ def _fuse(block: nn.Sequential) -> None:
 
 
 def _empty(batch: int, channels: int, *size: int) -> Tensor:
-    """NumPy asks the system for huge pages, which spares most page faults."""
+    """An uninitialised channels-last tensor. NumPy allocates it, since its huge pages spare most page faults."""
     return torch.from_numpy(np.empty((batch, *size, channels), np.float32)).permute(0, 4, 1, 2, 3)
 
 
@@ -92,7 +96,7 @@ def _by_slab(compute: Callable[[slice], Tensor], shape: tuple[int, ...], slabs: 
 
 
 class _Convolution(nn.Module):
-    """It also takes a pair of tensors, which stands for their channels joined."""
+    """A Conv3d computed slab by slab. It also takes a pair of tensors, which stands for their channels concatenated."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -100,7 +104,8 @@ class _Convolution(nn.Module):
         self._ready: dict[tuple[Any, ...], tuple[list[Tensor], Tensor | None]] = {}
 
     def _kernels(self, is_paired: bool, channels: tuple[int, ...]) -> tuple[list[Tensor], Tensor | None]:
-        """One for each part of the input, and the bias. Small ones are kept; large ones would double the weights."""
+        """The weights for each part of the input, and the bias. Only small ones are cached: large ones would double the
+        memory."""
         (layer,) = self.settings
         if (key := (is_paired, channels)) in self._ready:
             return self._ready[key]
@@ -145,7 +150,8 @@ class _Convolution(nn.Module):
 
 
 def _paired(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """A kernel whose channels are the outputs at two neighbouring voxels, which lie side by side in memory anyway."""
+    """The weight and bias of a convolution that computes two neighbouring voxels at once, as twice the output
+    channels."""
     weight = torch.cat([functional.pad(layer.weight, (0, 1)), functional.pad(layer.weight, (1, 0))])
     return weight, None if layer.bias is None else layer.bias.repeat(2)
 
@@ -181,7 +187,7 @@ class _Upsampling(nn.Module):
 
 
 class _InstanceNorm(nn.Module):
-    """Each slab's mean and squared deviations are summed over its rows in float32, and then joined in float64."""
+    """InstanceNorm computed slab by slab. Each slab's moments are summed in float32, and then combined in float64."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()

@@ -18,7 +18,10 @@ def free_disk_bytes() -> int:
 
 
 class Stack:
-    """They start as zeros. Of a stack in a file, an array takes memory only while it is used. The file has no name."""
+    """`count` arrays of one shape, initially zero.
+
+    A large stack lives in an unnamed temporary file, and an array then takes memory only while it is used.
+    """
 
     def __init__(self, count: int, shape: Sequence[int], dtype: np.typing.DTypeLike) -> None:
         self.count = count

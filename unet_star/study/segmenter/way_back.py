@@ -19,7 +19,8 @@ SLAB = 2**22  # scores
 
 @dataclass(eq=False)
 class Labelled:
-    """A `Segmentation`. The scores and `back` are in the networks' order of axes, and all results in the file's."""
+    """A `Segmentation` made from blended scores. The scores and `back` have the networks' axis order, and results the
+    file's."""
 
     scores: Stack
     inside: Place  # the scores without the windows' padding
@@ -54,7 +55,8 @@ class Labelled:
         return self._broken
 
     def margins(self, expected: np.ndarray) -> np.ndarray:
-        """Of painted masks, in size how near any of them is to its cut."""
+        """Each voxel's margin for its `expected` label. Where masks are painted over each other, its size is the
+        distance of the nearest mask from its threshold."""
         margins = self._volume(np.float32)
 
         def fill(rows: slice, output: Output) -> None:
@@ -96,7 +98,8 @@ class Labelled:
             list(lend(one, matrices.slabs(self._size[0], values, SLAB)))
 
     def _slab(self, rows: slice) -> np.ndarray:
-        """The scores of some planes, in the framework's own order of steps. Masks are cut at 0."""
+        """The scores of some planes on the scan's grid, by the framework's own order of steps, with masks' thresholds
+        at 0."""
         labelling = self.labelling
         planes = matrices.support(self.back[0][rows]) if self.back else rows
         precision = np.promote_types(self.scores.dtype, np.float32).type

@@ -32,7 +32,7 @@ ALIVE_IN_SLABS, ALIVE_IN_TORCH = 4.5, 8  # times the largest tensor, at the peak
 
 @dataclass(frozen=True)
 class Footprint:
-    """The sizes of one inference."""
+    """The number of classes and the memory use of one inference."""
 
     classes: int
     peak: float  # bytes
@@ -40,7 +40,7 @@ class Footprint:
 
 
 class WindowNetwork(ABC):
-    """Threads may call it at once. Shapes are `[channel, z, y, x]`."""
+    """A network that is run on sliding windows. Threads may call it at once. Shapes are `[channel, z, y, x]`."""
 
     is_mask = False  # whether its outputs so far were masks, which are cut at 0
     windows_at_once = 1
@@ -55,7 +55,7 @@ class WindowNetwork(ABC):
 
     @abstractmethod
     def seconds(self, shape: tuple[int, ...]) -> float:
-        """Of one inference on one core. Finding that out takes a few seconds at most."""
+        """The estimated seconds of one inference on one core. Measuring takes a few seconds at most."""
 
     def uses_all_cores(self, shape: tuple[int, ...]) -> bool:
         """Whether one inference can keep several cores busy."""
@@ -65,7 +65,8 @@ class WindowNetwork(ABC):
         return time.thread_time()
 
     def _timed(self, shape: tuple[int, ...], copies: int = 1) -> float:
-        """A first run prepares kernels, so a quick one is repeated."""
+        """The seconds for one random input, as the best of up to three runs, since a first run also prepares
+        kernels."""
         images = list(np.random.default_rng(0).standard_normal((copies, *shape), np.float32))
         times: list[float] = []
         while len(times) < 3 and sum(times) < 1:
@@ -114,7 +115,7 @@ class ModuleNetwork(BoxNetwork):
             return iter(list(super().run(images, switch, lend)))
 
     def footprint(self, shape: tuple[int, ...]) -> Footprint:
-        """Its own memory is unknown."""
+        """The size of one inference, counting only its input and output, since the module's own memory is unknown."""
         classes = self._trial(shape)[0]
         return Footprint(classes, 4 * (shape[0] + classes) * math.prod(shape[1:]))
 
@@ -122,7 +123,7 @@ class ModuleNetwork(BoxNetwork):
         return self._trial(shape)[1]
 
     def _trial(self, shape: tuple[int, ...]) -> tuple[int, float]:
-        """The classes and the seconds of one run, whose output settles nothing about how outputs are read."""
+        """The number of classes and the seconds of one run on zeros. This run does not decide how outputs are read."""
         if shape not in self._tried:
             start = time.perf_counter()
             self._tried[shape] = len(self.box.values(np.zeros(shape, np.float32))), time.perf_counter() - start
@@ -174,7 +175,7 @@ class TorchNetwork(WindowNetwork):
         return self._fast is not self.module and math.prod(shape[1:]) >= SLABBED_VOXELS
 
     def footprint(self, shape: tuple[int, ...]) -> Footprint:
-        """From the tensors of a smaller window."""
+        """Estimate the size of one inference by scaling up the tensors of a smaller window."""
         if shape not in self._footprints:
             small = self._smaller(shape, SMALL_WINDOWS)
             classes, sizes = self._tensor_sizes(small)
@@ -185,7 +186,7 @@ class TorchNetwork(WindowNetwork):
         return self._footprints[shape]
 
     def _tensor_sizes(self, shape: tuple[int, ...]) -> tuple[int, list[int]]:
-        """The classes, and the size of each layer's output."""
+        """Run the module on zeros, and return the number of classes and the number of values in each layer's output."""
         import torch
 
         sizes: list[int] = []
@@ -215,7 +216,7 @@ class TorchNetwork(WindowNetwork):
 
 
 class CudaNetwork(TorchNetwork):
-    """The same on a GPU, in float32. All batches have one size, so that cuDNN treats every window alike."""
+    """A pipeline's module on a GPU, in float32. All batches have one size, so that cuDNN treats every window alike."""
 
     def __init__(self, module: Any, flat: int | None, shape: tuple[int, ...], options: Options) -> None:
         from unet_star.execution.device import started_card
