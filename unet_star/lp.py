@@ -15,7 +15,7 @@ STIFFNESS = 1e4  # how much more a constraint's excess costs than a row's in `le
 
 
 class Polytope:
-    """Every `v` between `low` and `high` with `matrix @ v <= limit`."""
+    """The set of all `v` between `low` and `high` with `matrix @ v <= limit`, over which LPs can be solved."""
 
     def __init__(
         self,

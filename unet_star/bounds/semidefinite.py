@@ -148,7 +148,7 @@ def _lengths(vectors: Tensor) -> Tensor:
 
 
 def _certified(program: Program, multipliers: Tensor, weights: Tensor) -> float:
-    """A lower bound on the goal for any `multipliers` and `weights` of at least 0.
+    """A sound lower bound on the program's goal, from any `multipliers` and `weights` of at least 0.
 
     Each crossing has `relu(x) >= 0`, `relu(-x) >= 0` and `relu(x) * relu(-x) = 0`, and each variable `v² <= 1`. Adding
     multiples of these only lowers the goal. The sum is a quadratic, and where Cholesky's method shows it to be convex,

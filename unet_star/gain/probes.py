@@ -160,7 +160,7 @@ def seen_gain(steps: list[LanczosStep]) -> float:
 def certified_gain(
     network: LinearisedNetwork, weights: Weights, random: np.random.Generator, risk: float, starts: int
 ) -> float:
-    """A bound on `|M|` that is wrong with probability at most `risk`. One of 1 or more is of no use.
+    """An upper bound on the spectral norm `|M|` by Lanczos, wrong with probability at most `risk`. Useless from 1 up.
 
     A Gaussian's component along a fixed unit vector is below `share` with probability at most `share √(2 / π)`. The
     largest of the starts' bounds is wrong only if that happens to all of them. One start would need a share so small

@@ -34,12 +34,12 @@ def serves(tensor: Tensor) -> bool:
 
 
 def record(*fields: Field) -> ctypes.Array[ctypes.c_int64]:
-    """A C struct of 64-bit integers and pointers. The caller keeps the arrays alive."""
+    """Pack fields into a C struct of 64-bit integers and pointers. The caller keeps the arrays alive."""
     return (ctypes.c_int64 * len(fields))(*map(_word, fields))
 
 
 def call(name: str, like: Tensor, *arguments: Field) -> None:
-    """Run the kernel for `like`'s float type."""
+    """Call the compiled kernel `name`, in its version for the float type of `like`, with these arguments."""
     words = (ctypes.c_int64(_word(argument)) for argument in arguments)
     getattr(LIBRARY, f"{name}{8 * like.element_size()}")(record(torch.get_num_threads(), VECTOR_BYTES), *words)
 

@@ -45,7 +45,7 @@ class Frontier:
 
     @property
     def lost(self) -> np.ndarray:
-        """The voxels that the baseline flips."""
+        """The flat positions in the tile of the voxels that the baseline input flips."""
         return self.part.lost if self.part and self.part.lost is not None else np.zeros(0, np.int64)
 
     @property

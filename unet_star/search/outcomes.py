@@ -73,7 +73,7 @@ class Progress:
 
 @dataclass(frozen=True, eq=False)
 class Answer:
-    """Whether some input of a set meets a condition."""
+    """The result of asking whether some input of a set meets a condition, with its witness or its advice."""
 
     result: Literal["sat", "unsat", "unknown", "timeout"]
     witness: np.ndarray | None = None  # parameters in [0, 1], replayed, when sat

@@ -90,7 +90,7 @@ def _search(found: Findings, net: TinyNetwork, rows: Tensor, slack: Tensor, name
 
 
 def _narrowed(forms: Forms, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Which boxes may hold a point with no positive row, a smaller box around all such points, and what to split by.
+    """A mask of the boxes that may meet the goal, each box shrunk around such points, and split scores by parameter.
 
     At such a point, no sum of the rows with shares of 0 or more is positive either. The plane under such a sum leaves
     each parameter only the values that the others, at their best, can make up for.
