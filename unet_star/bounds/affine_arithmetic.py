@@ -68,7 +68,7 @@ class _Step:
 
 
 def fits(graph: Graph) -> bool:
-    """Whether `TinyNetwork` suits a graph: it is small, has only layers with a rule here, and is not piecewise linear."""
+    """Whether `TinyNetwork` suits a graph: it is small, has rules for all its layers, and is not piecewise linear."""
     steps = [node for node in graph.nodes if not isinstance(node.layer, Linear | Add | Concat)]
     return (
         all(isinstance(node.layer, Bending) for node in steps)

@@ -114,7 +114,7 @@ class Pilot:
         self._effects = effects + tuning.FAINT * effects.sum() + 1e-30
 
     def _defects(self, steps: float) -> np.ndarray:
-        """Each term's part of the squared defect norm `|d|²` on one of so many `steps`, at a weight factor of 1."""
+        """Each term's part of `|d|²`, at a factor of 1."""
         return self._sizes * steps ** (-2.0 * self._orders)
 
     def _start_weights(self) -> None:
@@ -208,7 +208,7 @@ class Pilot:
         return np.concatenate([given[sector] for sector in self.sectors]), vector
 
     def _on_outputs(self) -> np.ndarray:
-        """For each term, the mean square error that it adds to the outputs at a weight factor of 1, by one probe."""
+        """For each term, the mean square that a factor of 1 adds to the outputs' rows."""
         effects = {}
         like = self.network.zeros(self.network.graph.output)
 
@@ -232,7 +232,7 @@ def smoothed(squares: Tensor) -> Tensor:
 
 
 def _given(sector: Sector, ports: list[Tensor]) -> list[float]:
-    """From a sector's port gradients, each term's part of the squared gradient of `w`, if its weight's factor is 1."""
+    """Each term's part of the squared length of a gradient of `w`, at a factor of 1."""
     squares = _summed(ports, {one.port: one.size for one in sector.expected})
     slopes = [float((squares[one.port] * one.radius * one.balance).sum()) for one in sector.slopes]
     return slopes + [float((squares[one.port] * one.size).sum()) for one in sector.expected]

@@ -24,7 +24,7 @@ class Stop:
         return Stop(Cause.MEMORY if isinstance(error, TooWide) else Cause.UNBOUNDED, str(error))
 
 
-TIE = Stop(Cause.TIE, "some margins are within rounding of zero, where no proof is possible")
+TIE = Stop(Cause.TIE, "some outputs come within rounding of a tie or a limit, where no proof is possible")
 TOO_LONG = Stop(Cause.TOO_LONG, "the bounds stayed too wide on short pieces of the range: narrow the perturbation")
 OUT_OF_MEMORY = Stop(Cause.MEMORY, "the analysis ran out of memory: raise --memory, or narrow the perturbation")
 DIED = Stop(

@@ -1,4 +1,4 @@
-"""One piece of a line: a tube for each branch, evidence from their sum, and finer steps where margins need them."""
+"""The certified gain on one unit: a tube for each branch, evidence from their sum, and finer steps where needed."""
 
 import hashlib
 import itertools
@@ -33,11 +33,12 @@ from unet_star.star.tensor_star import TensorStar
 
 
 def applies(problem: Problem, unit: Unit) -> bool:
-    """It has no second try in float64 for ties."""
+    """Whether the certified gain can take this unit. It cannot give ties their second try in float64."""
     return not unit.precise and gain_applies(problem.graph, problem.input_set, problem.options)
 
 
 def run(found: Findings) -> None:
+    """Bound a unit's open goals by the certified gain, or cut it into pieces; what stays open goes to its halves."""
     unit = replace(found.unit, questions=found.open, is_new=False)
     if not unit.is_for_gain and (count := gain_pieces(found.problem, unit)) > 1:
         found.outcome.splits = [_pieces(found.problem, replace(unit, is_for_gain=True), count)]
@@ -66,7 +67,7 @@ def run(found: Findings) -> None:
 
 
 def _pieces(problem: Problem, unit: Unit, count: int) -> list[Unit]:
-    """A set that is not linear knows where it has kinks, and is cut there."""
+    """Cut a unit into `count` equal pieces. A set that is not affine is halved at its kinks, into about so many."""
     if not problem.input_set.affine:
         parts = [unit]
         while len(parts) < count and all(cuts := [halves(problem, part, None) for part in parts]):
@@ -81,7 +82,10 @@ def _pieces(problem: Problem, unit: Unit, count: int) -> list[Unit]:
 
 
 class _Attempt:
-    """Places run from 0 to 1 along the diagonal of the unit's box, which meets every image as one parameter moves."""
+    """One try of the certified gain on a unit whose box has one moving parameter.
+
+    Positions run from 0 to 1 along the box's diagonal, which therefore meets every image of the unit.
+    """
 
     def __init__(self, found: Findings) -> None:
         self.found = found
@@ -91,7 +95,7 @@ class _Attempt:
         self._look_out()
 
     def run(self) -> np.ndarray:
-        """Enters the evidence, and returns the questions that are too close to call."""
+        """Build the tubes, enter what they prove or reach, and return the questions that are too close to call."""
         strands: list[Strand] = []
         leaves: dict[int, TensorStar] = {}
         lower = upper = self._image(0).new_zeros(())
@@ -120,14 +124,15 @@ class _Attempt:
         return np.union1d(goals.tied(least), others.tied(shortlist.centre[others.members].max(1)))
 
     def _look_out(self) -> None:
-        """A few plain passes show which goals are near enough to follow."""
+        """Choose, from a few plain passes, the goals that come near enough to zero to be followed step by step."""
         found, problem = self.found, self.problem
         places = np.linspace(0, 1, tuning.OUTLOOK_STEPS + 1).tolist()
         outputs = torch.stack([value(problem.graph, self._image(at)[0]) for at in places])
         if not outputs.isfinite().all():
             raise NoEnclosure(OVERFLOW)
         self.reach = tuning.NEAR_SHARE * float(outputs.square().mean().sqrt())  # no other goal comes so near
-        centre, radius = outputs[len(places) // 2], outputs.amax(0) - outputs.amin(0) + self.reach
+        centre = outputs[len(places) // 2]
+        radius = outputs.amax(0) - outputs.amin(0) + self.reach
         box = box_star(centre, radius, problem.network.precision)
         goals = NearGoals.of(Shortlist(problem.goals(box, found.unit.low, found.unit.high, found.open), box))
         values = outputs.flatten(1).numpy(force=True)
@@ -144,7 +149,10 @@ class _Attempt:
         ]
 
     def _swept(self, branch: Branch, seed: np.random.SeedSequence) -> Tube:
-        """If the sweep finds ranges that the survey missed, they get one new certificate."""
+        """A certified tube for one branch, with steps over the whole piece.
+
+        If the steps find ranges that the survey missed, the tube is certified once more.
+        """
         tube = Tube(LinearisedNetwork(branch.graph, self.line, self.found.clock, branch.end), self.watched)
         first, second = seed.spawn(2)
         self._certify(tube, first)
@@ -171,7 +179,8 @@ class _Attempt:
 
     def _judge(self, goals: NearGoals, strands: list[Strand]) -> NearGoals:
         """Prove what the tubes show, replay where a goal seems to be met, and return the goals that are left."""
-        found, course = self.found, Course.of(strands)
+        found = self.found
+        course = Course.of(strands)
         found.prove(*goals.evidence(course))
         goals = goals[found.is_wanted(goals)]
         places, least = goals.lowest(course)
@@ -185,7 +194,7 @@ class _Attempt:
         return goals[found.is_wanted(goals)]
 
     def _seed(self) -> np.random.SeedSequence:
-        """What is tried next depends on earlier probes, so each attempt of a run needs a stream of its own."""
+        """A seed for this attempt's probes alone. Attempts depend on earlier probes, so they must not share any."""
         unit = self.found.unit
         digest = hashlib.sha256(repr((unit.depth, unit.is_for_gain)).encode())
         for array in unit.low, unit.high, self.found.open, self.problem.image(unit.low), self.problem.image(unit.high):
@@ -197,7 +206,7 @@ class _Attempt:
         return (1 - at) * unit.low + at * unit.high
 
     def _next_image(self, at: float) -> Tensor:
-        """A sweep takes minutes, so before each pass the caller may see the bracket, and stop."""
+        """The image at a position, after letting the caller see the progress and stop, since a tube takes minutes."""
         self.found.prove()
         return self._image(at)
 
@@ -205,7 +214,10 @@ class _Attempt:
         return torch.tensor(self.problem.image(self._point(at))[None], device=self.problem.options.device)
 
     def _bend(self, start: float, stop: float) -> Tensor:
-        """An image and the chord both lie within the enclosure's errors of one line."""
+        """A bound on how far each voxel is from its chord between two positions.
+
+        The image and the chord both lie within the enclosure's errors of one line.
+        """
         members = self.problem.input_set
         enclosure = members.enclose(self._point(start), self._point(stop))
         bend = 2 * (_errors(enclosure, members.parameters).radius + enclosure.tolerance)
