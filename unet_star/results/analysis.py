@@ -61,12 +61,12 @@ class Result:
 
     @property
     def strengths(self) -> np.ndarray | None:
-        """In a set with one parameter, a value of it at which each unstable voxel flips."""
+        """For each unstable voxel, a strength at which it flips; None unless the set has exactly one parameter."""
         return self.witness_strengths[self.witness_of] if self.report["strength_range"] else None
 
     @property
     def witness_strengths(self) -> np.ndarray:
-        """In a set with one parameter, each witness's value of it."""
+        """The strength of each witness, in a set with one parameter."""
         low, high = self.report["strength_range"] or (0, 1)
         return low + (high - low) * self.witnesses[:, 0]
 
@@ -90,7 +90,7 @@ class Result:
         write_inputs(self.subject, self.report, folder)
 
     def write_copies(self, folder: Path) -> None:
-        """The files that restate the verdicts for other programs: a table, and volumes in the scan's geometry."""
+        """Write the files that restate the verdicts for other programs: a table, and volumes in the scan's geometry."""
         self._write_unstable(folder / UNSTABLE_TABLE)
         if (placement := self.subject.placement) and self.aligned:
             write_turned(self._verdicts_on_scan(), placement, folder / "verdicts.nii.gz")

@@ -60,7 +60,8 @@ class Assessment:
         return self.reference.shape == self.subject.image.shape[1:]
 
     def write(self, folder: Path) -> None:
-        """All but the model. A protocol's row that only holds draws to limits keeps no volume but its sample."""
+        """Write the assessment to a folder, without its model. A protocol's row that only tests limits omits the
+        volumes."""
         self.sample.write(folder / "sample.npz")
         write_inputs(self.subject, self.report, folder)
         if is_lean(self.report):

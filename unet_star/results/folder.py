@@ -38,7 +38,8 @@ def write_report(report: Mapping[str, Any], folder: Path) -> None:
 
 
 def read_report(folder: Path) -> Any:
-    """The report of any release, with today's keys. A mark of `recheck` stays only if nothing was edited since."""
+    """Read and validate a folder's report.json, migrated to today's keys. A `recheck` mark stays only if nothing was
+    edited."""
     if not (folder / "report.json").is_file():
         raise InputError(f"{folder} is not a result folder: it has no report.json")
     with intact(folder):
@@ -74,7 +75,8 @@ def read_volume(folder: Path, name: str) -> np.ndarray:
 
 
 def write_image_files(subject: Subject, folder: Path, is_packed: bool = False) -> None:
-    """The clean image as the model gets it, with any ground truth and region. A cohort holds many, and packs them."""
+    """Write the clean image as the model gets it, with any ground truth and region. `is_packed` saves as .npz, for
+    cohorts."""
     write_volume(folder, "image", subject.image, is_packed)
     if subject.mask is not None:
         write_volume(folder, "mask", subject.mask, is_packed)
@@ -85,7 +87,7 @@ def write_image_files(subject: Subject, folder: Path, is_packed: bool = False) -
 
 
 def write_inputs(subject: Subject, report: OnOneImage, folder: Path) -> None:
-    """The report with the image's place in its scan, any region and fields, and the image unless it is shared."""
+    """Write the report with the image's placement, any region and fields, and the image unless it is shared."""
     if report["stored"]["image"] == ".":
         write_image_files(subject, folder)
     if subject.asked is not None:
@@ -96,7 +98,8 @@ def write_inputs(subject: Subject, report: OnOneImage, folder: Path) -> None:
 
 
 def write_label_names(report: OnOneImage, parts: Sequence[Part], folder: Path) -> None:
-    """Colour tables for reference.nii.gz. A label of regions is a mask, and is named after all regions in it."""
+    """Write the colour tables for reference.nii.gz. With regions, a label is a bit mask, named after all regions in
+    it."""
     names = [name_of(part, report["inputs"]["deployment"].get("names")) for part in parts]
     if "region" in parts[0]:
         names = [
@@ -107,7 +110,8 @@ def write_label_names(report: OnOneImage, parts: Sequence[Part], folder: Path) -
 
 
 def read_inputs(folder: Path, report: Any) -> Subject:
-    """Takes the placement back out of the report."""
+    """Read a result folder's image, mask, region and fields as a `Subject`. This removes `placement` from the
+    report."""
     placement = report.pop("placement")
     home = stored_path(folder, report["stored"]["image"])
     mask = truth = None
@@ -130,7 +134,7 @@ def read_inputs(folder: Path, report: Any) -> Subject:
 
 
 def stored_study(folder: Path, report: OnOneImage, subject: Subject) -> Study:
-    """The function that a result is about, ready to be run again."""
+    """Reopen the model that a result folder stores, as a `Study` that can be run again."""
     inputs, stored = report["inputs"], report["stored"]
     if stored["model"] is None:
         raise InputError(f"{folder} does not hold its model, which was the user's own code")
@@ -145,7 +149,7 @@ def stored_study(folder: Path, report: OnOneImage, subject: Subject) -> Study:
 
 
 def stored_path(folder: Path, name: str) -> Path:
-    """A file or folder that a report refers to. It lies in the result's folder, or in a shared one above it."""
+    """Resolve a path that a report names. Refuses one outside the result's folder and the shared folders above it."""
     steps = [step for step in Path(name).parts if step != ".."]
     if Path(name).is_absolute() or (".." in Path(name).parts and not steps[0].startswith((SHARED_MODEL, SHARED_IMAGE))):
         raise InputError(f"{folder} holds a damaged result, which refers to {name}")
@@ -166,7 +170,7 @@ def _field_copies(report: OnOneImage) -> dict[str, str]:
 
 @contextmanager
 def intact(folder: Path) -> Iterator[None]:
-    """Blame the folder for whatever cannot be parsed."""
+    """A context that turns parsing errors into an `InputError`, which says that the folder holds a damaged result."""
     try:
         yield
     except bad_input_errors():

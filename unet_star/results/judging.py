@@ -8,7 +8,8 @@ from unet_star.study.limits import Limits, Standing
 
 
 def standings_of(report: OnOneImage) -> list[Standing]:
-    """The foreground first. An assessment has bounds only if it made all its draws."""
+    """Each structure's standing from a report, the foreground first. An assessment has bounds only if it made all its
+    draws."""
     names = report["inputs"]["deployment"].get("names")
     if report["task"] == "analyze":
         return standings.of_proof(cast(AnalysisReport, report), report["observed"], names)

@@ -30,7 +30,7 @@ def percent(share: float) -> str:
 
 
 def guarantee(report: Mapping[str, Any], claim: str = "meets all of the bounds", what: str = "a random input") -> str:
-    """What a report's `risk` and `confidence` mean."""
+    """The clause that says what a report's `risk` and `confidence` mean: "with confidence 99%, a random input ..."."""
     risk = float(Context(3, ROUND_CEILING).create_decimal(f"{report['risk']:.12g}"))
     return (
         f"with confidence {percent(report['confidence'])}, {what} {claim} with probability at least {percent(1 - risk)}"
@@ -114,7 +114,7 @@ def _volume(likely: Extremes, clean: CleanFigures) -> str:
 
 
 def _part(ends: Extremes, clean: CleanFigures) -> str:
-    """One structure's likely bounds, or else what it was seen to do."""
+    """One structure's statistical bounds in words, or its observed extremes if it has no bounds."""
     is_bound, words = "dice_at_least" in ends, []
     if clean["voxels"]:
         dice = f"at least {down(ends['dice_at_least'])}" if is_bound else f"down to {down(ends['worst_dice'])}"

@@ -89,7 +89,10 @@ def _from_2(report: _Json) -> None:
 
 
 def migrated_sample(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Formats 1 and 2 of an assessment's sample hold whole volumes. The figures of 1 end before the distances."""
+    """Convert a stored sample's arrays to the current format.
+
+    Formats 1 and 2 hold whole volumes, and the figures of format 1 end before the distances.
+    """
     if stored["format"] >= 3:
         return stored
     flipped = np.flatnonzero(stored["times"])

@@ -45,7 +45,8 @@ def obstacles(report: "AnalysisReport") -> dict[str, str]:
 
 
 def suggestions(report: "AnalysisReport", words: Sequence[str]) -> dict[str, str | None]:
-    """What could be had next, each with its command if `words` are the one that ran the analysis."""
+    """Advice on what to try after unknown voxels, each with its command if `words` are the command that ran the
+    analysis."""
     found: dict[str, str | None] = {}
     if report["counts"]["unknown"] and proved_little(report):
         goal = "assess gives a statistical guarantee for random inputs, which is not a proof"
@@ -56,12 +57,12 @@ def suggestions(report: "AnalysisReport", words: Sequence[str]) -> dict[str, str
 
 
 def with_more_time(report: "Report", words: Sequence[str]) -> dict[str, str | None]:
-    """The same, for any other task that ran out of time."""
+    """The advice to rerun with a longer timeout, mapped to that command if it can be derived from `words`."""
     return {"run it again with a longer --timeout": _with_more_time(report, words)}
 
 
 def as_assessment(words: Sequence[str], *more: str) -> str:
-    """An `analyze` command as one of `assess`, with a new folder beside its own."""
+    """Turn an `analyze` command into the matching `assess` command, which writes to a new folder beside the first."""
     out = Path(_known(words, ["--out"], ())[0].out).absolute()
     names = (f"{out.name}-assess" if number == 1 else f"{out.name}-assess-{number}" for number in count(1))
     beside = next(folder for name in names if not (folder := out.parent / name).exists())
@@ -71,7 +72,7 @@ def as_assessment(words: Sequence[str], *more: str) -> str:
 
 
 def changed(words: Sequence[str], options: Sequence[str], switches: Sequence[str], more: Sequence[str]) -> str:
-    """A command without some options and switches, and with more words."""
+    """The command `words` as one string, without the given options and switches, and with `more` appended."""
     known, others = _known(words, options, switches)
     perturbations = ["--perturb", *known.perturb] if known.perturb else []
     return shlex.join([*words[:2], *others, *perturbations, *more])
@@ -84,7 +85,10 @@ def _made(words: Sequence[str], report: "Report") -> bool:
 
 
 def _with_more_time(report: "Report", words: Sequence[str]) -> str | None:
-    """A cohort resumes by itself. A search starts anew, and so does a proof that keeps a certificate."""
+    """The command `words` with a longer timeout, or None if it did not make this report.
+
+    A cohort resumes by itself. A tolerance search starts anew, and so does a proof that keeps a certificate.
+    """
     if not _made(words, report):
         return None
     starts_anew = words[1] == "tolerance" or report["options"].get("certificate")

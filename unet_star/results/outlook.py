@@ -15,7 +15,10 @@ if TYPE_CHECKING:  # --help loads this file, and must not load the engine
 
 
 def forecast_line(forecast: Forecast, options: Options) -> str:
-    """The time grows with the strength, as the kinks do, and is shared among the cores."""
+    """The line that announces a proof's expected time, with advice if that is far beyond the timeout.
+
+    The advice assumes that time grows with the strength, as the kinks do, and is shared among the cores.
+    """
     line = f"Forecast: {forecast.kinks:,} kinks, about {duration(forecast.seconds)}."
     if (excess := forecast.seconds / options.timeout) <= tuning.FAR_BEYOND:
         return line
@@ -35,7 +38,7 @@ def time_left(progress: Progress) -> str:
 
 
 def proved_range(report: AnalysisReport, unit: str = "") -> dict[str, str]:
-    """By heading; nothing if the whole range is finished."""
+    """The "Proved range" line of a proof that finished only part of its range of strengths; otherwise an empty dict."""
     ends = report["proved_range"]
     if not (ends and report["counts"]["unknown"]) or list(ends) == list(report["strength_range"] or ()):
         return {}

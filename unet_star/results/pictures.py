@@ -27,14 +27,15 @@ def can_flip(verdicts: np.ndarray) -> np.ndarray:
 
 
 def slices_by_doubt(result: Result) -> list[int]:
-    """Every z, from the one with most flips; then by its unknown voxels, and by how much organ it shows."""
+    """All slice indices, sorted by most flips, then by most unknown voxels, then by most segmented voxels."""
     planes = zip(result.subject.inside(result.verdicts), result.subject.inside(result.reference), strict=True)
     weights = [tuple(map(np.count_nonzero, (can_flip(verdicts), verdicts, labels))) for verdicts, labels in planes]
     return sorted(range(len(weights)), key=weights.__getitem__, reverse=True)
 
 
 def draw_slices(result: Result, path: Path) -> None:
-    """With Pillow, since loading matplotlib and drawing with it takes ten times as long as a narrow proof."""
+    """Save a PNG of the slices with most flips. It uses Pillow, since matplotlib takes ten times as long as a narrow
+    proof."""
     chosen, greys = sorted(slices_by_doubt(result)[:_PANELS]), grey_range(result.subject)
     panels, columns = [_panel(result, z, *greys) for z in chosen], min(_COLUMNS, len(chosen))
     width, height = _SIDE + 2 * _GAP, panels[0].height + _LINE + _GAP
@@ -57,7 +58,7 @@ def draw_slices(result: Result, path: Path) -> None:
 
 
 def _panel(result: Result, z: int, black: float, white: float) -> Image.Image:
-    """One slice, as radiologists show it."""
+    """Draw slice `z` with its verdicts in colour, in radiological orientation."""
     verdicts, spacing, axes = result.verdicts[z], result.subject.spacing or (1, 1, 1), result.subject.axes
     extent = np.multiply(verdicts.shape, spacing[1:])
     rows, columns = (

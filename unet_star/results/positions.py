@@ -12,7 +12,8 @@ OPPOSITE = dict(zip("SIAPRL", "ISPALR", strict=True))
 
 
 class Positions(NamedTuple):
-    """`[3, 4]` matrices that take `(z, y, x, 1)` on the model's grid."""
+    """`[3, 4]` affine matrices from `(z, y, x, 1)` on the model's grid to the file's indices and to patient
+    coordinates."""
 
     in_file: np.ndarray  # to the file's (i, j, k), its fastest axis first
     millimetres: np.ndarray  # to DICOM's left, posterior and superior

@@ -65,7 +65,7 @@ def _elided_command(words: list[str]) -> Iterator[str]:
 
 
 def _elided(value: str, is_result: bool) -> str:
-    """One value of a command, with a mark for its folders. The result's own name stays, if that is all it has."""
+    """A command's argument with its folders replaced by a mark. The name of `--out` stays, if it has no folders."""
     has_folders = "/" in value.rstrip("/")
     if has_folders if is_result else value and os.path.isdir(value):  # noqa: PTH112  (a text may be too long for Path)
         return ELIDED

@@ -15,7 +15,8 @@ _ON_THE_SCAN = ("verdicts.nii.gz", "reference.nii.gz", "asked.nii.gz", "witness.
 
 
 def mark(folder: Path, report: Mapping[str, Any], has_mask: bool) -> Rechecked:
-    """For the report exactly as it is about to be written."""
+    """The `rechecked` entry for a report that is about to be written: the date, and a hash of the report and its
+    files."""
     day = date.today().isoformat()
     return {"date": day, "has_mask": has_mask, "sha256": _seal(folder, report, day, has_mask)}
 

@@ -34,7 +34,7 @@ _LISTED = 10  # scans, in one line
 
 
 def cells_of(report: Any, limits: Limits) -> Row:
-    """Of an analysis or an assessment."""
+    """The cells of a cohort's table for one scan, from the report of its analysis or assessment."""
     is_assessed = report["task"] == "assess"
     cells = _likely_cells(report) if is_assessed else _proved_cells(report)
     if seen := report["observed"]:
@@ -120,7 +120,7 @@ def gate(cohort: CohortReport) -> str:
 
 
 def warnings_of(parts: Mapping[str, Sequence[str]]) -> list[str]:
-    """The warnings of some named parts. One that not all of them have comes after the names of those that do."""
+    """Merge the warnings of named parts. A warning that only some parts have is prefixed with their names."""
     texts = dict.fromkeys(text for own in parts.values() for text in own)
     named = {text: [name for name, own in parts.items() if text in own] for text in texts}
     return [text if len(names) == len(parts) else f"{listed(names, _LISTED)}: {text}" for text, names in named.items()]

@@ -16,7 +16,10 @@ _FAR = 1e18  # for a margin that is not finite; differences of it still fit floa
 
 
 def is_pilot(index: np.ndarray | int) -> np.ndarray:
-    """The pilot is spread among the first draws, so that a run which is cut short has its share of both kinds."""
+    """Whether the draw with this index belongs to the pilot.
+
+    The pilot is spread among the first draws, so that a run which is cut short has both pilot and calibration draws.
+    """
     return np.asarray((index % PILOT_EVERY == 0) & (index < PILOT_EVERY * LARGEST_PILOT))
 
 
@@ -39,7 +42,7 @@ class Draw:
 
 @dataclass(eq=False)
 class Sample:
-    """Draws 0 to `len - 1`, with none left out."""
+    """The accumulated flips and figures of draws 0 to `len - 1`, with none left out."""
 
     times: np.ndarray  # uint32 [z, y, x], the draws that flipped each voxel
     flipped_by: np.ndarray  # int32 [z, y, x]: one of them, and of the pilot only if there is no other; or -1
@@ -49,7 +52,7 @@ class Sample:
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], clean_margins: np.ndarray | None) -> "Sample":
-        """Without margins it has no pilot, and gives no envelope."""
+        """A sample with no draws yet. Without `clean_margins` it has no pilot, and gives no envelope."""
         margins = None if clean_margins is None else np.stack([_finite(clean_margins)] * 2)
         return cls(np.zeros(shape, np.uint32), np.full(shape, -1, np.int32), margins)
 
@@ -62,7 +65,8 @@ class Sample:
         return self.figures[0].shape[1] if self.figures else None
 
     def worst_draw(self, structure: int | slice = slice(None)) -> int:
-        """The one with the least Dice of a structure, by default of any; and of those, the one with most flips."""
+        """The index of the draw with the least Dice of a structure, by default of any. Ties go to the draw with most
+        flips."""
         return min(
             range(len(self)), key=lambda index: (self.figures[index][structure, DICE].min(), -self.counts[index][0])
         )
@@ -80,7 +84,7 @@ class Sample:
         self.figures.append(draw.figures)
 
     def write(self, path: Path) -> None:
-        """Only the voxels that flipped are listed."""
+        """Save the sample as an .npz file. Flip counts are stored only for the voxels that flipped."""
         flipped = np.flatnonzero(self.times)
         arrays = {"format": FORMAT, "shape": self.times.shape, "figures": self.figures, "counts": self.counts}
         arrays |= {"flipped": flipped, "times": self.times.flat[flipped], "flipped_by": self.flipped_by.flat[flipped]}

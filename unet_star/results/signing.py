@@ -33,7 +33,7 @@ def summary(report: ProtocolReport) -> str:
 
 
 def worst_row(report: ProtocolReport) -> ProtocolRow | None:
-    """Of those that have a result: the gravest, and of those the one whose real inputs had the least Dice."""
+    """The protocol's row with the worst outcome, and then the least observed Dice, among those that have a result."""
     from unet_star.study.limits import GRAVITY
 
     rows = [row for row in report["rows"] if row["folder"]]
@@ -47,7 +47,7 @@ def next_step(report: ProtocolReport) -> str | None:
 
 
 def figure(figures: Mapping[str, float | None] | None, key: str) -> str | None:
-    """Rounded towards the worse."""
+    """The figure `key` as text, rounded towards the worse side; None if it is missing."""
     if (value := (figures or {}).get(key)) is None:
         return None
     return (
@@ -58,7 +58,7 @@ def figure(figures: Mapping[str, float | None] | None, key: str) -> str | None:
 
 
 def line(row: ProtocolRow) -> str:
-    """For a terminal."""
+    """A protocol's row as one line for the terminal: its answer, bounds and reasons."""
     words = [form.format(value) for key, form in _BOUNDS.items() if (value := figure(row["bounds"], key))]
     parts = [
         ANSWERS[row["kind"]],

@@ -14,7 +14,7 @@ _TITLES = ("Every strength tried", "Near the limit")
 
 
 def draw_tolerance(report: ToleranceReport, path: Path) -> None:
-    """Both bounds against strength: the whole search, and the strengths near the answer."""
+    """Save a plot of the proved and the observed figure against strength: for the whole search, and near the answer."""
     ((kind, limit),) = report["limit"].items()
     quantity = "dice" if kind == "min_dice" else "fragility"
     probes: list[Any] = sorted(report["probes"], key=lambda probe: probe["strength"])

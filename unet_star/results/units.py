@@ -6,7 +6,7 @@ from unet_star.study.figures import Change
 
 
 def in_units(change: float, subject: Subject) -> Change:
-    """Its `value`, and its `unit` where that is HU."""
+    """An intensity change converted to the scan's own units, with the `unit` "HU" for a CT and None otherwise."""
     steps = subject.preprocessing
     is_ct = subject.is_ct
     if is_ct is None and subject.placement:  # a stored result keeps no header

@@ -24,7 +24,7 @@ def names_in(report: Report) -> Names:
 
 
 def name_of(part: Part, report: Report) -> str:
-    """Of a class or a region."""
+    """The name that a report gives to a class or a region."""
     return name_among(part, names_in(report))
 
 
@@ -34,7 +34,7 @@ def heading_of(part: Part, report: Report) -> str:
 
 
 def surface(distance: Distance | None) -> str | None:
-    """Both distances, as far as there are any."""
+    """The Hausdorff distance and its 95th percentile in words; None if either is not bounded."""
     if not distance or distance["hausdorff"] is None or distance["hausdorff95"] is None:
         return None
     unit = distance["unit"]
@@ -47,12 +47,13 @@ def settings(stated: Mapping[str, Any]) -> str:
 
 
 def preprocessing(inputs: Inputs) -> str:
-    """A pipeline's own steps, or else the stated ones."""
+    """The preprocessing in words: a pipeline's own steps, or else the stated settings."""
     return "; ".join(inputs["pipeline"]["steps"]) if "pipeline" in inputs else settings(inputs["preprocessing"])
 
 
 def observation(seen: Observed | None, names: Names = None) -> str | None:
-    """What real inputs did to the foreground. Of several structures, the one with the worst Dice comes first."""
+    """What real inputs did, in words; None if none was run. Of several structures, it names the one with the worst
+    Dice."""
     if not seen or not seen["inputs"]:
         return None
     inputs = counted(seen["inputs"], "real input")
@@ -72,7 +73,8 @@ def observation(seen: Observed | None, names: Names = None) -> str | None:
 
 
 def checked(report: AnalysisReport) -> dict[str, str]:
-    """Whether a second program has confirmed the proofs, and the chance that random probes have spoilt them."""
+    """Lines by heading on whether `recheck` has confirmed the proofs, and on the chance that random probes misled
+    them."""
     lines = {
         "Rechecked": "no; run unet-star recheck"
         if report["options"].get("certificate")
@@ -89,7 +91,7 @@ def checked(report: AnalysisReport) -> dict[str, str]:
 
 
 def chance_of_error(report: Mapping[str, Any]) -> dict[str, str]:
-    """By heading; nothing if no proof rests on random probes."""
+    """The "Chance of error" line by its heading; empty if no proof rests on random probes."""
     if not (chance := report.get("error_probability")):
         return {}
     return {
@@ -99,7 +101,7 @@ def chance_of_error(report: Mapping[str, Any]) -> dict[str, str]:
 
 
 def region(report: Report) -> dict[str, str]:
-    """By heading; nothing if the question is about all voxels."""
+    """The "Region" line by its heading; empty if the question is about all voxels."""
     if not (asked := report["inputs"].get("region")):
         return {}
     size = f", {counted(asked['voxels'], 'voxel')}" if "voxels" in asked else ""
@@ -115,7 +117,7 @@ def places_for(millilitres: float) -> int:
 
 
 def in_words(report: AnalysisReport) -> str | None:
-    """Such as "13 of 452 kidney voxels (2.9%) can be lost, and 1 gained"."""
+    """The flips in words, such as "13 of 452 kidney voxels (2.9%) can be lost, and 1 gained"; None without flips."""
     counts, parts = report["counts"], parts_in(report)
     size, flips = counts["of_interest"], counts["misclassified"] + counts["unstable"]
     noun = name_of(parts[0], report) if len(parts) == 1 and names_in(report) else "segmented"
@@ -134,13 +136,15 @@ def in_words(report: AnalysisReport) -> str | None:
 
 
 def _count(ends: list[int], size: int) -> str:
-    """A high end that unknown voxels have taken to the organ's size says nothing."""
+    """A range of voxel counts in words, or "at least N" if its high end reaches the organ's `size` and so says
+    nothing."""
     least, most = ends
     return f"{least:,}" if least == most else f"{least:,} to {most:,}" if most < size else f"at least {least:,}"
 
 
 def artefact(report: AnalysisReport) -> str | None:
-    """Its size in the units of the scan, whichever it was stated in."""
+    """The largest observed change of a voxel's intensity, in words and in the scan's units; None if none is
+    recorded."""
     if not (change := report["observed"] and report["observed"].get("largest_change")):
         return None
     unit = change["unit"] or "in the scan's units"
@@ -175,7 +179,10 @@ def findings(report: AnalysisReport) -> dict[str, str]:
 
 
 def _worst_first(report: AnalysisReport) -> list[ProvedFigures]:
-    """Several structures by their Dice. A class that the clean segmentation lacks counts once a real input gives it."""
+    """The structures of an analysis, lowest Dice bound first; empty if there is only one.
+
+    A class that the clean segmentation lacks is listed only if a real input gives it.
+    """
     parts = parts_in(report)
     seen = parts_in(report["observed"] or {}) or [{}] * len(parts)
     is_there = [bool(part["fragility"]) or own.get("worst_dice") == 0 for part, own in zip(parts, seen, strict=True)]
@@ -191,7 +198,8 @@ def proved_little(report: AnalysisReport) -> bool:
 
 
 def _bounds(figures: ProvedFigures, report: AnalysisReport) -> dict[str, str | None]:
-    """Those that apply to the foreground, a class or a region; None for one that is empty."""
+    """The proved bounds of the foreground, a class or a region in words, by name; None for a bound that says
+    nothing."""
     bounds = {"fragility": fragility_of(figures["fragility"])} if figures["fragility"] else {}
     bounds["Dice"] = f"at least {least}" if float(least := down(figures["dice_at_least"])) else None
     if figures["volume"]:
@@ -205,14 +213,16 @@ def _bounds(figures: ProvedFigures, report: AnalysisReport) -> dict[str, str | N
 
 
 def fragility_of(ends: Sequence[float]) -> str | None:
-    """A high end of 1 or more says nothing, unless witnesses have come near it."""
+    """A range of fragility in words, or None if it says nothing. A high end of 1 or more shows only if witnesses come
+    near it."""
     low, high = ends
     has_high = high < max(1, 2 * low)
     return _ends([low, high], 4, has_high or float(down(low)) > 0, has_high)
 
 
 def _volume(volume: VolumeRange, counts: Counts) -> str | None:
-    """The high end says nothing once unknown voxels have taken it far past the clean volume."""
+    """The volume bounds in words, or None if they say nothing. A high end that unknown voxels have inflated is left
+    out."""
     (least, most), clean = volume["voxels"], volume["clean_voxels"]
     total = counts["robust"] + counts["misclassified"] + counts["unstable"] + counts["unknown"]
     has_high = most <= max(2 * clean, total / 100) or not counts["unknown"]
@@ -263,7 +273,8 @@ def tolerance_findings(report: ToleranceReport, unit: str = "") -> dict[str, str
 
 
 def probe_bounds(probe: Probe, names: Names = None) -> str:
-    """Only what says something. A strength that plain inferences refuted has no proved side."""
+    """One strength's informative bounds and observations in words. A strength that plain inferences refuted has no
+    bounds."""
     (proved, seen), fragility = probe["dice"], fragility_of(probe["fragility"]) if probe["fragility"] else None
     parts = [fragility and f"fragility {fragility}"]
     if probe["analysed"] and float(down(proved)):

@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def image(self) -> tuple[str, list[int]] | None:
-        """The hash and the shape of the voxels that were perturbed. Only equal ones get the same draws."""
+        """The hash and shape of the perturbed scan, or None without a result. Only equal images get the same draws."""
         if not self.report:
             return None
         image = self.report["inputs"]["image"]
@@ -45,7 +45,8 @@ class Entry:
 
 
 def read_dices(folder: Path, report: ProtocolReport) -> dict[str, np.ndarray]:
-    """Each input's Dice with the clean segmentation, from the samples of a protocol's rows."""
+    """Read each input's Dice with the clean segmentation from a protocol's folder, as `[inputs, structures]` by
+    artefact."""
     dices = {}
     for row in report["rows"]:
         part = f"{(row['folder'] or '').rpartition('-')[0]}-assessment"

@@ -27,7 +27,7 @@ class Structure:
 
 
 def structures_of(entries: Sequence[Entry]) -> list[Structure]:
-    """One model's, by their numbers, since only some scans' masks may name them.
+    """The structures in one model's results, matched by number, since only some scans' masks may name them.
 
     The foreground of several is among them only if it fares worse than all of them somewhere.
     """
@@ -48,7 +48,10 @@ def structures_of(entries: Sequence[Entry]) -> list[Structure]:
 def findings_of(
     entries: Sequence[Entry], artefact: str, structure: Structure, is_pooled: bool
 ) -> tuple[GridCell, list[ScanFinding]]:
-    """Pooled draws guarantee something only if every scan kept the limits in all of its share."""
+    """One structure's outcome under one artefact: the cell for the whole cohort, and a finding for each scan.
+
+    Pooled draws guarantee something only if every scan kept the limits in all of its share.
+    """
     findings = [_on_scan(entry, artefact, structure, is_pooled) for entry in entries]
     cell = _over_scans(findings)
     for one in findings:
@@ -61,7 +64,7 @@ def findings_of(
 
 
 def weakest(kinds: Iterable[Kind | None]) -> Kind:
-    """Of some answers that passed."""
+    """The weakest kind among answers that passed: "proved" if all are, else "statistical"."""
     return "proved" if set(kinds) == {"proved"} else "statistical"
 
 
@@ -75,7 +78,8 @@ def _has_worse_foreground(row: ProtocolRow) -> bool:
 
 
 def _on_scan(entry: Entry, artefact: str, structure: Structure, is_pooled: bool) -> ScanFinding:
-    """By itself, a share of pooled draws can fail, and cannot pass."""
+    """One structure's finding on one scan under one artefact. By itself, a share of pooled draws can fail but not
+    pass."""
     finding: ScanFinding = {
         "model": entry.model,
         "scan": entry.scan,

@@ -17,7 +17,8 @@ _OF_THE_MODEL = ("model", "preprocessing", "deployment", "pipeline", "postproces
 def summary_of(
     entries: Sequence[Entry], models: Mapping[str, Inputs], artefacts: Sequence[ArtefactEntry], is_pooled: bool
 ) -> dict[str, Any]:
-    """`models` has each one's record by its name, the first model first."""
+    """The findings of a cohort's report, over all models, scans and artefacts. `models` has each model's inputs by
+    name, the first model first."""
     artefacts = [_with_fields(artefact, entries) for artefact in artefacts]
     by_model = {name: [entry for entry in entries if entry.model == name] for name in models}
     sides: dict[str, list[list[versus.Side]]] = {}  # of each model, by artefact and then by structure
@@ -68,13 +69,13 @@ def summary_of(
 
 
 def _with_fields(artefact: ArtefactEntry, entries: Sequence[Entry]) -> ArtefactEntry:
-    """A field's hash is known once some scan has used it."""
+    """The artefact's entry with the hashes of its field files, taken from the first scan that used them."""
     rows = filter(None, (entry.row(artefact["name"]) for entry in entries))
     return {**artefact, "fields": next((row["fields"] for row in rows if row["fields"]), [])}
 
 
 def _described(inputs: Inputs, entries: Sequence[Entry]) -> Inputs:
-    """A pipeline's steps are known once it has had a scan."""
+    """A model's record of inputs, without those of any one scan. A pipeline's steps come from its first result."""
     found: Any = next((entry.report["inputs"] for entry in entries if entry.report), inputs)
     described: Any = {key: found[key] for key in _OF_THE_MODEL if key in found}
     if "pipeline" in described:

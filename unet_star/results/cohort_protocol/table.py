@@ -11,7 +11,7 @@ _ANSWER = ("model", "scan", "artefact", "structure", "outcome", "kind", "scope",
 
 
 def write_structures(report: CohortProtocolReport, path: Path) -> None:
-    """A measure's bound is of the row's kind, and stands apart from the worst that real inputs did."""
+    """Write structures.csv. Each measure has one column for the worst observed value, and one for its bound."""
     limits = {one["name"]: Limits.of(one["limits"]) for one in report["artefacts"]}
     rows = []
     for finding in report["rows"]:

@@ -26,7 +26,8 @@ class Side:
 
 
 def compared(first: Sequence[Side], second: Sequence[Side]) -> list[ComparedCell]:
-    """The structures of one artefact. They are matched by name, and two models' only ones are the same."""
+    """Compare two models under one artefact, structure by structure. Structures match by name, or if each model has
+    only one."""
     others = {plain(side.structure.name): side for side in second}
     if len(first) == len(second) == 1:
         others = {plain(first[0].structure.name): second[0]}
@@ -64,7 +65,7 @@ def overall(cells: Sequence[ComparedCell]) -> Versus:
 
 
 def _cell(ours: Side, theirs: Side | None) -> ComparedCell:
-    """Only scans on which both models got the same voxels are compared."""
+    """Compare two models on one structure and artefact, using only the scans on which both got the same voxels."""
     if theirs is None:
         return _stated(ours.cell, _answer(ours.cell, [], len(ours.findings)))
     same = [
@@ -93,7 +94,10 @@ def _stated(cell: GridCell, answer: Comparison) -> ComparedCell:
 
 
 def _answer(cell: GridCell, pairs: Sequence[tuple[ScanFinding, ScanFinding]], scans: int) -> Comparison:
-    """A model that keeps a limit cannot break it where the other keeps it, so its own kind of answer carries over."""
+    """Whether the first model is no worse than the second, from its `cell` and both models' findings on each scan.
+
+    A model that keeps a limit cannot break it where the other keeps it, so its own kind of answer carries over.
+    """
     if cell["outcome"] == "passed":
         better = sum(theirs["outcome"] == "failed" for _, theirs in pairs)
         reason = "it keeps the limits" + (f", which the other breaks on {counted(better, 'scan')}" if better else "")
@@ -111,7 +115,10 @@ def _answer(cell: GridCell, pairs: Sequence[tuple[ScanFinding, ScanFinding]], sc
 
 
 def _paired(ours: Side, theirs: Side, scans: Sequence[int]) -> PairedDraws | None:
-    """A model's draws end at the first that breaks a limit, so only those up to the earlier end are shared."""
+    """Compare two models' Dice on the draws that both ran; None if there are none.
+
+    A model's draws end at the first that breaks a limit, so only those up to the earlier end are shared.
+    """
     drops = [np.zeros(0)]
     for place in scans:
         own, other = (_dices(side, place) for side in (ours, theirs))
@@ -128,7 +135,8 @@ def _paired(ours: Side, theirs: Side, scans: Sequence[int]) -> PairedDraws | Non
 
 
 def _dices(side: Side, place: int) -> np.ndarray:
-    """Empty if the scan has no draws, or the clean segmentation lacks the structure."""
+    """The structure's Dice in each draw on scan number `place`. Empty without draws, or if the clean segmentation lacks
+    it."""
     table, number = side.entries[place].dices.get(side.cell["artefact"]), side.structure.number
     if table is None or number is None or not side.findings[place]["voxels"]:
         return np.zeros(0)

@@ -21,7 +21,8 @@ def cells_of(report: CohortProtocolReport, model: int = 0) -> list[GridCell]:
 
 
 def outcome(report: CohortProtocolReport, model: int = 0) -> str:
-    """A pass with the weakest kind of answer in it, and what that is about."""
+    """A model's outcome in words. A pass also says whether it is proved or statistical, and whether for a random
+    scan."""
     if (found := report["models"][model]["outcome"]) != "passed":
         return found
     if report["is_pooled"]:
@@ -39,7 +40,7 @@ def tally(report: CohortProtocolReport, model: int = 0) -> str:
 
 
 def guarantee(report: CohortProtocolReport) -> str:
-    """What a statistical pass says."""
+    """The sentence that states what a statistical pass guarantees, for each scan or for pooled draws."""
     if not report["is_pooled"]:
         return f"For each scan and artefact by itself, {likely.guarantee(report, 'keeps the limits')}."
     claim = likely.guarantee(
@@ -67,7 +68,10 @@ def comparison(report: CohortProtocolReport) -> str | None:
 
 
 def with_mask(report: CohortProtocolReport) -> str | None:
-    """A steady model may be steadily wrong, so this is told whether or not it has a limit."""
+    """A sentence on each model's lowest observed Dice with a ground truth; None without masks.
+
+    A stable model may be consistently wrong, so this is stated whether or not it has a limit.
+    """
     parts = []
     for model in report["models"]:
         rows = [row for row in report["rows"] if row["model"] == model["name"] and "dice_with_mask" in row["observed"]]
@@ -86,7 +90,7 @@ def with_mask(report: CohortProtocolReport) -> str | None:
 
 
 def without_result(report: CohortProtocolReport) -> list[str]:
-    """Each cause, after the scans that it kept from a result."""
+    """One line for each cause of a missing result, with the scans that it affected."""
     causes: dict[str, list[str]] = {}
     for one in (one for one in report["scans"] if not one["folder"]):
         name = f"{one['scan']} with {one['model']}" if report["versus"] else one["scan"]
@@ -101,7 +105,7 @@ def next_step(report: CohortProtocolReport) -> str | None:
 
 
 def findings(report: CohortProtocolReport) -> dict[str, str]:
-    """For a terminal, by heading."""
+    """The cohort's findings for the terminal, as text by heading."""
     lines = wording.region(report)
     for cell in cells_of(report):
         if cell["outcome"] != "passed":
@@ -121,7 +125,7 @@ def findings(report: CohortProtocolReport) -> dict[str, str]:
 
 
 def progress(row: Mapping[str, Any]) -> str:
-    """One model on one scan, as it ends."""
+    """The progress line that is printed when one model has finished one scan."""
     words = row.get("cause")
     if (report := row.get("report")) and report["scans"] == 1:
         words = signing.summary(report)

@@ -37,7 +37,8 @@ _TEMPLATES.tests["outdated"] = lambda report: report["revision"] < REVISION
 
 
 def write_page(folder: Path, report: Any, parent: Any = None, **content: object) -> Path:
-    """Fill the template of the report's task. `parent` is the report of the result that this one is a part of."""
+    """Write the folder's report.html and return its path. `parent` is the report of the result that this one is a part
+    of."""
     is_statistical = report["task"].startswith("assess")
     defaults = {
         "statistical": is_statistical,

@@ -15,12 +15,13 @@ _LIGHTNESS, _CHROMA = (50, 88), (20, 62)  # in CIELAB: visible on a dark scan an
 
 
 def of_marks(is_statistical: bool) -> dict[str, str]:
-    """By the names of the style sheet's variables."""
+    """The colours of the viewer's marks, by the names of the style sheet's variables."""
     return _SHARED | (_LIKELY if is_statistical else _PROVED)
 
 
 def of_structures(count: int, is_statistical: bool) -> list[str]:
-    """Each colour is the one furthest from all marks and from those before it, as in Glasbey's palettes."""
+    """`count` distinct colours for structures. Each is the furthest from all marks and earlier ones, as in Glasbey's
+    palettes."""
     candidates = ["#{:02x}{:02x}{:02x}".format(*rgb) for rgb in product(_LEVELS, repeat=3)]
     places = _cielab(candidates)
     taken = _cielab([*_SHARED.values(), *_PROVED.values(), *_LIKELY.values()])
@@ -35,7 +36,7 @@ def of_structures(count: int, is_statistical: bool) -> list[str]:
 
 
 def _cielab(colours: list[str]) -> np.ndarray:
-    """`[colours, 3]`, in which distances are about those that the eye sees."""
+    """Convert colours to `[colours, 3]` CIELAB coordinates, in which distances are about those that the eye sees."""
     image = Image.fromarray(np.array([[ImageColor.getrgb(colour) for colour in colours]], np.uint8)).convert("LAB")
     lightness, a, b = (np.asarray(band, float)[0] for band in image.split())
     return np.column_stack([lightness / 2.55, a - 128, b - 128])

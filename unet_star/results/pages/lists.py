@@ -16,7 +16,7 @@ Rank = Callable[[np.ndarray], np.ndarray]  # from `[voxels, 3]` to numbers, of w
 
 @dataclass(frozen=True, eq=False)
 class Surroundings:
-    """How each block of a grid lies to the outlines of the clean segmentation."""
+    """For each block of a grid, the nearest structure of the clean segmentation and the distance to its outline."""
 
     grid: Grid
     reference: np.ndarray
@@ -45,7 +45,10 @@ def in_place(voxels: np.ndarray) -> np.ndarray:
 
 
 def listed(chosen: np.ndarray, rank: Rank, cursor: tuple[int, ...]) -> np.ndarray:
-    """`[voxels, 3]` by rank and then in C order. Of too many, it keeps the cursor's and the first, equals by lot."""
+    """The `[voxels, 3]` indices of the `chosen` voxels, sorted by rank and then in C order.
+
+    Of more than MOST_LISTED, it keeps the cursor's and the best ranked, with ties broken at random.
+    """
     random = np.random.default_rng(0)
     voxels, keys = np.zeros((0, 3), int), np.zeros(0)
     for z, plane in enumerate(chosen):  # slice by slice, since all places of a large scan take gigabytes

@@ -31,7 +31,7 @@ def inference(inputs: Inputs) -> str:
 
 
 def postprocessing(inputs: Inputs) -> str:
-    """The steps on the labels, in order."""
+    """The post-processing steps in words, in order."""
     if not (steps := inputs.get("postprocessing")):
         return "left out, by --no-postprocessing" if inputs["deployment"].get("no_postprocessing") else "none"
     return "; then ".join(_step(step, inputs["deployment"]) for step in steps)

@@ -27,7 +27,8 @@ class Role(NamedTuple):
 
 
 def role_of(folder: str, report: Mapping[str, Any], whole: Any) -> Role | None:
-    """None if the whole holds this part to no limits."""
+    """What the result in `folder` stands for in the protocol, tolerance or cohort `whole`; None if that sets it no
+    limits."""
     match whole["task"].removeprefix("assess-"):
         case "protocol":
             return _in_protocol(folder, report, whole)
@@ -52,7 +53,8 @@ def kind_in_cohort(gate: str | None, cohort: CohortReport) -> Kind | None:
 
 
 def _in_protocol(folder: str, report: Mapping[str, Any], protocol: ProtocolReport) -> Role | None:
-    """A row's proof and its assessment have folders whose names differ in their last word."""
+    """The role of a result in a protocol. A row's proof and assessment have folders whose names differ in the last
+    word."""
     stem = folder.rpartition("-")[0]
     if not (row := next((row for row in protocol["rows"] if (row["folder"] or "").rpartition("-")[0] == stem), None)):
         return None

@@ -14,7 +14,8 @@ _LEAST_SPAN = 0.02  # of an axis, so that figures which hardly differ look it
 
 
 class Dot(NamedTuple):
-    """One scan. Its place is the share of the axis, and its lift that of the lane's height."""
+    """One scan's point in a plot. `place` is its position along the axis and `lift` its height in the lane, both from 0
+    to 1."""
 
     place: float
     lift: float
@@ -43,7 +44,8 @@ def by_artefact(report: CohortProtocolReport) -> list[Plot]:
 
 
 def by_group(report: CohortProtocolReport, column: str) -> list[Plot]:
-    """Each scan at its worst over the artefacts."""
+    """Plots of the Dice with a lane for each group of `column`, which show each scan at its worst over the
+    artefacts."""
     groups = report["groups"][column]
     return _plots(report, _ALWAYS, sorted(set(groups.values())), lambda row: groups[row["scan"]])
 
@@ -99,7 +101,7 @@ def grids(report: CohortProtocolReport, cells: Iterable[Any]) -> list[tuple[list
 
 
 def plotted_structures(report: CohortProtocolReport) -> list[str]:
-    """The first model's worst."""
+    """The names of the structures to plot: the few on which the first model does worst."""
     own = (row for row in report["rows"] if row["model"] == report["models"][0]["name"] and row["observed"])
     return list(dict.fromkeys(row["structure"] for row in sorted(own, key=_rank)))[:MOST_STRUCTURES]
 
@@ -129,7 +131,7 @@ def _plots(
 def _plot(
     structure: str, measure: Measure, lanes: dict[str, list[ScanFinding]], limits: dict[str, float | None], first: str
 ) -> Plot:
-    """`limits` are by artefact. A lane shows one if all of its rows have the same."""
+    """A strip plot of one structure's measure. `limits` are by artefact; a lane shows one if all its rows share it."""
     values = [row["observed"][measure.key] for rows in lanes.values() for row in rows]
     ticks = _ticks([*values, *(limit for limit in limits.values() if limit is not None)], measure)
 
@@ -156,7 +158,7 @@ def _plot(
 
 
 def _ticks(values: Sequence[float], measure: Measure) -> list[float]:
-    """Round numbers from the best that a figure can be to past its worst."""
+    """Axis ticks: round numbers from the best value that a measure can have to past the worst of `values`."""
     from matplotlib.ticker import MaxNLocator
 
     low, high = (min(*values, 1 - _LEAST_SPAN), 1) if measure.is_least else (0, max(*values, _LEAST_SPAN))

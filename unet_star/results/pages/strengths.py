@@ -21,7 +21,7 @@ _OF_SETTING = {
 
 
 def units_of(report: Mapping[str, Any], subject: Subject | None = None) -> Units:
-    """Only the image itself can tell that a scan's units are HU."""
+    """The units of the perturbed intensities: HU, the scan's or the model's. HU can be told only from the `subject`."""
     inputs = report["inputs"]
     steps = inputs["preprocessing"]
     is_as_scanned = report.get("placement") and not steps.keys() & {"scale", "normalise"}
@@ -31,7 +31,8 @@ def units_of(report: Mapping[str, Any], subject: Subject | None = None) -> Units
 
 
 def unit_of(texts: Sequence[str], units: Units) -> str:
-    """What follows a strength: the unit of the value written `?`, or else of the one range. A factor has none."""
+    """The unit to print after a strength: that of the value written `?`, or else of the only range. Empty for a
+    factor."""
     phrases = phrases_of([text for text in texts if not is_code(text)])
     settings = [(phrase, key) for phrase in phrases for key in phrase.settings if key != "file"]
     searched = [(phrase, key) for phrase, key in settings if "?" in phrase.settings[key]]

@@ -24,7 +24,8 @@ def has_bounds(report: Any) -> bool:
 
 
 def standings_in(report: Any) -> list[Standing]:
-    """The foreground first. Their bounds are the report's own, and never limits that its draws were held to."""
+    """Each structure's standing, the foreground first, with the report's own bounds and never the limits in their
+    place."""
     names = report["inputs"]["deployment"].get("names")
     if report["task"] == "analyze":
         return standings.of_proof(report, report["observed"], names)
@@ -34,7 +35,8 @@ def standings_in(report: Any) -> list[Standing]:
 
 
 def structures_of(report: Any) -> list[Structure]:
-    """Those that the clean segmentation has or an input may give, with colours that do not depend on their order."""
+    """The structures that the clean segmentation has or an input may give, worst Dice first, each with a stable
+    colour."""
     parts, found = parts_in(report.get("clean", report)), standings_in(report)
     own = zip(parts, found[1:] if len(parts) > 1 else found, strict=False)  # a last one may be a label that is new
     present = [
@@ -51,7 +53,10 @@ def structures_of(report: Any) -> list[Structure]:
 
 
 def _dice(standing: Standing) -> float:
-    """Its bound, or else the least that was seen. One that the clean segmentation lacks has 0 once it appears."""
+    """The Dice to sort a structure by: its bound, or else the least observed.
+
+    A structure that the clean segmentation lacks sorts first if an input gave it, and otherwise last.
+    """
     if "dice" not in standing.figures:
         return -1 if standing.has_appeared else 2
     seen, bound = standing.figures["dice"]

@@ -51,7 +51,7 @@ def of_structures(report: Any, role: Role | None) -> list[dict[str, Any]]:
 
 
 def of_protocol(report: ProtocolReport) -> list[dict[str, Cell]]:
-    """Each row's figures. A scan's share of pooled draws bounds nothing."""
+    """The table cells of each protocol row, by heading. A scan's share of pooled draws shows no bounds."""
     figures, limits = [], [Limits.of(row["limits"]) for row in report["rows"]]
     for row in report["rows"]:
         bounds = (report["scans"] == 1 and row["bounds"]) or {}
@@ -65,7 +65,7 @@ def of_protocol(report: ProtocolReport) -> list[dict[str, Cell]]:
 
 
 def of_cohort(cohort: CohortReport, parts: Mapping[str, Any]) -> dict[str, Any]:
-    """`parts` has the scans' reports by their folders. Draws that were only held to limits have no envelope."""
+    """The table of a cohort's page, with a row for each scan. `parts` has the scans' reports by their folders."""
     is_assessed, limit, limits = cohort["task"] == "assess-cohort", cohort["fail_above"], Limits.of(cohort["limits"])
     share, column = ("Envelope", "envelope_share") if is_assessed else ("Fragility", "fragility_high")
     has_share = not is_assessed or any(row.get("envelope") is not None for row in cohort["rows"])
@@ -107,12 +107,13 @@ def of_cohort(cohort: CohortReport, parts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def headings_of(report: Any) -> list[str]:
-    """Those of a report's findings that its table of structures stands for."""
+    """The headings of the findings that the table of structures already shows."""
     return [wording.heading_of(part, report) for part in parts_in(report.get("clean", report))]
 
 
 def own_limits(row: ProtocolRow) -> str:
-    """All limits of a protocol's row, if its structures have their own, so that its cells cannot show them."""
+    """A protocol row's limits in words, if its structures have their own, which its cells cannot show; otherwise
+    empty."""
     return f"its limits are {limits}" if (limits := Limits.of(row["limits"])).structures else ""
 
 
@@ -129,7 +130,7 @@ def _columns(figures: Iterable[Figures], limited: set[str], with_fragility: bool
 def _cells(
     columns: Mapping[str, Measure], figures: Figures, limits: Mapping[str, float], is_bounded: bool
 ) -> dict[str, Cell]:
-    """By heading."""
+    """The cells of one table row, by column heading."""
     return {
         f"{measure.words[0].upper()}{measure.words[1:]}{measure.unit and ','}{measure.unit}": _figure(
             measure, figures.get(measure.key), limits.get(name), is_bounded
@@ -139,7 +140,7 @@ def _cells(
 
 
 def _figure(measure: Measure, figure: Figure | None, limit: float | None, is_bounded: bool) -> Cell:
-    """The bound, and below it what real inputs did and the limit. A bound that says nothing is not printed."""
+    """A measure's cell: the bound, and below it the observed value and the limit. A vacuous bound is not printed."""
     seen, bound = figure or _NOTHING
     number = measure._replace(unit="").printed
     below = [] if seen is None else [f"seen {number(seen)}" if seen < math.inf else "seen to vanish"]
@@ -161,7 +162,7 @@ def _common(limits: Limits) -> dict[str, float]:
 
 
 def _figures(standing: Standing, is_vacuous: bool) -> Figures:
-    """Once unknown voxels swamp a structure, a bound from above is of the size of the image, and is left out."""
+    """A structure's figures to show. If unknown voxels swamp the result (`is_vacuous`), upper bounds are left out."""
     above = {measure.key for measure in MEASURES.values() if is_vacuous and not measure.is_least}
     return {key: one._replace(bound=None) if key in above else one for key, one in standing.figures.items()}
 
@@ -172,7 +173,7 @@ def _part(figures: Any, number: int) -> Any:
 
 
 def _voxels(report: Any, number: int, standing: Standing, is_bounded: bool) -> Cell:
-    """On the clean image, and below that the bounds and what was seen."""
+    """The cell with a structure's voxel count on the clean image, and below it the bounded and the observed ranges."""
     bounds = is_bounded and (_part(report, number)["volume"] if "counts" in report else _part(report["likely"], number))
     observed = report["observed"]
     seen = observed and observed["inputs"] and number <= len(parts_in(observed)) and _part(observed, number)
@@ -215,7 +216,7 @@ def _count(count: int | None, below: Sequence[str] = ()) -> Cell:
 
 
 def _note(row: rows.Row, warnings: Sequence[str]) -> str:
-    """Without the warnings that all scans share, which stand at the top of the page."""
+    """The note for a cohort's row: its reason and cause, without the warnings that stand at the top of the page."""
     cause = row.get("cause", "")
     for warning in warnings:
         cause = cause.replace(warning, "").strip()

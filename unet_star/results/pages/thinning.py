@@ -31,7 +31,7 @@ class Grid:
 
     @property
     def spacing(self) -> list[float]:
-        """Of the blocks."""
+        """The spacing of the blocks."""
         return np.multiply(self.subject.spacing or (1, 1, 1), self.stride).tolist()
 
     @cached_property
@@ -46,7 +46,7 @@ class Grid:
         return volume[*(slice(None, None, step) for step in self.stride)]
 
     def largest(self, volume: np.ndarray, key: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
-        """Of each block, so that thinning hides nothing."""
+        """The maximum of `key(volume)` in each block, so that downsampling hides no marked voxel."""
         depth = self.stride[0]
         blocks = np.stack([key(volume[z : z + depth]).max(0) for z in range(0, len(volume), depth)])
         for axis in 1, 2:
@@ -54,7 +54,8 @@ class Grid:
         return blocks
 
     def values(self, image: np.ndarray, channel: int = 0) -> np.ndarray:
-        """Black, if the output cannot be drawn over the input."""
+        """One channel of an image, downsampled to the blocks. All black if the output cannot be drawn over the
+        input."""
         volume = image[channel] if self.is_aligned else np.broadcast_to(self._greys[0], self.shape)
         return self.thinned(volume).astype(np.float32)
 

@@ -37,7 +37,10 @@ class VoxelList(NamedTuple):
 
 
 def viewer_data(result: Result, run: Run | None, units: strengths.Units = "model") -> dict[str, Any]:
-    """`run` gives a witness by its number. A voxel's mark is its verdict's place by gravity, then its side."""
+    """The data that the page's viewer needs for an analysis. `run` runs a witness by its number.
+
+    A voxel's mark is its index in `marks`, which is ordered by severity, and has lost before gained.
+    """
     report, has_sides = result.report, bool(result.report["volume"])
     marks = [{"name": "robust", "paint": None}, NOT_ASKED, {"name": "unknown", "paint": "unknown"}]
     marks += [{"name": name, "paint": paint} for name in ("unstable", "misclassified") for paint in ("flip", "gained")]
@@ -74,7 +77,10 @@ def viewer_data(result: Result, run: Run | None, units: strengths.Units = "model
 
 
 def assessment_data(result: Assessment, run: Run | None) -> dict[str, Any]:
-    """A voxel's mark is 0 outside the envelope, 1 if not asked, and else 2 more than its flip rate in per cent."""
+    """The data that the page's viewer needs for an assessment. `run` runs a draw by its number.
+
+    A voxel's mark is 0 outside the envelope, 1 if not asked, and else 2 more than its flip rate in per cent.
+    """
     sample, times, has_envelope = result.sample, result.sample.times, has_bounds(result.report)
     envelope = result.subject.inside(result.envelope) & has_envelope
     rates = np.ceil(times * np.float32(100) / max(len(sample), 1)).clip(0, 100).astype(np.uint8)
@@ -200,7 +206,8 @@ class _Viewer:
 
 
 def _worst_draws(result: Assessment, structures: list[Structure], gallery: Gallery) -> dict[int, dict[str, Any]]:
-    """Show the worst draw, and then each structure's. Returns, by structure, each with a voxel that it flips."""
+    """Add the worst draw, overall and of each structure, to the gallery. Returns by structure its number and a flipped
+    voxel."""
     sample, first = result.sample, result.report["worst_draw"] or 0
     harmed = min(structures, key=lambda one: sample.figures[first][one.number, DICE], default=None)
     wanted = defaultdict(list, {first: [ALL]})
@@ -232,14 +239,14 @@ def _flips(result: Assessment, shown: Shown, value: int) -> np.ndarray:
 
 
 def _fullest_voxel(*masks: np.ndarray) -> Voxel:
-    """In the first volume that marks any, a voxel of the slice that has most."""
+    """The voxel to centre the viewer on: in the first mask that is not empty, a voxel of its fullest slice."""
     marked = next((mask for mask in masks if mask.any()), masks[-1])
     z = int(np.count_nonzero(marked, (1, 2)).argmax()) if marked.any() else len(marked) // 2
     return z, *_fullest_place(marked[z])
 
 
 def _fullest_place(*masks: np.ndarray) -> tuple[int, int]:
-    """In the first mask that has any, the voxel whose row and column show most."""
+    """The (y, x) of the marked pixel whose row and column hold most marks, in the first mask that is not empty."""
     marked = next((mask for mask in masks if mask.any()), masks[-1])
     score = marked * (marked.sum(0) + marked.sum(1)[:, None])
     y, x = np.unravel_index(score.argmax(), score.shape) if marked.any() else np.array(score.shape) // 2
@@ -247,7 +254,8 @@ def _fullest_place(*masks: np.ndarray) -> tuple[int, int]:
 
 
 def _planes(result: Result | Assessment) -> list[dict[str, Any]]:
-    """A scan is shown as radiologists do. An array has no orientation, so it gets no anatomical names."""
+    """The axes and flips of each viewing plane, in radiological convention. An array's planes get no anatomical
+    names."""
     placement, axes = result.subject.placement, result.subject.axes
     axis_of = {letter: axis for axis, grows in enumerate(axes) for letter in (grows, OPPOSITE[grows])}
     planes = [

@@ -28,7 +28,7 @@ Run = Callable[[int], Shown]
 
 @dataclass(eq=False)
 class Gallery:
-    """Inputs by their numbers, for as long as the page's size and the time allow.
+    """The perturbed inputs that a page embeds, by number, as many as its size and the time allow.
 
     The first has all slices, and so do the others if the page has room for that. Otherwise each has those in which it
     is some voxel's witness, and the one where its artefact is strongest.
@@ -46,7 +46,7 @@ class Gallery:
 
     @cached_property
     def becomes(self) -> np.ndarray:
-        """The label that its witness gives to each flip."""
+        """For each flipped voxel, the label that its witness gives it; NOT_RUN until that witness is added."""
         return np.full(len(self.flips), NOT_RUN)
 
     @property
@@ -54,7 +54,7 @@ class Gallery:
         return bool(self.inputs) and (self.used > MOST_BYTES or self.clock.left <= 0)
 
     def add(self, number: int, shown: Shown, spots: Sequence[Sequence[int]] = ()) -> None:
-        """`spots` are further voxels at which the page will show it."""
+        """Add an input to the gallery. `spots` are further voxels at which the page will show it."""
         is_own = self.witness_of == number
         self.becomes[is_own] = shown.labels[*self.flips[is_own].T]
         needed = np.array([*self.flips[is_own, 0], *(spot[0] for spot in spots)], int) // self.grid.stride[0]
@@ -65,7 +65,7 @@ class Gallery:
         self.used += size
 
     def add_witnesses(self) -> None:
-        """Those of most voxels come first."""
+        """Run and add witnesses until the gallery is full, first those that flip most voxels."""
         numbers, counts = np.unique(self.witness_of, return_counts=True)
         for number in numbers[np.argsort(-counts, kind="stable")].tolist():
             if number not in self.inputs and not self.is_full:
@@ -76,7 +76,8 @@ class Gallery:
         return self.grid.grey(self.grid.subject.image)
 
     def _stored(self, shown: Shown, needed: np.ndarray) -> dict[str, Any]:
-        """Its grey levels and labels are differences from the clean ones, modulo 256, which compress far better."""
+        """Encode an input for the page. Greys and labels are differences from the clean ones, modulo 256, which
+        compress well."""
         grid, image, labels, expected = self.grid, shown.image, shown.labels, shown.expected
         changes = [grid.values(image, one) - grid.values(grid.subject.image, one) for one in range(len(image))]
         change = max(changes, key=lambda one: float(np.abs(one).max()))  # of the channel that changes most
