@@ -76,7 +76,7 @@ def recheck(folder: Path | str) -> Recheck:
 
 
 def _faults(folder: Path) -> Iterator[str]:
-    """Where the report's figures, its flips or the other files do not follow from the verdicts that were confirmed."""
+    """Yield a message for each figure, flip or file of a result that does not follow from its confirmed verdicts."""
     from unet_star.tasks.segmentation.proof.engine import Engine
     from unet_star.tasks.segmentation.replay import contradictions
     from unet_star.tasks.segmentation.witness import input_set_of
@@ -116,7 +116,8 @@ def _faults(folder: Path) -> Iterator[str]:
 
 
 def _agree(stated: Any, derived: Any, name: str = "") -> bool:
-    """A stated bound on the Dice or a distance may say less than it could."""
+    """Whether a report's figure matches the one derived again. A stated Dice bound may be weaker, and a distance
+    missing."""
     if isinstance(stated, dict) and isinstance(derived, dict):
         return all(_agree(value, derived.get(key), key) for key, value in stated.items())
     if isinstance(stated, list) and isinstance(derived, list):

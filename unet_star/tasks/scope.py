@@ -21,7 +21,7 @@ def in_scope() -> Iterator[None]:
 
 
 def certifying(options: Options) -> Options:
-    """The options with which every proof leaves hints."""
+    """The options for a run that records a certificate. Refuses settings that the checker cannot follow."""
     if options.is_published:
         raise Rejected("--method paper rests on an LP solver, which leaves no evidence")
     if options.relu != "triangle" or options.concat != "preserve":
@@ -30,7 +30,8 @@ def certifying(options: Options) -> Options:
 
 
 def check_alike(nodes: list[Node], graph: Graph) -> None:
-    """Hints name a neuron by its ReLU's number, so both programs must have made the same ReLUs of the model."""
+    """Refuse a model that the checker and the engine split into different ReLUs, since hints name a ReLU by its
+    number."""
     ours = [math.prod(node.shape) for node in graph.nodes if isinstance(node.layer, Relu)]
     if ours != [math.prod(node.shape) for node in nodes if node.is_relu]:
         raise Rejected("the checker breaks this model's activations into other ReLUs than the verifier does")

@@ -16,7 +16,8 @@ STEPS = 0.2 * 0.9 ** np.arange(24)  # each as a share of the parameters' range
 
 @dataclass(eq=False)
 class Attack:
-    """Every point runs in onnxruntime, so a counterexample needs no further replay."""
+    """A search for a misclassified input. Every point runs in onnxruntime, so a counterexample needs no further
+    replay."""
 
     network: Network
     images: InputSet
@@ -25,7 +26,7 @@ class Attack:
     margins: list[float] = field(default_factory=list)  # the label's score less its best rival's, at each point
 
     def run(self, deadline: float) -> np.ndarray | None:
-        """Try members of the set, then random steps from the worst point so far."""
+        """Try members of the set, then random steps from the worst. Returns a counterexample's parameters, or None."""
         random, count = np.random.default_rng(0), self.images.parameters
         sampled = ((1 + point) / 2 for point in members(count, SAMPLES))
         steps = ((self.points[np.argmin(self.margins)] + random.normal(0, step, count)).clip(0, 1) for step in STEPS)

@@ -32,7 +32,8 @@ class Grid:
         return cls(np.where(cut, splits if count else 1, 1))
 
     def cells(self, points: list[np.ndarray], margins: list[float]) -> np.ndarray:
-        """`[cells, parameters]`, first those next to the points of least margin, since one failure ends the work."""
+        """The `[cells, parameters]` indices of all cells, first those near the points of least margin, as one failure
+        ends the work."""
         cut = self.splits > 1
         cells = np.zeros((int(self.splits.prod()), len(cut)), int)
         if not cut.any():

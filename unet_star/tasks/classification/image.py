@@ -43,7 +43,7 @@ class ImageOutcome:
 
 @dataclass(frozen=True, eq=False)
 class Certifier:
-    """All that is the same for every image. It is picklable."""
+    """Certifies images one at a time, with the network and the settings that they share. It is picklable."""
 
     network: Network
     texts: Sequence[str]
@@ -95,7 +95,8 @@ class _Search:
         return self._cover(grid, grid.cells(attack.points, attack.margins))
 
     def _cover(self, grid: Grid, cells: np.ndarray) -> Answer:
-        """A proof on any block around a cell covers it.
+        """Try to prove every cell of the grid, and return `unsat` if all are. A proof on any block around a cell covers
+        it.
 
         Blocks double while they succeed, which saves time. A cell that fails is tried in each coarser grid that this
         one refines, so refining never certifies less. Multi-pixel rows are made only where single pixels fail.

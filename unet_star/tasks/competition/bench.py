@@ -118,7 +118,7 @@ def _run(instance: Instance, scripts: Path, timeout: float, scratch: Path, log: 
 def _call(
     script: Path, arguments: Sequence[str], limit: float, folder: Path, log: IO[bytes], groups: list[int]
 ) -> tuple[int | None, float]:
-    """A script's exit code, or None if it was killed at the limit, and its wall time."""
+    """Run a script, and return its exit code (None if it was killed at the time limit) and its wall time."""
     command = [str(script), *arguments] if os.access(script, os.X_OK) else ["bash", str(script), *arguments]
     environment, started = {"UNET_STAR_PYTHON": sys.executable, **os.environ}, time.monotonic()
     process = subprocess.Popen(

@@ -151,7 +151,7 @@ def compare(
 
 
 def _named(paths: Sequence[Path]) -> dict[str, Path]:
-    """Official files are all `results.csv`, in a folder with the tool's name."""
+    """The results files by tool name: each file's stem, or its folder's name for the official `results.csv`."""
     if not paths:
         raise InputError("give at least one results file")
     names = [path.resolve().parent.name if path.stem == "results" else path.stem for path in paths]
@@ -195,7 +195,7 @@ def _scores(tools: dict[str, dict[Entry, Run]], truths: dict[Entry, str]) -> dic
 
 
 def _timed(score: Score, runs: Sequence[Run], common: Sequence[float]) -> Score:
-    """With the tool's start-up, and its medians over the seconds of the instances that all tools solved."""
+    """The score with the tool's start-up time, and its median times on the `common` instances that all tools solved."""
     answered = [run for run in runs if run.result in _ANSWERS]
     trivial = [run.seconds for run in answered if measures_start_up(run.key)]
     start_up = median(trivial) if trivial else min((run.seconds for run in answered), default=0.0)

@@ -102,7 +102,8 @@ def _whole_model(network: Network, spec: ExtendedSpec) -> tuple[Writer, str, tup
 
 
 def _planar_model(network: Network, spec: ExtendedSpec, planar: Planar) -> tuple[Writer, str, tuple[int, ...]]:
-    """The same in 2D, with any scaling of the image done by the generators."""
+    """The generators and the model in 2D operators, with the name and shape of its scores. The generators do any input
+    scaling."""
     if (layout := "channels" if planar is True else str(planar)) not in LAYOUTS:
         raise InputError(f"planar must be {' or '.join(LAYOUTS)}, not {planar!r}")
     graph = LAYOUTS[layout](network.precision)
@@ -115,7 +116,7 @@ def _planar_model(network: Network, spec: ExtendedSpec, planar: Planar) -> tuple
 
 
 def _generators(input_set: InputSet) -> tuple[np.ndarray, sparse.csr_array]:
-    """The flat image is `offset + matrix @ parameters`."""
+    """The input set as `(offset, matrix)`, such that the flattened image is `offset + matrix @ parameters`."""
     if 20 * (size := int(np.prod(input_set.shape))) > MOST_BYTES:
         raise InputError(f"an image of shape {input_set.shape} with its generators does not fit ONNX's 2 GB")
     ends = np.zeros(input_set.parameters), np.ones(input_set.parameters)
@@ -134,7 +135,8 @@ def _generators(input_set: InputSet) -> tuple[np.ndarray, sparse.csr_array]:
 def _add_generators(
     graph: Writer, offset: np.ndarray, matrix: sparse.csr_array, position: np.ndarray, name: str = ""
 ) -> str:
-    """A tensor of the image's entries at some flat positions.
+    """Add nodes that compute the image's entries at the flat `position` from the parameters, and return their tensor's
+    name.
 
     It is one matrix, which every tool reads, unless that is too large; then each voxel gathers its own parameters.
     """
@@ -154,7 +156,7 @@ def _add_generators(
 
 
 def _add_model(graph: Writer, network: Network) -> tuple[str, tuple[int, ...]]:
-    """The model up to its class scores, and their name and shape `[1, classes, ...]`."""
+    """Add the model's nodes up to its class scores, and return the scores' name and shape `[1, classes, ...]`."""
     tap, original = network.taps[0], network.model.proto.graph
     needed, kept = {tap.name}, []
     for node in reversed(original.node):
@@ -174,14 +176,16 @@ def _add_model(graph: Writer, network: Network) -> tuple[str, tuple[int, ...]]:
 
 
 def _class_rivalries(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """`[rivalry, channel]`, whose product with the scores is a lead, and `[rivalry, voxel]`: who must keep it."""
+    """For each pair of a label and a rival class, the `[pair, channel]` weights that give the label's lead over the
+    rival, and the `[pair, voxel]` mask of the voxels that have that label."""
     own, rival = np.array([(a, b) for a in np.unique(labels) for b in range(classes) if a != b]).T
     _check_fits(len(own), labels.size, f"{classes} classes")
     return np.eye(classes)[own] - np.eye(classes)[rival], own[:, None] == labels
 
 
 def _region_rivalries(labels: np.ndarray, regions: int) -> tuple[np.ndarray, np.ndarray]:
-    """Likewise. A logit must stay above 0 inside its region, and below outside."""
+    """For each region and sign, the `[condition, channel]` weights that give its lead, and the `[condition, voxel]`
+    mask of the voxels that must keep it. A logit must stay above 0 inside its region, and below 0 outside."""
     _check_fits(2 * regions, labels.size, f"{regions} regions")
     inside = np.array([labels >> region & 1 for region in range(regions)], bool)
     return np.vstack([np.eye(regions), -np.eye(regions)]), np.vstack([inside, ~inside])
@@ -195,7 +199,7 @@ def _check_fits(rivalries: int, voxels: int, subject: str) -> None:
 def _add_flips(
     graph: Writer, scores: str, shape: tuple[int, ...], leads: np.ndarray, voxels: np.ndarray, is_capped: bool
 ) -> onnx.ValueInfoProto:
-    """The sum over voxels and their rivalries of `relu(1 - lead / TIE)`; if capped, a voxel adds at most 1.
+    """Add an output that sums `relu(1 - lead / TIE)` over voxels and their rivals; if capped, a voxel adds at most 1.
 
     Each rivalry gets a channel and the last layer picks each voxel's own, since some tools read no Mul.
     """
@@ -209,7 +213,8 @@ def _add_flips(
 
 
 def _add_combinations(graph: Writer, logits: str, shape: tuple[int, ...]) -> str:
-    """A score for each mask: the sum of its regions' logits. The largest is the mask of those that exceed 0."""
+    """Add a score for each combination of regions: the sum of their logits. The largest is that of the regions above
+    0."""
     regions = shape[1]
     members = np.arange(2**regions)[:, None] >> np.arange(regions) & 1
     return graph.mix_channels(logits, members.astype(float), 0.0, shape[2:])

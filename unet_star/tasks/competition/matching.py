@@ -14,7 +14,8 @@ class Entry(NamedTuple):
 
 
 def shared_keys(tables: Sequence[Sequence[Instance | Run]]) -> dict[Key, Key]:
-    """Each key, and the one that stands for it. Files of one name are the same, unless their folders say otherwise."""
+    """Map each instance's key to one key for all tables. Files of one name are the same, unless their folders say
+    otherwise."""
     namesakes, held = defaultdict(set), [{row.key for row in table} for table in tables]
     for key in set().union(*held):
         namesakes[key[0], PurePosixPath(key[1]).name, PurePosixPath(key[2]).name].add(key)
@@ -27,18 +28,20 @@ def shared_keys(tables: Sequence[Sequence[Instance | Run]]) -> dict[Key, Key]:
 
 
 def _may_be_one(paths: Sequence[str]) -> bool:
-    """The folders of an absolute path are another machine's."""
+    """Whether these paths may name one file: each relative one must end the longest. Absolute ones are another
+    machine's."""
     relative = [path for path in paths if not path.startswith("/")]
     return all(f"/{max(relative, key=len)}".endswith(f"/{path}") for path in relative)
 
 
 def measures_start_up(key: Key) -> bool:
-    """The competition runs this trivial instance after each benchmark."""
+    """Whether an instance is `test_nano`, the trivial one that the competition runs after each benchmark to time
+    start-up."""
     return PurePosixPath(key[1]).name == "test_nano.onnx"
 
 
 def by_entry(runs: Sequence[Run], keys: dict[Key, Key]) -> dict[Entry, tuple[int, Run]]:
-    """Each row and its number, without the `test_nano` rows that only measure start-up."""
+    """Each run and its row number, by instance and repeat, without the `test_nano` rows that only measure start-up."""
     entries, seen = {}, Counter[Key]()
     for row, run in enumerate(runs, 1):
         key = keys[run.key]

@@ -20,7 +20,8 @@ MOST_WEIGHTS = 2**27  # of one convolution
 
 
 class PlanarWriter(Writer, ABC):
-    """Every `[channel, z, y, x]` tensor of the graph becomes an ONNX tensor `[batch, channel, y, x]`."""
+    """Writes a 3D graph with 2D operators: each `[channel, z, y, x]` tensor becomes an ONNX `[batch, channel, y,
+    x]`."""
 
     @abstractmethod
     def laid_out(self, array: np.ndarray) -> np.ndarray:
@@ -34,7 +35,7 @@ class PlanarWriter(Writer, ABC):
         """
 
     def add_graph(self, graph: Graph, x: str, first: int) -> str:
-        """The graph's nodes from `first` on, where `x` is the tensor before that one."""
+        """Add the graph's nodes from index `first` on, reading the tensor `x`, and return the output's name."""
         names = {first - 1: x}
         for index, node in enumerate(graph.nodes[first:], first):
             names[index] = self._node(node, [names[source] for source in node.inputs], graph.shape(node.inputs[0]))
@@ -78,7 +79,7 @@ class PlanarWriter(Writer, ABC):
         return self.laid_out(np.broadcast_to(constant, (*shape[:2], *constant.shape[2:])))
 
     def _convolution(self, layer: Conv | ConvTranspose, x: str, before: tuple[int, ...], after: tuple[int, ...]) -> str:
-        """`before` and `after` are the lengths along z, y and x of its input and output."""
+        """Add a 3D convolution as a 2D one. `before` and `after` are the z, y and x lengths of its input and output."""
         is_transposed = isinstance(layer, ConvTranspose)
         groups = np.split(layer.weight, layer.groups)
         kernel = np.concatenate([np.concatenate([own * (own is other) for other in groups], 1) for own in groups])
@@ -120,17 +121,18 @@ class PlanarWriter(Writer, ABC):
 
     @abstractmethod
     def _along_depth(self, x: str, matrix: np.ndarray, source: Shape) -> str:
-        """A matrix times every line along z."""
+        """Add nodes that multiply every line along z by a matrix."""
 
     def _normalise(self, x: str, shape: Shape, groups: int, epsilon: float) -> str:
-        """Where the tensor's entries lie in the graph's order."""
+        """Add a group normalisation, for a tensor whose entries lie in the graph's own order."""
         runs = self.add("Reshape", x, [1, groups, -1])
         runs = self.add("InstanceNormalization", runs, np.ones(groups), np.zeros(groups), epsilon=epsilon)
         return self.add("Reshape", runs, [1, shape[0] * shape[1], *shape[2:]])
 
 
 class DepthInChannels(PlanarWriter):
-    """`[1, channel * z, y, x]`, which every tool takes. A kernel then spans all slices, mostly with zeros."""
+    """Lays tensors out as `[1, channel * z, y, x]`, which every tool takes. A kernel then spans all slices, mostly with
+    zeros."""
 
     def laid_out(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(1, -1, *array.shape[2:])
@@ -146,7 +148,8 @@ class DepthInChannels(PlanarWriter):
 
 
 class SlicesInBatch(PlanarWriter):
-    """`[z, channel, y, x]`, which costs no more work than the 3D network, but needs a tool that takes a batch."""
+    """Lays tensors out as `[z, channel, y, x]`. That costs no more work than in 3D, but needs a tool that takes a
+    batch."""
 
     def laid_out(self, array: np.ndarray) -> np.ndarray:
         return array.swapaxes(0, 1)
@@ -155,7 +158,8 @@ class SlicesInBatch(PlanarWriter):
         return super().total(self.add("Reshape", tensor, [1, -1]), self.laid_out(weights))
 
     def _through_depth(self, x: str, kernel: np.ndarray, reads: np.ndarray) -> tuple[str, np.ndarray]:
-        """Each plane of the kernel gets its own slices, as further channels."""
+        """Gather the slices that each plane of the kernel reads as further channels, and return that tensor with the 2D
+        kernel."""
         parts = [self._picked(x, plane.argmax(1), plane.max(1), plane.shape[1]) for plane in reads]
         x = self.add("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
         return x, kernel.swapaxes(1, 2).reshape(len(kernel), -1, *kernel.shape[3:])

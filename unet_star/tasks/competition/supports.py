@@ -12,7 +12,8 @@ def _operators() -> list[str]:
 
 
 def _opsets() -> list[str]:
-    """Witnesses are replayed in onnxruntime, which lags behind onnx, and tells its newest opset only by refusing."""
+    """The oldest and newest supported ONNX opsets. The newest is found by trial, since onnxruntime tells it only by
+    refusing."""
     from onnx import defs, parser
 
     from onnx_ops import ModelError

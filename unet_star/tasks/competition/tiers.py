@@ -53,7 +53,7 @@ class Choice:
 
 
 class Phantom:
-    """One image and the network's labels on it."""
+    """One image with the network's labels on it, for which perturbations of a given difficulty are chosen."""
 
     def __init__(self, network: Network, image: np.ndarray) -> None:
         self.network = network
@@ -88,7 +88,7 @@ class Phantom:
         return Candidate("beam-hardening", lambda s: f"beam-hardening low=0 high={100 * s:.5g} slices={slices}")
 
     def _patch(self, tier: Tier, random: np.random.Generator) -> Candidate:
-        """A cube near the kidneys, whose voxels range about its mean."""
+        """A random patch perturbation: a cube near the kidneys, whose voxels range about its mean."""
         side = int(random.choice(tier.sides))
         near = np.argwhere(abs(ndimage.distance_transform_cdt(self.labels == 0, "taxicab") - tier.distance) <= 1)
         corner = (random.choice(near) - side // 2).clip(0, np.subtract(self.labels.shape, side))
@@ -127,7 +127,7 @@ class Phantom:
         return 1.0 * (gradient[0].numpy()[is_patch] < 0)
 
     def _kinks(self, text: str) -> int:
-        """The ReLUs that differ between the two ends of a set."""
+        """Count the ReLUs whose sign differs between the two ends of a perturbation's range."""
         members = perturb(self.image, [text])
         ends = np.array([members.realise(np.full(members.parameters, end)) for end in (0.0, 1.0)])
         graph = self.network.graph

@@ -15,14 +15,14 @@ class Writer:
         self.constants: list[onnx.TensorProto] = []
 
     def add(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        """Append a node and name its output. Inputs that are not names become constants."""
+        """Append a node and return its output's name. Inputs that are not names become constants."""
         names = [value if isinstance(value, str) else self._constant(np.asarray(value)) for value in inputs]
         name = name or f"unet_star/{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, names, [name], name=name, **attributes))
         return name
 
     def mix_channels(self, tensor: str, matrix: np.ndarray, bias: float, shape: tuple[int, ...]) -> str:
-        """A matrix times the channels of each voxel, where `shape` is that of the voxels."""
+        """Add a 1 x 1 convolution that multiplies each voxel's channels by a matrix. `shape` is the spatial shape."""
         ones = [1] * len(shape)
         window = {"kernel_shape": ones, "strides": ones, "dilations": ones, "pads": [0, 0] * len(ones), "group": 1}
         return self.add(

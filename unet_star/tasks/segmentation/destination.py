@@ -27,7 +27,7 @@ class Destination:
 
     @classmethod
     def of(cls, out: Path | str, force: bool, resume: bool) -> "Destination":
-        """Refuses now a folder that cannot be written."""
+        """The destination for the folder `out`. Refuses at once a folder that cannot be written."""
         destination = cls(Path(out).resolve(), force, resume)
         check_destination(destination.folder, destination.may_replace)
         return destination
@@ -37,13 +37,13 @@ class Destination:
         return self.force or self.resume
 
     def part(self, name: str, shares_image: bool = False) -> "Destination":
-        """A folder inside this one. What it holds of another question is replaced."""
+        """The destination for a subfolder. Any result there that answers another question is replaced."""
         model = self.shared_model and f"../{self.shared_model}"
         image = f"../{SHARED_IMAGE}" if shares_image else None
         return Destination(self.folder / name, True, self.resume, model, image, is_part=True)
 
     def sharing(self, model: DeployedModel, name: str = SHARED_MODEL) -> "Destination":
-        """Store a model once, for all parts of this folder."""
+        """Store a model once for all parts of this folder, and return the destination that refers to it."""
         if model.is_users_code:
             return self
         with result_folder(self.folder / name, force=True) as staged:
@@ -78,7 +78,7 @@ class Destination:
 
 
 def not_repeatable(asked: Asked) -> list[str]:
-    """The inputs that are the user's own code. No hash tells whether those have changed."""
+    """Which of "model" and "perturbation" are the user's own code, of which no hash tells whether it has changed."""
     inputs = asked["inputs"]
     is_own_code = {
         "model": inputs["model"]["content_sha256"] is None,

@@ -42,7 +42,7 @@ class _Planned(Exception):  # noqa: N818
 
 
 def stop_at_plan(plan: Plan) -> None:
-    """The `on_plan` of a dry run."""
+    """The `on_plan` callback of a dry run, which ends the task by raising the plan."""
     raise _Planned(plan)
 
 

@@ -54,7 +54,7 @@ def replay(folder: Path | str) -> list[Replay]:
 
 
 def contradictions(folder: Path, result: Result) -> tuple[str, ...]:
-    """Whatever in an analysis its own files and witnesses belie."""
+    """A message for each claim of a stored analysis that its hashes, or rerunning its witnesses, contradict."""
     found = list(_check_hashes(folder, result))
     if not ((result.witnesses >= 0) & (result.witnesses <= 1)).all():
         found.append("a witness has parameters outside [0, 1]")

@@ -136,7 +136,7 @@ def _worst(result: Assessment) -> str | None:
 
 
 def _name(result: Assessment, number: int) -> str:
-    """A draw with its Dice, which is that of the structure that it harms most."""
+    """A draw's caption: its number and its Dice, which is that of the structure that it harms most."""
     stored, figures = result.report, result.sample.figures[number]
     name = "The one input" if stored["is_fixed"] else f"Draw {number}"
     if not stored["is_fixed"] and number < stored["design"]["ends"]:

@@ -18,7 +18,8 @@ _BLANK = re.compile(r"(-?)\?(mm|%)?")
 
 class Template:
     def __init__(self, steps: Sequence[Any]) -> None:
-        """Steps that are the user's own code stay as they are."""
+        """Parse perturbations in which `?` stands for the strength. Steps that are the user's own code stay as they
+        are."""
         self.steps = list(steps)
         self._phrases = phrases_of([step for step in steps if isinstance(step, str)])
         self._blanks = [item for phrase in self._phrases for item in _blanks(phrase).items()]
@@ -49,7 +50,7 @@ class Template:
         return self._phrases[0].number("low") if len(self.steps) == 1 and self._blanks == [("high", "?")] else None
 
     def between(self, low: float, high: float) -> list[str]:
-        """The part of that range from one strength to another."""
+        """The perturbation's text with its range set from `low` to `high`."""
         (phrase,) = self._phrases
         return [phrase.text(low=repr(low), high=repr(high))]
 

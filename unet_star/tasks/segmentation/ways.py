@@ -19,18 +19,18 @@ from unet_star.tasks.segmentation.proof.prover import Prover
 
 
 class Way(Protocol):
-    """One way to answer one question about one study."""
+    """A method, by proof or by random draws, that answers one question about one study."""
 
     def asked(self) -> Asked:
-        """The question, without any work on it."""
+        """The report's record of the question, without any work on it."""
 
     def check(self) -> None:
-        """Refuse now what `answer` would."""
+        """Raise early the input errors that `answer` would raise."""
 
     def plan(self, forecasts: bool = False) -> Plan: ...
 
     def is_finished(self, earlier: OnOneImage, seconds: float) -> bool:
-        """Whether so much time has nothing to add to an earlier answer to this question."""
+        """Whether another run of `seconds` would add nothing to an earlier answer to this question."""
 
     def answer(self, destination: Destination, clock: Clock) -> Report: ...
 

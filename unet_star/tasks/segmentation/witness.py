@@ -76,7 +76,8 @@ def input_set_of(result: Result) -> InputSet:
 
 
 def witness_point(result: Result, index: int | None) -> np.ndarray:
-    """Without an index, the centre of the set: like any other input, it flips every misclassified voxel."""
+    """The parameters of witness `index`. With None, the set's centre, which like any input flips every misclassified
+    voxel."""
     return np.full(result.witnesses.shape[1], 0.5) if index is None else result.witnesses[index]
 
 

@@ -13,7 +13,10 @@ from unet_star.errors import InputError
 
 
 def bind(models: Any, claim: Property) -> Model:
-    """`models` is one model, or a mapping from the names of a VNN-LIB 2.0 query's networks to models."""
+    """Load the one model whose inputs and outputs are the property's variables.
+
+    `models` is one model, or a mapping from the names of a VNN-LIB 2.0 query's networks to models.
+    """
     needed = [network.name for network in claim.networks if not network.equal_to]
     if not isinstance(models, Mapping):
         models = {needed[0] if needed else "": models}
@@ -37,7 +40,8 @@ def bind(models: Any, claim: Property) -> Model:
 
 
 def with_inputs_as_outputs(model: Model) -> Model:
-    """So that a comparison of inputs with outputs is a condition on outputs."""
+    """A copy of the model that also outputs its inputs, so that comparing inputs with outputs is a condition on
+    outputs."""
     proto = copy_of(model.proto)
     for port in model.ports:
         proto.graph.node.append(helper.make_node("Identity", [port.name], [f"{port.name}/as output"]))

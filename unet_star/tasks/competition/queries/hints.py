@@ -13,7 +13,8 @@ ULPS = 4  # by which a box grows at the region's ends, so that it holds the numb
 
 
 def in_property_terms(hints: Hints, region: Region, network: Network) -> Hints:
-    """The engine's box is of parameters in `[0, 1]`, and its outputs are in the graph's order."""
+    """Translate a certificate's hints from parameters in `[0, 1]` and the graph's output order to the property's
+    variables."""
     inputs, outputs = region.generators.indices, np.append(np.argsort(network.output_order), -1)
     size = np.spacing(np.abs(region.hull()).max(0)) * ULPS
     ends = {}

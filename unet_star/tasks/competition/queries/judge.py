@@ -16,7 +16,7 @@ from unet_star.files.competition.verification import Verification
 
 class Judge:
     def __init__(self, model: Model, claim: Property, threads: int = 1) -> None:
-        """Refuses a property whose variables are not the model's."""
+        """Open the model in onnxruntime, and refuse a property whose variables do not match its inputs and outputs."""
         self.model, self.claim, self.threads = model, claim, threads
         declared = [tensor.shape for tensor in claim.tensors if tensor.role == "input"]
         # Where no shape is declared, dynamic axes are 1, as for the competition's checker.
@@ -37,7 +37,7 @@ class Judge:
         return np.concatenate([array.ravel() for array in arrays.values()])
 
     def witness(self, case: np.ndarray, region: Region, parameters: np.ndarray) -> Verification | None:
-        """The answer `sat`, if a point of a case's region meets the assertions."""
+        """Replay a point of a case's region, and return `sat` if it meets the assertions, else None."""
         latest = outputs = np.zeros(0)
         for inputs in region.witnesses(parameters, self.model.precision):
             if not np.array_equal(fed := self.fed(inputs), latest):  # most ways to state a point round to the same one
@@ -79,7 +79,7 @@ class Judge:
         return self.model.session(frozenset([tensor]), self.threads, arena=False).run([tensor], feed)[tensor].shape
 
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """One value for each input variable, as a tensor for each input of the model."""
+        """Split one flat value for each input variable into the model's input tensors, by name."""
         parts = np.split(values, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
         ports = zip(self.model.ports, parts, self.shapes, strict=True)
         return {port.name: part.reshape(shape) for port, part, shape in ports}

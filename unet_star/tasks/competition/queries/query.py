@@ -30,7 +30,7 @@ class Query(ABC):
 
     @abstractmethod
     def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> Condition | None:
-        """What every violation in a case meets, or None if there is none.
+        """A condition on the outputs that every violation in a case meets, or None if no violation is possible.
 
         A margin, even of 0, asks for more, to find witnesses. Nothing is proved with one.
         """
@@ -41,7 +41,8 @@ class Query(ABC):
 
 class LinearQuery(Query):
     def __init__(self, claim: Property, judge: Judge, is_checked: bool = True) -> None:
-        """A network that is not checked against onnxruntime serves only to look for witnesses."""
+        """Lower the model for a linear property. Without `is_checked` against onnxruntime, it serves only to find
+        witnesses."""
         model = judge.model
         matrix = claim.atoms.matrix[:, claim.inputs :]
         if claim.mixes:
@@ -56,7 +57,10 @@ class LinearQuery(Query):
             self.margins = (0.0, *MARGINS)
 
     def condition(self, case: np.ndarray, region: Region, margin: float | None, deadline: float) -> AnyOf:
-        """A strict comparison is widened to its closure, which is sound for a proof; the replay is strict."""
+        """A case's clauses as linear conditions on the network's outputs.
+
+        A strict comparison is widened to its closure, which is sound for a proof; the replay is strict.
+        """
         network, (rows, starts) = self.network, self.claim.output_rows(case)
         atoms = (self._eased if margin is None else self._stated)[rows]
         found = AnyOf(atoms.matrix, atoms.limit, starts)
@@ -70,7 +74,7 @@ class LinearQuery(Query):
 
 
 class CountQuery(Query):
-    """The model's one output counts the pixels whose label is as expected, as in the Carvana benchmark."""
+    """A query on a model whose one output counts the pixels with the expected label, as in the Carvana benchmark."""
 
     def __init__(self, claim: Property, counter: Counter) -> None:
         self.claim, self.network, self._expected = claim, counter.network, counter.expected
@@ -105,7 +109,8 @@ class CountQuery(Query):
 
 
 class CappedQuery(Query):
-    """The model's one output is at most the number of labels that are not 0: see `onnx_ops/idioms/capped_count.py`."""
+    """A query on a model whose one output is at most the number of nonzero labels: see
+    `onnx_ops/idioms/capped_count.py`."""
 
     def __init__(self, claim: Property, counter: Counter) -> None:
         self.claim, self.network = claim, counter.network
@@ -127,7 +132,8 @@ class CappedQuery(Query):
 
 
 class SilenceQuery(CappedQuery):
-    """The model's one output is 0 while all labels are. That can prove a property, but seldom refute one."""
+    """A query on a model whose one output is 0 while all labels are 0. It can prove a property, but seldom refute
+    one."""
 
     margins = ()
 
@@ -137,7 +143,8 @@ class SilenceQuery(CappedQuery):
 
 
 def second_query(judge: Judge) -> Query | None:
-    """Another way to a proof, for a property that the first left unknown."""
+    """A `SilenceQuery` to try on a property that the first query left unknown, or None if the model does not suit
+    one."""
     counting = as_active_terms(judge.model.proto, judge.shape_of) if CappedQuery.takes(judge.claim) else None
     counter = Model(counting).counter(judge.threads, judge.shapes) if counting else None
     return SilenceQuery(judge.claim, counter) if counter else None

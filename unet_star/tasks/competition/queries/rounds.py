@@ -114,7 +114,7 @@ def _enumerate(cases: Cases, deadline: float) -> Verification | None:
 
 
 def _attack(cases: Cases, search: Callable[[np.ndarray, Region], Proposals], until: float) -> Verification | None:
-    """Give the search of each case turns that grow, until one has a witness or time is up."""
+    """Search each case for a witness, in turns of growing length. Returns `sat`, or None when the time is up."""
     seconds = SHORTEST
     while time.monotonic() < until:
         is_any_open = False
@@ -151,7 +151,7 @@ def _observe(cases: Cases, draws: range, until: float) -> Verification | None:
 
 
 def _all_at_once(judge: Judge, options: Options, deadline: float) -> Verification | None:
-    """Spend up to a third of the time on the hull of all cases."""
+    """Try to decide the hull of all cases in a third of the time left; None if that settles nothing."""
     if not (whole := merged(judge.claim)):
         return None
     until = time.monotonic() + seconds_left(deadline) / 3
@@ -164,7 +164,10 @@ def _all_at_once(judge: Judge, options: Options, deadline: float) -> Verificatio
 
 
 def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -> Verification:
-    """The first turns are brief, so that no hard case hides an easy violation. Only a proof closes a case."""
+    """Decide all cases in turns, sharing the time. The result is `unsat` only if every case is proved.
+
+    The first turns are brief, so that no hard case hides an easy violation.
+    """
     proved, last = np.zeros(len(cases.clauses), bool), Verification("unknown")
     again, undecided, quick = list(range(len(proved))), last, len(proved) > 1
     hints = list(last.hints)
@@ -192,7 +195,10 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
 
 
 def _decide_case(cases: Cases, case: int, query: Query, options: Options, deadline: float) -> Verification:
-    """`unsat` rests on an empty region, on no count that is accepted, or on the engine; and never on a margin."""
+    """Decide one case with the engine, and replay any witness.
+
+    `unsat` rests on an empty region, on no count that is accepted, or on the engine; and never on a margin.
+    """
     if (region := cases.region(case)) is None:
         return Verification("unsat")
     for margin in (None, *query.margins):

@@ -24,7 +24,7 @@ Row = tuple[tuple[tuple[int, float], ...], float]  # weights by output, and a li
 
 
 def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: bool, deadline: float) -> AnyOf:
-    """What the logits meet wherever onnxruntime's outputs meet a condition.
+    """A condition on the logits that holds wherever onnxruntime's rounded Softmax outputs meet the `stated` one.
 
     If `sure`, only ties that are likely to happen are added, and no gaps. That is for finding witnesses.
     """
@@ -82,7 +82,8 @@ def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: boo
 
 
 def _absorbed(row: Row, top: int, depth: float, constant: float, share: float) -> tuple[Row, ...]:
-    """The row's outputs lie deep below `top`, and it holds once each gives a constant and a share of its depth."""
+    """The two rows for a LogSoftmax tie: the row's outputs lie `depth` below the class `top`, and the row holds once
+    each output is allowed an error of `constant` plus a `share` of its depth."""
     weights, limit = row
     size = sum(abs(weight) for _, weight in weights)
     height = (*((output, abs(weight)) for output, weight in weights), (top, -size))

@@ -61,7 +61,7 @@ class Assessor:
         return self._publish()
 
     def begin(self) -> None:
-        """Segment the clean image, and take over any earlier draws. They serve for any risk and confidence."""
+        """Segment the clean image, and load any earlier draws, which serve for any risk and confidence."""
         experiment, destination = self.experiment, self.destination
         earlier = destination and destination.earlier(self.asked())
         if destination:
@@ -138,7 +138,8 @@ class Assessor:
                 )
 
     def _publish(self) -> Assessment:
-        """What is in the folder is always a whole result, so it is the checkpoint too."""
+        """Build the result so far, write it to any destination, and return it. The folder thus doubles as the
+        checkpoint."""
         result = self.result()
         if destination := self.destination:
             with interrupts_held(), result_folder(destination.folder, destination.may_replace) as folder:
@@ -165,7 +166,10 @@ class Assessor:
 
 
 def plan_of(experiment: Experiment, started: float) -> Plan:
-    """A quick model's draw is timed. A slow one is not run at all, and its classes are counted by their names."""
+    """Estimate an assessment's time and memory.
+
+    A quick model's draw is timed. A slow model is not run at all, and its classes are counted by their names.
+    """
     study, cost = experiment.study, experiment.cost
     voxels, clean_seconds = study.subject.image.size, 0.0
     if (whole := study.segmenter.cost().seconds) <= QUICK_RUN or study.model.is_users_code:

@@ -27,7 +27,8 @@ from unet_star.verdict import Verdict
 
 
 def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np.ndarray]:
-    """The figures and the envelope. Without likely bounds, the envelope is the whole volume.
+    """The report's figures and the envelope mask, from a sample. Without statistical bounds, the envelope is the whole
+    volume.
 
     It also holds all voxels that are not asked about, since nothing is said of those. Its size leaves them out.
     """
@@ -70,7 +71,8 @@ def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np
 
 
 def all_keep_limits(experiment: Experiment, sample: Sample, since: int = 0) -> bool:
-    """Whether some last inputs were all shown to keep the limits that were fixed beforehand, if there are any."""
+    """Whether all draws from index `since` on kept the limits that were fixed beforehand; true if there are no
+    limits."""
     if not (limits := experiment.design.limits):
         return True
     study = experiment.study
@@ -83,12 +85,13 @@ def all_keep_limits(experiment: Experiment, sample: Sample, since: int = 0) -> b
 
 
 def scores_for(parts: int, width: int | None = None) -> int:
-    """The envelope's, and one for each family of figures."""
+    """The number of scores that share the risk: one for the envelope, and one for each family of figures."""
     return 1 + len(_families(parts, width or MEAN_DISTANCE))
 
 
 def _risk(experiment: Experiment, inputs: int, scores: int) -> float:
-    """The share of inputs that may break what is claimed after so many; 1 if nothing is."""
+    """The risk that can be claimed after `inputs` runs: the share of inputs that may break the bounds; 1 if nothing is
+    claimed."""
     design = experiment.design
     if design.purpose == "observed" or not inputs:
         return 1.0
@@ -99,14 +102,16 @@ def _risk(experiment: Experiment, inputs: int, scores: int) -> float:
 
 
 def _families(parts: int, width: int) -> list[np.ndarray]:
-    """`[structures, figures]` masks of those that share a score. So an erratic class or distance widens no other."""
+    """A `[structures, figures]` mask for each family of figures that share a score, so that an erratic family widens no
+    other."""
     is_part, is_distance = np.broadcast_arrays((np.arange(1 + parts) > 0)[:, None], np.arange(width) >= HAUSDORFF)
     families = [~is_distance & is_part, ~is_distance & ~is_part] if parts > 1 else [~is_distance]
     return [*families, is_distance] if width > HAUSDORFF else families
 
 
 def _limits(experiment: Experiment, badness: np.ndarray, clean: np.ndarray, envelope: np.ndarray) -> np.ndarray:
-    """`[structures, figures]`. A class that the clean image lacks gets a limit on its volume alone."""
+    """The statistical bounds as `[structures, figures]`. A class that the clean image lacks gets one on its volume
+    alone."""
     study: Study = experiment.study
     structures, reference = study.clean.structures, study.subject.inside(study.clean.reference)
     sizes, width = clean[:, LEAST_VOXELS], clean.shape[1]

@@ -60,7 +60,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Design:
-    """By default the draws give bounds of their own. With `limits` they only show that those are kept.
+    """What an assessment's draws are for: by default bounds of their own, or with `limits` only showing that those are
+    kept.
 
     Limits that are fixed beforehand make one yes-or-no event. If a share above `risk` of the inputs breaks them, `n`
     draws all keep them with a chance below `(1 - risk)^n`. That also holds for a random one of several `scans` with
@@ -78,7 +79,8 @@ class Design:
 
     @classmethod
     def for_limits(cls, sampling: Sampling, limits: Limits, scans: int = 1) -> "Design":
-        """Fragility counts the flips of all inputs together, so a limit on it still needs an envelope."""
+        """The design that tests these limits. A limit on fragility counts all inputs' flips together, so it needs full
+        bounds."""
         if limits and limits.max_fragility is None:
             return cls(sampling, limits, scans=scans)
         if scans > 1:
@@ -87,7 +89,7 @@ class Design:
 
     @classmethod
     def of(cls, record: DesignRecord, sampling: Sampling, inputs: int) -> "Design":
-        """A stored one, which was to run so many inputs."""
+        """Rebuild a design from a report's record. `inputs` is the number that the run was to make."""
         limits = None if record["limits"] is None else Limits.of(record["limits"])
         return cls(sampling, limits, inputs if record["purpose"] == "observed" else None, record["scans"])
 
@@ -100,7 +102,7 @@ class Design:
         return {"purpose": self.purpose, "limits": limits, "scans": self.scans, "ends": ends}
 
     def draws(self, scores: int) -> int:
-        """The random draws that it takes, or all inputs if nothing is claimed."""
+        """The number of random draws that the design needs, or its fixed number of inputs if nothing is claimed."""
         if self.inputs:
             return int(self.inputs)
         if self.limits:

@@ -18,7 +18,10 @@ from unet_star.verdict import Verdict
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    """Picklable. Input `i` depends on the seed and on `i` alone, so it is the same wherever and whenever it runs."""
+    """Makes and runs the numbered inputs of one assessment.
+
+    It is picklable, and input `i` depends only on the seed and `i`, so it is the same wherever and whenever it runs.
+    """
 
     study: Study
     perturbation: Perturbation
@@ -32,12 +35,14 @@ class Experiment:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether one run tells all. The user's own model may be random itself."""
+        """Whether the perturbation has no randomness, so that one run is enough. Never for user code, which may itself
+        be random."""
         return self.distribution.is_fixed and not self.study.model.is_users_code
 
     @cached_property
     def ends(self) -> int:
-        """How many ends of the ranges run before the random draws. They would spoil the law of a draw's bounds."""
+        """How many ends of the ranges run before the random draws: none for statistical bounds, which need random
+        inputs only."""
         return 0 if self.design.purpose == "bounds" else self.distribution.end_count
 
     @cached_property
@@ -59,7 +64,8 @@ class Experiment:
         return study.label_steps.apply(study.segmenter.run(image, None, study.wanted).labels())
 
     def draw(self, index: int, switch: RunOptions | None = None) -> Draw:
-        """A voxel without a finite score counts as flipped, and against every figure."""
+        """Run input `index`, and return its flips and figures. A voxel without a finite score counts as flipped, and as
+        the worst."""
         study, member = self.study, self.member(index)
         clean, inside = study.clean, study.subject.inside
         found, margins = study.segmenter.run(member.image, switch, study.wanted), None
@@ -78,7 +84,7 @@ class Experiment:
         return Draw(flips, count, figures, margins, clean.structures.has_new_label(labels))
 
     def _truth(self, member: Member) -> Truth | None:
-        """Under motion the ground truth moves along, on the model's grid."""
+        """The ground truth for one input. Under motion it moves along, on the model's grid."""
         study = self.study
         subject, truth = study.subject, study.truth
         if not (truth and member.movers and subject.mask is not None):
@@ -90,5 +96,5 @@ class Experiment:
 
 
 def member_of(distribution: Distribution, seed: int, ends: int, index: int) -> Member:
-    """The input with some number: an end of the ranges, or after those a random draw."""
+    """Input number `index`: one of the first `ends`, which are the ends of the ranges, or after those a random draw."""
     return distribution.end(index, seed) if index < ends else distribution.draw(seed, index - ends)

@@ -15,7 +15,8 @@ PLATEAU = 0.01  # a share of voxels beyond which a tie for the largest margin is
 
 
 def envelope_of(sample: Sample, reference: np.ndarray) -> np.ndarray:
-    """The voxels that rank no safer than one that a calibration draw flipped, and those that the pilot flipped."""
+    """The envelope mask: voxels that rank no safer than one that a calibration draw flipped, and those that the pilot
+    flipped."""
     seen = sample.flipped_by >= 0
     calibrating = np.flatnonzero(seen)[~is_pilot(sample.flipped_by[seen])]
     if not len(calibrating):

@@ -20,7 +20,7 @@ RAY_AHEAD = 2**27  # voxels of the draws that may run ahead of the one that is w
 
 
 def draws(experiment: Experiment, indices: range, clock: Clock) -> Generator[Draw, None, None]:
-    """The draws of those indices, or as many of the first ones as there is time for."""
+    """Run and yield the draws with these indices in order, for as long as there is time."""
     options = experiment.study.options
     if _runs_users_code(experiment) and (options.ray or experiment.study.model.is_users_code):
         yield from (experiment.draw(index) for index in takewhile(lambda _: clock.left > 0, indices))
@@ -38,12 +38,16 @@ def at_once(experiment: Experiment) -> int:
 
 
 def _runs_users_code(experiment: Experiment) -> bool:
-    """Such code stays in this process. A model also stays in this thread, whose settings it may depend on."""
+    """Whether the model or a perturbation is the user's own code.
+
+    Such code stays in this process. A model also stays in this thread, whose settings it may depend on.
+    """
     return experiment.study.model.is_users_code or experiment.perturbation.is_users_code
 
 
 def _on_threads(experiment: Experiment, indices: range, clock: Clock) -> Generator[Draw, None, None]:
-    """onnxruntime and NumPy let go of the interpreter's lock, and threads share one copy of the weights."""
+    """Run draws on threads, and yield them in order. onnxruntime and NumPy release the GIL, and threads share the
+    weights."""
     switch, count = RunOptions(), at_once(experiment)
     waiting, rest = deque[Future[Draw]](), iter(indices)
     threads = ThreadPoolExecutor(count)
@@ -82,7 +86,8 @@ def _on_ray(experiment: Experiment, indices: range, options: Options, clock: Clo
 
 
 def connected(experiment: Experiment) -> AbstractContextManager[object]:
-    """Starts Ray once for all that follows. The pools import torch, which nothing else here needs."""
+    """A context that keeps Ray connected, if the draws use it. Pools are imported only then, since they import
+    torch."""
     if not experiment.study.options.ray or _runs_users_code(experiment):
         return nullcontext()
     from unet_star.execution.opening import pool_for
@@ -91,7 +96,7 @@ def connected(experiment: Experiment) -> AbstractContextManager[object]:
 
 
 def _on_cluster(experiment: Experiment) -> Options:
-    """Jobs ask for a GPU only if the reference came from one."""
+    """The options for Ray's jobs, which ask for a GPU only if the clean segmentation came from one."""
     device = "cuda" if experiment.study.segmenter.device == "cuda" else "cpu"
     return replace(experiment.study.options, workers=at_once(experiment), device=device)  # type: ignore[arg-type]
 

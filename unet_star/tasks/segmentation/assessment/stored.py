@@ -41,7 +41,8 @@ def drawn_image(result: Assessment, index: int | None = None, voxel: Sequence[in
 
 
 def telling_draws(result: Assessment) -> list[int]:
-    """The worst draw, the one with most flips, and those with the foreground's extreme figures."""
+    """The indices of the draws to replay: the worst, the one with most flips, and those with the foreground's extreme
+    figures."""
     sample, worst = result.sample, result.report["worst_draw"]
     if worst is None or result.report["not_repeatable"]:
         return []
@@ -50,7 +51,8 @@ def telling_draws(result: Assessment) -> list[int]:
 
 
 def contradictions(folder: Path, result: Assessment) -> Iterator[str]:
-    """Runs the telling draws, and derives the report and the envelope from the stored sample again."""
+    """Yield a message for each thing in a stored assessment that rerunning its key draws, or rederiving its figures,
+    contradicts."""
     if result.report["not_repeatable"]:
         return
     experiment, report, sample = experiment_of(folder, result), dict(result.report), result.sample
@@ -78,5 +80,5 @@ def _perturbation(result: Assessment) -> Perturbation:
 
 
 def _rounded(value: object) -> object:
-    """Another SciPy may differ in the last digits."""
+    """A JSON value with its floats rounded to 9 places, since another SciPy may differ in the last digits."""
     return json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 9))

@@ -48,7 +48,7 @@ class LikelySearch:
         return replace(one, draws=one.draws + more, seconds=one.seconds + more * one.seconds_each)
 
     def run(self, low: float, high: float, on_probe: Callable[[Probe], None] | None) -> dict[str, Any]:
-        """The findings, for the report."""
+        """Bisect the strengths from `low` to `high` with random draws, and return the report's findings."""
         self._experiment(low)  # refuses a bad end now
         check_clean_fits(strongest := self._experiment(high))
         begun = self.clock.elapsed
@@ -90,14 +90,14 @@ class LikelySearch:
         return None if tried or "likely" in self.best else bisection.low
 
     def _experiment(self, strength: float) -> Experiment:
-        """With fresh draws, since the earlier ones chose this strength."""
+        """The experiment at one strength. It has a fresh seed, since the earlier draws chose this strength."""
         seed = MOST_PROBES * self.sampling.seed + len(self.probes)
         sampling = replace(self.sampling, confidence=1 - (1 - self.sampling.confidence) / MOST_PROBES, seed=seed)
         perturbation = Perturbation.on(self.study.subject, self.template.at(strength))
         return Experiment.of(self.study, perturbation, Design.for_limits(sampling, self.limits))
 
     def _probe(self, strength: float) -> Probe:
-        """The draws end as soon as they break the limit."""
+        """Assess one strength, and return its entry in the report. The draws end as soon as they break the limit."""
         assessor = Assessor(self._experiment(strength), self.clock)
         assessor.begin()
         fragility = math.inf if self.limits.max_fragility is None else self.limits.max_fragility

@@ -61,7 +61,7 @@ class Job(ABC):
 
     @abstractmethod
     def row(self, status: str, **cells: object) -> Row:
-        """Without a result."""
+        """This job's row when it has no result, with the given status and cells."""
 
     @abstractmethod
     def row_of(self, report: Any) -> Row: ...
@@ -72,7 +72,7 @@ class Job(ABC):
         return not self.is_second
 
     def finished_row(self, model: DeployedModel) -> Row | None:
-        """That of an earlier answer to the same question, unless more time may add to it."""
+        """The row of an earlier answer to the same question, or None if there is none or more time may add to it."""
         if not (self.destination.resume and (self.destination.folder / "report.json").exists()):
             return None
         with suppress(*bad_input_errors()):  # its new row will give the cause
@@ -100,7 +100,7 @@ class Workers:
 
 
 def resumable(out: Path, force: bool, asked: Asked) -> Destination:
-    """A cohort goes on from an earlier one of the same question, unless it is forced."""
+    """The destination of a cohort, which resumes an earlier one of the same question unless it is forced."""
     destination = Destination(out.resolve(), force, resume=not force and (out / MANIFEST).exists())
     check_destination(destination.folder, destination.may_replace)
     destination.earlier(asked)
@@ -133,7 +133,8 @@ class Loop:
             return self._finish(pool, waiting, on_row or (lambda _: None))
 
     def _check_same_cohort(self) -> None:
-        """A scan may be withdrawn, and its result goes with it. If all are, this is another cohort."""
+        """Refuse to resume a folder that holds only other scans' results. Single scans may be withdrawn, with their
+        results."""
         folder = self.destination.folder
         if self.destination.resume and (folder / "report.json").exists():
             earlier = read_report(folder)["parts"]
@@ -143,7 +144,8 @@ class Loop:
                 )
 
     def _unfinished(self) -> list[Job]:
-        """Takes over the rows that an earlier run finished. That reads their scans, and runs nothing."""
+        """The jobs that still have to run, after taking over the rows that an earlier run finished. It reads scans, and
+        runs nothing."""
         begun = dict(journal.inherited()).get(_WAITING, ())  # the journal counts jobs, so it needs the same ones
         waiting = []
         for job in self.jobs:
@@ -225,7 +227,10 @@ def _memory(models: Sequence[DeployedModel], options: Options) -> AbstractContex
 
 
 def _local_pool(options: Options, jobs: int) -> Pool:
-    """This process and the server that forks the others each hold a runtime. One job at a time needs neither."""
+    """The pool that runs a cohort's jobs on this machine, with as many processes as cores, jobs and memory allow.
+
+    This process and the server that forks the others each hold a runtime. One job at a time needs neither.
+    """
     room = (free_bytes(options) - RUNTIME_BYTES) / 1e9
     count = min(options.workers, jobs, int(room / LEAST_SHARE))
     if count > 1:
@@ -234,7 +239,10 @@ def _local_pool(options: Options, jobs: int) -> Pool:
 
 
 def _first_that_fits(model: DeployedModel, jobs: list[Job]) -> Way | InputError | None:
-    """A model, a perturbation or a region that fits none of the scans is bad input, and not a table of errors."""
+    """The `Way` of the first job whose scan fits the model, perturbation and region.
+
+    If none fits, it returns the `InputError`, since that is bad input; or None if all failed for other reasons.
+    """
     misfits = []
     for job in jobs:
         try:

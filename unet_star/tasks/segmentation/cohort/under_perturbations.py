@@ -41,7 +41,8 @@ class _Job(Job):
 
     @property
     def may_retry(self) -> bool:
-        """The second attempt at a proof only writes what the first had found."""
+        """Whether to try again after the process died: only a proof, once, to write what the first attempt had
+        found."""
         return not (self.is_second or self.design)
 
     def row(self, status: str, **cells: object) -> Row:

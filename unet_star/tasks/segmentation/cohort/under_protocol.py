@@ -71,7 +71,7 @@ class _Protocol:
         return self._planned.plan()
 
     def is_finished(self, earlier: Any, seconds: float) -> bool:
-        """Only if it was held to this very protocol and is whole. Otherwise its rows are taken over one by one."""
+        """Whether an earlier report is of this very protocol, is whole, and cannot gain from `seconds` of work."""
         battery, rows = self.job.battery, earlier["rows"]
         stored = [earlier[key] for key in ("risk", "confidence", "seed", "scans")], earlier["protocol"]["sha256"]
         sampling = battery.sampling
@@ -101,7 +101,8 @@ class _Protocol:
 
     @cached_property
     def _planned(self) -> Schedule:
-        """Without any earlier work on this scan, since it stands for all that are waiting."""
+        """The schedule used for checks and plans. It ignores earlier work on this scan, since it stands for all waiting
+        ones."""
         return Schedule(self.job.battery, self.study, Clock(), self.job.destination, self.job.scans)
 
     def _fields(self, artefact: Artefact) -> list[Any]:
@@ -176,7 +177,8 @@ class UnderProtocol:
 
 
 def _seed_of(patient: Patient, seed: int) -> int:
-    """Pooled draws must be independent between scans. A file's name is its own, whichever others lie beside it."""
+    """A seed for one scan, from the cohort's seed and the file's name alone. Pooled draws must be independent between
+    scans."""
     return int(digest(f"{seed}/".encode() + os.fsencode(patient.scan.name))[:_SEED_DIGITS], 16)
 
 
@@ -186,7 +188,7 @@ def _names(models: Sequence[DeployedModel]) -> list[str]:
 
 
 def _versus_folder(patient: Patient, patients: Sequence[Patient]) -> str:
-    """With an ending that no scan's own folder has."""
+    """The folder name for the second model's result on a scan, with an ending that no scan's own folder has."""
     ending = ".versus"
     while any(one.name.casefold().endswith(ending) for one in patients):
         ending += "2"

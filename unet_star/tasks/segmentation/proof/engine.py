@@ -61,7 +61,8 @@ class Engine:
     def decide(
         self, members: InputSet, options: Options, on_progress: Callable[[Progress], None] | None = None
     ) -> VoxelVerdicts:
-        """Behind label steps the result has proofs alone: only `observe` can tell what the witnesses do there."""
+        """Decide every voxel over an input set. After post-processing the result has only proofs, and `observe` must
+        show the flips."""
         study = self.study
         network, image = study.segmenter.network, study.subject.image
         found = decide_voxels(network, image, members, options, on_progress, self._raw, study.wanted)
@@ -83,7 +84,11 @@ class Engine:
         return seen
 
     def as_deployed(self, members: InputSet, found: VoxelVerdicts, may_run: bool = True) -> VoxelVerdicts:
-        """nnU-Net sums in float16. Proofs allow for that, but the graph's own labels may differ from its near a tie.
+        """The verdicts, with those made unknown that a pipeline's float16 sums do not confirm.
+
+        nnU-Net sums in float16. Proofs allow for that, but the graph's labels may differ from nnU-Net's near a tie. So
+        a verdict stays only where nnU-Net's own arithmetic gives the same reference label, and a flip only where it
+        shows there too.
 
         So a verdict stays only where nnU-Net's own arithmetic gives the same reference label, and a flip only where
         it shows there too.
@@ -104,7 +109,8 @@ class Engine:
         return replace(found, verdicts=verdicts)
 
     def where_reference_holds(self, verdicts: np.ndarray) -> np.ndarray:
-        """With every voxel unknown to which the deployed function gives another clean label than the graph does."""
+        """The verdicts, made unknown wherever the deployed function and the lowered graph give different clean
+        labels."""
         if not self.study.segmenter.sums_in_half:
             return verdicts
         return np.where(self.study.clean.reference == self.reference, verdicts, np.uint8(Verdict.UNKNOWN))
@@ -124,9 +130,10 @@ class Engine:
         return TileableScan(study.segmenter.network, study.subject.image, members, study.options, asked)
 
     def _carried(self, members: InputSet, found: VoxelVerdicts) -> VoxelVerdicts:
-        """Sound, since every member's raw labels are the expected ones wherever those are proved robust.
+        """Carry the verdicts on the raw labels through the post-processing steps.
 
-        `carry` then gives the label that the steps leave at a voxel for all such segmentations, or doubt.
+        Sound, since every member's raw labels are the expected ones wherever those are proved robust. `carry` then
+        gives the label that the steps leave at a voxel for all such segmentations, or marks it uncertain.
         """
         raw, expected = (_expected_of_all(members, labels) for labels in (found.labels, self.reference))
         doubt = (found.verdicts != Verdict.ROBUST) | (raw == VARIES)
@@ -157,7 +164,8 @@ def _expected_of_all(members: InputSet, labels: np.ndarray) -> np.ndarray:
 
 
 def _while_time(members: InputSet, found: VoxelVerdicts, clock: Clock) -> Iterator[np.ndarray]:
-    """A run that timed out has no time to spare, so it begins nothing that looks too long."""
+    """Yield the set's two ends and then the witnesses, for as long as the next run is expected to fit in the time
+    left."""
     ends = [np.full(members.parameters, end) for end in (1.0, 0.0)]
     cost = 0.0
     if found.status != "complete" and found.observed:

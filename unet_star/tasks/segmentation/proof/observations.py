@@ -16,7 +16,8 @@ SLAB = 2**22  # voxels of a member that are made at once
 
 
 class Observations:
-    """Keeps each input that flips a new voxel or gives some structure its worst Dice so far."""
+    """Records what real inputs do, and keeps as a witness each that flips a new voxel or gives a structure its worst
+    Dice yet."""
 
     def __init__(self, study: Study, structures: Structures, members: InputSet, reference: np.ndarray) -> None:
         self.study = study
@@ -30,7 +31,8 @@ class Observations:
         self._largest_change = 0.0
 
     def run(self, point: np.ndarray, labels_at: Callable[[np.ndarray], np.ndarray]) -> None:
-        """`labels_at` gives a member's labels after all post-processing."""
+        """Run the input at `point`, and record its flips and figures. `labels_at` gives its labels after all
+        post-processing."""
         subject, labels = self.study.subject, labels_at(point)
         expected = self.members.expected_labels(self.reference, point, point)
         expected = subject.inside(np.where(expected == VARIES, labels, expected).astype(labels.dtype))
@@ -48,11 +50,11 @@ class Observations:
             self._largest_change = max(self._largest_change, _largest_change(self.members, subject.image, point))
 
     def state(self) -> dict[str, Any]:
-        """What was seen, for the journal. `vars(other).update` takes it over."""
+        """The observations so far, for the journal. Restore them with `vars(other).update`."""
         return {key: value for key, value in vars(self).items() if key not in ("study", "members", "reference")}
 
     def stated(self, engines: outcomes.Observed | None = None) -> Observed | None:
-        """The report's `observed`. The engine's own inputs join in, of which it notes only the foreground."""
+        """The report's `observed` entry, merged with the engine's own observations, which cover only the foreground."""
         if engines:
             counts: Any = {"inputs": int(engines.inputs), "flips": int(engines.flips)}
         else:

@@ -21,7 +21,8 @@ from unet_star.tasks.segmentation.proof.engine import Engine
 
 
 def plan_of(engine: Engine, perturbation: Perturbation, options: Options, started: float, forecasts: bool) -> Plan:
-    """A rough plan from the cost of one pass. With `forecasts`, the engine counts the kinks, if passes are quick."""
+    """Estimate a proof's time and memory from the cost of one pass, or with `forecasts` and quick passes from the
+    engine's forecast."""
     study = engine.study
     if study.segmenter.pipeline:
         study.prepare()

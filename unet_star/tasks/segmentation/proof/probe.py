@@ -19,7 +19,10 @@ _OUTCOMES = {"passed": "proved", "failed": "refuted", "undecided": "undecided"}
 
 
 class Probe:
-    """Only `observe` makes a voxel unstable, so each flip has been seen in onnxruntime on an image of this very set."""
+    """What is proved and observed at one strength of a tolerance search.
+
+    Only `observe` makes a voxel unstable, so each flip has been seen in onnxruntime on an image of this very set.
+    """
 
     def __init__(self, engine: Engine, strength: float, texts: list[str]) -> None:
         self.engine = engine
@@ -72,7 +75,8 @@ class Probe:
             own["dice_at_least"] = max(own["dice_at_least"], float(floor))
 
     def judged(self, limits: Limits) -> reports.Probe:
-        """Its entry in the report. Its Dice is that of the worst structure."""
+        """Judge this strength against the limits, and return its entry in the report, with the Dice of the worst
+        structure."""
         proved, observed = self.engine.proved(self.members, self.found.verdicts, distances=False), self.seen.stated()
         self.tighten(proved)
         standings = of_proof(proved, observed, self.engine.study.names)

@@ -50,7 +50,7 @@ OnProgress = Callable[[Progress], None]
 
 @dataclass(eq=False)
 class Prover:
-    """It keeps the lowered network and the clean segmentation for all perturbations that it is asked about."""
+    """Runs proofs on one study, and keeps the lowered network and the clean segmentation for all perturbations."""
 
     study: Study
     writes_seg: bool = False  # the verdicts as DICOM too
@@ -73,7 +73,10 @@ class Prover:
         on_progress: OnProgress | None = None,
         stopped: str | None = None,
     ) -> Result:
-        """The timeout counts from `started`. If an earlier process was `stopped`, its checkpoint is the result."""
+        """Run or resume the analysis of one perturbation, write it to any destination, and return the result.
+
+        The timeout counts from `started`. If an earlier process was `stopped`, its checkpoint is the result.
+        """
         if destination is None:
             return self._decide(perturbation, options, started, None, on_progress, stopped)
         if options.certificate and destination.resume:
@@ -219,12 +222,16 @@ def save(result: Result, folder: Path) -> None:
 
 
 def _is_final(report: AnalysisReport, folder: Path) -> bool:
-    """Whether another run has nothing to add. With more memory it may decide more, but would lose a certificate."""
+    """Whether a finished result is not to be rerun: it has no unknown voxel, or a certificate that a rerun would
+    lose."""
     return not report["counts"]["unknown"] or (folder / CERTIFICATE).exists()
 
 
 def _beside(folder: Path) -> Path | None:
-    """While the analysis runs, its checkpoint lies outside the folder, so that a killed run leaves no half result."""
+    """The path of a running analysis's checkpoint, or None if it cannot be written.
+
+    It lies outside the result folder, so that a killed run leaves no half result.
+    """
     home = next(parent for parent in folder.parents if parent.exists())
     return home / f".{'-'.join(folder.relative_to(home).parts)}.{CHECKPOINT}" if os.access(home, os.W_OK) else None
 

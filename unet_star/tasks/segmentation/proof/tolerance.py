@@ -63,7 +63,7 @@ class ProvedSearch:
         return replace(one, seconds=_USUAL_PROOFS * one.seconds)
 
     def run(self, low: float, high: float, on_probe: Callable[[reports.Probe], None] | None) -> dict[str, Any]:
-        """The findings, for the report."""
+        """Bisect the strengths from `low` to `high` with proofs, and return the report's findings."""
         study, earlier = self.engine.study, journal.inherited()
         for end in low, high:
             self.engine.members(Perturbation.on(study.subject, self.template.at(end)))
@@ -150,12 +150,13 @@ class ProvedSearch:
         return self.history[probe.strength]
 
     def _start(self, probe: Probe) -> float | None:
-        """The low end of a set that is a line of images whose high end is the strength."""
+        """The range's fixed low end, if the set has one parameter and the strength is its high end; otherwise None."""
         start = self.template.start
         return start if probe.members.parameters == 1 and start is not None and start < probe.strength else None
 
     def _guesses(self, probe: Probe) -> Iterator[np.ndarray]:
-        """The diagonal, random members, and the witnesses of the strengths on either side."""
+        """Yield parameter points to try first: the diagonal, random members, and the witnesses of neighbouring
+        strengths."""
         count = probe.members.parameters
         yield from (np.full(count, at) for at in np.linspace(1, 0, _SAMPLES))
         if count > 1:

@@ -40,7 +40,7 @@ class Artefact:
     needs_volume: bool = False
 
     def suits(self, subject: Subject) -> bool:
-        """Some built-in artefacts need a volume with a spacing."""
+        """Whether the artefact applies to this image. Some built-in ones need a volume with a spacing."""
         return not self.needs_volume or bool(subject.spacing and subject.image.shape[1] > 1)
 
 
@@ -54,7 +54,7 @@ class Battery:
 
     @classmethod
     def read(cls, source: Path | str) -> "Battery":
-        """`ct`, `mr`, or a file."""
+        """Read the built-in protocol `ct` or `mr`, or a protocol's TOML file."""
         path = BUILT_IN.get(source.lower(), Path(source)) if isinstance(source, str) else source
         if not path.is_file():
             raise InputError(f"there is no protocol {source}; give {', '.join(BUILT_IN)} or a TOML file")
@@ -63,12 +63,13 @@ class Battery:
             return cls._of(path, settings)
 
     def sampled(self, **settings: float | None) -> "Battery":
-        """With another risk, confidence or seed, where one is given."""
+        """A copy of the protocol with its risk, confidence or seed replaced, where one is given."""
         given: Any = {name: value for name, value in settings.items() if value is not None}
         return replace(self, sampling=replace(self.sampling, **given))
 
     def in_its_units(self, steps: Preprocessing | None) -> Preprocessing | None:
-        """An artefact in the scan's units comes before the window."""
+        """The preprocessing with `hounsfield` set by the protocol's units, so that artefacts in scan units precede the
+        window."""
         if not (steps and self.units and (steps.clip or steps.normalise)):
             return steps
         return replace(steps, hounsfield=self.units != "model")
@@ -110,7 +111,8 @@ def blaming(where: str) -> Iterator[None]:
 
 
 def _artefact(number: int, entry: dict[str, Any], common: Limits, folder: Path) -> Artefact:
-    """A field's file is looked for beside the protocol's."""
+    """Parse one [[artefact]] table, on top of the `common` limits. A field's file is looked for in the protocol's
+    `folder`."""
     check_keys(entry, ("name", "perturb", "source", "limits", *SETTINGS), where := f"artefact {number}")
     with blaming(where):
         texts = given if isinstance(given := entry.get("perturb", []), list) else [given]

@@ -31,7 +31,7 @@ class Row:
         return "-".join([f"{self.number:02}", *words, way])
 
     def is_open(self, way: WayName) -> bool:
-        """Whether more time may tell more."""
+        """Whether this row's proof or assessment is unfinished and may still be tried."""
         return way not in self.obstacles and self.reports.get(way, {}).get("status") != "complete"
 
     @property
@@ -49,7 +49,7 @@ class Row:
         return outcome == "failed" or (outcome, way) == ("passed", "proof")
 
     def stated(self) -> ProtocolRow:
-        """Its entry in report.json."""
+        """This row's entry in report.json."""
         artefact, standings = self.artefact, self._standings()
         whole, way = self._stated(artefact.name, standings), self._answer(standings)[1]
         structures = self._structures(standings)
@@ -74,7 +74,8 @@ class Row:
         return {way: standings_of(self.reports[way]) for way in _KINDS if way in self.reports}
 
     def _answer(self, standings: dict[WayName, list[Standing]]) -> tuple[Judgement, WayName | None]:
-        """A real input that breaks a limit outweighs all else, and a proof outweighs an assessment."""
+        """The deciding judgement, and the way that gave it. A real failure outweighs all else, and a proof an
+        assessment."""
         judged = [(judge(own, self.artefact.limits), way) for way, own in standings.items()]
         for outcome in "failed", "passed":
             if found := [pair for pair in judged if pair[0].outcome == outcome]:
@@ -82,7 +83,8 @@ class Row:
         return judged[-1] if judged else (Judgement("undecided", ""), None)
 
     def _stated(self, name: str, standings: dict[WayName, list[Standing]]) -> StructureRow:
-        """It has bounds only if they pass it, so their kind is its own."""
+        """The report's entry for an artefact or a structure. It has bounds only if it passed, from the way that passed
+        it."""
         (outcome, reason), way = self._answer(standings)
         passing = way if outcome == "passed" else None
         seen = [standing for own in standings.values() for standing in own]
@@ -97,7 +99,7 @@ class Row:
         }
 
     def _structures(self, standings: dict[WayName, list[Standing]]) -> dict[str | None, StructureRow]:
-        """Each structure by itself, under its name. The foreground of several has none."""
+        """The report's entry for each structure, by name. The foreground of several has the key None."""
         rows = {}
         for name in dict.fromkeys(standing.name for own in standings.values() for standing in own):
             chosen = {way: [one for one in own if one.name == name] for way, own in standings.items()}
@@ -123,7 +125,7 @@ class Row:
 
 
 def _observed(standings: Sequence[Standing]) -> dict[str, float]:
-    """The worst of each figure that real inputs showed. A distance is none once a structure has vanished."""
+    """The worst observed value of each figure. The infinite distance of a vanished structure is left out."""
     worst = worst_figures(standings)
     seen = {measure.key: worst[measure.key].seen for measure in MEASURES.values()}
     return {key: value for key, value in seen.items() if value is not None and value < math.inf}

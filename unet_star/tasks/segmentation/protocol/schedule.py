@@ -53,7 +53,8 @@ _KILLED = "its process was killed, for lack of time or of memory"
 
 
 class Schedule:
-    """With several `scans`, this one gets its share of a cohort's draws, and no proofs.
+    """Runs a protocol's rows on one scan. With several `scans`, this one gets its share of a cohort's draws, and no
+    proofs.
 
     A row's page holds the whole scan, so in a cohort only the worst row gets one.
     """
@@ -79,7 +80,7 @@ class Schedule:
                 row.obstacles["proof"] = cause
 
     def recall(self) -> None:
-        """Take over the parts that answer the same question."""
+        """Load the rows' earlier results from the destination, where they answer the same question."""
         if self.destination.earlier(self.asked):
             for row in self.rows:
                 for name, way in ("proof", self._proof(row)), ("assessment", self._draws(row)):
@@ -88,26 +89,28 @@ class Schedule:
                         row.reports[name] = earlier  # type: ignore[index]
 
     def keep_journal(self, notes: Sequence[object]) -> None:
-        """Note each attempt's beginning and end. One that a predecessor's `notes` leave open is not made again."""
+        """Start journalling each attempt's beginning and end. An attempt that a killed process left open in `notes` is
+        not repeated."""
         self._note = journal.note
         for (number, way), count in Counter(note for note in notes if isinstance(note, tuple)).items():
             if count % 2:
                 self.all_rows[number - 1].obstacles[way] = _KILLED
 
     def give_up_proofs(self) -> None:
-        """After a process was killed, with no note of where."""
+        """Rule out all further proofs, after a process was killed at an unknown point."""
         for row in self.rows:
             row.obstacles.setdefault("proof", _KILLED)
 
     def check_model(self) -> None:
-        """Refuse now what `work` would after the clean run, if that is quick or alone can tell the structures."""
+        """Refuse early any limits that do not fit the model's structures, if the clean run is quick or only it can tell
+        them."""
         has_own_limits = any(row.artefact.limits.structures for row in self.rows)
         are_named = self.study.segmenter.pipeline and self.study.names
         if (has_own_limits and not are_named) or self.study.segmenter.cost().seconds <= QUICK_RUN:
             self._check_structures()
 
     def plan(self) -> Plan:
-        """Of the assessments, which decide every row. Proofs take only the time that these leave."""
+        """Estimate the cost of the assessments, which decide every row. Proofs take only the time that these leave."""
         plans = [self._plans[row] for row in self._undecided()] or [
             replace(self._plans[self.rows[0]], draws=0, seconds=0)
         ]
@@ -147,7 +150,7 @@ class Schedule:
             write_pages(self.destination.folder / row["folder"], {"task": "protocol", "rows": [row]})
 
     def _remove_stale_pages(self) -> None:
-        """A part that is taken over has a page that states the row as it then stood."""
+        """Delete the pages of resumed rows whose entry has changed since the page was written."""
         earlier = self.destination.earlier(self.asked)
         for row in self.rows:
             if not earlier or row.stated() not in earlier["rows"]:
@@ -168,7 +171,10 @@ class Schedule:
             on_row(row.stated())
 
     def _decide(self, row: Row) -> bool:
-        """A proof goes first if it looks no costlier than the draws, or fits the time that all rows' draws leave."""
+        """Decide a row by a proof, and then by draws if it is still undecided. Always returns True.
+
+        A proof goes first if it looks no costlier than the draws, or fits the time that all rows' draws leave.
+        """
         if row.is_open("proof"):
             waiting = self._undecided()
             spare = SPARE * self.clock.left - sum(map(self._assessing_seconds, waiting))
@@ -183,7 +189,8 @@ class Schedule:
         return self._prove(row, max(left / max(waiting, 1), min(FORECAST_ROOM * (row.forecast or 0), left)))
 
     def _prove(self, row: Row, seconds: float) -> bool:
-        """Whether a proof was tried. It ends at once if its forecast is longer."""
+        """Try to prove a row within `seconds`, and return whether a proof was started. It ends at once if its forecast
+        is longer."""
         if not row.is_open("proof") or ("proof" in row.reports and (row.forecast or 0) > seconds):
             return False
         if LEAST_PROOF_PASSES * self.study.segmenter.cost().seconds / self.study.options.workers > seconds:
@@ -218,7 +225,7 @@ class Schedule:
         self._note((row.number, name))
 
     def _prover(self, row: Row) -> Prover:
-        """Rows with the same tolerances share one, and its study."""
+        """The prover for a row. Rows with the same surface tolerances share one, and its study."""
         limits = row.artefact.limits
         if (key := json.dumps(limits.tolerances())) not in self._provers:
             is_first = limits.tolerances() == self.study.inputs["tolerances"]
@@ -255,7 +262,7 @@ class Schedule:
         return self.interrupted.is_set() or self.clock.left <= 0
 
     def _check(self) -> None:
-        """Refuse now what a later row would."""
+        """Check the protocol's units, perturbations and limits against the scan, so that no later row is refused."""
         study, subject, units = self.study, self.study.subject, self.battery.units
         if units == "model" and study.segmenter.pipeline:
             raise ProtocolError('a pipeline perturbs the scan itself, so the protocol cannot have units = "model"')
@@ -285,7 +292,7 @@ class Schedule:
                     )
 
     def _share_inputs(self) -> None:
-        """The model and the image are stored once, for all rows."""
+        """Store the model, the image and its clean segmentation once, for all rows."""
         if not self.destination.shared_model:
             self.destination = self.destination.sharing(self.study.model)
         with result_folder(self.destination.folder / SHARED_IMAGE, force=True) as staged:
@@ -327,7 +334,7 @@ class Schedule:
         return report
 
     def _units(self) -> str:
-        """Those in which the strengths were applied."""
+        """The units in which the strengths were applied: "HU", "scan" or "model"."""
         subject, steps = self.study.subject, self.study.subject.preprocessing
         if self.battery.units == "HU":
             return "HU"
