@@ -29,7 +29,7 @@ from unet_star.star.variant import Variant
 
 Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each row, from the predicate
 
-TOO_WIDE = "the set is too wide for one star: narrow the perturbation, or raise --memory and --timeout"
+TOO_WIDE = "the perturbation is too large for a proof: narrow it, or raise --memory and --timeout"
 
 
 @dataclass(eq=False)
