@@ -61,7 +61,7 @@ class Result:
 
     @property
     def strengths(self) -> np.ndarray | None:
-        """For each unstable voxel, a strength at which it flips; None unless the set has exactly one parameter."""
+        """In a set with one parameter, a value of it at which each unstable voxel flips."""
         return self.witness_strengths[self.witness_of] if self.report["strength_range"] else None
 
     @property

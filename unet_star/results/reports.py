@@ -126,7 +126,7 @@ class AssessmentReport(OnOneImage):
 
 
 class Probe(TypedDict):
-    """The outcome at one strength of a tolerance search."""
+    """One strength of a search."""
 
     strength: float
     outcome: str
@@ -194,7 +194,7 @@ class StructureRow(TypedDict):
 
 
 class ProtocolRow(StructureRow):
-    """A protocol's outcome for one artefact. Its figures are those of the worst structure."""
+    """One artefact. Its figures are those of the worst structure."""
 
     perturbations: list[str]
     source: str  # of the strength, as the protocol gives it
@@ -251,7 +251,7 @@ class ArtefactEntry(TypedDict):
 
 
 class ScanEntry(TypedDict):
-    """The status of one model's run on one scan of a cohort."""
+    """One model on one scan."""
 
     model: str
     scan: str

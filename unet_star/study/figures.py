@@ -7,7 +7,7 @@ Names = Sequence[str] | None  # of the labels from 1, or of the regions from 0
 
 
 class Distance(TypedDict):
-    """The Hausdorff distances of a structure from its clean segmentation. Each is None if infinite or not bounded."""
+    """Between a structure's surface and its surface on the clean image. None if it is infinite or not bounded."""
 
     unit: Literal["mm", "voxels"]
     hausdorff: float | None
@@ -81,14 +81,14 @@ class CleanFigures(Part):
 
 
 class Clean(CleanFigures):
-    """The size of each structure in the clean image's segmentation, and its Dice with any ground truth."""
+    """The clean image's segmentation."""
 
     classes: list[CleanFigures]
     regions: NotRequired[list[CleanFigures]]
 
 
 class Extremes(Part):
-    """The ranges and worst values of one structure's figures over a set of inputs."""
+    """The ends of one structure's figures over some inputs."""
 
     voxels: list[int]
     ml: NotRequired[list[float]]

@@ -28,7 +28,7 @@ class FieldRecord(TypedDict):
 
 
 class Inputs(TypedDict):
-    """A report's record of its inputs. A cohort's has no `image`, and a protocol's no `perturbations`."""
+    """A cohort has no one image, and a protocol no one perturbation."""
 
     model: ModelRecord
     preprocessing: dict[str, Any]  # the settings that differ from the defaults, as in the next
