@@ -154,7 +154,7 @@ def softmax(b: Builder, x: Variable, *, axis: int | None = None) -> Variable:
 
 
 def enclosed_softmax(b: Builder, x: Variable, axes: Sequence[int]) -> Variable:
-    """Over these axes together. That of two scores is the Sigmoid of their difference."""
+    """Add a Softmax over these axes together. That of two scores is the Sigmoid of their difference."""
     length = prod(x.shape[a] for a in axes)
     if x.shape[axes[0]] == length == 2:
         return sigmoid(b, b.resample(x, axes[0], np.array([[0, 1], [1, 0]]), np.array([1.0, -1.0])))
@@ -176,7 +176,7 @@ def argmax(b: Builder, x: Variable, *, axis: int = 0, keepdims: int = 1, select_
 
 
 def fused_activation(b: Builder, x: Variable, name: str, parameters: Sequence[float]) -> Variable:
-    """An activation that onnxruntime's optimiser has moved into a Conv or Gemm."""
+    """Apply the named activation that onnxruntime's optimiser has fused into a Conv or Gemm; none for an empty name."""
     fused: dict[str, tuple[Callable[..., Variable], tuple[str, ...]]] = {
         "Relu": (relu, ()),
         "Sigmoid": (sigmoid, ()),

@@ -131,6 +131,6 @@ def _fold(
     with_variable: Callable[[Variable, Variable], Variable],
     with_constant: Callable[[Variable, np.ndarray], Variable],
 ) -> Variable:
-    """A commutative operation over its operands."""
+    """Reduce operands by a commutative operation: first the tensors with each other, and then with each constant."""
     x = reduce(with_variable, [value for value in values if isinstance(value, Variable)])
     return reduce(with_constant, [value for value in values if not isinstance(value, Variable)], x)

@@ -103,7 +103,8 @@ def fused_conv(
 
 
 def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, channels: int) -> tuple[Variable, Dims]:
-    """The image, and for each of its spatial axes which of the stored z, y and x it is."""
+    """A convolution's input in a layout that it can read, and for each spatial axis which of the stored z, y and x it
+    is."""
     choose("kernel_shape", kernel_shape, None, list(weight.shape[2:]))
     homes: Dims | None
     if x.ndim == 4 and x.shape[0] > 1:  # a batch of 2D images is a volume, of which the kernel sees one slice
@@ -116,7 +117,10 @@ def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, ch
 
 
 def _homes(x: Variable) -> Dims | None:
-    """A transposed image stays as it is stored, and the kernel is turned instead: a Reindex would lose all locality."""
+    """Which of the stored z, y and x each spatial axis of an image is; None if it must be rearranged first.
+
+    A transposed image stays as it is stored, and the kernel is turned instead: a Reindex would lose all locality.
+    """
     if not 3 <= x.ndim <= 5 or x.shape[0] != 1:
         return None
     for spatial in range(2, x.ndim), [axis for axis in x.order if axis >= 2]:

@@ -78,7 +78,8 @@ def layer_norm(
 def normalise(
     b: Builder, x: Variable, axes: Sequence[int], epsilon: float, one_pass: bool = True, sums: tuple[int, ...] = ()
 ) -> Variable:
-    """Zero mean and unit variance over these ONNX axes. `one_pass` and `sums` are as in `Normalise`."""
+    """Normalise a tensor to zero mean and unit variance over these ONNX axes. `one_pass` and `sums` are as in
+    `Normalise`."""
     if not epsilon > 0:
         raise Refusal(f"epsilon={epsilon} is not positive")
     kept = [axis for axis in x.order if axis not in axes]

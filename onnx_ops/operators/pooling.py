@@ -103,7 +103,8 @@ def without_axes(b: Builder, x: Variable, axes: Sequence[int]) -> Variable:
 
 
 def _taps(window: Window, ceil_mode: int) -> tuple[np.ndarray, np.ndarray]:
-    """`[windows, kernel]` positions, and which of them lie inside the input."""
+    """The `[windows, kernel]` input positions that a pool reads along one axis, and which of them lie inside the
+    input."""
     within_limit(window.count(ceil_mode) * window.kernel)
     starts = np.arange(window.count(ceil_mode)) * window.stride - window.before
     index = starts[:, None] + np.arange(window.kernel) * window.dilation

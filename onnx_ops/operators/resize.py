@@ -96,7 +96,10 @@ def _factors_and_counts(
 def _nearest(
     b: Builder, length: int, count: int, factor: np.float32, region: np.ndarray, coordinates: str, rounding: str
 ) -> np.ndarray:
-    """`[outputs, 1]` sources, or -1 outside a crop. The last bit decides a tie, so onnxruntime resizes a ruler."""
+    """The `[outputs, 1]` source indices of a nearest Resize along one axis, or -1 outside a crop.
+
+    The last bit decides a tie, so they are found by having onnxruntime resize a ramp of indices.
+    """
     ruler = np.arange(length, dtype=F)[:, None]  # its second axis is doubled, which rules out a plain copy
     scales, roi = np.array([factor, 2], F), np.array([region[0], 0, region[1], 1], F)
     inputs: list[np.ndarray | None] = [ruler, scales]
@@ -116,7 +119,7 @@ def _nearest(
 
 
 def _positions(mode: str, length: int, count: int, factor: np.float32, region: np.ndarray) -> np.ndarray:
-    """Where each output lies in the input."""
+    """The fractional input coordinate of each output along one axis, in this coordinate mode."""
     output, half, last = np.arange(count, dtype=F), F(0.5), F(length - 1)
     centred = (output + half) / factor - half
     match mode:
@@ -140,7 +143,7 @@ def _positions(mode: str, length: int, count: int, factor: np.float32, region: n
 
 
 def _linear(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`[outputs, taps]` indices, which may lie outside the input, and their weights."""
+    """The `[outputs, taps]` indices of a linear interpolation, which may lie outside the input, and their weights."""
     index = np.floor(position[:, None]) + np.arange(2)
     return index, 1 - np.abs(index - position[:, None])
 

@@ -114,5 +114,5 @@ def unsqueeze(b: Builder, x: Variable, which: np.ndarray | None = None, *, axes:
 
 
 def given_axes(as_input: np.ndarray | None, as_attribute: Ints, rank: int) -> tuple[int, ...]:
-    """Axes were an attribute in older opsets and are an input in newer ones."""
+    """An operator's axes, counted from 0, from its input in newer opsets or else its attribute in older ones."""
     return normalize_axis_tuple(as_attribute or () if as_input is None else as_input.ravel().tolist(), rank)

@@ -11,7 +11,7 @@ Ints = Sequence[int] | None
 
 @dataclass(frozen=True)
 class Window:
-    """Along one axis."""
+    """The sliding window of a convolution or a pool along one axis, with its padding `before` and `after`."""
 
     length: int  # of the input
     kernel: int
@@ -56,7 +56,7 @@ def windows(
 def pool_windows(
     lengths: Sequence[int], kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
 ) -> list[Window]:
-    """As onnxruntime pads a pool. Unlike the standard it leaves the dilation out of `SAME_*`, and may crop."""
+    """A pool's window along each axis, padded as in onnxruntime, whose `SAME_*` ignores the dilation and may crop."""
 
     def same(window: Window) -> Window:
         total = (-(-window.length // window.stride) - 1) * window.stride + window.kernel - window.length

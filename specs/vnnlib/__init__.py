@@ -14,7 +14,7 @@ __all__ = ["ExtendedSpec", "Property", "read_spec"]
 
 
 def read_spec(path: Path | str, deadline: float = math.inf) -> Property | ExtendedSpec:
-    """Raises `Expired` once `time.monotonic` passes the deadline."""
+    """Read a VNN-LIB property or an extended spec. Raises `Expired` once `time.monotonic` passes the deadline."""
     path = Path(path)
     try:
         scanner = Scanner(read_text(path))

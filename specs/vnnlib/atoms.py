@@ -16,7 +16,7 @@ _BATCH = 1 << 18  # characters that wait to be converted together
 
 @dataclass(frozen=True, eq=False)
 class Atoms:
-    """Atom `r` is `matrix[r] @ v <= limit[r]`, or `<` where it is strict.
+    """Linear comparisons, or atoms: number `r` is `matrix[r] @ v <= limit[r]`, or `<` where it is strict.
 
     Each number is the float64 nearest to its exact value. An atom of one variable has the weight 1 or -1.
     """
@@ -31,7 +31,7 @@ class Atoms:
 
 
 class AtomTable:
-    """Numbers atoms as they are read."""
+    """Collects and numbers a property's comparisons as they are parsed."""
 
     def __init__(self, scanner: Scanner, variables: Variables) -> None:
         self._scanner, self._variables = scanner, variables
@@ -42,11 +42,11 @@ class AtomTable:
         self._ids, self._limit, self._strict, self._faithful = array("q"), array("d"), array("B"), array("B")
 
     def adopt_networks(self) -> None:
-        """From here on, variables are elements of the declared networks' tensors."""
+        """Switch to VNN-LIB 2.0's variables, which are elements of the declared networks' tensors."""
         self.forms = SimpleForms(self._variables.tensors(), scalars=False)
 
     def add_simple(self, text: str) -> range:
-        """The comparisons in text that one of `forms` matched."""
+        """Queue the comparisons in text that one of `forms` matched, and return the numbers of their atoms."""
         ids = range(self._count, self._count + count_comparisons(text))
         if ids:
             self._waiting[ids], self._count = text, ids.stop

@@ -21,12 +21,13 @@ DECLARATION = re.compile(rf"\(declare-const\s++([XY])_({INDEX})\s++Real\s*+\)", 
 
 
 class OutOfShape(Exception):
-    """The argument is the variable."""
+    """An index lies outside its tensor's shape. The argument is the variable as it was written."""
 
 
 class SimpleForms:
     def __init__(self, tensors: Sequence[Tensor], scalars: bool) -> None:
-        """With `scalars`, an element of tensor `X` is written `X_3`, and otherwise `X[0,3]`."""
+        """Compile the patterns of simple comparisons. With `scalars`, an element of `X` is written `X_3`, and otherwise
+        `X[0,3]`."""
         self._tensors = [tensor for tensor in tensors if tensor.shape and tensor.name.isascii()]
         self._opener = "_" if scalars else "["
         names = [
@@ -42,7 +43,11 @@ class SimpleForms:
         self.statements = re.compile(rf"(?:\s*+\((?:{statement})\)){{1,1000}}", re.ASCII)
 
     def convert(self, text: str) -> tuple[np.ndarray, ...]:
-        """For `n` comparisons: is it `<` or `<=`, strict, short; and `[n, 2]` operands' codes (or -1) and values."""
+        """Convert `n` simple comparisons to the arrays `(less, strict, short, codes, values)`.
+
+        The first three say whether each is `<` or `<=`, is strict, and has numbers of few digits. The `[n, 2]` others
+        hold each operand's variable code, or -1 and its value.
+        """
         data = text.encode().translate(_SPACES).replace(b"(assert", b"").replace(b"(- ", b"-").replace(b", ", b",")
         for t, tensor in enumerate(self._tensors):
             data = data.replace(f" {tensor.name}{self._opener}".encode(), bytes([ord(" "), _MARK + t]))

@@ -13,7 +13,7 @@ Formula = list[Clause]  # one of these clauses holds
 
 
 class TooLarge(Exception):
-    """The message names the limit."""
+    """The assertions multiply out to too many clauses or comparisons. The message names the limit."""
 
 
 def check_size(clauses: int, mentions: int = 0) -> None:
@@ -40,7 +40,7 @@ class Conjunction:
             check_size(self._clauses)
 
     def alternatives(self, beside: Clause = ()) -> Formula:
-        """The product of the choices."""
+        """Multiply the choices out into clauses, each of which also holds the atoms `beside`."""
         if not self._clauses:
             return []
         if len(self.choices) == 1 and not beside:
@@ -63,5 +63,5 @@ def flatten(formula: Formula) -> tuple[np.ndarray, np.ndarray]:
 
 
 def spans(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`range(first[i], first[i] + lengths[i])` for each `i`, end to end."""
+    """The concatenation of `range(first[i], first[i] + lengths[i])` over all `i`."""
     return np.arange(lengths.sum()) + np.repeat(first - np.cumsum(lengths) + lengths, lengths)

@@ -20,7 +20,7 @@ MANY_FIELDS, MANY_FIELD_VALUES, MOST_FIELD_VALUES = 256, 2**22, 2**27
 def region_of(
     atoms: Atoms, name: Callable[[int], str], precision: type[np.floating] = np.float32, deadline: float = math.inf
 ) -> Region | None:
-    """The closure of what atoms over inputs allow, or None if they provably allow nothing."""
+    """The closed region of inputs that these comparisons allow, or None if they provably allow nothing."""
     terms = np.diff(atoms.matrix.indptr)
     bounds, general = atoms[np.flatnonzero(terms == 1)], atoms[np.flatnonzero(terms > 1)]
     (low, high), inner = _bounds(bounds, False), _bounds(bounds, True)
@@ -92,7 +92,10 @@ def _bounds(atoms: Atoms, inner: bool) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_open_and_shut(bounds: Atoms, general: Atoms, pairs: np.ndarray) -> bool:
-    """Whether a strict comparison meets its own reverse. Numbers that only read alike may have a gap between them."""
+    """Whether a strict comparison contradicts its own reverse, as in `x < 1` and `x >= 1`.
+
+    Only exactly read numbers count: two that merely round alike may have a gap between them.
+    """
     if bounds.strict.any():
         low, high = _bounds(faithful := bounds[np.flatnonzero(bounds.faithful)], False)
         if ((low == high) & np.greater(*_bounds(faithful, True))).any():

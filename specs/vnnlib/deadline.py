@@ -8,7 +8,7 @@ class Expired(Exception):
 
 
 def seconds_left(deadline: float) -> float:
-    """Raises `Expired` if there are none."""
+    """The seconds until the deadline. Raises `Expired` if there are none."""
     if (left := deadline - time.monotonic()) <= 0:
         raise Expired
     return left

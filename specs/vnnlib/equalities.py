@@ -27,7 +27,10 @@ Linear = dict[int, Decimal]
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """Each solution `x` is within `width` of `basis @ x + offset` on the dependent inputs, which the basis ignores."""
+    """Solved equalities: on the `dependent` inputs, each solution `x` is within `width` of `basis @ x + offset`.
+
+    The basis reads no dependent input.
+    """
 
     basis: sparse.csr_array  # [inputs, inputs]
     offset: np.ndarray
@@ -54,7 +57,7 @@ def find_equalities(matrix: sparse.csr_array, limit: np.ndarray) -> list[tuple[i
 def solve_equalities(
     matrix: sparse.csr_array, limit: np.ndarray, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, deadline: float
 ) -> Solution | None:
-    """`matrix @ x == limit` in a finite box, for the `wanted` inputs first. None if it is too large to solve."""
+    """Solve `matrix @ x == limit` in a finite box, for the `wanted` inputs first. None if it is too large to solve."""
     reach, count = np.maximum(-low, high), len(low)
     pivots = _peel(matrix, high - low, wanted, deadline)
     core = np.setdiff1d(np.arange(len(limit)), list(pivots))
@@ -109,8 +112,11 @@ def solve_equalities(
 
 
 def _peel(matrix: sparse.csr_array, ranges: np.ndarray, wanted: np.ndarray, deadline: float) -> dict[int, int]:
-    """Rows in turn, each with an input that no later row mentions. These need no elimination, and keep a sparse
-    system sparse. The input that many follow is mentioned to the last, so it stays a parameter."""
+    """Pivots by row, in an order in which no later row mentions an earlier pivot.
+
+    Such rows need no elimination, and keep a sparse system sparse. An input that many others follow is mentioned to the
+    last, so it stays a parameter.
+    """
     uses, by_column = np.bincount(matrix.indices, minlength=len(ranges)), sparse.csc_array(matrix)
     left, waiting = uses.copy(), deque(range(matrix.shape[0]))
     pivots: dict[int, int] = {}
@@ -134,7 +140,7 @@ def _peel(matrix: sparse.csr_array, ranges: np.ndarray, wanted: np.ndarray, dead
 def _solve_together(
     matrix: np.ndarray, limit: np.ndarray, reach: np.ndarray, preference: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`(chosen, rows, width)`: `x[chosen]` is within `width` of `rows @ [x, 1]`.
+    """Solve dense equalities as `(chosen, rows, width)`, such that `x[chosen]` is within `width` of `rows @ [x, 1]`.
 
     For any matrix `R`, a solution has `R @ (matrix @ x - limit) == 0`. So `R` need only be near an inverse: what it
     leaves beside `x[chosen] - rows @ [x, 1]` is bounded over the box (Krawczyk 1969).

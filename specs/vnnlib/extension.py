@@ -44,7 +44,7 @@ class ExtendedSpec:
 def format_extension(
     anchor: str, spacing: Sequence[float], texts: Sequence[str], share: float, labels: str | None = None
 ) -> str:
-    """In the oldest version that can say it."""
+    """The text of an extended spec, in the oldest version of the format that can state it."""
     lines = [
         f"({HEADER} {2 if labels else 1})",
         f'(anchor "{anchor}")',

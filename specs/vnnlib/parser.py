@@ -151,7 +151,7 @@ class _Parser:
         return [(atom,) for atom in atoms] if word == "!=" else [tuple(atoms)]
 
     def _atoms(self, term: Linear, signs: tuple[int, ...], strict: bool) -> list[range]:
-        """That the term, times each sign, is at most zero."""
+        """Add an atom `sign * term <= 0`, or `<` if strict, for each sign, and return their numbers."""
         limit, weights = -term.pop(_CONSTANT, _ZERO), {code: weight for code, weight in term.items() if weight}
         if len(weights) == 1:
             ((code, weight),) = weights.items()
@@ -174,7 +174,7 @@ class _Parser:
         ]
 
     def _terms(self, depth: int) -> list[Linear]:
-        """The arithmetic terms up to a closing parenthesis."""
+        """Parse the arithmetic terms up to a closing parenthesis, each as a linear form."""
         scanner = self.scanner
         self._check_depth(depth)
         terms: list[Linear] = []

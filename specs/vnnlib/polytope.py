@@ -111,7 +111,8 @@ class Polytope:
             return float(bound - room), float((abs(reduced) + tolerance)[loose].sum())
 
     def _scaled(self) -> tuple[sparse.csr_array, np.ndarray]:
-        """Rows whose largest weight is about 1. A limit that is not finite says nothing, so it becomes `0 <= 1`."""
+        """The matrix and limits with each row scaled to a largest weight near 1. A row with no finite limit becomes `0
+        <= 1`."""
         with np.errstate(over="ignore"):
             scale = np.ldexp(1.0, -np.frexp(abs(self.matrix).max(axis=1).toarray().ravel())[1].clip(-1000, 1000))
             finite = np.isfinite(limit := self.limit * scale)
@@ -132,7 +133,8 @@ class _Solver:
         )
 
     def minimise(self, variable: int, sign: int, deadline: float) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' multipliers and a point; zeros where the solver has none."""
+        """Minimise `sign` times one variable, and return the rows' multipliers and a point; zeros if the solver has
+        none."""
         highs, (rows, variables) = self._highs, self._shape
         highs.setOptionValue("time_limit", highs.getRunTime() + seconds_left(deadline))  # its clock adds runs up
         highs.changeColCost(variable, sign)

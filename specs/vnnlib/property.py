@@ -15,7 +15,8 @@ from unet_star import rounding
 
 @dataclass(frozen=True, eq=False)
 class Property:
-    """The common atoms hold, and so do all atoms of some clause. Variables are the inputs, then the outputs."""
+    """A parsed violation: the `common` atoms hold, and so do all atoms of some clause. Variables are inputs, then
+    outputs."""
 
     inputs: int
     outputs: int
@@ -66,7 +67,8 @@ class Property:
         return atoms
 
     def output_rows(self, case: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The other atoms of each clause of a case, the common ones included, and where each clause starts."""
+        """The atoms that each clause of a case checks on the outputs, common ones included, and where each clause
+        starts."""
         common = self.common[self.conditions[self.common]]
         if len(common) * len(case) > MOST_MENTIONS:
             raise SpecError(f"the assertions multiply out to more than the limit of {MOST_MENTIONS:,} comparisons")

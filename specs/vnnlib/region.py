@@ -14,7 +14,8 @@ from unet_star import rounding
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Every `offset + generators @ p` with `p` in `[0, 1]` and `matrix @ p <= limit`, in the property's order."""
+    """One case's inputs, in the property's order: `offset + generators @ p` with `p` in `[0, 1]` and `matrix @ p <=
+    limit`."""
 
     offset: np.ndarray  # [inputs]
     generators: sparse.csc_array  # [inputs, parameters]; those that move one input alone come first
@@ -36,18 +37,20 @@ class Region:
         return self.offset + self.generators.minimum(0) @ ones, self.offset + self.generators.maximum(0) @ ones
 
     def towards(self, parameters: np.ndarray) -> np.ndarray:
-        """As far from the middle towards a point as the constraints allow."""
+        """The given parameters if they meet the constraints, or else a point just inside them on the line from the
+        middle."""
         rise, room = self.matrix @ (parameters - self.middle), self.limit - self.matrix @ self.middle
         if not (past := rise > np.maximum(room, 0)).any():
             return parameters
         return self.middle + 0.999 * max((room[past] / rise[past]).min(), 0) * (parameters - self.middle)
 
     def shrunk(self, margin: float) -> "Region":
-        """With the constraints moved in by a share of their range, so that a witness survives its rounding."""
+        """The region with its constraints moved in by the share `margin` of their range, so that a witness survives
+        rounding."""
         return replace(self, limit=self.limit - margin * ~self.flat * abs(self.matrix).sum(axis=1))
 
     def witnesses(self, parameters: np.ndarray, precision: type[np.floating]) -> Iterator[np.ndarray]:
-        """Ways to state a point, the safest first.
+        """Yield candidate input vectors for a point's parameters, the one most likely to pass a replay first.
 
         Rounding to the model's precision may leave the bounds, so such a value steps back inside. Where the bounds hold
         no such value, or rounding breaks a constraint, the float64 value is stated, and the reader's cast rounds it.
@@ -115,7 +118,7 @@ class RegionSet(InputSet):
 
     @cached_property
     def _limit(self) -> np.ndarray:
-        """With room for moving the constraints to any box's middle."""
+        """The constraints' limits, widened for the rounding of moving them to any box's middle."""
         sizes, limit = abs(self.region.matrix), self.region.limit
         return (
             limit + sizes @ self._tolerance + rounding.sum_room(np.diff(sizes.indptr), abs(limit) + sizes.sum(axis=1))

@@ -40,7 +40,8 @@ class Scanner:
         self.position = 0
 
     def next(self) -> str:
-        """A parenthesis, a string, a word with its indices, or nothing at the end."""
+        """Consume and return the next token: a parenthesis, a string, or a word with its indices. It is empty at the
+        end."""
         found = _TOKEN.match(self.text, self.position)
         assert found
         self.position = found.end()
@@ -52,7 +53,7 @@ class Scanner:
         return token
 
     def take(self, pattern: re.Pattern[str]) -> str:
-        """The text that matches here, if any does."""
+        """Consume and return the text that matches the pattern at this position; empty if none does."""
         if not (found := pattern.match(self.text, self.position)):
             return ""
         self.position = found.end()
@@ -63,7 +64,7 @@ class Scanner:
             raise self.error(f"expected {wanted!r}, found {shown(token)}")
 
     def command(self) -> str:
-        """The word after an opening parenthesis."""
+        """Consume an opening parenthesis, and return the word after it."""
         self.expect("(")
         return self.next()
 

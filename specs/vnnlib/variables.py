@@ -35,7 +35,8 @@ class Tensor:
         return math.prod(self.shape)
 
     def code(self, flat: Any) -> Any:
-        """`2 i` for input `i`, and `2 j + 1` for output `j`. Hidden tensors count as outputs."""
+        """The variable code of a flat index: `2 i` for input `i`, and `2 j + 1` for output `j`. Hidden tensors count as
+        outputs."""
         return 2 * (self.start + flat) + (self.role != "input")
 
 
@@ -103,7 +104,8 @@ class Variables:
         self.networks.append(DeclaredNetwork(name, tuple(tensors), equal_to))
 
     def counts(self, used: np.ndarray) -> tuple[int, int]:
-        """How many inputs and outputs there are, once all is read."""
+        """The numbers of inputs and of outputs. Refuses scalars that are declared twice, with gaps, or `used` but not
+        declared."""
         if self.networks:
             return self._counts[0], self._counts[1]
         declared = np.sort(self._scalars)

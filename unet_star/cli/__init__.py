@@ -64,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without `argv` this is the program, which has the process to itself."""
+    """Run a command, and return its exit code. Without `argv` it is the program itself, and takes over the process."""
     if argv is None:
         start_command()
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a name need not be UTF-8

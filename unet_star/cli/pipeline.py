@@ -89,7 +89,7 @@ def _indices(text: str) -> list[int]:
 
 
 def pipeline_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    """A task's `preprocessing` and `deployment`."""
+    """A task's `preprocessing` and `deployment` arguments, from the command line and any preprocessing file."""
 
     def given(settings: Any) -> dict[str, Any]:
         return {f.name: value for f in fields(settings) if (value := getattr(arguments, f.name, None)) is not None}

@@ -22,7 +22,8 @@ def add_dry_run(parser: argparse.ArgumentParser) -> None:
 
 
 def planned(task: Callable[..., Any], arguments: argparse.Namespace, **settings: Any) -> Any:
-    """A task's result, after its plan; None in a dry run."""
+    """Print a task's plan, then run the task and return its result. A dry run only prints the plan as JSON, and returns
+    None."""
 
     def print_plan(plan: Any) -> None:
         parts = [counted(plan.windows, "window"), f"{counted(plan.inferences, 'inference')} for each input"]

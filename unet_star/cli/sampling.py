@@ -22,7 +22,7 @@ def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def optional_sampling(arguments: argparse.Namespace) -> Any:
-    """A task's `assess`."""
+    """The `Sampling` for a task's `assess` argument, or None without --assess."""
     given = sampling_from(arguments)
     if not arguments.assess and (needless := sorted(given.keys() - {"seed"})):
         raise InputError(f"--{needless[0]} belongs to a statistical guarantee, so it needs --assess")

@@ -22,7 +22,7 @@ def print_lines(lines: dict[str, str]) -> None:
 
 
 def print_warning(text: str) -> None:
-    """With the results, so that it is filed with them."""
+    """Print a warning to standard output, so that it is filed with the results."""
     print(f"Warning: {text}")
 
 
@@ -73,7 +73,8 @@ def bracket_display(options: Options) -> Iterator[Callable[["Progress"], None]]:
 
 @contextmanager
 def draws_display() -> Iterator[Callable[[int, int], None]]:
-    """It shows nothing of what the draws did, which must not decide when a run is stopped."""
+    """Yield a function that shows how many draws are made. It hides what they did, which must not decide when a run is
+    stopped."""
     from unet_star.cli.progress_line import progress_line
 
     first: tuple[int, float] | None = None

@@ -26,14 +26,15 @@ class WriteError(InputError, OSError):
 
 
 def check_destination(out: Path | str, force: bool = False) -> None:
-    """Refuse now what `result_folder` would refuse after the work."""
+    """Raise, before the work begins, the errors that `result_folder` would raise for this folder after it."""
     _check_replaceable(Path(out), force)
     with _scratch(Path(out)):
         pass
 
 
 def check_certificate_stays(out: Path) -> None:
-    """For a run that makes no certificate: one that is there would be lost, or be left beside other verdicts."""
+    """Refuse a folder that holds a certificate, for a run that makes none: it would be lost, or left beside other
+    verdicts."""
     if (out / CERTIFICATE).exists():
         raise WriteError(f"{out} holds a certificate, which would be lost; give --certificate, or another --out")
 
@@ -75,7 +76,7 @@ def result_file(out: Path | str, force: bool = True) -> Iterator[Path]:
 
 
 def write_manifest(folder: Path, parts: Collection[str] = ()) -> None:
-    """List all that is in a new folder as ours, and the same in each folder inside it."""
+    """Write the manifest that lists a new folder's entries as ours to replace, and one in each of its subfolders."""
     entries = list(folder.iterdir())
     for entry in entries:
         if entry.is_dir():
@@ -131,7 +132,10 @@ def _check_replaceable(out: Path, force: bool) -> None:
 
 
 def _swap(staged: Path, out: Path, earlier: list[Path], attic: Path) -> None:
-    """Move file by file, since `out` may be a mount point or the working directory; undo it all on failure."""
+    """Move the `earlier` files to `attic` and the `staged` ones into `out`, and undo it all on failure.
+
+    It moves file by file, since `out` may be a mount point or the working directory.
+    """
     for file in earlier:
         if file.name == CERTIFICATE and not (staged / file.relative_to(out)).exists():
             check_certificate_stays(file.parent)

@@ -16,7 +16,7 @@ _LONG_WORD = re.compile(r"\b\w{300}")
 
 
 def read_settings(path: Path, kind: str, version: int, known: Collection[str]) -> dict[str, Any]:
-    """Without `format`, which must be this version or an earlier one if it is given."""
+    """Read a TOML file of `known` settings. Its `format` must be at most `version`, and is left out of the result."""
     if path.stat().st_size > _LONGEST:
         raise InputError(f"{path.name} is not a {kind} file, which has at most {_LONGEST:,} bytes")
     try:

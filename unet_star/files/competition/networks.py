@@ -13,7 +13,7 @@ Models = Path | dict[str, Path]
 
 
 def read_networks(field: str, locate: Callable[[str], Path] = Path) -> Models:
-    """The one model's file, or each named network's."""
+    """Parse an instance's ONNX field into one model's path, or a path for each named network."""
     if not re.match(r"\s*\[\s*[(\[]\s*['\"]", field):
         return locate(field)
     try:

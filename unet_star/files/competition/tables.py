@@ -24,7 +24,7 @@ def key_of(category: str, onnx: str, vnnlib: str) -> Key:
 
 
 def _inside(path: Path, category: str) -> str:
-    """`benchmarks/safenlp/1.0/onnx/medical/a.onnx.gz` is `medical/a.onnx`."""
+    """A file's path inside its benchmark: `benchmarks/safenlp/1.0/onnx/medical/a.onnx.gz` gives `medical/a.onnx`."""
     roots = [
         i for i, part in enumerate(path.parts[:-1], 1) if part in (category, "onnx", "vnnlib") or _is_version(part)
     ]
@@ -32,7 +32,7 @@ def _inside(path: Path, category: str) -> str:
 
 
 def _is_version(folder: str) -> bool:
-    """Since 2026 a benchmark has a folder for each version of VNN-LIB."""
+    """Whether a folder's name is a VNN-LIB version such as `1.0`. Since 2026 a benchmark has a folder for each."""
     return re.fullmatch(r"\d\.\d", folder) is not None
 
 
@@ -46,7 +46,7 @@ class Instance:
     expected: str = ""
 
     def path(self, name: str) -> Path:
-        """Published benchmarks list `name` and hold `name.gz`."""
+        """The path of a listed file, or of `name.gz` if only that exists, as in the published benchmarks."""
         plain, packed = self.folder / name, self.folder / f"{name}.gz"
         return packed if packed.exists() and not plain.exists() else plain
 
@@ -87,7 +87,8 @@ def witness_path(results: Path, row: int) -> Path:
 
 
 def read_instances(path: Path) -> list[Instance]:
-    """Rows of `onnx,vnnlib,timeout`, or a header that names those and, if it likes, `benchmark` and `expected`."""
+    """Read an instances.csv: rows of `onnx,vnnlib,timeout`, or a header that names those and any `benchmark` and
+    `expected`."""
     instances: list[Instance] = []
     folder = path.absolute().parent
     home = folder.resolve().parent if _is_version(folder.resolve().name) else folder.resolve()
@@ -111,7 +112,8 @@ def read_instances(path: Path) -> list[Instance]:
 
 
 def read_results(path: Path, listed: Sequence[Instance] = ()) -> list[Run]:
-    """Where a table has a version such as `1.0` for the category, the `listed` instances tell which one it is."""
+    """Read a results.csv. Where it has a version such as `1.0` for the category, the `listed` instances supply the
+    category."""
     runs, categories = [], {instance.category for instance in listed}
     for where, cells in _rows(path):
         if len(cells) < 6 or any(cells[6:]) or not all(cells[:3]) or not re.fullmatch(r"\w*", cells[4], re.ASCII):

@@ -53,7 +53,10 @@ class Verification:
     error_probability: float = 0.0
 
     def witness_lines(self) -> Iterator[str]:
-        """Numbers read back exactly. A volume too large for any VNN-LIB file is given by its parameters."""
+        """Yield the lines of a `sat` answer's witness, with numbers that read back exactly.
+
+        A volume too large for any VNN-LIB file is given by its parameters.
+        """
         if self.result != "sat":
             return
         for tensor, values in self._assignments():
@@ -87,7 +90,8 @@ class Verification:
 
 
 def read_witness_inputs(text: str, tensors: Sequence[Tensor] = ()) -> np.ndarray:
-    """The inputs of any tool's witness, in either format. Without declared `tensors`, they are its first tensor."""
+    """Parse the input values from any tool's witness, in either format. Without declared `tensors`, they are its first
+    tensor."""
     _, *parts = re.split(r"^[ \t]*(\S+)[ \t]+\w+[ \t]+\[[\d, \t]*\]", text, flags=re.MULTILINE)
     if assigned := dict(zip(parts[::2], parts[1::2], strict=True)):
         names = [tensor.name for tensor in tensors if tensor.role == "input"] or parts[:1]

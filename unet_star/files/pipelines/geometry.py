@@ -17,7 +17,7 @@ from unet_star.files.scans.volume import RAS_TO_LPS, Grid
 
 
 def monai_affine(placement: Placement, by_itk: bool) -> np.ndarray:
-    """From the indices (x, y, z) to millimetres towards right, front and head."""
+    """The scan's affine as MONAI reads it: from the indices (x, y, z) to millimetres towards right, front and head."""
     if by_itk or not placement.nifti:
         return RAS_TO_LPS @ _by_itk(placement)[0].affine
     image = extra("monai.data.utils", "monai").correct_nifti_header_if_necessary(in_nibabel(placement))
@@ -25,7 +25,7 @@ def monai_affine(placement: Placement, by_itk: bool) -> np.ndarray:
 
 
 def nnunet_grid(placement: Placement, reader: str) -> tuple[str, tuple[float, ...]]:
-    """The orientation and the spacing of the file's z, y and x."""
+    """The orientation and spacing of the file's z, y and x, as nnU-Net's `reader` finds them."""
     if reader.startswith("SimpleITK") or not placement.nifti:
         grid, spacing = _by_itk(placement)
         return grid.axes, spacing
@@ -38,18 +38,19 @@ def nnunet_grid(placement: Placement, reader: str) -> tuple[str, tuple[float, ..
 
 
 def in_nibabel(placement: Placement) -> Any:
-    """An image with the scan's header and no voxels of its own."""
+    """A nibabel image with the scan's header and no voxels of its own."""
     header = header_of(placement.file_grid)
     return nibabel.Nifti1Image(np.broadcast_to(np.uint8(0), header.get_data_shape()), header.get_best_affine(), header)
 
 
 def axes_in_nibabel(image: Any) -> str:
-    """Where the file's z, y and x grow towards."""
+    """The directions in which a nibabel image's z, y and x grow, such as "SAR"."""
     return "".join(nibabel.aff2axcodes(image.affine))[::-1]
 
 
 def _by_itk(placement: Placement) -> tuple[Grid, tuple[float, ...]]:
-    """With the spacing of z, y and x. ITK has its own rules for a NIfTI's sform, qform and units, so it is asked."""
+    """The scan's grid and (z, y, x) spacing as ITK reads them. ITK is asked, since it has its own rules for NIfTI
+    headers."""
     if not placement.nifti:
         return placement.file_grid, tuple(placement.scan_spacing)
     with tempfile.TemporaryDirectory() as folder, muted():

@@ -33,7 +33,10 @@ def values_of(rules: Sequence[Rule], scan: np.ndarray) -> np.ndarray:
 
 
 def through(rules: Sequence[Rule], low: np.ndarray, high: np.ndarray) -> Range | None:
-    """Each step ends in float32, as the frameworks' do, so a value that is exactly on a threshold stays there."""
+    """Push voxel ranges through the steps' interval rules, and return the bounds; None if a step has none.
+
+    Each step ends in float32, as the frameworks' do, so a value that is exactly on a threshold stays there.
+    """
     ends: Range | None = _rounded(low, high)
     for rule in rules:
         ends = ends and (exact := rule(*ends)) and _rounded(*exact)
@@ -45,7 +48,8 @@ def _rounded(low: np.ndarray, high: np.ndarray) -> Range:
 
 
 def monotone(function: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray) -> Range:
-    """The rule of a step that is monotone in each voxel, in either direction."""
+    """Bounds on `function` between `low` and `high`, for a function that is monotone in each voxel, in either
+    direction."""
     if low is high:
         return (value := function(low)), value
     first, second = function(low), function(high)

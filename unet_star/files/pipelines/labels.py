@@ -27,7 +27,8 @@ class Labelling:
     in_half: bool = False  # the scores are rounded to float16 after the way back
 
     def rule(self, channels: int) -> LabelRule:
-        """How the labels of a network with that many channels are written. It refuses what gives no usable labels."""
+        """The label rule, "largest" or "regions", for a network with this many channels. Refuses what gives no usable
+        labels."""
         if self.cut is None and channels == 1:
             raise InputError("the pipeline takes the largest of one channel, which is the same label everywhere")
         if not all(0 <= mask < channels and 0 <= label <= LARGEST_LABEL for mask, label in self.painting):
@@ -39,14 +40,18 @@ class Labelling:
         return "regions"
 
     def outside(self, scores: int) -> np.ndarray:
-        """Outside a crop all scores tie, which no proof would decide. These are added, for the label written there."""
+        """The scores to add outside a crop, so that the label which is written there wins. No proof would decide their
+        tie."""
         if self.cut is None and scores > 1:
             return np.eye(scores)[0]
         return np.full(scores, 1.0 if self.fills_outside else -1.0)
 
 
 def scores_on_scan(outputs: PipelineImage, back: Matrices, labelling: Labelling) -> tuple[PipelineImage, LabelRule]:
-    """For a proof. `back` is by the file's axes. Masks and a lone score are cut at 0."""
+    """Add the nodes that take a network's outputs to scores on the scan's grid, and return those with their label rule.
+
+    `back` is by the file's axes. Masks and a lone score have their threshold at 0.
+    """
     rule = labelling.rule(outputs.channels)
     outputs = replace(outputs, order=(0, 1, 2))
     cut = labelling.cut
@@ -73,7 +78,10 @@ def logit(probability: float) -> float:
 
 
 def _activated(outputs: PipelineImage, activation: Activation | None, is_pair: bool) -> PipelineImage:
-    """Of two classes, only their difference: the way back is linear, and for a Softmax it is tanh(difference / 2)."""
+    """Add the activation's nodes. With `is_pair`, the result is only the difference of the two classes.
+
+    That is enough, since the resampling back is linear. For a Softmax the difference is tanh(logits' difference / 2).
+    """
     node = outputs.graph.node
     if activation == "Sigmoid":
         outputs = outputs.after(node("Sigmoid", outputs.tensor))
@@ -95,7 +103,10 @@ def _with_outside(scores: PipelineImage, back: Matrices, lead: np.ndarray) -> Pi
 
 
 def _painted(masks: PipelineImage, painting: tuple[tuple[int, int], ...]) -> PipelineImage:
-    """A score for each label. A mask shows where it is set and no later one is, so only one score is above 0."""
+    """Turn the scores of overlapping masks into a score for each label, of which only one is above 0.
+
+    A mask shows where it is set and no later one is.
+    """
     node = masks.graph.node
     shown: dict[int, list[str]] = {}
     uncovered: list[str] = []  # one tensor, which is above 0 where no later mask is set

@@ -26,7 +26,8 @@ def checked_length(length: int) -> int:
 
 
 def run(length: int, start: int, count: int, padding: str = "constant") -> np.ndarray:
-    """A crop or a padding: `count` voxels from `start`. Those outside are 0, or as NumPy or torch would pad them."""
+    """The matrix that crops or pads an axis to `count` voxels from `start`. Those outside are 0, or as `padding`
+    says."""
     index = start + np.arange(checked_length(count))
     before, after = max(-start, 0), max(start + count - length, 0)
     if padding != "constant" and (before or after):
@@ -38,12 +39,12 @@ def run(length: int, start: int, count: int, padding: str = "constant") -> np.nd
 
 
 def centred_run(length: int, count: int, padding: str = "constant") -> np.ndarray:
-    """As MONAI crops and pads about the centre."""
+    """The matrix that crops or pads an axis to `count` voxels about its centre, as MONAI does."""
     return run(length, length // 2 - count // 2 if count < length else -((count - length) // 2), count, padding)
 
 
 def sampled(length: int, positions: np.ndarray, order: int) -> np.ndarray:
-    """SciPy's spline of that order at these positions, with the edge repeated."""
+    """The matrix that samples an axis at `positions` with SciPy's spline of this order, with the edge repeated."""
     checked_length(len(positions))
     return _sampled(length, tuple(positions.tolist()), order)
 
@@ -55,7 +56,8 @@ def _sampled(length: int, positions: tuple[float, ...], order: int) -> np.ndarra
 
 @lru_cache(32)
 def zoomed(length: int, count: int, order: int) -> np.ndarray:
-    """scikit-image's `resize`, before it clips: both grids span the same extent."""
+    """The matrix that resizes an axis to `count` voxels over the same extent, as scikit-image's `resize` does before it
+    clips."""
     zoom = checked_length(count) / length
     if count == length:
         return np.eye(length)
@@ -64,7 +66,7 @@ def zoomed(length: int, count: int, order: int) -> np.ndarray:
 
 @lru_cache(32)
 def interpolated(length: int, count: int, mode: str, corners: bool | None = None) -> np.ndarray:
-    """torch's `interpolate`."""
+    """The matrix that resizes an axis to `count` voxels, as torch's `interpolate` does."""
     import torch
 
     impulses = torch.eye(checked_length(length))[None]
@@ -82,19 +84,20 @@ def only_selects(matrix: np.ndarray) -> bool:
 
 
 def support(matrix: np.ndarray) -> slice:
-    """The inputs from the first to the last that has a weight; one input if none has."""
+    """The slice from a matrix's first to its last column with a nonzero weight; the first column if it has none."""
     used = np.flatnonzero(matrix.any(0))
     return slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
 
 
 def slabs(length: int, values: int, most: int = SLAB) -> list[slice]:
-    """Runs along an axis of that length, each with about `most` of an array's `values`."""
+    """Cut an axis of this length into slices that each hold about `most` of an array's `values`."""
     planes = math.ceil(length / math.ceil(values / most))
     return [slice(start, min(start + planes, length)) for start in range(0, length, planes)]
 
 
 def applied(steps: Matrices, values: np.ndarray, precision: type = np.float64, result: type = np.float32) -> np.ndarray:
-    """`[channel, z, y, x]` values after a matrix for each axis, summed in `precision`. Crops and flips are views.
+    """Apply a matrix along each spatial axis of `[channel, z, y, x]` values, summing in `precision`. Crops and flips
+    are views.
 
     Sparse products sum in one fixed order, so an output depends on no voxel outside its own weights, to the last bit.
     """
@@ -120,7 +123,7 @@ def applied(steps: Matrices, values: np.ndarray, precision: type = np.float64, r
 
 
 def _in_turn(sparse: dict[int, Any], volume: np.ndarray) -> np.ndarray:
-    """Axes shrink from the first and then grow from the last, so that the largest arrays need no transposing."""
+    """Apply each axis's sparse matrix to a volume, in an order that spares the largest arrays a transposition."""
     for axis in sorted(sparse, key=lambda axis: axis if sparse[axis].shape[0] <= sparse[axis].shape[1] else 7 - axis):
         lines = np.moveaxis(volume, axis - 1, 0)
         volume = np.moveaxis((sparse[axis] @ lines.reshape(len(lines), -1)).reshape(-1, *lines.shape[1:]), 0, axis - 1)

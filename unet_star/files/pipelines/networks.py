@@ -22,7 +22,7 @@ MOST_WEIGHTS = 3 * 10**8  # unless the file of weights has more bytes
 
 
 def built_within_limits(kind: Callable[..., Any], arguments: dict[str, Any], stored_bytes: int) -> Any:
-    """A network from arguments that a file states. One that grows beyond reason is refused before it takes long."""
+    """Build a network from arguments that a file states, and refuse early one with too many layers or weights."""
     for name, value in arguments.items():
         if any(abs(size) > LARGEST_SIZE for size in _whole_numbers(value)):
             raise InputError(f"{name} is too large; a network's sizes are at most {LARGEST_SIZE:,}")
@@ -40,7 +40,8 @@ def _whole_numbers(value: Any) -> Iterator[int]:
 
 @contextmanager
 def _counting(most_weights: int) -> Iterator[None]:
-    """torch announces each weight before it is filled, and so before it takes any memory."""
+    """A context that refuses a network as soon as it registers too many layers or weights, before those take any
+    memory."""
     from torch.nn.modules import module
 
     counts = {"layers": 0, "weights": 0}
@@ -61,7 +62,7 @@ def _counting(most_weights: int) -> Iterator[None]:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For torch in the calling thread. A sum that its threads share is rounded by how many they are."""
+    """A context in which torch uses one thread, since the rounding of a sum depends on how many threads share it."""
     import torch
 
     before = torch.get_num_threads()
@@ -78,7 +79,8 @@ def one_thread() -> Iterator[None]:
 def least_window(
     network: Any, channels: int, window: Sequence[int], sizes: Sequence[Sequence[int]] = SMALL_WINDOWS
 ) -> Sequence[int]:
-    """A smaller window that the network takes, since a clinical one costs seconds and gigabytes; or else the window."""
+    """The first of `sizes`, capped to `window`, that the network accepts, or else `window`. A clinical one is costly to
+    try."""
     import torch
 
     for most in sizes:
@@ -94,7 +96,7 @@ def least_window(
 
 
 def exported(network: Any, channels: int, window: Sequence[int]) -> Model:
-    """A torch module at a window of two or three axes."""
+    """Export a torch module to ONNX for a window of two or three axes. Refuses one with several outputs."""
     from onnx_ops.exporting.torch_model import TorchModel
 
     model = TorchModel(network).exported((channels, *(1, *window)[-3:]))
@@ -111,7 +113,8 @@ class Exports:
         self._latest: dict[tuple[int, ...], list[onnx.ModelProto]] = {}
 
     def in_windows(self, volume: PipelineImage, windows: Windows, flat: int | None) -> PipelineImage:
-        """The mean of the networks, blended over the windows. 2D networks see the slices across the axis `flat`."""
+        """Add the nodes for the networks' mean, blended over the windows. 2D networks see the slices across the axis
+        `flat`."""
         graph = volume.graph
         seen = [length for axis, length in enumerate(windows.window) if axis != flat]
         if (shape := (volume.channels, *seen)) not in self._latest:

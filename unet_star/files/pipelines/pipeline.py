@@ -51,7 +51,7 @@ class Inference:
 
     @property
     def turned_back(self) -> Matrices:
-        """`back` by the pipeline's axes."""
+        """The matrices of `back`, in the pipeline's order of axes."""
         return [self.back[axis] for axis in self.volume.order]
 
 
@@ -96,7 +96,10 @@ class Example:
 
 
 class Pipeline(ABC):
-    """Picklable. Reading one builds no network, and loads no more weights than its settings need."""
+    """A framework's whole inference, from a scan to labels.
+
+    It is picklable. Reading one builds no network, and loads no more weights than its settings need.
+    """
 
     kind: str
     steps: list[str]  # as they were understood
@@ -116,35 +119,38 @@ class Pipeline(ABC):
 
     @abstractmethod
     def geometry(self, subject: Subject) -> Settings:
-        """What it takes from a scan beside the voxels, such as the spacing as its framework's reader finds it."""
+        """The geometry that the pipeline takes from a scan's header, such as the spacing as its framework's reader
+        finds it."""
 
     def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
-        """The steps before the networks, in a real run or for a proof."""
+        """Apply the steps before the networks, in a real run or for a proof, and return the inference to run."""
         raise NotImplementedError
 
     @cached_property
     def networks(self) -> Sequence[Any]:
-        """Those whose mean is taken."""
+        """The networks whose outputs are averaged, such as the folds."""
         raise NotImplementedError
 
     def example(self, size: Sequence[int]) -> Example:
-        """For a scan of that size. It needs no weights, and refuses what a run would."""
+        """One network with a window to try it on, for inspecting the pipeline on a scan of this size. Refuses what a
+        run would."""
         raise NotImplementedError
 
     @cached_property
     def sha256(self) -> str | None:
-        """Of the settings and the weights, so it is the same for a stored copy."""
+        """The hash of the settings and the weights, which is the same for a stored copy."""
         whole = hashlib.sha256(json.dumps(self.settings).encode())
         for weights in self.weights:
             whole.update(digest_weights(weights.tensors))
         return whole.hexdigest()
 
     def segment(self, scan: Scan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
-        """A real run, which takes every fact that depends on the voxels from this very scan."""
+        """Segment a scan in a real run, with `engine` running the networks. Facts such as the crop come from this very
+        scan."""
         return engine(self.prepare(PipelineImage.of(scan.image), scan), wanted)
 
     def compile(self, scan: Scan) -> Compiled:
-        """The graph for a proof about scans near this one."""
+        """Compile the pipeline into one ONNX model, for a proof about scans near this one."""
         graph = Assembly("pipeline", self.opsets, self.precision)
         volume = PipelineImage.of(scan.image, graph)
         assert volume.build
@@ -156,7 +162,7 @@ class Pipeline(ABC):
         return Compiled(proto, labels, tuple(volume.build.held))
 
     def _outputs(self, inference: Inference) -> tuple[PipelineImage, Labelling]:
-        """The nodes of the networks' blended mean."""
+        """Add the nodes of the networks' blended mean, and return that with its labelling."""
         return self._exports.in_windows(inference.volume, inference.windows, inference.flat), inference.labelling
 
     @cached_property
@@ -166,7 +172,8 @@ class Pipeline(ABC):
 
 @contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """Settings of the wrong type or shape fail in many ways, also inside the frameworks. All are bad input."""
+    """A context that turns the many errors of malformed settings, also inside the frameworks, into an `InputError`
+    about `what`."""
     try:
         yield
     except OSError:

@@ -31,7 +31,8 @@ class Recipe(Pipeline):
         windows: Callable[[Sequence[int]], Windows | None],
         deployed: Callable[[Model, Sequence[int]], Model],
     ) -> None:
-        """`windows` lays any windows over a volume's size, and `deployed` builds them into the model."""
+        """Wrap a model and its preprocessing. `windows` lays any windows over a volume, and `deployed` builds them into
+        the model."""
         self.model = model
         self.stated = steps
         self.files = []
@@ -54,7 +55,8 @@ class Recipe(Pipeline):
         return [self.model]
 
     def geometry(self, subject: Subject) -> Settings:
-        """A centred grid lies by the mask, and may be filled with the scan's least value. Both are the clean scan's."""
+        """The clean scan's axes, spacing and least value, which may fill the padding, and any centred grid as its mask
+        places it."""
         assert subject.placement
         now = subject.placement.axes
         wanted = now if self.stated.axes == "stored" else self.stated.axes
@@ -120,7 +122,10 @@ class Recipe(Pipeline):
         ]
 
     def _monai(self, volume: PipelineImage, spacing: np.ndarray) -> tuple[PipelineImage, Matrices]:
-        """The first voxels of both grids share their centre, and the window comes after the resampling."""
+        """Preprocess onto MONAI's grid, and return the image and the matrices back.
+
+        The first voxels of both grids share their centre, and the intensity window comes after the resampling.
+        """
         strides, forth, back = np.divide(self.stated.spacing or spacing, spacing), [], []
         for length, stride in zip(volume.size, strides, strict=True):
             count = matrices.checked_length(round((length - 1) * (1 / stride) + 1))
@@ -135,7 +140,10 @@ class Recipe(Pipeline):
         return volume.resampled(forth).each_channel(prepared), back
 
     def _nnunet(self, volume: PipelineImage, spacing: np.ndarray) -> tuple[PipelineImage, Matrices]:
-        """Both grids span the same extent, and a spline is clipped to the range of what it resamples."""
+        """Preprocess onto nnU-Net's grid, and return the image and the matrices back.
+
+        Both grids span the same extent, and a spline is clipped to the range of what it resamples.
+        """
         lengths, channels = volume.size, []
         size = np.rint(spacing / (self.stated.spacing or spacing) * lengths).astype(int).tolist()
         forth = [matrices.zoomed(n, m, self._order) @ self._averaging(n) for n, m in zip(lengths, size, strict=True)]
@@ -170,6 +178,7 @@ class Recipe(Pipeline):
 
 
 def _within(length: int, places: Sequence[float] | np.ndarray, order: int) -> np.ndarray:
-    """With a row of zeros for each place outside the voxels."""
+    """The matrix that samples an axis at `places` with a spline of this order, with a row of zeros for each place
+    outside."""
     places = np.asarray(places)
     return matrices.sampled(length, places, order) * ((places >= -0.5) & (places < length - 0.5))[:, None]

@@ -15,19 +15,20 @@ EACH_CHANNEL, ALL_CHANNELS = (1, 2, 3), (0, 1, 2, 3)
 
 
 def z_score(volume: PipelineImage, axes: Sequence[int] = EACH_CHANNEL, mask: np.ndarray | None = None) -> PipelineImage:
-    """Zero mean and unit variance, within a mask if there is one; outside it is 0."""
+    """The image normalised to zero mean and unit variance over `axes`; with a mask, within that, and 0 outside it."""
     inside = None if mask is None else np.broadcast_to(mask, volume.shape)
     function = partial(_z_scores, axes=tuple(axes), mask=inside)
     return volume.stepped(function, partial(_z_score_nodes, axes, inside), only_exactly)
 
 
 def z_score_of_nonzero(volume: PipelineImage, axes: Sequence[int], step: str) -> PipelineImage:
-    """The mask jumps where a voxel meets zero, so a proof needs it to stay as it is."""
+    """The z-score over the nonzero voxels. Their mask jumps where a voxel meets zero, so a proof holds it fixed."""
     return z_score(volume, axes, volume.hold(f"the voxels that {step} finds to be zero", _is_positive, magnitude))
 
 
 def _z_score_nodes(axes: Sequence[int], mask: np.ndarray | None, graph: Assembly, tensor: str) -> str:
-    """In float64, since onnxruntime's float32 sum over a whole scan is out by as much as 0.4%.
+    """Add the ONNX nodes of a z-score. They are in float64, since onnxruntime's float32 sum over a scan is out by up to
+    0.4%.
 
     With a mask of share p, `(x - masked mean) * mask` has mean 0 and p times the masked variance. So its plain z-score,
     times the root of p, is the masked one, and a proof needs no other layer.
@@ -47,7 +48,8 @@ def _z_score_nodes(axes: Sequence[int], mask: np.ndarray | None, graph: Assembly
 
 
 def _z_scores(values: np.ndarray, axes: tuple[int, ...], mask: np.ndarray | None) -> np.ndarray:
-    """The sums are in float64, and the volumes stay in float32."""
+    """The z-scores of an array over `axes`, within any mask. The sums are in float64, and the volumes stay in
+    float32."""
     count = np.prod(np.take(values.shape, axes)) if mask is None else mask.sum(axes, keepdims=True).clip(1)
     mean = values.sum(axes, float, keepdims=True, where=True if mask is None else mask) / count
     centred = values - mean.astype(values.dtype)
@@ -62,7 +64,8 @@ def _is_positive(values: np.ndarray) -> np.ndarray:
 
 
 def stretched(volume: PipelineImage, percentiles: tuple[float, float], axes: Sequence[int], step: str) -> PipelineImage:
-    """With these two of its own percentiles at 0 and 1. A proof follows the extremes, and holds any others."""
+    """The image rescaled so that two of its own percentiles lie at 0 and 1. A proof follows the extremes, and holds
+    others fixed."""
     if percentiles != (0, 100):
         low, high = volume.hold(f"the percentiles that {step} scales by", partial(_ends, percentiles, tuple(axes)))
         return volume.by("Sub", low).by("Div", high - low)
@@ -86,7 +89,7 @@ def _stretched(axes: tuple[int, ...], values: np.ndarray) -> np.ndarray:
 def within_range_of(
     volume: PipelineImage, source: PipelineImage, axes: Sequence[int], window: tuple[float, float] | None
 ) -> PipelineImage:
-    """Clipped to the least and largest value of `source` over some of the file's axes, as in scikit-image.
+    """The volume clipped to the least and largest value of `source` over some of the file's axes, as in scikit-image.
 
     If `source` was clipped to a `window` and reaches an end of it, a proof holds that end, which is far cheaper than a
     ReLU for each voxel of the scan.

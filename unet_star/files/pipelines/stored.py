@@ -23,7 +23,7 @@ _KINDS: dict[str, Callable[[Settings, Sequence[Weights]], Pipeline]] = {
 
 
 def write_stored(folder: Path, pipeline: Pipeline, more: Settings) -> None:
-    """`more` is kept beside the pipeline's settings."""
+    """Write a pipeline's settings and weights into a folder. `more` is stored beside the settings."""
     folder.mkdir(exist_ok=True)
     for number, weights in enumerate(pipeline.weights):
         import torch
@@ -42,7 +42,7 @@ def read_stored(folder: Path) -> Settings:
 
 
 def stored_pipeline(folder: Path, stored: Settings) -> Pipeline:
-    """Of any kind that has weights of its own."""
+    """Rebuild a pipeline from its stored settings and the files of weights in `folder`. It does not take a recipe."""
     with blaming(str(folder / SETTINGS)):
         paths = sorted(folder.glob("weights_*.pt"), key=lambda path: int(path.stem.partition("_")[2]))
         if len(paths) != stored["networks"]:

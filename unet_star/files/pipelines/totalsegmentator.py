@@ -49,7 +49,10 @@ TASKS = (
 
 
 def task_in(path: Path) -> tuple[Task, Path] | None:
-    """The task of a dataset's folder, or `total` for the folder of all weights; with the folder of all weights."""
+    """The TotalSegmentator task that a path stands for, with the folder of all weights; None if it is none.
+
+    A dataset's folder stands for its own task, and the folder of all weights for `total`.
+    """
     path = path.absolute()
     if named := re.match(r"Dataset(\d{3})_TotalSeg", path.name):
         if task := next((task for task in TASKS if int(named[1]) in task.datasets), None):
@@ -98,7 +101,8 @@ class TotalSegmentator(Pipeline):
         return self.parts[0].example(size)
 
     def geometry(self, subject: Subject) -> Settings:
-        """TotalSegmentator takes the voxels' size from the affine alone, and keeps it in a header's float32."""
+        """The scan's axes, zoom and resampled spacing as TotalSegmentator finds them: from the affine alone, in
+        float32."""
         assert subject.placement
         stored = in_nibabel(subject.placement)
         image = nibabel.as_closest_canonical(nibabel.Nifti1Image(stored.dataobj, stored.affine))
@@ -123,13 +127,14 @@ class TotalSegmentator(Pipeline):
 
 
 def _nearest(length: int, count: int) -> np.ndarray:
-    """SciPy's `zoom` of order 0, as indices."""
+    """The source index of each of `count` voxels, when SciPy's `zoom` of order 0 resizes an axis of this length."""
     return scipy.ndimage.zoom(np.arange(length), matrices.checked_length(count) / length, order=0, mode="nearest")
 
 
 @dataclass(frozen=True, eq=False)
 class _Painted:
-    """The networks' labels, numbered on and painted over each other, on the scan's grid."""
+    """A `Segmentation` on the scan's grid, of several networks' labels, numbered consecutively and painted over each
+    other."""
 
     parts: Sequence[Segmentation]
     nearest: Sequence[np.ndarray]  # for each canonical axis of the scan, the networks' index
@@ -152,7 +157,7 @@ class _Painted:
         return self._on_scan(np.logical_or.reduce([part.broken() for part in self.parts]))
 
     def margins(self, expected: np.ndarray) -> np.ndarray:
-        """In size, how near any one network is to changing its label."""
+        """The least margin of any network at each voxel, negated where the label is not the `expected` one."""
         margins = self._on_scan(np.minimum.reduce([part.margins(part.labels()) for part in self.parts]))
         return np.negative(margins, out=margins, where=self.labels() != expected)
 

@@ -36,7 +36,10 @@ class Build:
 
 @dataclass(frozen=True, eq=False)
 class PipelineImage:
-    """The image keeps the file's order of axes, so that turning it moves no voxel. Arguments are in `order`."""
+    """An image partway through a pipeline: values in a real run, or an ONNX tensor for a proof.
+
+    It keeps the file's order of axes, so that turning it moves no voxel. Arguments are in `order`.
+    """
 
     build: Build | None  # None in a real run
     source: Any  # `[channel, z, y, x]` values, or for a proof the name of a tensor
@@ -65,7 +68,7 @@ class PipelineImage:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the tensor."""
+        """The tensor's shape: the channels, and then the axes in the file's order."""
         return self.channels, *map(len, self.pending)
 
     @cached_property
@@ -85,7 +88,7 @@ class PipelineImage:
 
     @property
     def values(self) -> np.ndarray:
-        """In the file's order of axes. For a proof they are those of the clean scan."""
+        """The image's values, in the file's order of axes. For a proof they are those of the clean scan."""
         if not self._values:  # in Python 3.11, a cached_property would make all threads take turns
             found = (
                 values_of(self.rules, self.build.scan) if self.build else matrices.applied(self.pending, self.source)
@@ -95,34 +98,35 @@ class PipelineImage:
 
     @property
     def turned_values(self) -> np.ndarray:
-        """In the pipeline's order of axes."""
+        """The image's values, in the pipeline's order of axes."""
         return self.values.transpose(0, *np.add(self.order, 1))
 
     def by_file(self, values: Sequence[Any]) -> list[Any]:
-        """A value for each of the pipeline's axes, in the order of the file's."""
+        """Reorder one value for each of the pipeline's axes into the file's order of axes."""
         return [values[axis] for axis in np.argsort(self.order)]
 
     def transposed(self, axes: Sequence[int]) -> "PipelineImage":
         return replace(self, order=tuple(self.order[axis] for axis in axes))
 
     def towards(self, now: str, wanted: str) -> "PipelineImage":
-        """Turned from one orientation, such as SAR, to another."""
+        """The image turned from the orientation `now`, such as SAR, to `wanted`."""
         turned = self.resampled(flips(self.size, now, wanted))
         return turned.transposed(turning(now, wanted)[0])
 
     def resampled(self, steps: Matrices, leaks: bool = False) -> "PipelineImage":
-        """With `leaks`, the framework may mix a trace of each voxel into its neighbours, which the rule allows for."""
+        """The image after a matrix along each axis. With `leaks`, its bounds allow for a trace of each voxel in its
+        neighbours."""
         steps = self.by_file(steps)
         check_size(self.channels * math.prod(map(len, steps)), "the resampled scan")
         pending = [step @ before for step, before in zip(steps, self.pending, strict=True)]
         return replace(self, pending=pending, rules=(*self.rules, partial(_resampled, steps, leaks)))
 
     def padded(self, steps: Matrices, value: float, leaks: bool = False) -> "PipelineImage":
-        """With `value` where a matrix has a row of zeros."""
+        """The image after a matrix along each axis, with `value` wherever a matrix has a row of zeros."""
         return self.by("Sub", value).resampled(steps, leaks).by("Add", value) if value else self.resampled(steps, leaks)
 
     def by(self, operation: str, value: Any) -> "PipelineImage":
-        """Arithmetic with one number, or with one for each channel."""
+        """The image after the `operation` Add, Sub, Mul or Div with one number, or with one for each channel."""
         constant = np.reshape(np.asarray(value, np.float32), (-1, 1, 1, 1))
         function = partial(_with, _OPERATIONS[operation], constant)
         return self.stepped(function, lambda graph, x: graph.node(operation, x, graph.constant(constant)))
@@ -145,25 +149,29 @@ class PipelineImage:
     def stepped(
         self, function: Function, nodes: Callable[[Assembly, str], str], rule: Any = monotone
     ) -> "PipelineImage":
-        """A step that keeps the grid: its `function` of the values, its `nodes`, and how the function is bounded."""
+        """The image after a step that keeps the grid. A real run calls `function`; a proof adds `nodes`, and bounds it
+        by `rule`."""
         if self.build:
             return self.after(nodes(self.graph, self.tensor), partial(rule, function))
         return self.after(function(self.values).astype(np.float32, copy=False))
 
     def through(self, network: Callable[[str], str], channels: int) -> "PipelineImage":
-        """For a proof. `network` takes and gives a tensor in the pipeline's order of axes."""
+        """Add a network's nodes for a proof, and return its output. `network` maps tensors in the pipeline's order of
+        axes."""
         forward = [0, 1, *(axis + 2 for axis in self.order)]
         scores = network(self.graph.node("Transpose", self.tensor, perm=forward))
         return self.after(self.graph.node("Transpose", scores, perm=np.argsort(forward).tolist()), channels=channels)
 
     def after(self, source: Any, rule: Rule | None = None, channels: int | None = None) -> "PipelineImage":
-        """Other values, or another tensor, on the same grid. Without a rule, a proof can hold nothing after it."""
+        """A new image on the same grid, from other values or another tensor. Without a `rule`, a proof can hold no fact
+        after it."""
         pending = [np.eye(length) for length in self.shape[1:]]
         rules = (*self.rules, rule or _unbounded)
         return PipelineImage(self.build, source, channels or self.channels, self.order, pending, rules)
 
     def hold(self, what: str, fact: Function, *rules: Rule) -> np.ndarray:
-        """A fact of the values here. A proof takes the clean scan's, and records it to check that it cannot change."""
+        """Compute a fact of the current values, such as a crop box. A proof takes the clean scan's, and later checks
+        that it cannot change."""
         value = fact(values_of(rules, self.values))
         if self.build:
             self.build.held.append(Held(what, (*self.rules, *rules), fact, value))

@@ -29,7 +29,7 @@ def extra(module: str, name: str) -> ModuleType:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON or YAML file."""
+    """Read a JSON or YAML file of settings as a dict, within a limit on its size."""
     if path.stat().st_size > LONGEST_SETTINGS:
         raise InputError(f"{path} has more than {LONGEST_SETTINGS:,} bytes")
     yaml = None if path.suffix == ".json" else extra("yaml", "monai")
@@ -44,7 +44,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def read_checkpoint(path: Path) -> Any:
-    """Tensors, plain Python values, and NumPy's arrays and scalars of numbers."""
+    """Load a torch checkpoint without running code. It may hold only tensors, plain Python values and NumPy's
+    numbers."""
     import torch
 
     if torch.__version__ < SAFE_TORCH:
@@ -89,7 +90,7 @@ class Weights:
         return {name: tensor.detach() for name, tensor in found.items()}
 
     def given_to(self, network: Any) -> Any:
-        """Every weight must be given, and used. The network shares those that are stored in float32."""
+        """Load these weights into a network, and return it in float32. Every weight must be given, and used."""
         try:
             network.load_state_dict(self.tensors, assign=True)
         except (RuntimeError, TypeError, AttributeError) as error:
@@ -99,7 +100,8 @@ class Weights:
 
 
 def digest_weights(tensors: dict[str, Any]) -> bytes:
-    """The SHA-256 of their names, shapes and values. nnU-Net stores each tensor under several names."""
+    """The SHA-256 of the tensors' names, shapes and values. One that nnU-Net stores under several names is read
+    once."""
     whole = hashlib.sha256()
     seen: dict[tuple[Any, ...], bytes] = {}
     for name, tensor in sorted(tensors.items()):

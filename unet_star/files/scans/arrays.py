@@ -35,7 +35,8 @@ def check_spacing(lengths: Sequence[float], name: str) -> None:
 
 
 def as_image(array: np.ndarray, name: str = "the image", flat: bool = False) -> np.ndarray:
-    """A checked `[channel, z, y, x]` image in the array's own dtype. `flat` says that it is 2D."""
+    """An array as a `[channel, z, y, x]` image in its own dtype, checked for size and finite values. `flat` says that
+    it is 2D."""
     if array.dtype.kind not in "buif":
         raise InputError(f"{name} holds {array.dtype}, not real numbers")
     check_size(array.size, name)
@@ -56,7 +57,8 @@ def as_image(array: np.ndarray, name: str = "the image", flat: bool = False) -> 
 
 
 def as_labels(mask: np.ndarray) -> np.ndarray:
-    """`uint8 [z, y, x]` from a `[1, z, y, x]` mask."""
+    """Convert a `[1, z, y, x]` mask to uint8 `[z, y, x]` labels. Refuses values that are not whole labels from 0 to
+    255."""
     whole = np.rint(mask) if mask.dtype.kind == "f" else mask
     if len(mask) > 1 or whole.min() < 0 or whole.max() > 255 or np.abs(mask - whole).max() > _NEARLY_WHOLE:
         raise InputError("the mask must be one channel of whole labels from 0 to 255")

@@ -28,7 +28,7 @@ _MOST_LISTED = 12
 
 
 def read_dicom(path: Path, name: str) -> Volume | None:
-    """A folder's one series, or the series that a file belongs to. None for a file of another kind."""
+    """Read a folder's one DICOM series, or the series that a file belongs to. None for a file of another kind."""
     if not (path.is_dir() or is_dicom(path)):
         return None
     own = [] if path.is_dir() else _frames([path])
@@ -67,7 +67,8 @@ def find_contours(path: Path) -> tuple[Path, str] | None:
 
 
 def redundant_files(files: list[Path], keeps_contours: bool) -> set[Path]:
-    """Those that are DICOM and start no scan: a series' later slices, localisers, reports and, unless kept, masks."""
+    """The DICOM files that are not to be listed as scans: later slices of a series, localisers, reports and, unless
+    kept, masks."""
     frames: list[Frame] = []
     sound = set()
     for file in files:
@@ -84,7 +85,8 @@ def redundant_files(files: list[Path], keeps_contours: bool) -> set[Path]:
 
 @contextmanager
 def blamed(path: Path) -> Iterator[None]:
-    """pydicom parses a value when it is used, and has no one error for a bad one."""
+    """A context that turns pydicom's many errors into an `InputError` about `path`. It parses a value only when that is
+    used."""
     try:
         yield
     except (InputError, PermissionError):
@@ -110,7 +112,7 @@ def _frames(files: list[Path], known: list[Frame] | None = None) -> list[Frame]:
 
 
 def _chosen(path: Path, frames: list[Frame]) -> tuple[Series, int]:
-    """With the number of images that are left out unasked."""
+    """The series that a file or folder stands for, and the number of other images in a folder that are left out."""
     with blamed(path):
         found = _series(frames)
         if not path.is_dir():
@@ -138,7 +140,7 @@ def _modality(file: Path) -> str:
 
 
 def _is_whole_dicom(file: Path) -> bool:
-    """Of a file that holds no image: whether it is DICOM of another kind, such as a report or a DICOMDIR."""
+    """Whether a file without an image is intact DICOM of another kind, such as a report or a DICOMDIR."""
     if not (file.is_file() and is_dicom(file)):
         return False
     header = dcmread(file, stop_before_pixels=True, force=True, specific_tags=["SOPClassUID"])
@@ -186,7 +188,8 @@ def _grouped(frames: list[Frame], key: Callable[[Frame], Hashable]) -> list[Seri
 
 
 def _by_plane(series: Series) -> list[Series]:
-    """Scanners put a picture of the plan, or several planes, into one series."""
+    """Split a series by size, orientation and spacing, since scanners put a picture of the plan, or several planes,
+    into one."""
     parts: list[Series] = []
     for frame in series:
         if part := next((part for part in parts if part[0].is_like(frame)), None):
@@ -197,7 +200,7 @@ def _by_plane(series: Series) -> list[Series]:
 
 
 def _by_phase(series: Series) -> list[Series]:
-    """Slices at the same places are several volumes, if a header tells them apart."""
+    """Split a series whose slices repeat their positions into phases or echoes, if a header tells them apart."""
     if _repeats(series):
         for name in _PHASES:
             phases = _grouped(series, lambda frame, name=name: str(frame.header.get(name)))  # type: ignore[misc]

@@ -30,7 +30,8 @@ class Frame:
     index: int
 
     def group(self, name: str) -> Dataset:
-        """An enhanced file states a thing for each frame or for all. A classic one states it at the top."""
+        """The dataset that holds a functional group for this frame: its own, else the shared one, else the file's top
+        level."""
         each = self.header.get("PerFrameFunctionalGroupsSequence")
         own = [each[self.index]] if each else []
         for groups in *own, *self.header.get("SharedFunctionalGroupsSequence", []):
@@ -46,12 +47,12 @@ class Frame:
 
     @cached_property
     def cosines(self) -> np.ndarray | None:
-        """Along a row, and then down a column."""
+        """The frame's six direction cosines: along a row, and then down a column. None if they are not stated."""
         return _numbers(self.group("PlaneOrientationSequence").get("ImageOrientationPatient"), 6)
 
     @cached_property
     def pixel(self) -> np.ndarray | None:
-        """Between rows, and then between columns."""
+        """The pixel spacing in mm: between rows, and then between columns. None if it is not stated."""
         return _numbers(self.group("PixelMeasuresSequence").get("PixelSpacing"), 2)
 
     @property
@@ -78,7 +79,7 @@ class Frame:
 
     @staticmethod
     def _is_rescaled(rule: Dataset) -> bool:
-        """Converters write an intercept of 0 whatever the values are."""
+        """Whether the rescale intercept is negative, as a real CT's is. Converters write 0 whatever the values are."""
         return float(rule.get("RescaleIntercept") or 0) < 0
 
     def rescaled(self, stored: np.ndarray) -> np.ndarray:
@@ -94,7 +95,10 @@ def _numbers(value: Any, count: int) -> np.ndarray | None:
 
 
 def frames_of(path: Path) -> list[Frame]:
-    """A DICOMDIR or a report has none. Two stand for all those of a file that does not describe its frames."""
+    """The frames of a DICOM file, without their pixels.
+
+    A DICOMDIR or a report has none. Two stand for all those of a file that does not describe its frames.
+    """
     header = pydicom.dcmread(path, stop_before_pixels=True, force=True, defer_size="1 MB")
     if "Rows" not in header:
         kind = header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID")

@@ -38,7 +38,7 @@ def write_colour_tables(names: Sequence[str], stem: Path, colours: Sequence[Colo
 
 
 def series_of(subject: Subject) -> DicomSource:
-    """The series that a SEG would refer to. Call it before the work, to be refused in time."""
+    """The DICOM series that a SEG would refer to. Refuses a scan that can have no SEG, so call it before the work."""
     scan = subject.underlay
     if not (scan and scan.dicom):
         raise InputError("a DICOM SEG refers to its series, so the scan must be given as DICOM")
@@ -52,7 +52,8 @@ def series_of(subject: Subject) -> DicomSource:
 def write_dicom_seg(
     labels: np.ndarray, names: Sequence[str], subject: Subject, path: Path, colours: Sequence[Colour] = ()
 ) -> None:
-    """Write labels of the turned scan's grid, with a segment for each of `names` but the first, which is 0.
+    """Write labels on the turned scan's grid as a DICOM SEG, with a segment for each of `names` but the first, which is
+    0.
 
     The file holds the patient's and the study's identifiers, as DICOM requires.
     """

@@ -21,7 +21,10 @@ from unet_star.files.scans.volume import turned
 def read_field(
     name: str, placement: Placement | None = None, average: int = 1, underlay: Underlay | None = None
 ) -> np.ndarray:
-    """A `.npy` as it is. A scan takes the image's own way to the grid, but for the window, and is 0 outside itself."""
+    """Read a perturbation's field: a `.npy` as it is, or a scan resampled to the model's grid as the image is.
+
+    A scan gets no intensity window, and is 0 outside itself.
+    """
     if (path := Path(name).expanduser()).suffix.lower() == ".npy":
         return read_array(path)
     shown = name_of(path, "the field")

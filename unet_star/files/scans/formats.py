@@ -34,7 +34,8 @@ _STANDARD_ERROR = 2
 
 
 def read_volume(source: Source, channels: int | None = None, role: str = "the scan") -> Volume:
-    """The voxels of a file or an image as they are stored. `channels` is how many the model takes."""
+    """Read a scan's voxels and grid as they are stored. `channels` is how many the model takes, which may be in sibling
+    files."""
     volume = _read(source, role)
     is_one_of_several = isinstance(source, Path | str) and _CHANNEL.fullmatch(Path(source).name)
     if channels and len(volume.voxels) == 1 < channels and is_one_of_several:
@@ -48,7 +49,7 @@ def read_volume(source: Source, channels: int | None = None, role: str = "the sc
 
 
 def write_volume(volume: Volume, path: Path) -> None:
-    """In the format that the path's suffix names."""
+    """Write a volume in the format that the path's suffix names."""
     if path.name.endswith(_NIFTI):
         from unet_star.files.scans.nifti import write_nifti
 
@@ -63,7 +64,10 @@ def is_other_format(path: Path) -> bool:
 
 
 def without_later_channels(scans: list[Path], channels: int | None) -> list[Path]:
-    """Less the files that `read_volume` takes along with a case's first. Numbers may also count whole cases."""
+    """The scans without the files of later channels, which `read_volume` reads along with a case's first.
+
+    If the model takes one channel, or the first file has several, the numbers count whole cases and all files stay.
+    """
     first = {scan: _channel_file(scan, 0) for scan in scans if _CHANNEL.fullmatch(scan.name) and scan.suffix != ".npy"}
     later = {scan for scan in first if scan != first[scan] in first}
     if (channels or 1) == 1 or not later:
@@ -75,7 +79,7 @@ def without_later_channels(scans: list[Path], channels: int | None) -> list[Path
 
 
 def _channel_file(path: Path, channel: int) -> Path:
-    """nnU-Net's names: `CASE_0000.nii.gz`, `CASE_0001.nii.gz`."""
+    """The path of a case's file for another channel, by nnU-Net's names: `CASE_0000.nii.gz`, `CASE_0001.nii.gz`."""
     return path.with_name(_CHANNEL.sub(rf"\g<1>_{channel:04}\2", path.name))
 
 
@@ -110,7 +114,8 @@ def _read(source: Source, role: str = "the scan") -> Volume:
 
 
 def _read_unchecked(source: Source, name: str) -> Volume:
-    """Each library takes a few tenths of a second to load, so only the one that is needed does."""
+    """Read a scan with the reader for its format, without checking its grid. Only that library is loaded, as each is
+    slow to."""
     if is_itk_image(source):
         return from_itk(source, name)
     if is_nibabel_image(source):
@@ -133,7 +138,8 @@ def _read_unchecked(source: Source, name: str) -> Volume:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """The readers print their own complaints, which may quote a header, to standard error."""
+    """A context that silences standard error and warnings, where the readers print complaints that may quote a
+    header."""
     saved = os.dup(_STANDARD_ERROR)
     try:
         with Path(os.devnull).open("w") as nowhere, warnings.catch_warnings(action="ignore"):

@@ -11,14 +11,15 @@ _MOST_SAMPLED = 10**6
 
 
 def is_hounsfield_scan(scan: Volume) -> bool:
-    """By the DICOM header where that says so either way, and else by the values."""
+    """Whether a scan's values are Hounsfield units: by the DICOM header where that says so either way, and else by the
+    values."""
     if scan.dicom and scan.dicom.modality in _NOT_CT:
         return False
     return bool(scan.dicom and scan.dicom.states_hounsfield) or looks_like_hounsfield(scan.voxels)
 
 
 def looks_like_hounsfield(voxels: np.ndarray) -> bool:
-    """Whether there is air, lung or fat, and at most a twentieth is denser than bone.
+    """Whether values look like a CT's in HU: some are air, lung or fat, and at most a twentieth are denser than bone.
 
     Grey levels, z-scores and MR magnitudes fail this. Signed values of another kind, with a CT's range, pass.
     """

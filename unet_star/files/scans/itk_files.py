@@ -47,7 +47,7 @@ def read_with_itk(path: Path) -> Volume:
 
 
 def from_itk(scan: "itk.Image", name: str) -> Volume:
-    """A copy of an image in memory."""
+    """Copy a SimpleITK image into a `Volume`."""
     size = scan.GetSize()
     _check_shape(size, scan.GetNumberOfComponentsPerPixel(), name)
     voxels = itk.GetArrayFromImage(scan)
@@ -87,7 +87,7 @@ def _millimetres(unit: str, path: Path) -> float:
 
 
 def nrrd_fields(path: Path) -> dict[str, str]:
-    """The fields of a header; none if it cannot be read."""
+    """The fields of an NRRD file's header; empty if it cannot be read."""
     reader = itk.ImageFileReader()
     try:
         with _readable_name(path) as name:
@@ -129,7 +129,7 @@ def write_scan(scan: "itk.Image", path: Path) -> None:
 
 
 def _plain(name: Path | str) -> str:
-    """SimpleITK aborts the process on a name that is not UTF-8."""
+    """A name with `?` for bytes that are not UTF-8, on which SimpleITK would abort the process."""
     return os.fsdecode(name).encode(errors="replace").decode()
 
 

@@ -24,7 +24,7 @@ class Mask:
 
 
 def read_mask(source: Source, scan: Underlay, names: Sequence[str] = (), stated: MaskMap | None = None) -> Mask:
-    """The whole ground truth of a scan, in the labels of a model whose labels 1, 2 and on have these `names`."""
+    """Read a scan's whole ground truth, in the labels of a model whose labels 1, 2 and on have these `names`."""
     name = name_of(source, "the mask")
     if found := read_structures(source, scan, name, whole=True):
         mask = _labelled(found, names, stated or {}, name)
@@ -39,7 +39,7 @@ def read_mask(source: Source, scan: Underlay, names: Sequence[str] = (), stated:
 
 
 def relabelled(labels: np.ndarray, names: Sequence[str], stated: MaskMap | None, name: str) -> Mask:
-    """A plain volume of labels in the model's. A map names its structures by their values."""
+    """Convert a plain volume of labels to the model's labels, by a mask map whose keys are the volume's values."""
     if not stated:
         return Mask(labels)
     values = {*np.unique(labels).tolist(), *(int(key) for key in map(str, stated) if key.isdecimal())} - {0}
@@ -73,7 +73,8 @@ def _plain_volume(source: Source, scan: Underlay, name: str) -> Volume:
 
 
 def _labelled(found: StructureSet, names: Sequence[str], stated: MaskMap, name: str) -> Mask:
-    """One label for each voxel. Where two overlap, as a tumour does its organ, the smaller structure has it."""
+    """Merge named structures into one volume of the model's labels. Where two overlap, as a tumour does its organ, the
+    smaller wins."""
     label_of = found.labels(names, stated, name)
     if not label_of:
         raise InputError(f"{name} has no structure that is one of the model's")

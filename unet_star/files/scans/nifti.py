@@ -26,7 +26,7 @@ _GEOMETRY_FIELDS = (
 
 
 def read_nifti(path: Path) -> Volume | None:
-    """None for an Analyze pair, which has the same suffixes."""
+    """Read a NIfTI file as a `Volume`; None for an Analyze pair, which has the same suffixes."""
     suffix = Path(path.stem).suffix if path.suffix.lower() == ".gz" else path.suffix
     if not (suffix.islower() or suffix.isupper()):  # nibabel would look for another file
         raise InputError(f"{path.name} has a suffix in mixed case; rename it to {suffix.lower()}")
@@ -43,7 +43,7 @@ def read_nifti(path: Path) -> Volume | None:
 
 
 def from_nibabel(image: Any, name: str) -> Volume:
-    """An image in memory, as it would be read from the NIfTI file that nibabel saves it to."""
+    """Convert a nibabel image to a `Volume`, as it would be read from the NIfTI file that nibabel saves it to."""
     _check_shape(image.shape, name)
     kind = nibabel.Nifti2Image if isinstance(image.header, nibabel.Nifti2Header) else nibabel.Nifti1Image
     header = image.header if isinstance(image, nibabel.Nifti1Pair) else None
@@ -52,7 +52,8 @@ def from_nibabel(image: Any, name: str) -> Volume:
 
 
 def write_nifti(volume: Volume, path: Path) -> None:
-    """With the header's fields that the grid was read from, if any. Channels are a vector's components, as in ITK."""
+    """Write a NIfTI file, with any header fields that the grid was read from. Channels are a vector's components, as in
+    ITK."""
     header = header_of(volume.grid)
     voxels = volume.voxels[0].T
     if len(volume.voxels) > 1:

@@ -18,7 +18,7 @@ _SAME_VOXEL = 0.25  # of a voxel: how far two statements of one grid may differ 
 
 @dataclass(frozen=True, eq=False)
 class Underlay:
-    """A scan without its values: what a mask is laid over."""
+    """A scan's geometry without its values, on which masks and regions are placed."""
 
     stored: Grid  # as the file has it
     square: Grid | None  # what a tilted or uneven scan was resampled to
@@ -26,7 +26,7 @@ class Underlay:
     dicom: DicomSource | None = None
 
     def from_stored(self, labels: np.ndarray) -> np.ndarray:
-        """`[z, y, x]` labels of the stored voxels, on the turned scan's grid."""
+        """Move `[z, y, x]` labels from the scan's stored voxels to its grid after any resampling and turning."""
         if self.square:
             labels = squared(Volume(labels[None], self.stored), "the mask", labels=True).voxels[0]
         return self._turned(labels)
@@ -45,7 +45,8 @@ class Underlay:
         return self._turned(_sampled(mask.voxels[0], grid.shape, to_mask, places))
 
     def on_stored(self, volume: Volume, name: str) -> Volume | None:
-        """A volume with the scan's stored grid, if it has the same voxels. Another is placed by its own affine."""
+        """The volume rearranged onto the scan's stored grid, if it has the same voxels; else None, to be placed by its
+        affine."""
         if (to_volume := _same_voxels(self.stored, volume.grid, name)) is None:
             if is_square(volume.grid):
                 _only_reading(self.square or self.stored, volume.grid, name)
@@ -61,7 +62,7 @@ class Underlay:
             )
 
     def check_one_geometry(self, name: str) -> None:
-        """Refuse to place points in millimetres on a scan whose header is of two minds."""
+        """Refuse a scan whose sform and qform disagree, since points in millimetres cannot be placed on it."""
         _only_reading(self.stored, Grid(self.stored.shape, self.stored.steps, self.stored.origin), name)
 
     def _turned(self, labels: np.ndarray) -> np.ndarray:
@@ -87,7 +88,8 @@ def _readings(scan: Grid, mask: Grid) -> list[list[np.ndarray]]:
 
 
 def _same_voxels(scan: Grid, mask: Grid, name: str) -> np.ndarray | None:
-    """The map of indices, if by any of their affines the mask has the scan's own voxels, in any order of axes."""
+    """The map from the scan's indices to the mask's, if by any affine both have the same voxels in some order of axes;
+    else None."""
     readings = [reading for row in _readings(scan, mask) for reading in row]
     if scan.shape == mask.shape and any(_agree(reading, np.eye(4), scan.shape) for reading in readings):
         return np.eye(4)
@@ -105,7 +107,8 @@ def _same_voxels(scan: Grid, mask: Grid, name: str) -> np.ndarray | None:
 
 
 def _only_reading(scan: Grid, mask: Grid, name: str) -> np.ndarray:
-    """The map of indices for a mask on another grid, unless the sform and the qform of a NIfTI file dispute it."""
+    """The map from the scan's indices to those of a mask on another grid. Refused if a NIfTI's sform and qform disagree
+    on it."""
     readings = _readings(scan, mask)
     by_qform = readings[-1 if scan.nifti else 0][-1 if mask.nifti else 0]
     if not _agree(readings[0][0], by_qform, scan.shape) and is_square(scan):  # no qform can state a tilt
@@ -148,7 +151,8 @@ def check_within_scan(beyond: int, marked: int, what: str, name: str) -> None:
 def _sampled(
     labels: np.ndarray, shape: tuple[int, ...], to_mask: np.ndarray, slice_places: np.ndarray | None = None
 ) -> np.ndarray:
-    """The nearest label for each voxel of a grid, and 0 beyond the labels."""
+    """Resample labels to a grid of this shape by the nearest voxel, with 0 beyond them. `to_mask` maps its indices to
+    theirs."""
     if slice_places is None and labels.shape == shape and (to_mask == np.eye(4)).all():
         return labels
     matrix = to_mask[2::-1, 2::-1]

@@ -22,7 +22,10 @@ OUTSIDE = -1  # in place of an index
 
 @dataclass(frozen=True)
 class Placement:
-    """The model's voxel `i` is centred on index `start + i * step` of the turned scan. Triples are (z, y, x)."""
+    """Where the model's grid lies in a scan that is turned to the model's axes.
+
+    The model's voxel `i` is centred on index `start + i * step` of the turned scan. Triples are (z, y, x).
+    """
 
     start: tuple[float, ...]
     step: tuple[float, ...]
@@ -60,7 +63,8 @@ class Placement:
 
     @property
     def spacing(self) -> tuple[float, ...]:
-        """Of the model's grid. Across tilted slices it is the distance of their planes, so the product is a volume."""
+        """The model grid's spacing in mm. Across tilted slices it is the distance of their planes, so the product is a
+        volume."""
         lengths = self.scan_spacing
         if not self.is_square:
             upright = self.file_grid.upright_spacing[::-1]
@@ -83,7 +87,8 @@ class Placement:
         return _nearest_indices(self.scan_places(), self.size)
 
     def to_model(self, volume: np.ndarray, fill: float, smooth: bool) -> np.ndarray:
-        """A volume of the turned scan on the model's grid, trilinearly or from the nearest voxel. It may be a view."""
+        """Resample a volume from the turned scan to the model's grid: trilinearly if `smooth`, else by the nearest. It
+        may be a view."""
         places = [a + np.arange(n) * step for a, step, n in zip(self.start, self.step, self.size, strict=True)]
         nearest = _nearest_indices(places, volume.shape)
         if not smooth or set(self.step) == {1}:
@@ -94,11 +99,11 @@ class Placement:
         return _fill_outside(moved, nearest, fill)
 
     def to_turned(self, volume: np.ndarray, fill: float) -> np.ndarray:
-        """A volume of the model's grid on the turned scan's, from the nearest voxel. It may be a view."""
+        """Resample a volume from the model's grid to the turned scan's, by the nearest voxel. It may be a view."""
         return _taken(volume, self.nearest(), fill)
 
     def in_file_order(self, channels: np.ndarray) -> Volume:
-        """`[channel, z, y, x]` values of the turned scan, with the file's own geometry."""
+        """A `Volume` with the file's own axes and geometry, from `[channel, z, y, x]` values of the turned scan."""
         return Volume(turned(channels, self.axes, self.stored_axes), self.file_grid)
 
 

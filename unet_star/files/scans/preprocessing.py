@@ -107,7 +107,7 @@ class Preprocessing:
 
     @property
     def is_on_scan(self) -> bool:
-        """Whether all steps, and the way back, are inside the proof."""
+        """Whether the scan itself is perturbed, so that all steps and the resampling back are inside the proof."""
         is_for_each = any(len(getattr(self, name) or ()) > 2 for name in _FOR_EACH_CHANNEL)
         return is_for_each or bool(self.stated().keys() & CHOICES.keys())
 
@@ -123,7 +123,7 @@ class Preprocessing:
         return replace(self, hounsfield=True) if self.clip else self
 
     def of_channel(self, index: int, channels: int) -> "Preprocessing":
-        """With that channel's pair of each setting."""
+        """The preprocessing of one channel, with that channel's own pair of `clip`, `scale` and `normalise`."""
         own: dict[str, Any] = {}
         for name in _FOR_EACH_CHANNEL:
             if len(pairs := _pairs(getattr(self, name))) > 1:
@@ -151,7 +151,7 @@ class Preprocessing:
 
     @property
     def gain_and_offset(self) -> tuple[float, float]:
-        """The model's units are `gain * value + offset` of the scan's."""
+        """The `(gain, offset)` that take a value in the scan's units to `gain * value + offset` in the model's."""
         if self.scale and self.clip:
             gain = (self.scale[1] - self.scale[0]) / (self.clip[1] - self.clip[0])
             return gain, self.scale[0] - gain * self.clip[0]

@@ -31,7 +31,8 @@ def read_region(
     underlay: Underlay | None = None,
     names: Sequence[str] = (),
 ) -> np.ndarray:
-    """Boolean, in the output's `[z, y, x]` shape. A mask's region is its voxels other than 0, or its `names`.
+    """Read a region as a boolean `[z, y, x]` mask of the output. A mask's region is its voxels other than 0, or its
+    `names`.
 
     `placement` and `underlay` are the subject's. One that was stored has no underlay, and its placement stands in.
     """

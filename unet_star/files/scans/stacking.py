@@ -12,12 +12,15 @@ _HOLE = 1.5  # a gap this many times the usual one has lost a slice
 
 
 class Stack:
-    """Where slices lie. It is checked before any pixel is read."""
+    """Sorts parallel slices by position, and derives their grid. It is checked before any pixel is read."""
 
     def __init__(
         self, positions: np.ndarray, plane: np.ndarray, numbers: np.ndarray, stated: list[float], name: str
     ) -> None:
-        """`plane` has a pixel's steps along x and y as its columns. `stated` are the headers' ideas of the gap."""
+        """Sort the slices, and refuse duplicate, missing or shifted ones.
+
+        `plane` has a pixel's steps along x and y as its columns. `stated` are the slice gaps that the headers give.
+        """
         normal = np.cross(*plane.T)
         normal /= np.linalg.norm(normal)
         self.order = np.argsort(positions @ normal)
@@ -64,9 +67,10 @@ def _even_gap(heights: np.ndarray, stated: list[float]) -> tuple[bool, float, fl
 
 
 def _usual_gaps(heights: np.ndarray, numbers: np.ndarray, name: str) -> np.ndarray:
-    """The gap that holds around each place. A protocol keeps one for three slices or more; a lost slice does not.
+    """The usual gap around each run of slices. Refuses a series with a slice missing.
 
-    `numbers` are the slices' instance numbers, which betray a loss of several slices in a row of wider gaps.
+    A scanner keeps a gap for three slices or more, and a lost slice does not. `numbers` are the slices' instance
+    numbers, which betray a loss of several slices in a row of wider gaps.
     """
     gaps = np.diff(heights)
     run = min(3, len(gaps))

@@ -43,7 +43,8 @@ class Subject:
     is_ct: bool | None = None  # whether the scan's values are HU; None for an array or a stored subject
 
     def read_field(self, name: str) -> np.ndarray:
-        """Each file is read once, so that all of a run is about one artefact. A stored result brings its own."""
+        """The field that a perturbation's file holds, on the image's grid. It is read once, so a whole run is about one
+        artefact."""
         if name not in self.fields:
             self.fields[name] = read_field(name, self.placement, self.preprocessing.average, self.underlay)
         return self.fields[name]
@@ -54,11 +55,12 @@ class Subject:
 
     @property
     def axes(self) -> str:
-        """For pictures. An array's are unknown: y is drawn upwards in a volume, and downwards in a 2D image."""
+        """The image's orientation, for pictures. An array's is unknown: y is drawn upwards in a volume, and downwards
+        in 2D."""
         return self.placement.axes if self.placement else "SAL" if self.image.shape[1] > 1 else "SPL"
 
     def inside(self, volume: np.ndarray) -> np.ndarray:
-        """With 0 for every voxel that is not asked about."""
+        """The volume with 0 at every voxel outside the region that is asked about."""
         return volume if self.asked is None else volume * self.asked
 
     def in_scan_units(self, image: np.ndarray) -> np.ndarray:
@@ -165,7 +167,7 @@ def _chosen_channels(image: Source, chosen: tuple[int, ...] | None, count: int |
 
 
 def _check_fits(size: tuple[int, ...], channels: int, memory: float) -> None:
-    """The least that any use needs: a clean and a perturbed float32 image, with a label and a verdict."""
+    """Refuse a grid for which `memory` GB cannot hold a clean and a perturbed float32 image, a label and a verdict."""
     if (needed := math.prod(size) * (8 * channels + 2) / 1e9) > memory:
         raise InputError(
             f"a grid of {' x '.join(map(str, size))} voxels takes at least {needed:.3g} GB, and --memory is "

@@ -36,7 +36,7 @@ class Grid:
 
     @property
     def spacing(self) -> np.ndarray:
-        """Along x, y and z."""
+        """The voxel spacing in mm along x, y and z."""
         return np.linalg.norm(self.steps, axis=0)
 
     @property
@@ -55,7 +55,7 @@ class Grid:
 
     @property
     def last_index(self) -> np.ndarray:
-        """Along x, y and z."""
+        """The index of the last voxel along x, y and z."""
         return np.array(self.shape[::-1]) - 1
 
     @property

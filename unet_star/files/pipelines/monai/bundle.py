@@ -43,7 +43,7 @@ _FEEDERS = r"(Thread|torch\.utils\.data\.)?DataLoader|(Cache|SmartCache|Persiste
 
 @dataclass(frozen=True)
 class Parts:
-    """What a config names, beside the weights."""
+    """The network, inferer and transforms that a bundle's config names."""
 
     network: Any
     inferer: Any
@@ -52,7 +52,8 @@ class Parts:
 
 
 def read_bundle(root: Path, path: Path, weights: str | None = None, postprocessing: bool = True) -> "Bundle":
-    """`weights` names another file in the bundle's `models`."""
+    """Read the MONAI bundle at `root` from its config at `path`. `weights` names another file in the bundle's
+    `models`."""
     config = Config.read(root, path)
     with blaming(str(path)):
         parts, handlers, amp = _parts(config)
@@ -70,7 +71,7 @@ class Bundle(Pipeline):
     kind = "MONAI bundle"
 
     def __init__(self, parts: Parts, weights: Weights, postprocessing: bool, amp: bool, names: list[str]) -> None:
-        """`names` are those of the network's channels, if they are known."""
+        """Build the pipeline from a config's parts. `names` are those of the network's channels, if they are known."""
         self.parts = parts
         self.weights = [weights]
         self.files = []
@@ -165,12 +166,12 @@ class Bundle(Pipeline):
 
 @lru_cache(2)
 def _windows(size: Any, window: Any, overlap: Any, sigma: Any, mode: Any) -> Windows:
-    """Most inputs share their windows, and the sum of their weights, with the last."""
+    """The sliding windows for these settings. They are cached, since most inputs share them with the last."""
     return Windows(size, window, overlap, mode, (), sigma)
 
 
 def _parts(config: Config) -> tuple[Parts, list[Component], bool]:
-    """With the handlers, and whether the network runs in float16 on a GPU."""
+    """A config's parts, its handlers, and whether the network runs in float16 on a GPU."""
     amp = False
     if (evaluator := config.get("evaluator")) is None:
         network, inferer = config.get("network", "network_def"), config.get("inferer")
@@ -190,7 +191,8 @@ def _parts(config: Config) -> tuple[Parts, list[Component], bool]:
 
 
 def _dataset_of(evaluator: Component) -> Component:
-    """The evaluator must pass its items on as they are, to a network that does not train."""
+    """The evaluator's dataset. Refuses an evaluator or loader that may alter the items, or put the network in training
+    mode."""
     for name in evaluator:
         if name not in _EVALUATOR.split() and evaluator[name] != _USUAL.get(name):
             raise InputError(f"SupervisedEvaluator with {name} is not supported")
@@ -213,7 +215,7 @@ def _inferer(inferer: Any) -> Step:
 
 
 def _channel_names(metadata: Path) -> list[str]:
-    """Of the network's channels, if the metadata numbers all of them."""
+    """The names of the network's output channels from metadata.json; empty unless it numbers all of them."""
     if not metadata.is_file():
         return []
     outputs = read_settings(metadata).get("network_data_format", {}).get("outputs", {})

@@ -28,7 +28,8 @@ class Component(Mapping[str, Any]):
 
     @property
     def name(self) -> str:
-        """Without MONAI's packages, and with one spelling of a dictionary transform. Any other package stays."""
+        """The class's name without MONAI's packages, and with the suffix `d` for a dictionary transform. Other packages
+        stay."""
         name = self.target.rpartition(".")[2] if self.target.startswith("monai.") else self.target
         return re.sub(r"(?<=[a-z])(D|Dict)$", "d", name)
 
@@ -77,7 +78,7 @@ class Config:
         return id in self._values
 
     def get(self, *names: str) -> Any:
-        """The first of these entries that the config has."""
+        """The resolved value of the first of these entries that the config has, or None."""
         return next((self.value((name,)) for name in names if name in self.raw), None)
 
     def value(self, id: Id) -> Any:
@@ -95,7 +96,7 @@ class Config:
         return self._values[id]
 
     def _expanded(self, value: Any) -> int:
-        """The values and characters in it. References share one list, which whatever reads it meets many times."""
+        """The size of a value with its references expanded, counted in items and in hundreds of characters."""
         if not isinstance(value, dict | list | tuple):
             return 1 + len(value) // 100 if isinstance(value, str) else 1
         if (key := builtins.id(value)) not in self._sizes:
@@ -103,14 +104,15 @@ class Config:
         return self._sizes[key]
 
     def reference(self, text: str, origin: Id) -> Any:
-        """`text` follows an @. Each separator at its start goes one level up from `origin`."""
+        """Resolve the reference `@text`. Each separator at its start goes one level up from `origin`."""
         parts = text.replace("#", "::").split("::")
         up = next((index for index, part in enumerate(parts) if part), len(parts))
         # A macro is copied as text, so its references mean the entries of the config that includes it.
         return self.value((*origin[:-up], *parts[up:])) if up else self.first.value(tuple(parts))
 
     def file(self, name: str) -> Path:
-        """Only the bundle's own files are read. A path from its author's machine means that name in `models`."""
+        """The path in the bundle for a file that the config names. A path that leads outside means that name in
+        `models`."""
         path = Path(os.path.normpath(name))
         is_outside = path.is_absolute() or ".." in path.parts
         return self.root / (Path("models", path.name) if is_outside else path)
@@ -157,7 +159,7 @@ class Config:
         return entry
 
     def _component(self, id: Id, entry: dict[str, Any]) -> Component | None:
-        """None if it is disabled."""
+        """The `Component` for an entry with a `_target_`, or None if it is disabled."""
         component = Component(
             self, id, str(self.value((*id, "_target_"))), tuple(k for k in entry if k not in _NOT_ARGUMENTS)
         )
@@ -171,5 +173,5 @@ class Config:
 
 
 def _is_built(item: Any) -> bool:
-    """MONAI drops a component or an expression that comes to nothing from its list."""
+    """Whether a config's item is a component or an expression. MONAI drops those from a list if they give None."""
     return (isinstance(item, dict) and "_target_" in item) or (isinstance(item, str) and item.startswith("$"))

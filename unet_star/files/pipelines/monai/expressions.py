@@ -42,7 +42,7 @@ _NUMBER_TYPE = re.compile(r"(?:torch|np|numpy)\.((?:float|u?int)\d*|double|half|
 
 @dataclass(frozen=True)
 class Lambda:
-    """A function of one argument, for a step to recognise by its form."""
+    """A config's parsed lambda of one argument. It is never run, and a step recognises it by its form."""
 
     argument: str
     body: ast.expr
@@ -52,7 +52,8 @@ class Lambda:
 
 
 def parsed(text: str) -> tuple[ast.expr, list[str]]:
-    """With the names `_0`, `_1` and so on for its references."""
+    """Parse an expression into its syntax tree and its list of @ references, which the tree names `_0`, `_1` and so
+    on."""
     references: list[str] = []
 
     def named(match: re.Match[str]) -> str:
@@ -70,7 +71,10 @@ def parsed(text: str) -> tuple[ast.expr, list[str]]:
 def evaluate(
     text: str, reference: Callable[[str], Any], load: Callable[[str], Any], exists: Callable[[str], bool] | None = None
 ) -> Any:
-    """`reference` resolves what follows an @, `load` reads a checkpoint as data, and `exists` finds a file."""
+    """The value of a config's `$` expression, from a safe subset of Python. Anything else is refused.
+
+    `reference` resolves what follows an @, `load` reads a checkpoint as data, and `exists` finds a file.
+    """
     tree, references = parsed(text)
 
     def value(node: ast.expr) -> Any:
@@ -151,7 +155,7 @@ def _combined(kind: type, left: Any, right: Any, text: str) -> Any:
 
 
 def _is_long(value: Any) -> bool:
-    """Items count at every depth, since a short list may hold one long list many times."""
+    """Whether a value has more than LONGEST items at all depths together, since a short list may repeat a long one."""
     items = [value]
     for item in items:
         if isinstance(item, dict | list | tuple):

@@ -8,7 +8,7 @@ from unet_star.files.pipelines.monai.expressions import Lambda
 
 
 def threshold_of(function: Any) -> float:
-    """Of `lambda x: x > 0`."""
+    """The constant `c` of a function of the form `lambda x: x > c`. Any other form is refused."""
     match function:
         case Lambda(x, ast.Compare(ast.Name(name), [ast.Gt()], [bound])) if name == x:
             return float(ast.literal_eval(bound))

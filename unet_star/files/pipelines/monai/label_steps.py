@@ -13,7 +13,7 @@ _ORDERED_SET = 8  # a Python set of numbers below this gives them in rising orde
 
 @dataclass(frozen=True)
 class Discrete:
-    """What the prediction holds when such a transform meets it."""
+    """The form of the discrete prediction that a label transform receives."""
 
     numbers: range  # the labels from 1, or the channels of masks that may overlap
     has_channels: bool  # whether it has a channel for each number
@@ -43,7 +43,10 @@ def _largest_component(transform: Component, held: Discrete, _: int) -> dict[str
 
 
 def _filled_holes(transform: Component, held: Discrete, connectivity: int) -> dict[str, Any]:
-    """MONAI fills in the order of a Python set. That matters only if walls can cross, at a connectivity below 3."""
+    """Describe FillHolesd as a label step.
+
+    MONAI fills in the order of a Python set. That matters only if walls can cross, at a connectivity below 3.
+    """
     check_arguments(transform, "applied_labels", "connectivity")
     if held.has_channels and held.numbers.start == 1 and len(held.numbers) > 1:
         raise InputError(f"{transform.name} after to_onehot, where it gives a voxel several labels, is not supported")
@@ -57,7 +60,8 @@ def _filled_holes(transform: Component, held: Discrete, connectivity: int) -> di
 
 
 def _known(transform: Component, numbers: list[Any], held: Discrete) -> list[int]:
-    """A label that the network never gives changes nothing, but a channel that it lacks is an error in MONAI."""
+    """The `applied_labels` that the prediction can hold. An absent label is dropped; an absent channel is refused, as
+    in MONAI."""
     for number in numbers:
         is_absent_label = isinstance(number, int) and number > 0 and not held.has_channels
         if number not in held.numbers and not is_absent_label:

@@ -47,7 +47,8 @@ def built(network: Any, stored_bytes: int) -> Any:
 
 
 def _with_stated_channels(network: Any) -> Any:
-    """After attention the exporter cannot infer a norm's channels, so each gets weights that change nothing."""
+    """Give each InstanceNorm without weights a unit scale and zero bias, since after attention the exporter cannot
+    infer its channels."""
     import torch
 
     for layer in network.modules():

@@ -78,7 +78,7 @@ class Postprocessing:
         self._check_undone_normalisation()
 
     def _of_scores(self) -> None:
-        """The bundle writes scores. They give labels as any model's do, unless that is ambiguous."""
+        """Choose the label rule for a bundle that writes scores and no labels, or refuse it if that is ambiguous."""
         is_sigmoid = "Sigmoid" in (self.late, self.labelling.activation)
         if self.channels > 1 and is_sigmoid:
             raise InputError(
@@ -92,9 +92,10 @@ class Postprocessing:
             self.steps.append(f"where the score that it writes exceeds {0.5 if is_sigmoid else 0}")
 
     def _check_undone_normalisation(self) -> None:
-        """Some versions of MONAI undo NormalizeIntensityd on the prediction, which scales and shifts all its channels.
+        """Refuse a bundle whose labels are spoilt by Invertd undoing NormalizeIntensityd, as some versions of MONAI do.
 
-        That keeps the largest channel, if it is one positive scale for all of them, and nothing but an argmax follows.
+        That scales and shifts all channels of the prediction. It keeps the largest channel if it is one positive scale
+        for all of them, and nothing but an argmax follows.
         """
         found = [one for one in self.preprocessing if one.name == "NormalizeIntensityd"]
         if not (found and self.is_inverted and undoes_normalisation()):
@@ -206,5 +207,5 @@ class Postprocessing:
 
 
 def undoes_normalisation() -> bool:
-    """Whether the installed MONAI's Invertd does."""
+    """Whether the installed MONAI's Invertd also undoes NormalizeIntensityd on the prediction."""
     return hasattr(extra("monai.transforms", "monai").NormalizeIntensityd, "inverse")

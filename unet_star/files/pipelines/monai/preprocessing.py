@@ -80,7 +80,7 @@ class Step:
 
 
 def transforms_in(entry: Any) -> list[Component]:
-    """Of a Compose, with those inside it."""
+    """The transforms of a Compose as one flat list, with nested ones expanded."""
 
     def flat(entry: Any, depth: int) -> Iterator[Component]:
         if not isinstance(entry, Component) or depth > 10:
@@ -109,7 +109,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def own(transform: Component, argument: str, key: str, default: Any = None) -> Any:
-    """An argument that may have a value for each key."""
+    """The value of a transform's argument for the data key `key`. The argument may list a value for each key."""
     values = listed(transform.get(argument, default))
     return values[keys_of(transform).index(key) if len(values) > 1 else 0]
 
@@ -121,13 +121,14 @@ def check_arguments(transform: Component, *understood: str) -> None:
 
 
 def keeps_geometry(transform: Component, key: str) -> bool:
-    """Without a MetaTensor, later steps take voxels of 1 mm, and Invertd does nothing."""
+    """Whether a transform leaves a MetaTensor. Without one, later steps assume voxels of 1 mm, and Invertd does
+    nothing."""
     is_tensor = transform.name != "ToNumpyd" and str(own(transform, "data_type", key, "tensor")).lower() == "tensor"
     return is_tensor and transform.get("track_meta") in (None, True)
 
 
 def steps_of(transforms: list[Component], key: str) -> list[Step]:
-    """What they do to the image under `key`."""
+    """The steps that these transforms apply to the image under `key`. Refuses any that is not supported."""
     if unknown := [transform.name for transform in transforms if transform.name not in _TRANSFORMS]:
         raise InputError(f"the transform {unknown[0]} is not supported")
     steps = [_step(transform, key) for transform in transforms if key in keys_of(transform)]
@@ -164,7 +165,8 @@ def _step(transform: Component, key: str) -> Step:
 
 
 def without_idle_scaling(steps: list[Step]) -> list[Step]:
-    """A z-score undoes a scaling just before it, so a proof need not hold that scaling's ends."""
+    """The steps without any ScaleIntensityd that the z-score after it cancels, so that a proof need not follow that
+    scaling."""
 
     def is_idle(step: Step, following: Step) -> bool:
         if (step.name, following.name) != ("ScaleIntensityd", "NormalizeIntensityd"):

@@ -12,7 +12,8 @@ _ARRAY = "_array_"
 
 
 def reduced_config(network: Component, inferer: Any, before: list[Component], after: list[Component]) -> dict[str, Any]:
-    """It reads as the original did. An argument that reading the transforms never looked at keeps only its name."""
+    """A bundle's parts as a config of plain values, which reads as the original did. An argument that was never read
+    keeps only its name."""
     return {
         "network": _plain(network, whole=True),
         "inferer": _plain(inferer),

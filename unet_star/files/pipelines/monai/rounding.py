@@ -15,10 +15,10 @@ from unet_star.files.pipelines.weights import extra
 def with_leaks(
     step: Step, earlier: Sequence[Step], volume: PipelineImage, scan: np.ndarray, affine: np.ndarray
 ) -> PipelineImage:
-    """The `volume` that a step gets. If a leak could show, a real run takes it from MONAI's own `earlier` steps.
+    """The volume that `step` gets: recomputed by MONAI's own `earlier` steps, if it tests for zeros after a resampling.
 
-    A proof needs no such thing: its rule for a resampling allows for the leaks, so a fact that they could change is
-    not held.
+    That is only for real runs. A proof's rule for a resampling allows for MONAI's rounding leaks, so a fact that they
+    could change is not held.
     """
     tests_zeros = step.name == "CropForegroundd" or step.arguments.get("nonzero")
     if volume.build or not (tests_zeros and any(one.name in RESAMPLING for one in earlier)):

@@ -27,7 +27,8 @@ _IN_MONAI = threading.RLock()
 
 @dataclass(eq=False)
 class Trip:
-    """The image on its way to the network, and the way back from there. Ways back are by the file's axes."""
+    """The state of MONAI's preprocessing: the image so far, its affine, and the matrices back to the scan by the file's
+    axes."""
 
     volume: PipelineImage
     affine: np.ndarray
@@ -48,7 +49,8 @@ class Trip:
         self.affine = self.affine @ indices
 
     def cut(self, starts: Any, size: Any, mode: str = "constant", value: float = 0) -> None:
-        """A crop or a padding. Undoing it drops what was padded, and gives 0 for what was cropped."""
+        """Crop or pad the image to `size` from `starts`. Undoing it drops what was padded, and gives 0 for what was
+        cropped."""
         spans, indices = list(zip(self.volume.size, map(int, starts), map(int, size), strict=True)), np.eye(4)
         indices[:3, 3] = starts
         forth, back = [matrices.run(*span, mode) for span in spans], [matrices.run(*span).T for span in spans]
@@ -57,7 +59,7 @@ class Trip:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without MONAI's warnings. Their filter belongs to the whole process, so threads take turns."""
+    """A context that silences MONAI's warnings. Their filter belongs to the whole process, so threads take turns."""
     with _IN_MONAI, warnings.catch_warnings(action="ignore"):
         yield
 
@@ -76,7 +78,7 @@ def _image(values: np.ndarray, affine: np.ndarray) -> Any:
 
 
 def turn(name: str, trip: Trip, **arguments: Any) -> None:
-    """Orientation and Flip."""
+    """Apply MONAI's Orientation or Flip, as `name` says, to the image."""
     indices, _ = trip.grid(name, **arguments)
     flips = [np.eye(length)[:: round(row.sum())] for length, row in zip(trip.volume.size, indices[:3, :3], strict=True)]
     trip.move(indices, flips, flips)
@@ -149,7 +151,10 @@ def _weights(
     padding_mode: str,
     dtype: str,
 ) -> np.ndarray:
-    """MONAI's answer to a unit impulse at each voxel of one axis. The others grow, so that it takes no short cut."""
+    """The `[count, length]` matrix of MONAI's resampling along one axis, measured with a unit impulse at each voxel.
+
+    The other axes grow, so that MONAI takes no short cut.
+    """
     affine = np.eye(4)
     affine[axis, [axis, 3]] = stride, start
     impulses = np.moveaxis(np.tile(np.eye(length)[..., None, None], (1, 1, 2, 2)), 1, axis + 1)

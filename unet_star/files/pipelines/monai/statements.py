@@ -34,7 +34,7 @@ class Statements:
         return self.loads[0] if self.loads else (self.config.file("models/model.pt"), "model")
 
     def _texts(self, entry: Any, seen: set[int | str]) -> Iterator[str]:
-        """`seen` ends a circle of references."""
+        """Yield the text of each `$` statement in an entry, following lists and references. `seen` stops cycles."""
         if isinstance(entry, list):
             if id(entry) not in seen:
                 seen.add(id(entry))

@@ -47,7 +47,10 @@ class Cascade(NnUnet):
         return engine(self._inference(cropped, joined([image, image.after(masks, channels=len(masks))])), wanted)
 
     def _resampled(self, volume: PipelineImage, cropped: Cropped) -> np.ndarray:
-        """The label whose mask interpolates highest. Of several such, the nearest voxel's wins, or else the least."""
+        """Resample the first stage's labels as nnU-Net does: each voxel gets the label whose mask interpolates highest.
+
+        Of several such labels, the nearest voxel's wins, or else the least.
+        """
         labels = np.where((volume.values == 0) & ~preprocessing.nonzero_mask(cropped.volume), OUTSIDE, volume.values)
         apart = self.of_labels.separate_axis(cropped.spacing, cropped.target)
         within, across = map(volume.by_file, self.of_labels.stages(volume.size, cropped.resampled_size, apart))

@@ -26,7 +26,10 @@ def read_folder(
     trainer: str | None = None,
     is_first_stage: bool = False,
 ) -> NnUnet:
-    """`trainer` stands for the checkpoint's own. A cascade's first stage lies beside it, and takes the same options."""
+    """Read an nnU-Net results folder as a pipeline.
+
+    `trainer` replaces the checkpoint's own. A cascade's first stage lies beside it, and takes the same options.
+    """
     paths = _checkpoints(folder, folds, checkpoint or CHECKPOINT)
     files = [folder / "plans.json", folder / "dataset.json", *paths]
     stated, dataset = read_settings(files[0]), read_settings(files[1])
@@ -80,7 +83,8 @@ def _of_plans(stated: dict[str, Any], name: str, trainer: str) -> Settings:
 
 
 def _checkpoints(folder: Path, folds: Sequence[str], name: str) -> list[Path]:
-    """Unless they are named: all numbered folds, as nnU-Net finds them, or else `fold_all`."""
+    """The checkpoint files of the named folds; by default of all numbered folds, as nnU-Net finds them, or else
+    `fold_all`."""
     if folds:
         return [folder / f"fold_{fold}" / name for fold in folds]
     found = sorted(path for fold in folder.glob("fold_*") if (path := fold / name).is_file())

@@ -45,7 +45,7 @@ def _steps(path: Path, last: int) -> list[dict[str, Any]]:
 
 
 def _groups(path: Path) -> list[list[int]]:
-    """For each step, the labels that it takes together."""
+    """Read postprocessing.pkl, and return for each of its steps the labels that it treats as one structure."""
     if path.stat().st_size > LONGEST:
         raise InputError(f"it has more than {LONGEST:,} bytes")
     stored = path.read_bytes()
@@ -65,7 +65,7 @@ def _groups(path: Path) -> list[list[int]]:
 
 
 class _IntegerType:
-    """Stands for a NumPy dtype."""
+    """A harmless stand-in for a NumPy integer dtype during unpickling."""
 
     def __init__(self, code: str, *_: Any) -> None:
         if code[0] not in "iu":

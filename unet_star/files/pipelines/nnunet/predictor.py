@@ -28,7 +28,7 @@ _READERS = {"SimpleITKIO": "", "NibabelIO": "", "SimpleITKIOWithReorient": "SAR"
 
 @dataclass(frozen=True, eq=False)
 class Cropped:
-    """A scan in nnU-Net's order of axes, cut to the voxels that are not zero."""
+    """A scan in nnU-Net's order of axes, cropped to the bounding box of its nonzero voxels."""
 
     volume: PipelineImage
     crop: Matrices
@@ -115,7 +115,7 @@ class NnUnet(Pipeline):
         return Cropped(turned.resampled(crop), crop, flips(volume.size, now, self.axes or now), spacing, target)
 
     def _normalised(self, cropped: Cropped) -> PipelineImage:
-        """The channels normalised, and then resampled."""
+        """The cropped image with each channel normalised, and then resampled to the target spacing."""
         with blaming("plans.json"):
             masked = self.configuration["use_mask_for_norm"]
             mask = preprocessing.nonzero_mask(cropped.volume) if any(masked) else None
@@ -160,7 +160,7 @@ class NnUnet(Pipeline):
 
 
 def labels_of(dataset: dict[str, Any]) -> tuple[int, Labelling, tuple[str, ...]]:
-    """The network's channels, how they give labels, and the names of the labels from 1."""
+    """From dataset.json: the number of output channels, how they give labels, and the names of the labels from 1."""
     labels = {name: np.ravel(value).astype(int) for name, value in dataset["labels"].items() if name != "ignore"}
     named = {int(value[0]): name for name, value in labels.items() if len(value) == 1}
     if all(len(value) == 1 for value in labels.values()):

@@ -39,14 +39,17 @@ def nonzero_mask(cropped: PipelineImage) -> np.ndarray:
 
 
 def _filled(magnitudes: np.ndarray) -> np.ndarray:
-    """A voxel that reaches the crop's face also reaches the scan's, so the crop changes no hole."""
+    """The mask of nonzero voxels with its holes filled.
+
+    Cropping first changes no hole, since a voxel that reaches the crop's face also reaches the scan's.
+    """
     return scipy.ndimage.binary_fill_holes(magnitudes.any(0))
 
 
 def normalised(
     channel: PipelineImage, scheme: str, mask: np.ndarray | None, intensities: Any
 ) -> tuple[PipelineImage, Window]:
-    """With the ends of its values, if it clips them."""
+    """A channel normalised by one of nnU-Net's schemes, and the fixed range of its new values if the scheme has one."""
     match scheme:
         case "CTNormalization":
             ends = np.array([intensities["percentile_00_5"], intensities["percentile_99_5"]], np.float32)
@@ -64,7 +67,8 @@ def normalised(
 
 @dataclass(frozen=True)
 class Resampling:
-    """The arguments of `resample_data_or_seg_to_shape`, or those that do the same as `resample_torch_fornnunet`."""
+    """One of nnU-Net's resamplings, as the arguments of `resample_data_or_seg_to_shape` or their equivalent for
+    torch."""
 
     is_seg: bool = False
     order: int = 3
@@ -93,14 +97,15 @@ class Resampling:
         return found
 
     def separate_axis(self, spacing: Sequence[float], target: Sequence[float]) -> int | None:
-        """The one coarsest axis of an anisotropic grid."""
+        """The axis that nnU-Net resamples separately: the single coarsest one of an anisotropic grid, or None."""
         grids = [one for one in (spacing, target) if max(one) / min(one) > self.separate_z_anisotropy_threshold]
         grids = grids if self.force_separate_z is None else [spacing] * self.force_separate_z
         coarsest = np.flatnonzero(np.equal(grids[0], max(grids[0]))).tolist() if grids else []
         return coarsest[0] if len(coarsest) == 1 else None
 
     def stages(self, size: Sequence[int], new: Sequence[int], apart: int | None) -> tuple[Matrices, Matrices]:
-        """scikit-image's step, on the volume or on each slice, and then the step across the slices."""
+        """The matrices of both stages of resampling to `new`: on the volume or within each slice, then across the axis
+        `apart`."""
         lengths = [(length, length if axis == apart else new[axis]) for axis, length in enumerate(size)]
         if self.in_torch:
             within = [matrices.interpolated(*pair, "linear") for pair in lengths]

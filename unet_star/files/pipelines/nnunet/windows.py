@@ -12,7 +12,8 @@ from unet_star.files.pipelines.networks import one_thread
 
 
 class HalfWindows(Windows):
-    """float16 flattens the corners of the bell. torch does the sums, as in nnU-Net; NumPy is slow in that type."""
+    """Sliding windows with nnU-Net's float16 Gaussian weights and sums. torch does the sums, since NumPy is slow in
+    that type."""
 
     sum_type = np.float16
 
@@ -26,7 +27,10 @@ class HalfWindows(Windows):
         return weights.clip(min=weights[weights > 0].min()).astype(np.float32)
 
     def against_underflow(self) -> np.ndarray | None:
-        """Along the edges of the volume the weights are so small that logits up to 1 apart round to the same sum."""
+        """A factor for each voxel's terms that keeps their float16 sum from underflowing.
+
+        Along the edges of the volume the weights are so small that logits up to 1 apart round to the same sum.
+        """
         least = np.finfo(np.float16).smallest_normal
         return np.where(self.total < least, 1 / least, np.float16(1))
 
@@ -48,7 +52,7 @@ class HalfWindows(Windows):
 
 @lru_cache(2)
 def half_windows(size: tuple[int, ...], patch: tuple[int, ...], step: float, mirror: tuple[int, ...]) -> HalfWindows:
-    """A patch of two axes lies in each slice across the first axis. Most inputs share their windows with the last."""
+    """nnU-Net's sliding windows over a volume, cached. A patch of two axes lies in each slice across the first axis."""
     flat = 3 - len(patch)
     steps = (1.0,) * flat + (step,) * len(patch)
     return HalfWindows(size, (1,) * flat + patch, steps, [axis + flat for axis in mirror])

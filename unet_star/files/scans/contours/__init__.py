@@ -9,7 +9,10 @@ from unet_star.files.scans.sources import Source
 
 
 def read_structures(source: Source, scan: Underlay, name: str, whole: bool) -> StructureSet | None:
-    """None for a plain volume of labels. With `whole`, a structure that reaches beyond the scan is refused."""
+    """Read the named structures of an RTSTRUCT, a SEG or a .seg.nrrd; None for a plain volume of labels.
+
+    With `whole`, a structure that reaches beyond the scan is refused.
+    """
     if not isinstance(source, Path | str) or is_other_format(Path(source)):
         from unet_star.files.scans.contours.slicer import read_slicer
 

@@ -52,7 +52,8 @@ def _segment_of(frame: Frame) -> int:
 
 
 def _decoder(frames: list[Frame]) -> Callable[[int], np.ndarray]:
-    """From a frame's index to its `[y, x]` values. Bits stay packed: many segments would take gigabytes as bytes."""
+    """A function from a frame's index to its `[y, x]` values. Bits stay packed: many segments would take gigabytes as
+    bytes."""
     _, rows, columns = frames[0].shape
     if frames[0].header.BitsAllocated != 1:
         return stored_values(frames[0])[:, 0].reshape(len(frames), rows, columns).__getitem__

@@ -18,7 +18,7 @@ def indices_of(points: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 def are_slices(places: np.ndarray) -> bool:
-    """Whether each of these fractional indices is a whole one."""
+    """Whether all these fractional slice indices are whole numbers, within ON_SLICE."""
     return bool(np.abs(places - np.rint(places)).max() <= ON_SLICE)
 
 

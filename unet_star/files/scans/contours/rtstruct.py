@@ -58,7 +58,7 @@ def _contour(item: pydicom.Dataset, scan: Underlay) -> _Contour:
 def _rasterised(
     contours: list[_Contour], everything: list[_Contour], scan: Underlay, name: str, whole: bool
 ) -> np.ndarray:
-    """One structure on the stored scan's grid."""
+    """Fill one structure's contours into a boolean mask on the stored scan's grid."""
     marked = np.zeros(scan.stored.shape, bool)
     depths = np.max([np.ptp(one.points, axis=0) for one in contours], axis=0)
     axis = int(depths.argmin())
@@ -80,7 +80,7 @@ def _rasterised(
 
 
 def _thickness(contours: list[_Contour], axis: int, scan: Underlay, name: str) -> float:
-    """The slab that a contour stands for, in the scan's slices: one, unless they were drawn on other slices."""
+    """The thickness that a contour stands for, in the scan's slices: one, unless they were drawn on other slices."""
     planar = [one for one in contours if np.ptp(one.points[:, axis]) <= 2 * ON_SLICE]
     places = np.array([one.points[:, axis].mean() for one in planar])
     if not are_slices(places):

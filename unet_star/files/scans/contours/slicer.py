@@ -16,7 +16,7 @@ from unet_star.files.scans.sources import Source, is_itk_image
 
 
 def read_slicer(source: Source, scan: Underlay, name: str, whole: bool) -> StructureSet | None:
-    """None if the header describes no segment."""
+    """Read the segments of a 3D Slicer .seg.nrrd; None if the header describes no segment."""
     fields = _fields(source)
     prefixes = list(itertools.takewhile(lambda key: f"{key}ID" in fields, map("Segment{}_".format, itertools.count())))
     if not prefixes:

@@ -60,7 +60,7 @@ class StructureSet:
 
 
 def parse_mask_map(text: str) -> dict[str, str]:
-    """From `Kidney_L=kidney,Kidney_R=kidney`."""
+    """Parse `--mask-map` text such as `Kidney_L=kidney,Kidney_R=kidney` into a dict."""
     stated: dict[str, str] = {}
     for item in text.split(","):
         own, _, theirs = (part.strip() for part in item.rpartition("="))
