@@ -219,6 +219,7 @@ USABLE_GAIN = 0.78  # above this, certifying is not tried
 FIRST_SKETCHES = 4  # probes from which the first pads are chosen
 LATER_SKETCHES = 10  # probes that check and improve them
 MOST_RETAKES = 4  # of the steps that a lower allowance has left too wide
+MOST_SPARE_PAD = 2.5  # times what the steps need, where pads are far below a harmless size
 PAD_GROWTH = 1.7  # pads that grow by more from one choice to the next are feeding themselves
 PAD_FOR_A_DEFECT = 12.0  # times a row's estimated norm: the factor of 64 probes, the feedback, and some room
 PAD_OF_WIDTH = 1.8  # a layer's mean pad is harmless up to this multiple of its mean range

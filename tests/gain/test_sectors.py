@@ -13,6 +13,7 @@ from unet_star.gain.kernels import Kernel, channels_last
 from unet_star.gain.network import Knot
 from unet_star.gain.probes import gaussian
 from unet_star.gain.sectors.curve import derivative_ranges
+from unet_star.gain.sectors.normalise import CASCADE, NormaliseSector
 from unet_star.gain.sectors.pool import PoolSector
 from unet_star.gain.weights import Weights
 
@@ -169,3 +170,9 @@ def test_a_transposed_convolution_may_be_cropped_or_padded_on_either_side(pad, l
     x = torch.tensor(random.normal(size=(2, 2, 1, 2, 4)), dtype=torch.float32)
     kernel = Kernel(layer, (2, 1, 2, 4), (3, 1, 2, length), x)
     torch.testing.assert_close(kernel.value(channels_last(x)), apply_layer(layer, [x], kernel.shape))
+
+
+def test_a_normalisation_adds_equal_terms_without_the_error_of_one_long_sum():
+    x = channels_last(torch.full((1, 8, 64, 64, 64), 0.1))
+    mean = NormaliseSector._sum(x.unflatten(1, (8, 1))) / 64**3
+    assert (mean / x[0, 0, 0, 0, 0] - 1).abs().max() < sum(CASCADE) / 4 * 2.0**-24

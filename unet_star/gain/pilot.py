@@ -74,7 +74,9 @@ class Pilot:
 
     def _pad(self, rows: Vector) -> None:
         """Freeze the sectors again, with pads for the errors that mean squares `rows` predict. It empties `rows`."""
-        size = tuning.PAD_FOR_A_DEFECT * self.defect(self.steps)
+        load = self._load(rows) * self.defect(self.steps)
+        spare = min(max(0.5 / (load or 1), 1), tuning.MOST_SPARE_PAD)  # harmless pads may as well allow longer steps
+        size = tuning.PAD_FOR_A_DEFECT * self.defect(self.steps) * spare
         pads = {sector: [smoothed(part).sqrt_().mul_(size) for part in rows.pop(sector)] for sector in list(rows)}
         del self.weights
         self._freeze(pads)

@@ -11,7 +11,7 @@ from onnx_ops.layers import Layer, Normalise
 from specs.input_set import Enclosure
 from unet_star.gain.branches import after_leaves
 from unet_star.gain.sectors.base import BoxSector, centre_and_radius
-from unet_star.gain.sectors.normalise import NormaliseSector
+from unet_star.gain.sectors.normalise import CASCADE, NormaliseSector
 from unet_star.gain.sectors.pool import PoolSector
 from unet_star.gain.tube import Tube
 from unet_star.graph.rewrite import UpThenConv
@@ -108,7 +108,7 @@ def _normalised(star: TensorStar, sector: NormaliseSector) -> TensorStar:
     centre = centre - centre.mean(1, keepdim=True)
     radius = (radius + radius.mean(1, keepdim=True)).mul_(largest).addcmul_(centre.abs(), (largest - least) / 2)
     anchor = centre.mul_((largest + least) / 2).view(star.shape)
-    drift = normalise_drift(star.drift.within(star.radius), layer, anchor, radius, largest)
+    drift = normalise_drift(star.drift.within(star.radius), layer, anchor, radius, largest, CASCADE)
     return replace(star, anchor=anchor, remainder=radius.view(star.shape), drift=drift)
 
 

@@ -11,6 +11,7 @@ from onnx_ops.layers import Normalise
 from unet_star import rounding, tuning
 from unet_star.gain.sectors.base import Defect, Sector, Slope, balance_for, evened, rounded_up
 
+CASCADE = (128,) * 4  # torch adds up to 2²⁸ entries in four levels of sums, none longer than this
 WHOLE, ALONG = 0, 1  # the two ports and the two taps: a whole tensor, and one number for each group
 
 

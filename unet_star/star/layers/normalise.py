@@ -84,18 +84,24 @@ def _transform(layer: Normalise, stars: list[TensorStar], node: Node, walk: Walk
     return walk.without_faint(out, dict(zip(star.chunks, means, strict=True)))
 
 
-def normalise_drift(drift: Drift, layer: Normalise, anchor: Tensor, radius: Tensor, scale: Tensor) -> Drift:
+def normalise_drift(
+    drift: Drift, layer: Normalise, anchor: Tensor, radius: Tensor, scale: Tensor, own_sums: tuple[int, ...] = ()
+) -> Drift:
     """The rounding error after a normalisation, whose output is within `radius` of `anchor`.
 
     Incoming errors are multiplied by the largest `scale`. The mean and the variance are long sums, whose terms may well
     be equal. The mean's error is relative to the mean magnitude. The variance's is relative to itself, or to the mean
     square if it is taken in one pass, and half of it reaches each output.
+
+    The slack counts each variance twice, for the runtime and for our own pass. If that pass adds in shorter
+    `own_sums`, the mean of both counts.
     """
     extent = drift.extent().view_as(radius)
     scale, radius = scale.to(drift.variance), radius.to(drift.variance)
     drift.check(extent, 4 * extent.shape[1] * float(extent.max()))
     size = anchor.view_as(radius).to(radius).abs() + radius
     count = sum_roundings(layer, extent.shape[1])
+    count = (count + min(count, sum_roundings(replace(layer, sums=own_sums), extent.shape[1]))) / 2
     squares = extent.mul_(scale).square_()
     mean_square = squares.mean(1, keepdim=True)
     passed = drift.variance.view_as(size) * scale**2
