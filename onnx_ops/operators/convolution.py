@@ -112,7 +112,7 @@ def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, ch
     elif not (homes := _homes(x)):
         x, homes = b.image(x), tuple(range(5 - x.ndim, 3))
     if x.shape[1] != channels:
-        raise SizeError(f"it takes {channels} channel{'s' * (channels > 1)}, not {x.shape[1]}")
+        raise SizeError(f"it takes {channels} channel{'s' if channels > 1 else ''}, not {x.shape[1]}")
     return x, homes
 
 

@@ -18,10 +18,14 @@ from onnx_ops.operators.arithmetic import add
 def matmul(b: Builder, left: Value, right: Value) -> Variable:
     """Exact with one constant matrix, on either side. The product of two tensors, as in attention, is enclosed."""
     if isinstance(left, Variable) and isinstance(right, np.ndarray):
-        x, constant, axis = left, right, left.ndim - 1
+        x = left
+        constant = right
+        axis = left.ndim - 1
         matrix = _matrix(right).T if right.ndim > 1 else right[None]
     elif isinstance(right, Variable) and isinstance(left, np.ndarray):
-        x, constant, axis = right, left, max(right.ndim - 2, 0)
+        x = right
+        constant = left
+        axis = max(right.ndim - 2, 0)
         matrix = _matrix(left) if left.ndim > 1 else left[None]
     else:
         assert isinstance(left, Variable) and isinstance(right, Variable)

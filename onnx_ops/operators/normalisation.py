@@ -83,7 +83,8 @@ def normalise(
     if not epsilon > 0:
         raise Refusal(f"epsilon={epsilon} is not positive")
     kept = [axis for axis in x.order if axis not in axes]
-    order, groups = kept + [axis for axis in x.order if axis in axes], prod(x.shape[axis] for axis in kept)
+    order = kept + [axis for axis in x.order if axis in axes]
+    groups = prod(x.shape[axis] for axis in kept)
     layer = Normalise(groups, epsilon, one_pass, sums)
     if x.lies_in(order) and x.stored[0] % groups == 0:
         return b.apply(layer, x)

@@ -51,7 +51,8 @@ def average_pool(
     strides: Ints = None,
 ) -> Variable:
     """Exact."""
-    start, along = x, pool_windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    start = x
+    along = pool_windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     for axis, window in reversed(list(enumerate(along, start=2))):
         index, inside = _taps(window, ceil_mode)
         counted = index < window.length + window.after if count_include_pad else inside

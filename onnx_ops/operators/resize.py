@@ -54,7 +54,8 @@ def resize(
         length, count = x.shape[axis], within_limit(count)
         if mode == "nearest":
             index = _nearest(b, length, count, factor, region, coordinates, nearest_mode)
-            weight, outside = np.ones(index.shape), index[:, 0] < 0
+            weight = np.ones(index.shape)
+            outside = index[:, 0] < 0
         else:
             position = _positions(coordinates, length, count, factor, region).astype(np.float64)
             index, weight = _linear(position) if mode == "linear" else _cubic(position, cubic_coeff_a)
@@ -120,7 +121,9 @@ def _nearest(
 
 def _positions(mode: str, length: int, count: int, factor: np.float32, region: np.ndarray) -> np.ndarray:
     """The fractional input coordinate of each output along one axis, in this coordinate mode."""
-    output, half, last = np.arange(count, dtype=F), F(0.5), F(length - 1)
+    output = np.arange(count, dtype=F)
+    half = F(0.5)
+    last = F(length - 1)
     centred = (output + half) / factor - half
     match mode:
         case "half_pixel":

@@ -109,7 +109,8 @@ def squeeze(b: Builder, x: Variable, which: np.ndarray | None = None, *, axes: I
 def unsqueeze(b: Builder, x: Variable, which: np.ndarray | None = None, *, axes: Sequence[int] = ()) -> Variable:
     """A reshape."""
     rank = x.ndim + (len(axes) if which is None else which.size)
-    new, old = given_axes(which, axes, rank), iter(x.shape)
+    new = given_axes(which, axes, rank)
+    old = iter(x.shape)
     return b.reshape(x, [1 if axis in new else next(old) for axis in range(rank)])
 
 

@@ -38,8 +38,13 @@ class AtomTable:
         self.forms = SimpleForms(variables.tensors(), scalars=True)
         self._waiting: dict[range, str] = {}
         self._since = self._count = 0  # the position at which `_waiting` begins; the atoms so far
-        self._rows, self._codes, self._weights = array("q"), array("q"), array("d")
-        self._ids, self._limit, self._strict, self._faithful = array("q"), array("d"), array("B"), array("B")
+        self._rows = array("q")
+        self._codes = array("q")
+        self._weights = array("d")
+        self._ids = array("q")
+        self._limit = array("d")
+        self._strict = array("B")
+        self._faithful = array("B")
 
     def adopt_networks(self) -> None:
         """Switch to VNN-LIB 2.0's variables, which are elements of the declared networks' tensors."""
@@ -73,7 +78,9 @@ class AtomTable:
         entries = np.asarray(self._weights), (np.asarray(self._rows), (codes >> 1) + inputs * (codes & 1))
         matrix = sparse.csr_array(entries, shape=(self._count, inputs + outputs))
         matrix.eliminate_zeros()
-        limit, strict, faithful = np.empty(self._count), np.empty(self._count, bool), np.empty(self._count, bool)
+        limit = np.empty(self._count)
+        strict = np.empty(self._count, bool)
+        faithful = np.empty(self._count, bool)
         limit[self._ids], strict[self._ids], faithful[self._ids] = self._limit, self._strict, self._faithful
         return Atoms(matrix, limit, strict, faithful), inputs
 

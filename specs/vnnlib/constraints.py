@@ -39,11 +39,18 @@ def region_of(
         return None
     _require_bounds(low, high, name)
 
-    matrix, limit, flat = general.matrix, general.limit, np.isin(np.arange(len(general.limit)), pairs)
-    basis, offset, width = sparse.eye_array(len(low), format="csr"), np.zeros(len(low)), np.zeros(len(low))
-    equalities, dependent = general[pairs[:, 0]], np.zeros(len(low), bool)
+    matrix = general.matrix
+    limit = general.limit
+    flat = np.isin(np.arange(len(general.limit)), pairs)
+    basis = sparse.eye_array(len(low), format="csr")
+    offset = np.zeros(len(low))
+    width = np.zeros(len(low))
+    equalities = general[pairs[:, 0]]
+    dependent = np.zeros(len(low), bool)
     if solved := _solve(equalities, low, high, ~(stated[0] & stated[1]), deadline):
-        dependent, offset, own = solved.dependent, solved.offset, basis
+        dependent = solved.dependent
+        offset = solved.offset
+        own = basis
         rest = np.union1d(np.flatnonzero(~flat), pairs[solved.unused]).astype(int)
         below, above = (np.flatnonzero(dependent & side) for side in stated)
         matrix = sparse.vstack([matrix[rest], own[above], -own[below]], format="csr")

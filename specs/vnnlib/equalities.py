@@ -58,13 +58,16 @@ def solve_equalities(
     matrix: sparse.csr_array, limit: np.ndarray, low: np.ndarray, high: np.ndarray, wanted: np.ndarray, deadline: float
 ) -> Solution | None:
     """Solve `matrix @ x == limit` in a finite box, for the `wanted` inputs first. None if it is too large to solve."""
-    reach, count = np.maximum(-low, high), len(low)
+    reach = np.maximum(-low, high)
+    count = len(low)
     pivots = _peel(matrix, high - low, wanted, deadline)
     core = np.setdiff1d(np.arange(len(limit)), list(pivots))
     used = np.unique(matrix[core].indices)
     if len(core) * len(used) > MOST_ENTRIES:
         return None
-    width, size, unused = np.zeros(count), reach.copy(), core
+    width = np.zeros(count)
+    size = reach.copy()
+    unused = core
     with localcontext(Context(prec=_DIGITS, traps=[])), np.errstate(all="ignore"):
         terms = {
             int(i): {_CONSTANT: _shortest(low[i])} for i in np.intersect1d(np.flatnonzero(low == high), matrix.indices)
@@ -117,15 +120,18 @@ def _peel(matrix: sparse.csr_array, ranges: np.ndarray, wanted: np.ndarray, dead
     Such rows need no elimination, and keep a sparse system sparse. An input that many others follow is mentioned to the
     last, so it stays a parameter.
     """
-    uses, by_column = np.bincount(matrix.indices, minlength=len(ranges)), sparse.csc_array(matrix)
-    left, waiting = uses.copy(), deque(range(matrix.shape[0]))
+    uses = np.bincount(matrix.indices, minlength=len(ranges))
+    by_column = sparse.csc_array(matrix)
+    left = uses.copy()
+    waiting = deque(range(matrix.shape[0]))
     pivots: dict[int, int] = {}
     while waiting:
         seconds_left(deadline)
         if (row := waiting.popleft()) in pivots:
             continue
         own = slice(matrix.indptr[row], matrix.indptr[row + 1])
-        columns, weights = matrix.indices[own], abs(matrix.data[own])
+        columns = matrix.indices[own]
+        weights = abs(matrix.data[own])
         large = wanted[columns] | (weights >= _SMALLEST_PIVOT * weights.max())
         if not (able := (left[columns] == 1) & (ranges[columns] > 0) & large).any():
             continue

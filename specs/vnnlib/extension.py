@@ -70,7 +70,8 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
     settings: dict[str, list[float]] = {}
     labels: Literal["largest", "regions"] | None = None
     while scanner.peek():
-        word, opened = scanner.command(), scanner.position
+        word = scanner.command()
+        opened = scanner.position
         if word not in _COMMANDS[version]:
             hint = "it needs version 2" if word in _COMMANDS["2"] else suggestion(word[:40], _COMMANDS[version])
             raise scanner.error(f"unknown command {shown(word)}; {hint}")

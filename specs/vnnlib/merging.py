@@ -16,14 +16,17 @@ def merged(claim: Property) -> Property | None:
 
     A side of an input that every clause bounds gets the loosest of those bounds, which all clauses imply.
     """
-    clauses, own = len(claim.starts) - 1, ~claim.conditions[claim.mentions]
-    rows, clause = claim.mentions[own], np.repeat(np.arange(clauses), np.diff(claim.starts))[own]
+    clauses = len(claim.starts) - 1
+    own = ~claim.conditions[claim.mentions]
+    rows = claim.mentions[own]
+    clause = np.repeat(np.arange(clauses), np.diff(claim.starts))[own]
     atoms = claim.atoms[rows]
     if len(np.unique(atoms.matrix.indices)) > MOST_INPUTS:
         return None
     simple = np.flatnonzero(np.diff(atoms.matrix.indptr) == 1)
     bounds, clause = atoms[simple], clause[simple]
-    side, value = 2 * bounds.matrix.indices + (bounds.matrix.data > 0), bounds.limit
+    side = 2 * bounds.matrix.indices + (bounds.matrix.data > 0)
+    value = bounds.limit
     sides = [np.flatnonzero(side == each) for each in np.unique(side)]
     loosest = [found[value[found].argmax()] for found in sides if len(np.unique(clause[found])) == clauses]
     hull = bounds[np.array(loosest, int)]
@@ -31,7 +34,8 @@ def merged(claim: Property) -> Property | None:
     conditions = claim.conditions.copy()
     conditions[rows] = True
     matrix = sparse.vstack([claim.atoms.matrix, hull.matrix], format="csr")
-    limit, closed = np.append(claim.atoms.limit, hull.limit), np.zeros(len(loosest), bool)
+    limit = np.append(claim.atoms.limit, hull.limit)
+    closed = np.zeros(len(loosest), bool)
     return replace(
         claim,
         atoms=Atoms(matrix, limit, np.append(claim.atoms.strict, closed), np.append(claim.atoms.faithful, closed)),

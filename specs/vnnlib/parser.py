@@ -59,7 +59,8 @@ class _Parser:
         atoms, inputs = self.atoms.finish()
         common, _ = flatten([tuple(self.asserted.common)])
         mentions, starts = flatten(self.asserted.alternatives())
-        networks, outputs = tuple(self.variables.networks), atoms.matrix[:, inputs:]
+        networks = tuple(self.variables.networks)
+        outputs = atoms.matrix[:, inputs:]
         return Property(
             inputs, outputs.shape[1], networks, atoms, common, mentions, starts, np.diff(outputs.indptr) > 0
         )
@@ -73,7 +74,8 @@ class _Parser:
 
     def _command(self) -> None:
         scanner = self.scanner
-        word, opened = scanner.command(), scanner.position
+        word = scanner.command()
+        opened = scanner.position
         if word == "assert":
             self._require(self.asserted, depth=1, negated=False)
         elif word == "declare-const":
@@ -99,7 +101,8 @@ class _Parser:
     def _require(self, whole: Conjunction, depth: int, negated: bool) -> None:
         """Read one formula and add it, or its negation, to a conjunction."""
         scanner = self.scanner
-        word, opened = scanner.command(), scanner.position
+        word = scanner.command()
+        opened = scanner.position
         self._check_depth(depth)
         if word == "not":
             self._require(whole, depth + 1, not negated)
@@ -121,7 +124,8 @@ class _Parser:
         scanner.close(opened)
 
     def _disjunction(self, depth: int, negated: bool) -> Formula:
-        scanner, runs = self.scanner, 0
+        scanner = self.scanner
+        runs = 0
         clauses: Formula = []
         while True:
             seconds_left(self.deadline)
@@ -152,7 +156,8 @@ class _Parser:
 
     def _atoms(self, term: Linear, signs: tuple[int, ...], strict: bool) -> list[range]:
         """Add an atom `sign * term <= 0`, or `<` if strict, for each sign, and return their numbers."""
-        limit, weights = -term.pop(_CONSTANT, _ZERO), {code: weight for code, weight in term.items() if weight}
+        limit = -term.pop(_CONSTANT, _ZERO)
+        weights = {code: weight for code, weight in term.items() if weight}
         if len(weights) == 1:
             ((code, weight),) = weights.items()
             limit, weights = limit / abs(weight), {code: weight / abs(weight)}
@@ -180,12 +185,14 @@ class _Parser:
         terms: list[Linear] = []
         while True:
             seconds_left(self.deadline)
-            before, token = scanner.position, scanner.next()
+            before = scanner.position
+            token = scanner.next()
             if token in (")", "") or token == "(" and scanner.peek() in (*_COMMANDS, *_OPPOSITE):
                 scanner.position = before
                 return terms
             if token == "(":
-                operator, opened = scanner.next(), scanner.position
+                operator = scanner.next()
+                opened = scanner.position
                 if operator not in ("+", "-", "*", "/"):
                     raise scanner.error(f"expected +, -, * or /, found {shown(operator)}")
                 terms.append(self._arithmetic(operator, self._terms(depth + 1)))
@@ -213,7 +220,8 @@ class _Parser:
             terms.sort(key=lambda term: term.keys() == {_CONSTANT})
         if any(term.keys() != {_CONSTANT} for term in terms[1:]):
             raise self.scanner.error("a product or quotient of variables is not linear")
-        product, factors = terms[0], [term[_CONSTANT] for term in terms[1:]]
+        product = terms[0]
+        factors = [term[_CONSTANT] for term in terms[1:]]
         if operator == "/" and not (factors and all(factors)):
             raise self.scanner.error("/ needs a divisor other than zero")
         for factor in factors if operator == "*" else [1 / factor for factor in factors]:

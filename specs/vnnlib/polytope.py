@@ -47,7 +47,9 @@ class Polytope:
 
     def _propagate(self) -> bool:
         """One round of interval arithmetic: a row bounds a variable if its other terms are bounded below."""
-        column, weight, terms = self.matrix.indices, self.matrix.data, np.diff(self.matrix.indptr)
+        column = self.matrix.indices
+        weight = self.matrix.data
+        terms = np.diff(self.matrix.indptr)
         row = np.repeat(np.arange(len(terms)), terms)
         with np.errstate(all="ignore"):
             least = weight * np.where(weight > 0, self.low[column], self.high[column])
@@ -63,12 +65,15 @@ class Polytope:
 
     def _by_inversion(self, pairs: np.ndarray) -> Callable[[int, int], np.ndarray]:
         """Multipliers of the equalities that cancel all unbounded variables but one, if they determine it."""
-        missing, one, other = np.flatnonzero(self._missing()), self.matrix[pairs[:, 0]], self.matrix[pairs[:, 1]]
+        missing = np.flatnonzero(self._missing())
+        one = self.matrix[pairs[:, 0]]
+        other = self.matrix[pairs[:, 1]]
         inverse = np.linalg.pinv(one[:, missing].toarray())
         ratio = abs(one).sum(axis=1) / np.maximum(abs(other).sum(axis=1), 0.5)
 
         def multipliers(variable: int, sign: int) -> np.ndarray:
-            found, signed = np.zeros(len(self.limit)), -sign * inverse[np.searchsorted(missing, variable)]
+            found = np.zeros(len(self.limit))
+            signed = -sign * inverse[np.searchsorted(missing, variable)]
             np.add.at(found, pairs, np.column_stack([signed, -signed * ratio]).clip(min=0))
             return found
 
@@ -80,7 +85,8 @@ class Polytope:
         With `T` the largest size among the unbounded variables, each shows `±x >= bound - leak T`. So `T` is at most
         `largest + leak T`, and with leaks under a half it is under twice the largest bound.
         """
-        found, ends = [], np.concatenate([self.low, self.high])
+        found = []
+        ends = np.concatenate([self.low, self.high])
         for sign, side in ((1, self.low), (-1, self.high)):
             for i in np.flatnonzero(np.isinf(side)).tolist():
                 cost = sign * (np.arange(len(side)) == i)
@@ -123,7 +129,9 @@ class _Solver:
     def __init__(self, polytope: Polytope) -> None:
         import highspy  # slow to import, and boxes do without
 
-        matrix, self._shape, self._highs = polytope.matrix, polytope.matrix.shape, highspy.Highs()
+        matrix = polytope.matrix
+        self._shape = polytope.matrix.shape
+        self._highs = highspy.Highs()
         for option, value in (("output_flag", False), ("threads", 1), ("presolve", "off")):
             self._highs.setOptionValue(option, value)
         self._highs.addVars(len(polytope.low), polytope.low, polytope.high)

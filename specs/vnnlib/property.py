@@ -54,7 +54,8 @@ class Property:
         on_inputs = ~self.conditions[self.mentions]
         atoms = self.atoms[self.mentions[on_inputs]]
         rows = np.column_stack([atoms.limit, atoms.strict, atoms.faithful, np.diff(atoms.matrix.indptr)])
-        entries, first = np.column_stack([atoms.matrix.indices, atoms.matrix.data]), atoms.matrix.indptr
+        entries = np.column_stack([atoms.matrix.indices, atoms.matrix.data])
+        first = atoms.matrix.indptr
         groups: dict[tuple[bytes, bytes], list[int]] = {}
         for clause, (a, b) in enumerate(pairwise(np.cumsum(np.append(0, on_inputs))[self.starts].tolist())):
             groups.setdefault((rows[a:b].tobytes(), entries[first[a] : first[b]].tobytes()), []).append(clause)

@@ -81,7 +81,9 @@ class RegionSet(InputSet):
     """A region laid out as a network's input: input `i` lies at flat position `order[i]`."""
 
     def __init__(self, region: Region, shape: tuple[int, int, int, int], order: np.ndarray) -> None:
-        self.region, self.shape, self.order = region, shape, order
+        self.region = region
+        self.shape = shape
+        self.order = order
         self.parameters = region.generators.shape[1]
         self._alone = int((np.diff(region.generators.indptr) == 1).sum())
 
@@ -94,10 +96,14 @@ class RegionSet(InputSet):
         return self.lay_out(self.region.point(point))
 
     def enclose(self, low: np.ndarray, high: np.ndarray) -> Enclosure:
-        region, alone, middle, half = self.region, self._alone, (low + high) / 2, (high - low) / 2 + self._tolerance
+        region = self.region
+        alone = self._alone
+        middle = (low + high) / 2
+        half = (high - low) / 2 + self._tolerance
         terms: list[Voxels | Fields] = []
         if alone:
-            index, span = region.generators.indices[:alone], region.generators.data[:alone]
+            index = region.generators.indices[:alone]
+            span = region.generators.data[:alone]
             terms.append(Voxels(self.order[index], span * half[:alone]))
         if alone < self.parameters:
             terms.append(Fields(self._fields * half[alone:].reshape(-1, 1, 1, 1, 1)))
@@ -110,7 +116,8 @@ class RegionSet(InputSet):
     @cached_property
     def _tolerance(self) -> np.ndarray:
         """How far the rounding of a box's middle, and of the anchor there, can move each parameter."""
-        generators, sizes = self.region.generators, np.ones(self.parameters)
+        generators = self.region.generators
+        sizes = np.ones(self.parameters)
         sizes[: self._alone] += abs(
             self.region.offset[generators.indices[: self._alone]] / generators.data[: self._alone]
         )
@@ -119,7 +126,8 @@ class RegionSet(InputSet):
     @cached_property
     def _limit(self) -> np.ndarray:
         """The constraints' limits, widened for the rounding of moving them to any box's middle."""
-        sizes, limit = abs(self.region.matrix), self.region.limit
+        sizes = abs(self.region.matrix)
+        limit = self.region.limit
         return (
             limit + sizes @ self._tolerance + rounding.sum_room(np.diff(sizes.indptr), abs(limit) + sizes.sum(axis=1))
         )

@@ -48,7 +48,8 @@ class Scanner:
         return found[1]
 
     def peek(self) -> str:
-        position, token = self.position, self.next()
+        position = self.position
+        token = self.next()
         self.position = position
         return token
 

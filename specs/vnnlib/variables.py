@@ -66,7 +66,8 @@ class Variables:
             return _SCALARS[found[1]].code(int(found[2]))
         if not (found := _INDEXED.fullmatch(word)) or not (tensor := self._tensors.get(found[1])):
             raise self.scanner.error(f"{shown(word)} is not declared")
-        index, flat = found[2].split(",") if found[2] else [], 0
+        index = found[2].split(",") if found[2] else []
+        flat = 0
         if len(index) != len(tensor.shape):
             raise self.scanner.error(f"{shown(word)} does not have one index for each axis of {list(tensor.shape)}")
         for at, length in zip(map(int, index), tensor.shape, strict=True):
@@ -82,14 +83,18 @@ class Variables:
 
     def declare_network(self) -> None:
         """Read the rest of a `declare-network`, up to its closing parenthesis."""
-        scanner, tensors, equal_to = self.scanner, [], ""
+        scanner = self.scanner
+        tensors = []
+        equal_to = ""
         if self._scalars:
             raise scanner.error("declare-network cannot follow declare-const")
-        name, earlier = scanner.next(), {network.name: network for network in self.networks}
+        name = scanner.next()
+        earlier = {network.name: network for network in self.networks}
         if not name.isidentifier() or name in earlier:
             raise scanner.error(f"a network needs a name of its own, found {shown(name)}")
         while scanner.peek() == "(":
-            word, opened = scanner.command(), scanner.position
+            word = scanner.command()
+            opened = scanner.position
             if word in _ROLES:
                 tensors.append(self._declare_tensor(_ROLES[word]))
             elif word not in ("equal-to", "isomorphic-to"):

@@ -44,7 +44,8 @@ def _advice(plan: Any, arguments: argparse.Namespace) -> list[str]:
     """Commands that would fit, if the plan does not fit the timeout."""
     if (seconds := plan.seconds / plan.runs) <= arguments.timeout:
         return []
-    lines, words = [f"That does not fit --timeout {arguments.timeout:g}.\n"], command_line()
+    lines = [f"That does not fit --timeout {arguments.timeout:g}.\n"]
+    words = command_line()
     if not words:
         return lines
 

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    started, options = time.monotonic(), options_from(arguments).seeded()
+    started = time.monotonic()
+    options = options_from(arguments).seeded()
     networks = {name: model for name, _, model in (text.partition("=") for text in arguments.network)}
     if len(arguments.files) != (1 if networks else 2):
         raise InputError("give verify MODEL SPEC, or verify QUERY --network NAME=MODEL")

@@ -112,10 +112,8 @@ class Result:
         if (strengths := self.strengths) is not None:
             columns["strength"] = strengths
         if self.subject.placement and self.aligned:
-            voxels, found = (
-                np.column_stack([self.unstable, np.ones(len(self.unstable))]),
-                positions(self.subject.placement),
-            )
+            voxels = np.column_stack([self.unstable, np.ones(len(self.unstable))])
+            found = positions(self.subject.placement)
             columns |= zip("ijk", np.floor(found.in_file @ voxels.T + 0.5), strict=True)
             columns |= zip(
                 ("left_mm", "posterior_mm", "superior_mm"), (found.millimetres @ voxels.T).round(3), strict=True

@@ -85,7 +85,8 @@ class Assessment:
         if report.get("task") != "assess":
             raise InputError(f"{folder} is not the result of one assessment; give a folder that holds sample.npz")
         with intact(folder):
-            subject, reference = read_inputs(folder, report), read_reference(folder, report)
+            subject = read_inputs(folder, report)
+            reference = read_reference(folder, report)
             if is_lean(report):
                 envelope = np.ones(reference.shape, bool)
             else:

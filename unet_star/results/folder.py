@@ -138,7 +138,8 @@ def stored_study(folder: Path, report: OnOneImage, subject: Subject) -> Study:
     inputs, stored = report["inputs"], report["stored"]
     if stored["model"] is None:
         raise InputError(f"{folder} does not hold its model, which was the user's own code")
-    steps, deployment = subject.preprocessing, Deployment(**inputs["deployment"])
+    steps = subject.preprocessing
+    deployment = Deployment(**inputs["deployment"])
     if stored["is_whole"]:
         steps, deployment = Preprocessing(), deployment.of_whole_model()
     options = Options(

@@ -14,6 +14,7 @@ def standings_of(report: OnOneImage) -> list[Standing]:
     if report["task"] == "analyze":
         return standings.of_proof(cast(AnalysisReport, report), report["observed"], names)
     drawn = cast(AssessmentReport, report)
-    is_complete, limits = drawn["status"] == "complete", drawn["design"]["limits"]
+    is_complete = drawn["status"] == "complete"
+    limits = drawn["design"]["limits"]
     found = standings.of_draws(drawn["clean"], drawn["observed"], drawn["likely"] if is_complete else None, names)
     return standings.bounded_by(found, Limits.of(limits)) if limits and drawn["risk"] < 1 and is_complete else found

@@ -54,7 +54,8 @@ def findings(report: AssessmentReport) -> dict[str, str]:
     parts = sorted(
         ((part, own) for part, own in parts if own["voxels"] or part["voxels"][1]), key=lambda pair: pair[0][key]
     )
-    lines, together = region(report), f", of {TOGETHER}" if parts else ""
+    lines = region(report)
+    together = f", of {TOGETHER}" if parts else ""
     if new := observed and observed.get("new_labels"):
         lines["New label"] = f"{new:,} of the inputs gave a label above all of the clean image's, which no figure shows"
     if parts:
@@ -115,7 +116,8 @@ def _volume(likely: Extremes, clean: CleanFigures) -> str:
 
 def _part(ends: Extremes, clean: CleanFigures) -> str:
     """One structure's statistical bounds in words, or its observed extremes if it has no bounds."""
-    is_bound, words = "dice_at_least" in ends, []
+    is_bound = "dice_at_least" in ends
+    words = []
     if clean["voxels"]:
         dice = f"at least {down(ends['dice_at_least'])}" if is_bound else f"down to {down(ends['worst_dice'])}"
         words.append(f"Dice {dice} {AGAINST}")
@@ -129,7 +131,9 @@ def _part(ends: Extremes, clean: CleanFigures) -> str:
 
 def tolerance_findings(report: ToleranceReport, unit: str = "") -> dict[str, str]:
     """What a statistical search for the tolerance shows, by heading. The `unit` follows each strength."""
-    likely, exceeded, limit = report["tolerance"]["likely"], report["tolerance"]["exceeded"], report["limit"]
+    likely = report["tolerance"]["likely"]
+    exceeded = report["tolerance"]["exceeded"]
+    limit = report["limit"]
     if "min_dice" in limit:
         goal = f"each structure's Dice {AGAINST} is at least {exact(limit['min_dice'])}"
     else:

@@ -16,7 +16,8 @@ _SIDE, _GAP, _LINE = 320, 10, 32  # pixels of a slice, around it, and of a line 
 
 def grey_range(subject: Subject) -> tuple[float, float]:
     """The values to show as black and white. A few bright voxels, such as metal, must not darken the rest."""
-    image, steps = subject.image[0], subject.preprocessing
+    image = subject.image[0]
+    steps = subject.preprocessing
     ends = np.percentile(image.reshape(-1)[:: image.size // 2**20 * 2 + 1], [0.5, 99.8])
     low, high = ends.clip(*steps.clip) if steps.hounsfield and steps.clip else ends
     return float(low), float(high if high > low else low + 1)
@@ -36,11 +37,13 @@ def slices_by_doubt(result: Result) -> list[int]:
 def draw_slices(result: Result, path: Path) -> None:
     """Save a PNG of the slices with most flips. It uses Pillow, since matplotlib takes ten times as long as a narrow
     proof."""
-    chosen, greys = sorted(slices_by_doubt(result)[:_PANELS]), grey_range(result.subject)
+    chosen = sorted(slices_by_doubt(result)[:_PANELS])
+    greys = grey_range(result.subject)
     panels, columns = [_panel(result, z, *greys) for z in chosen], min(_COLUMNS, len(chosen))
     width, height = _SIDE + 2 * _GAP, panels[0].height + _LINE + _GAP
     sheet = Image.new("RGB", (columns * width, -(-len(chosen) // columns) * height + _LINE), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(15)
     for position, (z, panel) in enumerate(zip(chosen, panels, strict=True)):
         middle, top = position % columns * width + width // 2, position // columns * height
         unknown = np.count_nonzero((result.verdicts[z] == Verdict.UNKNOWN) & _asked(result, z))
@@ -59,7 +62,9 @@ def draw_slices(result: Result, path: Path) -> None:
 
 def _panel(result: Result, z: int, black: float, white: float) -> Image.Image:
     """Draw slice `z` with its verdicts in colour, in radiological orientation."""
-    verdicts, spacing, axes = result.verdicts[z], result.subject.spacing or (1, 1, 1), result.subject.axes
+    verdicts = result.verdicts[z]
+    spacing = result.subject.spacing or (1, 1, 1)
+    axes = result.subject.axes
     extent = np.multiply(verdicts.shape, spacing[1:])
     rows, columns = (
         (np.arange(pixels) * length // pixels)[:: -1 if axis in "SAR" else 1]
@@ -69,12 +74,15 @@ def _panel(result: Result, z: int, black: float, white: float) -> Image.Image:
     )
     shown = np.ix_(rows, columns)
     scan = result.subject.image[0, z] if result.aligned else np.full(verdicts.shape, black)
-    grey, labels = (scan[shown].astype(float) - black) / (white - black), result.reference[z][shown]
-    picture, is_edge = np.repeat(255 * grey.clip(0, 1)[..., None], 3, 2), np.zeros(labels.shape, bool)
+    grey = (scan[shown].astype(float) - black) / (white - black)
+    labels = result.reference[z][shown]
+    picture = np.repeat(255 * grey.clip(0, 1)[..., None], 3, 2)
+    is_edge = np.zeros(labels.shape, bool)
     is_edge[1:] = labels[1:] != labels[:-1]
     is_edge[:, 1:] |= labels[:, 1:] != labels[:, :-1]
     asked = _asked(result, z)[shown]
-    is_unknown, is_flip = (verdicts[shown] == Verdict.UNKNOWN) & asked, can_flip(verdicts[shown])
+    is_unknown = (verdicts[shown] == Verdict.UNKNOWN) & asked
+    is_flip = can_flip(verdicts[shown])
     # In a slice of more voxels than pixels, a flip must not fall between two of them.
     y, x = np.nonzero(can_flip(verdicts))
     is_flip[_nearest(rows, y), _nearest(columns, x)] = True

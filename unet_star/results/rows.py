@@ -66,7 +66,8 @@ def _proved_cells(report: AnalysisReport) -> Row:
 
 
 def _likely_cells(report: AssessmentReport) -> Row:
-    size, bounds = report["clean"]["voxels"], report["likely"]
+    size = report["clean"]["voxels"]
+    bounds = report["likely"]
     cells: Row = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
     if not bounds:
         return cells
@@ -82,7 +83,8 @@ def _likely_cells(report: AssessmentReport) -> Row:
 
 def findings(cohort: CohortReport) -> dict[str, str]:
     """What a cohort shows, by heading."""
-    rows, is_assessed = cohort["rows"], cohort["task"] == "assess-cohort"
+    rows = cohort["rows"]
+    is_assessed = cohort["task"] == "assess-cohort"
     statuses = ", ".join(f"{n} {name}" for name, n in Counter(row["status"] for row in rows).items())
     lines = region(cohort)
     if named := [row for row in rows if row.get("worst_structure") and row.get("observed_class_dice") is not None]:
@@ -101,14 +103,14 @@ def findings(cohort: CohortReport) -> dict[str, str]:
         worst = max(bounded, key=lambda row: row[column])
         lines[heading] = f"{worst['scan']}: {outcome(worst)}, under {worst['perturbation']}"
     if limits := Limits.of(cohort["limits"]):
-        meaning = "; fragility is here the envelope's" * (is_assessed and limits.max_fragility is not None)
+        meaning = "; fragility is here the envelope's" if is_assessed and limits.max_fragility is not None else ""
         lines |= {"Limits": f"{limits}{meaning}", "Gate": gate(cohort)}
     return lines | chance_of_error(cohort)
 
 
 def gate(cohort: CohortReport) -> str:
     if not cohort["failing"]:
-        where = " in its region" * bool(region(cohort))
+        where = " in its region" if region(cohort) else ""
         return (
             f"passed: every scan {'is likely to keep' if 'risk' in cohort else 'is proved to keep'} the limits{where}"
         )

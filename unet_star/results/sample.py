@@ -72,7 +72,9 @@ class Sample:
         )
 
     def add(self, draw: Draw) -> None:
-        index, times, by = len(self), self.times.reshape(-1), self.flipped_by.reshape(-1)
+        index = len(self)
+        times = self.times.reshape(-1)
+        by = self.flipped_by.reshape(-1)
         times[draw.flips] += 1
         earlier = by[draw.flips]
         by[draw.flips[(earlier < 0) | (is_pilot(earlier) & ~is_pilot(index))]] = index

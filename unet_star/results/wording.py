@@ -118,14 +118,16 @@ def places_for(millilitres: float) -> int:
 
 def in_words(report: AnalysisReport) -> str | None:
     """The flips in words, such as "13 of 452 kidney voxels (2.9%) can be lost, and 1 gained"; None without flips."""
-    counts, parts = report["counts"], parts_in(report)
-    size, flips = counts["of_interest"], counts["misclassified"] + counts["unstable"]
+    counts = report["counts"]
+    parts = parts_in(report)
+    size = counts["of_interest"]
+    flips = counts["misclassified"] + counts["unstable"]
     noun = name_of(parts[0], report) if len(parts) == 1 and names_in(report) else "segmented"
     noun += " voxels in the region" if "not_asked" in counts else " voxels"
     if not (size and flips):
         return None
     if not report["volume"]:
-        some = f"{'At least ' * bool(counts['unknown'])}{counted(flips, 'voxel')}"
+        some = f"{'At least ' if counts['unknown'] else ''}{counted(flips, 'voxel')}"
         return f"{some} can differ from the {size:,} {noun} moved along with the image"
     (least, most), gained = report["lost"], _count(report["gained"], size)
     share = _ends([100 * least / size, 100 * most / size], 1, True, most < size or least == most)
@@ -153,7 +155,8 @@ def artefact(report: AnalysisReport) -> str | None:
 
 def findings(report: AnalysisReport) -> dict[str, str]:
     """What an analysis proves or witnesses, by heading. A bound that says nothing is named, and not printed."""
-    counts, bounds = report["counts"], _bounds(report, report)
+    counts = report["counts"]
+    bounds = _bounds(report, report)
     parts = _worst_first(report)
     together = f", of {TOGETHER}" if parts else ""
     lines = {"Worst structure": f"{name_of(parts[0], report)}: {_class_line(parts[0], report)}"} if parts else {}

@@ -34,7 +34,9 @@ class Groups:
             raise InputError(f"{path.name} needs from 1 to {MOST_COLUMNS} columns beside scan, not {len(columns)}")
         if len(set(map(_plain, [*columns.values(), "scan"]))) <= len(columns):
             raise InputError(f"{path.name} has two columns with the same heading")
-        named, found, strangers = _by_name(scans), dict[Path, list[str]](), []
+        named = _by_name(scans)
+        found = dict[Path, list[str]]()
+        strangers = []
         for line, cells in rows:
             if any(cell and place not in (key, *columns) for place, cell in enumerate(cells)):
                 raise InputError(

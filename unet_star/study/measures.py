@@ -104,7 +104,8 @@ class Structures:
         def of(structure: int) -> ProvedFigures:
             own = table[structure]
             counts = self._counts(cells, structure, reference.size, asked)
-            size, fragile = counts["of_interest"], counts["misclassified"] + counts["unstable"]
+            size = counts["of_interest"]
+            fragile = counts["misclassified"] + counts["unstable"]
             found: ProvedFigures = {
                 **self.part(structure),
                 "counts": counts,

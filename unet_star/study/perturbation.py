@@ -65,7 +65,8 @@ class Perturbation:
         """The distribution from which perturbed copies of the subject's image are drawn at random."""
         if any(isinstance(step, str) and is_code(step) for step in self.steps):
             raise InputError("the perturbation was the user's own code, which a result does not hold")
-        image, axes = subject.image, subject.placement.axes if subject.placement else None
+        image = subject.image
+        axes = subject.placement.axes if subject.placement else None
         precision = np.float32 if image.size > LARGE and image.dtype != np.float64 else np.float64
         return Distribution(image, self.steps, subject.spacing, self.fields.__getitem__, axes, precision)
 

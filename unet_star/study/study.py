@@ -160,13 +160,15 @@ class Study:
         """A copy of the study that also takes the contour measures, at the tolerances that the limits state."""
         study = replace(self, inputs={**self.inputs, "tolerances": limits.tolerances()})
         if self.has_clean:
-            clean, known = self.clean, self.clean.structures
+            clean = self.clean
+            known = self.clean.structures
             study.clean = replace(clean, structures=study.structures(known.parts, known.regions, clean.raw.shape))
         return study
 
     @cached_property
     def truth(self) -> Truth | None:
-        subject, ignore = self.subject, self.inputs.get("ignore_label")
+        subject = self.subject
+        ignore = self.inputs.get("ignore_label")
         if subject.mask is None:
             return None
         if subject.placement and subject.truth is not None:

@@ -88,7 +88,8 @@ class Rim:
         marked = doubt.copy()
         for volume in (*volumes, doubt):
             for axis in self.axes:
-                values, marks = volume.swapaxes(0, axis), marked.swapaxes(0, axis)
+                values = volume.swapaxes(0, axis)
+                marks = marked.swapaxes(0, axis)
                 differs = values[1:] != values[:-1]
                 marks[1:] |= differs
                 marks[:-1] |= differs
@@ -141,7 +142,8 @@ class Rim:
         the two. It meets the target's surface.
         """
         may_be = source.possible[0] & ~source.sure.all(0)
-        inside, outside = target.sure[0], ~np.logical_and.reduce(target.possible)
+        inside = target.sure[0]
+        outside = ~np.logical_and.reduce(target.possible)
         distances = np.maximum(self._nearest(may_be, inside, spacing), self._nearest(may_be, outside, spacing))
         return Reach(distances, (source.sure[0] & ~source.possible.all(0))[may_be])
 
@@ -152,7 +154,8 @@ class Rim:
         """
         if not targets.any():
             return np.full(np.count_nonzero(sources), math.inf)
-        found, apart = np.zeros(len(sources)), sources & ~targets
+        found = np.zeros(len(sources))
+        apart = sources & ~targets
         self._queries += int(np.count_nonzero(apart))
         if apart.any() and self._queries <= MOST_QUERIES:
             tree = scipy.spatial.cKDTree(self._places(targets) * spacing, balanced_tree=False)

@@ -114,7 +114,8 @@ def read_instances(path: Path) -> list[Instance]:
 def read_results(path: Path, listed: Sequence[Instance] = ()) -> list[Run]:
     """Read a results.csv. Where it has a version such as `1.0` for the category, the `listed` instances supply the
     category."""
-    runs, categories = [], {instance.category for instance in listed}
+    runs = []
+    categories = {instance.category for instance in listed}
     for where, cells in _rows(path):
         if len(cells) < 6 or any(cells[6:]) or not all(cells[:3]) or not re.fullmatch(r"\w*", cells[4], re.ASCII):
             raise InputError(f"{where}: expected category,onnx,vnnlib,prepare_seconds,result,run_seconds")

@@ -113,7 +113,8 @@ def applied(steps: Matrices, values: np.ndarray, precision: type = np.float64, r
         return values.astype(result, copy=False)
     resampled: np.ndarray = np.empty((len(values), *map(len, steps)), result)
     for rows in slabs(len(steps[0]), max(values[0].size, resampled[0].size)):
-        planes, own = rows, dict(sparse)
+        planes = rows
+        own = dict(sparse)
         if 1 in sparse:
             planes = support(first := sparse[1][rows].toarray())
             own[1] = scipy.sparse.csr_array(first[:, planes])

@@ -106,7 +106,8 @@ class Recipe(Pipeline):
         return outputs, inference.of_masks if channels == 1 or model.labels == "regions" else inference.labelling
 
     def _centred(self, volume: PipelineImage, geometry: Settings) -> tuple[PipelineImage, Matrices]:
-        steps, lengths = self.stated, volume.size
+        steps = self.stated
+        lengths = volume.size
         starts, strides, size = geometry["grid"]
         places = [start + stride * np.arange(count) for start, stride, count in zip(starts, strides, size, strict=True)]
         forth = [_within(n, at, self._order) @ self._averaging(n) for n, at in zip(lengths, places, strict=True)]
@@ -126,7 +127,9 @@ class Recipe(Pipeline):
 
         The first voxels of both grids share their centre, and the intensity window comes after the resampling.
         """
-        strides, forth, back = np.divide(self.stated.spacing or spacing, spacing), [], []
+        strides = np.divide(self.stated.spacing or spacing, spacing)
+        forth = []
+        back = []
         for length, stride in zip(volume.size, strides, strict=True):
             count = matrices.checked_length(round((length - 1) * (1 / stride) + 1))
             forth.append(matrices.sampled(length, stride * np.arange(count), self._order) @ self._averaging(length))
@@ -144,7 +147,8 @@ class Recipe(Pipeline):
 
         Both grids span the same extent, and a spline is clipped to the range of what it resamples.
         """
-        lengths, channels = volume.size, []
+        lengths = volume.size
+        channels = []
         size = np.rint(spacing / (self.stated.spacing or spacing) * lengths).astype(int).tolist()
         forth = [matrices.zoomed(n, m, self._order) @ self._averaging(n) for n, m in zip(lengths, size, strict=True)]
         for index in range(volume.channels):

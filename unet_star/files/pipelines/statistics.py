@@ -34,7 +34,8 @@ def _z_score_nodes(axes: Sequence[int], mask: np.ndarray | None, graph: Assembly
     times the root of p, is the masked one, and a proof needs no other layer.
     """
     inside = None if mask is None else graph.constant(mask[None], np.float64)
-    node, mean = graph.node, partial(graph.reduce, "ReduceMean", axes=[axis + 1 for axis in axes])
+    node = graph.node
+    mean = partial(graph.reduce, "ReduceMean", axes=[axis + 1 for axis in axes])
     x = node("Cast", tensor, to=TensorProto.DOUBLE)
     if inside:
         share = node("Max", mean(inside), graph.constant(LEAST_VARIANCE, np.float64))

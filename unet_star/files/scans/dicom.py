@@ -123,7 +123,9 @@ def _chosen(path: Path, frames: list[Frame]) -> tuple[Series, int]:
             raise InputError("the folder has no DICOM slices in it")
         volumes = [series for series in found if len(series) > 1 and not _is_localiser(series)] or found
         if len(volumes) > 1:
-            listed = "; ".join(map(_described, volumes[:_MOST_LISTED])) + "; and more" * (len(volumes) > _MOST_LISTED)
+            listed = "; ".join(map(_described, volumes[:_MOST_LISTED]))
+            if len(volumes) > _MOST_LISTED:
+                listed += "; and more"
             raise InputError(f"the folder holds {len(volumes)} DICOM series; give any file of the one meant: {listed}")
         return volumes[0], len(frames) - len(volumes[0])
 
@@ -233,7 +235,9 @@ def _stacked(series: Series, name: str) -> Volume:
     first = series[0]
     if not all(first.is_like(frame) for frame in series):
         raise InputError(f"{name} has slices of different sizes or planes")
-    positions, cosines, pixel = [frame.position for frame in series], first.cosines, first.pixel
+    positions = [frame.position for frame in series]
+    cosines = first.cosines
+    pixel = first.pixel
     if cosines is None or any(position is None for position in positions):
         raise InputError(f"{name} has slices that state no position or orientation")
     if pixel is None:

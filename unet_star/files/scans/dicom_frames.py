@@ -105,7 +105,8 @@ def frames_of(path: Path) -> list[Frame]:
         if ("Image Storage" in kind.name or kind == uid.SegmentationStorage) if kind else header.preamble:
             raise ValueError("an image's header ends early")
         return []
-    count, described = int(header.get("NumberOfFrames") or 1), header.get("PerFrameFunctionalGroupsSequence")
+    count = int(header.get("NumberOfFrames") or 1)
+    described = header.get("PerFrameFunctionalGroupsSequence")
     if described and len(described) != count:
         raise InputError(f"{path.name} has {count} frames and describes {len(described)}; a frame is missing")
     return [Frame(path, header, index) for index in range(count if described else min(count, 2))]

@@ -64,7 +64,8 @@ def _box(text: str, shape: tuple[int, ...]) -> np.ndarray:
     ends = [span.groups() for span in spans if span]
     if len(ends) != len(spans) or len(ends) not in (3, 3 - (shape[0] == 1)):
         raise RegionError(f"the region {text} is not {_BOX}")
-    box, asked = [], np.zeros(shape, bool)
+    box = []
+    asked = np.zeros(shape, bool)
     for axis, length, (start, stop) in zip("zyx", shape, [("", ""), *ends][-3:], strict=True):
         box.append(span := slice(int(start or 0), int(stop or length)))
         if not span.start < span.stop <= length:

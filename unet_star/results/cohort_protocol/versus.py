@@ -137,7 +137,8 @@ def _paired(ours: Side, theirs: Side, scans: Sequence[int]) -> PairedDraws | Non
 def _dices(side: Side, place: int) -> np.ndarray:
     """The structure's Dice in each draw on scan number `place`. Empty without draws, or if the clean segmentation lacks
     it."""
-    table, number = side.entries[place].dices.get(side.cell["artefact"]), side.structure.number
+    table = side.entries[place].dices.get(side.cell["artefact"])
+    number = side.structure.number
     if table is None or number is None or not side.findings[place]["voxels"]:
         return np.zeros(0)
     return table[:, number]

@@ -139,7 +139,8 @@ def _plot(
         return (value - ticks[0]) / (ticks[-1] - ticks[0])
 
     def dot(number: int, row: ScanFinding) -> Dot:
-        value, limit = row["observed"][measure.key], limits[row["artefact"]]
+        value = row["observed"][measure.key]
+        limit = limits[row["artefact"]]
         words = f"{row['scan']}, {row['model']}, {row['artefact']}: {measure.printed(value)}"
         is_broken = limit is not None and measure.sign * (value - limit) > 0
         return Dot(place(value), number % 3 / 2, row["model"] != first, is_broken, words, row["page"])

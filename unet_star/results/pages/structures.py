@@ -37,7 +37,8 @@ def standings_in(report: Any) -> list[Standing]:
 def structures_of(report: Any) -> list[Structure]:
     """The structures that the clean segmentation has or an input may give, worst Dice first, each with a stable
     colour."""
-    parts, found = parts_in(report.get("clean", report)), standings_in(report)
+    parts = parts_in(report.get("clean", report))
+    found = standings_in(report)
     own = zip(parts, found[1:] if len(parts) > 1 else found, strict=False)  # a last one may be a label that is new
     present = [
         (number, part, standing)

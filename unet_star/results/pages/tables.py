@@ -29,7 +29,8 @@ class Cell(NamedTuple):
 
 def of_structures(report: Any, role: Role | None) -> list[dict[str, Any]]:
     """A row for each structure, worst first, and then one for the foreground of several."""
-    is_proof, standings = report["task"] == "analyze", standings_in(report)
+    is_proof = report["task"] == "analyze"
+    standings = standings_in(report)
     limits = role.limits if role else Limits.of(report.get("design", {}).get("limits") or {})
     is_vacuous = is_proof and wording.proved_little(report)
     columns = _columns([_figures(one, is_vacuous) for one in standings], limits.names(), with_fragility=False)
@@ -52,7 +53,8 @@ def of_structures(report: Any, role: Role | None) -> list[dict[str, Any]]:
 
 def of_protocol(report: ProtocolReport) -> list[dict[str, Cell]]:
     """The table cells of each protocol row, by heading. A scan's share of pooled draws shows no bounds."""
-    figures, limits = [], [Limits.of(row["limits"]) for row in report["rows"]]
+    figures = []
+    limits = [Limits.of(row["limits"]) for row in report["rows"]]
     for row in report["rows"]:
         bounds = (report["scans"] == 1 and row["bounds"]) or {}
         figures.append({key: Figure(row["observed"].get(key), bounds.get(key)) for key in {*bounds, *row["observed"]}})
@@ -66,7 +68,9 @@ def of_protocol(report: ProtocolReport) -> list[dict[str, Cell]]:
 
 def of_cohort(cohort: CohortReport, parts: Mapping[str, Any]) -> dict[str, Any]:
     """The table of a cohort's page, with a row for each scan. `parts` has the scans' reports by their folders."""
-    is_assessed, limit, limits = cohort["task"] == "assess-cohort", cohort["fail_above"], Limits.of(cohort["limits"])
+    is_assessed = cohort["task"] == "assess-cohort"
+    limit = cohort["fail_above"]
+    limits = Limits.of(cohort["limits"])
     share, column = ("Envelope", "envelope_share") if is_assessed else ("Fragility", "fragility_high")
     has_share = not is_assessed or any(row.get("envelope") is not None for row in cohort["rows"])
     widest = max(row.get(column) or 0 for row in cohort["rows"])

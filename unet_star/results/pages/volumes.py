@@ -41,7 +41,8 @@ def viewer_data(result: Result, run: Run | None, units: strengths.Units = "model
 
     A voxel's mark is its index in `marks`, which is ordered by severity, and has lost before gained.
     """
-    report, has_sides = result.report, bool(result.report["volume"])
+    report = result.report
+    has_sides = bool(result.report["volume"])
     marks = [{"name": "robust", "paint": None}, NOT_ASKED, {"name": "unknown", "paint": "unknown"}]
     marks += [{"name": name, "paint": paint} for name in ("unstable", "misclassified") for paint in ("flip", "gained")]
     codes = np.array([0, 5, 3, 2], np.uint8)[result.verdicts]
@@ -81,7 +82,9 @@ def assessment_data(result: Assessment, run: Run | None) -> dict[str, Any]:
 
     A voxel's mark is 0 outside the envelope, 1 if not asked, and else 2 more than its flip rate in per cent.
     """
-    sample, times, has_envelope = result.sample, result.sample.times, has_bounds(result.report)
+    sample = result.sample
+    times = result.sample.times
+    has_envelope = has_bounds(result.report)
     envelope = result.subject.inside(result.envelope) & has_envelope
     rates = np.ceil(times * np.float32(100) / max(len(sample), 1)).clip(0, 100).astype(np.uint8)
     codes = np.where(envelope | (times > 0), rates + 2, 0)
@@ -140,17 +143,21 @@ class _Viewer:
 
     @cached_property
     def gallery(self) -> Gallery | None:
-        flips, used = self._voxels[0], sum(map(len, self._volumes.values()))
+        flips = self._voxels[0]
+        used = sum(map(len, self._volumes.values()))
         if not (self.run and len(flips)):
             return None
         return Gallery(self.grid, self.result.reference, self.run, flips, self.witness_of[*flips.T], used)
 
     def data(self) -> dict[str, Any]:
-        report, subject, grid = self.result.report, self.result.subject, self.grid
+        report = self.result.report
+        subject = self.result.subject
+        grid = self.grid
         if self.gallery:
             self.gallery.add_witnesses()
         inputs = self.gallery.inputs if self.gallery else {}
-        parts, placement = parts_in(report.get("clean", report)), subject.placement if grid.is_aligned else None
+        parts = parts_in(report.get("clean", report))
+        placement = subject.placement if grid.is_aligned else None
         return {
             "shape": grid.thinned(self.codes).shape,
             "fullShape": self.codes.shape,
@@ -208,7 +215,8 @@ class _Viewer:
 def _worst_draws(result: Assessment, structures: list[Structure], gallery: Gallery) -> dict[int, dict[str, Any]]:
     """Add the worst draw, overall and of each structure, to the gallery. Returns by structure its number and a flipped
     voxel."""
-    sample, first = result.sample, result.report["worst_draw"] or 0
+    sample = result.sample
+    first = result.report["worst_draw"] or 0
     harmed = min(structures, key=lambda one: sample.figures[first][one.number, DICE], default=None)
     wanted = defaultdict(list, {first: [ALL]})
     for one in structures if len(structures) > 1 else ():
@@ -217,7 +225,8 @@ def _worst_draws(result: Assessment, structures: list[Structure], gallery: Galle
     for number, values in wanted.items():
         if gallery.is_full:
             break
-        shown, spots = gallery.run(number), {}
+        shown = gallery.run(number)
+        spots = {}
         for value in values:
             choices = [harmed.value, ALL] if value == ALL and harmed else [value]
             if (flips := [_flips(result, shown, choice) for choice in choices])[-1].any():

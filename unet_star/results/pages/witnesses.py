@@ -78,7 +78,10 @@ class Gallery:
     def _stored(self, shown: Shown, needed: np.ndarray) -> dict[str, Any]:
         """Encode an input for the page. Greys and labels are differences from the clean ones, modulo 256, which
         compress well."""
-        grid, image, labels, expected = self.grid, shown.image, shown.labels, shown.expected
+        grid = self.grid
+        image = shown.image
+        labels = shown.labels
+        expected = shown.expected
         changes = [grid.values(image, one) - grid.values(grid.subject.image, one) for one in range(len(image))]
         change = max(changes, key=lambda one: float(np.abs(one).max()))  # of the channel that changes most
         peaks = np.abs(change).max((1, 2))
@@ -90,7 +93,8 @@ class Gallery:
             "differences": grid.largest(grid.subject.inside(kinds * (labels != expected))),
             "change": 128 + np.round(change * (127 / (peaks.max() or 1))),
         }
-        size, changed = in_units(float(peaks.max()), grid.subject), np.flatnonzero(peaks) * grid.stride[0]
+        size = in_units(float(peaks.max()), grid.subject)
+        changed = np.flatnonzero(peaks) * grid.stride[0]
         return {
             "name": shown.name,
             "largest": f"{size['value']:.3g} {size['unit'] or ''}".strip(),

@@ -42,7 +42,9 @@ class Budget:
 
     @classmethod
     def of(cls, runner: Runner, image: np.ndarray, moves: bool, gigabytes: float) -> "Budget":
-        box, windows, voxels = runner.box, runner.windows, image[0].size
+        box = runner.box
+        windows = runner.windows
+        voxels = image[0].size
         shape = four((len(image), *windows.window) if windows else image.shape)
         one = peak_memory(box.proto, Inputs.of_image(box.ports, shape))
         shared = RUNTIME + MODEL_COPIES * box.proto.ByteSize() + image.nbytes + 8 * image.size + KEPT * voxels

@@ -66,7 +66,8 @@ class OnnxSegmenter(Segmenter):
         return {name: value for name, value in vars(self).items() if name != "network"}
 
     def prepare(self, moves: bool) -> None:
-        deployment, image = self.deployment, self.subject.image
+        deployment = self.deployment
+        image = self.subject.image
         box = BlackBox(
             self.model.proto, deployment.output, deployment.labels, self.options.device == "cuda", self.model.settled
         )
@@ -109,7 +110,8 @@ class OnnxSegmenter(Segmenter):
     def _seconds(self) -> float:
         """The time of one inference. Without windows that is the clean run, which is kept."""
         _ = self.device  # loading the session is no part of it
-        clock, image = Clock(), self.subject.image
+        clock = Clock()
+        image = self.subject.image
         if windows := self._runner.windows:
             with size_advice(self.subject):
                 self._runner.box.run(np.zeros((len(image), *windows.window), np.float32))

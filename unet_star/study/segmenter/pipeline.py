@@ -318,10 +318,10 @@ def pipeline_in(path: Path, steps: Preprocessing, deployment: Deployment) -> Pip
         raise InputError("an nnU-Net folder or a MONAI bundle is perturbed in the scan's units; drop --no-hounsfield")
     return read_pipeline(
         path,
-        deployment.weights,
-        [str(fold) for fold in deployment.folds or ()],
-        deployment.step_size,
-        not deployment.disable_tta,
-        not deployment.no_postprocessing,
-        deployment.trainer,
+        weights=deployment.weights,
+        folds=[str(fold) for fold in deployment.folds or ()],
+        step=deployment.step_size,
+        mirrors=not deployment.disable_tta,
+        postprocessing=not deployment.no_postprocessing,
+        trainer=deployment.trainer,
     )

@@ -27,7 +27,8 @@ class Attack:
 
     def run(self, deadline: float) -> np.ndarray | None:
         """Try members of the set, then random steps from the worst. Returns a counterexample's parameters, or None."""
-        random, count = np.random.default_rng(0), self.images.parameters
+        random = np.random.default_rng(0)
+        count = self.images.parameters
         sampled = ((1 + point) / 2 for point in members(count, SAMPLES))
         steps = ((self.points[np.argmin(self.margins)] + random.normal(0, step, count)).clip(0, 1) for step in STEPS)
         for point in itertools.chain(sampled, steps):

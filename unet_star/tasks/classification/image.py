@@ -86,7 +86,8 @@ class _Search:
     deadline: float
 
     def run(self) -> Answer:
-        attack, splits = Attack(self.certifier.network, self.images, self.label), self.certifier.splits
+        attack = Attack(self.certifier.network, self.images, self.label)
+        splits = self.certifier.splits
         if (witness := attack.run(self.deadline)) is not None:
             return Answer("sat", witness)
         if splits is None:
@@ -107,7 +108,9 @@ class _Search:
                 moved.with_constraints(one, min(moved.rank, moved.image.size)) for one in IN_TURN[moved.constraints]
             ]
         fallbacks = [(images, size) for size in range(1, grid.side + 1) if grid.side % size == 0 for images in sets]
-        ask, size, is_growing = cache(self._ask), 1, True
+        ask = cache(self._ask)
+        size = 1
+        is_growing = True
         while len(cells):
             for images, each in (sets[0], size), *fallbacks:
                 low, high = box = grid.block(cells[0], each)

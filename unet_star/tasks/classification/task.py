@@ -80,7 +80,8 @@ def certify(
             raise InputError(f"--{name} must be at least 1, found {value}")
     with task_memory(options), nullcontext() if out is None else result_folder(out, force) as folder:
         images, labels = read_dataset(data, count)
-        loaded, started = load_model(model), time.perf_counter()
+        loaded = load_model(model)
+        started = time.perf_counter()
         texts = [perturb] if isinstance(perturb, str) else list(perturb)
         certifier = Certifier(loaded.segmenter(images[0].shape), texts, constraints, rank, splits, options)
         _check(certifier, images, labels)

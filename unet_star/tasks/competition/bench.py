@@ -95,7 +95,8 @@ def _run(instance: Instance, scripts: Path, timeout: float, scratch: Path, log: 
     arguments, answer = ["v1", instance.category, *map(str, files)], scratch / "out.txt"
     answer.write_text("no_result_in_file\n", encoding="utf-8")
     groups: list[int] = []
-    seconds, witness = -1.0, ""
+    seconds = -1.0
+    witness = ""
     try:
         code, preparing = _call(scripts / _SCRIPTS[0], arguments, PREPARE_SECONDS, scratch, log, groups)
         if code != 0:
@@ -120,7 +121,8 @@ def _call(
 ) -> tuple[int | None, float]:
     """Run a script, and return its exit code (None if it was killed at the time limit) and its wall time."""
     command = [str(script), *arguments] if os.access(script, os.X_OK) else ["bash", str(script), *arguments]
-    environment, started = {"UNET_STAR_PYTHON": sys.executable, **os.environ}, time.monotonic()
+    environment = {"UNET_STAR_PYTHON": sys.executable, **os.environ}
+    started = time.monotonic()
     process = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder, env=environment, start_new_session=True
     )

@@ -121,7 +121,9 @@ def compare(
     if not shared:
         raise InputError("these results have no instance in common; instances match by category and file names")
 
-    truths, disagreements, late = {}, [], 0
+    truths = {}
+    disagreements = []
+    late = 0
     scored: dict[str, dict[Entry, Run]] = {tool: {} for tool in tools}
     for entry in shared:
         instance = listed.get(entry.key)
@@ -185,10 +187,13 @@ def _scores(tools: dict[str, dict[Entry, Run]], truths: dict[Entry, str]) -> dic
     _, benchmark = np.unique([entry.key[0] for entry in truths], return_inverse=True)
     points = {tool: np.array([worth(runs[entry], truths[entry]) for entry in truths]) for tool, runs in tools.items()}
     totals = {tool: np.bincount(benchmark, each).clip(0) for tool, each in points.items()}
-    best, scores = np.max(list(totals.values()), axis=0).clip(1), {}
+    best = np.max(list(totals.values()), axis=0).clip(1)
+    scores = {}
     for tool, runs in tools.items():
-        right, each = [run for entry, run in runs.items() if worth(run, truths[entry]) == RIGHT], points[tool]
-        sat, seconds = sum(run.result == "sat" for run in right), tuple(sorted(run.seconds for run in right))
+        right = [run for entry, run in runs.items() if worth(run, truths[entry]) == RIGHT]
+        each = points[tool]
+        sat = sum(run.result == "sat" for run in right)
+        seconds = tuple(sorted(run.seconds for run in right))
         counts = sat, len(right) - sat, int((each == WRONG).sum()), int((each == 0).sum()), int(each.sum())
         scores[tool] = Score(*counts, float(100 * (totals[tool] / best).sum()), seconds)
     return scores
@@ -214,7 +219,8 @@ def _is_witness(path: Path, instance: Instance) -> bool:
     from unet_star.tasks.competition.queries.judge import Judge
 
     with suppress(OSError, ValueError):  # what cannot be read or replayed refutes nobody
-        text, claim = path.read_text(encoding="utf-8"), read_spec(instance.path(instance.vnnlib))
+        text = path.read_text(encoding="utf-8")
+        claim = read_spec(instance.path(instance.vnnlib))
         if isinstance(claim, Property) and len(inputs := read_witness_inputs(text, claim.tensors)) == claim.inputs:
             return claim.holds(inputs, Judge(bind(instance.models, claim), claim).outputs(inputs))
     return False

@@ -140,11 +140,13 @@ def _add_generators(
 
     It is one matrix, which every tool reads, unless that is too large; then each voxel gathers its own parameters.
     """
-    rows, shift = matrix[position.ravel()], offset[position.ravel()]
+    rows = matrix[position.ravel()]
+    shift = offset[position.ravel()]
     if math.prod(matrix.shape) <= MOST_DENSE:
         flat = graph.add("Gemm", "parameters", rows.toarray(), shift, transB=1)
     else:
-        flat, width = shift[None], np.diff(rows.indptr)
+        flat = shift[None]
+        width = np.diff(rows.indptr)
         if len(offset) * (20 + 12 * width.max()) > MOST_BYTES:
             raise InputError(f"an image of {len(offset):,} values with its generators does not fit ONNX's 2 GB")
         for k in range(width.max()):
@@ -157,8 +159,10 @@ def _add_generators(
 
 def _add_model(graph: Writer, network: Network) -> tuple[str, tuple[int, ...]]:
     """Add the model's nodes up to its class scores, and return the scores' name and shape `[1, classes, ...]`."""
-    tap, original = network.taps[0], network.model.proto.graph
-    needed, kept = {tap.name}, []
+    tap = network.taps[0]
+    original = network.model.proto.graph
+    needed = {tap.name}
+    kept = []
     for node in reversed(original.node):
         if needed.intersection(node.output):
             needed.update(filter(None, node.input))
@@ -166,7 +170,8 @@ def _add_model(graph: Writer, network: Network) -> tuple[str, tuple[int, ...]]:
     graph.nodes += reversed(kept)
     graph.constants += (weight for weight in original.initializer if weight.name in needed)
 
-    scores, shape = tap.name, tap.source.shape
+    scores = tap.name
+    shape = tap.source.shape
     order = tap.read({tap.name: np.arange(tap.source.size)})
     if (np.diff(order.ravel()) != 1).any() or len(shape) < 4 or shape[:2] != (1, len(order)):
         scores, shape = graph.add("Gather", graph.add("Reshape", scores, [-1]), order[None]), (1, *order.shape)

@@ -16,7 +16,8 @@ class Entry(NamedTuple):
 def shared_keys(tables: Sequence[Sequence[Instance | Run]]) -> dict[Key, Key]:
     """Map each instance's key to one key for all tables. Files of one name are the same, unless their folders say
     otherwise."""
-    namesakes, held = defaultdict(set), [{row.key for row in table} for table in tables]
+    namesakes = defaultdict(set)
+    held = [{row.key for row in table} for table in tables]
     for key in set().union(*held):
         namesakes[key[0], PurePosixPath(key[1]).name, PurePosixPath(key[2]).name].add(key)
     keys: dict[Key, Key] = {}
@@ -42,7 +43,8 @@ def measures_start_up(key: Key) -> bool:
 
 def by_entry(runs: Sequence[Run], keys: dict[Key, Key]) -> dict[Entry, tuple[int, Run]]:
     """Each run and its row number, by instance and repeat, without the `test_nano` rows that only measure start-up."""
-    entries, seen = {}, Counter[Key]()
+    entries = {}
+    seen = Counter[Key]()
     for row, run in enumerate(runs, 1):
         key = keys[run.key]
         if not measures_start_up(key) or (run.category == "test" and not seen[key]):

@@ -185,7 +185,8 @@ LAYOUTS: dict[str, type[PlanarWriter]] = {"channels": DepthInChannels, "slices":
 
 def leading_scaling(graph: Graph) -> tuple[np.ndarray, np.ndarray, int]:
     """The scale and shift that the graph's first nodes apply to the image, and how many those nodes are."""
-    scale, shift = np.ones(graph.input_shape), np.zeros(graph.input_shape)
+    scale = np.ones(graph.input_shape)
+    shift = np.zeros(graph.input_shape)
     for count, node in enumerate(graph.nodes):
         is_read_later = any(INPUT + count in other.inputs for other in graph.nodes[count + 1 :])
         if is_read_later or not isinstance(node.layer, layers.Affine):

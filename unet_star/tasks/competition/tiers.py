@@ -106,7 +106,8 @@ class Phantom:
             labels, _ = self.network.segment(self._member(candidate, strength, corner))
             return not np.array_equal(labels, self.labels)
 
-        low, high = WEAKEST, candidate.first_flip
+        low = WEAKEST
+        high = candidate.first_flip
         if not flips(high):
             return candidate
         for _ in range(HALVINGS):

@@ -45,7 +45,8 @@ def dice(found: Tensor, masks: Tensor) -> Tensor:
 
 def train(out: str) -> None:
     torch.manual_seed(0)
-    random, network = np.random.default_rng(0), UNet()
+    random = np.random.default_rng(0)
+    network = UNet()
     optimiser = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=STEPS)
     for _ in range(STEPS):

@@ -79,7 +79,8 @@ def _check_hashes(folder: Path, result: Result | Assessment) -> Iterator[str]:
 
 
 def _check_labels(folder: Path, result: Result) -> Iterator[str]:
-    engine, members = Engine(stored_study(folder, result.report, result.subject)), input_set_of(result)
+    engine = Engine(stored_study(folder, result.report, result.subject))
+    members = input_set_of(result)
     differs = engine.reference != result.reference  # first, while its tiles have all the memory
     flipped, kept = np.zeros(result.verdicts.shape, bool), np.zeros(result.verdicts.shape, bool)
     confirmed = np.zeros(result.verdicts.shape, bool)

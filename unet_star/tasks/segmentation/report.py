@@ -137,7 +137,8 @@ def _worst(result: Assessment) -> str | None:
 
 def _name(result: Assessment, number: int) -> str:
     """A draw's caption: its number and its Dice, which is that of the structure that it harms most."""
-    stored, figures = result.report, result.sample.figures[number]
+    stored = result.report
+    figures = result.sample.figures[number]
     name = "The one input" if stored["is_fixed"] else f"Draw {number}"
     if not stored["is_fixed"] and number < stored["design"]["ends"]:
         name += ", an end of the ranges"

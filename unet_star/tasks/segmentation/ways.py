@@ -79,7 +79,8 @@ class Draws:
         return assessor.plan_of(self.experiment, time.perf_counter())
 
     def is_finished(self, earlier: OnOneImage, seconds: float) -> bool:
-        sampling, stored = self.experiment.design.sampling, dict(earlier)
+        sampling = self.experiment.design.sampling
+        stored = dict(earlier)
         is_same = (stored["risk_asked"], stored["confidence"]) == (sampling.risk, sampling.confidence)
         return is_same and earlier["status"] == "complete"
 

@@ -180,8 +180,10 @@ def _parts(config: Config) -> tuple[Parts, list[Component], bool]:
     elif not isinstance(evaluator, Component) or evaluator.name != "SupervisedEvaluator":
         raise InputError(f"the evaluator {evaluator!r} is not supported")
     else:
-        network, inferer = evaluator["network"], evaluator.get("inferer")
-        before, after = _dataset_of(evaluator)["transform"], evaluator.get("postprocessing")
+        network = evaluator["network"]
+        inferer = evaluator.get("inferer")
+        before = _dataset_of(evaluator)["transform"]
+        after = evaluator.get("postprocessing")
         handlers = evaluator.get("val_handlers")
         amp = bool(evaluator.get("amp"))
     handlers = [handler for handler in listed(handlers) if handler]

@@ -19,7 +19,8 @@ def painting_of(function: Any) -> tuple[tuple[int, int], ...]:
     """The masks and labels of `lambda x: torch.where(x[[2]] > 0, 4, torch.where(..., 0))`, innermost first."""
     if not isinstance(function, Lambda):
         raise _unknown(function)
-    node, painting = function.body, list[tuple[int, int]]()
+    node = function.body
+    painting = list[tuple[int, int]]()
     while True:
         match node:
             case ast.Constant(0) if painting:

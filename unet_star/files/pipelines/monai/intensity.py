@@ -51,7 +51,8 @@ def scale_percentiles(
 def normalise(
     trip: Trip, subtrahend: Any = None, divisor: Any = None, nonzero: bool = False, channel_wise: bool = False
 ) -> None:
-    volume, given = trip.volume, (subtrahend, divisor)
+    volume = trip.volume
+    given = (subtrahend, divisor)
     if volume.build and trip.undoes_normalisation:
         shift = volume.values.mean(dtype=float) if subtrahend is None else subtrahend
         scale = volume.values.std(dtype=float) if divisor is None else divisor or 1

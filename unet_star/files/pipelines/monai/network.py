@@ -33,7 +33,8 @@ def output_channels(network: Any) -> int:
 
 def built(network: Any, stored_bytes: int) -> Any:
     kind = getattr(extra("monai.networks.nets", "monai"), check_known(network).name)
-    accepted, arguments = inspect.signature(kind).parameters, {}
+    accepted = inspect.signature(kind).parameters
+    arguments = {}
     for name in network:
         if name == "device" or (name == "img_size" and name not in accepted):  # SwinUNETR now takes any size
             continue

@@ -142,7 +142,9 @@ def steps_of(transforms: list[Component], key: str) -> list[Step]:
 
 
 def _step(transform: Component, key: str) -> Step:
-    name, accepted, arguments = transform.name, _TRANSFORMS[transform.name][1].split(), {}
+    name = transform.name
+    accepted = _TRANSFORMS[transform.name][1].split()
+    arguments = {}
     for argument in (argument for argument in transform if argument not in _WITHOUT_EFFECT):
         value = own(transform, argument, key) if argument in _FOR_EACH_KEY else transform[argument]
         if argument == "dtype":
@@ -171,7 +173,8 @@ def without_idle_scaling(steps: list[Step]) -> list[Step]:
     def is_idle(step: Step, following: Step) -> bool:
         if (step.name, following.name) != ("ScaleIntensityd", "NormalizeIntensityd"):
             return False
-        scale, score = step.arguments, following.arguments
+        scale = step.arguments
+        score = following.arguments
         is_plain = score.keys() <= {"channel_wise"} and (score.get("channel_wise") or not scale.get("channel_wise"))
         return bool(is_plain and None not in scale.values() and scale.get("minv", 0) < scale.get("maxv", 1))
 

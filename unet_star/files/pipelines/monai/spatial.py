@@ -51,7 +51,8 @@ class Trip:
     def cut(self, starts: Any, size: Any, mode: str = "constant", value: float = 0) -> None:
         """Crop or pad the image to `size` from `starts`. Undoing it drops what was padded, and gives 0 for what was
         cropped."""
-        spans, indices = list(zip(self.volume.size, map(int, starts), map(int, size), strict=True)), np.eye(4)
+        spans = list(zip(self.volume.size, map(int, starts), map(int, size), strict=True))
+        indices = np.eye(4)
         indices[:3, 3] = starts
         forth, back = [matrices.run(*span, mode) for span in spans], [matrices.run(*span).T for span in spans]
         self.move(indices, forth, back, value)
@@ -93,7 +94,8 @@ def crop_or_pad(name: str, trip: Trip, mode: str = "constant", value: float = 0,
 def crop_foreground(
     trip: Trip, select_fn: Any = None, mode: str = "constant", value: float = 0, **arguments: Any
 ) -> None:
-    threshold, volume = 0.0 if select_fn is None else threshold_of(select_fn), trip.volume
+    threshold = 0.0 if select_fn is None else threshold_of(select_fn)
+    volume = trip.volume
     if not volume.hold("the box that CropForegroundd crops to", partial(box_above, threshold)).any():
         raise InputError("it finds no foreground in this scan")
     with quietly():

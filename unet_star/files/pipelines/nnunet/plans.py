@@ -21,7 +21,9 @@ _TRAINERS = re.compile(
 
 
 def configuration_of(plans: dict[str, Any], name: str) -> dict[str, Any]:
-    known, merged, seen = plans["configurations"], dict[str, Any](), set[str]()
+    known = plans["configurations"]
+    merged = dict[str, Any]()
+    seen = set[str]()
     while name is not None:
         if name not in known or name in seen:
             raise InputError(f"the configuration {name!r} is missing, or inherits from itself")
@@ -39,9 +41,11 @@ def architecture_of(configuration: dict[str, Any], trainer: str) -> tuple[str, d
         )
     axes = len(configuration["patch_size"])
     if newer := configuration.get("architecture"):
-        name, arguments = newer["network_class_name"], dict(newer["arch_kwargs"])
+        name = newer["network_class_name"]
+        arguments = dict(newer["arch_kwargs"])
     else:
-        name, arguments = configuration["UNet_class_name"], _older_arguments(configuration, axes)
+        name = configuration["UNet_class_name"]
+        arguments = _older_arguments(configuration, axes)
     package, _, name = (whole := name).rpartition(".")
     if name not in ARCHITECTURES or package.partition(".")[0] not in ("", "dynamic_network_architectures"):
         raise InputError(f"the network {whole} is not supported; these are: {', '.join(ARCHITECTURES)}")

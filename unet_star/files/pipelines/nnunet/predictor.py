@@ -164,10 +164,13 @@ def labels_of(dataset: dict[str, Any]) -> tuple[int, Labelling, tuple[str, ...]]
     labels = {name: np.ravel(value).astype(int) for name, value in dataset["labels"].items() if name != "ignore"}
     named = {int(value[0]): name for name, value in labels.items() if len(value) == 1}
     if all(len(value) == 1 for value in labels.values()):
-        classes, labelling, last = len(named), Labelling(), len(named) - 1
+        classes = len(named)
+        labelling = Labelling()
+        last = len(named) - 1
     else:
         order = [int(label) for label in dataset["regions_class_order"]]
-        classes, last = sum(bool(value.any()) for value in labels.values()), max(order)
+        classes = sum(bool(value.any()) for value in labels.values())
+        last = max(order)
         labelling = Labelling(cut=0.0, painting=tuple(enumerate(order)))
         if len(order) != classes:
             raise InputError(f"regions_class_order has {len(order)} labels for {classes} regions")

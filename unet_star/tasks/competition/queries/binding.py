@@ -63,7 +63,8 @@ def _as_declared(model: Model, network: DeclaredNetwork) -> onnx.ModelProto:
         if (declared := sum(tensor.role == role for tensor in network.tensors)) != count:
             raise InputError(f"the network {network.name} declares {declared} {role}s, but its model has {count}")
     proto = copy_of(model.proto)
-    made, outputs = {name for node in proto.graph.node for name in node.output}, iter(model.proto.graph.output)
+    made = {name for node in proto.graph.node for name in node.output}
+    outputs = iter(model.proto.graph.output)
     del proto.graph.output[:]
     for tensor in network.tensors:
         if tensor.role == "output":

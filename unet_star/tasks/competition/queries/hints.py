@@ -15,7 +15,8 @@ ULPS = 4  # by which a box grows at the region's ends, so that it holds the numb
 def in_property_terms(hints: Hints, region: Region, network: Network) -> Hints:
     """Translate a certificate's hints from parameters in `[0, 1]` and the graph's output order to the property's
     variables."""
-    inputs, outputs = region.generators.indices, np.append(np.argsort(network.output_order), -1)
+    inputs = region.generators.indices
+    outputs = np.append(np.argsort(network.output_order), -1)
     size = np.spacing(np.abs(region.hull()).max(0)) * ULPS
     ends = {}
     for name, end, sign in ("low", 0, -1), ("high", 1, 1):

@@ -17,7 +17,9 @@ from unet_star.files.competition.verification import Verification
 class Judge:
     def __init__(self, model: Model, claim: Property, threads: int = 1) -> None:
         """Open the model in onnxruntime, and refuse a property whose variables do not match its inputs and outputs."""
-        self.model, self.claim, self.threads = model, claim, threads
+        self.model = model
+        self.claim = claim
+        self.threads = threads
         declared = [tensor.shape for tensor in claim.tensors if tensor.role == "input"]
         # Where no shape is declared, dynamic axes are 1, as for the competition's checker.
         own = [tuple(length or 1 for length in port.dims) for port in model.ports]
@@ -41,7 +43,8 @@ class Judge:
         latest = outputs = np.zeros(0)
         for inputs in region.witnesses(parameters, self.model.precision):
             if not np.array_equal(fed := self.fed(inputs), latest):  # most ways to state a point round to the same one
-                latest, outputs = fed, self.outputs(inputs)
+                latest = fed
+                outputs = self.outputs(inputs)
             if found := self.accepted(case, inputs, outputs):
                 return found
         return None

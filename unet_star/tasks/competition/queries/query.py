@@ -77,7 +77,9 @@ class CountQuery(Query):
     """A query on a model whose one output counts the pixels with the expected label, as in the Carvana benchmark."""
 
     def __init__(self, claim: Property, counter: Counter) -> None:
-        self.claim, self.network, self._expected = claim, counter.network, counter.expected
+        self.claim = claim
+        self.network = counter.network
+        self._expected = counter.expected
         if claim.mixes:
             raise UnsupportedError("a comparison of a count of pixels with inputs is not supported")
 
@@ -97,11 +99,14 @@ class CountQuery(Query):
     def _counts(self, case: np.ndarray, pixels: int) -> range:
         """The least range that holds every count that some clause accepts."""
         rows, starts = self.claim.output_rows(case)
-        atoms, clause = self.claim.atoms[rows], np.repeat(np.arange(len(case)), np.diff(starts))
+        atoms = self.claim.atoms[rows]
+        clause = np.repeat(np.arange(len(case)), np.diff(starts))
         # Reading keeps a number's order with every integer. It can make them equal, which only `<` would notice.
-        sign, strict = atoms.matrix.data, atoms.strict & atoms.faithful
+        sign = atoms.matrix.data
+        strict = atoms.strict & atoms.faithful
         bound = np.where(strict, np.ceil(atoms.limit) - 1, np.floor(atoms.limit))
-        low, high = np.zeros(len(case)), np.full(len(case), float(pixels))
+        low = np.zeros(len(case))
+        high = np.full(len(case), float(pixels))
         np.minimum.at(high, clause[sign > 0], bound[sign > 0])
         np.maximum.at(low, clause[sign < 0], -bound[sign < 0])
         met = low <= high
@@ -113,7 +118,8 @@ class CappedQuery(Query):
     `onnx_ops/idioms/capped_count.py`."""
 
     def __init__(self, claim: Property, counter: Counter) -> None:
-        self.claim, self.network = claim, counter.network
+        self.claim = claim
+        self.network = counter.network
 
     @staticmethod
     def takes(claim: Property) -> bool:

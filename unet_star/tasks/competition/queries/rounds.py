@@ -168,8 +168,11 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
 
     The first turns are brief, so that no hard case hides an easy violation.
     """
-    proved, last = np.zeros(len(cases.clauses), bool), Verification("unknown")
-    again, undecided, quick = list(range(len(proved))), last, len(proved) > 1
+    proved = np.zeros(len(cases.clauses), bool)
+    last = Verification("unknown")
+    again = list(range(len(proved)))
+    undecided = last
+    quick = len(proved) > 1
     hints = list(last.hints)
     risk = 0.0  # of all turns, since each had its chance to mislead
     while again:

@@ -26,20 +26,21 @@ def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[in
     """
     if not (head := network.head):
         return network, atoms, atoms
-    entries, count = atoms.matrix.tocoo(), len(atoms.limit)
+    entries = atoms.matrix.tocoo()
+    count = len(atoms.limit)
     first, last = np.full(count, np.iinfo(np.int64).max), np.full(count, -1)
     np.minimum.at(first, entries.row, head.groups[entries.col])
     np.maximum.at(last, entries.row, head.groups[entries.col])
-    soft, where = last >= 0, f"node {head.name!r} ({head.kind})"
-    width, total = np.diff(atoms.matrix.indptr), atoms.matrix.sum(axis=1)
+    soft = last >= 0
+    where = f"node {head.name!r} ({head.kind})"
+    width = np.diff(atoms.matrix.indptr)
+    total = atoms.matrix.sum(axis=1)
     order = (width == 2) & (total == 0) & (atoms.limit == 0)
     if ((first == last) & (order if head.kind == "Softmax" else total == 0))[soft].all():
         return network, atoms, atoms
     # The probabilities add up to 1, and weighted by them, the depths to at most `log n`. Underflow is far below that.
-    sizes, classes = (
-        abs(atoms.matrix) @ sparse.diags_array(1.0 * (head.groups >= 0)),
-        np.bincount(head.groups + 1)[1:].max(),
-    )
+    sizes = abs(atoms.matrix) @ sparse.diags_array(1.0 * (head.groups >= 0))
+    classes = np.bincount(head.groups + 1)[1:].max()
     own, slope, shared = rounding.softmax_error(network.precision, classes, head.kind == "LogSoftmax")
     error = own + slope * np.log(classes) + shared
     with suppress(UnsupportedError):
@@ -72,7 +73,9 @@ def without_softmax(network: Network, atoms: Atoms, shapes: Sequence[Sequence[in
 def _unnormalised(network: Network) -> Model:
     """The model with `exp(z - max z)` for each final Softmax. Below zero, `exp` is `Elu + 1`."""
     proto = copy_of(network.model.proto)
-    graph, opset, ranks = proto.graph, opset_of(proto), {tap.name: tap.source.ndim for tap in network.taps}
+    graph = proto.graph
+    opset = opset_of(proto)
+    ranks = {tap.name: tap.source.ndim for tap in network.taps}
     for node in [node for node in graph.node if node.op_type.endswith("Softmax") and node.input[0] in ranks]:
         (logits,), (out,) = node.input, node.output
         axis = next((given.i for given in node.attribute), 1 if opset < 13 else -1) % ranks[logits]

@@ -28,8 +28,11 @@ def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: boo
 
     If `sure`, only ties that are likely to happen are added, and no gaps. That is for finding witnesses.
     """
-    matrix, limits, classes = stated.matrix, np.finfo(precision), int(np.bincount(head.groups + 1)[1:].max())
-    eps, logarithmic = float(limits.eps), head.kind == "LogSoftmax"
+    matrix = stated.matrix
+    limits = np.finfo(precision)
+    classes = int(np.bincount(head.groups + 1)[1:].max())
+    eps = float(limits.eps)
+    logarithmic = head.kind == "LogSoftmax"
     floor = max(rounding.SOFTMAX_FLOOR * float(limits.tiny) * classes, math.ulp(0.0))
     depth = -math.log(floor) * (1.3 if sure else 1)  # past the denormals, both are zero
     own, slope, _ = rounding.softmax_error(precision, classes, logarithmic)
@@ -52,7 +55,8 @@ def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: boo
         for r, (weights, limit) in enumerate(rows)
         if sizes[r] and len(weights) == 2 and limit == 0
     }
-    clauses, enough = [range(a, b) for a, b in pairwise(stated.starts)], defaultdict(set)
+    clauses = [range(a, b) for a, b in pairwise(stated.starts)]
+    enough = defaultdict(set)
     for clause in clauses:
         if len(clause) == 1 and clause[0] in orders:
             enough[orders[clause[0]][0]].add(orders[clause[0]][1])

@@ -72,10 +72,8 @@ def assess(
         True
     """
     started, options = task_start(), options or Options()
-    design, clock = (
-        Design(Sampling(risk, confidence, seed), inputs=draws),
-        Clock(seconds_left(options.timeout, started)),
-    )
+    design = Design(Sampling(risk, confidence, seed), inputs=draws)
+    clock = Clock(seconds_left(options.timeout, started))
     destination = None if out is None else Destination.of(out, force, resume)
     with opened_model(model, options, preprocessing, deployment, proves=False) as deployed:
         study = Study.open(deployed, image, options, mask, region)

@@ -92,9 +92,12 @@ class Assessor:
                     return
 
     def result(self) -> Assessment:
-        experiment, study = self.experiment, self.experiment.study
+        experiment = self.experiment
+        study = self.experiment.study
         figures, envelope = conclude(experiment, self.sample)
-        asked, reference, destination = self.asked(), study.clean.reference, self.destination
+        asked = self.asked()
+        reference = study.clean.reference
+        destination = self.destination
         own_code = not_repeatable(asked)
         report: Any = {
             "task": "assess",
@@ -148,7 +151,8 @@ class Assessor:
         return result
 
     def _advice(self, figures: dict[str, Any]) -> list[str]:
-        advice, options = list(self._notes), self.experiment.study.options
+        advice = list(self._notes)
+        options = self.experiment.study.options
         if figures["status"] == "timeout":
             design = self.experiment.design
             goal = "The run" if design.inputs else f"A risk of {design.sampling.risk:g}"
@@ -171,15 +175,19 @@ def plan_of(experiment: Experiment, started: float) -> Plan:
     A quick model's draw is timed. A slow model is not run at all, and its classes are counted by their names.
     """
     study, cost = experiment.study, experiment.cost
-    voxels, clean_seconds = study.subject.image.size, 0.0
+    voxels = study.subject.image.size
+    clean_seconds = 0.0
     if (whole := study.segmenter.cost().seconds) <= QUICK_RUN or study.model.is_users_code:
-        parts, each = study.clean.structures.parts, cost.seconds + DRAW_SECONDS * voxels
+        parts = study.clean.structures.parts
+        each = cost.seconds + DRAW_SECONDS * voxels
         if whole <= QUICK_RUN and not (study.model.is_users_code or experiment.perturbation.is_users_code):
             each = _timed(experiment)
     else:
-        parts, each = len(study.names or ()), cost.seconds + DRAW_SECONDS * voxels
+        parts = len(study.names or ())
+        each = cost.seconds + DRAW_SECONDS * voxels
         clean_seconds = 0.0 if study.has_clean else whole / study.options.workers
-    scores, running = scores_for(parts), at_once(experiment)
+    scores = scores_for(parts)
+    running = at_once(experiment)
     each /= 1 if study.model.is_users_code else study.options.workers
     seconds = time.perf_counter() - started + clean_seconds + experiment.inputs_for(scores) * each
     gigabytes = (cost.shared_bytes + running * cost.bytes_each) / 1e9
@@ -190,7 +198,8 @@ def plan_of(experiment: Experiment, started: float) -> Plan:
 def check_clean_fits(experiment: Experiment) -> None:
     """Refuse a run whose clean segmentation alone would far outlast the timeout."""
     study = experiment.study
-    seconds, timeout = study.segmenter.cost().seconds / study.options.workers, study.options.timeout
+    seconds = study.segmenter.cost().seconds / study.options.workers
+    timeout = study.options.timeout
     if not study.has_clean and not study.model.is_users_code and seconds > 2 * timeout + PATIENCE:
         raise InputError(f"the clean image alone takes about {duration(seconds)}, and --timeout is {timeout:g}")
 

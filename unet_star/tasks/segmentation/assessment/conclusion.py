@@ -33,13 +33,17 @@ def conclude(experiment: Experiment, sample: Sample) -> tuple[dict[str, Any], np
     It also holds all voxels that are not asked about, since nothing is said of those. Its size leaves them out.
     """
     study, design = experiment.study, experiment.design
-    structures, has_mask = study.clean.structures, study.truth is not None
+    structures = study.clean.structures
+    has_mask = study.truth is not None
     clean = study.clean_figures[:, : sample.width]
     badness = signed(np.reshape(sample.figures, (-1, *clean.shape)))  # [draws, structures, figures]
     scores = scores_for(structures.parts, sample.width) if design.purpose == "bounds" else 1
     is_cut_short = bool(len(sample)) and not all_keep_limits(experiment, sample)
     risk = 1.0 if is_cut_short else _risk(experiment, len(sample), scores)
-    envelope, observed, likely, worst = np.ones(study.clean.reference.shape, bool), None, None, None
+    envelope = np.ones(study.clean.reference.shape, bool)
+    observed = None
+    likely = None
+    worst = None
     if len(sample):
         extremes = structures.extremes(signed(badness.max(0)), has_mask, "worst_dice")
         observed = {"inputs": len(sample), "flips": int(np.count_nonzero(sample.times)), **extremes}
@@ -76,7 +80,8 @@ def all_keep_limits(experiment: Experiment, sample: Sample, since: int = 0) -> b
     if not (limits := experiment.design.limits):
         return True
     study = experiment.study
-    structures, has_mask = study.clean.structures, study.truth is not None
+    structures = study.clean.structures
+    has_mask = study.truth is not None
     worst = signed(signed(np.array(sample.figures[since:])).max(0))
     seen: Any = structures.extremes(worst, has_mask, "worst_dice")
     seen["new_labels"] = sum(has_new_label for _, _, has_new_label in sample.counts[since:])
@@ -113,8 +118,10 @@ def _limits(experiment: Experiment, badness: np.ndarray, clean: np.ndarray, enve
     """The statistical bounds as `[structures, figures]`. A class that the clean image lacks gets one on its volume
     alone."""
     study: Study = experiment.study
-    structures, reference = study.clean.structures, study.subject.inside(study.clean.reference)
-    sizes, width = clean[:, LEAST_VOXELS], clean.shape[1]
+    structures = study.clean.structures
+    reference = study.subject.inside(study.clean.reference)
+    sizes = clean[:, LEAST_VOXELS]
+    width = clean.shape[1]
     counts = [LEAST_VOXELS, MOST_VOXELS, *range(LESIONS_LOST, width)]
     lengths = [column for column in range(HAUSDORFF, min(ADDED_PATH + 1, width)) if column != SURFACE_DICE]
     step = np.repeat(1 / np.maximum(sizes, 1), width).reshape(clean.shape)  # about what one voxel changes

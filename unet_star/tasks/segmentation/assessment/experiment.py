@@ -66,14 +66,18 @@ class Experiment:
     def draw(self, index: int, switch: RunOptions | None = None) -> Draw:
         """Run input `index`, and return its flips and figures. A voxel without a finite score counts as flipped, and as
         the worst."""
-        study, member = self.study, self.member(index)
-        clean, inside = study.clean, study.subject.inside
-        found, margins = study.segmenter.run(member.image, switch, study.wanted), None
+        study = self.study
+        member = self.member(index)
+        clean = study.clean
+        inside = study.subject.inside
+        found = study.segmenter.run(member.image, switch, study.wanted)
+        margins = None
         expected = member.moved(clean.reference)
         if self.design.purpose == "bounds" and is_pilot(index):
             with np.errstate(over="ignore", invalid="ignore"):
                 margins = found.margins(member.moved(clean.raw) if study.label_steps else expected)
-        labels, broken = found.labels(), found.broken()
+        labels = found.labels()
+        broken = found.broken()
         if study.label_steps:
             labels, broken = study.label_steps.carry(labels, broken)
         labels, expected, broken = inside(labels), inside(expected), inside(broken)

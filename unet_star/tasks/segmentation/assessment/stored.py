@@ -43,7 +43,8 @@ def drawn_image(result: Assessment, index: int | None = None, voxel: Sequence[in
 def telling_draws(result: Assessment) -> list[int]:
     """The indices of the draws to replay: the worst, the one with most flips, and those with the foreground's extreme
     figures."""
-    sample, worst = result.sample, result.report["worst_draw"]
+    sample = result.sample
+    worst = result.report["worst_draw"]
     if worst is None or result.report["not_repeatable"]:
         return []
     extremes = signed(np.array(sample.figures)[:, 0]).argmax(0).tolist()
@@ -55,7 +56,9 @@ def contradictions(folder: Path, result: Assessment) -> Iterator[str]:
     contradicts."""
     if result.report["not_repeatable"]:
         return
-    experiment, report, sample = experiment_of(folder, result), dict(result.report), result.sample
+    experiment = experiment_of(folder, result)
+    report = dict(result.report)
+    sample = result.sample
     if differs := np.count_nonzero(experiment.study.clean.reference != result.reference):
         yield f"{differs} voxels have another label on the clean image"
         return

@@ -55,7 +55,8 @@ class LikelySearch:
         if not self.study.clean_figures[0, LEAST_VOXELS]:
             raise self.study.nothing_segmented()
         # The low end is mostly 0, so it is taken to pass, and gets its draws only if nothing above it does.
-        bisection, status = Bisection(low, high, self.template.whole, proved=low), "timeout"
+        bisection = Bisection(low, high, self.template.whole, proved=low)
+        status = "timeout"
         with connected(strongest), suppress(KeyboardInterrupt):
             while (strength := self._next(bisection)) is not None:
                 self.probes.append(probe := self._probe(strength))

@@ -111,18 +111,18 @@ def cohort(
     """
     started, options = task_start(), (options or Options()).seeded()
     limits = Limits(
-        fail_above,
-        min_dice,
-        max_volume_change,
-        max_hausdorff,
-        max_hausdorff95,
-        min_dice_with_mask,
-        min_surface_dice,
-        max_mean_distance,
-        max_added_path_length,
-        max_lesions_lost,
-        max_lesions_gained,
-        surface_tolerance,
+        max_fragility=fail_above,
+        min_dice=min_dice,
+        max_volume_change=max_volume_change,
+        max_hausdorff=max_hausdorff,
+        max_hausdorff95=max_hausdorff95,
+        min_dice_with_mask=min_dice_with_mask,
+        min_surface_dice=min_surface_dice,
+        max_mean_distance=max_mean_distance,
+        max_added_path_length=max_added_path_length,
+        max_lesions_lost=max_lesions_lost,
+        max_lesions_gained=max_lesions_gained,
+        surface_tolerance=surface_tolerance,
     )
     if out is None or (perturb is None) == (protocol is None):
         raise InputError("a cohort needs out, and either perturb or protocol")

@@ -71,7 +71,9 @@ class UnderPerturbations:
         force: bool,
         started: float,
     ) -> Loop:
-        steps, sampling, limits = self.steps, self.sampling, self.limits
+        steps = self.steps
+        sampling = self.sampling
+        limits = self.limits
         inputs = {**inputs, "perturbations": texts_of(steps), "separately": self.separately}
         if sampling:
             inputs["seed"] = sampling.seed

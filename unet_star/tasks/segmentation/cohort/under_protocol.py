@@ -72,7 +72,8 @@ class _Protocol:
 
     def is_finished(self, earlier: Any, seconds: float) -> bool:
         """Whether an earlier report is of this very protocol, is whole, and cannot gain from `seconds` of work."""
-        battery, rows = self.job.battery, earlier["rows"]
+        battery = self.job.battery
+        rows = earlier["rows"]
         stored = [earlier[key] for key in ("risk", "confidence", "seed", "scans")], earlier["protocol"]["sha256"]
         sampling = battery.sampling
         if stored != ([sampling.risk, sampling.confidence, sampling.seed, self.job.scans], battery.file["sha256"]):
@@ -125,7 +126,8 @@ class UnderProtocol:
         force: bool,
         started: float,
     ) -> Loop:
-        battery, scans = self.battery, len(patients) if self.is_pooled else 1
+        battery = self.battery
+        scans = len(patients) if self.is_pooled else 1
         for artefact in battery.artefacts:
             with blaming(artefact.name):
                 Design.for_limits(battery.sampling, artefact.limits, scans)

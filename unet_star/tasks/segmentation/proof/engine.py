@@ -64,14 +64,16 @@ class Engine:
         """Decide every voxel over an input set. After post-processing the result has only proofs, and `observe` must
         show the flips."""
         study = self.study
-        network, image = study.segmenter.network, study.subject.image
+        network = study.segmenter.network
+        image = study.subject.image
         found = decide_voxels(network, image, members, options, on_progress, self._raw, study.wanted)
         self._raw = found.labels
         return self._carried(members, found) if study.label_steps else found
 
     def observe(self, members: InputSet, found: VoxelVerdicts, seconds: float) -> Observations:
         """Run the set's ends and then the witnesses on the whole volume, for as long as there is time and memory."""
-        seen, clock = self.observations(members), Clock(seconds)
+        seen = self.observations(members)
+        clock = Clock(seconds)
         is_steady = members.affine and found.observed is not None and not found.observed.flips
         labels_at = (lambda _: self.reference) if is_steady else partial(self.labels_at, members)
         try:
@@ -96,7 +98,8 @@ class Engine:
         study = self.study
         if not study.segmenter.sums_in_half:
             return found
-        verdicts, reference = self.where_reference_holds(found.verdicts), study.clean.reference
+        verdicts = self.where_reference_holds(found.verdicts)
+        reference = study.clean.reference
         for number in np.unique(found.witness_of[verdicts == Verdict.UNSTABLE]):
             is_doubted = (verdicts == Verdict.UNSTABLE) & (found.witness_of == number)
             if may_run:

@@ -33,7 +33,8 @@ class Observations:
     def run(self, point: np.ndarray, labels_at: Callable[[np.ndarray], np.ndarray]) -> None:
         """Run the input at `point`, and record its flips and figures. `labels_at` gives its labels after all
         post-processing."""
-        subject, labels = self.study.subject, labels_at(point)
+        subject = self.study.subject
+        labels = labels_at(point)
         expected = self.members.expected_labels(self.reference, point, point)
         expected = subject.inside(np.where(expected == VARIES, labels, expected).astype(labels.dtype))
         labels = subject.inside(labels)

@@ -27,7 +27,9 @@ def plan_of(engine: Engine, perturbation: Perturbation, options: Options, starte
     if study.segmenter.pipeline:
         study.prepare()
         cost = study.segmenter.cost()
-        windows, inferences, one_pass = cost.windows, cost.inferences, cost.seconds
+        windows = cost.windows
+        inferences = cost.inferences
+        one_pass = cost.seconds
     else:
         sliding = study.model.deployment.windows(study.subject.image.shape[1:])
         windows, inferences = (sliding.count // len(sliding.flips), sliding.count) if sliding else (1, 1)

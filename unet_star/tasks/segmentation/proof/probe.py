@@ -77,7 +77,8 @@ class Probe:
     def judged(self, limits: Limits) -> reports.Probe:
         """Judge this strength against the limits, and return its entry in the report, with the Dice of the worst
         structure."""
-        proved, observed = self.engine.proved(self.members, self.found.verdicts, distances=False), self.seen.stated()
+        proved = self.engine.proved(self.members, self.found.verdicts, distances=False)
+        observed = self.seen.stated()
         self.tighten(proved)
         standings = of_proof(proved, observed, self.engine.study.names)
         outcome, reason = judge(standings, limits)

@@ -129,7 +129,8 @@ class Prover:
             with in_scope():
                 options = certifying(options)
                 _check_scope(study, perturbation, members)
-        building, at_once = time.perf_counter() - loaded, replace(options, ray=None, timeout=-math.inf)
+        building = time.perf_counter() - loaded
+        at_once = replace(options, ray=None, timeout=-math.inf)
         observing = self.observing_seconds(options.timeout)
         with staying_connected(at_once if stopped else options):
             writing = VOXEL_SECONDS * study.subject.image.size + PARAMETER_SECONDS * members.parameters
@@ -161,9 +162,11 @@ class Prover:
         started: float,
         destination: Destination | None = None,
     ) -> Result:
-        study, part = self.study, found.proved_part
+        study = self.study
+        part = found.proved_part
         ends = strength_range(perturbation.texts) if members.parameters == 1 else None
-        asked, warnings = self.asked(perturbation, options), study.warnings(found.labels)
+        asked = self.asked(perturbation, options)
+        warnings = study.warnings(found.labels)
         shared = destination.shared_model if destination and not options.certificate else None
         model = None if shared else study.segmenter.network.model.proto.SerializeToString()
         stored: Stored = {

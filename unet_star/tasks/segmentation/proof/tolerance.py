@@ -64,14 +64,16 @@ class ProvedSearch:
 
     def run(self, low: float, high: float, on_probe: Callable[[reports.Probe], None] | None) -> dict[str, Any]:
         """Bisect the strengths from `low` to `high` with proofs, and return the report's findings."""
-        study, earlier = self.engine.study, journal.inherited()
+        study = self.engine.study
+        earlier = journal.inherited()
         for end in low, high:
             self.engine.members(Perturbation.on(study.subject, self.template.at(end)))
         if earlier:
             self.prover.engine = Engine(study, earlier[0])
         bisection = Bisection(low, high, self.template.whole)
         with nullcontext() if earlier else staying_connected(self.options):
-            begun, spare = time.perf_counter(), 2 * self.prover.observing_seconds(self.options.timeout)
+            begun = time.perf_counter()
+            spare = 2 * self.prover.observing_seconds(self.options.timeout)
             self._deadline = begun + seconds_left(self.options.timeout, self.started - spare)
             if not study.subject.inside(self.engine.reference).any():
                 raise study.nothing_segmented()
@@ -101,7 +103,8 @@ class ProvedSearch:
     def write_parts(self, report: reports.ToleranceReport, folder: Path) -> None:
         for name, probe in self.best.items():
             (folder / name).mkdir()
-            found, observed = self.engine.as_deployed(probe.members, probe.found), probe.seen.stated()
+            found = self.engine.as_deployed(probe.members, probe.found)
+            observed = probe.seen.stated()
             result = self.prover.result(probe.perturbation, probe.members, found, observed, self.options, self.started)
             result.report["error_probability"] = self.error_probability
             probe.tighten(result.report)
@@ -176,10 +179,16 @@ class ProvedSearch:
         """
         if self._time_left() <= 0:
             return []
-        engine, proved, start = self.engine, self.best.get("proved"), self._start(probe)
-        pieces, floor, part, joint = [], np.ones(len(probe.dice_floor)), probe.members, 0.0
+        engine = self.engine
+        proved = self.best.get("proved")
+        start = self._start(probe)
+        pieces = []
+        floor = np.ones(len(probe.dice_floor))
+        part = probe.members
+        joint = 0.0
         if proved and start is not None:
-            pieces, floor = [proved.found], proved.dice_floor
+            pieces = [proved.found]
+            floor = proved.dice_floor
             stretch = self.template.between(proved.strength, probe.strength)
             part = engine.members(Perturbation.on(engine.study.subject, stretch))
             joint = (proved.strength - start) / (probe.strength - start)

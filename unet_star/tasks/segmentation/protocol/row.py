@@ -50,8 +50,10 @@ class Row:
 
     def stated(self) -> ProtocolRow:
         """This row's entry in report.json."""
-        artefact, standings = self.artefact, self._standings()
-        whole, way = self._stated(artefact.name, standings), self._answer(standings)[1]
+        artefact = self.artefact
+        standings = self._standings()
+        whole = self._stated(artefact.name, standings)
+        way = self._answer(standings)[1]
         structures = self._structures(standings)
         for one in whole, *structures.values():
             if one["outcome"] == "undecided":

@@ -263,7 +263,9 @@ class Schedule:
 
     def _check(self) -> None:
         """Check the protocol's units, perturbations and limits against the scan, so that no later row is refused."""
-        study, subject, units = self.study, self.study.subject, self.battery.units
+        study = self.study
+        subject = self.study.subject
+        units = self.battery.units
         if units == "model" and study.segmenter.pipeline:
             raise ProtocolError('a pipeline perturbs the scan itself, so the protocol cannot have units = "model"')
         if units == "HU" and not is_in_hounsfield(subject):
@@ -300,8 +302,11 @@ class Schedule:
             write_volume(staged, "reference", self.study.clean.reference, self.destination.is_part)
 
     def _publish(self, keeps_parts: bool = True) -> ProtocolReport:
-        study, battery, rows = self.study, self.battery, [row.stated() for row in self.all_rows]
-        voxels, spacing = int(study.clean_figures[0, LEAST_VOXELS]), study.clean.structures.spacing
+        study = self.study
+        battery = self.battery
+        rows = [row.stated() for row in self.all_rows]
+        voxels = int(study.clean_figures[0, LEAST_VOXELS])
+        spacing = study.clean.structures.spacing
         is_cut = any(row.answer[0].outcome == "undecided" and row.is_open("assessment") for row in self.rows)
         deciding = {row.artefact.name: row.reports[way]["warnings"] for row in self.rows if (way := row.answer[1])}
         parts = [row.folder(way) for row in self.rows for way in row.reports]
@@ -335,7 +340,8 @@ class Schedule:
 
     def _units(self) -> str:
         """The units in which the strengths were applied: "HU", "scan" or "model"."""
-        subject, steps = self.study.subject, self.study.subject.preprocessing
+        subject = self.study.subject
+        steps = self.study.subject.preprocessing
         if self.battery.units == "HU":
             return "HU"
         return "scan" if subject.placement and (steps.hounsfield or not (steps.scale or steps.normalise)) else "model"
