@@ -97,7 +97,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tool", type=Path, default=Path(__file__).with_name("abcrown"), help="the rival's scripts")
-    parser.add_argument("--seed", type=int, default=1, help="the rival's settings were chosen on seed 0")
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--count", type=int, default=32)
     parser.add_argument("--seconds", type=int, default=15)
     parser.add_argument("--core", type=int, default=max(os.sched_getaffinity(0)))
@@ -113,7 +113,9 @@ def main() -> int:
     tools = {"unet-star": OUR_SCRIPTS, arguments.tool.name: arguments.tool.absolute()}
     run_all(out, tools, rows, arguments.seconds)
 
-    found = unet_star.compare([out / f"cpu/{tool}.csv" for tool in tools], out / "comparison", force=True)
+    found = unet_star.compare(
+        [out / f"cpu/{tool}.csv" for tool in tools], out / "comparison", timeout=wall_limit, force=True
+    )
     print(found.markdown())
     print_table(by_tier(out, {tool: score.start_up for tool, score in found.scores.items()}))
     for tool in tools:

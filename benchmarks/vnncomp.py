@@ -53,6 +53,10 @@ def wider(data: Path, work: Path, timeout: float) -> Table:
     return judged(data / "vnncomp/wider.csv", work / "wider.csv", timeout)
 
 
+def families(data: Path, work: Path, timeout: float) -> Table:
+    return judged(data / "vnncomp/families.csv", work / "families.csv", timeout)
+
+
 def pitfalls(data: Path, work: Path, timeout: float) -> Table:
     subprocess.run(
         [sys.executable, data / "pitfalls/make_pitfalls.py", work / "pitfalls"], check=True, stdout=sys.stderr
@@ -99,7 +103,7 @@ def parsing(data: Path, work: Path, timeout: float) -> Table:
 
 
 PARTS: dict[str, Callable[[Path, Path, float], Table]] = {
-    part.__name__: part for part in (instances, wider, pitfalls, exports, parsing)
+    part.__name__: part for part in (instances, wider, families, pitfalls, exports, parsing)
 }
 
 
