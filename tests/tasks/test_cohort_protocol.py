@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 
 import unet_star
 from tests.tasks.test_defaults import lines, organ, scan
@@ -261,3 +262,52 @@ def test_an_artefact_that_a_scan_cannot_have_keeps_it_from_passing():
     assert report["outcome"] == "undecided" and untested == {"Coarse slices", "Motion"}
     before = stamps()
     assert cohort(pooled=True)["grid"] == report["grid"] and stamps() == before
+
+
+def with_limits(limits):
+    drift = '[[artefact]]\nname = "Drift"\nperturb = "offset low=-5 high=5"\n'
+    Path("protocol.toml").write_text("format = 2\nrisk = 0.2\nconfidence = 0.8\n" + limits.format(drift=drift))
+
+
+def test_withdrawing_a_scan_gives_the_others_new_pooled_draws():
+    add_faint_tumour()
+    seeds = []
+    for _ in range(2):
+        cohort(pooled=True)
+        seeds.append(json.loads(Path("out/a/report.json").read_bytes())["seed"])
+        Path("scans/c.nii.gz").unlink(missing_ok=True)
+    assert seeds[0] != seeds[1]
+
+
+def test_an_artefacts_limit_overrides_that_of_a_structure_in_any_spelling():
+    add_faint_tumour()
+    with_limits("[limits.tumour]\nmin_dice = 0\n{drift}[artefact.limits.Tumour]\nmin_dice = 0.99")
+    kidney, tumour = cohort()["grid"]
+    assert (tumour["outcome"], kidney["kind"]) == ("failed", None)  # and the kidney has no limit to be proved
+    assert "No limit" in Path("out/report.html").read_text("utf-8")
+    with_limits("[limits.tumour]\nmin_dice = 0\n[limits.Tumour]\nmin_dice = 0.99\n{drift}")
+    with pytest.raises(ValueError, match="same structure"):
+        cohort(out="twice")
+
+
+@pytest.mark.parametrize(("table", "outcome"), [("limits", "passed"), ("limits.tumour", "undecided")])
+def test_a_model_that_lost_a_structure_is_not_called_no_worse(table, outcome):
+    with_limits(f"[{table}]\nmin_dice = 0.9\n{{drift}}")
+    report = cohort(lines([0, 1, 1], [0, -50, -900]), versus="old.onnx")
+    assert (report["outcome"], report["versus"]["answer"]) == (outcome, "undecided")
+
+
+def test_masks_that_number_their_structures_differently_decide_nothing():
+    Path("masks").mkdir()
+    for name, structures in ("a", ("kidney", "tumour")), ("b", ("tumour", "kidney")):
+        mask = sitk.GetImageFromArray(np.digitize(organ(100, 200), [50, 150]).astype(np.uint8))
+        mask.SetDirection((-1, 0, 0, 0, -1, 0, 0, 0, 1))
+        for number, structure in enumerate(structures):
+            for key, value in {"ID": structure, "Name": structure, "Layer": 0, "LabelValue": number + 1}.items():
+                mask.SetMetaData(f"Segment{number}_{key}", str(value))
+        sitk.WriteImage(mask, f"masks/{name}.seg.nrrd")
+    with_limits("[limits]\nmin_dice = 0.9\n{drift}")
+    report = cohort(masks="masks", deployment=None)
+    assert report["outcome"] == "undecided" and "--names" in report["grid"][0]["reason"]
+    with pytest.raises(ValueError, match="differs in mask"):
+        cohort(deployment=None)

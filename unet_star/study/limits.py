@@ -20,6 +20,7 @@ class UnknownStructureError(InputError):
     """A limit names a structure that the model lacks."""
 
 
+NO_LIMIT = "it has no limit"  # the reason of a structure that passes with nothing shown
 NEW_LABEL = "a new label"  # in place of a structure, of a model that shows only its labels
 
 
@@ -94,6 +95,8 @@ class Limits:
             object.__setattr__(self, name, float(value))
         if any(own.max_fragility is not None or own.structures for own in self.structures.values()):
             raise InputError("a structure takes neither max_fragility, which is the foreground's, nor further tables")
+        if len(set(map(plain, self.structures))) < len(self.structures):
+            raise InputError(f"two tables of limits name the same structure, among {listed(list(self.structures), 12)}")
 
     @classmethod
     def of(cls, stated: Mapping[str, Any]) -> "Limits":
@@ -113,13 +116,16 @@ class Limits:
         return self._settings() | {name: own.stated() for name, own in self.structures.items()}
 
     def overridden_by(self, other: "Limits") -> "Limits":
-        structures = {
-            name: self.structures.get(name, Limits()).overridden_by(one) for name, one in other.structures.items()
-        }
-        return replace(self, **other._settings(), structures={**self.structures, **structures})
+        restated = {name: self._of_structure(name).overridden_by(one) for name, one in other.structures.items()}
+        kept = {name: one for name, one in self.structures.items() if plain(name) not in map(plain, restated)}
+        return replace(self, **other._settings(), structures=kept | restated)
 
     def for_structure(self, name: str | None) -> dict[str, float]:
         return self.values() | self._of_structure(name).values()
+
+    def names_structure(self, name: str) -> bool:
+        """Whether a structure has a table of limits of its own."""
+        return bool(self._of_structure(name))
 
     def tolerance_for(self, name: str | None) -> float:
         stated = self._of_structure(name).surface_tolerance, self.surface_tolerance, USUAL_TOLERANCE

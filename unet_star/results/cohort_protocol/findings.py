@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from unet_star.printing import counted
 from unet_star.results.cohort_protocol.entry import Entry
-from unet_star.results.reports import GridCell, Kind, ProtocolRow, ScanFinding, StructureRow
+from unet_star.results.reports import ArtefactEntry, GridCell, Kind, ProtocolRow, ScanFinding, StructureRow
 from unet_star.results.signing import worst_row
 from unet_star.study.figures import name_of
-from unet_star.study.limits import FOREGROUND, GRAVITY, MEASURES, NEW_LABEL, gravest, listed
+from unet_star.study.limits import FOREGROUND, GRAVITY, MEASURES, NEW_LABEL, NO_LIMIT, Limits, gravest, listed, plain
 
 UNKNOWN_STRUCTURE = "any structure"  # of a model that has no result yet
 _LISTED = 3  # scans, in a reason
@@ -35,7 +35,7 @@ def structures_of(entries: Sequence[Entry]) -> list[Structure]:
     names: dict[int, str] = {}
     for row in rows:
         for number, one in enumerate(_known(row), 1):
-            if names.get(number) in (None, name_of({"label": number}, None)):
+            if names.get(number) in (None, _unnamed(number)):
                 names[number] = one["name"]
     structures = [Structure(name, number) for number, name in names.items()]
     if any(map(_has_worse_foreground, rows)):
@@ -46,14 +46,23 @@ def structures_of(entries: Sequence[Entry]) -> list[Structure]:
 
 
 def findings_of(
-    entries: Sequence[Entry], artefact: str, structure: Structure, is_pooled: bool
+    entries: Sequence[Entry], artefact: ArtefactEntry, structure: Structure, is_pooled: bool
 ) -> tuple[GridCell, list[ScanFinding]]:
     """One structure's outcome under one artefact: the cell for the whole cohort, and a finding for each scan.
 
     Pooled draws guarantee something only if every scan kept the limits in all of its share.
     """
-    findings = [_on_scan(entry, artefact, structure, is_pooled) for entry in entries]
-    cell = _over_scans(findings)
+    findings = [_on_scan(entry, artefact["name"], structure, is_pooled) for entry in entries]
+    cell, limits = _over_scans(findings), Limits.of(artefact["limits"])
+    if structure.number and not limits.for_structure(structure.name):
+        for unlimited in cell, *findings:
+            if cell["outcome"] == "passed" or unlimited.get("is_kept"):
+                unlimited["outcome"], unlimited["kind"], unlimited["reason"] = "passed", None, NO_LIMIT
+        return cell, findings
+    is_absent = not any(one["voxels"] for one in findings)
+    if cell["outcome"] == "passed" and is_absent and limits.names_structure(structure.name):
+        cell["outcome"], cell["kind"], cell["bounds"] = "undecided", None, None
+        cell["reason"] = f"{structure.name} has limits of its own, and the model segments it on no scan"
     for one in findings:
         if is_pooled and one["is_kept"] and cell["outcome"] == "passed":
             one["outcome"], one["kind"], one["scope"] = "passed", "statistical", "cohort"
@@ -64,8 +73,12 @@ def findings_of(
 
 
 def weakest(kinds: Iterable[Kind | None]) -> Kind:
-    """The weakest kind among answers that passed: "proved" if all are, else "statistical"."""
-    return "proved" if set(kinds) == {"proved"} else "statistical"
+    """The weakest kind among answers that passed: "proved" if all that have a limit are, else "statistical"."""
+    return "proved" if set(kinds) - {None} == {"proved"} else "statistical"
+
+
+def _unnamed(label: int) -> str:
+    return name_of({"label": label}, None)
 
 
 def _known(row: ProtocolRow) -> list[StructureRow]:
@@ -102,6 +115,9 @@ def _on_scan(entry: Entry, artefact: str, structure: Structure, is_pooled: bool)
     if entry.report and row is worst_row(entry.report):
         finding["page"] = f"{entry.folder}/{row['folder']}"
     if own := structure.row_in(row):
+        if structure.number and plain(own["name"]) not in (plain(structure.name), _unnamed(structure.number)):
+            names = f"{own['name']!r}, and another's {structure.name!r}"
+            return finding | {"reason": f"its mask calls label {structure.number} {names}; give the model's --names"}
         finding["observed"], finding["voxels"] = own["observed"], own["voxels"]
     if own and (own["outcome"] != "passed" or not is_pooled):
         finding["is_kept"], finding["reason"] = own["outcome"] == "passed", own["reason"]

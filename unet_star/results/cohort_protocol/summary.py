@@ -25,7 +25,7 @@ def summary_of(
     for name, own in by_model.items():
         structures = structures_of(own)
         sides[name] = [
-            [versus.Side(one, own, *findings_of(own, artefact["name"], one, is_pooled)) for one in structures]
+            [versus.Side(one, own, *findings_of(own, artefact, one, is_pooled)) for one in structures]
             for artefact in artefacts
         ]
     flat = [side for own in sides.values() for row in own for side in row]

@@ -10,7 +10,7 @@ from unet_star.printing import counted
 from unet_star.results.cohort_protocol.entry import Entry
 from unet_star.results.cohort_protocol.findings import Structure, weakest
 from unet_star.results.reports import ComparedCell, Comparison, GridCell, PairedDraws, ScanFinding, Versus
-from unet_star.study.limits import listed, plain
+from unet_star.study.limits import NO_LIMIT, listed, plain
 
 _LISTED = 3
 
@@ -72,7 +72,16 @@ def _cell(ours: Side, theirs: Side | None) -> ComparedCell:
         place for place, entry in enumerate(ours.entries) if entry.image and entry.image == theirs.entries[place].image
     ]
     pairs = [(ours.findings[place], theirs.findings[place]) for place in same]
-    cell = _stated(ours.cell, _answer(ours.cell, pairs, len(ours.findings)))
+    lost = [one["scan"] for one, other in zip(ours.findings, theirs.findings, strict=True) if _is_lost(one, other)]
+    fair = [pair for place, pair in zip(same, pairs, strict=True) if _is_fair(ours, theirs, place)]
+    answer = _answer(ours.cell, fair, len(ours.findings))
+    if lost and answer["answer"] == "no worse":
+        answer = {
+            "answer": "undecided",
+            "kind": None,
+            "reason": f"only the other segments it on {listed(lost, _LISTED)}",
+        }
+    cell = _stated(ours.cell, answer)
     cell["paired"] = _paired(ours, theirs, same)
     with_mask = [
         [one["observed"]["dice_with_mask"] for one in pair]
@@ -81,6 +90,18 @@ def _cell(ours: Side, theirs: Side | None) -> ComparedCell:
     ]
     cell["dice_with_mask"] = [fmean(own) for own in zip(*with_mask, strict=True)] or None
     return cell
+
+
+def _is_lost(ours: ScanFinding, theirs: ScanFinding) -> bool:
+    """Whether only the second model segments the structure. The first then keeps its limits with nothing to lose."""
+    return not ours["voxels"] and bool(theirs["voxels"])
+
+
+def _is_fair(ours: Side, theirs: Side, place: int) -> bool:
+    """Whether two findings on a scan can be compared: random draws may miss a rare input that a proof finds."""
+    row, other = ours.entries[place].row(ours.cell["artefact"]), theirs.findings[place]
+    is_searched = bool(row and row["outcome"] == "failed" and (row["folder"] or "").endswith("-proof"))
+    return not (is_searched and other["is_kept"] and other["kind"] != "proved")
 
 
 def _stated(cell: GridCell, answer: Comparison) -> ComparedCell:
@@ -98,6 +119,8 @@ def _answer(cell: GridCell, pairs: Sequence[tuple[ScanFinding, ScanFinding]], sc
 
     A model that keeps a limit cannot break it where the other keeps it, so its own kind of answer carries over.
     """
+    if cell["reason"] == NO_LIMIT:
+        return {"answer": "no worse", "kind": None, "reason": NO_LIMIT}
     if cell["outcome"] == "passed":
         better = sum(theirs["outcome"] == "failed" for _, theirs in pairs)
         reason = "it keeps the limits" + (f", which the other breaks on {counted(better, 'scan')}" if better else "")
@@ -109,7 +132,7 @@ def _answer(cell: GridCell, pairs: Sequence[tuple[ScanFinding, ScanFinding]], sc
             "reason": f"it breaks a limit that the other keeps on {listed(worse, _LISTED)}",
         }
     both = sum(ours["outcome"] == theirs["outcome"] == "failed" for ours, theirs in pairs)
-    if both + sum(ours["is_kept"] for ours, _ in pairs) == scans:
+    if both and both + sum(ours["is_kept"] for ours, _ in pairs) == scans:
         return {"answer": "both fail", "kind": "observed", "reason": f"both break a limit on {counted(both, 'scan')}"}
     return {"answer": "undecided", "kind": None, "reason": "some scan lacks an answer of one of the models"}
 

@@ -7,7 +7,7 @@ from typing import Any
 from unet_star.printing import counted, down
 from unet_star.results import likely, signing, wording
 from unet_star.results.reports import CohortProtocolReport, GridCell
-from unet_star.study.limits import Limits, listed
+from unet_star.study.limits import NO_LIMIT, Limits, listed
 
 _LISTED = 5
 
@@ -20,6 +20,10 @@ def cells_of(report: CohortProtocolReport, model: int = 0) -> list[GridCell]:
     return [cell for cell in report["grid"] if cell["model"] == report["models"][model]["name"]]
 
 
+def _limited(report: CohortProtocolReport, model: int) -> list[GridCell]:
+    return [cell for cell in cells_of(report, model) if cell["reason"] != NO_LIMIT]
+
+
 def outcome(report: CohortProtocolReport, model: int = 0) -> str:
     """A model's outcome in words. A pass also says whether it is proved or statistical, and whether for a random
     scan."""
@@ -27,14 +31,14 @@ def outcome(report: CohortProtocolReport, model: int = 0) -> str:
         return found
     if report["is_pooled"]:
         return "passed statistically, for a random scan"
-    kinds = {cell["kind"] for cell in cells_of(report, model)}
+    kinds = {cell["kind"] for cell in _limited(report, model)}
     if kinds == {"proved"}:
         return "passed with proof"
     return "passed, in part statistically" if "proved" in kinds else "passed statistically"
 
 
 def tally(report: CohortProtocolReport, model: int = 0) -> str:
-    kinds = Counter(cell["kind"] for cell in cells_of(report, model))
+    kinds = Counter(cell["kind"] for cell in _limited(report, model))
     counts = ", ".join(f"{kinds[kind]} {words}" for kind, words in signing.ANSWERS.items() if kinds[kind])
     return f"Of {counted(kinds.total(), 'pair')} of a structure and an artefact, {counts}."
 

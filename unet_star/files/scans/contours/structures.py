@@ -11,7 +11,7 @@ from unet_star.errors import InputError
 MaskMap = Mapping[str, str | int]  # from a mask's structure to the model's, or to its label; 0 leaves it out
 MOST_LABELS = 255
 _MOST_LISTED = 20
-_SIDES = {"l": "left", "lt": "left", "r": "right", "rt": "right"}
+_SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right", "right": "right"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,8 @@ class StructureSet:
             found |= dict.fromkeys(self.named([str(own)], file), _label(theirs, by_name, names))
         if stated or (found and (len(found) == len(self.structures) or len(set(found.values())) == len(by_name))):
             return {one: label for one, label in found.items() if label}
-        if len(self.structures) == 1 and (len(names) == 1 or not (names or self.is_segmentation)):
+        is_lone = len(self.structures) == 1 and (len(names) == 1 or not (names or self.is_segmentation))
+        if is_lone and {*_sides(self.structures[0].name), *_sides(" ".join(names))} != {"left", "right"}:
             return {self.structures[0]: 1}
         if self.is_segmentation and not names:
             return {one: one.number for one in self.structures}
@@ -87,6 +88,12 @@ def _label(stated: str | int, by_name: dict[str, int], names: Sequence[str]) -> 
 
 def _plain(name: str) -> str:
     """A name without its case and separators, and with its side first, so that `Kidney_L` is `left kidney`."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    sides = [_SIDES.get(word, word) for word in words if word in (*_SIDES, *_SIDES.values())]
-    return "".join([*sides, *(word for word in words if word not in (*_SIDES, *_SIDES.values()))]) or name
+    return "".join([*_sides(name), *(word for word in _words(name) if word not in _SIDES)]) or name
+
+
+def _sides(name: str) -> list[str]:
+    return [_SIDES[word] for word in _words(name) if word in _SIDES]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())

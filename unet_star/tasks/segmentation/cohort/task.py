@@ -153,6 +153,8 @@ def cohort(
         "preprocessing": (preprocessing or Preprocessing()).stated(),
         "deployment": models[0].deployment.stated(),
     }
+    if masks:  # so that a run without them does not replace every scan's result
+        inputs["mask"] = {"name": "one for each scan", "sha256": None}
     if battery:
         grouped = Groups.read(Path(groups), [one.scan for one in patients]) if groups else Groups()
         loop = UnderProtocol(battery, pooled, grouped).loop(

@@ -141,7 +141,7 @@ class UnderProtocol:
         names = _names(models)
         jobs: list[Job] = []
         for patient in patients:
-            own = battery.sampled(seed=_seed_of(patient, battery.sampling.seed)) if scans > 1 else battery
+            own = battery.sampled(seed=_seed_of(patient, patients, battery.sampling.seed)) if scans > 1 else battery
             for model, name in enumerate(names):
                 part = destination.part(_versus_folder(patient, patients) if model else patient.name)
                 jobs.append(_Job(len(jobs), patient, steps, part, workers.each, own, name, scans, model=model))
@@ -178,10 +178,13 @@ class UnderProtocol:
         return Loop(models, jobs, destination, workers, write, started)
 
 
-def _seed_of(patient: Patient, seed: int) -> int:
-    """A seed for one scan, from the cohort's seed and the file's name alone. Pooled draws must be independent between
-    scans."""
-    return int(digest(f"{seed}/".encode() + os.fsencode(patient.scan.name))[:_SEED_DIGITS], 16)
+def _seed_of(patient: Patient, patients: Sequence[Patient], seed: int) -> int:
+    """The seed of one scan's share of pooled draws, which must be independent of the other shares.
+
+    It depends on all scans' names. Otherwise a cohort would pass for certain once its failing scans were withdrawn.
+    """
+    names = [str(seed), patient.scan.name, *sorted(one.scan.name for one in patients)]
+    return int(digest(os.fsencode("/".join(names)))[:_SEED_DIGITS], 16)
 
 
 def _names(models: Sequence[DeployedModel]) -> list[str]:

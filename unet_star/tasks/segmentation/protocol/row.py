@@ -9,7 +9,7 @@ from typing import Any, Literal
 from unet_star.printing import duration
 from unet_star.results.judging import standings_of
 from unet_star.results.reports import Kind, ProtocolRow, StructureRow
-from unet_star.study.limits import FOREGROUND, MEASURES, Judgement, Standing, judge, worst_figures
+from unet_star.study.limits import FOREGROUND, MEASURES, NO_LIMIT, Judgement, Standing, judge, worst_figures
 from unet_star.study.perturbation import texts_of
 from unet_star.tasks.segmentation.protocol.battery import Artefact
 
@@ -106,6 +106,8 @@ class Row:
         for name in dict.fromkeys(standing.name for own in standings.values() for standing in own):
             chosen = {way: [one for one in own if one.name == name] for way, own in standings.items()}
             rows[name] = self._stated(name or FOREGROUND, {way: own for way, own in chosen.items() if own})
+            if rows[name]["outcome"] == "passed" and not self.artefact.limits.for_structure(name):
+                rows[name] |= {"kind": None, "reason": NO_LIMIT, "bounds": None}
         return rows
 
     def _shortfall(self, reason: str) -> str:
