@@ -139,7 +139,7 @@ def test_a_run_that_was_interrupted_passes_nothing_and_goes_on():
     assert cohort(pooled=True)["outcome"] == "passed" and len(first) == 1 and first.items() < stamps().items()
 
 
-def test_resuming_keeps_a_share_only_for_the_same_number_of_scans_and_leaves_no_stale_part():
+def test_resuming_keeps_a_share_only_for_the_same_scans_and_leaves_no_stale_part():
     add_faint_tumour()
     seeds = [one["seed"] for one in cohort(pooled=True)["scans"]]
     before = stamps()
@@ -147,7 +147,7 @@ def test_resuming_keeps_a_share_only_for_the_same_number_of_scans_and_leaves_no_
     assert cohort(pooled=True)["outcome"] == "failed" and stamps() == before
     Path("scans/c.nii.gz").unlink()
     report = cohort(pooled=True)
-    assert report["outcome"] == "passed" and [one["seed"] for one in report["scans"]] == seeds[:2]
+    assert report["outcome"] == "passed" and {one["seed"] for one in report["scans"]}.isdisjoint(seeds)
     assert {row["draws"] for row in report["rows"]} == {4} and not Path("out/c").exists()
     Path("protocol.toml").write_text(PROTOCOL.replace("lost = 0", "lost = 0\nmax_lesions_gained = 0"))
     assert {row["draws"] for row in cohort(pooled=True, risk=0.1)["rows"]} == {8}
@@ -267,16 +267,6 @@ def test_an_artefact_that_a_scan_cannot_have_keeps_it_from_passing():
 def with_limits(limits):
     drift = '[[artefact]]\nname = "Drift"\nperturb = "offset low=-5 high=5"\n'
     Path("protocol.toml").write_text("format = 2\nrisk = 0.2\nconfidence = 0.8\n" + limits.format(drift=drift))
-
-
-def test_withdrawing_a_scan_gives_the_others_new_pooled_draws():
-    add_faint_tumour()
-    seeds = []
-    for _ in range(2):
-        cohort(pooled=True)
-        seeds.append(json.loads(Path("out/a/report.json").read_bytes())["seed"])
-        Path("scans/c.nii.gz").unlink(missing_ok=True)
-    assert seeds[0] != seeds[1]
 
 
 def test_an_artefacts_limit_overrides_that_of_a_structure_in_any_spelling():
