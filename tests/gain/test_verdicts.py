@@ -10,7 +10,7 @@ from specs.conditions import LabelsChanged
 from tests.engine.cases import SHAPE, Case, Span, assert_exact, options, solved, without_witnesses
 from tests.onnx_ops.sketch import Sketch
 from unet_star import tuning
-from unet_star.errors import TooWide
+from unet_star.errors import InputError, TooWide
 from unet_star.gain.branches import branches_of
 from unet_star.gain.tube import RISK, Tube
 from unet_star.search import cascade, decide_voxels, find_violation
@@ -162,6 +162,9 @@ def test_an_interrupt_in_the_middle_proves_nothing_and_a_checkpoint_goes_on(tmp_
     assert stopped.status == "timeout" and not (stopped.verdicts == Verdict.ROBUST).any()
     resumed = case.decide(checkpoint=tmp_path / "checkpoint")
     assert_exact(case, resumed, truth)
+    assert resumed.seed == stopped.seed
+    with pytest.raises(InputError, match="--certificate"):
+        case.decide(checkpoint=tmp_path / "checkpoint", certificate=True)
     assert resumed.error_probability >= stopped.error_probability + RISK == 2 * RISK
 
 
@@ -173,3 +176,16 @@ def test_certify_states_the_chance_that_its_probes_misled_it(always_gain):
     report = unet_star.certify(sketch.proto(), data, "offset low=-0.01 high=0.01", options=options())
     assert report["verdicts"] == ["certified"] and 0 < report["error_probability"] < 1e-9
     assert report["options"]["seed"] is not None
+
+
+@pytest.mark.parametrize(("power", "scale"), [(-1.0, 1e15), (-0.5, 1e18)])
+def test_a_curvature_that_underflows_still_counts(proofs_only, power, scale):
+    """The margin is a power less its tangent at 1.37, and dips below zero there."""
+    s, slope = Sketch(1, 1, 1, 1, 1), power * 1.37 ** (power - 1)
+    huge = s.Mul("x", scale)
+    curve = s.Mul(s.Reciprocal(huge) if power == -1 else s.Pow(huge, power), scale**-power)
+    s.Concat(s.Mul("x", 0.0), s.Add(s.Add(curve, s.Mul("x", -slope)), slope * 1.37 - 1.37**power - 2e-4), axis=1)
+    network, image = s.model().segmenter((1, 1, 1, 1)), np.ones((1, 1, 1, 1), np.float32)
+    members = perturb(image, ["offset low=0 high=1"])
+    assert network.segment(image)[0].item() != network.segment(members.realise(np.array([0.37])))[0].item()
+    assert decide_voxels(network, image, members, options(seed=0)).verdicts.item() == Verdict.UNKNOWN

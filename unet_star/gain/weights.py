@@ -16,7 +16,7 @@ from torch import Tensor
 from unet_star.gain.network import Knot
 from unet_star.gain.sectors.base import Sector, rounded_up
 
-NO_PORT = 1e18  # the factor of a defect that has no weight: any at all makes a step too long
+NO_PORT = 1e25  # the factor of a defect that has no weight: any at all makes a step too long
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +45,14 @@ class Weights:
     def _of_defects(self, sector: Sector) -> list[Tensor]:
         if sector not in self._divisors:
             own = self.factors[sector][len(sector.slopes) :].tolist()
-            weights = (factor * one.size for factor, one in zip(own, sector.expected, strict=True))
+            weights = (_kept(factor * one.size, one.size) for factor, one in zip(own, sector.expected, strict=True))
             self._divisors[sector] = [torch.where(weight == 0, NO_PORT, weight.rsqrt()) for weight in weights]
         return self._divisors[sector]
+
+
+def _kept(term: Tensor, size: Tensor) -> Tensor:
+    """A multiple of `size` that has not underflowed to zero. A larger scale is always sound."""
+    return torch.add(term, size.sign(), alpha=torch.finfo(term.dtype).tiny)
 
 
 def _scales(sector: Sector, factors: list[float]) -> Scales:
@@ -59,8 +64,8 @@ def _scales(sector: Sector, factors: list[float]) -> Scales:
 
     for slope, factor in zip(sector.slopes, factors, strict=False):
         theta = factor * slope.balance
-        add(ports, slope.port, slope.radius * theta)
-        add(taps, slope.tap, slope.radius / theta)
+        add(ports, slope.port, _kept(slope.radius * theta, slope.radius))
+        add(taps, slope.tap, _kept(slope.radius / theta, slope.radius))
     for defect, factor in zip(sector.expected, factors[len(sector.slopes) :], strict=True):
-        add(ports, defect.port, factor * defect.size)
+        add(ports, defect.port, _kept(factor * defect.size, defect.size))
     return Scales(*([rounded_up(sums[place].sqrt_()) for place in sorted(sums)] for sums in (ports, taps)))

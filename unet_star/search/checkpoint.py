@@ -7,7 +7,7 @@ import os
 import zipfile
 import zlib
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,8 @@ class Checkpoint:
                 labels = arrays["labels"]
                 frontiers = [_read(entry, labels, arrays) for entry in state["frontiers"]]
                 cones = [(_window(window), cone and _window(cone)) for window, cone in state["cones"]]
+                if any(one.error_probability for one in frontiers):  # so that one seed made all of the result's probes
+                    self.scan.options = replace(self.scan.options, seed=state["seed"])
                 return labels, Plan([one.part.tile for one in frontiers if one.part], cones), frontiers
         except _DAMAGE:
             refusal = "is damaged"
@@ -88,6 +90,7 @@ class Checkpoint:
                 {
                     "format": FORMAT,
                     "revision": REVISION,
+                    "seed": self.scan.options.seed,
                     "question": self._question,
                     "frontiers": entries,
                     "cones": cones,
@@ -126,6 +129,7 @@ class Checkpoint:
         region = None if self.scan.asked is None else _digest(np.packbits(self.scan.asked), self.scan.asked.shape)
         return {
             "region": region,
+            "choice of --certificate": "on" if options.certificate else None,
             "model": _digest(network.model.proto.SerializeToString(), network.key),
             "image": _digest(np.ascontiguousarray(image), (image.shape, image.dtype.str)),
             "perturbation": _digest(np.array([local.realise(one) for one in points]), (support, members.parameters)),

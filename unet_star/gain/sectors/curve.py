@@ -70,7 +70,9 @@ def derivative_ranges(layer: Curve | Wave | Elementary, lower: Tensor, upper: Te
         return least - overshoot, most + overshoot, curvature + third / 2 * width
     # Both derivatives of an elementary function are monotone on either side of zero.
     is_inside = (lower > 0) | (upper < 0) & (layer.exponent == -1) | (layer.name == "exp")
-    return torch.where(is_inside, least, torch.nan), most, curvature
+    # On huge inputs they underflow, while the function itself and its defect do not.
+    tiny = 8 * torch.finfo(lower.dtype).tiny
+    return torch.where(is_inside, least - tiny, torch.nan), most + tiny, curvature + tiny
 
 
 def _derivatives(layer: Curve | Wave | Elementary, x: Tensor) -> tuple[Tensor, Tensor]:
