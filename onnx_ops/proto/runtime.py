@@ -38,6 +38,8 @@ class Session:
         # DEFAULT is cuDNN's plain sum of products. A search may choose an FFT or Winograd, or differ between runs.
         settings = {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT", "gpu_mem_limit": str(int(gpu_bytes))}
         gpu = [(CUDA, settings)] if cuda else []
+        if cuda:
+            onnxruntime.preload_dlls()  # pip's CUDA and cuDNN are not on the system's search path
         try:
             # With its fallback, it would print a card's error and go on on the CPU, even in the middle of a task.
             self._session = onnxruntime.InferenceSession(data, options, providers=[*gpu, CPU], enable_fallback=0)

@@ -119,12 +119,14 @@ def test_peak_memory_follows_the_size_of_the_image():
 
 
 def test_cuda_is_asked_for_where_onnxruntime_has_it(monkeypatch):
-    asked, real = [], onnxruntime.InferenceSession
+    asked, preloads, real = [], [], onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: preloads.append(len(asked)))
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(
         onnxruntime, "InferenceSession", lambda *a, providers, **_: asked.append(providers) or real(*a, providers[-1:])
     )
     s = Sketch(1, *SHAPE)
     assert BlackBox(s.proto(s.Relu("x")), cuda=True).session.device == "cpu" == BlackBox(s.proto()).session.device
+    assert preloads == [0]  # pip's libraries, before the one session that needs them
     assert asked[0][0][0] == "CUDAExecutionProvider" and asked[1] == ["CPUExecutionProvider"]
     assert asked[0][0][1] == {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT", "gpu_mem_limit": "4000000000"}
