@@ -6,13 +6,14 @@ from pathlib import PurePath
 from typing import Any
 
 from unet_star.results import wording
+from unet_star.results.next_steps import ELIDED
 from unet_star.study.figures import Part, name_of
 from unet_star.study.identity import Inputs
 
 
 def runnable(command: str | None) -> str | None:
     """The command, if it runs as a page prints it: with no folders, stated or left out, and no byte that is no text."""
-    if not command or not command.isprintable():
+    if not command or not command.isprintable() or ELIDED in command:
         return None
     return None if any("/" in word.rstrip("/") for word in shlex.split(command)) else command
 
