@@ -79,6 +79,7 @@ def write_results():
     unet_star.analyze(model, "inputs/scan.nii.gz", BEAM, "recipe", options=ONE, preprocessing=on_scan)
     unet_star.assess(model, "inputs/scan.nii.gz", BEAM, "assessed-recipe", risk=0.5, options=ONE, preprocessing=on_scan)
     unet_star.protocol(model, image, "inputs/protocol.toml", "protocol", options=ONE)
+    unet_star.cohort(model, "inputs/scans", out="study", protocol="inputs/protocol.toml", options=ONE)
     unet_star.certify("inputs/classifier.onnx", "inputs/images.npz", "rotation degrees=60", "certify", options=ONE)
     unet_star.spec(model, image, BEAM, 0, "spec/beam.vnnlib")
     Path("instances.csv").write_text("inputs/model.onnx,spec/beam.vnnlib,60\n")

@@ -188,7 +188,9 @@ class Study:
         subject = self.subject
         found = [*self.segmenter.warnings, *subject.notes]
         if subject.placement and not reference.any():
-            found.append("The model segments nothing. Check --axes, --clip and --scale against its training.")
+            is_framework = self.segmenter.pipeline and self.segmenter.pipeline["kind"] != "recipe"
+            suspects = "the scan's anatomy and units" if is_framework else "--axes, --clip and --scale"
+            found.append(f"The model segments nothing. Check {suspects} against its training.")
         if subject.placement and reference.shape != subject.image.shape[1:]:
             found.append("The model's output has another size than its input, so it is not placed in the scan.")
         return found
