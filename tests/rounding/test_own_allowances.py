@@ -1,6 +1,8 @@
 """Each allowance for the rounding of our own sums keeps a bound true. Float32 bounds are judged in float64."""
 
 from fractions import Fraction
+from itertools import islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from unet_star.bounds.lagrangian import Bound
 from unet_star.bounds.line_sweep import Sweep
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
+from unet_star.gain.probes import lanczos
 from unet_star.lp import Polytope
 from unet_star.properties.outputs import OutputProblem
 from unet_star.search.findings import Findings
@@ -219,3 +222,20 @@ def test_the_tail_of_a_curve_needs_room(monkeypatch):
         return abs(rows.anchor - inside) <= rows.radius - rows.weights[0, 0].abs()  # with the parameter at zero
 
     needs(monkeypatch, "CURVE_TAIL", is_right)
+
+
+def test_a_lanczos_step_needs_room(monkeypatch):
+    """A vector's norm is its component along its own direction, which rounding moves by at most the step's error."""
+    matrix, sector, exact = torch.randn(64, 64, generator=torch.manual_seed(0)), Mock(ports=[torch.zeros(1, 64)]), []
+    weights = Mock(scales={sector: Mock(ports=[1.0], taps=[1.0])})
+
+    def forward(feed, watch, to_output):
+        (ports,) = feed(sector)
+        exact.append(float((ports.double() @ matrix.double()).norm()))
+        watch(sector, [], [ports @ matrix])
+
+    def is_covered():
+        _, step = islice(lanczos(Mock(forward=forward), weights, np.random.default_rng(0)), 2)
+        return abs(step.norm - exact[-1]) <= step.error
+
+    needs(monkeypatch, "PROBE_ULPS", is_covered)

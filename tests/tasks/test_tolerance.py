@@ -122,8 +122,9 @@ def test_what_real_inputs_did_is_reported_and_no_empty_bound_is(run, model, imag
     inputs = (unet_star.witness(tmp_path / "out/refuted", index) for index in range(len(result.witnesses)))
     assert seen["flips"] == np.any([segment(one) != segment(grey) for one in inputs], 0).sum()
     assert seen.items() <= (result.report["observed"] | {"strength": 60}).items() and seen["worst_dice"] < 0.99
-    line = f"at 60, {seen['inputs']} real inputs flipped {seen['flips']} voxels"
-    assert line in done.out and line in unet_star.report(tmp_path / "out").read_text("utf-8")
+    line = f", {seen['inputs']} real inputs flipped {seen['flips']} voxels"
+    assert f"at 60{line}" in done.out
+    assert f"at 60 input units{line}" in unet_star.report(tmp_path / "out").read_text("utf-8")
     empty = {"analysed": True, "fragility": [0.0, 86.4], "dice": [0.0, 0.95]}
     empty |= {"outcome": "undecided", "reason": "", "observed": None}
     assert wording.probe_bounds(empty) == "the worst Dice with the clean segmentation was 0.9500"
