@@ -72,7 +72,7 @@ def test_activations_before_and_after_the_optimiser(tmp_path):
     torch.onnx.export(module, (torch.zeros(1, 2, 4, 4, 4),), path, opset_version=13, dynamo=False)
     assert "FusedConv" in {node.op_type for node in onnx.load(optimised(path)).graph.node}
     for source in (path, optimised(path)):
-        graph = assert_same(load_model(source), module, (2, 4, 4, 4))
+        graph = assert_same(load_model(source, labels="largest"), module, (2, 4, 4, 4))
         curves = [node.layer.name for node in graph.nodes if hasattr(node.layer, "name")]
         assert curves == ["gelu", "gelu_tanh", "silu", "elu"]
 
@@ -89,8 +89,11 @@ def test_a_torch_module_is_exported_for_each_size_and_left_as_it_was():
     model = load_model(module)
     with pytest.raises(ModelError, match="no input shape"):
         model.function()
+    with pytest.raises(ModelError, match="training mode"):
+        model.segmenter((2, 4, 5, 6))
     assert module.training
-    assert_same(model, module.eval(), (2, 4, 5, 6))
+    model = load_model(module.eval())
+    assert_same(model, module, (2, 4, 5, 6))
     assert_same(model, module, (2, 3, 3, 3))
     assert describe(module, (2, 4, 4, 4)).output_shape == (2, 4, 4, 4)
     with pytest.raises(ModelError, match="cannot export"):
@@ -98,7 +101,8 @@ def test_a_torch_module_is_exported_for_each_size_and_left_as_it_was():
 
 
 def test_every_shared_model_lowers(shared):
-    """Large volumes take seconds each."""
+    """Large volumes take seconds each. cctsdb indexes by its inputs, so those are enumerated and not bounded."""
     paths = [path for folder in ("kidney", "geometric", "vnncomp") for path in (shared / folder).rglob("*.onnx*")]
+    paths = [path for path in paths if not path.parent.name.startswith("cctsdb")]
     assert len(paths) > 30
     assert {path.name: found for path in paths if (found := describe(path).unsupported)} == {}
