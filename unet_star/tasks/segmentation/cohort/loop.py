@@ -197,8 +197,9 @@ class Loop:
             for pair in zip(self.models, _SHARED_MODELS, strict=False)
         ]
         waiting = deque(replace(job, destination=homes[job.model].part(job.destination.folder.name)) for job in jobs)
+        models = tuple(self.models)  # a pool may keep them by their hash
         try:
-            with closing(pool.each(_work, self.models, lambda: waiting.popleft() if waiting else None)) as finished:
+            with closing(pool.each(_work, models, lambda: waiting.popleft() if waiting else None)) as finished:
                 for job, row in finished:
                     if not row and job.may_retry:
                         waiting.appendleft(replace(job, is_second=True))
