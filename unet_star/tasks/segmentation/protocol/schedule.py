@@ -110,11 +110,13 @@ class Schedule:
             self._check_structures()
 
     def plan(self) -> Plan:
-        """Estimate the cost of the assessments, which decide every row. Proofs take only the time that these leave."""
+        """Estimate the cost of the assessments, and of forecasting the proofs. A proof takes only spare time."""
         plans = [self._plans[row] for row in self._undecided()] or [
             replace(self._plans[self.rows[0]], draws=0, seconds=0)
         ]
         work = sum(self._assessing_seconds(row) for row in self._undecided())
+        provable = sum(row.is_open("proof") for row in self._undecided())
+        work += min(provable * self._forecasting_seconds(), max(self.study.options.timeout - work, 0))
         first = plans[0]
         return replace(
             first,
@@ -193,7 +195,7 @@ class Schedule:
         is longer."""
         if not row.is_open("proof") or ("proof" in row.reports and (row.forecast or 0) > seconds):
             return False
-        if LEAST_PROOF_PASSES * self.study.segmenter.cost().seconds / self.study.options.workers > seconds:
+        if self._forecasting_seconds() > seconds:
             if self.study.segmenter.pipeline:
                 row.expected_proof = self._proof(row).plan().seconds
             return False
@@ -257,6 +259,10 @@ class Schedule:
             if row.is_open("assessment")
             else 0.0
         )
+
+    def _forecasting_seconds(self) -> float:
+        """The expected time until a row's proof has its forecast."""
+        return LEAST_PROOF_PASSES * self.study.segmenter.cost().seconds / self.study.options.workers
 
     def _is_over(self) -> bool:
         return self.interrupted.is_set() or self.clock.left <= 0
