@@ -14,7 +14,7 @@ from onnx_ops.crops.tiling import tiling
 from onnx_ops.errors import ModelError, UnsupportedError
 from onnx_ops.layers import Shape
 from onnx_ops.loading import load_model
-from onnx_ops.lowering.ports import Inputs
+from onnx_ops.lowering.ports import ModelInputs
 from onnx_ops.model import Model
 from onnx_ops.network import Network, NetworkSource
 from onnx_ops.proto.nodes import opset_of
@@ -106,7 +106,7 @@ def _is_fixed(model: Model) -> bool:
 def _example_shape(model: Model) -> Shape:
     """An image shape that the model takes, for a description that was asked for without one."""
     if _is_fixed(model):
-        return Inputs.of_shapes(model.ports).shape
+        return ModelInputs.of_shapes(model.ports).shape
     port, shapes = model.ports[0], []
     for channels in range(1, 5):  # tried in turn if their number is open too
         lengths = [port.dims[axis] or EXAMPLE_LENGTH for axis in port.order[2:]]
@@ -119,7 +119,7 @@ def _example_shape(model: Model) -> Shape:
 
 def _network(model: Model, shape: Shape) -> Network:
     """The model lowered as a segmenter if it takes an image and gives class scores, or else as a plain function."""
-    if type(model) is Model and _is_fixed(model) and shape == Inputs.of_shapes(model.ports).shape:
+    if type(model) is Model and _is_fixed(model) and shape == ModelInputs.of_shapes(model.ports).shape:
         if counter := model.counter():
             return counter.network
         if prod(shape[1:]) == 1:

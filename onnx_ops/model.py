@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnx_ops.building.variable import four
-from onnx_ops.crops.reach import reach
+from onnx_ops.crops.receptive_field import receptive_field
 from onnx_ops.crops.sizes import nearest_size
 from onnx_ops.crops.twin import has_same_layers, is_large, twin_of
 from onnx_ops.errors import ModelError, SizeError
@@ -20,7 +20,7 @@ from onnx_ops.labelling.ambiguity import check_rule, finest_output, with_thresho
 from onnx_ops.labelling.outputs import HEAD_FOLLOWS, LabelRule, end_at_outputs, end_at_scores, output_voxels
 from onnx_ops.layers import Shape
 from onnx_ops.lowering.lowerer import Lowerer
-from onnx_ops.lowering.ports import Inputs, Port, declared_ports
+from onnx_ops.lowering.ports import ModelInputs, Port, declared_ports
 from onnx_ops.network import Network, NetworkSource
 from onnx_ops.proto.nodes import attributes_of
 from onnx_ops.proto.runtime import Session
@@ -112,7 +112,7 @@ class Model:
 
     def lowered(self, image: Shape, threads: int = 1, output: str | None = None) -> Network:
         """The network that `segmenter` gives, but not compared with onnxruntime."""
-        return self._segmenter(Inputs.of_image(self.ports, image), threads, output or self.output)
+        return self._segmenter(ModelInputs.of_image(self.ports, image), threads, output or self.output)
 
     def for_crops(self, network: Network) -> NetworkSource:
         """The model to run on crops of this network's image: itself, or its twin with dynamic axes if it fixes some.
@@ -151,7 +151,7 @@ class Model:
 
         `shapes`, one for each input, fixes dynamic axes. Only a Softmax of two classes can do without peeling.
         """
-        inputs = Inputs.of_shapes(self.ports, shapes)
+        inputs = ModelInputs.of_shapes(self.ports, shapes)
         lowerer = Lowerer(self.proto, inputs, self.outputs)
         end, taps, head = end_at_outputs(lowerer, self.outputs, peel)
         network = Network(self, lowerer.graph(end), inputs, tuple(taps), threads, head=head)
@@ -161,7 +161,7 @@ class Model:
         """The parts of a model whose one output counts correctly labelled pixels; None for any other model."""
         if len(self.outputs) > 1 or not any(node.op_type == "Equal" for node in self.proto.graph.node):
             return None
-        inputs = Inputs.of_shapes(self.ports, shapes)
+        inputs = ModelInputs.of_shapes(self.ports, shapes)
         if not (tail := find_tail(Lowerer(self.proto, inputs, self.outputs), self.outputs[0])):
             return None
         also = [tail.mask] if isinstance(tail.mask, str) else []
@@ -172,7 +172,7 @@ class Model:
     def takes(self, image: Shape, output: str | None = None) -> bool:
         """Whether the model's tensors fit each other for an image of this shape."""
         try:
-            Lowerer(self.proto, Inputs.of_image(self.ports, image), [output] if output else self.outputs)
+            Lowerer(self.proto, ModelInputs.of_image(self.ports, image), [output] if output else self.outputs)
         except SizeError:
             return False
         return True
@@ -180,9 +180,9 @@ class Model:
     def free_axes(self, image: Shape) -> list[int]:
         """The spatial axes of an image, from 1 to 3, whose length the model's inputs leave open."""
         longer = {axis: four(np.add(image, np.arange(4) == axis)) for axis in (1, 2, 3)}
-        return [axis for axis, shape in longer.items() if Inputs.accept(self.ports, shape)]
+        return [axis for axis, shape in longer.items() if ModelInputs.accept(self.ports, shape)]
 
-    def _segmenter(self, inputs: Inputs, threads: int, output: str | None, also: Sequence[str] = ()) -> Network:
+    def _segmenter(self, inputs: ModelInputs, threads: int, output: str | None, also: Sequence[str] = ()) -> Network:
         if not output and len(self.outputs) > 1:
             whole = Lowerer(self.proto, inputs, self.outputs)
             output = finest_output({name: output_voxels(whole, name) for name in self.outputs}, self.settled)
@@ -234,7 +234,7 @@ def _at_smaller_sizes(model: NetworkSource, network: Network) -> Iterator[Networ
     if not model.free_axes(image):
         return
     for is_cube, length in product((True, False) if is_large(network) else (True,), CHECKED_LENGTHS):
-        unit = 1 if is_cube else np.array(reach(network.graph).alignment)
+        unit = 1 if is_cube else np.array(receptive_field(network.graph).alignment)
         size = four(np.subtract(image, (0, *np.subtract(image[1:], length).clip(0) // unit * unit)))
         if size != image:
             with suppress(SizeError):

@@ -12,7 +12,7 @@ import onnx
 from onnx_ops.graph import Graph
 from onnx_ops.labelling.outputs import Head, LabelRule, Labels, Tap
 from onnx_ops.layers import Shape
-from onnx_ops.lowering.ports import Inputs, Port
+from onnx_ops.lowering.ports import ModelInputs, Port
 from onnx_ops.proto.runtime import Session
 
 LARGE = 2**19  # input elements past which onnxruntime's arena, which never shrinks, would hold too much memory
@@ -52,7 +52,7 @@ class Network:
 
     model: NetworkSource
     graph: Graph
-    inputs: Inputs
+    inputs: ModelInputs
     taps: tuple[Tap, ...]  # joined along the channels, they are the graph's output
     threads: int = 1
     labels: Labels | None = None  # how labels are read, if the graph ends at class scores

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from specs.families import FAMILIES, Clean, FieldReader
+from specs.families import FAMILIES, CleanImage, FieldReader
 from specs.families.registry import Drawn
 from specs.filter_step import FilterStep
 from specs.geometry.mesh import Stage
@@ -19,7 +19,7 @@ from specs.geometry.shading import FieldStage, FilterStage, VoxelStage
 from specs.geometry.words import stages_of
 from specs.own_code import Mover, OwnCode, Perturbation, own_code
 from specs.perturbations import parse_phrases, step_of, unprovable
-from specs.steps import Step, VoxelStep
+from specs.steps import ArtefactStep, VoxelStep
 from specs.windows import Window, shape_of, whole
 
 SLAB = 2**21  # voxels that are held in float64 at once, where a draw can be made slab by slab
@@ -62,7 +62,7 @@ class Distribution:
         self.image = image
         self.precision = np.dtype(precision)
         self.stages: list[AnyStage] = []
-        clean = Clean(image, spacing, read_field)
+        clean = CleanImage(image, spacing, read_field)
         for is_text, run in itertools.groupby(texts, lambda one: isinstance(one, str)):
             if is_text:
                 self.stages += _stages_of_texts(cast(list[str], list(run)), clean)
@@ -145,7 +145,7 @@ class Distribution:
                 image[:, *window] = part
         return image
 
-    def _cut_into_parts(self) -> list[tuple[Window, list[Step]]]:
+    def _cut_into_parts(self) -> list[tuple[Window, list[ArtefactStep]]]:
         """Windows that cover the changed voxels and can be perturbed one by one, each with its cropped steps.
 
         The list is empty if the image must be perturbed whole.
@@ -172,7 +172,7 @@ def _slabs(window: Window, axis: int, channels: int) -> list[Window]:
     return [cast(Window, (*window[:axis], span, *window[axis + 1 :])) for span in spans]
 
 
-def _stages_of_texts(texts: list[str], clean: Clean) -> list[AnyStage]:
+def _stages_of_texts(texts: list[str], clean: CleanImage) -> list[AnyStage]:
     stages: list[AnyStage] = []
     for is_drawn, run in itertools.groupby(parse_phrases(clean.image, texts), lambda one: bool(unprovable(one))):
         if is_drawn:

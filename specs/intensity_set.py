@@ -8,7 +8,7 @@ import numpy as np
 from specs.errors import SpecError
 from specs.filter_step import Blur, FilterStep
 from specs.input_set import Enclosure, Fields, InputSet, Voxels
-from specs.steps import FieldStep, Step, VoxelStep
+from specs.steps import ArtefactStep, FieldStep, VoxelStep
 from specs.windows import Shape, Window, common, relocate, seen_from, shape_of, whole
 from unet_star import rounding
 
@@ -27,7 +27,7 @@ class IntensitySet(InputSet):
 
     is_local = True
 
-    def __init__(self, image: np.ndarray, steps: Sequence[Step], inner: Window | None = None) -> None:
+    def __init__(self, image: np.ndarray, steps: Sequence[ArtefactStep], inner: Window | None = None) -> None:
         self.image = image  # in its own dtype, since a float64 copy of 512³ voxels takes 1 GB
         self.steps = tuple(steps)
         self.inner = inner or whole(image.shape)
@@ -111,7 +111,7 @@ class IntensitySet(InputSet):
             start += step.parameters
 
 
-def _multiplies(step: Step, earlier: Sequence[Step]) -> bool:
+def _multiplies(step: ArtefactStep, earlier: Sequence[ArtefactStep]) -> bool:
     """Whether `step` is a filter that changes the effect of the `earlier` steps' parameters.
 
     A blur leaves an offset alone.

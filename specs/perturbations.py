@@ -6,12 +6,12 @@ import numpy as np
 
 from specs import geometry
 from specs.errors import SpecError
-from specs.families import FAMILIES, Clean, FieldReader
+from specs.families import FAMILIES, CleanImage, FieldReader
 from specs.geometry.mesh import Stage
 from specs.input_set import InputSet
 from specs.intensity_set import IntensitySet
 from specs.phrase import Phrase
-from specs.steps import Step
+from specs.steps import ArtefactStep
 
 WORDS = (*FAMILIES, *geometry.WORDS)
 _SYMMETRIC = {"eps", "strength", "degrees", "pixels", "percent", "contrast", "offset"}  # ± each of their numbers
@@ -34,7 +34,7 @@ def unprovable(phrase: Phrase) -> str:
     return FAMILIES[phrase.word].unprovable if phrase.word in FAMILIES else ""
 
 
-def step_of(phrase: Phrase, clean: Clean) -> Step | Stage | Phrase:
+def step_of(phrase: Phrase, clean: CleanImage) -> ArtefactStep | Stage | Phrase:
     """Build a parsed perturbation: a step for a linear change of intensity, or a stage for any other.
 
     A geometric phrase is returned as it is. One that cannot be proved raises `SpecError`.
@@ -42,17 +42,17 @@ def step_of(phrase: Phrase, clean: Clean) -> Step | Stage | Phrase:
     if cause := unprovable(phrase):
         raise phrase.error(f"{cause}; assess gives a statistical guarantee")
     step = FAMILIES[phrase.word].of(phrase, clean) if phrase.word in FAMILIES else phrase
-    assert isinstance(step, Step | Stage | Phrase)
+    assert isinstance(step, ArtefactStep | Stage | Phrase)
     return step
 
 
-def parse_steps(clean: Clean, texts: Sequence[str]) -> list[Step | Stage | Phrase]:
+def parse_steps(clean: CleanImage, texts: Sequence[str]) -> list[ArtefactStep | Stage | Phrase]:
     return [step_of(phrase, clean) for phrase in parse_phrases(clean.image, texts)]
 
 
-def compose(clean: Clean, steps: Sequence[Step | Stage | Phrase]) -> InputSet:
+def compose(clean: CleanImage, steps: Sequence[ArtefactStep | Stage | Phrase]) -> InputSet:
     """The set that the steps make of a clean image."""
-    intensity = [step for step in steps if isinstance(step, Step)]
+    intensity = [step for step in steps if isinstance(step, ArtefactStep)]
     if len(intensity) == len(steps):
         return IntensitySet(clean.image, intensity)
     return geometry.moved(clean.image, steps, clean.spacing)
@@ -65,7 +65,7 @@ def perturb(
     read_field: FieldReader | None = None,
 ) -> InputSet:
     """Every image that the perturbations, applied in order, make of a clean `[channel, z, y, x]` image."""
-    clean = Clean(image, spacing, read_field)
+    clean = CleanImage(image, spacing, read_field)
     return compose(clean, parse_steps(clean, texts))
 
 

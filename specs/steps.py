@@ -122,4 +122,4 @@ class FieldStep:
         return np.multiply(factor, self.pattern, dtype=np.float64)
 
 
-Step = VoxelStep | FieldStep | FilterStep
+ArtefactStep = VoxelStep | FieldStep | FilterStep

@@ -25,7 +25,7 @@ class Blocked:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class EmittedLayer:
     """One layer of the graph under construction, with the ONNX node that it came from."""
 
     origin: NodeProto
@@ -39,7 +39,7 @@ class Builder:
 
     def __init__(self, opset: int, precision: type[np.floating], rank: int) -> None:
         self.opset, self.precision, self.rank = opset, precision, rank  # the rank of the model's input
-        self.steps: list[Step] = []
+        self.steps: list[EmittedLayer] = []
         self.heads: dict[int, Dims] = {}  # for the tensor of each Softmax or ArgMax, the ONNX axes that it compares
         self.node = NodeProto()  # the one being lowered
 
@@ -47,7 +47,7 @@ class Builder:
         """Append a layer whose output has the shape `stored`, and return that tensor's index."""
         if min(stored) < 1:
             raise SizeError("its output would be empty")
-        self.steps.append(Step(self.node, layer, tuple(x.tensor for x in inputs), four(stored)))
+        self.steps.append(EmittedLayer(self.node, layer, tuple(x.tensor for x in inputs), four(stored)))
         return len(self.steps) - 1
 
     def apply(self, layer: Layer | Blocked, x: Variable, *others: Variable) -> Variable:

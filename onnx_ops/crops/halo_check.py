@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from onnx_ops.building.variable import four
-from onnx_ops.crops.reach import Reach
+from onnx_ops.crops.receptive_field import ReceptiveField
 from onnx_ops.errors import ModelError
 from onnx_ops.network import Network, NetworkSource
 
@@ -19,7 +19,7 @@ PHASE_VOXELS = 2**17  # for each axis, in all runs with wild values; past it onl
 _obstacles: WeakKeyDictionary[NetworkSource, dict[object, str | None]] = WeakKeyDictionary()
 
 
-def halo_obstacle(network: Network, found: Reach) -> str | None:
+def halo_obstacle(network: Network, found: ReceptiveField) -> str | None:
     """Why tests in onnxruntime contradict the receptive field `found`, or None if they agree with it.
 
     The answer is cached. Sizes that differ by multiples of the alignment share one.
@@ -32,7 +32,7 @@ def halo_obstacle(network: Network, found: Reach) -> str | None:
     return known[key]
 
 
-def _fault(network: Network, found: Reach, axis: int) -> str | None:
+def _fault(network: Network, found: ReceptiveField, axis: int) -> str | None:
     """What is wrong with the receptive field along one spatial axis, tested at the first shape that the model takes."""
     for shape in _probe_shapes(network, found, axis):
         with suppress(ModelError):  # too thin for some layer
@@ -42,7 +42,7 @@ def _fault(network: Network, found: Reach, axis: int) -> str | None:
     return f"along {'zyx'[axis]}, the halo cannot be tried in onnxruntime"
 
 
-def _probe_shapes(network: Network, found: Reach, axis: int) -> Iterator[list[int]]:
+def _probe_shapes(network: Network, found: ReceptiveField, axis: int) -> Iterator[list[int]]:
     """Image shapes for the test along `axis`, from thin to thick across it.
 
     Along the axis each holds one receptive field, and one unit of alignment at each end.
@@ -61,7 +61,7 @@ class _Probe:
     Both arrays have the axis under test first.
     """
 
-    def __init__(self, network: Network, found: Reach, axis: int, shape: list[int]) -> None:
+    def __init__(self, network: Network, found: ReceptiveField, axis: int, shape: list[int]) -> None:
         self.network, self.axis, self.unit, self.step = network, axis + 1, found.alignment[axis], found.step[axis]
         self.before, self.after = found.before[axis], found.after[axis]
         self.random, self.sized = np.random.default_rng(0), dict[int, Network]()

@@ -6,17 +6,17 @@ import numpy as np
 
 from onnx_ops.building.variable import four
 from onnx_ops.crops.halo_check import halo_obstacle
-from onnx_ops.crops.reach import Reach, is_same_rule, reach
+from onnx_ops.crops.receptive_field import ReceptiveField, is_same_rule, receptive_field
 from onnx_ops.errors import ModelError
 from onnx_ops.network import Network
 
 
-def tiling(network: Network) -> Reach:
+def tiling(network: Network) -> ReceptiveField:
     """The network's receptive field and its obstacles to tiling, confirmed at another size and in onnxruntime.
 
     Where a check fails, the result names that as an obstacle. A fixed axis has its length as its alignment.
     """
-    graph, found = network.graph, reach(network.graph)
+    graph, found = network.graph, receptive_field(network.graph)
     if found.obstacles:
         return found
     try:

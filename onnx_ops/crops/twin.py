@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx_ops import layers
 from onnx_ops.building.variable import four
-from onnx_ops.crops.reach import is_same_rule, reach
+from onnx_ops.crops.receptive_field import is_same_rule, receptive_field
 from onnx_ops.crops.unbaking import unbaked
 from onnx_ops.errors import ModelError, SizeError
 from onnx_ops.graph import INPUT, Node
@@ -76,7 +76,7 @@ def _opened(network: Network, lowerer: Lowerer, axes: Collection[int]) -> Networ
         raise SizeError("its input has no axis of the image")
     twin = model.lowered(graph.input_shape, network.threads)
     _require_same(network, twin)
-    if not (found := reach(graph)).obstacles:
+    if not (found := receptive_field(graph)).obstacles:
         growth = np.isin((1, 2, 3), free) * found.alignment
         if not is_same_rule(graph, model.lowered(four(np.add(graph.input_shape, (0, *growth)))).graph):
             raise SizeError("what it computes depends on that size")

@@ -15,7 +15,7 @@ from onnx_ops.errors import ModelError
 from onnx_ops.labelling.ambiguity import check_rule, finest_output
 from onnx_ops.labelling.endings import Ending
 from onnx_ops.labelling.outputs import LabelRule, check_regions, labels_of
-from onnx_ops.lowering.ports import PRECISIONS, Inputs, Port, declared_ports
+from onnx_ops.lowering.ports import PRECISIONS, ModelInputs, Port, declared_ports
 from onnx_ops.proto.runtime import Session, has_cuda
 
 _NARROW = ("FLOAT16", "INT8", "UINT8", "INT16", "UINT16", "INT32", "INT64")
@@ -141,7 +141,7 @@ class BlackBox:
 
     def _feed(self, image: np.ndarray) -> dict[str, np.ndarray]:
         with np.errstate(over="ignore"):
-            feed = Inputs.of_image(self.ports, four(image.shape)).feed(image)
+            feed = ModelInputs.of_image(self.ports, four(image.shape)).feed(image)
             for declared in self.proto.graph.input:
                 if declared.name in feed:
                     kind = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)

@@ -7,7 +7,7 @@ from math import prod
 import onnx
 from onnx import TensorProto, helper, shape_inference
 
-from onnx_ops.lowering.ports import Inputs
+from onnx_ops.lowering.ports import ModelInputs
 
 _SMALL_WEIGHT = 64  # values; one of more is not a shape, so inference can do without its contents
 _UNROLLED = ("QLinearConv", "ConvInteger")  # they copy the input once for each tap of the kernel
@@ -20,7 +20,7 @@ class PeakMemory:
     output: float  # bytes of the largest output
 
 
-def peak_memory(proto: onnx.ModelProto, inputs: Inputs) -> PeakMemory:
+def peak_memory(proto: onnx.ModelProto, inputs: ModelInputs) -> PeakMemory:
     """An estimate of the most memory that onnxruntime needs for one run at the inputs' size.
 
     It sums the tensors that are alive at each node. A tensor of unknown shape counts as the largest known one.
@@ -79,7 +79,7 @@ def _workspace(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> int:
     return 0
 
 
-def _inferred(proto: onnx.ModelProto, inputs: Inputs) -> onnx.GraphProto:
+def _inferred(proto: onnx.ModelProto, inputs: ModelInputs) -> onnx.GraphProto:
     """The graph at the inputs' size, without its weights, and with the shapes that can be inferred."""
     source, fed = proto.graph, dict(zip(inputs.names, inputs.parts, strict=True))
     graph = onnx.GraphProto(node=source.node, output=[onnx.ValueInfoProto(name=one.name) for one in source.output])

@@ -8,14 +8,14 @@ import onnx
 from onnx import NodeProto, numpy_helper
 
 import onnx_ops.operators  # noqa: F401  (fills the registry)
-from onnx_ops.building.builder import Blocked, Builder, Step
+from onnx_ops.building.builder import Blocked, Builder, EmittedLayer
 from onnx_ops.building.constants import fold
 from onnx_ops.building.registry import OPERATORS, Operand
 from onnx_ops.building.variable import Dims, Value, Variable
 from onnx_ops.errors import ModelError, Refusal, SizeError, UnsupportedError, one_line
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.lowering.patterns import Patterns
-from onnx_ops.lowering.ports import Inputs
+from onnx_ops.lowering.ports import ModelInputs
 from onnx_ops.lowering.simplify import simplify
 from onnx_ops.proto.half_sums import is_mark, read_mark
 from onnx_ops.proto.nodes import attributes_of, kind_of, name_of, opset_of, problem
@@ -28,7 +28,7 @@ class Lowerer:
     It goes on past nodes that it cannot lower, so as to name them all.
     """
 
-    def __init__(self, proto: onnx.ModelProto, inputs: Inputs, wanted: Sequence[str]) -> None:
+    def __init__(self, proto: onnx.ModelProto, inputs: ModelInputs, wanted: Sequence[str]) -> None:
         self.proto, self.inputs = proto, inputs
         self.builder = Builder(opset_of(proto), inputs.ports[0].precision, inputs.parts[0].ndim)
         self.values: dict[str, Value] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
@@ -61,7 +61,7 @@ class Lowerer:
             raise ModelError(f"the output {name!r} does not depend on the model's input")
         return value
 
-    def step(self, x: Variable) -> Step | None:
+    def step(self, x: Variable) -> EmittedLayer | None:
         """The step that makes `x`; None for the graph's input."""
         return None if x.tensor == INPUT else self.builder.steps[x.tensor]
 

@@ -68,14 +68,14 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ModelInputs:
     """All of a model's inputs at one size. Each takes consecutive channels of the graph's one input."""
 
     ports: tuple[Port, ...]
     parts: tuple[Variable, ...]
 
     @classmethod
-    def of_image(cls, ports: Sequence[Port], image: Shape) -> "Inputs":
+    def of_image(cls, ports: Sequence[Port], image: Shape) -> "ModelInputs":
         """The inputs that together hold a `[channel, z, y, x]` image, or a `SizeError`."""
         channels = [image[0]] if len(ports) == 1 else [port.channels or 1 for port in ports]
         parts = [port.holding(four((count, *image[1:]))) for port, count in zip(ports, channels, strict=True)]
@@ -94,7 +94,7 @@ class Inputs:
         return True
 
     @classmethod
-    def of_shapes(cls, ports: Sequence[Port], shapes: Sequence[Sequence[int]] | None = None) -> "Inputs":
+    def of_shapes(cls, ports: Sequence[Port], shapes: Sequence[Sequence[int]] | None = None) -> "ModelInputs":
         """The inputs at these ONNX shapes, one for each port, or by default at their declared shapes."""
         if shapes is None:
             if free := next((port for port in ports if None in port.dims), None):

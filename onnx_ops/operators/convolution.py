@@ -11,7 +11,7 @@ from onnx_ops.building.variable import Dims, Variable, four
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Conv, ConvTranspose, Triple
 from onnx_ops.operators.activations import fused_activation
-from onnx_ops.operators.windows import Ints, Window, leading_half, windows
+from onnx_ops.operators.windows import Ints, KernelWindow, leading_half, windows
 
 BATCH_ORDER = (1, 0, 2, 3)
 
@@ -144,7 +144,7 @@ def _layer(
     weight: np.ndarray,
     bias: np.ndarray | None,
     channels: int,
-    axes: Sequence[Window],
+    axes: Sequence[KernelWindow],
     before: Sequence[int],
     groups: int,
     homes: Dims,

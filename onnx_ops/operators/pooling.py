@@ -12,7 +12,7 @@ from onnx_ops.building.variable import Variable
 from onnx_ops.errors import Refusal
 from onnx_ops.layers import Add, Relu
 from onnx_ops.operators.shapes import given_axes
-from onnx_ops.operators.windows import Ints, Window, pool_windows
+from onnx_ops.operators.windows import Ints, KernelWindow, pool_windows
 
 
 @operator("MaxPool")
@@ -103,7 +103,7 @@ def without_axes(b: Builder, x: Variable, axes: Sequence[int]) -> Variable:
     return b.reshape(x, [length for axis, length in enumerate(x.shape) if axis not in axes])
 
 
-def _taps(window: Window, ceil_mode: int) -> tuple[np.ndarray, np.ndarray]:
+def _taps(window: KernelWindow, ceil_mode: int) -> tuple[np.ndarray, np.ndarray]:
     """The `[windows, kernel]` input positions that a pool reads along one axis, and which of them lie inside the
     input."""
     within_limit(window.count(ceil_mode) * window.kernel)

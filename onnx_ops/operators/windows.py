@@ -10,7 +10,7 @@ Ints = Sequence[int] | None
 
 
 @dataclass(frozen=True)
-class Window:
+class KernelWindow:
     """The sliding window of a convolution or a pool along one axis, with its padding `before` and `after`."""
 
     length: int  # of the input
@@ -35,7 +35,7 @@ class Window:
 
 def windows(
     lengths: Sequence[int], kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
-) -> list[Window]:
+) -> list[KernelWindow]:
     choose("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
     rank = len(lengths)
     pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
@@ -49,16 +49,16 @@ def windows(
         if auto_pad.startswith("SAME"):
             total = max((-(-length // stride) - 1) * stride + (size - 1) * dilation + 1 - length, 0)
             pad = [leading_half(total, auto_pad), total - leading_half(total, auto_pad)]
-        result.append(Window(length, size, stride, dilation, *pad))
+        result.append(KernelWindow(length, size, stride, dilation, *pad))
     return result
 
 
 def pool_windows(
     lengths: Sequence[int], kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
-) -> list[Window]:
+) -> list[KernelWindow]:
     """A pool's window along each axis, padded as in onnxruntime, whose `SAME_*` ignores the dilation and may crop."""
 
-    def same(window: Window) -> Window:
+    def same(window: KernelWindow) -> KernelWindow:
         total = (-(-window.length // window.stride) - 1) * window.stride + window.kernel - window.length
         before = int((total + (auto_pad == "SAME_LOWER")) / 2)
         return replace(window, before=before, after=total - before)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from specs.families.registry import Clean, family
+from specs.families.registry import CleanImage, family
 from specs.phrase import Phrase
 
 DIRECTIONS = 12  # of the rays, over half a turn
@@ -54,7 +54,7 @@ class ProjectionNoise:
     usual="Half the dose: simulation matches real scans from 10 to 80% [7]. Measure `S` in an even organ.",
     unprovable="it has no bound, so nothing holds for every input",
 )
-def low_dose(phrase: Phrase, clean: Clean) -> ProjectionNoise:
+def low_dose(phrase: Phrase, clean: CleanImage) -> ProjectionNoise:
     """Adds what a CT with the noise `S` gains at the share `Q` of its dose: noise of deviation `S·√(1/Q − 1)`.
 
     It is correlated, and streaked along the rays that are attenuated most, as in filtered back projection.
@@ -180,7 +180,7 @@ class KSpaceMotion:
     usual="0.5 mm: above that mean displacement, most of a study's brain scans were not diagnostic [8].",
     unprovable="the times of the movements change which lines they spoil, so it has no generators",
 )
-def kspace_motion(phrase: Phrase, clean: Clean) -> KSpaceMotion:
+def kspace_motion(phrase: Phrase, clean: CleanImage) -> KSpaceMotion:
     """The patient moves `N` times (default 1) while k-space is filled along the phase-encoding axis, `y` by default.
 
     Each pose is within `L` along each axis, and `D` degrees about z, of the one at the centre of k-space.

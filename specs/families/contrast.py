@@ -1,6 +1,6 @@
 """Changes of contrast that are not linear in their parameter."""
 
-from specs.families.registry import Clean, family
+from specs.families.registry import CleanImage, family
 from specs.geometry.gamma import Gamma
 from specs.phrase import Phrase
 
@@ -10,7 +10,7 @@ from specs.phrase import Phrase
     example="low=0.5 high=0.5",
     usual="nnU-Net trains with 0.7 to 1.5 [4].",
 )
-def gamma(phrase: Phrase, clean: Clean) -> Gamma:
+def gamma(phrase: Phrase, clean: CleanImage) -> Gamma:
     """`L + (H − L)·((image − L)/(H − L))^t` between `L` and `H`, by default each clean channel's least and most."""
     low, high = phrase.interval()
     channels = clean.channels(phrase)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specs.families.registry import Clean, family
+from specs.families.registry import CleanImage, family
 from specs.phrase import Phrase
 
 BRIGHT = 99  # the percentile that stands for the brightest tissue
@@ -52,7 +52,7 @@ class Noise:
     usual="Small liver lesions stay visible in CT up to about 15 HU [5].",
     unprovable=_UNBOUNDED,
 )
-def gaussian_noise(phrase: Phrase, clean: Clean) -> Noise:
+def gaussian_noise(phrase: Phrase, clean: CleanImage) -> Noise:
     """Adds normal noise of deviation `S` to each voxel, independently.
 
     With `L`, voxels `d` apart have the correlation `exp(−d²/4L²)`, as after a Gaussian filter of deviation `L`.
@@ -68,7 +68,7 @@ def gaussian_noise(phrase: Phrase, clean: Clean) -> Noise:
     usual="A few percent of the brightest tissue [2], as in `sigma=3%`",
     unprovable=_UNBOUNDED,
 )
-def rician_noise(phrase: Phrase, clean: Clean) -> Noise:
+def rician_noise(phrase: Phrase, clean: CleanImage) -> Noise:
     """`V + hypot(image − V + n₁, n₂)` for two such independent noises: a magnitude MR image's.
 
     An image with negative values must state `V`.
@@ -76,7 +76,7 @@ def rician_noise(phrase: Phrase, clean: Clean) -> Noise:
     return Noise(clean.channels(phrase), _sigmas(phrase, clean), zero=clean.no_signal(phrase))
 
 
-def _sigmas(phrase: Phrase, clean: Clean) -> np.ndarray:
+def _sigmas(phrase: Phrase, clean: CleanImage) -> np.ndarray:
     """The noise's standard deviation in each chosen channel, from `sigma=`.
 
     A percentage is of the span from the channel's least value to its brightest tissue.

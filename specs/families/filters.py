@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from specs.families.registry import Clean, family
+from specs.families.registry import CleanImage, family
 from specs.filter_step import Blur, FilterStep, Ghost, Slabs
 from specs.phrase import Phrase
-from specs.steps import Step
+from specs.steps import ArtefactStep
 
 HIGHEST_ORDER = 5
 
@@ -17,7 +17,7 @@ HIGHEST_ORDER = 5
     example="low=0 high=0.5",
     usual="±3%, which is 30 HU in dense bone, is our choice for CT. nnU-Net trains with ±25% [4].",
 )
-def gain(phrase: Phrase, clean: Clean) -> Step:
+def gain(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t·(image − V)`: a change of contrast, as from another tube voltage."""
     return FilterStep(clean.image.shape, clean.channels(phrase), *phrase.interval(), clean.levels(phrase, "about"))
 
@@ -27,7 +27,7 @@ def gain(phrase: Phrase, clean: Clean) -> Step:
     example="sigma=2.5 low=0 high=1",
     usual="nnU-Net trains with `t = 1` and `S` from 0.5 to 1 voxel [4].",
 )
-def blur(phrase: Phrase, clean: Clean) -> Step:
+def blur(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t·(G − image)`, where `G` is SciPy's `gaussian_filter(image, S, mode="nearest")`: another kernel.
 
     A negative `t` sharpens. `sigma=Z,Y,X` gives each axis its own.
@@ -44,7 +44,7 @@ def blur(phrase: Phrase, clean: Clean) -> Step:
     example="strength=0.3 zero=min",
     usual="A field within ±10 to ±20% over the brain [2]. With `order=1`, `S` is its swing along each axis.",
 )
-def bias_field(phrase: Phrase, clean: Clean) -> Step:
+def bias_field(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`V + (image − V)·(1 + Σ cᵢφᵢ)` with each `cᵢ` within ±`S`: an MR coil's uneven sensitivity.
 
     The `φᵢ` are the monomials of degree 1 to `N` (default 1) in coordinates from −1 to 1.
@@ -64,7 +64,7 @@ def bias_field(phrase: Phrase, clean: Clean) -> Step:
     example="low=0 high=0.3 zero=min",
     usual="Up to 2.5% of the signal, in the ACR's phantom test [3]",
 )
-def ghosting(phrase: Phrase, clean: Clean) -> Step:
+def ghosting(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t·roll(image − V, L)` along the phase-encoding axis, `y` by default.
 
     `L` is half of that axis unless given: the Nyquist ghost.
@@ -84,7 +84,7 @@ def ghosting(phrase: Phrase, clean: Clean) -> Step:
     example="mm=9 low=0 high=1",
     usual="3 and 5 mm are both in use for planning radiotherapy [6].",
 )
-def slice_thickness(phrase: Phrase, clean: Clean) -> Step:
+def slice_thickness(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t·(S − image)`, where `S` is the scan as thicker slices would give it.
 
     `S` averages it over slabs of `T` mm from its first slice on, and is linear between the slabs' centres.
@@ -101,14 +101,14 @@ def slice_thickness(phrase: Phrase, clean: Clean) -> Step:
     example="factor=6 low=0 high=1 axis=y",
     usual="nnU-Net trains with resolutions down to a half [4], which is `factor=2`.",
 )
-def anisotropy(phrase: Phrase, clean: Clean) -> Step:
+def anisotropy(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """The same with slabs of `F` voxels along one axis, `z` by default: an MR scan with a coarser axis."""
     if (factor := phrase.number("factor")) < 1:
         raise phrase.error(f"factor must be at least 1, which changes nothing; found {phrase.settings['factor']}")
     return _slab_step(phrase, clean, clean.axis(phrase, "z"), factor)
 
 
-def _slab_step(phrase: Phrase, clean: Clean, axis: int, thickness: float) -> Step:
+def _slab_step(phrase: Phrase, clean: CleanImage, axis: int, thickness: float) -> ArtefactStep:
     shape = clean.image.shape
     if shape[1 + axis] == 1:
         raise phrase.error(f"the image is a single voxel thick along {'zyx'[axis]}")

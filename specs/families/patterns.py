@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from specs.families.registry import Clean, family
+from specs.families.registry import CleanImage, family
 from specs.phrase import LARGEST, Phrase
-from specs.steps import FieldStep, Step
+from specs.steps import ArtefactStep, FieldStep
 
 MOST_STREAKS = 64
 _NONE_ALLOWED = "Quality control allows no visible one; ±5 HU, the limit on uniformity, is our choice."
 
 
 @family("offset low=A high=B", example="low=0 high=60", usual="±5 HU: the tolerance on the CT number of water [1]")
-def offset(phrase: Phrase, clean: Clean) -> Step:
+def offset(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t`: a drift of the calibration."""
     return _field_step(phrase, clean, np.ones((1, 1, 1, 1)))
 
@@ -23,7 +23,7 @@ def offset(phrase: Phrase, clean: Clean) -> Step:
     example="low=0 high=120",
     usual="0 to 5 HU: the tolerance between a water phantom's centre and its edge [1]",
 )
-def beam_hardening(phrase: Phrase, clean: Clean) -> Step:
+def beam_hardening(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image − t·g` for a cone `g` that is 1 at each slice's centre and 0 on its inscribed ellipse: cupping."""
     height, width = clean.image.shape[2:]
     radius = np.hypot(np.linspace(-1, 1, height)[:, None], np.linspace(-1, 1, width))
@@ -35,7 +35,7 @@ def beam_hardening(phrase: Phrase, clean: Clean) -> Step:
     example="low=0 high=100 width=1.5",
     usual=_NONE_ALLOWED,
 )
-def ring(phrase: Phrase, clean: Clean) -> Step:
+def ring(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t·max(0, 1 − abs(r − R)/W)` at the distance `r` from the centre: a faulty detector element."""
     y, x = _plane(phrase, clean, "centre")
     inscribed = min(np.ptp(y), np.ptp(x)) / 2
@@ -48,7 +48,7 @@ def ring(phrase: Phrase, clean: Clean) -> Step:
     example="low=0 high=100 angle=20 count=4 width=1.5 through=45,64",
     usual=_NONE_ALLOWED,
 )
-def streak(phrase: Phrase, clean: Clean) -> Step:
+def streak(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t·max(0, 1 − d/W)` at the distance `d` from a line: metal, or too few photons.
 
     `N` lines form a star, bright and dark in turn.
@@ -63,7 +63,7 @@ def streak(phrase: Phrase, clean: Clean) -> Step:
 
 
 @family("field file=F low=A high=B", example="file=measured.npy low=0 high=1", usual="What you measured")
-def field(phrase: Phrase, clean: Clean) -> Step:
+def field(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """`image + t·F`: an artefact [of your own](#your-own-artefact)."""
     name = phrase.settings["file"]
     shape = clean.image.shape
@@ -82,7 +82,7 @@ def field(phrase: Phrase, clean: Clean) -> Step:
     return _field_step(phrase, clean, array.reshape(own))
 
 
-def _plane(phrase: Phrase, clean: Clean, key: str) -> tuple[np.ndarray, np.ndarray]:
+def _plane(phrase: Phrase, clean: CleanImage, key: str) -> tuple[np.ndarray, np.ndarray]:
     """Each voxel's offsets `[y, 1]` and `[x]` from the point in setting `key`, in units of a voxel's x side.
 
     The point is the slice's centre by default.
@@ -92,11 +92,11 @@ def _plane(phrase: Phrase, clean: Clean, key: str) -> tuple[np.ndarray, np.ndarr
     return (np.arange(height)[:, None] - y) * _aspect(clean), np.arange(width) - x
 
 
-def _aspect(clean: Clean) -> float:
+def _aspect(clean: CleanImage) -> float:
     return clean.spacing[1] / clean.spacing[2] if clean.spacing else 1.0
 
 
-def _width(phrase: Phrase, clean: Clean) -> float:
+def _width(phrase: Phrase, clean: CleanImage) -> float:
     """A line's `width=` at half its height, in voxels: by default the least that cannot pass between voxels."""
     least = max(_aspect(clean), 1.0)
     width = phrase.lengths("width", clean.spacing)[2] if "width" in phrase.settings else least
@@ -110,13 +110,13 @@ def _ridge(distance: np.ndarray, width: float) -> np.ndarray:
     return np.maximum(0, 1 - np.abs(distance) / width)
 
 
-def _line_step(phrase: Phrase, clean: Clean, plane: np.ndarray) -> Step:
+def _line_step(phrase: Phrase, clean: CleanImage, plane: np.ndarray) -> ArtefactStep:
     if not plane.any():
         raise phrase.error("it lies outside the image, whose slices are {} x {} voxels".format(*plane.shape))
     return _field_step(phrase, clean, plane[None, None])
 
 
-def _field_step(phrase: Phrase, clean: Clean, pattern: np.ndarray) -> Step:
+def _field_step(phrase: Phrase, clean: CleanImage, pattern: np.ndarray) -> ArtefactStep:
     """The step that adds a multiple of `pattern`, which broadcasts to the image, in the chosen channels and slices."""
     shape = clean.image.shape
     channels = clean.channels(phrase)

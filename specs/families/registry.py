@@ -9,13 +9,13 @@ import numpy as np
 
 from specs.geometry.mesh import Stage
 from specs.phrase import Phrase
-from specs.steps import Step
+from specs.steps import ArtefactStep
 
 FieldReader = Callable[[str], np.ndarray]  # from a file's name, as it was typed, to an array on the image's grid
 
 
 @dataclass(frozen=True, eq=False)
-class Clean:
+class CleanImage:
     """The clean image, its voxel spacing and a reader of field files: what a family needs to build its perturbation."""
 
     image: np.ndarray  # [channel, z, y, x]
@@ -69,7 +69,7 @@ class Drawn(Protocol):
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable[[Phrase, Clean], Step | Stage | Drawn]
+    build: Callable[[Phrase, CleanImage], ArtefactStep | Stage | Drawn]
     usage: str  # the word and its settings, with brackets around optional ones; all take `channel=` too
     example: str  # settings that show well on a CT slice of 128 x 128 voxels in HU
     usual: str  # a realistic strength, with its source
@@ -83,7 +83,7 @@ class Family:
     def meaning(self) -> str:
         return " ".join(inspect.cleandoc(self.build.__doc__ or "").split())
 
-    def of(self, phrase: Phrase, clean: Clean) -> Step | Stage | Drawn:
+    def of(self, phrase: Phrase, clean: CleanImage) -> ArtefactStep | Stage | Drawn:
         keys = [item.partition("=")[0] for item in self.usage.split()[1:]]
         optional = [key[1:] for key in keys if key.startswith("[")]
         phrase.expect(*(key for key in keys if not key.startswith("[")), optional=[*optional, "channel"])
@@ -91,7 +91,7 @@ class Family:
 
 
 FAMILIES: dict[str, Family] = {}
-Builder = TypeVar("Builder", bound=Callable[[Phrase, Clean], Step | Stage | Drawn])
+Builder = TypeVar("Builder", bound=Callable[[Phrase, CleanImage], ArtefactStep | Stage | Drawn])
 
 
 def family(usage: str, *, example: str, usual: str = "", unprovable: str = "") -> Callable[[Builder], Builder]:

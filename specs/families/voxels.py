@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from specs.families.registry import Clean, family
+from specs.families.registry import CleanImage, family
 from specs.phrase import Phrase
-from specs.steps import Step, VoxelStep
+from specs.steps import ArtefactStep, VoxelStep
 
 
 @family("darkening threshold=T eps=E", example="threshold=250 eps=0.2")
-def darkening(phrase: Phrase, clean: Clean) -> Step:
+def darkening(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """Each voxel `v > T` takes any value from 0 to `E·v`."""
     threshold = np.float64(phrase.number("threshold"))
     eps = phrase.magnitude("eps")
@@ -22,7 +22,7 @@ def darkening(phrase: Phrase, clean: Clean) -> Step:
 
 
 @family("patch corner=Z,Y,X size=N low=A high=B", example="corner=44,80 size=14 low=0 high=300")
-def patch(phrase: Phrase, clean: Clean) -> Step:
+def patch(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """Each voxel of the `N³` cube takes any value from `A` to `B`. A 2D image takes `corner=Y,X` and gets a square."""
     image = clean.image
     low, high = phrase.interval()
@@ -39,7 +39,7 @@ def patch(phrase: Phrase, clean: Clean) -> Step:
 
 
 @family("noise eps=E", example="eps=60")
-def noise(phrase: Phrase, clean: Clean) -> Step:
+def noise(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     """Each voxel moves by up to `E`."""
     image = clean.image
     eps = phrase.magnitude("eps")
@@ -50,7 +50,7 @@ def noise(phrase: Phrase, clean: Clean) -> Step:
 
 def _voxel_step(
     image: np.ndarray, touched: np.ndarray, base: float, span: np.ndarray | float, overwrites: bool
-) -> Step:
+) -> ArtefactStep:
     """The step that sets or shifts the `touched` voxels by `base`, with a parameter for each whose `span` is not 0."""
     span = np.broadcast_to(span, touched.shape)
     moving = slice(None) if span.all() else span != 0

@@ -8,12 +8,12 @@ from specs.filter_step import FilterStep
 from specs.geometry.gamma import Gamma
 from specs.geometry.mesh import Stage
 from specs.phrase import Phrase
-from specs.steps import FieldStep, Step, VoxelStep
+from specs.steps import ArtefactStep, FieldStep, VoxelStep
 
 RANGES = ("degrees", "pixels", "percent", "contrast", "offset")  # settings with one parameter for each number, in order
 
 
-def describe(phrases: Sequence[Phrase], steps: Sequence[Step | Stage | Phrase], point: np.ndarray) -> list[str]:
+def describe(phrases: Sequence[Phrase], steps: Sequence[ArtefactStep | Stage | Phrase], point: np.ndarray) -> list[str]:
     """Describe the parameters `point` in the user's units, a line for each step, such as `rotation degrees=-12.5`."""
     lines = []
     start = 0

@@ -17,7 +17,7 @@ FARTHEST_KINK = 16  # voxels; kinks only guide where to cut, so any may be left 
 
 
 @dataclass(frozen=True, eq=False)
-class Map(ABC):
+class MapFamily(ABC):
     """Affine maps with one parameter: the matrix `I + sum_i w_i(v) basis[i]`, for `v` within `extent` of 0."""
 
     extent: float
@@ -42,7 +42,7 @@ class Map(ABC):
         return np.eye(4) + (self.weights(self.value(parameters)) @ self.basis.reshape(-1, 16)).reshape(-1, 4, 4)
 
 
-class Slide(Map):
+class Slide(MapFamily):
     """A shear or a translation."""
 
     def weights(self, values: np.ndarray) -> np.ndarray:
@@ -60,7 +60,7 @@ class Shift(Slide):
         return tuple(0.5 + voxels / (2 * self.extent) for voxels in range(-whole, whole + 1))
 
 
-class Zoom(Map):
+class Zoom(MapFamily):
     """Magnification by `1 + v`."""
 
     def weights(self, values: np.ndarray) -> np.ndarray:
@@ -71,7 +71,7 @@ class Zoom(Map):
         return [[(least - 1, most - 1)], [(-(most**2), -(least**2))], [(2 * least**3, 2 * most**3)]]
 
 
-class Turn(Map):
+class Turn(MapFamily):
     """Rotation by `v` radians. The weights are `cos v - 1` and `sin v`."""
 
     def weights(self, values: np.ndarray) -> np.ndarray:
@@ -91,14 +91,16 @@ def _sin_range(low: float, high: float) -> Interval:
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class IntervalMatrix:
     """An interval matrix: every matrix that is within `radius` of `centre`, entry by entry."""
 
     centre: np.ndarray
     radius: np.ndarray
 
-    def __matmul__(self, other: "Span") -> "Span":
-        return Span(self.centre @ other.centre, self.radius @ other.magnitude + abs(self.centre) @ other.radius)
+    def __matmul__(self, other: "IntervalMatrix") -> "IntervalMatrix":
+        return IntervalMatrix(
+            self.centre @ other.centre, self.radius @ other.magnitude + abs(self.centre) @ other.radius
+        )
 
     @property
     def magnitude(self) -> np.ndarray:
@@ -109,12 +111,12 @@ class Span:
 class ChainBounds:
     """Interval bounds on a product of maps' matrices, and on its derivatives, throughout a box of parameters."""
 
-    value: Span  # [4, 4]
-    slope: Span  # [parameters, 4, 4], each derivative times the widest step between that parameter's knots
-    bend: Span  # [parameters, 4, 4], each second derivative times the square of that step
+    value: IntervalMatrix  # [4, 4]
+    slope: IntervalMatrix  # [parameters, 4, 4], each derivative times the widest step between that parameter's knots
+    bend: IntervalMatrix  # [parameters, 4, 4], each second derivative times the square of that step
 
 
-def chain_matrices(maps: Sequence[Map], knots: Sequence[np.ndarray]) -> np.ndarray:
+def chain_matrices(maps: Sequence[MapFamily], knots: Sequence[np.ndarray]) -> np.ndarray:
     """The maps' product at each node of the grid of their `knots`, as `[nodes, 4, 4]` in C order.
 
     The first map moves the image first.
@@ -125,7 +127,7 @@ def chain_matrices(maps: Sequence[Map], knots: Sequence[np.ndarray]) -> np.ndarr
     return product
 
 
-def chain_bounds(maps: Sequence[Map], knots: Sequence[np.ndarray]) -> ChainBounds:
+def chain_bounds(maps: Sequence[MapFamily], knots: Sequence[np.ndarray]) -> ChainBounds:
     """Bounds on the maps' product and its first two derivatives, over the box that their `knots` span.
 
     They are sound by interval arithmetic: each parameter is in one factor, so a derivative replaces just that factor.
@@ -141,7 +143,7 @@ def chain_bounds(maps: Sequence[Map], knots: Sequence[np.ndarray]) -> ChainBound
         basis = one.basis.reshape(-1, 16)
         centre, radius = (ranges.mean(2) @ basis).reshape(3, 4, 4), np.ptp(ranges, axis=2) / 2 @ abs(basis)
         centre[0] += np.eye(4)
-        factors.append(Span(centre[order], radius.reshape(3, 4, 4)[order]))
-    chain = reduce(Span.__matmul__, factors)
+        factors.append(IntervalMatrix(centre[order], radius.reshape(3, 4, 4)[order]))
+    chain = reduce(IntervalMatrix.__matmul__, factors)
     parts = 0, slice(1, 1 + count), slice(1 + count, None)
-    return ChainBounds(*(Span(chain.centre[part], chain.radius[part]) for part in parts))
+    return ChainBounds(*(IntervalMatrix(chain.centre[part], chain.radius[part]) for part in parts))

@@ -9,7 +9,7 @@ import numpy as np
 
 from specs.errors import SpecError
 from specs.geometry.canvas import Canvas
-from specs.geometry.maps import Map, Shift, chain_matrices
+from specs.geometry.maps import MapFamily, Shift, chain_matrices
 from specs.geometry.mesh import Knob, Mesh, Stage
 from specs.geometry.source_paths import GRAZE, SourcePaths, centred_voxels, sources
 from specs.input_set import VARIES
@@ -20,7 +20,7 @@ SHARED_BUDGET = 2**25  # numbers in all shared errors together
 
 
 class Motion(Stage):
-    def __init__(self, maps: Sequence[Map], shape: tuple[int, ...], channels: slice, fill: float) -> None:
+    def __init__(self, maps: Sequence[MapFamily], shape: tuple[int, ...], channels: slice, fill: float) -> None:
         self.maps = tuple(maps)
         self.shape = shape
         self.channels = channels
@@ -133,7 +133,7 @@ class Motion(Stage):
         )
 
 
-def _passes_whole_number(shift: Map, knots: np.ndarray) -> bool:
+def _passes_whole_number(shift: MapFamily, knots: np.ndarray) -> bool:
     """Whether a translation passes a whole number of voxels between two knots. If none does, the mesh is exact."""
     voxels = shift.value(knots)
     return bool((np.floor(voxels[:-1] + GRAZE) + 1 < voxels[1:] - GRAZE).any())

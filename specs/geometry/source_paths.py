@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from specs.geometry.canvas import Canvas
-from specs.geometry.maps import Map, chain_bounds, chain_matrices
+from specs.geometry.maps import MapFamily, chain_bounds, chain_matrices
 
 GRAZE = 1e-12  # voxels; a cell entered by no more is left out. Zero is only looser; `rounding.MESH_SHARE` covers it
 
@@ -30,7 +30,7 @@ class SourcePaths:
     `places` holds each source at the mesh's nodes. Throughout the box it stays between `nearest` and `farthest`.
     """
 
-    def __init__(self, maps: Sequence[Map], knots: Sequence[np.ndarray], voxels: np.ndarray) -> None:
+    def __init__(self, maps: Sequence[MapFamily], knots: Sequence[np.ndarray], voxels: np.ndarray) -> None:
         self.voxels = voxels
         self.matrices = chain_matrices(maps, knots)
         self.bounds = bounds = chain_bounds(maps, knots)

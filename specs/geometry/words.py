@@ -8,13 +8,13 @@ import numpy as np
 
 from specs.errors import SpecError
 from specs.filter_step import FilterStep
-from specs.geometry.maps import Map, Shift, Slide, Turn, Zoom
+from specs.geometry.maps import MapFamily, Shift, Slide, Turn, Zoom
 from specs.geometry.mesh import Stage
 from specs.geometry.motion import Motion
 from specs.geometry.moved_set import DEFAULT_RANK, Constraints, MovedSet
 from specs.geometry.shading import Brightness, FieldStage, FilterStage, VoxelStage
 from specs.phrase import Phrase
-from specs.steps import FieldStep, Step
+from specs.steps import ArtefactStep, FieldStep
 
 Z, Y, X, ONE = range(4)
 TURNS = {"z": (X, Y), "x": (Y, Z), "y": (Z, X)}  # a positive angle turns the first axis towards the second
@@ -22,7 +22,7 @@ COMMON = ("fill", "channel")
 Spacing = Sequence[float] | None
 
 
-def rotation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
+def rotation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[MapFamily]:
     phrase.expect("degrees", *(() if flat else ("axis",)), optional=["axis", *COMMON])
     axis = phrase.settings.get("axis", "z")
     degrees = phrase.magnitude("degrees")
@@ -36,7 +36,7 @@ def rotation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
     return [Turn(math.radians(degrees), np.array(basis))]
 
 
-def translation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
+def translation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[MapFamily]:
     phrase.expect("pixels", optional=COMMON)
     axes = (X, Y) if flat else (Z, Y, X)
     if len(phrase.without("pixels", "mm").numbers("pixels", 2, 3)) != len(axes):
@@ -46,20 +46,20 @@ def translation(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
     return [Shift(extent, _entry(axis, ONE)[None]) for axis, extent in zip(axes, pixels, strict=True)]
 
 
-def scale(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
+def scale(phrase: Phrase, spacing: Spacing, flat: bool) -> list[MapFamily]:
     phrase.expect("percent", optional=COMMON)
     if (percent := phrase.magnitude("percent")) >= 100:
         raise phrase.error(f"percent must be below 100, which shrinks the image to nothing; found {percent:g}")
     return [Zoom(percent / 100, np.diag([float(not flat), 1, 1, 0])[None])]
 
 
-def shear(phrase: Phrase, spacing: Spacing, flat: bool) -> list[Map]:
+def shear(phrase: Phrase, spacing: Spacing, flat: bool) -> list[MapFamily]:
     phrase.expect("percent", optional=COMMON)
     ratio = spacing[Y] / spacing[X] if spacing else 1.0
     return [Slide(phrase.magnitude("percent") / 100, ratio * _entry(X, Y)[None])]
 
 
-MOTIONS: dict[str, Callable[[Phrase, Spacing, bool], list[Map]]] = {
+MOTIONS: dict[str, Callable[[Phrase, Spacing, bool], list[MapFamily]]] = {
     "rotation": rotation,
     "translation": translation,
     "scale": scale,
@@ -70,7 +70,7 @@ WORDS = (*MOTIONS, "brightness")
 
 def moved(
     image: np.ndarray,
-    steps: Sequence[Step | Stage | Phrase],
+    steps: Sequence[ArtefactStep | Stage | Phrase],
     spacing: Spacing = None,
     constraints: Constraints = "joint",
     rank: int = DEFAULT_RANK,
@@ -79,12 +79,12 @@ def moved(
     return MovedSet(image, stages_of(image, steps, spacing), constraints, rank)
 
 
-def stages_of(image: np.ndarray, steps: Sequence[Step | Stage | Phrase], spacing: Spacing) -> list[Stage]:
+def stages_of(image: np.ndarray, steps: Sequence[ArtefactStep | Stage | Phrase], spacing: Spacing) -> list[Stage]:
     """Turn steps and geometric phrases into stages. Consecutive motions become one stage, with one interpolation."""
     if spacing is not None and (len(spacing) != 3 or not all(0 < length < math.inf for length in spacing)):
         raise SpecError(f"the voxel spacing must be three positive numbers, found {tuple(spacing)}")
 
-    def moved_channels(step: Step | Stage | Phrase) -> slice | None:
+    def moved_channels(step: ArtefactStep | Stage | Phrase) -> slice | None:
         return step.channels(len(image)) if isinstance(step, Phrase) and step.word in MOTIONS else None
 
     stages: list[Stage] = []
@@ -106,7 +106,7 @@ def _motion(phrases: Sequence[Phrase], image: np.ndarray, spacing: Spacing, chan
     return Motion(maps, image.shape, channels, fills.pop() if fills else default_fill)
 
 
-def _shading(step: Step | Stage | Phrase, image: np.ndarray) -> Stage:
+def _shading(step: ArtefactStep | Stage | Phrase, image: np.ndarray) -> Stage:
     if isinstance(step, Stage):
         return step
     if isinstance(step, FilterStep):

@@ -9,7 +9,7 @@ from scipy import sparse
 from specs.errors import SpecError
 from specs.vnnlib.atoms import Atoms
 from specs.vnnlib.equalities import Solution, find_equalities, solve_equalities
-from specs.vnnlib.polytope import Polytope
+from specs.vnnlib.polytope import InputPolytope
 from specs.vnnlib.region import Region
 from unet_star import rounding
 
@@ -31,7 +31,7 @@ def region_of(
         return None
 
     stated = np.isfinite(low), np.isfinite(high)
-    whole = Polytope(general.matrix, general.limit, low, high)
+    whole = InputPolytope(general.matrix, general.limit, low, high)
     whole.fill_bounds(pairs, deadline)
     if (low > high).any() or (
         np.isinf(high - low).any() and len(whole.limit) and whole.deepest_point(deadline) is None
@@ -78,7 +78,7 @@ def region_of(
     binding = np.flatnonzero(np.isfinite(limit) & (matrix.maximum(0).sum(axis=1) > limit))
     matrix, limit, flat = matrix[binding], limit[binding], flat[binding]
     if not (matrix @ middle < limit).all():
-        cube = Polytope(matrix, limit, np.zeros(len(free)), np.ones(len(free)))
+        cube = InputPolytope(matrix, limit, np.zeros(len(free)), np.ones(len(free)))
         if not np.diff(matrix.indptr).all() or (deepest := cube.deepest_point(deadline)) is None:
             return None
         middle = deepest

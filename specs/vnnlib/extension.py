@@ -14,12 +14,12 @@ from typing import Literal
 import numpy as np
 
 from specs.errors import SpecError
-from specs.families import Clean
+from specs.families import CleanImage
 from specs.geometry.mesh import Stage
 from specs.input_set import InputSet
 from specs.perturbations import compose, parse_steps
 from specs.phrase import Phrase, suggestion
-from specs.steps import FieldStep, Step
+from specs.steps import ArtefactStep, FieldStep
 from specs.vnnlib.scanner import Scanner, shown
 from specs.windows import whole
 
@@ -66,7 +66,7 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
     image = _array(scanner, folder)
     scanner.expect(")")
 
-    steps: list[Step | tuple[str, int]] = []  # a text waits for the spacing, which may come later
+    steps: list[ArtefactStep | tuple[str, int]] = []  # a text waits for the spacing, which may come later
     settings: dict[str, list[float]] = {}
     labels: Literal["largest", "regions"] | None = None
     while scanner.peek():
@@ -92,12 +92,12 @@ def parse_extension(scanner: Scanner, folder: Path) -> ExtendedSpec:
         scanner.close(opened)
     if "max-changed" not in settings:
         raise scanner.error("the spec ends without (max-changed SHARE)")
-    clean = Clean(image, settings.get("spacing"), partial(_read, folder))
+    clean = CleanImage(image, settings.get("spacing"), partial(_read, folder))
     input_set = compose(clean, [_parsed(scanner, clean, *one) if isinstance(one, tuple) else one for one in steps])
     return ExtendedSpec(image, input_set, settings["max-changed"][0], labels)
 
 
-def _parsed(scanner: Scanner, clean: Clean, text: str, position: int) -> Step | Stage | Phrase:
+def _parsed(scanner: Scanner, clean: CleanImage, text: str, position: int) -> ArtefactStep | Stage | Phrase:
     try:
         return parse_steps(clean, [text])[0]
     except SpecError as error:

@@ -12,7 +12,7 @@ from unet_star import rounding
 
 
 @dataclass(frozen=True, eq=False)
-class Polytope:
+class InputPolytope:
     """Every `x` from `low` to `high` with `matrix @ x <= limit`. Bounds may be infinite, and are filled in in place."""
 
     matrix: sparse.csr_array
@@ -26,7 +26,7 @@ class Polytope:
             seconds_left(deadline)
         if not (len(self.limit) and self._missing().any()):
             return
-        scaled = Polytope(*self._scaled(), self.low, self.high)
+        scaled = InputPolytope(*self._scaled(), self.low, self.high)
         if 0 < len(pairs) * self._missing().sum() <= MOST_ENTRIES:  # far quicker than two LPs for each variable
             scaled._fill_from(scaled._by_inversion(pairs), deadline)
         if self._missing().any():
@@ -37,9 +37,9 @@ class Polytope:
         """A guess at the point that is furthest inside the constraints. None only if there is provably no point."""
         rows, limit = self._scaled()
         excess = sparse.csr_array(sparse.hstack([rows, -np.ones((len(limit), 1))]))
-        solver = _Solver(Polytope(excess, limit, np.append(self.low, -1), np.append(self.high, np.inf)))
+        solver = _Solver(InputPolytope(excess, limit, np.append(self.low, -1), np.append(self.high, np.inf)))
         multipliers, point = solver.minimise(len(self.low), 1, deadline)
-        bound, leak = Polytope(rows, limit, self.low, self.high)._least(np.zeros(len(self.low)), multipliers)
+        bound, leak = InputPolytope(rows, limit, self.low, self.high)._least(np.zeros(len(self.low)), multipliers)
         return None if bound > 0 and not leak else np.clip(np.nan_to_num(point[:-1]), self.low, self.high)
 
     def _missing(self) -> np.ndarray:
@@ -126,7 +126,7 @@ class Polytope:
 
 
 class _Solver:
-    def __init__(self, polytope: Polytope) -> None:
+    def __init__(self, polytope: InputPolytope) -> None:
         import highspy  # slow to import, and boxes do without
 
         matrix = polytope.matrix

@@ -14,7 +14,7 @@ from unet_star import native
 from unet_star.bounds.convex_bound import ConvexBound
 from unet_star.bounds.crown_ranges import BackwardRanges
 from unet_star.bounds.dual_ascent import minimise
-from unet_star.bounds.line_sweep import Sweep
+from unet_star.bounds.line_sweep import LineSweep
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
 from unet_star.errors import NoEnclosure
@@ -112,7 +112,7 @@ def test_the_crossings_are_the_network_itself():
 
 def test_a_sweeps_ranges_are_exact():
     case, net, rows = relaxed(1)
-    sweep = Sweep(rows.weights)
+    sweep = LineSweep(rows.weights)
     sweep.follow(net.predicate)
     (lower, upper), values = sweep.ranges(rows), outputs(case, np.linspace([-1], [1], 1001))
     excess = np.array([values.min(1) - lower.numpy(), upper.numpy() - values.max(1)])

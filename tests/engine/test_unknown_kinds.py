@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnx_ops.crops.reach import reach as reach_of
+from onnx_ops.crops.receptive_field import receptive_field
 from onnx_ops.errors import UnsupportedError
 from onnx_ops.footprint import footprint, window_size
 from onnx_ops.graph import Graph
@@ -25,7 +25,7 @@ GRAPH, ONES = Graph(SHAPE, ()).then("novel", Novel(), SHAPE), torch.ones(SHAPE)
 USES = {
     "footprint": lambda: footprint(Novel(), 1, SHAPE, SHAPE),
     "window": lambda: window_size(GRAPH.nodes[0], (1, 1, 1), SHAPE),
-    "halo": lambda: reach_of(GRAPH),
+    "halo": lambda: receptive_field(GRAPH),
     "crop": lambda: cropped(GRAPH, (slice(0, 1),) * 3),
     "focus": lambda: focus_of_each(GRAPH, Focus.around(np.array([0]), SHAPE)),
     "value": lambda: rules.value(Novel(), [ONES], SHAPE),

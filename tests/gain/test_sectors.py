@@ -15,7 +15,7 @@ from unet_star.gain.probes import gaussian
 from unet_star.gain.sectors.curve import derivative_ranges
 from unet_star.gain.sectors.normalise import CASCADE, NormaliseSector
 from unet_star.gain.sectors.pool import PoolSector
-from unet_star.gain.weights import Weights
+from unet_star.gain.weights import PortScales
 
 
 class Trial:
@@ -72,7 +72,7 @@ class Trial:
         pairs = zip(defects, self.sector.expected, strict=True)
         own = [(share < 1) * defect.sum() / (one.size * (defect > 0)).sum() for defect, one in pairs]
         factors = np.nan_to_num(np.array(slopes + own))
-        return Weights({self.sector: factors + 1e-6 * factors.max() + 1e-20})
+        return PortScales({self.sector: factors + 1e-6 * factors.max() + 1e-20})
 
     def excess(self):
         """The least `|w|²` that explains the output's true error, over its bound."""

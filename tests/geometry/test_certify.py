@@ -91,7 +91,7 @@ def test_a_grid_is_sound_and_refining_it_loses_nothing(constraints, no_attack):
 
 
 def test_the_check_sees_a_grid_that_skips_cells(no_attack, monkeypatch):
-    monkeypatch.setattr(image.Grid, "cells", lambda *_: np.array([[8]]))
+    monkeypatch.setattr(image.ParameterGrid, "cells", lambda *_: np.array([[8]]))
     with pytest.raises(AssertionError):
         check(unet_star.certify(MODEL, DATA, ROTATION, splits=17, options=ALONE), [ROTATION])
 

@@ -10,7 +10,7 @@ from onnx_ops.inference.black_box import BlackBox
 from onnx_ops.inference.peak_memory import peak_memory
 from onnx_ops.inference.sliding import Windows, sliding_window
 from onnx_ops.loading import load_proto
-from onnx_ops.lowering.ports import Inputs
+from onnx_ops.lowering.ports import ModelInputs
 from tests.onnx_ops.sketch import Sketch, run, unet
 from tests.onnx_ops.test_segmenter import FIRST, HEADS, IMAGE, LAST, SHAPE
 from unet_star.study.segmenter.blending import Blender
@@ -114,7 +114,7 @@ def test_windows_blend_as_in_the_graph(blending, mirror):
 def test_peak_memory_follows_the_size_of_the_image():
     s = Sketch(1, 1, *"zyx")
     box = BlackBox(s.proto(unet(s)))
-    found = peak_memory(box.proto, Inputs.of_image(box.ports, (1, 100, 100, 100)))
+    found = peak_memory(box.proto, ModelInputs.of_image(box.ports, (1, 100, 100, 100)))
     assert found.output == 2 * 4e6 and 13 * 4e6 <= found.peak <= 30 * 4e6  # the input, and both sides of the Concat
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx_ops.crops import halo_check, reach, tiling
+from onnx_ops.crops import halo_check, receptive_field, tiling
 from onnx_ops.footprint import IN_PLACE
 from onnx_ops.network import Network
 from tests.onnx_ops.sketch import Sketch, unet
@@ -18,7 +18,9 @@ def finer(s):
 
 
 def plant(monkeypatch, **changes):
-    monkeypatch.setattr(tiling, "reach", lambda graph: replace(reach.reach(graph), **changes))
+    monkeypatch.setattr(
+        tiling, "receptive_field", lambda graph: replace(receptive_field.receptive_field(graph), **changes)
+    )
 
 
 @pytest.mark.parametrize("build", [unet, residual, unpadded, coarse, finer])
@@ -55,8 +57,8 @@ def test_a_crop_off_the_grid_of_a_stride_is_an_obstacle():
 
 def test_a_wrong_footprint_leaves_the_volume_whole(monkeypatch):
     monkeypatch.setattr(scan, "SMALL", 0)
-    true = reach.footprint
-    monkeypatch.setattr(reach, "footprint", lambda *layer: replace(true(*layer), offsets=IN_PLACE.offsets))
+    true = receptive_field.footprint
+    monkeypatch.setattr(receptive_field, "footprint", lambda *layer: replace(true(*layer), offsets=IN_PLACE.offsets))
     volume = scan.TileableScan(*case(build=coarse))
     assert "beyond the halo" in volume.obstacle and planning.star_plan(volume).tiles == [volume.whole]
 

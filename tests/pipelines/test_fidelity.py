@@ -31,7 +31,7 @@ from tests.pipelines.frameworks import (
 )
 from unet_star.errors import InputError
 from unet_star.files.pipelines.monai import postprocessing
-from unet_star.files.pipelines.pipeline import Scan
+from unet_star.files.pipelines.pipeline import RawScan
 from unet_star.files.pipelines.reading import read_pipeline
 from unet_star.files.pipelines.volume import PipelineImage
 
@@ -129,7 +129,9 @@ def test_monais_rounding_next_to_zeros_is_followed_in_a_run_and_refused_by_a_pro
     pipeline = read_pipeline(folder := save_bundle(tmp_path / "model", steps[2:]))
     segmenter = segmenter_of(folder, scan := write_scan(tmp_path / "scan.nii.gz", border=2))
     image = segmenter.subject.image
-    ours = pipeline.prepare(PipelineImage.of(image), Scan(image, segmenter.pipeline["geometry"])).volume.turned_values
+    ours = pipeline.prepare(
+        PipelineImage.of(image), RawScan(image, segmenter.pipeline["geometry"])
+    ).volume.turned_values
     theirs = ConfigParser({"all": {"_target_": "Compose", "transforms": steps}}).all({"image": scan})["image"].numpy()
     padding = np.subtract(ours.shape, theirs.shape)
     assert (padding >= 0).all() and np.allclose(

@@ -54,12 +54,12 @@ def in_monai(labels, settings, regions):
 def assert_carried(steps, theirs, random, classes):
     """Every segmentation that differs at a few voxels, through the framework itself."""
     labels = segmentation(random, classes)
-    doubt = np.zeros(labels.shape, bool)
-    doubt.flat[random.choice(labels.size, 2 if classes > 3 else 3, replace=False)] = True
-    carried, still_open = steps.carry(labels, doubt)
+    uncertain = np.zeros(labels.shape, bool)
+    uncertain.flat[random.choice(labels.size, 2 if classes > 3 else 3, replace=False)] = True
+    carried, still_open = steps.carry(labels, uncertain)
     assert np.array_equal(carried, theirs(labels))
-    for values in product(range(classes), repeat=doubt.sum()):
-        labels[doubt] = values
+    for values in product(range(classes), repeat=uncertain.sum()):
+        labels[uncertain] = values
         assert (still_open | (steps.apply(labels) == carried)).all()
     return still_open.mean()
 
@@ -75,20 +75,20 @@ def test_steps_are_monais_and_carry_every_segmentation(settings, regions, tmp_pa
 
 @pytest.mark.parametrize("connectivity", [1, 3])
 @pytest.mark.parametrize("kind", ["largest_component", "filled_holes"])
-def test_wide_doubt_is_carried(kind, connectivity):
+def test_wide_uncertainty_is_carried(kind, connectivity):
     random = np.random.default_rng(1)
     for _ in range(60):
         own = {"groups": [[1], [2]], "ties": "monai", "count": int(random.integers(1, 3)), "exhaustive": True}
         own = {"labels": [1, 2]} if kind == "filled_holes" else own
         steps = LabelSteps.of([{"step": kind, "connectivity": connectivity} | own], False)
         labels = segmentation(random)
-        doubt = random.random(labels.shape) < random.choice([0.03, 0.15, 0.8])
-        carried, still_open = steps.carry(labels, doubt)
+        uncertain = random.random(labels.shape) < random.choice([0.03, 0.15, 0.8])
+        carried, still_open = steps.carry(labels, uncertain)
         for other in 0, 1, 2, *(segmentation(random) for _ in range(4)):
-            assert (still_open | (steps.apply(np.where(doubt, other, labels)) == carried)).all()
+            assert (still_open | (steps.apply(np.where(uncertain, other, labels)) == carried)).all()
 
 
-def test_doubt_that_cannot_reach_the_largest_component_is_settled():
+def test_uncertainty_that_cannot_reach_the_largest_component_is_settled():
     labels = np.zeros((12, 12, 12), np.uint8)
     labels[1:6, 1:6, 1:6] = labels[9:11, 9:11, 9:11] = 1
     rim = ndimage.binary_dilation(labels) & (labels == 0)

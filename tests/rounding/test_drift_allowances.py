@@ -65,7 +65,7 @@ def test_an_overflow_on_the_way_needs_a_ceiling(monkeypatch):
     needs(monkeypatch, "CEILING", lambda: is_sound(s, 1e30, 2e30), math.inf)
 
 
-class Doubtful(Span):
+class Uncertain(Span):
     def realise(self, point):
         return super().realise(point) + 1e-3
 
@@ -76,7 +76,7 @@ class Doubtful(Span):
 def test_the_tolerance_of_an_enclosure_joins_the_slack():
     s = Sketch(1, 1)
     s.Mul("x", 2.0)
-    assert not limits_proved(s.model().function(), Doubtful(np.ones((1, 1, 1, 1)), np.zeros((1, 1, 1, 1, 1)))).any()
+    assert not limits_proved(s.model().function(), Uncertain(np.ones((1, 1, 1, 1)), np.zeros((1, 1, 1, 1, 1)))).any()
 
 
 def is_flip_left_open(head, biases, low, high, labels="largest", label=1):

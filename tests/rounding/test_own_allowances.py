@@ -23,7 +23,7 @@ from unet_star.bounds.crown import PullBack
 from unet_star.bounds.domain_ranges import clip, is_empty
 from unet_star.bounds.dual_ascent import minimise
 from unet_star.bounds.lagrangian import Bound
-from unet_star.bounds.line_sweep import Sweep
+from unet_star.bounds.line_sweep import LineSweep
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
 from unet_star.gain.probes import lanczos
@@ -72,7 +72,7 @@ def test_crown_needs_room(monkeypatch):
 
 def test_the_sweep_needs_room(monkeypatch):
     """The one crossing is `relu(v)`, whose variable is 1 at both ends and -1 at zero."""
-    predicate, sweep, rows = Predicate(1), Sweep(SINGLE), random_rows(64, 2)
+    predicate, sweep, rows = Predicate(1), LineSweep(SINGLE), random_rows(64, 2)
     zero, one = torch.tensor([[0.0], [1.0]], dtype=torch.float64)
     predicate.add_crossings(Crossings(Rows(zero, torch.ones(1, 1), zero), -one, one))
     sweep.follow(predicate)
@@ -93,7 +93,7 @@ def test_a_sweep_finds_no_kinks_in_rounding(monkeypatch):
     predicate.add_crossings(Crossings(Rows(first.half_gap - first.slope * at, weights, 0 * at), 0 * at - 1e-5, 1 - at))
 
     def is_right():
-        (sweep := Sweep(SINGLE)).follow(predicate)
+        (sweep := LineSweep(SINGLE)).follow(predicate)
         second, line = predicate.crossings[1], sweep.variables[:, :1]
         out = second.slope * sweep.variables[:, :65].double().matmul(weights.double().T).add(second.inputs.anchor)
         out += second.half_gap * (1 + sweep.variables[:, 65:])
@@ -108,7 +108,7 @@ def test_a_sweeps_ranges_hold_the_kinks_that_it_passed_over():
     predicate, (zero, one), top = Predicate(1), torch.tensor([[0.0], [1.0]], dtype=torch.float64), 3 * 2.0**-23
     predicate.add_crossings(Crossings(Rows(top - one, torch.ones(1, 1), zero), top - 2 * one, top * one))
     predicate.add_crossings(Crossings(Rows(one, torch.tensor([[0.0, -1]]), zero), -2 * one, 2 * one))
-    (sweep := Sweep(SINGLE)).follow(predicate)
+    (sweep := LineSweep(SINGLE)).follow(predicate)
     least, most = sweep.ranges(Rows(torch.zeros(3).double(), torch.eye(3), torch.zeros(3).double()))
     assert least[1] <= -1 and most[2] >= 1
 

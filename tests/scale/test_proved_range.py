@@ -12,7 +12,7 @@ from unet_star.clock import OutOfTime
 from unet_star.results import outlook
 from unet_star.search import job
 from unet_star.search.branching import input_splitting
-from unet_star.search.outcomes import Forecast, Verdict
+from unet_star.search.outcomes import ProofForecast, Verdict
 from unet_star.tiling.planning import star_plan
 from unet_star.tiling.scan import TileableScan
 
@@ -99,5 +99,5 @@ def test_the_command_gives_the_forecast_and_the_range_in_its_own_units(stop_afte
 
 def test_a_forecast_that_fits_gives_no_advice():
     options = unet_star.Options(timeout=100, workers=2)
-    assert outlook.forecast_line(Forecast(1200, 95), options) == "Forecast: 1,200 kinks, about 95 s."
-    assert "1/36 of the strength, 72 cores" in outlook.forecast_line(Forecast(1200, 3600), options)
+    assert outlook.forecast_line(ProofForecast(1200, 95), options) == "Forecast: 1,200 kinks, about 95 s."
+    assert "1/36 of the strength, 72 cores" in outlook.forecast_line(ProofForecast(1200, 3600), options)

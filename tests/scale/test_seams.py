@@ -47,7 +47,7 @@ def across_seams(monkeypatch, build, shape, text):
     network, image, everywhere = case(build=build, shape=shape)
     cut = scan.TileableScan(network, image, everywhere, Options())
     core = star_plan(cut).tiles[-1].core
-    y, x = (int(span.start * step) for span, step in zip(core[1:], cut.tiling.reach.step[1:], strict=True))
+    y, x = (int(span.start * step) for span, step in zip(core[1:], cut.tiling.receptive_field.step[1:], strict=True))
     assert y and x
     image = image.clip(max=2.5)
     image[0, 2, [y - 1, y, y, 0, -1], [x - 1, x - 1, x, 0, -1]] = 3

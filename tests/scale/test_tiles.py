@@ -10,7 +10,7 @@ import unet_star
 from onnx_ops.crops.tiling import tiling
 from specs.conditions import LabelsChanged
 from tests.onnx_ops.sketch import unet
-from tests.onnx_ops.test_reach import random_unet
+from tests.onnx_ops.test_receptive_field import random_unet
 from tests.scale.cases import (
     LINE,
     PATCH,

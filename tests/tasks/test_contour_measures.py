@@ -110,7 +110,7 @@ def test_the_bounds_hold_against_every_moved_reference(seed):
             assert (brute(one > 0, moved > 0, 1) * SIGNS <= bounds + 1e-9).all()
 
 
-def test_doubt_beside_a_lesion_makes_no_new_one():
+def test_uncertainty_beside_a_lesion_makes_no_new_one():
     reference, verdicts = np.zeros((2, 12, 12, 12), np.uint8)
     reference[2:6, 2:6, 2:6] = reference[9, 9, 9] = 1
     verdicts[6, 2:7, 2:7] = verdicts[5, 2:6, 2:6] = 3

@@ -49,7 +49,7 @@ def test_nothing_passes_without_a_bound(model, grey):
 @pytest.mark.parametrize("task", ["analyze", "assess"])
 def test_a_class_that_the_clean_image_lacks_fails_if_it_appears_and_never_passes_if_it_may(build, grey, task):
     more, dim = {"risk": 0.2, "confidence": 0.8} if task == "assess" else {}, grey.clip(0, 100)
-    calm, doubted, wild = (
+    calm, uncertain, wild = (
         getattr(unet_star, task)(build(3), dim, f"offset low=0 high={high}", preprocessing=GRID, **more).report
         for high in (1e-4, 1, 20)
     )
@@ -57,7 +57,7 @@ def test_a_class_that_the_clean_image_lacks_fails_if_it_appears_and_never_passes
     for limits in Limits(min_dice=1e-9), Limits(max_hausdorff=99):
         assert judge(wild, limits).outcome == "failed"
         assert judge(calm, limits).outcome == "passed"
-        assert judge(doubted, limits) == ("undecided", "class 1 may appear, which the clean segmentation lacks")
+        assert judge(uncertain, limits) == ("undecided", "class 1 may appear, which the clean segmentation lacks")
     assert judge(calm, Limits(max_volume_change=99)) == ("passed", "")
 
 

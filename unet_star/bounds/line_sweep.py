@@ -8,12 +8,12 @@ from unet_star.star.predicate import Predicate, Rows
 
 
 def can_sweep(predicate: Predicate) -> bool:
-    """Whether the predicate's first variable determines all the others exactly, so that a `Sweep` applies."""
+    """Whether the predicate's first variable determines all the others exactly, so that a `LineSweep` applies."""
     exact = not any(block.inputs.noise.any() for block in predicate.crossings)
     return exact and predicate.variables == 1 + predicate.crossing_count
 
 
-class Sweep:
+class LineSweep:
     """The values of all variables of a one-parameter predicate at its kinks, between which they are linear.
 
     `follow` takes in the predicate's new crossings. Halfspaces are left to the caller; ignoring them only widens a

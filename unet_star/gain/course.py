@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from unet_star.gain.tube import Step
+from unet_star.gain.tube import TubeSegment
 
 
 @dataclass(frozen=True, eq=False)
 class Strand:
     """One branch's part of the watched outputs: its tube's steps, and each output's error for a unit of radius."""
 
-    steps: list[Step]
+    steps: list[TubeSegment]
     rows: np.ndarray
 
     @cached_property

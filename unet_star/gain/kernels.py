@@ -21,7 +21,7 @@ from unet_star.star.generators.block import Block
 from unet_star.star.generators.kernels import dense
 from unet_star.star.layers.linear import build, transposed
 
-Map = Callable[[Tensor], Tensor]
+TensorMap = Callable[[Tensor], Tensor]
 
 
 def channels_last(tensor: Tensor) -> Tensor:
@@ -47,11 +47,11 @@ class Kernel:
         self.overwrites = not isinstance(layer, Conv | ConvTranspose | Resample)  # its argument
 
     @cached_property
-    def push(self) -> Map:
+    def push(self) -> TensorMap:
         return _prepared(self.layer, self.source, self.shape, self.like)
 
     @cached_property
-    def pull(self) -> Map:
+    def pull(self) -> TensorMap:
         return _prepared(transposed(self.layer, self.source), self.shape, self.source, self.like)
 
     def value(self, x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Kernel:
         return constant.clone(memory_format=torch.channels_last_3d) if constant.any() else None
 
 
-def _prepared(layer: Linear, source: Shape, shape: Shape, like: Tensor) -> Map:
+def _prepared(layer: Linear, source: Shape, shape: Shape, like: Tensor) -> TensorMap:
     """A function that applies the linear layer, without its constant, to a batch."""
     match layer:
         case Conv():
@@ -95,7 +95,7 @@ def _suits_onednn(like: Tensor) -> bool:
     return like.is_cpu and like.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
-def _convolution(layer: Conv, source: Shape, shape: Shape, like: Tensor) -> Map:
+def _convolution(layer: Conv, source: Shape, shape: Shape, like: Tensor) -> TensorMap:
     span = (np.array(layer.weight.shape[2:]) - 1) * layer.dilation + 1
     before = np.array(layer.pad)
     after = (np.array(shape[1:]) - 1) * layer.stride + span - before - source[1:]
@@ -112,7 +112,7 @@ def _convolution(layer: Conv, source: Shape, shape: Shape, like: Tensor) -> Map:
     return lambda x: torch.ops.mkldnn._convolution_pointwise(x, packed, None, *geometry, "none", [], "")
 
 
-def _transposed_convolution(layer: ConvTranspose, source: Shape, shape: Shape, like: Tensor) -> Map:
+def _transposed_convolution(layer: ConvTranspose, source: Shape, shape: Shape, like: Tensor) -> TensorMap:
     span = (np.array(layer.weight.shape[2:]) - 1) * layer.dilation
     before = np.array(layer.pad)
     if tuple(layer.stride) == (1, 1, 1):  # a plain convolution with the weights mirrored
@@ -135,7 +135,7 @@ def _transposed_convolution(layer: ConvTranspose, source: Shape, shape: Shape, l
     return push
 
 
-def _resampling(layer: Resample, source: Shape, shape: Shape, like: Tensor) -> Map:
+def _resampling(layer: Resample, source: Shape, shape: Shape, like: Tensor) -> TensorMap:
     """A function that resamples along one axis, by weighted sums of runs of memory in one `embedding_bag`."""
     lines = math.prod(source[1 : layer.axis])
     run = math.prod(source[layer.axis + 1 :]) * source[0]

@@ -13,7 +13,7 @@ from unet_star.gain.balancing import Mode, balanced, causal_coupling
 from unet_star.gain.network import LinearisedNetwork
 from unet_star.gain.probes import Vector, gaussian, length, mean_squares
 from unet_star.gain.sectors.base import Sector
-from unet_star.gain.weights import Weights
+from unet_star.gain.weights import PortScales
 
 
 class Pilot:
@@ -134,7 +134,7 @@ class Pilot:
     def _set(self, factors: np.ndarray) -> None:
         """Set the weights to a multiple of `factors` that makes `|d|` about 1. `M` is the same for any multiple."""
         self._factors = (factors * ((self._defects(self.steps) / factors).sum() or 1.0)).clip(1e-24, 1e24)
-        self.weights = Weights({one: self._factors[self._owners == at] for at, one in enumerate(self.sectors)})
+        self.weights = PortScales({one: self._factors[self._owners == at] for at, one in enumerate(self.sectors)})
 
     def _move(self) -> None:
         if output := self._mode(self._defects(self.steps), self._effects, is_causal=False):

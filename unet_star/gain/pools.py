@@ -12,7 +12,7 @@ from unet_star import tuning
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class PoolTaps:
     """A MaxPool: each output is the largest input of its channel at `taps[0] × taps[1] × taps[2]`."""
 
     source: int
@@ -26,13 +26,13 @@ class Pool:
         return (places + x[:, None, None, :]).reshape(len(z) * len(y) * len(x), -1)
 
 
-def pools_of(graph: Graph) -> dict[int, Pool]:
+def pools_of(graph: Graph) -> dict[int, PoolTaps]:
     """The MaxPools in a lowered graph, keyed by their last nodes.
 
     Consecutive rounds of `max(p, q) = p + relu(q - p)` make one pool.
     """
     readers = Counter(tensor for node in graph.nodes for tensor in node.inputs)
-    pools: dict[int, Pool] = {}
+    pools: dict[int, PoolTaps] = {}
     for index in range(len(graph.nodes)):
         if not (one := _round(graph, index, readers)):
             continue
@@ -41,12 +41,12 @@ def pools_of(graph: Graph) -> dict[int, Pool]:
             pairs = zip(earlier.taps, one.taps, strict=True)
             taps = tuple(np.unique(before[after].reshape(len(after), -1), axis=1) for before, after in pairs)
             if math.prod(table.shape[1] for table in taps) <= tuning.MOST_POOL_TAPS:
-                pools[index] = Pool(earlier.source, taps, earlier.inner | one.inner | {one.source})
+                pools[index] = PoolTaps(earlier.source, taps, earlier.inner | one.inner | {one.source})
                 del pools[one.source]
     return pools
 
 
-def _round(graph: Graph, index: int, readers: Counter[int]) -> Pool | None:
+def _round(graph: Graph, index: int, readers: Counter[int]) -> PoolTaps | None:
     node = graph.nodes[index]
     if not isinstance(node.layer, Add) or node.inputs[1] == INPUT:
         return None
@@ -64,7 +64,7 @@ def _round(graph: Graph, index: int, readers: Counter[int]) -> Pool | None:
     if not (is_round and all(readers[tensor] == 1 for tensor in inner)):
         return None
     taps = tuple(pairs.index if axis == pairs.axis else np.arange(node.shape[axis])[:, None] for axis in (1, 2, 3))
-    return Pool(source, taps, inner)
+    return PoolTaps(source, taps, inner)
 
 
 def _picks(graph: Graph, tensor: int, source: int, pairs: Resample) -> bool:

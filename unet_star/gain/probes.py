@@ -12,7 +12,7 @@ from torch import Tensor
 from unet_star import rounding, tuning
 from unet_star.gain.network import LinearisedNetwork
 from unet_star.gain.sectors.base import Sector
-from unet_star.gain.weights import Weights
+from unet_star.gain.weights import PortScales
 
 Vector = dict[Sector, list[Tensor]]  # a value of all ports, or of all taps
 
@@ -36,14 +36,16 @@ def length(vector: Vector) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class ProbeSquares:
     """The mean square over some random probes of each watched error, and of each output's error."""
 
     watched: Vector
     output: Tensor
 
 
-def mean_squares(network: LinearisedNetwork, weights: Weights, random: np.random.Generator, probes: int) -> Rows:
+def mean_squares(
+    network: LinearisedNetwork, weights: PortScales, random: np.random.Generator, probes: int
+) -> ProbeSquares:
     """Push Gaussian `probes` through the linear network, and return the mean square of each error.
 
     Each one's expectation is the squared 2-norm of that error's row.
@@ -67,7 +69,7 @@ def mean_squares(network: LinearisedNetwork, weights: Weights, random: np.random
     for start in range(0, probes, most):
         batch = min(most, probes - start)
         output = output + network.forward(ports, watch, batch).square_().sum(0, keepdim=True) / probes
-    return Rows(watched, output)
+    return ProbeSquares(watched, output)
 
 
 def row_factor(probes: int, rows: int, risk: float) -> float:
@@ -87,7 +89,7 @@ class LanczosStep:
     error: float  # the most by which rounding has moved its component along one fixed direction
 
 
-def lanczos(network: LinearisedNetwork, weights: Weights, random: np.random.Generator) -> Iterator[LanczosStep]:
+def lanczos(network: LinearisedNetwork, weights: PortScales, random: np.random.Generator) -> Iterator[LanczosStep]:
     """Yield the steps of Golub and Kahan's recurrence `β' q' = S q - β q₋`, where `S` is `M` and `Mᵀ` in turn.
 
     The first step gives the length of the Gaussian start. Vectors are stored unscaled, and overwritten in place.
@@ -158,7 +160,7 @@ def seen_gain(steps: list[LanczosStep]) -> float:
 
 
 def certified_gain(
-    network: LinearisedNetwork, weights: Weights, random: np.random.Generator, risk: float, starts: int
+    network: LinearisedNetwork, weights: PortScales, random: np.random.Generator, risk: float, starts: int
 ) -> float:
     """An upper bound on the spectral norm `|M|` by Lanczos, wrong with probability at most `risk`. Useless from 1 up.
 

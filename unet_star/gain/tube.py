@@ -26,7 +26,7 @@ class NoTube(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TubeSegment:
     """The stretch between two real passes, on which each output is within `radius` times its row of its chord."""
 
     start: float
@@ -49,7 +49,7 @@ class Tube:
     def __init__(self, network: LinearisedNetwork, watched: np.ndarray) -> None:
         """Survey the piece by real passes. The steps will keep the flat outputs `watched`; others keep only a range."""
         self.network = network
-        self.steps: list[Step] = []
+        self.steps: list[TubeSegment] = []
         self.risk = 0.0  # spent so far
         shape = network.graph.shape(network.graph.output)
         self._watched = tuple(torch.tensor(at, device=network.like.device) for at in np.unravel_index(watched, shape))
@@ -120,14 +120,14 @@ class Tube:
         if not (self.allowance > 0 and self.steps_for(self.allowance) <= tuning.SWEEP_OVERRUN * self.pilot.steps):
             raise NoTube
 
-    def _retake(self, is_wide: Callable[[Step], bool], wanted: Wanted) -> None:
+    def _retake(self, is_wide: Callable[[TubeSegment], bool], wanted: Wanted) -> None:
         runs = [(flag, list(run)) for flag, run in itertools.groupby(self.steps, is_wide)]
         parts = (self._cover(run[0].start, run[-1].stop, wanted) if flag else run for flag, run in runs)
         self.steps = [step for part in parts for step in part]
 
-    def _cover(self, start: float, stop: float, wanted: Wanted) -> list[Step]:
+    def _cover(self, start: float, stop: float, wanted: Wanted) -> list[TubeSegment]:
         """Steps from `start` to `stop`, each as long as its defect allows."""
-        steps: list[Step] = []
+        steps: list[TubeSegment] = []
         before = self._run(start)
         stretch = 1.0  # how much longer steps can be here than the pilot's model says
         overrun = 0.0  # passes beyond those that the model expects
@@ -147,7 +147,7 @@ class Tube:
             is_short = length <= 1 / tuning.SWEEP_OVERRUN  # rounding puts a floor under the defects
             fitting = length * (tuning.STEP_AIM * target / radius) ** (2 / 3) if radius else 2 * length
             if radius <= self.allowance and (radius <= tuning.STEP_LENIENCE * target or is_short):
-                steps.append(Step(before.at, after.at, radius, self._values(before), self._values(after)))
+                steps.append(TubeSegment(before.at, after.at, radius, self._values(before), self._values(after)))
                 stretch = max(math.sqrt(stretch * min(fitting, 2 * stretch)), 1 / tuning.SWEEP_OVERRUN)
                 before = after
             else:

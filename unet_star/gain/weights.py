@@ -25,7 +25,7 @@ class Scales:
     taps: list[Tensor]
 
 
-class Weights:
+class PortScales:
     """The scales of all ports and taps, from `factors`: for each sector, a `θ` for each slope and then each defect."""
 
     def __init__(self, factors: dict[Sector, np.ndarray]) -> None:

@@ -11,10 +11,10 @@ from unet_star.printing import duration
 
 if TYPE_CHECKING:  # --help loads this file, and must not load the engine
     from unet_star.results.reports import AnalysisReport
-    from unet_star.search.outcomes import Forecast, Progress
+    from unet_star.search.outcomes import Progress, ProofForecast
 
 
-def forecast_line(forecast: Forecast, options: Options) -> str:
+def forecast_line(forecast: ProofForecast, options: Options) -> str:
     """The line that announces a proof's expected time, with advice if that is far beyond the timeout.
 
     The advice assumes that time grows with the strength, as the kinks do, and is shared among the cores.

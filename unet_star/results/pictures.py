@@ -27,7 +27,7 @@ def can_flip(verdicts: np.ndarray) -> np.ndarray:
     return (verdicts == Verdict.MISCLASSIFIED.value) | (verdicts == Verdict.UNSTABLE.value)
 
 
-def slices_by_doubt(result: Result) -> list[int]:
+def slices_by_uncertainty(result: Result) -> list[int]:
     """All slice indices, sorted by most flips, then by most unknown voxels, then by most segmented voxels."""
     planes = zip(result.subject.inside(result.verdicts), result.subject.inside(result.reference), strict=True)
     weights = [tuple(map(np.count_nonzero, (can_flip(verdicts), verdicts, labels))) for verdicts, labels in planes]
@@ -37,7 +37,7 @@ def slices_by_doubt(result: Result) -> list[int]:
 def draw_slices(result: Result, path: Path) -> None:
     """Save a PNG of the slices with most flips. It uses Pillow, since matplotlib takes ten times as long as a narrow
     proof."""
-    chosen = sorted(slices_by_doubt(result)[:_PANELS])
+    chosen = sorted(slices_by_uncertainty(result)[:_PANELS])
     greys = grey_range(result.subject)
     panels, columns = [_panel(result, z, *greys) for z in chosen], min(_COLUMNS, len(chosen))
     width, height = _SIDE + 2 * _GAP, panels[0].height + _LINE + _GAP

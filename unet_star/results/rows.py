@@ -12,7 +12,7 @@ from unet_star.results.reports import AnalysisReport, AssessmentReport, CohortRe
 from unet_star.results.wording import AGAINST, TOGETHER, chance_of_error, fragility_of, observation, region
 from unet_star.study.limits import CONTOUR_LIMITS, MEASURES, Limits, judge, listed, worst_figures
 
-Row = dict[str, Any]  # by the table's columns
+CohortRow = dict[str, Any]  # by the table's columns
 _COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")
 _PROVED = ("fragility_low", "fragility_high", "dice_at_least", "dice_with_mask_low")
 _LIKELY = ("risk", "envelope", "envelope_share", "dice_at_least", "voxels_low", "voxels_high", "dice_with_mask_low")
@@ -33,7 +33,7 @@ CONTOUR_COLUMNS = (*_CONTOURS.values(), *(f"observed_{one}" for one in _CONTOURS
 _LISTED = 10  # scans, in one line
 
 
-def cells_of(report: Any, limits: Limits) -> Row:
+def cells_of(report: Any, limits: Limits) -> CohortRow:
     """The cells of a cohort's table for one scan, from the report of its analysis or assessment."""
     is_assessed = report["task"] == "assess"
     cells = _likely_cells(report) if is_assessed else _proved_cells(report)
@@ -54,7 +54,7 @@ def cells_of(report: Any, limits: Limits) -> Row:
     return cells | {"seconds": round(report["seconds"]["analysis"], 3), "cause": cause}
 
 
-def _proved_cells(report: AnalysisReport) -> Row:
+def _proved_cells(report: AnalysisReport) -> CohortRow:
     low, high = report["fragility"] or (None, None)
     return {
         **report["counts"],
@@ -65,10 +65,10 @@ def _proved_cells(report: AnalysisReport) -> Row:
     }
 
 
-def _likely_cells(report: AssessmentReport) -> Row:
+def _likely_cells(report: AssessmentReport) -> CohortRow:
     size = report["clean"]["voxels"]
     bounds = report["likely"]
-    cells: Row = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
+    cells: CohortRow = {"of_interest": size, "draws": report["draws"], "risk": report["risk"]}
     if not bounds:
         return cells
     return cells | {
@@ -128,7 +128,7 @@ def warnings_of(parts: Mapping[str, Sequence[str]]) -> list[str]:
     return [text if len(names) == len(parts) else f"{listed(names, _LISTED)}: {text}" for text, names in named.items()]
 
 
-def outcome(row: Row) -> str:
+def outcome(row: CohortRow) -> str:
     if row.get("envelope_share") is not None:
         bound = f"envelope {up(row['envelope_share'])} times the segmented voxels, at a risk of {up(row['risk'])}"
     elif row.get("fragility_high") is not None:
@@ -138,13 +138,13 @@ def outcome(row: Row) -> str:
     return "; ".join(filter(None, [bound, observed(row)]))
 
 
-def fragility(row: Row) -> str:
+def fragility(row: CohortRow) -> str:
     return (
         row.get("fragility_high") is not None and fragility_of([row["fragility_low"], row["fragility_high"]])
     ) or "not bounded"
 
 
-def observed(row: Row) -> str | None:
+def observed(row: CohortRow) -> str | None:
     if "observed_inputs" not in row:
         return None
     seen: Any = {name: row[f"observed_{name}"] for name in ("inputs", "flips", "worst_dice")}

@@ -23,11 +23,11 @@ from unet_star.properties.problem import EACH, Witness
 from unet_star.revision import REVISION
 from unet_star.search.frontier import Frontier
 from unet_star.search.ledger import Ledger
-from unet_star.search.outcomes import Forecast
-from unet_star.search.part import Part
+from unet_star.search.outcomes import ProofForecast
+from unet_star.search.part import TilePart
 from unet_star.search.unit import Unit
 from unet_star.tiling.scan import TileableScan
-from unet_star.tiling.tiles import Plan, Tile
+from unet_star.tiling.tiles import Tile, TilePlan
 
 FORMAT = 3
 _DAMAGE = ValueError, LookupError, TypeError, EOFError, RuntimeError, OSError, zipfile.BadZipFile, zlib.error
@@ -41,7 +41,7 @@ class Checkpoint:
         self._due = tuning.CHECKPOINT_SECONDS
         self._has_failed = False
 
-    def load(self) -> tuple[np.ndarray, Plan, list[Frontier]] | None:
+    def load(self) -> tuple[np.ndarray, TilePlan, list[Frontier]] | None:
         """The stored reference labels, plan of tiles and frontiers, or None if there is no checkpoint to resume from.
 
         One of an earlier revision is ignored, so its proofs are made again. One that is damaged, of a later format, or
@@ -65,7 +65,7 @@ class Checkpoint:
                 cones = [(_window(window), cone and _window(cone)) for window, cone in state["cones"]]
                 if any(one.error_probability for one in frontiers):  # so that one seed made all of the result's probes
                     self.scan.options = replace(self.scan.options, seed=state["seed"])
-                return labels, Plan([one.part.tile for one in frontiers if one.part], cones), frontiers
+                return labels, TilePlan([one.part.tile for one in frontiers if one.part], cones), frontiers
         except _DAMAGE:
             refusal = "is damaged"
         raise InputError(f"cannot resume: the checkpoint {self.path} {refusal}; leave out --resume to start again")
@@ -74,11 +74,11 @@ class Checkpoint:
     def is_worthwhile(self) -> bool:
         return self.clock.elapsed >= tuning.CHECKPOINT_SECONDS
 
-    def offer(self, labels: np.ndarray, plan: Plan, frontiers: list[Frontier]) -> None:
+    def offer(self, labels: np.ndarray, plan: TilePlan, frontiers: list[Frontier]) -> None:
         if self.clock.elapsed >= self._due:
             self.save(labels, plan, frontiers)
 
-    def save(self, labels: np.ndarray, plan: Plan, frontiers: list[Frontier]) -> None:
+    def save(self, labels: np.ndarray, plan: TilePlan, frontiers: list[Frontier]) -> None:
         """Write the checkpoint. If that fails, as on a full disk, the last one stays and the search goes on."""
         started = self.clock.elapsed
         arrays = _Arrays()
@@ -198,7 +198,7 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
         return {key: array(value) if isinstance(value, str) else value for key, value in record.items()}
 
     tile = Tile(*map(_window, entry["tile"]))
-    part = Part(
+    part = TilePart(
         tile, labels[tile.core], EACH, entry["lost"] and array(entry["lost"]), entry["baseline"], entry["cleanest"]
     )
     ledger = Ledger(part.labels.size, EACH, [Unit(**values(unit)) for unit in entry["units"]])
@@ -214,7 +214,7 @@ def _read(entry: dict[str, Any], labels: np.ndarray, arrays: dict[str, np.ndarra
     frontier.stages = entry["stages"]
     frontier.advice = entry["advice"]
     frontier.replays = entry["replays"]
-    frontier.forecast = entry["forecast"] and Forecast(**entry["forecast"])
+    frontier.forecast = entry["forecast"] and ProofForecast(**entry["forecast"])
     return frontier
 
 

@@ -11,7 +11,7 @@ from unet_star.properties.problem import Problem
 from unet_star.search.findings import Findings, Observe
 from unet_star.search.methods import choose
 from unet_star.search.observation import is_quick, observe
-from unet_star.search.outcomes import Forecast
+from unet_star.search.outcomes import ProofForecast
 from unet_star.search.part import TileProblem
 from unet_star.search.stops import Cause, Stop
 from unet_star.search.unit import Unit, UnitOutcome
@@ -63,7 +63,7 @@ def open_part(problem: TileProblem, unit: Unit, clock: Clock, watch: Observe | N
                 flips = np.flatnonzero(found.reached | problem.lost)
                 kinks = problem.kinks(unit.low, unit.high)
                 passes = choose(problem, unit).cost(problem, unit, flips)
-                found.outcome.forecast = Forecast(kinks.count, float(clock.elapsed + passes * kinks.pass_seconds))
+                found.outcome.forecast = ProofForecast(kinks.count, float(clock.elapsed + passes * kinks.pass_seconds))
     except (Exception, KeyboardInterrupt) as error:
         _note_stop(found.outcome, error)
     found.outcome.stop = Stop(Cause.MEMORY, misfit) if misfit else None

@@ -9,8 +9,8 @@ import numpy as np
 from unet_star import tuning
 from unet_star.search.certificate import Hints
 from unet_star.search.ledger import Ledger
-from unet_star.search.outcomes import Forecast
-from unet_star.search.part import Part
+from unet_star.search.outcomes import ProofForecast
+from unet_star.search.part import TilePart
 from unet_star.search.unit import Unit, UnitOutcome
 
 
@@ -20,7 +20,7 @@ class Frontier:
     The ledger alone gives verdicts: a unit that the queue loses is still unproved there.
     """
 
-    def __init__(self, ledger: Ledger, part: Part | None = None) -> None:
+    def __init__(self, ledger: Ledger, part: TilePart | None = None) -> None:
         self.ledger = ledger
         self.part = part
         self.waiting: list[tuple[float, int, int, Unit]] = []  # rank, ticket, stars made for its ancestors
@@ -29,7 +29,7 @@ class Frontier:
         self.stages: dict[str, dict[str, float]] = {}
         self.generators = (0, 0)
         self.slack = 0.0
-        self.forecast: Forecast | None = None
+        self.forecast: ProofForecast | None = None
         self.advice: list[str] = []
         self.error_probability = 0.0  # of all certificates so far, those that failed included
         self._noted: dict[Unit, float] = {}  # each running unit's part of that

@@ -15,18 +15,18 @@ from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import halves
 from unet_star.search.examination import examine, open_part
 from unet_star.search.findings import Findings
-from unet_star.search.part import Part, forget, problem_of
+from unet_star.search.part import TilePart, forget, problem_of
 from unet_star.search.stops import OUT_OF_MEMORY
 from unet_star.search.unit import Unit, UnitOutcome
 from unet_star.tiling.scan import TileableScan
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class UnitJob:
     """One unit, with all that a worker needs to run it beside the problem or the scan."""
 
     frontier: int  # the index of the unit's frontier
-    part: Part | None  # the unit's tile, if the source is a scan
+    part: TilePart | None  # the unit's tile, if the source is a scan
     unit: Unit
     seconds: float  # until the deadline
     share: float  # the seconds that it should take at most, since other tiles wait
@@ -39,7 +39,7 @@ class Job:
 
 
 def work(
-    source: Problem | TileableScan, job: Job, watch: Callable[[Job, Findings, str], None] | None = None
+    source: Problem | TileableScan, job: UnitJob, watch: Callable[[UnitJob, Findings, str], None] | None = None
 ) -> UnitOutcome:
     """Run one job within its time and memory, and return what it found. `watch` sees each finding as it is made.
 

@@ -17,7 +17,7 @@ from unet_star.tiling.memory import dense_bytes, gain_bytes
 
 
 @dataclass(frozen=True)
-class Method:
+class BoundingMethod:
     applies: Callable[[Problem, Unit], bool]
     cost: Callable[[Problem, Unit, np.ndarray], float]  # in plain passes, given the voxels that were seen to flip
     memory: Callable[[Problem], float]  # the least bytes that it needs
@@ -31,11 +31,13 @@ def _run_star(found: Findings) -> None:
     cascade.run(found, may_hand_over=lambda: GAIN.can_run(found.problem, found.unit))
 
 
-STAR = Method(lambda problem, unit: True, star_passes, lambda problem: dense_bytes(problem.graph), _run_star)
-GAIN = Method(by_gain.applies, gain_passes, lambda problem: gain_bytes(problem.graph, problem.network), by_gain.run)
+STAR = BoundingMethod(lambda problem, unit: True, star_passes, lambda problem: dense_bytes(problem.graph), _run_star)
+GAIN = BoundingMethod(
+    by_gain.applies, gain_passes, lambda problem: gain_bytes(problem.graph, problem.network), by_gain.run
+)
 
 
-def choose(problem: Problem, unit: Unit) -> Method:
+def choose(problem: Problem, unit: Unit) -> BoundingMethod:
     """The bounding method for a unit: the cheaper of those that can run, or else the star, which says what it lacks.
 
     A unit that was cut from another keeps that one's method.

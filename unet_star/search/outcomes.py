@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class ProofForecast:
     kinks: int
     seconds: float
 
@@ -27,7 +27,7 @@ class ProvedPart:
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedRuns:
     """What real inputs did in onnxruntime, whatever was proved."""
 
     inputs: int  # that were run on the whole volume, or on every tile
@@ -50,8 +50,8 @@ class VoxelVerdicts:
     stages: dict[str, dict[str, float]] = field(default_factory=dict)  # stage -> {"decided": n, "seconds": s}
     advice: tuple[str, ...] = ()  # why something stayed unknown, and what to try
     units: int = 0  # of work, each with a star of its own
-    observed: Observed | None = None
-    forecast: Forecast | None = None
+    observed: ObservedRuns | None = None
+    forecast: ProofForecast | None = None
     proved_part: ProvedPart | None = None
     certificate: dict[str, np.ndarray] | None = None
     error_probability: float = 0.0  # that our own random probes made some proof wrong; 0 if none were used
@@ -66,7 +66,7 @@ class Progress:
     fragile: int
     unknown: int
     stage: str
-    forecast: Forecast | None = None
+    forecast: ProofForecast | None = None
     done: float = 0.0  # the share of the set whose work is finished
     seconds: float = 0.0  # since the analysis began
 

@@ -27,7 +27,7 @@ NEAR_TIE = 1e-3  # of the largest score: a flip by a smaller margin counts only 
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class TilePart:
     """What a worker needs, beside the scan, to rebuild one tile's problem."""
 
     tile: Tile
@@ -41,7 +41,7 @@ class Part:
 class TileProblem(LabelProblem):
     """The network and the set on a tile's crop, with one question for each voxel of its core."""
 
-    def __init__(self, scan: TileableScan, part: Part) -> None:
+    def __init__(self, scan: TileableScan, part: TilePart) -> None:
         self.scan = copy.copy(scan)  # a copy, so that no cycle delays freeing a tile
         self.tile = part.tile
         self.baseline = part.baseline
@@ -133,7 +133,7 @@ def _placed(flat: np.ndarray, part: tuple[int, ...], start: np.ndarray, whole: t
     return np.ravel_multi_index((channel, *(at + shift for at, shift in zip(places, start, strict=True))), whole)
 
 
-def problem_of(scan: TileableScan, part: Part) -> TileProblem:
+def problem_of(scan: TileableScan, part: TilePart) -> TileProblem:
     """The problem of one tile.
 
     Each scan's last one is cached with its kernels, since the next unit is often the same's.

@@ -14,7 +14,7 @@ from unet_star.options import LEAST_SHARE
 from unet_star.properties.problem import Problem
 from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
-from unet_star.search.job import Job, with_options, work
+from unet_star.search.job import UnitJob, with_options, work
 from unet_star.search.stops import DIED, Cause
 from unet_star.search.unit import UnitOutcome
 from unet_star.tiling.memory import dense_bytes, gain_bytes
@@ -38,7 +38,7 @@ def search(
 
     shortages = [0] * len(frontiers)
 
-    def take() -> Job | None:
+    def take() -> UnitJob | None:
         while ready := [index for index, frontier in enumerate(frontiers) if frontier.waiting]:
             index = min(ready, key=lambda index: frontiers[index].round)
             # Even with no time left, a lone part is opened, so that a result says what the set's centre flips.
@@ -49,7 +49,7 @@ def search(
             others = sum(len(frontiers[other].waiting) for other in ready if other != index)
             if unit := frontiers[index].take():
                 share = clock.left * tuning.TURN_SHARE / others if others else clock.left
-                return Job(
+                return UnitJob(
                     frontier=index,
                     part=frontiers[index].part,
                     unit=unit,
@@ -59,11 +59,11 @@ def search(
                 )
         return None
 
-    def watch(job: Job, found: Findings, stage: str) -> None:
+    def watch(job: UnitJob, found: Findings, stage: str) -> None:
         frontiers[job.frontier].note(job.unit, found.outcome)
         observe(stage)
 
-    def here() -> Generator[tuple[Job, UnitOutcome | None], None, None]:
+    def here() -> Generator[tuple[UnitJob, UnitOutcome | None], None, None]:
         """Yield each job and its outcome, run in this process on all threads until so many wait that forking pays."""
         may_fork = True
         while job := take():
@@ -77,15 +77,15 @@ def search(
                 if 1 < count <= backlog:
                     yield from forked(count)
 
-    def forked(count: int) -> Generator[tuple[Job, UnitOutcome | None], None, None]:
+    def forked(count: int) -> Generator[tuple[UnitJob, UnitOutcome | None], None, None]:
         """Yield each job and its outcome, run in `count` forked processes that share the memory.
 
         If one dies or runs out of memory, the others finish their jobs, and this process redoes the failed ones.
         """
-        failed = list[Job]()
+        failed = list[UnitJob]()
         alone = replace(source.options, workers=1, memory=free_bytes(source.options) / 1e9 / count)
 
-        def take_for_fork() -> Job | None:
+        def take_for_fork() -> UnitJob | None:
             return None if failed else take()
 
         with closing(Processes(alone, count).each(work, with_options(source, alone), take_for_fork, clock)) as done:

@@ -6,7 +6,7 @@ import numpy as np
 
 from unet_star.properties.problem import Witness
 from unet_star.search.certificate import Hints
-from unet_star.search.outcomes import Forecast
+from unet_star.search.outcomes import ProofForecast
 from unet_star.search.stops import Stop
 
 
@@ -41,7 +41,7 @@ class UnitOutcome:
     witnesses: list[Witness] = field(default_factory=list)
     splits: list[list[Unit]] = field(default_factory=list)  # each has boxes that together cover the unit's
     lost: np.ndarray | None = None  # from a part's first unit: the voxels that its baseline flips
-    forecast: Forecast | None = None  # from that unit too
+    forecast: ProofForecast | None = None  # from that unit too
     ties: np.ndarray | None = None  # questions that are given up as too close to call
     hints: Hints | None = None  # for a certificate
     replays: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # each input's digest, and its foreground

@@ -18,8 +18,8 @@ from unet_star.search.certificate import packed
 from unet_star.search.checkpoint import Checkpoint
 from unet_star.search.frontier import Frontier, add_stages
 from unet_star.search.ledger import Ledger
-from unet_star.search.outcomes import Forecast, Observed, Progress, Verdict, VoxelVerdicts
-from unet_star.search.part import Part, forget
+from unet_star.search.outcomes import ObservedRuns, Progress, ProofForecast, Verdict, VoxelVerdicts
+from unet_star.search.part import TilePart, forget
 from unet_star.search.proved_part import proved_part, share_done
 from unet_star.search.scheduler import search
 from unet_star.search.unit import Unit
@@ -27,7 +27,7 @@ from unet_star.search.witness_cover import cover
 from unet_star.tiling.inference import segment
 from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star_plan
 from unet_star.tiling.scan import TileableScan
-from unet_star.tiling.tiles import Plan, Tile
+from unet_star.tiling.tiles import Tile, TilePlan
 
 NO_ROOM = "the inputs that flip voxels did not fit in memory, so those voxels are unknown: raise --memory, and --resume"
 
@@ -70,7 +70,7 @@ def decide_voxels(
                 return _unsearched(scan, labels, clock, finished=False)
         of_interest = _foreground(scan, labels)
         due = 0.0  # the time of the next report of progress
-        expected: Forecast | None = None
+        expected: ProofForecast | None = None
 
         def observe(stage: str) -> None:
             nonlocal due, expected
@@ -102,7 +102,7 @@ def frontiers_of(scan: TileableScan, labels: np.ndarray, tiles: list[Tile], aim:
     assert scan.input_set
     baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
     cleanest = scan.input_set.cleanest() if scan.input_set.parameters == 1 else 0.0
-    parts = [Part(tile, labels[tile.core], aim, baseline=baseline, cleanest=cleanest) for tile in tiles]
+    parts = [TilePart(tile, labels[tile.core], aim, baseline=baseline, cleanest=cleanest) for tile in tiles]
     whole = Unit.whole(scan.input_set.parameters, 0)  # they share one box
     units = (replace(whole, questions=np.flatnonzero(scan.asked_in(part.tile.core))) for part in parts)
     return [Frontier(Ledger(part.labels.size, aim, [unit]), part) for part, unit in zip(parts, units, strict=True)]
@@ -122,13 +122,13 @@ def _unsearched(
     scan: TileableScan, labels: np.ndarray, clock: Clock, *, finished: bool, reasons: Sequence[str] = ()
 ) -> VoxelVerdicts:
     """The result of an analysis that ended before its search began, so that every voxel is unknown."""
-    return _concluded(scan, labels, Plan(tiles=[], cones=[]), [], clock, finished=finished, reasons=reasons)
+    return _concluded(scan, labels, TilePlan(tiles=[], cones=[]), [], clock, finished=finished, reasons=reasons)
 
 
 def _concluded(
     scan: TileableScan,
     labels: np.ndarray,
-    plan: Plan,
+    plan: TilePlan,
     frontiers: list[Frontier],
     clock: Clock,
     *,
@@ -192,7 +192,7 @@ def _concluded(
     )
 
 
-def _outside_cones(plan: Plan, shape: tuple[int, ...]) -> np.ndarray:
+def _outside_cones(plan: TilePlan, shape: tuple[int, ...]) -> np.ndarray:
     """Verdicts that are robust outside the plan's cones, where no input of a voxel ever changes, and else unknown."""
     verdicts = np.full(shape, Verdict.UNKNOWN, np.uint8)
     for window, cone in plan.cones:
@@ -207,12 +207,12 @@ def _foreground(scan: TileableScan, labels: np.ndarray) -> int:
     return int(np.count_nonzero(labels if scan.asked is None else labels[scan.asked]))
 
 
-def _forecast(frontiers: list[Frontier]) -> Forecast | None:
+def _forecast(frontiers: list[Frontier]) -> ProofForecast | None:
     """The sum of the tiles' forecasts, or None until every tile has one."""
     parts = [frontier.forecast for frontier in frontiers if frontier.forecast]
     if not parts or len(parts) < len(frontiers):
         return None
-    return Forecast(sum(part.kinks for part in parts), sum(part.seconds for part in parts))
+    return ProofForecast(sum(part.kinks for part in parts), sum(part.seconds for part in parts))
 
 
 def _is_planned(verdicts: np.ndarray, frontiers: list[Frontier]) -> bool:
@@ -221,18 +221,18 @@ def _is_planned(verdicts: np.ndarray, frontiers: list[Frontier]) -> bool:
     return bool(held == np.count_nonzero(verdicts))
 
 
-def _observed(size: int, frontiers: list[Frontier]) -> Observed | None:
+def _observed(size: int, frontiers: list[Frontier]) -> ObservedRuns | None:
     """The flips, worst Dice and foreground sizes of the inputs that every tile has run; None if there is no such input.
 
     `size` is the number of foreground voxels in the reference.
     """
     if not frontiers:  # every member is the clean image
-        return Observed(inputs=1, flips=0, worst_dice=1.0, voxels=(size, size))
+        return ObservedRuns(inputs=1, flips=0, worst_dice=1.0, voxels=(size, size))
     if not (inputs := set.intersection(*(set(frontier.replays) for frontier in frontiers))):
         return None
     expected, seen, shared = size + np.sum([[one.replays[key] for key in inputs] for one in frontiers], 0).T
     dice = np.where(expected + seen > 0, 2 * shared / np.maximum(expected + seen, 1), 1)
     fragile, _ = bracket(frontiers)
-    return Observed(
+    return ObservedRuns(
         inputs=len(inputs), flips=fragile, worst_dice=float(dice.min()), voxels=(int(seen.min()), int(seen.max()))
     )

@@ -18,7 +18,7 @@ from unet_star.star.tensor_star import TensorStar
 from unet_star.star.walk import Walk
 
 
-class Schedule:
+class PreviewSchedule:
     """Decides when to make a preview: once the generators since the last have cost as much as one.
 
     So previews that decide nothing at most double the time.

@@ -17,7 +17,7 @@ from unet_star.star.focus import focus_of_each
 from unet_star.star.layers.concat import renamed
 from unet_star.star.layers.rounded import carried
 from unet_star.star.predicate import Predicate
-from unet_star.star.preview import Schedule, boxed, is_mostly_box
+from unet_star.star.preview import PreviewSchedule, boxed, is_mostly_box
 from unet_star.star.tensor_star import TensorStar
 from unet_star.star.variant import Variant
 from unet_star.star.walk import Walk, transform
@@ -40,7 +40,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
     With a focus or previews, the result holds only at the outputs that were last wanted.
     """
     variables_at = {INPUT: star.predicate.variables}
-    schedule = Schedule(walk, star.predicate.variables)
+    schedule = PreviewSchedule(walk, star.predicate.variables)
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):

@@ -2,7 +2,7 @@
 
 Labels are `[z, y, x]` as the scan's file stores them. With regions, bit `c` of a label is the mask of channel `c`, and
 a step's numbers are channels. `apply` runs a step on one segmentation. `carry` runs it on a whole set, which is written
-as `(labels, doubt)`: every segmentation that equals `labels` outside the boolean `doubt`.
+as `(labels, uncertain)`: every segmentation that equals `labels` outside the boolean `uncertain`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,24 +42,22 @@ class LargestComponent:
                 labels[box][erased] = 0
         return labels
 
-    def carry(self, labels: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def carry(self, labels: np.ndarray, uncertain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Apply the step to a set of segmentations, and return the new labels and the new mask of uncertain voxels.
 
-        Sound, since a voxel outside `doubt` changes only by being erased, and joins `doubt` unless it is always kept or
-        always erased. A voxel in `doubt` leaves it only if it is erased whichever label it has.
-
-        A voxel in `doubt` leaves it only if it is erased whichever label it has.
+        Sound, since a voxel outside `uncertain` changes only by being erased, and joins `uncertain` unless it is always kept or
+        always erased. A voxel in `uncertain` leaves it only if it is erased whichever label it has.
         """
-        added = np.zeros_like(doubt)
-        always_erased = doubt & self.exhaustive
+        added = np.zeros_like(uncertain)
+        always_erased = uncertain & self.exhaustive
         for group in self.groups:
             mask = _members(labels, group, self.regions)
-            box = _box(mask | doubt)
-            sure = mask[box] & ~doubt[box]
-            stays, goes = self._fates(sure, sure | doubt[box])
+            box = _box(mask | uncertain)
+            sure = mask[box] & ~uncertain[box]
+            stays, goes = self._fates(sure, sure | uncertain[box])
             added[box] |= sure & ~stays & ~goes
             always_erased[box] &= goes
-        return self.apply(labels), (doubt & ~always_erased) | added
+        return self.apply(labels), (uncertain & ~always_erased) | added
 
     def _kept(self, mask: np.ndarray) -> np.ndarray:
         numbers, sizes = _components(mask, self.connectivity)
@@ -108,7 +106,7 @@ class FilledHoles:
             self._fill(labels, label)
         return labels
 
-    def carry(self, labels: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def carry(self, labels: np.ndarray, uncertain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Fill the holes of a set of segmentations, and return the new labels and the new mask of uncertain voxels.
 
         Sound, since filling is monotone: a filled mask lies between the filled sure and possible masks.
@@ -116,12 +114,12 @@ class FilledHoles:
         labels = labels.copy()
         for label in self.labels:
             mask = _members(labels, [label], self.regions)
-            always = self._filled(mask & ~doubt)
-            doubt = doubt | (self._filled(mask | doubt) & ~mask & ~always)
+            always = self._filled(mask & ~uncertain)
+            uncertain = uncertain | (self._filled(mask | uncertain) & ~mask & ~always)
             if not self.regions:  # with regions, the other masks of such a voxel are still open
-                doubt &= ~always
+                uncertain &= ~always
             self._fill(labels, label)
-        return labels, doubt
+        return labels, uncertain
 
     def _fill(self, labels: np.ndarray, label: int) -> None:
         filled = self._filled(_members(labels, [label], self.regions))
@@ -169,11 +167,11 @@ class LabelSteps:
             labels = step.apply(labels)
         return labels
 
-    def carry(self, labels: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def carry(self, labels: np.ndarray, uncertain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`apply(labels)`, and the voxels at which the result for another member of the set may differ from it."""
         for step in self.steps:
-            labels, doubt = step.carry(labels, doubt) if doubt.any() else (step.apply(labels), doubt)
-        return labels, doubt
+            labels, uncertain = step.carry(labels, uncertain) if uncertain.any() else (step.apply(labels), uncertain)
+        return labels, uncertain
 
 
 def _bits(channels: Sequence[int], labels: np.ndarray) -> np.integer:

@@ -17,14 +17,14 @@ def unmatched(own: Bracket, other: Bracket) -> int:
     masks.
 
     Such a lesion either holds a whole component of the sure voxels, which then misses the other's sure voxels, or it
-    consists of doubtful voxels with no sure neighbour. All voxels of a 2 x 2 x 2 block touch, so each block of those
+    consists of uncertain voxels with no sure neighbour. All voxels of a 2 x 2 x 2 block touch, so each block of those
     holds a part of one lesion at most.
     """
     numbers, count = scipy.ndimage.label(own.sure, _NEIGHBOURS)
     matched = np.count_nonzero(np.bincount(numbers[own.sure & other.sure]))
-    doubtful = own.possible & ~own.sure & ~other.sure
-    if not doubtful.any():
+    uncertain = own.possible & ~own.sure & ~other.sure
+    if not uncertain.any():
         return count - int(matched)
-    apart = doubtful & ~scipy.ndimage.maximum_filter(own.sure, 3, mode="constant")
+    apart = uncertain & ~scipy.ndimage.maximum_filter(own.sure, 3, mode="constant")
     blocks = np.ravel_multi_index([at // 2 for at in np.nonzero(apart)], apart.shape)
     return count - int(matched) + len(np.unique(blocks))

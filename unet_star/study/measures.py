@@ -1,7 +1,7 @@
 """The figures of each structure, for one segmentation or for all that some verdicts allow.
 
-A bound lets each voxel in doubt take whichever label is worst, so it holds for every single input. A real
-segmentation is the case with no voxel in doubt, and its figures are exact.
+A bound lets each uncertain voxel take whichever label is worst, so it holds for every single input. A real
+segmentation is the case with no uncertain voxel, and its figures are exact.
 """
 
 import math
@@ -281,10 +281,10 @@ class Structures:
     ) -> None:
         """Fill in the distances and any contour measures of the structures that may have changed."""
         kinds = np.zeros(labels.shape, np.uint8) if verdicts is None else verdicts
-        doubt = kinds != Verdict.ROBUST
+        uncertain = kinds != Verdict.ROBUST
         if expected.dtype.kind == "i":
-            doubt |= expected == VARIES
-        rim = Rim([labels] if expected is labels else [labels, expected], doubt, self.spacing)
+            uncertain |= expected == VARIES
+        rim = Rim([labels] if expected is labels else [labels, expected], uncertain, self.spacing)
         if rim.is_too_large:
             return
         on_rim = self._states(*map(rim.around, (labels, kinds, expected)))

@@ -10,13 +10,13 @@ from specs import perturb
 from specs.distribution import Distribution
 from specs.geometry.words import MOTIONS
 from specs.input_set import InputSet
-from specs.own_code import Perturbation as Step
+from specs.own_code import Perturbation as PerturbationItem
 from specs.own_code import as_perturbations, describe
 from specs.perturbations import field_files, with_files
 from unet_star.errors import InputError
 from unet_star.files.scans.subject import Subject
 
-Perturb = Step | Sequence[Step]
+Perturb = PerturbationItem | Sequence[PerturbationItem]
 LARGE = 2**20  # voxels, beyond which a draw is kept in float32
 
 
@@ -25,7 +25,7 @@ def is_code(text: str) -> bool:
     return text.startswith(("Python ", "TorchIO ", "MONAI "))
 
 
-def texts_of(steps: Sequence[Step]) -> list[str]:
+def texts_of(steps: Sequence[PerturbationItem]) -> list[str]:
     """Steps as a report records them: without the folders of their files, and with a name in place of code."""
     return [describe(step) for step in _renamed(steps, _short_names(steps))]
 
@@ -34,7 +34,7 @@ def texts_of(steps: Sequence[Step]) -> list[str]:
 class Perturbation:
     """Steps that apply in order. Their files are named without folders, and have been read into `fields`."""
 
-    steps: Sequence[Step]
+    steps: Sequence[PerturbationItem]
     fields: dict[str, np.ndarray]
 
     @classmethod
@@ -71,7 +71,7 @@ class Perturbation:
         return Distribution(image, self.steps, subject.spacing, self.fields.__getitem__, axes, precision)
 
 
-def _short_names(steps: Sequence[Step]) -> dict[str, str]:
+def _short_names(steps: Sequence[PerturbationItem]) -> dict[str, str]:
     texts = [step for step in steps if isinstance(step, str)]
     names = {file: PurePath(file).name for file in field_files(texts)}
     if len(set(names.values())) == len(names):
@@ -79,7 +79,7 @@ def _short_names(steps: Sequence[Step]) -> dict[str, str]:
     return {file: f"{number}-{name}" for number, (file, name) in enumerate(names.items(), 1)}
 
 
-def _renamed(steps: Sequence[Step], names: dict[str, str]) -> list[Step]:
+def _renamed(steps: Sequence[PerturbationItem], names: dict[str, str]) -> list[PerturbationItem]:
     if all(file == name for file, name in names.items()):
         return list(steps)
     return [with_files([step], names)[0] if isinstance(step, str) else step for step in steps]

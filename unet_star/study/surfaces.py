@@ -26,7 +26,7 @@ class Bracket:
     possible: np.ndarray
 
 
-class Reach(NamedTuple):
+class SurfaceDistances(NamedTuple):
     """The voxels that may lie on a mask's surface, with their distances to another mask's surface."""
 
     distances: np.ndarray  # the most that each can lie from the other surface
@@ -37,8 +37,8 @@ class Gaps(NamedTuple):
     """Surface distances in both directions, as bounds for any mask of each of two brackets; exact if each is one
     mask."""
 
-    first: Reach
-    second: Reach
+    first: SurfaceDistances
+    second: SurfaceDistances
 
     def hausdorff(self) -> tuple[float, float]:
         """Upper bounds on the Hausdorff distance and on its 95th percentile.
@@ -74,19 +74,19 @@ class Gaps(NamedTuple):
 
 
 class Rim:
-    """The voxels on which a surface can lie: those in doubt, and those with a neighbour of another value.
+    """The voxels on which a surface can lie: the uncertain ones, and those with a neighbour of another value.
 
     Its methods take brackets of values as `around` gives them.
     """
 
-    def __init__(self, volumes: Sequence[np.ndarray], doubt: np.ndarray, spacing: Sequence[float] | None) -> None:
+    def __init__(self, volumes: Sequence[np.ndarray], uncertain: np.ndarray, spacing: Sequence[float] | None) -> None:
         """Find the rim of some `[z, y, x]` volumes, which count as 0 beyond their border. An axis of one voxel has no
         faces."""
-        self.axes = [axis for axis, length in enumerate(doubt.shape) if length > 1] or [0]
+        self.axes = [axis for axis, length in enumerate(uncertain.shape) if length > 1] or [0]
         self.spacing = np.array(spacing or (1, 1, 1), float)
         self._queries = 0
-        marked = doubt.copy()
-        for volume in (*volumes, doubt):
+        marked = uncertain.copy()
+        for volume in (*volumes, uncertain):
             for axis in self.axes:
                 values = volume.swapaxes(0, axis)
                 marks = marked.swapaxes(0, axis)
@@ -94,7 +94,7 @@ class Rim:
                 marks[1:] |= differs
                 marks[:-1] |= differs
                 marks[[0, -1]] |= values[[0, -1]] != 0
-        self.is_too_large = np.count_nonzero(marked) > MOST_POINTS or np.count_nonzero(doubt) > MOST_QUERIES
+        self.is_too_large = np.count_nonzero(marked) > MOST_POINTS or np.count_nonzero(uncertain) > MOST_QUERIES
         self.voxels = np.unravel_index(np.flatnonzero(marked[: 0 if self.is_too_large else None]), marked.shape)
 
     def around(self, volume: np.ndarray) -> np.ndarray:
@@ -116,7 +116,7 @@ class Rim:
 
         The distance to a mask that can be empty is infinite.
         """
-        found = Gaps(self._reach(first, second, self.spacing), self._reach(second, first, self.spacing))
+        found = Gaps(self._distances(first, second, self.spacing), self._distances(second, first, self.spacing))
         return None if self._queries > MOST_QUERIES else found
 
     def added_path(self, drawn: Bracket, wanted: Bracket, tolerance: float, across: int) -> float:
@@ -128,24 +128,24 @@ class Rim:
         """
         in_plane = [True, *(axis != across for axis in self.axes for _ in range(2))]
         source, target = (Bracket(one.sure[in_plane], one.possible[in_plane]) for one in (wanted, drawn))
-        reach = self._reach(source, target, np.where(np.arange(3) == across, SLICES_APART, self.spacing))
+        found = self._distances(source, target, np.where(np.arange(3) == across, SLICES_APART, self.spacing))
         if self._queries > MOST_QUERIES:
             return math.inf
-        far = np.count_nonzero(reach.distances.round(9) > min(tolerance, SLICES_APART / 2))
+        far = np.count_nonzero(found.distances.round(9) > min(tolerance, SLICES_APART / 2))
         return round(float(far * np.delete(self.spacing, across).mean()), 9)
 
-    def _reach(self, source: Bracket, target: Bracket, spacing: np.ndarray) -> Reach:
+    def _distances(self, source: Bracket, target: Bracket, spacing: np.ndarray) -> SurfaceDistances:
         """Bound the distance from each voxel that may lie on the source's surface to the target's surface.
 
         Take a voxel that is surely in the target, and one that is surely outside it or beside such a voxel. A path of
-        face neighbours leads from one through our voxel to the other, and never strays further than the further of
+        face neighbours leads from one through our voxel to the other, and never goes further than the further of
         the two. It meets the target's surface.
         """
         may_be = source.possible[0] & ~source.sure.all(0)
         inside = target.sure[0]
         outside = ~np.logical_and.reduce(target.possible)
         distances = np.maximum(self._nearest(may_be, inside, spacing), self._nearest(may_be, outside, spacing))
-        return Reach(distances, (source.sure[0] & ~source.possible.all(0))[may_be])
+        return SurfaceDistances(distances, (source.sure[0] & ~source.possible.all(0))[may_be])
 
     def _nearest(self, sources: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
         """The distance from each source voxel to the nearest target voxel.

@@ -77,7 +77,7 @@ def recheck(folder: Path | str) -> Recheck:
 
 def _faults(folder: Path) -> Iterator[str]:
     """Yield a message for each figure, flip or file of a result that does not follow from its confirmed verdicts."""
-    from unet_star.tasks.segmentation.proof.engine import Engine
+    from unet_star.tasks.segmentation.proof.engine import StudyEngine
     from unet_star.tasks.segmentation.replay import contradictions
     from unet_star.tasks.segmentation.witness import input_set_of
 
@@ -95,7 +95,7 @@ def _faults(folder: Path) -> Iterator[str]:
             yield "the report's proved range is not inside that of its perturbation"
         if not _agree(report["inputs"]["spacing"], result.subject.spacing and list(result.subject.spacing)):
             yield "the report's spacing is not that of its scan"
-        engine = Engine(stored_study(folder, report, result.subject), result.reference)
+        engine = StudyEngine(stored_study(folder, report, result.subject), result.reference)
         derived: Any = engine.proved(members, result.verdicts)
         if report["inputs"]["mask"] and result.subject.mask is None:
             if report["revision"] >= REVISION:

@@ -54,7 +54,7 @@ def _segment(scan: TileableScan, tile: Tile) -> np.ndarray:
         with reference_pass():
             return scan.network_on(tile).segment(scan.image[:, *tile.crop])[0][tile.inner]
     except Exception as error:
-        if not is_out_of_memory(error) or scan.tiling.reach.obstacles:
+        if not is_out_of_memory(error) or scan.tiling.receptive_field.obstacles:
             raise
         if len(parts := scan.tiling.cover(tile.core, SHRINK * math.prod(shape_of(tile.crop)))) == 1:
             raise

@@ -2,7 +2,7 @@
 
 import math
 
-from onnx_ops.crops.reach import reach
+from onnx_ops.crops.receptive_field import receptive_field
 from specs.windows import Window
 from unet_star.errors import InputError
 from unet_star.execution.budget import RUNTIME_BYTES
@@ -10,7 +10,7 @@ from unet_star.gain.scope import gain_applies
 from unet_star.graph.rewrite import simplified
 from unet_star.tiling.memory import dense_bytes, gain_bytes, inference_bytes
 from unet_star.tiling.scan import TileableScan
-from unet_star.tiling.tiles import Plan, Tile, is_nearly, shape_of
+from unet_star.tiling.tiles import Tile, TilePlan, is_nearly, shape_of
 
 DENSE_SHARE = 0.75  # of a tile's memory, for anchors; the rest is for generators
 LEAST_BYTES = 0.5e9  # for a tile, since a smaller one would be nearly all halo
@@ -32,7 +32,7 @@ def inference_tiles(scan: TileableScan) -> list[Tile]:
     if fits_one_inference(scan):
         return [scan.whole]
     needed = inference_bytes(scan.network)
-    if obstacles := scan.tiling.reach.obstacles:
+    if obstacles := scan.tiling.receptive_field.obstacles:
         raise InputError(
             f"one inference needs --memory {math.ceil(scan.options.memory + (needed - _spare(scan)) / 1e9)}, and "
             f"the volume cannot be tiled exactly: {obstacles[0]}"
@@ -45,15 +45,15 @@ def replay_tiles(scan: TileableScan) -> list[Tile]:
     return _plan(scan, inference_bytes(scan.network) + 8 * scan.image.size).tiles
 
 
-def star_plan(scan: TileableScan) -> Plan:
+def star_plan(scan: TileableScan) -> TilePlan:
     """Tiles that are small enough for a star, over all voxels that the perturbation can reach."""
     if scan.is_tiled:
         return _plan(scan, _star_bytes(scan) / DENSE_SHARE)
     assert scan.input_set
     box = scan.around_asked(scan.output)
-    if box and box != scan.output and scan.input_set.is_local and not reach(scan.network.graph).obstacles:
-        return Plan([Tile(scan.whole.crop, box, box)], [])  # the star's graph is still cut to what is asked
-    return Plan([scan.whole], [])
+    if box and box != scan.output and scan.input_set.is_local and not receptive_field(scan.network.graph).obstacles:
+        return TilePlan([Tile(scan.whole.crop, box, box)], [])  # the star's graph is still cut to what is asked
+    return TilePlan([scan.whole], [])
 
 
 def tile_memory(scan: TileableScan) -> float:
@@ -107,13 +107,13 @@ def _cover(scan: TileableScan, region: Window, whole_bytes: float, spare: float)
     return scan.tiling.cover(region, scan.image[0].size * max(spare, LEAST_BYTES) / whole_bytes)
 
 
-def _plan(scan: TileableScan, whole_bytes: float) -> Plan:
+def _plan(scan: TileableScan, whole_bytes: float) -> TilePlan:
     """Tiles over the perturbation's cone that fit in memory, for work that needs `whole_bytes` on the whole volume."""
     cone = scan.cone(scan.whole)
     spare = tile_memory(scan) * 1e9 - RUNTIME_BYTES
     whole = scan.whole
     if cone and whole_bytes <= spare and is_nearly(scan.tiling.around(cone).crop, whole.crop):
-        return Plan([Tile(whole.crop, cone, cone)], [(scan.output, cone)])
+        return TilePlan([Tile(whole.crop, cone, cone)], [(scan.output, cone)])
     grid = _cover(scan, cone, whole_bytes, spare) if cone else []
     cones = [(tile.core, scan.cone(tile)) for tile in grid]
-    return Plan([scan.tiling.around(core) for _, core in cones if core], [(scan.output, cone), *cones])
+    return TilePlan([scan.tiling.around(core) for _, core in cones if core], [(scan.output, cone), *cones])

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from onnx_ops import Network
-from onnx_ops.crops.reach import reach
+from onnx_ops.crops.receptive_field import receptive_field
 from onnx_ops.crops.tiling import tiling
 from specs.input_set import InputSet
 from specs.windows import Window, common
@@ -52,7 +52,7 @@ class TileableScan:
             return None
         if self._is_one_tile:
             return "the network's receptive field is too wide to analyse the volume in parts"
-        reasons = self.tiling.reach.obstacles
+        reasons = self.tiling.receptive_field.obstacles
         if not (reasons or (self.input_set and self.input_set.is_local)):
             reasons = ("this kind of perturbation must be analysed on the whole volume",)
         return f"the volume cannot be tiled exactly: {reasons[0]}" if reasons else None
@@ -95,8 +95,8 @@ class TileableScan:
 
         This spares the costly check that tiles with so wide a halo are exact.
         """
-        untried = Tiling(reach(self.network.graph), self.image.shape[1:])
-        if untried.reach.obstacles or not (self.input_set and self.input_set.is_local):
+        untried = Tiling(receptive_field(self.network.graph), self.image.shape[1:])
+        if untried.receptive_field.obstacles or not (self.input_set and self.input_set.is_local):
             return False
         if len(untried.cover(self.output, 0)) > 1 or not (cone := self._cone(self.whole, untried)):
             return False

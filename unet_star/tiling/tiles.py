@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from onnx_ops.crops.reach import Reach
+from onnx_ops.crops.receptive_field import ReceptiveField
 from specs.windows import Window
 
 NEARLY = 0.85  # of the voxels; leaving out the rest saves less than a network of its own costs
@@ -21,7 +21,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TilePlan:
     """The tiles to analyse, and where the perturbation can change the output."""
 
     tiles: list[Tile]
@@ -51,7 +51,7 @@ def is_nearly(part: Window, whole: Window) -> bool:
 class Tiling:
     """Cuts a volume into exact tiles, from how far the network sees along each axis."""
 
-    reach: Reach
+    receptive_field: ReceptiveField
     lengths: tuple[int, ...]  # of the input, along z, y and x
 
     def cone(self, touched: Window) -> Window:
@@ -59,7 +59,7 @@ class Tiling:
         z, y, x = (
             slice(math.ceil((span.start - after) / step), math.floor((span.stop - 1 + before) / step) + 1)
             for span, before, after, step in zip(
-                touched, self.reach.before, self.reach.after, self.reach.step, strict=True
+                touched, self.receptive_field.before, self.receptive_field.after, self.receptive_field.step, strict=True
             )
         )
         return z, y, x
@@ -67,7 +67,7 @@ class Tiling:
     def around(self, core: Window) -> Tile:
         """The tile with the smallest input crop that gives this `core` of the output exactly."""
         z, y, x = (self._crop(axis, span) for axis, span in enumerate(core))
-        shifts = (int(span.start / step) for span, step in zip((z, y, x), self.reach.step, strict=True))
+        shifts = (int(span.start / step) for span, step in zip((z, y, x), self.receptive_field.step, strict=True))
         d, h, w = (slice(span.start - shift, span.stop - shift) for span, shift in zip(core, shifts, strict=True))
         return Tile((z, y, x), core, (d, h, w))
 
@@ -85,10 +85,12 @@ class Tiling:
         return [self.around((z, y, x)) for z, y, x in itertools.product(*(cores for cores, _ in best))]
 
     def _crop(self, axis: int, core: slice) -> slice:
-        length, step, unit = self.lengths[axis], self.reach.step[axis], self.reach.alignment[axis]
-        first = math.floor(core.start * step) - self.reach.before[axis]
-        spare = length - 1 - math.ceil((core.stop - 1) * step) - self.reach.after[axis]
-        most = length - self.reach.field[axis]  # a thinner crop may be too thin for a kernel, at a padded border
+        length, step, unit = self.lengths[axis], self.receptive_field.step[axis], self.receptive_field.alignment[axis]
+        first = math.floor(core.start * step) - self.receptive_field.before[axis]
+        spare = length - 1 - math.ceil((core.stop - 1) * step) - self.receptive_field.after[axis]
+        most = (
+            length - self.receptive_field.field[axis]
+        )  # a thinner crop may be too thin for a kernel, at a padded border
         first, spare = min(first, most), min(spare, most)
         return slice(max(first, 0) // unit * unit, length - max(spare, 0) // unit * unit)
 
@@ -97,17 +99,21 @@ class Tiling:
 
         For each number of parts, only the way whose longest crop is shortest is listed.
         """
-        step, field = self.reach.step[axis], self.reach.field[axis]
-        unit = math.ceil(max(self.reach.alignment[axis], field / 16))
+        step, field = self.receptive_field.step[axis], self.receptive_field.field[axis]
+        unit = math.ceil(max(self.receptive_field.alignment[axis], field / 16))
         whole = self._crop(axis, span)
         cuts = {}
-        shortest = field + 2 * self.reach.alignment[axis] + field // THINNEST + math.ceil(step)
+        shortest = field + 2 * self.receptive_field.alignment[axis] + field // THINNEST + math.ceil(step)
         for longest in range(whole.stop - whole.start, shortest - unit, -unit):
             cores = []
             start = span.start
             while start < span.stop:
                 end = self._crop(axis, slice(start, span.stop)).start + longest
-                stop = span.stop if end >= whole.stop else math.floor((end - 1 - self.reach.after[axis]) / step) + 1
+                stop = (
+                    span.stop
+                    if end >= whole.stop
+                    else math.floor((end - 1 - self.receptive_field.after[axis]) / step) + 1
+                )
                 cores.append(slice(start, start := min(max(stop, start + 1), span.stop)))
             cuts[len(cores)] = cores
         ways = (cuts | {1: [span]}).values()

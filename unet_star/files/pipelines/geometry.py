@@ -13,7 +13,7 @@ from unet_star.files.scans.formats import muted
 from unet_star.files.scans.itk_files import itk_grid
 from unet_star.files.scans.nifti import header_of
 from unet_star.files.scans.placement import Placement
-from unet_star.files.scans.volume import RAS_TO_LPS, Grid
+from unet_star.files.scans.volume import RAS_TO_LPS, VoxelGrid
 
 
 def monai_affine(placement: Placement, by_itk: bool) -> np.ndarray:
@@ -48,7 +48,7 @@ def axes_in_nibabel(image: Any) -> str:
     return "".join(nibabel.aff2axcodes(image.affine))[::-1]
 
 
-def _by_itk(placement: Placement) -> tuple[Grid, tuple[float, ...]]:
+def _by_itk(placement: Placement) -> tuple[VoxelGrid, tuple[float, ...]]:
     """The scan's grid and (z, y, x) spacing as ITK reads them. ITK is asked, since it has its own rules for NIfTI
     headers."""
     if not placement.nifti:
@@ -62,4 +62,4 @@ def _by_itk(placement: Placement) -> tuple[Grid, tuple[float, ...]]:
     if found is None:
         raise InputError("the pipeline reads with ITK, which refuses this scan's sheared or tilted header; resample it")
     directions, spacing, origin = found
-    return Grid(placement.file_grid.shape, directions * spacing, origin), tuple(spacing[::-1].tolist())
+    return VoxelGrid(placement.file_grid.shape, directions * spacing, origin), tuple(spacing[::-1].tolist())

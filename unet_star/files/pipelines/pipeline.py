@@ -22,7 +22,7 @@ from unet_star.files.pipelines.labels import Labelling, scores_on_scan
 from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.pipelines.networks import Exports
 from unet_star.files.pipelines.volume import PipelineImage
-from unet_star.files.pipelines.weights import Weights, digest_weights
+from unet_star.files.pipelines.weights import StoredWeights, digest_weights
 from unet_star.files.scans.subject import Subject
 
 OPSET, VERSION = 17, 8  # of the operators and of the file, as torch exports them
@@ -32,7 +32,7 @@ Settings = dict[str, Any]  # plain values, as JSON holds them
 
 
 @dataclass(frozen=True, eq=False)
-class Scan:
+class RawScan:
     image: np.ndarray  # [channel, z, y, x], as the file stores it
     geometry: Settings  # from `Pipeline.geometry`
 
@@ -105,7 +105,7 @@ class Pipeline(ABC):
     steps: list[str]  # as they were understood
     files: list[Path]  # all that it was read from, weights included
     settings: Settings  # with `weights`, all that defines it, and no path
-    weights: Sequence[Weights] = ()
+    weights: Sequence[StoredWeights] = ()
     labels: LabelRule = "largest"
     names: tuple[str, ...] = ()  # of the labels from 1, or of the masks
     label_steps: tuple[Settings, ...] = ()  # its post-processing, as `study.label_steps` takes it
@@ -122,7 +122,7 @@ class Pipeline(ABC):
         """The geometry that the pipeline takes from a scan's header, such as the spacing as its framework's reader
         finds it."""
 
-    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: RawScan) -> Inference:
         """Apply the steps before the networks, in a real run or for a proof, and return the inference to run."""
         raise NotImplementedError
 
@@ -144,12 +144,12 @@ class Pipeline(ABC):
             whole.update(digest_weights(weights.tensors))
         return whole.hexdigest()
 
-    def segment(self, scan: Scan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
+    def segment(self, scan: RawScan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
         """Segment a scan in a real run, with `engine` running the networks. Facts such as the crop come from this very
         scan."""
         return engine(self.prepare(PipelineImage.of(scan.image), scan), wanted)
 
-    def compile(self, scan: Scan) -> Compiled:
+    def compile(self, scan: RawScan) -> Compiled:
         """Compile the pipeline into one ONNX model, for a proof about scans near this one."""
         graph = Assembly("pipeline", self.opsets, self.precision)
         volume = PipelineImage.of(scan.image, graph)

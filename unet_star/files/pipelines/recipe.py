@@ -13,7 +13,7 @@ from onnx_ops.inference.sliding import Windows, in_recent_opset, sliding_window
 from unet_star.files.pipelines import matrices, statistics
 from unet_star.files.pipelines.labels import Labelling
 from unet_star.files.pipelines.matrices import Matrices
-from unet_star.files.pipelines.pipeline import Inference, Pipeline, Scan, Settings
+from unet_star.files.pipelines.pipeline import Inference, Pipeline, RawScan, Settings
 from unet_star.files.pipelines.volume import PipelineImage, flips, joined
 from unet_star.files.scans.placement import laid_over
 from unet_star.files.scans.preprocessing import Preprocessing
@@ -72,7 +72,7 @@ class Recipe(Pipeline):
         grid = laid_over(volume.size, np.take(geometry["spacing"], volume.order), self.stated, mask)
         return geometry | {"grid": [part.tolist() for part in grid]}
 
-    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: RawScan) -> Inference:
         steps = self.stated
         now = scan.geometry["axes"]
         wanted = now if steps.axes == "stored" else steps.axes

@@ -10,11 +10,11 @@ from unet_star.files.pipelines.nnunet.cascade import Cascade
 from unet_star.files.pipelines.nnunet.predictor import NnUnet
 from unet_star.files.pipelines.pipeline import Pipeline, Settings, blaming
 from unet_star.files.pipelines.totalsegmentator import TotalSegmentator
-from unet_star.files.pipelines.weights import Weights, read_settings
+from unet_star.files.pipelines.weights import StoredWeights, read_settings
 
 FORMAT = 1
 SETTINGS = "pipeline.json"
-_KINDS: dict[str, Callable[[Settings, Sequence[Weights]], Pipeline]] = {
+_KINDS: dict[str, Callable[[Settings, Sequence[StoredWeights]], Pipeline]] = {
     NnUnet.kind: NnUnet,
     Cascade.kind: Cascade,
     Bundle.kind: Bundle.of,
@@ -47,4 +47,4 @@ def stored_pipeline(folder: Path, stored: Settings) -> Pipeline:
         paths = sorted(folder.glob("weights_*.pt"), key=lambda path: int(path.stem.partition("_")[2]))
         if len(paths) != stored["networks"]:
             raise InputError(f"it needs {stored['networks']} files of weights, and has {len(paths)}")
-        return _KINDS[stored["kind"]](stored["settings"], [Weights(path) for path in paths])
+        return _KINDS[stored["kind"]](stored["settings"], [StoredWeights(path) for path in paths])

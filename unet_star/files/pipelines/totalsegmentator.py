@@ -15,8 +15,8 @@ from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.geometry import axes_in_nibabel, in_nibabel
 from unet_star.files.pipelines.nnunet.folder import read_folder
 from unet_star.files.pipelines.nnunet.predictor import NnUnet
-from unet_star.files.pipelines.pipeline import Engine, Example, Pipeline, Scan, Segmentation, Settings
-from unet_star.files.pipelines.weights import Weights
+from unet_star.files.pipelines.pipeline import Engine, Example, Pipeline, RawScan, Segmentation, Settings
+from unet_star.files.pipelines.weights import StoredWeights
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.subject import Subject
 from unet_star.files.scans.volume import turned
@@ -82,7 +82,7 @@ class TotalSegmentator(Pipeline):
     warnings = NnUnet.warnings
     unprovable = "TotalSegmentator cuts the resampled scan to whole numbers"
 
-    def __init__(self, settings: Settings, weights: Sequence[Weights]) -> None:
+    def __init__(self, settings: Settings, weights: Sequence[StoredWeights]) -> None:
         self.settings = settings
         self.weights = weights
         self.files = []
@@ -111,7 +111,7 @@ class TotalSegmentator(Pipeline):
         spacing = [float(length) for length in resampled.header.get_zooms()[::-1]]
         return {"axes": axes_in_nibabel(stored), "zoom": zoom.tolist(), "spacing": spacing}
 
-    def segment(self, scan: Scan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
+    def segment(self, scan: RawScan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
         geometry = scan.geometry
         image = turned(scan.image[0], geometry["axes"], CANONICAL)
         size = np.rint(np.multiply(image.shape, geometry["zoom"])).astype(int).tolist()
@@ -121,7 +121,7 @@ class TotalSegmentator(Pipeline):
         resampled = image
         if geometry["zoom"] != [1, 1, 1]:  # SciPy's own rounding decides on which side of a whole number a voxel lies
             resampled = np.trunc(scipy.ndimage.zoom(image, geometry["zoom"], np.float64, order=1, mode="nearest"))
-        inner = Scan(resampled.T[None].astype(np.float32, order="C"), geometry | {"axes": CANONICAL[::-1]})
+        inner = RawScan(resampled.T[None].astype(np.float32, order="C"), geometry | {"axes": CANONICAL[::-1]})
         parts = [part.segment(inner, engine) for part in self.parts]
         return _Painted(parts, [_nearest(*pair) for pair in zip(size, image.shape, strict=True)], geometry["axes"])
 

@@ -69,7 +69,7 @@ def read_checkpoint(path: Path) -> Any:
 
 
 @dataclass(eq=False)
-class Weights:
+class StoredWeights:
     """One network's weights in a checkpoint, which is read when they are first needed."""
 
     path: Path

@@ -18,8 +18,8 @@ from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.dicom_frames import Frame, frames_of, is_dicom, stored_values
 from unet_star.files.scans.itk_files import read_with_itk
 from unet_star.files.scans.sources import name_of
-from unet_star.files.scans.stacking import SAME_PLACE, Stack
-from unet_star.files.scans.volume import DicomSource, Volume
+from unet_star.files.scans.stacking import SAME_PLACE, SliceStack
+from unet_star.files.scans.volume import DicomSource, ScanVolume
 
 Series = list[Frame]
 _PHASES = ("TemporalPositionIdentifier", "EchoNumbers", "AcquisitionNumber", "SOPInstanceUID")
@@ -27,7 +27,7 @@ _CONTOURS = ("RTSTRUCT", "SEG")
 _MOST_LISTED = 12
 
 
-def read_dicom(path: Path, name: str) -> Volume | None:
+def read_dicom(path: Path, name: str) -> ScanVolume | None:
     """Read a folder's one DICOM series, or the series that a file belongs to. None for a file of another kind."""
     if not (path.is_dir() or is_dicom(path)):
         return None
@@ -162,12 +162,12 @@ def _check_none_is_dropped(series: Series, frames: list[Frame], files: list[Path
             raise InputError(f"{file.name} is named as a slice of the series, but is empty or damaged")
     first = series[0]
     for frame in frames:
-        is_stray = _uid(frame) == _uid(first) and not frame.is_like(first) and not _is_localiser([frame])
+        is_outlier = _uid(frame) == _uid(first) and not frame.is_like(first) and not _is_localiser([frame])
         is_same_kind = all(frame.header.get(key) == first.header.get(key) for key in ("SOPClassUID", "ImageType"))
         is_parallel = (
             frame.cosines is None or first.cosines is None or np.allclose(frame.cosines, first.cosines, atol=0.05)
         )
-        if is_stray and is_same_kind and is_parallel and sum(frame.is_like(other) for other in frames) == 1:
+        if is_outlier and is_same_kind and is_parallel and sum(frame.is_like(other) for other in frames) == 1:
             raise InputError(f"{frame.path.name} is a slice of the series with another size, spacing or orientation")
 
 
@@ -231,7 +231,7 @@ def _described(series: Series) -> str:
     return f"{series[0].path.name} ({', '.join(str(fact) for fact in facts if fact)})"
 
 
-def _stacked(series: Series, name: str) -> Volume:
+def _stacked(series: Series, name: str) -> ScanVolume:
     first = series[0]
     if not all(first.is_like(frame) for frame in series):
         raise InputError(f"{name} has slices of different sizes or planes")
@@ -248,7 +248,7 @@ def _stacked(series: Series, name: str) -> Volume:
         raise InputError(f"{name} has a spacing or directions that span no volume")
     plane = cosines.T / np.linalg.norm(cosines, axis=1) * pixel[::-1]
     numbers = np.array([int(frame.header.get("InstanceNumber") or 0) for frame in series])
-    stack = Stack(np.array(positions), plane, numbers, first.stated_gaps, name)
+    stack = SliceStack(np.array(positions), plane, numbers, first.stated_gaps, name)
     ordered = [series[index] for index in stack.order]
     source = DicomSource(
         files=tuple(frame.path for frame in ordered),
@@ -258,7 +258,7 @@ def _stacked(series: Series, name: str) -> Volume:
         modality=str(first.header.get("Modality") or ""),
         states_hounsfield=first.states_hounsfield,
     )
-    return Volume(_values(ordered), stack.grid(*first.shape[1:]), dicom=source)
+    return ScanVolume(_values(ordered), stack.grid(*first.shape[1:]), dicom=source)
 
 
 def _values(frames: list[Frame]) -> np.ndarray:

@@ -16,7 +16,7 @@ from unet_star.errors import InputError
 from unet_star.files.scans.arrays import as_image, check_spacing
 from unet_star.files.scans.itk_files import from_itk, read_with_itk, write_scan
 from unet_star.files.scans.sources import Source, is_itk_image, is_nibabel_image, name_of
-from unet_star.files.scans.volume import Volume, is_grid
+from unet_star.files.scans.volume import ScanVolume, is_grid
 
 __all__ = [
     "is_other_format",
@@ -33,7 +33,7 @@ _CHANNEL = re.compile(r"(.*)_\d{4}((?:\.[A-Za-z]+){0,2})", re.DOTALL)
 _STANDARD_ERROR = 2
 
 
-def read_volume(source: Source, channels: int | None = None, role: str = "the scan") -> Volume:
+def read_volume(source: Source, channels: int | None = None, role: str = "the scan") -> ScanVolume:
     """Read a scan's voxels and grid as they are stored. `channels` is how many the model takes, which may be in sibling
     files."""
     volume = _read(source, role)
@@ -48,7 +48,7 @@ def read_volume(source: Source, channels: int | None = None, role: str = "the sc
     return volume
 
 
-def write_volume(volume: Volume, path: Path) -> None:
+def write_volume(volume: ScanVolume, path: Path) -> None:
     """Write a volume in the format that the path's suffix names."""
     if path.name.endswith(_NIFTI):
         from unet_star.files.scans.nifti import write_nifti
@@ -83,7 +83,7 @@ def _channel_file(path: Path, channel: int) -> Path:
     return path.with_name(_CHANNEL.sub(rf"\g<1>_{channel:04}\2", path.name))
 
 
-def _with_other_channels(given: Volume, path: Path, channels: int) -> Volume:
+def _with_other_channels(given: ScanVolume, path: Path, channels: int) -> ScanVolume:
     files = [_channel_file(path, channel) for channel in range(channels + 1)]
     if path not in files[:-1] or files.pop().exists():
         raise InputError(f"{name_of(path)} belongs to a case with more files than the model's {channels} channels")
@@ -102,7 +102,7 @@ def _with_other_channels(given: Volume, path: Path, channels: int) -> Volume:
     return replace(volumes[0], voxels=np.concatenate([volume.voxels for volume in volumes]))
 
 
-def _read(source: Source, role: str = "the scan") -> Volume:
+def _read(source: Source, role: str = "the scan") -> ScanVolume:
     name = name_of(source, role)
     with muted():
         volume = _read_unchecked(source, name)
@@ -113,7 +113,7 @@ def _read(source: Source, role: str = "the scan") -> Volume:
     return replace(volume, voxels=as_image(volume.voxels, name))
 
 
-def _read_unchecked(source: Source, name: str) -> Volume:
+def _read_unchecked(source: Source, name: str) -> ScanVolume:
     """Read a scan with the reader for its format, without checking its grid. Only that library is loaded, as each is
     slow to."""
     if is_itk_image(source):

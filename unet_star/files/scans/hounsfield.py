@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unet_star.files.scans.volume import Volume
+from unet_star.files.scans.volume import ScanVolume
 
 _NOT_CT = {"MR", "PT", "NM", "US", "RTDOSE", "MG", "OPT"}  # of DICOM's modalities; OT and SC may hold anything
 _AIR_TO_FAT = (-1100, -50)  # HU; what lies below is padding
@@ -10,7 +10,7 @@ _DENSE_BONE = 2000  # HU
 _MOST_SAMPLED = 10**6
 
 
-def is_hounsfield_scan(scan: Volume) -> bool:
+def is_hounsfield_scan(scan: ScanVolume) -> bool:
     """Whether a scan's values are Hounsfield units: by the DICOM header where that says so either way, and else by the
     values."""
     if scan.dicom and scan.dicom.modality in _NOT_CT:

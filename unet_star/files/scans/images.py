@@ -7,7 +7,7 @@ import numpy as np
 from unet_star.files.scans.formats import write_volume
 from unet_star.files.scans.placement import Placement
 from unet_star.files.scans.subject import Subject
-from unet_star.files.scans.volume import Grid, Volume
+from unet_star.files.scans.volume import ScanVolume, VoxelGrid
 
 
 def write_on_scan(volume: np.ndarray, subject: Subject, path: Path, fill: float = 0) -> None:
@@ -19,8 +19,8 @@ def write_on_scan(volume: np.ndarray, subject: Subject, path: Path, fill: float 
     if placement:
         write_turned(placement.to_turned(volume, fill), placement, path)
     else:
-        grid = Grid(volume.shape[-3:], np.diag((subject.spacing or (1.0, 1.0, 1.0))[::-1]), np.zeros(3))
-        write_volume(Volume(_as_channels(volume), grid), path)
+        grid = VoxelGrid(volume.shape[-3:], np.diag((subject.spacing or (1.0, 1.0, 1.0))[::-1]), np.zeros(3))
+        write_volume(ScanVolume(_as_channels(volume), grid), path)
 
 
 def write_turned(volume: np.ndarray, placement: Placement, path: Path) -> None:

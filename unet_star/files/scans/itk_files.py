@@ -16,7 +16,7 @@ import numpy as np
 from unet_star.errors import InputError, is_out_of_memory
 from unet_star.files.scans import itk
 from unet_star.files.scans.arrays import check_size
-from unet_star.files.scans.volume import Grid, Volume
+from unet_star.files.scans.volume import ScanVolume, VoxelGrid
 
 _MILLIMETRES = {
     "m|met(er|re)s?": 1e3,
@@ -29,7 +29,7 @@ _READERS = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO
 _LONGEST_HEADER = 2**20
 
 
-def read_with_itk(path: Path) -> Volume:
+def read_with_itk(path: Path) -> ScanVolume:
     try:
         with _readable_name(path) as name:
             reader = itk.ImageFileReader()
@@ -43,17 +43,17 @@ def read_with_itk(path: Path) -> Volume:
     volume = from_itk(scan, path.name)
     grid = volume.grid
     units = _units(path)
-    return replace(volume, grid=Grid(grid.shape, units[:, None] * grid.steps, units * grid.origin))
+    return replace(volume, grid=VoxelGrid(grid.shape, units[:, None] * grid.steps, units * grid.origin))
 
 
-def from_itk(scan: "itk.Image", name: str) -> Volume:
-    """Copy a SimpleITK image into a `Volume`."""
+def from_itk(scan: "itk.Image", name: str) -> ScanVolume:
+    """Copy a SimpleITK image into a `ScanVolume`."""
     size = scan.GetSize()
     _check_shape(size, scan.GetNumberOfComponentsPerPixel(), name)
     voxels = itk.GetArrayFromImage(scan)
     voxels = np.moveaxis(voxels, -1, 0) if voxels.ndim > len(size) else voxels
     steps = (np.reshape(scan.GetDirection(), (len(size), -1)) * scan.GetSpacing())[:3, :3]
-    return Volume(voxels.reshape(-1, *size[2::-1]), Grid(size[2::-1], steps, np.array(scan.GetOrigin()[:3])))
+    return ScanVolume(voxels.reshape(-1, *size[2::-1]), VoxelGrid(size[2::-1], steps, np.array(scan.GetOrigin()[:3])))
 
 
 def _check_shape(size: tuple[int, ...], components: int, name: str) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 from unet_star.errors import InputError
 from unet_star.files.scans.arrays import as_labels
 from unet_star.files.scans.contours import read_structures
-from unet_star.files.scans.contours.structures import MOST_LABELS, MaskMap, Structure, StructureSet, listed
+from unet_star.files.scans.contours.structures import MOST_LABELS, ContouredStructure, MaskMap, StructureSet, listed
 from unet_star.files.scans.formats import read_volume
 from unet_star.files.scans.overlay import Underlay
 from unet_star.files.scans.sources import Source, name_of
-from unet_star.files.scans.volume import Volume
+from unet_star.files.scans.volume import ScanVolume
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ def relabelled(labels: np.ndarray, names: Sequence[str], stated: MaskMap | None,
     if not stated:
         return Mask(labels)
     values = {*np.unique(labels).tolist(), *(int(key) for key in map(str, stated) if key.isdecimal())} - {0}
-    structures = [Structure(str(value), value, partial(np.equal, labels, value)) for value in sorted(values)]
+    structures = [ContouredStructure(str(value), value, partial(np.equal, labels, value)) for value in sorted(values)]
     return replace(_labelled(StructureSet(structures, is_segmentation=True), names, stated, name), structures={})
 
 
@@ -66,7 +66,7 @@ def read_marked(source: Source, scan: Underlay, chosen: Sequence[str] = ()) -> n
     return scan.laid(replace(volume, voxels=(volume.voxels != 0).view(np.uint8)), name, whole=False).view(bool)
 
 
-def _plain_volume(source: Source, scan: Underlay, name: str) -> Volume:
+def _plain_volume(source: Source, scan: Underlay, name: str) -> ScanVolume:
     volume = read_volume(source, role=name)
     scan.check_patient(volume.dicom.frame_of_reference if volume.dicom else "", name)
     return volume
@@ -80,7 +80,7 @@ def _labelled(found: StructureSet, names: Sequence[str], stated: MaskMap, name: 
         raise InputError(f"{name} has no structure that is one of the model's")
     if max(label_of.values()) > MOST_LABELS:
         raise InputError(f"{name} has labels above {MOST_LABELS}; choose among its structures with --mask-map")
-    places: dict[Structure, np.ndarray] = {}
+    places: dict[ContouredStructure, np.ndarray] = {}
     for structure in label_of:
         voxels = structure.voxels()
         places[structure] = np.flatnonzero(voxels).astype(np.uint32)

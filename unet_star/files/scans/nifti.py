@@ -15,7 +15,15 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from unet_star.errors import InputError
 from unet_star.files.scans.arrays import check_size
-from unet_star.files.scans.volume import RAS_TO_LPS, Grid, NiftiFields, Volume, as_affine, is_grid, without_tilt
+from unet_star.files.scans.volume import (
+    RAS_TO_LPS,
+    NiftiFields,
+    ScanVolume,
+    VoxelGrid,
+    as_affine,
+    is_grid,
+    without_tilt,
+)
 
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by the low bits of xyzt_units: metres and microns
 _AGREEMENT = 0.01  # of a voxel's size, between two statements of it
@@ -25,8 +33,8 @@ _GEOMETRY_FIELDS = (
 )
 
 
-def read_nifti(path: Path) -> Volume | None:
-    """Read a NIfTI file as a `Volume`; None for an Analyze pair, which has the same suffixes."""
+def read_nifti(path: Path) -> ScanVolume | None:
+    """Read a NIfTI file as a `ScanVolume`; None for an Analyze pair, which has the same suffixes."""
     suffix = Path(path.stem).suffix if path.suffix.lower() == ".gz" else path.suffix
     if not (suffix.islower() or suffix.isupper()):  # nibabel would look for another file
         raise InputError(f"{path.name} has a suffix in mixed case; rename it to {suffix.lower()}")
@@ -42,8 +50,8 @@ def read_nifti(path: Path) -> Volume | None:
         raise InputError(f"{path.name} is cut short or damaged, or is not NIfTI") from error
 
 
-def from_nibabel(image: Any, name: str) -> Volume:
-    """Convert a nibabel image to a `Volume`, as it would be read from the NIfTI file that nibabel saves it to."""
+def from_nibabel(image: Any, name: str) -> ScanVolume:
+    """Convert a nibabel image to a `ScanVolume`, as it would be read from the NIfTI file that nibabel saves it to."""
     _check_shape(image.shape, name)
     kind = nibabel.Nifti2Image if isinstance(image.header, nibabel.Nifti2Header) else nibabel.Nifti1Image
     header = image.header if isinstance(image, nibabel.Nifti1Pair) else None
@@ -51,7 +59,7 @@ def from_nibabel(image: Any, name: str) -> Volume:
     return _volume(voxels, kind(voxels, image.affine, header, dtype=voxels.dtype).header)
 
 
-def write_nifti(volume: Volume, path: Path) -> None:
+def write_nifti(volume: ScanVolume, path: Path) -> None:
     """Write a NIfTI file, with any header fields that the grid was read from. Channels are a vector's components, as in
     ITK."""
     header = header_of(volume.grid)
@@ -62,7 +70,7 @@ def write_nifti(volume: Volume, path: Path) -> None:
     nibabel.Nifti1Image(voxels, None, header, dtype=voxels.dtype).to_filename(path)
 
 
-def header_of(grid: Grid) -> Any:
+def header_of(grid: VoxelGrid) -> Any:
     """A NIfTI header that states the grid and nothing else."""
     header = nibabel.Nifti1Header()
     header.set_data_shape(grid.shape[::-1])
@@ -93,16 +101,16 @@ def _stored_voxels(image: Any) -> np.ndarray:
     return voxels
 
 
-def _volume(voxels: np.ndarray, header: Any) -> Volume:
+def _volume(voxels: np.ndarray, header: Any) -> ScanVolume:
     shape = voxels.shape[2::-1]
     voxels = structured_to_unstructured(voxels) if voxels.dtype.names else voxels
     (affine, *others), notes = _affines(header)
     in_mm = np.diag([_MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)] * 3 + [1])
     affine = in_mm @ affine
     usable = tuple(in_mm @ other for other in others if np.isfinite(other).all() and is_grid(other[:3, :3]))
-    grid = Grid(shape, affine[:3, :3], affine[:3, 3], usable, _geometry_fields(header))
+    grid = VoxelGrid(shape, affine[:3, :3], affine[:3, 3], usable, _geometry_fields(header))
     is_oriented = bool(header["qform_code"]) or (bool(header["sform_code"]) and is_grid(header.get_sform()[:3, :3]))
-    return Volume(voxels.T.reshape(-1, *shape), replace(grid, is_oriented=is_oriented), notes)
+    return ScanVolume(voxels.T.reshape(-1, *shape), replace(grid, is_oriented=is_oriented), notes)
 
 
 def _geometry_fields(header: Any) -> NiftiFields:

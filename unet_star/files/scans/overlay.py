@@ -11,7 +11,7 @@ import scipy
 from specs.windows import bounding
 from unet_star.errors import InputError
 from unet_star.files.scans.squaring import is_square, squared
-from unet_star.files.scans.volume import DicomSource, Grid, Volume, turned
+from unet_star.files.scans.volume import DicomSource, ScanVolume, VoxelGrid, turned
 
 _SAME_VOXEL = 0.25  # of a voxel: how far two statements of one grid may differ at its corners
 
@@ -20,18 +20,18 @@ _SAME_VOXEL = 0.25  # of a voxel: how far two statements of one grid may differ 
 class Underlay:
     """A scan's geometry without its values, on which masks and regions are placed."""
 
-    stored: Grid  # as the file has it
-    square: Grid | None  # what a tilted or uneven scan was resampled to
+    stored: VoxelGrid  # as the file has it
+    square: VoxelGrid | None  # what a tilted or uneven scan was resampled to
     axes: str  # of the turned scan
     dicom: DicomSource | None = None
 
     def from_stored(self, labels: np.ndarray) -> np.ndarray:
         """Move `[z, y, x]` labels from the scan's stored voxels to its grid after any resampling and turning."""
         if self.square:
-            labels = squared(Volume(labels[None], self.stored), "the mask", labels=True).voxels[0]
+            labels = squared(ScanVolume(labels[None], self.stored), "the mask", labels=True).voxels[0]
         return self._turned(labels)
 
-    def laid(self, mask: Volume, name: str, whole: bool) -> np.ndarray:
+    def laid(self, mask: ScanVolume, name: str, whole: bool) -> np.ndarray:
         """The mask's first channel on the turned scan's grid. With `whole`, none of it may lie beyond the scan."""
         if (to_mask := _same_voxels(self.stored, mask.grid, name)) is not None:
             return self.from_stored(_sampled(mask.voxels[0], self.stored.shape, to_mask))
@@ -44,14 +44,14 @@ class Underlay:
         places = grid.uneven.places if grid.uneven else None
         return self._turned(_sampled(mask.voxels[0], grid.shape, to_mask, places))
 
-    def on_stored(self, volume: Volume, name: str) -> Volume | None:
+    def on_stored(self, volume: ScanVolume, name: str) -> ScanVolume | None:
         """The volume rearranged onto the scan's stored grid, if it has the same voxels; else None, to be placed by its
         affine."""
         if (to_volume := _same_voxels(self.stored, volume.grid, name)) is None:
             if is_square(volume.grid):
                 _only_reading(self.square or self.stored, volume.grid, name)
             return None
-        return Volume(np.stack([_sampled(one, self.stored.shape, to_volume) for one in volume.voxels]), self.stored)
+        return ScanVolume(np.stack([_sampled(one, self.stored.shape, to_volume) for one in volume.voxels]), self.stored)
 
     def check_patient(self, frame_of_reference: str, name: str) -> None:
         """Refuse a DICOM mask whose coordinates are not the scan's."""
@@ -63,7 +63,7 @@ class Underlay:
 
     def check_one_geometry(self, name: str) -> None:
         """Refuse a scan whose sform and qform disagree, since points in millimetres cannot be placed on it."""
-        _only_reading(self.stored, Grid(self.stored.shape, self.stored.steps, self.stored.origin), name)
+        _only_reading(self.stored, VoxelGrid(self.stored.shape, self.stored.steps, self.stored.origin), name)
 
     def _turned(self, labels: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(turned(labels, (self.square or self.stored).axes, self.axes))
@@ -79,7 +79,7 @@ def _agree(one: np.ndarray, other: np.ndarray, shape: tuple[int, ...]) -> bool:
     return bool(np.abs((one - other) @ _corners(shape)).max() < _SAME_VOXEL)
 
 
-def _readings(scan: Grid, mask: Grid) -> list[list[np.ndarray]]:
+def _readings(scan: VoxelGrid, mask: VoxelGrid) -> list[list[np.ndarray]]:
     """The maps from the scan's indices to the mask's: a row for each affine of the scan, a column for the mask's."""
     return [
         [np.linalg.solve(theirs, ours) for theirs in (mask.affine, *mask.other_affines)]
@@ -87,7 +87,7 @@ def _readings(scan: Grid, mask: Grid) -> list[list[np.ndarray]]:
     ]
 
 
-def _same_voxels(scan: Grid, mask: Grid, name: str) -> np.ndarray | None:
+def _same_voxels(scan: VoxelGrid, mask: VoxelGrid, name: str) -> np.ndarray | None:
     """The map from the scan's indices to the mask's, if by any affine both have the same voxels in some order of axes;
     else None."""
     readings = [reading for row in _readings(scan, mask) for reading in row]
@@ -106,7 +106,7 @@ def _same_voxels(scan: Grid, mask: Grid, name: str) -> np.ndarray | None:
     return found[0] if found else None
 
 
-def _only_reading(scan: Grid, mask: Grid, name: str) -> np.ndarray:
+def _only_reading(scan: VoxelGrid, mask: VoxelGrid, name: str) -> np.ndarray:
     """The map from the scan's indices to those of a mask on another grid. Refused if a NIfTI's sform and qform disagree
     on it."""
     readings = _readings(scan, mask)

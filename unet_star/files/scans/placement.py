@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.squaring import is_square
-from unet_star.files.scans.volume import Grid, NiftiFields, Volume, turned, turning
+from unet_star.files.scans.volume import NiftiFields, ScanVolume, VoxelGrid, turned, turning
 
 OUTSIDE = -1  # in place of an index
 
@@ -41,7 +41,7 @@ class Placement:
     is_square: bool = True  # False if a tilt or uneven slices were kept: lengths in mm are then not exact
 
     @classmethod
-    def plan(cls, scan: Volume, axes: str, steps: Preprocessing, mask: np.ndarray | None) -> Placement:
+    def plan(cls, scan: ScanVolume, axes: str, steps: Preprocessing, mask: np.ndarray | None) -> Placement:
         """Lay the model's grid over a scan, once that is turned to `axes`. The mask is turned already."""
         grid = scan.grid.turned(axes)
         start, step, size = laid_over(grid.shape, grid.spacing[::-1], steps, mask)
@@ -72,10 +72,10 @@ class Placement:
         return tuple(round(step * round(mm, 4), 4) for step, mm in zip(self.step, lengths, strict=True))
 
     @property
-    def file_grid(self) -> Grid:
+    def file_grid(self) -> VoxelGrid:
         """The scan's grid with its axes in the file's order."""
         steps = np.reshape(self.direction, (3, 3)) * self.scan_spacing[::-1]
-        grid = Grid(tuple(self.scan_size), steps, np.array(self.origin))
+        grid = VoxelGrid(tuple(self.scan_size), steps, np.array(self.origin))
         return replace(grid.turned(self.stored_axes), nifti=self.nifti)
 
     def scan_places(self) -> list[np.ndarray]:
@@ -102,9 +102,9 @@ class Placement:
         """Resample a volume from the model's grid to the turned scan's, by the nearest voxel. It may be a view."""
         return _taken(volume, self.nearest(), fill)
 
-    def in_file_order(self, channels: np.ndarray) -> Volume:
-        """A `Volume` with the file's own axes and geometry, from `[channel, z, y, x]` values of the turned scan."""
-        return Volume(turned(channels, self.axes, self.stored_axes), self.file_grid)
+    def in_file_order(self, channels: np.ndarray) -> ScanVolume:
+        """A `ScanVolume` with the file's own axes and geometry, from `[channel, z, y, x]` values of the turned scan."""
+        return ScanVolume(turned(channels, self.axes, self.stored_axes), self.file_grid)
 
 
 def laid_over(

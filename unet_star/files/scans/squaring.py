@@ -6,25 +6,25 @@ import numpy as np
 import scipy
 
 from unet_star.files.scans.arrays import check_size
-from unet_star.files.scans.volume import Grid, UnevenSlices, Volume
+from unet_star.files.scans.volume import ScanVolume, UnevenSlices, VoxelGrid
 
 _ROUNDED_COSINES = 0.015  # what directions with two decimals can be off square; a tilt of 1° is more
 _EXACT = 1e-6
 
 
-def is_square(grid: Grid) -> bool:
+def is_square(grid: VoxelGrid) -> bool:
     """Whether the slices are evenly spaced, and only rounding keeps the axes from being perpendicular."""
     return not (grid.uneven or _is_tilted(grid))
 
 
-def mended(grid: Grid) -> Grid:
+def mended(grid: VoxelGrid) -> VoxelGrid:
     """The grid with exactly perpendicular axes, if its directions were only rounded. The voxels stay as they are."""
     if _skew(grid) < _EXACT or _is_tilted(grid):
         return grid
     return replace(grid, steps=_nearest_square(grid))
 
 
-def squared(volume: Volume, name: str, labels: bool) -> Volume:
+def squared(volume: ScanVolume, name: str, labels: bool) -> ScanVolume:
     """The volume on an even, square grid. `labels` are never interpolated."""
     if volume.grid.uneven:
         volume = _evened(volume, volume.grid.uneven, name, labels)
@@ -35,22 +35,22 @@ def squared(volume: Volume, name: str, labels: bool) -> Volume:
     return _unsheared(volume, name, labels).noting(note)
 
 
-def _skew(grid: Grid) -> float:
+def _skew(grid: VoxelGrid) -> float:
     """The largest cosine of the angle between two axes."""
     return float(np.abs(grid.cosines.T @ grid.cosines - np.eye(3)).max())
 
 
-def _nearest_square(grid: Grid) -> np.ndarray:
+def _nearest_square(grid: VoxelGrid) -> np.ndarray:
     left, _, right = np.linalg.svd(grid.cosines)
     return left @ right * grid.spacing
 
 
-def _is_tilted(grid: Grid) -> bool:
+def _is_tilted(grid: VoxelGrid) -> bool:
     largest_move = np.linalg.norm(np.abs(_nearest_square(grid) - grid.steps) @ grid.last_index)
     return bool(_skew(grid) >= _ROUNDED_COSINES and largest_move >= grid.spacing.min() / 4)
 
 
-def _evened(volume: Volume, uneven: UnevenSlices, name: str, labels: bool) -> Volume:
+def _evened(volume: ScanVolume, uneven: UnevenSlices, name: str, labels: bool) -> ScanVolume:
     """The volume with slices at its finest gap throughout."""
     grid, slices = volume.grid, volume.voxels
     count = int(uneven.places[-1] / uneven.finest + 1.01)
@@ -66,11 +66,11 @@ def _evened(volume: Volume, uneven: UnevenSlices, name: str, labels: bool) -> Vo
         f"has slices {gaps.min():.3g} to {gaps.max():.3g} mm apart, and was resampled to "
         f"{mean_gap * uneven.finest:.3g} mm, on which results are given"
     )
-    even = Grid(voxels.shape[1:], grid.steps * [1, 1, uneven.finest], grid.origin)
+    even = VoxelGrid(voxels.shape[1:], grid.steps * [1, 1, uneven.finest], grid.origin)
     return replace(volume, voxels=voxels, grid=even).noting(note)
 
 
-def _unsheared(volume: Volume, name: str, labels: bool) -> Volume:
+def _unsheared(volume: ScanVolume, name: str, labels: bool) -> ScanVolume:
     """The volume on square axes. Each slice stays in its own plane, and the grid widens to hold them all."""
     grid = volume.grid
     axes, shear = np.linalg.qr(grid.steps)
@@ -94,4 +94,4 @@ def _unsheared(volume: Volume, name: str, labels: bool) -> Volume:
         )
         for channel in volume.voxels
     ]
-    return replace(volume, voxels=np.stack(voxels), grid=Grid(shape, steps, grid.origin + steps @ low))
+    return replace(volume, voxels=np.stack(voxels), grid=VoxelGrid(shape, steps, grid.origin + steps @ low))

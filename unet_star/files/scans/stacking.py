@@ -4,14 +4,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from unet_star.errors import InputError
-from unet_star.files.scans.volume import Grid, UnevenSlices, as_affine, without_tilt
+from unet_star.files.scans.volume import UnevenSlices, VoxelGrid, as_affine, without_tilt
 
 SAME_PLACE = 1e-3  # mm
 _ROUNDING = 0.1  # mm; some scanners store positions with one decimal
 _HOLE = 1.5  # a gap this many times the usual one has lost a slice
 
 
-class Stack:
+class SliceStack:
     """Sorts parallel slices by position, and derives their grid. It is checked before any pixel is read."""
 
     def __init__(
@@ -48,10 +48,10 @@ class Stack:
         self.steps = np.column_stack([plane, (normal + drift) * gap])
         self.origin = start + first * normal
 
-    def grid(self, rows: int, columns: int) -> Grid:
+    def grid(self, rows: int, columns: int) -> VoxelGrid:
         """The grid of the slices in this stack's `order`."""
         as_itk_reads = as_affine(without_tilt(self.steps), self.origin)
-        return Grid((len(self.order), rows, columns), self.steps, self.origin, (as_itk_reads,), uneven=self.uneven)
+        return VoxelGrid((len(self.order), rows, columns), self.steps, self.origin, (as_itk_reads,), uneven=self.uneven)
 
 
 def _even_gap(heights: np.ndarray, stated: list[float]) -> tuple[bool, float, float]:

@@ -23,7 +23,7 @@ from unet_star.files.scans.placement import Placement
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.sources import Source, is_array, name_of
 from unet_star.files.scans.squaring import is_square, mended, squared
-from unet_star.files.scans.volume import Volume, turned
+from unet_star.files.scans.volume import ScanVolume, turned
 
 __all__ = ["Source", "Subject", "is_array", "is_flat", "is_in_hounsfield", "read_subject"]
 
@@ -157,7 +157,7 @@ def _load(source: Source, port: Port | None, role: str) -> np.ndarray:
     return as_image(array, name_of(source, role), flat=port is not None and is_flat(port) and array.shape[1:-2] != (1,))
 
 
-def _chosen_channels(image: Source, chosen: tuple[int, ...] | None, count: int | None) -> Volume:
+def _chosen_channels(image: Source, chosen: tuple[int, ...] | None, count: int | None) -> ScanVolume:
     scan = read_volume(image, None if chosen else count)
     if not chosen:
         return scan

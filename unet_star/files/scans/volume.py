@@ -23,7 +23,7 @@ class UnevenSlices:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class VoxelGrid:
     """The places of a volume's voxels, in mm towards Left, Posterior and Superior."""
 
     shape: tuple[int, ...]  # (z, y, x)
@@ -63,7 +63,7 @@ class Grid:
         """Where the array's z, y and x grow towards, such as SAR."""
         return itk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(self.cosines.ravel().tolist())[::-1]
 
-    def turned(self, axes: str) -> Grid:
+    def turned(self, axes: str) -> VoxelGrid:
         """The same places, with the axes permuted and flipped to grow towards `axes`."""
         if axes == self.axes:
             return self
@@ -71,7 +71,7 @@ class Grid:
         columns = [2 - axis for axis in order[::-1]]
         steps = self.steps[:, columns]
         origin = self.origin + steps @ (self.last_index[columns] * is_flipped[::-1])
-        return Grid(tuple(self.shape[axis] for axis in order), np.where(is_flipped[::-1], -steps, steps), origin)
+        return VoxelGrid(tuple(self.shape[axis] for axis in order), np.where(is_flipped[::-1], -steps, steps), origin)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,13 +87,13 @@ class DicomSource:
 
 
 @dataclass(frozen=True, eq=False)
-class Volume:
+class ScanVolume:
     voxels: np.ndarray  # [channel, z, y, x]
-    grid: Grid
+    grid: VoxelGrid
     notes: tuple[str, ...] = ()  # what the reader had to decide or change, each to follow the file's name
     dicom: DicomSource | None = None
 
-    def noting(self, note: str) -> Volume:
+    def noting(self, note: str) -> ScanVolume:
         return replace(self, notes=(*self.notes, note))
 
     def as_itk(self) -> itk.Image:

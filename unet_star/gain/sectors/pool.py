@@ -11,7 +11,7 @@ from onnx_ops.graph import Node
 from onnx_ops.layers import Shape
 from unet_star import tuning
 from unet_star.gain.kernels import channels_last, flat
-from unet_star.gain.pools import Pool
+from unet_star.gain.pools import PoolTaps
 from unet_star.gain.sectors.base import Defect, Sector, Slope, balance_for, evened, flicker, rounded_up
 from unet_star.gain.sectors.relu import chord_gap
 
@@ -26,7 +26,7 @@ class PoolSector(Sector):
     Their differences from it, the tap, add up to zero, so none exceeds `√(1 - 1 / c)` times their 2-norm.
     """
 
-    def __init__(self, node: Node, pool: Pool, source: Shape) -> None:
+    def __init__(self, node: Node, pool: PoolTaps, source: Shape) -> None:
         super().__init__(node)
         self.source = source
         self._voxels = pool.voxels(source[1:])

@@ -11,7 +11,7 @@ from unet_star.study.measures import DICE
 
 
 @dataclass(frozen=True)
-class Entry:
+class ScanResult:
     model: str
     scan: str
     status: str

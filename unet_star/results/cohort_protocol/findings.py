@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from unet_star.printing import counted
-from unet_star.results.cohort_protocol.entry import Entry
+from unet_star.results.cohort_protocol.entry import ScanResult
 from unet_star.results.reports import ArtefactEntry, GridCell, Kind, ProtocolRow, ScanFinding, StructureRow
 from unet_star.results.signing import worst_row
 from unet_star.study.figures import name_of
@@ -15,7 +15,7 @@ _LISTED = 3  # scans, in a reason
 
 
 @dataclass(frozen=True)
-class Structure:
+class CohortStructure:
     name: str
     number: int | None  # 0 for the foreground of several, and None for a label that is no known structure's
 
@@ -26,7 +26,7 @@ class Structure:
         return known[self.number] if self.number < len(known) else None
 
 
-def structures_of(entries: Sequence[Entry]) -> list[Structure]:
+def structures_of(entries: Sequence[ScanResult]) -> list[CohortStructure]:
     """The structures in one model's results, matched by number, since only some scans' masks may name them.
 
     The foreground of several is among them only if it fares worse than all of them somewhere.
@@ -37,16 +37,16 @@ def structures_of(entries: Sequence[Entry]) -> list[Structure]:
         for number, one in enumerate(_known(row), 1):
             if names.get(number) in (None, _unnamed(number)):
                 names[number] = one["name"]
-    structures = [Structure(name, number) for number, name in names.items()]
+    structures = [CohortStructure(name, number) for number, name in names.items()]
     if any(map(_has_worse_foreground, rows)):
-        structures.append(Structure(FOREGROUND, 0))
+        structures.append(CohortStructure(FOREGROUND, 0))
     if any(len(_known(row)) < len(row["structures"]) for row in rows):
-        structures.append(Structure(NEW_LABEL, None))
-    return structures or [Structure(UNKNOWN_STRUCTURE, None)]
+        structures.append(CohortStructure(NEW_LABEL, None))
+    return structures or [CohortStructure(UNKNOWN_STRUCTURE, None)]
 
 
 def findings_of(
-    entries: Sequence[Entry], artefact: ArtefactEntry, structure: Structure, is_pooled: bool
+    entries: Sequence[ScanResult], artefact: ArtefactEntry, structure: CohortStructure, is_pooled: bool
 ) -> tuple[GridCell, list[ScanFinding]]:
     """One structure's outcome under one artefact: the cell for the whole cohort, and a finding for each scan.
 
@@ -90,7 +90,7 @@ def _has_worse_foreground(row: ProtocolRow) -> bool:
     return row["foreground"] is not None and GRAVITY.index(row["foreground"]["outcome"]) > GRAVITY.index(parts)
 
 
-def _on_scan(entry: Entry, artefact: str, structure: Structure, is_pooled: bool) -> ScanFinding:
+def _on_scan(entry: ScanResult, artefact: str, structure: CohortStructure, is_pooled: bool) -> ScanFinding:
     """One structure's finding on one scan under one artefact. By itself, a share of pooled draws can fail but not
     pass."""
     finding: ScanFinding = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unet_star.results.cohort_protocol import versus
-from unet_star.results.cohort_protocol.entry import Entry
+from unet_star.results.cohort_protocol.entry import ScanResult
 from unet_star.results.cohort_protocol.findings import findings_of, structures_of
 from unet_star.results.reports import ArtefactEntry, ModelEntry
 from unet_star.results.rows import warnings_of
@@ -15,7 +15,7 @@ _OF_THE_MODEL = ("model", "preprocessing", "deployment", "pipeline", "postproces
 
 
 def summary_of(
-    entries: Sequence[Entry], models: Mapping[str, Inputs], artefacts: Sequence[ArtefactEntry], is_pooled: bool
+    entries: Sequence[ScanResult], models: Mapping[str, Inputs], artefacts: Sequence[ArtefactEntry], is_pooled: bool
 ) -> dict[str, Any]:
     """The findings of a cohort's report, over all models, scans and artefacts. `models` has each model's inputs by
     name, the first model first."""
@@ -68,13 +68,13 @@ def summary_of(
     }
 
 
-def _with_fields(artefact: ArtefactEntry, entries: Sequence[Entry]) -> ArtefactEntry:
+def _with_fields(artefact: ArtefactEntry, entries: Sequence[ScanResult]) -> ArtefactEntry:
     """The artefact's entry with the hashes of its field files, taken from the first scan that used them."""
     rows = filter(None, (entry.row(artefact["name"]) for entry in entries))
     return {**artefact, "fields": next((row["fields"] for row in rows if row["fields"]), [])}
 
 
-def _described(inputs: Inputs, entries: Sequence[Entry]) -> Inputs:
+def _described(inputs: Inputs, entries: Sequence[ScanResult]) -> Inputs:
     """A model's record of inputs, without those of any one scan. A pipeline's steps come from its first result."""
     found: Any = next((entry.report["inputs"] for entry in entries if entry.report), inputs)
     described: Any = {key: found[key] for key in _OF_THE_MODEL if key in found}
@@ -83,7 +83,7 @@ def _described(inputs: Inputs, entries: Sequence[Entry]) -> Inputs:
     return described
 
 
-def _warnings(by_model: Mapping[str, Sequence[Entry]]) -> list[str]:
+def _warnings(by_model: Mapping[str, Sequence[ScanResult]]) -> list[str]:
     each = {
         name: warnings_of({entry.scan: entry.report["warnings"] for entry in own if entry.report})
         for name, own in by_model.items()

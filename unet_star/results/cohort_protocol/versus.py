@@ -7,8 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from unet_star.printing import counted
-from unet_star.results.cohort_protocol.entry import Entry
-from unet_star.results.cohort_protocol.findings import Structure, weakest
+from unet_star.results.cohort_protocol.entry import ScanResult
+from unet_star.results.cohort_protocol.findings import CohortStructure, weakest
 from unet_star.results.reports import ComparedCell, Comparison, GridCell, PairedDraws, ScanFinding, Versus
 from unet_star.study.limits import NO_LIMIT, listed, plain
 
@@ -19,8 +19,8 @@ _LISTED = 3
 class Side:
     """One model's findings for one structure under one artefact. The scans are in the same order on both sides."""
 
-    structure: Structure
-    entries: Sequence[Entry]
+    structure: CohortStructure
+    entries: Sequence[ScanResult]
     cell: GridCell
     findings: Sequence[ScanFinding]
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import scipy
 
-from unet_star.results.pages.thinning import Grid
+from unet_star.results.pages.thinning import BlockGrid
 
 MOST_LISTED = 50_000  # voxels of one kind
 _TIE = 1e-3  # less than ranks differ by
@@ -18,7 +18,7 @@ Rank = Callable[[np.ndarray], np.ndarray]  # from `[voxels, 3]` to numbers, of w
 class Surroundings:
     """For each block of a grid, the nearest structure of the clean segmentation and the distance to its outline."""
 
-    grid: Grid
+    grid: BlockGrid
     reference: np.ndarray
 
     @cached_property

@@ -14,7 +14,7 @@ _LEAST_SPAN = 0.02  # of an axis, so that figures which hardly differ look it
 
 
 class Dot(NamedTuple):
-    """One scan's point in a plot. `place` is its position along the axis and `lift` its height in the lane, both from 0
+    """One scan's point in a plot. `place` is its position along the axis and `lift` its height in the strip, both from 0
     to 1."""
 
     place: float
@@ -25,7 +25,7 @@ class Dot(NamedTuple):
     page: str | None
 
 
-class Lane(NamedTuple):
+class Strip(NamedTuple):
     name: str
     dots: list[Dot]
     limit: float | None  # its place
@@ -33,7 +33,7 @@ class Lane(NamedTuple):
 
 class Plot(NamedTuple):
     title: str
-    lanes: list[Lane]
+    strips: list[Strip]
     ticks: list[tuple[float, str]]
 
 
@@ -44,7 +44,7 @@ def by_artefact(report: CohortProtocolReport) -> list[Plot]:
 
 
 def by_group(report: CohortProtocolReport, column: str) -> list[Plot]:
-    """Plots of the Dice with a lane for each group of `column`, which show each scan at its worst over the
+    """Plots of the Dice with a strip for each group of `column`, which show each scan at its worst over the
     artefacts."""
     groups = report["groups"][column]
     return _plots(report, _ALWAYS, sorted(set(groups.values())), lambda row: groups[row["scan"]])
@@ -111,7 +111,7 @@ def _rank(row: ScanFinding) -> tuple[int, float]:
 
 
 def _plots(
-    report: CohortProtocolReport, names: Sequence[str], lanes: Sequence[str], lane_of: Callable[[ScanFinding], str]
+    report: CohortProtocolReport, names: Sequence[str], strips: Sequence[str], strip_of: Callable[[ScanFinding], str]
 ) -> list[Plot]:
     limits = {one["name"]: Limits.of(one["limits"]) for one in report["artefacts"]}
     is_lone = len({(cell["model"], cell["structure"]) for cell in report["grid"]}) == len(report["models"])
@@ -119,20 +119,20 @@ def _plots(
     for structure in plotted_structures(report):
         rows = [row for row in report["rows"] if is_lone or plain(row["structure"]) == plain(structure)]
         for name in names:
-            by_lane: dict[str, list[ScanFinding]] = {lane: [] for lane in lanes}
+            by_strip: dict[str, list[ScanFinding]] = {strip: [] for strip in strips}
             for row in (row for row in rows if MEASURES[name].key in row["observed"]):
-                by_lane[lane_of(row)].append(row)
+                by_strip[strip_of(row)].append(row)
             own = {artefact: one.for_structure(structure).get(name) for artefact, one in limits.items()}
-            if any(by_lane.values()):
-                plots.append(_plot(structure, MEASURES[name], by_lane, own, report["models"][0]["name"]))
+            if any(by_strip.values()):
+                plots.append(_plot(structure, MEASURES[name], by_strip, own, report["models"][0]["name"]))
     return plots
 
 
 def _plot(
-    structure: str, measure: Measure, lanes: dict[str, list[ScanFinding]], limits: dict[str, float | None], first: str
+    structure: str, measure: Measure, strips: dict[str, list[ScanFinding]], limits: dict[str, float | None], first: str
 ) -> Plot:
-    """A strip plot of one structure's measure. `limits` are by artefact; a lane shows one if all its rows share it."""
-    values = [row["observed"][measure.key] for rows in lanes.values() for row in rows]
+    """A strip plot of one structure's measure. `limits` are by artefact; a strip shows one if all its rows share it."""
+    values = [row["observed"][measure.key] for rows in strips.values() for row in rows]
     ticks = _ticks([*values, *(limit for limit in limits.values() if limit is not None)], measure)
 
     def place(value: float) -> float:
@@ -145,16 +145,16 @@ def _plot(
         is_broken = limit is not None and measure.sign * (value - limit) > 0
         return Dot(place(value), number % 3 / 2, row["model"] != first, is_broken, words, row["page"])
 
-    def lane(name: str, rows: list[ScanFinding]) -> Lane:
+    def strip(name: str, rows: list[ScanFinding]) -> Strip:
         mildest_first = sorted(rows, key=lambda row: measure.sign * row["observed"][measure.key])
         worst = {(row["model"], row["scan"]): row for row in mildest_first}
         own = {limits[row["artefact"]] for row in rows}
         limit = own.pop() if len(own) == 1 else None
-        return Lane(name, [dot(*pair) for pair in enumerate(worst.values())], None if limit is None else place(limit))
+        return Strip(name, [dot(*pair) for pair in enumerate(worst.values())], None if limit is None else place(limit))
 
     title = f"{structure}: {measure.words}{measure.unit and ','}{measure.unit}"
     return Plot(
-        title, [lane(*pair) for pair in lanes.items()], [(place(tick), exact(round(tick, 9))) for tick in ticks]
+        title, [strip(*pair) for pair in strips.items()], [(place(tick), exact(round(tick, 9))) for tick in ticks]
     )
 
 

@@ -10,7 +10,7 @@ from unet_star.study.limits import Standing
 ALL = 0  # in place of a structure's value
 
 
-class Structure(NamedTuple):
+class ShownStructure(NamedTuple):
     number: int  # its row in a table of figures; 0 is the foreground
     value: int  # its label, or a region's bit
     name: str
@@ -34,7 +34,7 @@ def standings_in(report: Any) -> list[Standing]:
     )
 
 
-def structures_of(report: Any) -> list[Structure]:
+def structures_of(report: Any) -> list[ShownStructure]:
     """The structures that the clean segmentation has or an input may give, worst Dice first, each with a stable
     colour."""
     parts = parts_in(report.get("clean", report))
@@ -47,7 +47,7 @@ def structures_of(report: Any) -> list[Structure]:
     ]
     palette = colours.of_structures(len(present), report["task"] == "assess")
     structures = [
-        Structure(number, 2 ** part["region"] if "region" in part else part["label"], str(one.name), colour, one)
+        ShownStructure(number, 2 ** part["region"] if "region" in part else part["label"], str(one.name), colour, one)
         for (number, part, one), colour in zip(present, palette, strict=True)
     ]
     return sorted(structures, key=lambda structure: _dice(structure.standing))

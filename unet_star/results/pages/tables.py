@@ -78,7 +78,7 @@ def of_cohort(cohort: CohortReport, parts: Mapping[str, Any]) -> dict[str, Any]:
     figures = {folder: worst_figures(standings_of(part)) for folder, part in parts.items()}
     columns = _columns(figures.values(), limits.names(), with_fragility=False)
 
-    def cells(row: rows.Row) -> dict[str, Cell]:
+    def cells(row: rows.CohortRow) -> dict[str, Cell]:
         worst = [f"worst: {row['worst_structure']}"] if row.get("worst_structure") else []
         found = {"Scan": Cell(row["scan"], below=worst)}
         if cohort["inputs"]["separately"]:
@@ -190,20 +190,20 @@ def _span(least: int, most: int) -> str:
     return f"{least:,}" if least == most else f"{least:,} to {most:,}"
 
 
-def _result(row: rows.Row) -> Cell:
+def _result(row: rows.CohortRow) -> Cell:
     status = row["status"]
     if gate := row.get("gate"):
         return Cell(gate, GRAVITY.index(gate), [] if status == "complete" else [status])
     return Cell(status, int(status != "complete"))
 
 
-def _fragility(row: rows.Row, scale: float) -> Cell:
+def _fragility(row: rows.CohortRow, scale: float) -> Cell:
     if (high := row.get("fragility_high")) is None:
         return Cell("undefined" if "folder" in row else "", WORST)
     return Cell(rows.fragility(row), high, bar=_bar(row["fragility_low"], high, scale))
 
 
-def _envelope(row: rows.Row, scale: float) -> Cell:
+def _envelope(row: rows.CohortRow, scale: float) -> Cell:
     if (share := row.get("envelope_share")) is None:
         return Cell("not bounded" if "folder" in row else "", WORST)
     seen = row["observed_flips"] / row["of_interest"]
@@ -219,7 +219,7 @@ def _count(count: int | None, below: Sequence[str] = ()) -> Cell:
     return Cell("", -1) if count is None else Cell(f"{count:,}", count, below)
 
 
-def _note(row: rows.Row, warnings: Sequence[str]) -> str:
+def _note(row: rows.CohortRow, warnings: Sequence[str]) -> str:
     """The note for a cohort's row: its reason and cause, without the warnings that stand at the top of the page."""
     cause = row.get("cause", "")
     for warning in warnings:

@@ -16,7 +16,7 @@ MOST_VOXELS = 3_000_000  # three incompressible volumes of this size still make 
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class BlockGrid:
     """The output's voxels, in blocks of `stride` that are each drawn as one."""
 
     subject: Subject

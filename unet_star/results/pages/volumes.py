@@ -12,10 +12,10 @@ from unet_star.results.analysis import Result
 from unet_star.results.assessment import Assessment
 from unet_star.results.pages import strengths
 from unet_star.results.pages.lists import Rank, Surroundings, in_place, listed
-from unet_star.results.pages.structures import ALL, Structure, has_bounds, structures_of
-from unet_star.results.pages.thinning import Grid, packed
+from unet_star.results.pages.structures import ALL, ShownStructure, has_bounds, structures_of
+from unet_star.results.pages.thinning import BlockGrid, packed
 from unet_star.results.pages.witnesses import NOT_RUN, Gallery, Run, Shown
-from unet_star.results.pictures import can_flip, slices_by_doubt
+from unet_star.results.pictures import can_flip, slices_by_uncertainty
 from unet_star.results.positions import OPPOSITE, positions
 from unet_star.study.figures import parts_in
 from unet_star.study.measures import DICE
@@ -51,9 +51,9 @@ def viewer_data(result: Result, run: Run | None, units: strengths.Units = "model
     if result.subject.asked is not None:
         codes[~result.subject.asked] = 1
 
-    z = slices_by_doubt(result)[0]
-    doubt, organ = codes[z] > 1, result.subject.inside(result.reference)[z] > 0
-    cursor = z, *_fullest_place(is_flip[z], doubt & organ, doubt, organ)
+    z = slices_by_uncertainty(result)[0]
+    uncertain, organ = codes[z] > 1, result.subject.inside(result.reference)[z] > 0
+    cursor = z, *_fullest_place(is_flip[z], uncertain & organ, uncertain, organ)
     witness_of = np.full(codes.shape, CENTRE, np.min_scalar_type(-len(result.witnesses) - 1))
     witness_of[result.verdicts == Verdict.MISCLASSIFIED] = (
         CENTRE if result.main_witness is None else result.main_witness
@@ -132,13 +132,13 @@ class _Viewer:
     run: Run | None
 
     def __post_init__(self) -> None:
-        self.grid = Grid(self.result.subject, self.codes.shape)
+        self.grid = BlockGrid(self.result.subject, self.codes.shape)
         self.surroundings = Surroundings(self.grid, self.result.reference)
         self.structures = structures_of(self.result.report)
         self.lists: list[VoxelList] = []
 
     def by_distance(self, name: str) -> VoxelList:
-        """The list of the voxels that are in doubt, and were not seen to flip."""
+        """The list of the voxels that are not proved robust, and were not seen to flip."""
         return VoxelList(name, self.codes == 2, self.surroundings.distance, "the nearest to an outline")
 
     @cached_property
@@ -212,7 +212,7 @@ class _Viewer:
         return packed(np.column_stack([voxels, *columns, becomes]), "<i4")
 
 
-def _worst_draws(result: Assessment, structures: list[Structure], gallery: Gallery) -> dict[int, dict[str, Any]]:
+def _worst_draws(result: Assessment, structures: list[ShownStructure], gallery: Gallery) -> dict[int, dict[str, Any]]:
     """Add the worst draw, overall and of each structure, to the gallery. Returns by structure its number and a flipped
     voxel."""
     sample = result.sample

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unet_star.clock import Clock
-from unet_star.results.pages.thinning import Grid, packed
+from unet_star.results.pages.thinning import BlockGrid, packed
 from unet_star.results.units import in_units
 
 MOST_BYTES, MOST_SECONDS = 8e6, 30.0  # of the page's data, and of running the model, before witnesses are left out
@@ -34,7 +34,7 @@ class Gallery:
     is some voxel's witness, and the one where its artefact is strongest.
     """
 
-    grid: Grid
+    grid: BlockGrid
     reference: np.ndarray
     run: Run
     flips: np.ndarray  # [voxels, 3], as they are listed

@@ -17,11 +17,11 @@ from unet_star.gain.kernels import channels_last
 from unet_star.gain.network import Line, LinearisedNetwork
 from unet_star.gain.scope import gain_applies
 from unet_star.gain.slack import blended, box_star, drifted, with_box
-from unet_star.gain.tube import NoTube, Step, Tube
+from unet_star.gain.tube import NoTube, Tube, TubeSegment
 from unet_star.properties.goals import Shortlist
 from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import halves
-from unet_star.search.by_gain.planning import Plan
+from unet_star.search.by_gain.planning import RadiusPlan
 from unet_star.search.findings import Findings
 from unet_star.search.forecast import gain_pieces
 from unet_star.search.near_goals import NearGoals
@@ -115,7 +115,7 @@ class _Attempt:
         for price in tuning.PRICES if len(self.branches) == 1 else ():
             if self.found.is_settled:
                 break
-            if (plan := Plan(tube, strands[0], goals, price, tube.allowance)).goals:
+            if (plan := RadiusPlan(tube, strands[0], goals, price, tube.allowance)).goals:
                 tube.sweep(plan.wanted)
                 strands = [replace(strands[0], steps=tube.steps)]
                 goals = self._judge(goals, strands)
@@ -144,7 +144,7 @@ class _Attempt:
         self.watched = goals.outputs
         self.near = goals.over(self.watched)
         self.outlook = [
-            Step(*ends, 1.0, *pair)
+            TubeSegment(*ends, 1.0, *pair)
             for ends, pair in zip(itertools.pairwise(places), itertools.pairwise(values[:, self.watched]), strict=True)
         ]
 
@@ -175,7 +175,9 @@ class _Attempt:
         far = self.reach / (2 * sharing * float(tube.rows.amax()) or 1)  # keeps the goals that are not followed clear
         widest = min(tube.allowance, max(far, tube.allowance / 8))
         outlook = Strand([replace(step, radius=widest) for step in self.outlook], sharing * tube.of_watched(tube.rows))
-        tube.sweep(Plan(tube, outlook, self.near, tuning.PRICES[0] * 4**self.found.unit.depth / sharing, widest).wanted)
+        tube.sweep(
+            RadiusPlan(tube, outlook, self.near, tuning.PRICES[0] * 4**self.found.unit.depth / sharing, widest).wanted
+        )
 
     def _judge(self, goals: NearGoals, strands: list[Strand]) -> NearGoals:
         """Prove what the tubes show, replay where a goal seems to be met, and return the goals that are left."""

@@ -14,7 +14,7 @@ _ENDS = 0.5 ** np.arange(6.5, 15, 0.5)
 GRID = np.concatenate([np.linspace(0, 1, 65), _ENDS, 1 - _ENDS])
 
 
-class Plan:
+class RadiusPlan:
     """The radius wanted at each place of a tube, to prove as many goals as are worth `price` passes each."""
 
     def __init__(self, tube: Tube, strand: Strand, goals: NearGoals, price: float, widest: float) -> None:

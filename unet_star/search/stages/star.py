@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unet_star import rounding, tuning
 from unet_star.bounds.dual_ranges import dual_ranges
-from unet_star.bounds.line_sweep import Sweep, can_sweep
+from unet_star.bounds.line_sweep import LineSweep, can_sweep
 from unet_star.bounds.lp_ranges import lp_ranges
 from unet_star.errors import NoEnclosure, TooWide
 from unet_star.execution.budget import RUNTIME_BYTES
@@ -122,7 +122,7 @@ def _start(found: Findings) -> tuple[TensorStar, Walk]:
 
 def _ranges(star: TensorStar, effort: Effort, found: Findings) -> Tighten:
     steps = None if found.problem.options.certificate else effort.steps
-    sweep = Sweep(star.anchor.new_zeros((), dtype=star.dtype))
+    sweep = LineSweep(star.anchor.new_zeros((), dtype=star.dtype))
 
     def ranges(predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:
         if predicate.crossings and can_sweep(predicate):

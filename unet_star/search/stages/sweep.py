@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from unet_star.bounds.line_sweep import Sweep, where_all_hold
+from unet_star.bounds.line_sweep import LineSweep, where_all_hold
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.properties.goals import Goals
 from unet_star.search.falsify.cover import covering
@@ -15,7 +15,7 @@ def decide_on_line(found: Findings, net: Relaxation, goals: Goals) -> None:
 
     A goal can be met only on a linear piece where all its rows, less their noise, reach zero together.
     """
-    sweep = Sweep(goals.rows.weights)
+    sweep = LineSweep(goals.rows.weights)
     sweep.follow(net.predicate)
     line = sweep.variables[:, 0].double()
     values = sweep.values(goals.rows)

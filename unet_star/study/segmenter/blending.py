@@ -10,8 +10,8 @@ from onnxruntime import RunOptions
 
 from onnx_ops.inference.sliding import Place, Windows
 from unet_star.files.pipelines import matrices
-from unet_star.study.segmenter.cores import Map
-from unet_star.study.segmenter.stack import MOST_IN_MEMORY, Stack, free_disk_bytes
+from unet_star.study.segmenter.cores import ParallelMap
+from unet_star.study.segmenter.stack import MOST_IN_MEMORY, ArrayStack, free_disk_bytes
 from unet_star.study.segmenter.window_networks import WindowNetwork
 
 MOST_KEPT = 8e9  # bytes of the clean image's weighted windows, for one set of networks
@@ -42,12 +42,12 @@ def needed_places(windows: Windows, back: matrices.Matrices | None, wanted: np.n
     if wanted is None:
         return range(len(windows.places))
 
-    def reach(axis: int, span: slice) -> slice:
+    def on_output(axis: int, span: slice) -> slice:
         before = windows.before[axis]
         inside = slice(max(span.start - before, 0), span.stop - before)
         return matrices.support(back[axis][:, inside].T) if back else inside
 
-    needed = [number for number, place in enumerate(windows.places) if wanted[*map(reach, range(3), place)].any()]
+    needed = [number for number, place in enumerate(windows.places) if wanted[*map(on_output, range(3), place)].any()]
     return needed or [0]
 
 
@@ -56,7 +56,7 @@ class Blender:
     """Averages networks over sliding windows. Threads may call `blend` at once, except with `is_reference`."""
 
     networks: Sequence[WindowNetwork]
-    _kept: Stack | None = None
+    _kept: ArrayStack | None = None
     _entries: dict[tuple[int, bytes], int] = field(default_factory=dict)  # by the network and the window's fingerprint
     _window: tuple[int, ...] = ()  # of those entries
 
@@ -65,17 +65,17 @@ class Blender:
         image: np.ndarray,
         windows: Windows,
         needed: Sequence[int],
-        lend: Map,
+        parallel_map: ParallelMap,
         switch: RunOptions | None = None,
         is_reference: bool = False,
         side_by_side: bool = False,
-    ) -> Stack:
+    ) -> ArrayStack:
         """The blended scores on the padded volume, one array for each class. They are right where only `needed` windows
         lie.
 
         A run with `is_reference` caches its windows for later inputs. It also avoids any underflow of the sums, as a
         proof's reference does, so a label that an underflow changes counts as flipped. With `side_by_side`, the threads
-        of `lend` may each run a window.
+        of `parallel_map` may each run a window.
         """
         padded = padded_for(windows, image)
         places = [windows.places[number] for number in needed]
@@ -89,11 +89,11 @@ class Blender:
         for fold, network in enumerate(self.networks):
             entries = [None if is_reference else self._entries.get((fold, one)) for one in prints]
             fresh = [place for place, entry in zip(places, entries, strict=True) if entry is None]
-            terms = _terms(network, padded, windows, fresh, lend, switch, side_by_side)
+            terms = _terms(network, padded, windows, fresh, parallel_map, switch, side_by_side)
             sums = None
             for number, (place, entry) in enumerate(zip(places, entries, strict=True)):
                 term = next(terms) if entry is None or self._kept is None else self._kept[entry]
-                sums = sums or Stack(len(term), windows.padded.tolist(), windows.sum_type or term.dtype)
+                sums = sums or ArrayStack(len(term), windows.padded.tolist(), windows.sum_type or term.dtype)
                 for channel in range(len(term)):
                     windows.add(sums[channel][place], term[channel] if scale is None else term[channel] * scale[place])
                 if is_reference:
@@ -112,7 +112,7 @@ class Blender:
 
     def _keep(self, windows: Windows, fold: int, number: int, fingerprint: bytes, term: np.ndarray) -> None:
         if fold == number == 0 and can_keep(windows, kept_bytes(windows, len(self.networks), len(term))):
-            self._kept = Stack(len(self.networks) * len(windows.places), term.shape, term.dtype)
+            self._kept = ArrayStack(len(self.networks) * len(windows.places), term.shape, term.dtype)
         if self._kept:
             entry = self._entries[fold, fingerprint] = fold * len(windows.places) + number
             self._kept[entry][:] = term
@@ -123,7 +123,7 @@ def _terms(
     padded: np.ndarray,
     windows: Windows,
     places: Sequence[Place],
-    lend: Map,
+    parallel_map: ParallelMap,
     switch: RunOptions | None,
     side_by_side: bool,
 ) -> Iterator[np.ndarray]:
@@ -135,7 +135,7 @@ def _terms(
     def of_group(start: int) -> list[np.ndarray]:
         group = places[start : start + count]
         images = [np.flip(padded[:, *place], axes) for place in group for axes in flips]
-        scores = network.run(images, switch, map if side_by_side else lend)
+        scores = network.run(images, switch, map if side_by_side else parallel_map)
         terms = []
         with np.errstate(over="ignore", invalid="ignore"):
             for _ in group:
@@ -148,6 +148,6 @@ def _terms(
                 terms.append(term)
         return terms
 
-    for terms in (lend if side_by_side else map)(of_group, range(0, len(places), count)):
+    for terms in (parallel_map if side_by_side else map)(of_group, range(0, len(places), count)):
         while terms:
             yield terms.pop(0)

@@ -10,7 +10,7 @@ from onnx_ops.building.variable import four
 from onnx_ops.crops.tiling import tiling
 from onnx_ops.inference.black_box import BlackBox
 from onnx_ops.inference.peak_memory import peak_memory
-from onnx_ops.lowering.ports import Inputs
+from onnx_ops.lowering.ports import ModelInputs
 from unet_star.errors import InputError
 from unet_star.study.segmenter.blending import can_keep
 from unet_star.study.segmenter.runner import Runner, Tiles
@@ -46,7 +46,7 @@ class Budget:
         windows = runner.windows
         voxels = image[0].size
         shape = four((len(image), *windows.window) if windows else image.shape)
-        one = peak_memory(box.proto, Inputs.of_image(box.ports, shape))
+        one = peak_memory(box.proto, ModelInputs.of_image(box.ports, shape))
         shared = RUNTIME + MODEL_COPIES * box.proto.ByteSize() + image.nbytes + 8 * image.size + KEPT * voxels
         scores = one.output * voxels / math.prod(shape[1:])
         kept = one.output * len(windows.places) if windows else 0
@@ -57,13 +57,13 @@ class Budget:
         return cls(gigabytes * 1e9, shared + (kept if kept <= MOST_IN_MEMORY else 0), draw, one.peak, keeps)
 
     @property
-    def lane(self) -> float:
+    def per_worker(self) -> float:
         return self.draw + self.inference * (1 + self.keeps_memory)
 
     @property
-    def lanes(self) -> int:
+    def draws_at_once(self) -> int:
         """How many draws fit at once."""
-        return int(max(self.memory - self.shared, 0) // self.lane)
+        return int(max(self.memory - self.shared, 0) // self.per_worker)
 
     @property
     def keeps_memory(self) -> bool:
@@ -74,7 +74,7 @@ class Budget:
     def fitted(self, runner: Runner, shape: tuple[int, ...]) -> tuple["Budget", Runner]:
         """The budget and the runner, switched to tiles if one draw does not fit in memory. Refuses if tiles do not
         help."""
-        if self.lanes:
+        if self.draws_at_once:
             return self, runner
         room = self.memory - self.shared - self.draw - TORCH
         if runner.windows or room <= LOWERED_COPIES * runner.box.proto.ByteSize():
@@ -82,7 +82,7 @@ class Budget:
         box, tiles = self._tiles(runner, shape, room / self.inference)
         largest = max(math.prod(span.stop - span.start for span in crop) for crop, _, _ in tiles.places)
         tiled = replace(self, shared=self.shared + TORCH, inference=self.inference * largest / math.prod(shape[1:]))
-        if not tiled.lanes:
+        if not tiled.draws_at_once:
             raise min(self, tiled, key=Budget._needed).refusal(", even in tiles")
         return tiled, replace(runner, box=box, tiles=tiles)
 
@@ -93,13 +93,13 @@ class Budget:
         try:
             model = Model(box.proto, box.output, box.labels, box.settled)
             network = model.lowered(four(shape))  # a check might run it whole
-            if (reach := tiling(network)).obstacles:
-                raise ModelError(reach.obstacles[0])
+            if (field := tiling(network)).obstacles:
+                raise ModelError(field.obstacles[0])
         except ModelError as error:
             raise self.refusal(f", or a --window, since the volume cannot be tiled exactly: {error}") from None
         output = network.graph.shape(network.graph.output)
         while True:
-            cover = Tiling(reach, shape[1:]).cover(window_of(output), share * math.prod(shape[1:]))
+            cover = Tiling(field, shape[1:]).cover(window_of(output), share * math.prod(shape[1:]))
             repeats = sum(math.prod(shape_of(tile.crop)) for tile in cover) / math.prod(shape[1:])
             if repeats <= MOST_REPEATS or self.inference < LARGE_INFERENCE:
                 break
@@ -110,7 +110,7 @@ class Budget:
         return on_crops, Tiles(output[1:], [(tile.crop, tile.core, tile.inner) for tile in cover])
 
     def _needed(self) -> float:
-        return self.shared + self.lane
+        return self.shared + self.per_worker
 
     def refusal(self, rest: str) -> InputError:
         return InputError(f"one draw needs --memory {math.ceil(self._needed() / 1e8) / 10:g}{rest}")

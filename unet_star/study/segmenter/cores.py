@@ -1,4 +1,4 @@
-"""Lending idle cores to the one input that is running."""
+"""Parallel work on one input, while no other input is running."""
 
 import threading
 from collections import deque
@@ -8,19 +8,21 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
-Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class Cores:
-    """Lends idle cores to an input that runs alone. While several run, each keeps to its thread. Results never depend
-    on it."""
+    """A number of cores. An input that runs alone uses them all, and otherwise each input keeps to its own thread.
+
+    Results never depend on which it is.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._running: list[int] = []  # the threads that borrow; a list's append and remove need no lock
+        self._running: list[int] = []  # the threads that run an input; a list's append and remove need no lock
 
     @contextmanager
-    def borrowed(self) -> Iterator[Map]:
+    def mapping(self) -> Iterator[ParallelMap]:
         """Yield a `map` for one input's work, which runs in parallel while no other input is running."""
         self._running.append(threading.get_ident())
         try:

@@ -76,7 +76,7 @@ class OnnxSegmenter(Segmenter):
             self._budget, self._runner = Budget.of(runner, image, moves, self.options.memory).fitted(
                 runner, image.shape
             )
-        self._runner = replace(self._runner, cores=Cores(min(self.options.workers, self._budget.lanes)))
+        self._runner = replace(self._runner, cores=Cores(min(self.options.workers, self._budget.draws_at_once)))
         self._runner.box.keeps_memory = self._budget.keeps_memory
         self._runner.box.gpu_bytes = self.options.memory * 1e9
         if self.options.device == "cuda" and self.device != "cuda":
@@ -104,7 +104,14 @@ class OnnxSegmenter(Segmenter):
                 numbers &= set(needed_places(windows, None, box))
             count = len(numbers)
             inferences = count * len(windows.flips)
-        return Cost(count, inferences, max(inferences, 1) * self._seconds, budget.shared, budget.lane, budget.lanes)
+        return Cost(
+            count,
+            inferences,
+            max(inferences, 1) * self._seconds,
+            budget.shared,
+            budget.per_worker,
+            budget.draws_at_once,
+        )
 
     @cached_property
     def _seconds(self) -> float:

@@ -18,7 +18,7 @@ from onnx_ops.loading import is_module
 from specs.input_set import InputSet
 from unet_star.errors import InputError
 from unet_star.files.pipelines.networks import one_thread
-from unet_star.files.pipelines.pipeline import Compiled, Inference, Pipeline, Scan
+from unet_star.files.pipelines.pipeline import Compiled, Inference, Pipeline, RawScan
 from unet_star.files.pipelines.reading import read_pipeline
 from unet_star.files.pipelines.recipe import Recipe
 from unet_star.files.pipelines.volume import PipelineImage
@@ -183,7 +183,7 @@ class PipelineSegmenter(Segmenter):
         self.ignore_label = pipeline.ignore_label
         self.warnings = pipeline.warnings
         self.sums_in_half = pipeline.sums_in_half
-        self._scan = Scan(subject.image, geometry)
+        self._scan = RawScan(subject.image, geometry)
         self._cores = Cores(options.workers)
         self._blenders: dict[Pipeline, Blender] = {}
         self._side_by_side = False  # whether there is memory for a window on each core
@@ -210,7 +210,7 @@ class PipelineSegmenter(Segmenter):
         pipeline = self.model.pipeline
         # Each change of torch's threads clears its kernels, so it is made once here, and not for each window.
         threads = nullcontext() if isinstance(pipeline, Recipe) else one_thread()
-        with np.errstate(all="ignore"), threads, self._cores.borrowed():
+        with np.errstate(all="ignore"), threads, self._cores.mapping():
             return pipeline.segment(
                 replace(self._scan, image=image), partial(self._infer, switch, is_reference), wanted
             )
@@ -223,9 +223,9 @@ class PipelineSegmenter(Segmenter):
         networks = self._networks_for(inference)
         blender = self._blenders.setdefault(inference.pipeline, Blender(networks))
         needed = needed_places(windows, back, None if wanted is None else wanted.transpose(volume.order))
-        with self._cores.borrowed() as lend:
+        with self._cores.mapping() as parallel_map:
             scores = blender.blend(
-                volume.turned_values, windows, needed, lend, switch, is_reference, self._side_by_side
+                volume.turned_values, windows, needed, parallel_map, switch, is_reference, self._side_by_side
             )
         labelling = inference.of_masks if networks[0].is_mask and inference.of_masks else inference.labelling
         return Labelled(scores, windows.inside, back, volume.order, labelling, self._cores)

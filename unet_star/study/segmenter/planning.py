@@ -16,7 +16,7 @@ from unet_star.study.segmenter.base import Cost
 from unet_star.study.segmenter.blending import can_keep, fingerprints, kept_bytes, needed_places, padded_for
 from unet_star.study.segmenter.budget import RUNTIME, TORCH, Budget
 from unet_star.study.segmenter.stack import MOST_IN_MEMORY
-from unet_star.study.segmenter.window_networks import Footprint, TorchNetwork, WindowNetwork
+from unet_star.study.segmenter.window_networks import InferenceSize, TorchNetwork, WindowNetwork
 
 # Bytes for each voxel of the scan: its labels, margins and sample, and the stages of one input before and after the
 # networks.
@@ -40,14 +40,16 @@ class Planned:
     seconds: float  # of the steps that led to it
 
     @property
-    def footprint(self) -> Footprint:
-        return self.networks[0].footprint(self.shape)
+    def inference_size(self) -> InferenceSize:
+        return self.networks[0].inference_size(self.shape)
 
     @property
     def window_bytes(self) -> float:
         """The bytes needed for one window: one inference, and the sum over its mirrored copies."""
-        mirrored = 4 * self.footprint.classes * math.prod(self.windows.window) if len(self.windows.flips) > 1 else 0
-        return self.footprint.peak + mirrored
+        mirrored = (
+            4 * self.inference_size.classes * math.prod(self.windows.window) if len(self.windows.flips) > 1 else 0
+        )
+        return self.inference_size.peak + mirrored
 
     @property
     def volume_bytes(self) -> float:
@@ -55,7 +57,7 @@ class Planned:
         memory."""
         voxels = math.prod(self.windows.padded.tolist())
         each = np.dtype(self.windows.sum_type or np.float32).itemsize * voxels
-        sums = self.footprint.classes * each
+        sums = self.inference_size.classes * each
         return (
             4 * self.shape[0] * voxels
             + 2 * each
@@ -65,7 +67,7 @@ class Planned:
     @property
     def shared_bytes(self) -> float:
         """The bytes that all inputs share: the weights, and the clean image's windows if they are cached in memory."""
-        kept = kept_bytes(self.windows, len(self.networks), self.footprint.classes)
+        kept = kept_bytes(self.windows, len(self.networks), self.inference_size.classes)
         return sum(network.weight_bytes for network in self.networks) + (kept if kept <= MOST_IN_MEMORY else 0)
 
 
@@ -117,9 +119,9 @@ def budget_of(plan: Sequence[Planned], image: np.ndarray, moves: bool, options: 
     volumes = sum(one.volume_bytes for one in plan)
     stages = PREPARED * image.size, volumes + window, volumes + (JUDGED + MOVED * moves) * image[0].size
     budget = Budget(options.memory * 1e9, shared, image.nbytes + max(stages), 0)
-    if not budget.lanes:
+    if not budget.draws_at_once:
         raise budget.refusal("")
-    return budget, budget.memory - shared - budget.lane >= options.workers * window
+    return budget, budget.memory - shared - budget.per_worker >= options.workers * window
 
 
 def cost_of(
@@ -130,7 +132,7 @@ def cost_of(
     seconds = 0.0
     for before, planned in zip(clean, changed or clean, strict=True):
         folds = len(planned.networks)
-        classes = planned.footprint.classes
+        classes = planned.inference_size.classes
         region = wanted.transpose(planned.order) if wanted is not None and planned.takes_wanted else None
         needed = needed_places(planned.windows, planned.back, region)
         is_kept = can_keep(before.windows, kept_bytes(before.windows, folds, classes))
@@ -142,14 +144,14 @@ def cost_of(
         seconds += planned.seconds + runs * planned.networks[0].seconds(planned.shape)
         seconds += SECONDS_PER_SUM * classes * folds * len(needed) * math.prod(planned.windows.window)
         seconds += SECONDS_PER_SCORE * classes * math.prod(map(len, planned.back))
-    return Cost(windows, inferences, seconds, budget.shared, budget.lane, budget.lanes)
+    return Cost(windows, inferences, seconds, budget.shared, budget.per_worker, budget.draws_at_once)
 
 
 def check_provable_size(planned: Planned, options: Options) -> None:
     """Refuse a pipeline that is too large to prove, before building its graph, which has nodes for each inference."""
     runs = planned.windows.count * len(planned.networks)
     window = " x ".join(map(str, planned.windows.window))
-    if runs > MOST_WINDOWS or runs * planned.footprint.values > MOST_PROVED_VALUES:
+    if runs > MOST_WINDOWS or runs * planned.inference_size.values > MOST_PROVED_VALUES:
         raise InputError(f"{runs:,} inferences of {window} voxels are too many for a proof; assess takes any number")
-    if (needed := PROOF_COPIES * planned.footprint.peak / 1e9) > options.memory:
+    if (needed := PROOF_COPIES * planned.inference_size.peak / 1e9) > options.memory:
         raise InputError(f"a proof for a window of {window} needs more than --memory {needed:.1f}; assess needs less")

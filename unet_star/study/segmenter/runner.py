@@ -79,8 +79,8 @@ class Runner:
     ) -> Labelled:
         needed = needed_places(windows, None, wanted)
         (network,) = self.blender.networks
-        with self.cores.borrowed() as lend:
-            scores = self.blender.blend(image, windows, needed, lend, switch, is_reference, side_by_side=True)
+        with self.cores.mapping() as parallel_map:
+            scores = self.blender.blend(image, windows, needed, parallel_map, switch, is_reference, side_by_side=True)
         labelling = Labelling(cut=0.0 if network.is_mask else None)
         return Labelled(scores, windows.inside, None, (0, 1, 2), labelling, self.cores)
 

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unet_star.files.pipelines import matrices
-from unet_star.study.segmenter.cores import Map
+from unet_star.study.segmenter.cores import ParallelMap
 
 SLAB = 2**21  # values
 SMALL_KERNEL = 2**16  # values
 NARROW = 8  # channels, which fill half of a vector register
-_map: ContextVar[Map] = ContextVar("map", default=map)
+_map: ContextVar[ParallelMap] = ContextVar("map", default=map)
 _LAST = torch.channels_last_3d
 _OTHER_LAYERS = (nn.BatchNorm3d, nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.Dropout, nn.Dropout3d, nn.Identity, nn.AvgPool3d)
 
@@ -48,9 +48,9 @@ def in_slabs(network: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def slabs_run_by(lend: Map) -> Iterator[None]:
-    """A context in which the calling thread's networks compute their slabs through the map function `lend`."""
-    before = _map.set(lend)
+def slabs_run_by(parallel_map: ParallelMap) -> Iterator[None]:
+    """A context in which the calling thread's networks compute their slabs through the map function `parallel_map`."""
+    before = _map.set(parallel_map)
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ def free_disk_bytes() -> int:
     return shutil.disk_usage(tempfile.gettempdir()).free
 
 
-class Stack:
+class ArrayStack:
     """`count` arrays of one shape, initially zero.
 
     A large stack lives in an unnamed temporary file, and an array then takes memory only while it is used.

@@ -12,7 +12,7 @@ from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.labels import Labelling
 from unet_star.files.pipelines.networks import one_thread
 from unet_star.study.segmenter.cores import Cores
-from unet_star.study.segmenter.stack import Stack
+from unet_star.study.segmenter.stack import ArrayStack
 
 SLAB = 2**22  # scores
 
@@ -22,7 +22,7 @@ class Labelled:
     """A `Segmentation` made from blended scores. The scores and `back` have the networks' axis order, and results the
     file's."""
 
-    scores: Stack
+    scores: ArrayStack
     inside: Place  # the scores without the windows' padding
     back: matrices.Matrices | None  # None if the scores lie on the scan's grid
     order: Sequence[int]  # for each of the networks' axes, the file's
@@ -94,8 +94,8 @@ class Labelled:
                 use(rows, Output(scores, 0.0, regions, scores))
 
         values = len(self.scores) * int(max(np.prod(self._size), np.prod(self.scores.shape)))
-        with self.cores.borrowed() as lend:
-            list(lend(one, matrices.slabs(self._size[0], values, SLAB)))
+        with self.cores.mapping() as parallel_map:
+            list(parallel_map(one, matrices.slabs(self._size[0], values, SLAB)))
 
     def _slab(self, rows: slice) -> np.ndarray:
         """The scores of some planes on the scan's grid, by the framework's own order of steps, with masks' thresholds

@@ -15,12 +15,12 @@ from onnxruntime import RunOptions
 from onnx_ops.building.variable import four
 from onnx_ops.inference.peak_memory import peak_memory
 from onnx_ops.inference.sliding import check_blendable
-from onnx_ops.lowering.ports import Inputs
+from onnx_ops.lowering.ports import ModelInputs
 from unet_star.errors import InputError
 from unet_star.files.pipelines.networks import SMALL_WINDOWS, least_window, one_thread
 from unet_star.files.pipelines.pipeline import blaming
 from unet_star.options import Options
-from unet_star.study.segmenter.cores import Map
+from unet_star.study.segmenter.cores import ParallelMap
 
 BATCH_VOXELS = 2**18  # of the mirrored copies of a window that a CPU runs together
 SLABBED_VOXELS = 2**18  # of a window, from which threads share its slabs instead of taking a window each
@@ -31,7 +31,7 @@ ALIVE_IN_SLABS, ALIVE_IN_TORCH = 4.5, 8  # times the largest tensor, at the peak
 
 
 @dataclass(frozen=True)
-class Footprint:
+class InferenceSize:
     """The number of classes and the memory use of one inference."""
 
     classes: int
@@ -47,11 +47,13 @@ class WindowNetwork(ABC):
     weight_bytes: float = 0
 
     @abstractmethod
-    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
-        """The scores of each image, as arrays that the caller may overwrite. `lend` may run work on other threads."""
+    def run(
+        self, images: Sequence[np.ndarray], switch: RunOptions | None, parallel_map: ParallelMap
+    ) -> Iterator[np.ndarray]:
+        """The scores of each image, as arrays that the caller may overwrite. `parallel_map` may run work on other threads."""
 
     @abstractmethod
-    def footprint(self, shape: tuple[int, ...]) -> Footprint: ...
+    def inference_size(self, shape: tuple[int, ...]) -> InferenceSize: ...
 
     @abstractmethod
     def seconds(self, shape: tuple[int, ...]) -> float:
@@ -84,16 +86,18 @@ class BoxNetwork(WindowNetwork):
         self.weight_bytes = MODEL_COPIES * box.proto.ByteSize() if hasattr(box, "proto") else 0
         self._seconds: dict[tuple[int, ...], float] = {}
 
-    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
+    def run(
+        self, images: Sequence[np.ndarray], switch: RunOptions | None, parallel_map: ParallelMap
+    ) -> Iterator[np.ndarray]:
         for image in images:
             output = self.box.run(image, switch)
             check_blendable(output.threshold is None, output.values.shape[1:], image.shape[1:])
             self.is_mask = output.regions or len(output.values) == 1
             yield output.values - (output.threshold if self.is_mask else 0)
 
-    def footprint(self, shape: tuple[int, ...]) -> Footprint:
-        one = peak_memory(self.box.proto, Inputs.of_image(self.box.ports, four(shape)))
-        return Footprint(max(round(one.output / 4 / math.prod(shape[1:])), 1), one.peak)
+    def inference_size(self, shape: tuple[int, ...]) -> InferenceSize:
+        one = peak_memory(self.box.proto, ModelInputs.of_image(self.box.ports, four(shape)))
+        return InferenceSize(max(round(one.output / 4 / math.prod(shape[1:])), 1), one.peak)
 
     def seconds(self, shape: tuple[int, ...]) -> float:
         if shape not in self._seconds:
@@ -110,14 +114,16 @@ class ModuleNetwork(BoxNetwork):
         self._turn = threading.Lock()
         self._tried: dict[tuple[int, ...], tuple[int, float]] = {}
 
-    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
+    def run(
+        self, images: Sequence[np.ndarray], switch: RunOptions | None, parallel_map: ParallelMap
+    ) -> Iterator[np.ndarray]:
         with self._turn:
-            return iter(list(super().run(images, switch, lend)))
+            return iter(list(super().run(images, switch, parallel_map)))
 
-    def footprint(self, shape: tuple[int, ...]) -> Footprint:
+    def inference_size(self, shape: tuple[int, ...]) -> InferenceSize:
         """The size of one inference, counting only its input and output, since the module's own memory is unknown."""
         classes = self._trial(shape)[0]
-        return Footprint(classes, 4 * (shape[0] + classes) * math.prod(shape[1:]))
+        return InferenceSize(classes, 4 * (shape[0] + classes) * math.prod(shape[1:]))
 
     def seconds(self, shape: tuple[int, ...]) -> float:
         return self._trial(shape)[1]
@@ -140,17 +146,19 @@ class TorchNetwork(WindowNetwork):
         self.flat = flat
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
         self._fast = in_slabs(module)
-        self._footprints: dict[tuple[int, ...], Footprint] = {}
+        self._footprints: dict[tuple[int, ...], InferenceSize] = {}
         self._seconds: dict[tuple[int, ...], float] = {}
 
-    def run(self, images: Sequence[np.ndarray], switch: RunOptions | None, lend: Map) -> Iterator[np.ndarray]:
+    def run(
+        self, images: Sequence[np.ndarray], switch: RunOptions | None, parallel_map: ParallelMap
+    ) -> Iterator[np.ndarray]:
         count = self._batch_size(images[0].shape)
         for start in range(0, len(images), count):
             if switch and switch.terminate:
                 raise InterruptedError("the run was ended")
             batch = np.stack(images[start : start + count])
             with blaming("the network"):
-                scores = self._scores(batch if self.flat is None else batch.squeeze(self.flat + 2), lend)
+                scores = self._scores(batch if self.flat is None else batch.squeeze(self.flat + 2), parallel_map)
             scores = scores if self.flat is None else np.expand_dims(scores, self.flat + 2)
             check_blendable(False, scores.shape[2:], batch.shape[2:])
             yield from scores
@@ -159,22 +167,22 @@ class TorchNetwork(WindowNetwork):
     def _batch_size(self, shape: tuple[int, ...]) -> int:
         return max(BATCH_VOXELS // math.prod(shape[1:]), 1)
 
-    def _scores(self, batch: np.ndarray, lend: Map) -> np.ndarray:
+    def _scores(self, batch: np.ndarray, parallel_map: ParallelMap) -> np.ndarray:
         import torch
 
         from onnx_ops.precision import all_digits
         from unet_star.study.segmenter.slabs import slabs_run_by
 
-        def lent(function: Callable[[Any], Any], items: Any) -> Any:
-            return lend(one_thread()(function), items)
+        def on_one_thread(function: Callable[[Any], Any], items: Any) -> Any:
+            return parallel_map(one_thread()(function), items)
 
-        with one_thread(), all_digits(), slabs_run_by(lent):
+        with one_thread(), all_digits(), slabs_run_by(on_one_thread):
             return _only(self._fast(torch.from_numpy(batch))).numpy()
 
     def uses_all_cores(self, shape: tuple[int, ...]) -> bool:
         return self._fast is not self.module and math.prod(shape[1:]) >= SLABBED_VOXELS
 
-    def footprint(self, shape: tuple[int, ...]) -> Footprint:
+    def inference_size(self, shape: tuple[int, ...]) -> InferenceSize:
         """Estimate the size of one inference by scaling up the tensors of a smaller window."""
         if shape not in self._footprints:
             small = self._smaller(shape, SMALL_WINDOWS)
@@ -182,7 +190,7 @@ class TorchNetwork(WindowNetwork):
             scale = math.prod(shape) / math.prod(small)
             alive = ALIVE_IN_TORCH if self._fast is self.module else ALIVE_IN_SLABS
             peak = 4 * scale * self._batch_size(shape) * (alive * max(sizes[:-1], default=0) + sizes[-1])
-            self._footprints[shape] = Footprint(classes, peak, scale * sum(sizes))
+            self._footprints[shape] = InferenceSize(classes, peak, scale * sum(sizes))
         return self._footprints[shape]
 
     def _tensor_sizes(self, shape: tuple[int, ...]) -> tuple[int, list[int]]:
@@ -224,7 +232,7 @@ class CudaNetwork(TorchNetwork):
         super().__init__(module, flat)
         started_card()
         self._fast = module
-        one = self.footprint(shape).peak
+        one = self.inference_size(shape).peak
         self.windows_at_once = int(np.clip(options.memory * 1e9 // one, 1, LARGEST_GPU_BATCH))
         self._on_card = copy.deepcopy(module).to("cuda")
         self._turn = threading.Lock()
@@ -232,7 +240,7 @@ class CudaNetwork(TorchNetwork):
     def _batch_size(self, shape: tuple[int, ...]) -> int:
         return self.windows_at_once
 
-    def _scores(self, batch: np.ndarray, lend: Map) -> np.ndarray:
+    def _scores(self, batch: np.ndarray, parallel_map: ParallelMap) -> np.ndarray:
         import torch
 
         from onnx_ops.precision import all_digits

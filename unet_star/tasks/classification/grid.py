@@ -15,11 +15,11 @@ Box = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class ParameterGrid:
     splits: np.ndarray  # [parameters]; one whose range is 0 is not cut
 
     @classmethod
-    def of(cls, images: InputSet, splits: int) -> "Grid":
+    def of(cls, images: InputSet, splits: int) -> "ParameterGrid":
         cut = images.effects > 0 if isinstance(images, MovedSet) else np.ones(images.parameters, bool)
         count = int(cut.sum())
         digits = count * math.log10(splits)

@@ -20,7 +20,7 @@ from unet_star.options import Options
 from unet_star.search import find_violation
 from unet_star.search.outcomes import Answer
 from unet_star.tasks.classification.attack import Attack
-from unet_star.tasks.classification.grid import Box, Grid
+from unet_star.tasks.classification.grid import Box, ParameterGrid
 
 Word = Literal["certified", "falsified", "misclassified", "unknown"]
 # The enclosures that a cell gets. Planes need not be parallel, so they can beat `joint` on a cell that holds kinks.
@@ -92,10 +92,10 @@ class _Search:
             return Answer("sat", witness)
         if splits is None:
             return self._ask(self.images, None)
-        grid = Grid.of(self.images, splits)
+        grid = ParameterGrid.of(self.images, splits)
         return self._cover(grid, grid.cells(attack.points, attack.margins))
 
-    def _cover(self, grid: Grid, cells: np.ndarray) -> Answer:
+    def _cover(self, grid: ParameterGrid, cells: np.ndarray) -> Answer:
         """Try to prove every cell of the grid, and return `unsat` if all are. A proof on any block around a cell covers
         it.
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from onnx_ops import load_model
-from specs.families import Clean
+from specs.families import CleanImage
 from specs.geometry import DEFAULT_RANK, Constraints, describe
 from specs.perturbations import parse_steps, phrases_of
 from unet_star import native
@@ -23,7 +23,7 @@ from unet_star.options import Options
 from unet_star.results.folder import write_report
 from unet_star.results.provenance import provenance
 from unet_star.study.hashes import identify
-from unet_star.tasks.classification.grid import Grid
+from unet_star.tasks.classification.grid import ParameterGrid
 from unet_star.tasks.classification.image import Certifier, ImageOutcome, Word
 from unet_star.tasks.classification.pool import outcomes
 from unet_star.tasks.classification.report import CertificationReport
@@ -126,7 +126,7 @@ def _check(certifier: Certifier, images: Sequence[np.ndarray], labels: Sequence[
             raise InputError(f"image {index} has the label {label}, but the model's classes are 0 to {classes - 1}")
         input_set = certifier.input_set(image)
         if certifier.splits:
-            Grid.of(input_set, certifier.splits)
+            ParameterGrid.of(input_set, certifier.splits)
 
 
 def _findings(found: Sequence[ImageOutcome], images: Sequence[np.ndarray], texts: Sequence[str]) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def _findings(found: Sequence[ImageOutcome], images: Sequence[np.ndarray], texts
         "error_probability": sum(outcome.error_probability for outcome in found),
         "counterexamples": {str(i): point.tolist() for i, point in points.items()},
         "counterexample_values": {
-            str(i): describe(phrases_of(texts), parse_steps(Clean(images[i], None, read_field), texts), point)
+            str(i): describe(phrases_of(texts), parse_steps(CleanImage(images[i], None, read_field), texts), point)
             for i, point in points.items()
         },
     }

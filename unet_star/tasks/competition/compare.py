@@ -12,7 +12,7 @@ import numpy as np
 from unet_star.errors import InputError
 from unet_star.files.atomic import result_folder
 from unet_star.files.competition.tables import Instance, Key, Run, read_instances, read_results, witness_path
-from unet_star.tasks.competition.matching import Entry, by_entry, measures_start_up, shared_keys
+from unet_star.tasks.competition.matching import ListedInstance, by_entry, measures_start_up, shared_keys
 
 RIGHT, WRONG = 10, -150  # points, as since 2023
 RESOLUTION = 0.1  # seconds, by which a start-up varies; no time without it counts as less
@@ -48,7 +48,7 @@ class Disagreement:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ToolComparison:
     scores: dict[str, Score]
     disagreements: tuple[Disagreement, ...]
     instances: int
@@ -92,7 +92,7 @@ def compare(
     instances: Path | str | None = None,
     timeout: float | None = None,
     force: bool = False,
-) -> Comparison:
+) -> ToolComparison:
     """Score several tools' results by VNN-COMP's rules, on the instances that all of them ran.
 
     An answer that nothing disputes counts as right.
@@ -124,7 +124,7 @@ def compare(
     truths = {}
     disagreements = []
     late = 0
-    scored: dict[str, dict[Entry, Run]] = {tool: {} for tool in tools}
+    scored: dict[str, dict[ListedInstance, Run]] = {tool: {} for tool in tools}
     for entry in shared:
         instance = listed.get(entry.key)
         limit = min(instance.timeout if instance else math.inf, timeout or math.inf)
@@ -144,7 +144,7 @@ def compare(
     for tool in tools:
         scores[tool] = _timed(scores[tool], tables[tool], [scored[tool][entry].seconds for entry in common])
     untimed = 0 if timeout else sum(entry.key not in listed for entry in shared)
-    comparison = Comparison(scores, tuple(disagreements), len(shared), left_out, late, untimed, len(common))
+    comparison = ToolComparison(scores, tuple(disagreements), len(shared), left_out, late, untimed, len(common))
     if out is not None:
         with result_folder(out, force) as folder:
             (folder / "comparison.md").write_text(comparison.markdown(), encoding="utf-8")
@@ -178,7 +178,7 @@ def _truth(answers: Iterable[str], instance: Instance | None, witnesses: Sequenc
     return known if known in claims else "", True
 
 
-def _scores(tools: dict[str, dict[Entry, Run]], truths: dict[Entry, str]) -> dict[str, Score]:
+def _scores(tools: dict[str, dict[ListedInstance, Run]], truths: dict[ListedInstance, str]) -> dict[str, Score]:
     def worth(run: Run, truth: str) -> int:
         if run.result not in _ANSWERS or not truth:
             return 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unet_star.files.competition.tables import Instance, Key, Run
 
 
-class Entry(NamedTuple):
+class ListedInstance(NamedTuple):
     key: Key
     repeat: int  # some benchmarks list an instance twice, and it then scores twice
 
@@ -41,13 +41,13 @@ def measures_start_up(key: Key) -> bool:
     return PurePosixPath(key[1]).name == "test_nano.onnx"
 
 
-def by_entry(runs: Sequence[Run], keys: dict[Key, Key]) -> dict[Entry, tuple[int, Run]]:
+def by_entry(runs: Sequence[Run], keys: dict[Key, Key]) -> dict[ListedInstance, tuple[int, Run]]:
     """Each run and its row number, by instance and repeat, without the `test_nano` rows that only measure start-up."""
     entries = {}
     seen = Counter[Key]()
     for row, run in enumerate(runs, 1):
         key = keys[run.key]
         if not measures_start_up(key) or (run.category == "test" and not seen[key]):
-            entries[Entry(key, seen[key])] = row, run
+            entries[ListedInstance(key, seen[key])] = row, run
             seen[key] += 1
     return entries

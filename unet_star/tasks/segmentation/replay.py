@@ -13,7 +13,7 @@ from unet_star.results.assessment import Assessment
 from unet_star.results.folder import intact, parts_of, read_report, stored_path, stored_study
 from unet_star.study.hashes import digest, digest_array, digest_file
 from unet_star.tasks.segmentation.assessment import stored
-from unet_star.tasks.segmentation.proof.engine import Engine
+from unet_star.tasks.segmentation.proof.engine import StudyEngine
 from unet_star.tasks.segmentation.witness import input_set_of
 from unet_star.verdict import Verdict
 
@@ -79,7 +79,7 @@ def _check_hashes(folder: Path, result: Result | Assessment) -> Iterator[str]:
 
 
 def _check_labels(folder: Path, result: Result) -> Iterator[str]:
-    engine = Engine(stored_study(folder, result.report, result.subject))
+    engine = StudyEngine(stored_study(folder, result.report, result.subject))
     members = input_set_of(result)
     differs = engine.reference != result.reference  # first, while its tiles have all the memory
     flipped, kept = np.zeros(result.verdicts.shape, bool), np.zeros(result.verdicts.shape, bool)

@@ -21,7 +21,7 @@ from unet_star.results.signing import worst_row
 from unet_star.results.wording import AGAINST
 from unet_star.study.measures import DICE
 from unet_star.tasks.segmentation.assessment.stored import experiment_of
-from unet_star.tasks.segmentation.proof.engine import Engine
+from unet_star.tasks.segmentation.proof.engine import StudyEngine
 from unet_star.tasks.segmentation.witness import input_set_of, witness_point
 
 
@@ -112,9 +112,9 @@ def _witnesses(folder: Path, result: Result, units: Units) -> Run:
     return run
 
 
-def _engine(folder: Path, result: Result) -> Engine:
+def _engine(folder: Path, result: Result) -> StudyEngine:
     study = stored_study(folder, result.report, result.subject)
-    return Engine(study, None if study.label_steps else result.reference)
+    return StudyEngine(study, None if study.label_steps else result.reference)
 
 
 def _draws(folder: Path, result: Assessment) -> Run | None:

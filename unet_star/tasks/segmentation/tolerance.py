@@ -84,20 +84,20 @@ def tolerance(
         check_certificate_stays(destination.folder)
     with opened_model(model, options, preprocessing, deployment, proves=not assess) as deployed:
         study = Study.open(deployed, image, options, mask, region, proves=not assess)
-        way = (
+        searcher = (
             LikelySearch(study, template, limits, assess, started)
             if assess
             else ProvedSearch(study, template, limits, options, started)
         )
         if on_plan:
-            on_plan(way.plan(low, high, forecasts=on_plan is stop_at_plan))
+            on_plan(searcher.plan(low, high, forecasts=on_plan is stop_at_plan))
         inputs = study.inputs_under(Perturbation.on(study.subject, template.steps))
         if assess:
             inputs["seed"] = assess.seed
-        findings: Any = way.run(low, high, on_probe) | {"limit": limits.values(), "search": [low, high]}
-        report: ToleranceReport = {"task": way.task} | findings | asking(way.task, inputs, options)
+        findings: Any = searcher.run(low, high, on_probe) | {"limit": limits.values(), "search": [low, high]}
+        report: ToleranceReport = {"task": searcher.task} | findings | asking(searcher.task, inputs, options)
         if destination:
             with result_folder(destination.folder, force) as folder:
-                way.write_parts(report, folder)
+                searcher.write_parts(report, folder)
                 write_report(report, folder)
         return report

@@ -16,15 +16,21 @@ from unet_star.files.pipelines.geometry import monai_affine
 from unet_star.files.pipelines.monai import network as networks
 from unet_star.files.pipelines.monai.config import Component, Config
 from unet_star.files.pipelines.monai.postprocessing import Postprocessing
-from unet_star.files.pipelines.monai.preprocessing import Step, listed, steps_of, transforms_in, without_idle_scaling
+from unet_star.files.pipelines.monai.preprocessing import (
+    Transform,
+    listed,
+    steps_of,
+    transforms_in,
+    without_idle_scaling,
+)
 from unet_star.files.pipelines.monai.reduced import reduced_config, restored_config
 from unet_star.files.pipelines.monai.rounding import with_leaks
-from unet_star.files.pipelines.monai.spatial import Trip
+from unet_star.files.pipelines.monai.spatial import PreprocessingState
 from unet_star.files.pipelines.monai.statements import Statements
 from unet_star.files.pipelines.networks import least_window
-from unet_star.files.pipelines.pipeline import ON_A_CPU, Example, Inference, Pipeline, Scan, Settings, blaming
+from unet_star.files.pipelines.pipeline import ON_A_CPU, Example, Inference, Pipeline, RawScan, Settings, blaming
 from unet_star.files.pipelines.volume import PipelineImage
-from unet_star.files.pipelines.weights import Weights, read_settings
+from unet_star.files.pipelines.weights import StoredWeights, read_settings
 from unet_star.files.scans.subject import Subject
 
 IMAGE = "image"  # the key that an evaluator gives to its network
@@ -62,7 +68,9 @@ def read_bundle(root: Path, path: Path, weights: str | None = None, postprocessi
         if not (statements.loads or weights) and "evaluator" in config.raw and file.is_file():
             raise InputError("the bundle's evaluator loads no weights; name those in its models with --weights")
         file = root / "models" / weights if weights else file
-        bundle = Bundle(parts, Weights(file, key), postprocessing, amp, _channel_names(root / "configs/metadata.json"))
+        bundle = Bundle(
+            parts, StoredWeights(file, key), postprocessing, amp, _channel_names(root / "configs/metadata.json")
+        )
     bundle.files = [*config.files, file]
     return bundle
 
@@ -70,7 +78,7 @@ def read_bundle(root: Path, path: Path, weights: str | None = None, postprocessi
 class Bundle(Pipeline):
     kind = "MONAI bundle"
 
-    def __init__(self, parts: Parts, weights: Weights, postprocessing: bool, amp: bool, names: list[str]) -> None:
+    def __init__(self, parts: Parts, weights: StoredWeights, postprocessing: bool, amp: bool, names: list[str]) -> None:
         """Build the pipeline from a config's parts. `names` are those of the network's channels, if they are known."""
         self.parts = parts
         self.weights = [weights]
@@ -95,7 +103,7 @@ class Bundle(Pipeline):
         return {"config": config} | self._options
 
     @classmethod
-    def of(cls, settings: Settings, weights: Sequence[Weights]) -> "Bundle":
+    def of(cls, settings: Settings, weights: Sequence[StoredWeights]) -> "Bundle":
         parts = _parts(restored_config(settings["config"], weights[0].path.parent))[0]
         return cls(parts, weights[0], settings["postprocessing"], settings["amp"], settings["names"])
 
@@ -111,7 +119,7 @@ class Bundle(Pipeline):
     def example(self, size: Sequence[int]) -> Example:
         channels = self.channels or 1
         noise = np.random.default_rng(0).normal(0, 1000, (channels, *size)).astype(np.float32)
-        inference = self.prepare(PipelineImage.of(noise), Scan(noise, {"affine": np.eye(4).tolist()}))
+        inference = self.prepare(PipelineImage.of(noise), RawScan(noise, {"affine": np.eye(4).tolist()}))
         window = [length for axis, length in enumerate(inference.windows.window) if axis != inference.flat]
         missing = None if self.weights[0].path.is_file() else self.weights[0].path
         try:
@@ -127,19 +135,21 @@ class Bundle(Pipeline):
         by_itk = str(self.before[0].arguments.get("reader")).lower() == "itkreader"
         return {"affine": monai_affine(subject.placement, by_itk).tolist()}
 
-    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: RawScan) -> Inference:
         affine = np.array(scan.geometry["affine"])
-        trip = Trip(volume.transposed((2, 1, 0)), affine, self.after.is_nearest, self.after.undoes_normalisation)
+        state = PreprocessingState(
+            volume.transposed((2, 1, 0)), affine, self.after.is_nearest, self.after.undoes_normalisation
+        )
         for index, step in enumerate(steps := without_idle_scaling(self.before)):
             with blaming(step.name):
-                trip.volume = with_leaks(step, steps[:index], trip.volume, scan.image, affine)
-                step(trip)
+                state.volume = with_leaks(step, steps[:index], state.volume, scan.image, affine)
+                step(state)
         with blaming(self.inferer.name):
-            return self._inference(trip, **self.inferer.arguments)
+            return self._inference(state, **self.inferer.arguments)
 
     def _inference(
         self,
-        trip: Trip,
+        state: PreprocessingState,
         roi_size: Any = -1,
         overlap: Any = 0.25,
         mode: Any = "constant",
@@ -150,17 +160,17 @@ class Bundle(Pipeline):
     ) -> Inference:
         if mode not in ("constant", "gaussian"):
             raise InputError(f"the mode {mode!r} is not supported")
-        size = trip.volume.size
+        size = state.volume.size
         given = list(roi_size) if isinstance(roi_size, list | tuple) else [roi_size] * 3
         flat = int(spatial_dim) if self.inferer.name == "SliceInferer" else None
         if flat is not None:
             given.insert(flat, 1)
         window = [matrices.checked_length(n if n and n > 0 else own) for n, own in zip(given, size, strict=True)]
         padded = np.maximum(size, window)
-        trip.cut(-((padded - size) // 2), padded, padding_mode, cval)
+        state.cut(-((padded - size) // 2), padded, padding_mode, cval)
         hashable = (tuple(listed(setting)) for setting in (window, overlap, sigma_scale))
         return Inference(
-            self, trip.volume, _windows(trip.volume.size, *hashable, mode), flat, trip.back, self.after.labelling
+            self, state.volume, _windows(state.volume.size, *hashable, mode), flat, state.back, self.after.labelling
         )
 
 
@@ -206,14 +216,14 @@ def _dataset_of(evaluator: Component) -> Component:
     return loader["dataset"]
 
 
-def _inferer(inferer: Any) -> Step:
+def _inferer(inferer: Any) -> Transform:
     if inferer is None:
-        return Step("SimpleInferer", {})
+        return Transform("SimpleInferer", {})
     if not isinstance(inferer, Component) or inferer.name not in _INFERERS:
         raise InputError(f"the inferer {inferer!r} is not supported")
     if other := [name for name in inferer if name not in (*_INFERERS[inferer.name], *_ONLY_SPEED.split())]:
         raise InputError(f"{inferer.name} with {other[0]} is not supported")
-    return Step(inferer.name, {name: inferer[name] for name in inferer if name in _INFERERS[inferer.name]})
+    return Transform(inferer.name, {name: inferer[name] for name in inferer if name in _INFERERS[inferer.name]})
 
 
 def _channel_names(metadata: Path) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from unet_star.errors import InputError
 from unet_star.files.pipelines import statistics
-from unet_star.files.pipelines.monai.spatial import Trip
+from unet_star.files.pipelines.monai.spatial import PreprocessingState
 from unet_star.files.pipelines.volume import PipelineImage
 
 MOST_SHIFT = 16  # deviations; a larger mean, added to the scores, would round away more than 10⁻⁶ of them
@@ -15,23 +15,25 @@ End = float | None
 
 
 def scale_range(
-    trip: Trip, a_min: float, a_max: float, b_min: End = None, b_max: End = None, clip: bool = False
+    state: PreprocessingState, a_min: float, a_max: float, b_min: End = None, b_max: End = None, clip: bool = False
 ) -> None:
     if a_min == a_max:
         raise InputError("a_min equals a_max")
-    trip.volume = _spread(trip.volume.by("Sub", a_min).by("Div", a_max - a_min), b_min, b_max, clip)
+    state.volume = _spread(state.volume.by("Sub", a_min).by("Div", a_max - a_min), b_min, b_max, clip)
 
 
-def scale(trip: Trip, minv: End = 0.0, maxv: End = 1.0, factor: End = None, channel_wise: bool = False) -> None:
+def scale(
+    state: PreprocessingState, minv: End = 0.0, maxv: End = 1.0, factor: End = None, channel_wise: bool = False
+) -> None:
     if minv is None and maxv is None:
-        trip.volume = trip.volume.by("Mul", 1 + (factor or 0))
+        state.volume = state.volume.by("Mul", 1 + (factor or 0))
     else:
-        unit = statistics.stretched(trip.volume, (0, 100), _axes(channel_wise), "ScaleIntensityd")
-        trip.volume = _spread(unit, minv, maxv, clip=False)
+        unit = statistics.stretched(state.volume, (0, 100), _axes(channel_wise), "ScaleIntensityd")
+        state.volume = _spread(unit, minv, maxv, clip=False)
 
 
 def scale_percentiles(
-    trip: Trip,
+    state: PreprocessingState,
     lower: float,
     upper: float,
     b_min: Any,
@@ -44,16 +46,20 @@ def scale_percentiles(
         raise InputError("its percentiles must rise, from 0 to 100 at most")
     if relative:
         b_min, b_max = ((b_max - b_min) * end / 100 + b_min for end in (lower, upper))
-    unit = statistics.stretched(trip.volume, (lower, upper), _axes(channel_wise), "ScaleIntensityRangePercentilesd")
-    trip.volume = _spread(unit, b_min, b_max, clip)
+    unit = statistics.stretched(state.volume, (lower, upper), _axes(channel_wise), "ScaleIntensityRangePercentilesd")
+    state.volume = _spread(unit, b_min, b_max, clip)
 
 
 def normalise(
-    trip: Trip, subtrahend: Any = None, divisor: Any = None, nonzero: bool = False, channel_wise: bool = False
+    state: PreprocessingState,
+    subtrahend: Any = None,
+    divisor: Any = None,
+    nonzero: bool = False,
+    channel_wise: bool = False,
 ) -> None:
-    volume = trip.volume
+    volume = state.volume
     given = (subtrahend, divisor)
-    if volume.build and trip.undoes_normalisation:
+    if volume.build and state.undoes_normalisation:
         shift = volume.values.mean(dtype=float) if subtrahend is None else subtrahend
         scale = volume.values.std(dtype=float) if divisor is None else divisor or 1
         if np.any(np.abs(shift) > MOST_SHIFT * np.abs(scale)):
@@ -61,23 +67,23 @@ def normalise(
                 "Invertd undoes it on the scores, and rounds them more than a proof allows; assess takes it"
             )
     if subtrahend is None and divisor is None and nonzero:
-        trip.volume = statistics.z_score_of_nonzero(volume, _axes(channel_wise), "NormalizeIntensityd")
+        state.volume = statistics.z_score_of_nonzero(volume, _axes(channel_wise), "NormalizeIntensityd")
     elif subtrahend is None and divisor is None:
-        trip.volume = statistics.z_score(volume, _axes(channel_wise))
+        state.volume = statistics.z_score(volume, _axes(channel_wise))
     elif nonzero or None in given or set(map(np.shape, given)) != {(volume.channels,) if channel_wise else ()}:
         raise InputError("a subtrahend needs a divisor, one for each channel if channel_wise, and excludes nonzero")
     else:
-        trip.volume = volume.by("Sub", subtrahend).by("Div", np.where(np.equal(divisor, 0), 1, divisor))
+        state.volume = volume.by("Sub", subtrahend).by("Div", np.where(np.equal(divisor, 0), 1, divisor))
 
 
-def threshold(trip: Trip, threshold: float, above: bool = True, cval: float = 0.0) -> None:
+def threshold(state: PreprocessingState, threshold: float, above: bool = True, cval: float = 0.0) -> None:
     if cval != threshold:
         raise InputError("only a cval equal to the threshold is supported; any other makes a jump")
-    trip.volume = trip.volume.clipped(threshold, None) if above else trip.volume.clipped(None, threshold)
+    state.volume = state.volume.clipped(threshold, None) if above else state.volume.clipped(None, threshold)
 
 
-def shift(trip: Trip, offset: float) -> None:
-    trip.volume = trip.volume.by("Add", float(offset))
+def shift(state: PreprocessingState, offset: float) -> None:
+    state.volume = state.volume.by("Add", float(offset))
 
 
 def _spread(unit: PipelineImage, low: End, high: End, clip: bool) -> PipelineImage:

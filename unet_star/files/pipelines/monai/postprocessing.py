@@ -14,7 +14,7 @@ from unet_star.files.pipelines.monai.preprocessing import (
     FLOATS,
     RESAMPLING,
     SPATIAL,
-    Step,
+    Transform,
     check_arguments,
     keeps_geometry,
     keys_of,
@@ -124,7 +124,9 @@ class Postprocessing:
             self.label_steps.append(described(transform, self._discrete()))
         except InputError as error:
             raise InputError(f"{error}; {WITHOUT_POSTPROCESSING}") from None
-        self.steps.append(str(Step(transform.name, {name: transform[name] for name in transform if name != "keys"})))
+        self.steps.append(
+            str(Transform(transform.name, {name: transform[name] for name in transform if name != "keys"}))
+        )
 
     def _discrete(self) -> Discrete:
         if painting := self.labelling.painting:

@@ -63,7 +63,7 @@ _READERS = (None, "itkreader", "nibabelreader")
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Transform:
     name: str
     arguments: dict[str, Any]
 
@@ -74,9 +74,9 @@ class Step:
     def has_effect(self) -> bool:
         return _TRANSFORMS[self.name][0] is not None
 
-    def __call__(self, trip: spatial.Trip) -> None:
+    def __call__(self, state: spatial.PreprocessingState) -> None:
         if function := _TRANSFORMS[self.name][0]:
-            function(trip, **self.arguments)
+            function(state, **self.arguments)
 
 
 def transforms_in(entry: Any) -> list[Component]:
@@ -127,7 +127,7 @@ def keeps_geometry(transform: Component, key: str) -> bool:
     return is_tensor and transform.get("track_meta") in (None, True)
 
 
-def steps_of(transforms: list[Component], key: str) -> list[Step]:
+def steps_of(transforms: list[Component], key: str) -> list[Transform]:
     """The steps that these transforms apply to the image under `key`. Refuses any that is not supported."""
     if unknown := [transform.name for transform in transforms if transform.name not in _TRANSFORMS]:
         raise InputError(f"the transform {unknown[0]} is not supported")
@@ -141,7 +141,7 @@ def steps_of(transforms: list[Component], key: str) -> list[Step]:
     return steps
 
 
-def _step(transform: Component, key: str) -> Step:
+def _step(transform: Component, key: str) -> Transform:
     name = transform.name
     accepted = _TRANSFORMS[transform.name][1].split()
     arguments = {}
@@ -163,14 +163,14 @@ def _step(transform: Component, key: str) -> Step:
             arguments[argument] = value
     if name == "CropForegroundd" and transform["source_key"] != key:
         raise InputError(f"{name} by {transform['source_key']!r}, which is not the image, is not supported")
-    return Step(name, arguments)
+    return Transform(name, arguments)
 
 
-def without_idle_scaling(steps: list[Step]) -> list[Step]:
+def without_idle_scaling(steps: list[Transform]) -> list[Transform]:
     """The steps without any ScaleIntensityd that the z-score after it cancels, so that a proof need not follow that
     scaling."""
 
-    def is_idle(step: Step, following: Step) -> bool:
+    def is_idle(step: Transform, following: Transform) -> bool:
         if (step.name, following.name) != ("ScaleIntensityd", "NormalizeIntensityd"):
             return False
         scale = step.arguments

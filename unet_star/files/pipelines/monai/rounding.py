@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from unet_star.files.pipelines.monai.forms import threshold_of
-from unet_star.files.pipelines.monai.preprocessing import RESAMPLING, Step
+from unet_star.files.pipelines.monai.preprocessing import RESAMPLING, Transform
 from unet_star.files.pipelines.monai.spatial import quietly
 from unet_star.files.pipelines.volume import PipelineImage
 from unet_star.files.pipelines.weights import extra
 
 
 def with_leaks(
-    step: Step, earlier: Sequence[Step], volume: PipelineImage, scan: np.ndarray, affine: np.ndarray
+    step: Transform, earlier: Sequence[Transform], volume: PipelineImage, scan: np.ndarray, affine: np.ndarray
 ) -> PipelineImage:
     """The volume that `step` gets: recomputed by MONAI's own `earlier` steps, if it tests for zeros after a resampling.
 
@@ -32,11 +32,11 @@ def with_leaks(
     return volume.after(data["image"].numpy().transpose(0, *np.argsort(volume.order) + 1))
 
 
-def _threshold(crop: Step) -> float:
+def _threshold(crop: Transform) -> float:
     return 0.0 if (given := crop.arguments.get("select_fn")) is None else threshold_of(given)
 
 
-def _arguments_of(step: Step) -> dict[str, Any]:
+def _arguments_of(step: Transform) -> dict[str, Any]:
     if step.name == "CropForegroundd":
         return step.arguments | {"source_key": "image", "select_fn": lambda values: values > _threshold(step)}
     if "dtype" in step.arguments:

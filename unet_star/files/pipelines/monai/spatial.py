@@ -26,7 +26,7 @@ _IN_MONAI = threading.RLock()
 
 
 @dataclass(eq=False)
-class Trip:
+class PreprocessingState:
     """The state of MONAI's preprocessing: the image so far, its affine, and the matrices back to the scan by the file's
     axes."""
 
@@ -78,43 +78,47 @@ def _image(values: np.ndarray, affine: np.ndarray) -> Any:
     return extra("monai.data", "monai").MetaTensor(values, affine=affine)
 
 
-def turn(name: str, trip: Trip, **arguments: Any) -> None:
+def turn(name: str, state: PreprocessingState, **arguments: Any) -> None:
     """Apply MONAI's Orientation or Flip, as `name` says, to the image."""
-    indices, _ = trip.grid(name, **arguments)
-    flips = [np.eye(length)[:: round(row.sum())] for length, row in zip(trip.volume.size, indices[:3, :3], strict=True)]
-    trip.move(indices, flips, flips)
-    trip.volume = trip.volume.transposed(np.abs(indices[:3, :3]).argmax(0).tolist())
+    indices, _ = state.grid(name, **arguments)
+    flips = [
+        np.eye(length)[:: round(row.sum())] for length, row in zip(state.volume.size, indices[:3, :3], strict=True)
+    ]
+    state.move(indices, flips, flips)
+    state.volume = state.volume.transposed(np.abs(indices[:3, :3]).argmax(0).tolist())
 
 
-def crop_or_pad(name: str, trip: Trip, mode: str = "constant", value: float = 0, **arguments: Any) -> None:
-    indices, size = trip.grid(name, **arguments)
-    trip.cut(np.rint(indices[:3, 3]), size, mode, value)
+def crop_or_pad(
+    name: str, state: PreprocessingState, mode: str = "constant", value: float = 0, **arguments: Any
+) -> None:
+    indices, size = state.grid(name, **arguments)
+    state.cut(np.rint(indices[:3, 3]), size, mode, value)
 
 
 def crop_foreground(
-    trip: Trip, select_fn: Any = None, mode: str = "constant", value: float = 0, **arguments: Any
+    state: PreprocessingState, select_fn: Any = None, mode: str = "constant", value: float = 0, **arguments: Any
 ) -> None:
     threshold = 0.0 if select_fn is None else threshold_of(select_fn)
-    volume = trip.volume
+    volume = state.volume
     if not volume.hold("the box that CropForegroundd crops to", partial(box_above, threshold)).any():
         raise InputError("it finds no foreground in this scan")
     with quietly():
         crop = extra("monai.transforms", "monai").CropForeground(**arguments)
         start, stop = crop.compute_bounding_box(volume.turned_values > threshold)
-    trip.cut(start, stop - start, mode, value)
+    state.cut(start, stop - start, mode, value)
 
 
 def spacing(
-    trip: Trip,
+    state: PreprocessingState,
     mode: str | int = "bilinear",
     padding_mode: str = "border",
     align_corners: bool = False,
     dtype: str | None = "float64",
     **arguments: Any,
 ) -> None:
-    (indices, size), lengths = trip.grid("Spacing", align_corners=align_corners, **arguments), trip.volume.size
-    affine = trip.affine @ indices
-    pairs = (trip.affine, affine), (indices, np.eye(4))
+    (indices, size), lengths = state.grid("Spacing", align_corners=align_corners, **arguments), state.volume.size
+    affine = state.affine @ indices
+    pairs = (state.affine, affine), (indices, np.eye(4))
     if tuple(size) == lengths and any(np.allclose(a, b, atol=UNCHANGED) for a, b in pairs):
         return
     shear = indices[:3, :3] - np.diag(np.diag(indices)[:3])
@@ -122,8 +126,8 @@ def spacing(
         raise InputError(
             f"it would shear or turn this scan by {drift:.2g} voxels; resample the scan to square axes first"
         )
-    undone = np.linalg.solve(affine, trip.affine)
-    back_mode, back_corners = ("nearest", False) if trip.is_nearest else (mode, align_corners)
+    undone = np.linalg.solve(affine, state.affine)
+    back_mode, back_corners = ("nearest", False) if state.is_nearest else (mode, align_corners)
     for mapping, counts, how in (indices, size, mode), (undone, lengths, back_mode):
         places = np.concatenate(
             [mapping[axis, axis] * np.arange(n) + mapping[axis, 3] for axis, n in enumerate(counts)]
@@ -138,7 +142,7 @@ def spacing(
     for axis, (length, count) in enumerate(zip(lengths, size, strict=True)):
         forth.append(_weights(axis, *indices[axis, [axis, 3]], length, count, mode, align_corners, *settings))
         back.append(_weights(axis, *undone[axis, [axis, 3]], count, length, back_mode, back_corners, *settings))
-    trip.move(indices, forth, back, leaks=mode not in ("nearest", 0))
+    state.move(indices, forth, back, leaks=mode not in ("nearest", 0))
 
 
 @lru_cache(32)
@@ -168,10 +172,10 @@ def _weights(
     return np.where(np.abs(weights) < matrices.NEGLIGIBLE, 0, weights)
 
 
-def resize(trip: Trip, mode: str = "area", align_corners: bool | None = None, **arguments: Any) -> None:
-    indices, size = trip.grid("Resize", align_corners=align_corners, **arguments)
-    pairs = list(zip(trip.volume.size, size, strict=True))
+def resize(state: PreprocessingState, mode: str = "area", align_corners: bool | None = None, **arguments: Any) -> None:
+    indices, size = state.grid("Resize", align_corners=align_corners, **arguments)
+    pairs = list(zip(state.volume.size, size, strict=True))
     doing = "linear" if mode in _LINEAR else mode, align_corners
-    undoing = ("nearest", None) if trip.is_nearest else doing
+    undoing = ("nearest", None) if state.is_nearest else doing
     forth = [matrices.interpolated(old, new, *doing) for old, new in pairs]
-    trip.move(indices, forth, [matrices.interpolated(new, old, *undoing) for old, new in pairs], leaks=True)
+    state.move(indices, forth, [matrices.interpolated(new, old, *undoing) for old, new in pairs], leaks=True)

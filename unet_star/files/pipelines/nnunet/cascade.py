@@ -9,9 +9,9 @@ from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.nnunet import preprocessing
 from unet_star.files.pipelines.nnunet.predictor import Cropped, NnUnet
 from unet_star.files.pipelines.nnunet.preprocessing import Resampling
-from unet_star.files.pipelines.pipeline import Engine, Scan, Segmentation, Settings
+from unet_star.files.pipelines.pipeline import Engine, RawScan, Segmentation, Settings
 from unet_star.files.pipelines.volume import PipelineImage, joined
-from unet_star.files.pipelines.weights import Weights
+from unet_star.files.pipelines.weights import StoredWeights
 
 OUTSIDE = -1  # the label that nnU-Net gives to background outside the mask of voxels that are not zero
 
@@ -20,7 +20,7 @@ class Cascade(NnUnet):
     kind = "nnU-Net cascade"
     unprovable = "a cascade feeds the labels of its first stage to its second"
 
-    def __init__(self, settings: Settings, weights: Sequence[Weights]) -> None:
+    def __init__(self, settings: Settings, weights: Sequence[StoredWeights]) -> None:
         super().__init__(settings, weights)
         self.previous = NnUnet(settings["previous"], weights[len(settings["folds"]) :])
         self.of_labels = Resampling.of(self.configuration, "resampling_fn_seg", is_seg=True)
@@ -34,7 +34,7 @@ class Cascade(NnUnet):
         first = [f"first stage: {step}" for step in self.previous.steps]
         self.steps = [*first, *self.steps[:4], "add a mask for each label of the first stage", *self.steps[4:]]
 
-    def segment(self, scan: Scan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
+    def segment(self, scan: RawScan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
         earlier = self.previous.segment(scan, engine)
         cropped = self._cropped(PipelineImage.of(scan.image), scan)
         image = self._normalised(cropped)

@@ -10,7 +10,7 @@ from unet_star.files.pipelines.nnunet.cascade import Cascade
 from unet_star.files.pipelines.nnunet.postprocessing import label_steps_in
 from unet_star.files.pipelines.nnunet.predictor import NnUnet, labels_of
 from unet_star.files.pipelines.pipeline import Settings, blaming
-from unet_star.files.pipelines.weights import Weights, read_checkpoint, read_settings
+from unet_star.files.pipelines.weights import StoredWeights, read_checkpoint, read_settings
 
 CHECKPOINT, STEP = "checkpoint_final.pth", 0.5  # the predictor's defaults
 _WEIGHTS = "network_weights"
@@ -44,7 +44,7 @@ def read_folder(
         settings["mirror"] = [int(axis) for axis in first.get("inference_allowed_mirroring_axes") or () if mirrors]
         network_of = trainer or first["trainer_name"]
     own_files, settings["label_steps"] = label_steps_in(folder, settings["folds"], last) if postprocessing else ([], [])
-    weights = [Weights(path, _WEIGHTS) for path in paths]
+    weights = [StoredWeights(path, _WEIGHTS) for path in paths]
     with blaming(str(files[0])):
         settings |= _of_plans(stated, settings["name"], network_of)
         if not (stage := settings["configuration"].get("previous_stage")):

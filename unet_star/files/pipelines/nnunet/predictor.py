@@ -17,9 +17,9 @@ from unet_star.files.pipelines.networks import least_window
 from unet_star.files.pipelines.nnunet import plans, preprocessing
 from unet_star.files.pipelines.nnunet.preprocessing import Resampling
 from unet_star.files.pipelines.nnunet.windows import half_windows
-from unet_star.files.pipelines.pipeline import ON_A_CPU, Example, Inference, Pipeline, Scan, Settings, blaming
+from unet_star.files.pipelines.pipeline import ON_A_CPU, Example, Inference, Pipeline, RawScan, Settings, blaming
 from unet_star.files.pipelines.volume import PipelineImage, flips
-from unet_star.files.pipelines.weights import Weights
+from unet_star.files.pipelines.weights import StoredWeights
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.subject import Subject
 
@@ -47,7 +47,7 @@ class NnUnet(Pipeline):
     sums_in_half = True
     warnings = (ON_A_CPU.format("nnU-Net"),)
 
-    def __init__(self, settings: Settings, weights: Sequence[Weights]) -> None:
+    def __init__(self, settings: Settings, weights: Sequence[StoredWeights]) -> None:
         self.settings = settings
         self.weights = weights
         self.files = []
@@ -83,7 +83,7 @@ class NnUnet(Pipeline):
     def networks(self) -> Sequence[Any]:
         return [self._network(weights) for weights in self.weights[: len(self.settings["folds"])]]
 
-    def _network(self, weights: Weights) -> Any:
+    def _network(self, weights: StoredWeights) -> Any:
         with blaming("the network of plans.json"):
             name, arguments = self.settings["architecture"]
             network = plans.built(name, arguments, self.network_channels, self.classes, weights.bytes)
@@ -98,15 +98,15 @@ class NnUnet(Pipeline):
         axes, spacing = nnunet_grid(subject.placement, self.settings["image_reader_writer"])
         return {"axes": axes, "spacing": list(spacing)}
 
-    def prepare(self, volume: PipelineImage, scan: Scan) -> Inference:
+    def prepare(self, volume: PipelineImage, scan: RawScan) -> Inference:
         cropped = self._cropped(volume, scan)
         return self._inference(cropped, self._normalised(cropped))
 
-    def _turned(self, volume: PipelineImage, scan: Scan) -> PipelineImage:
+    def _turned(self, volume: PipelineImage, scan: RawScan) -> PipelineImage:
         now = scan.geometry["axes"]
         return volume.towards(now, self.axes or now).transposed(self.settings["transpose_forward"])
 
-    def _cropped(self, volume: PipelineImage, scan: Scan) -> Cropped:
+    def _cropped(self, volume: PipelineImage, scan: RawScan) -> Cropped:
         now = scan.geometry["axes"]
         turned = self._turned(volume, scan)
         spacing = [scan.geometry["spacing"][axis] for axis in turned.order]

@@ -23,7 +23,7 @@ SCHEMES = (
 )
 LEAST_DEVIATION = 1e-8
 _ONLY_SPEED = ("num_threads", "device", "memefficient_seg_resampling")
-Window = tuple[float, float] | None
+IntensityWindow = tuple[float, float] | None
 
 
 def crop_to_nonzero(volume: PipelineImage) -> Matrices:
@@ -48,7 +48,7 @@ def _filled(magnitudes: np.ndarray) -> np.ndarray:
 
 def normalised(
     channel: PipelineImage, scheme: str, mask: np.ndarray | None, intensities: Any
-) -> tuple[PipelineImage, Window]:
+) -> tuple[PipelineImage, IntensityWindow]:
     """A channel normalised by one of nnU-Net's schemes, and the fixed range of its new values if the scheme has one."""
     match scheme:
         case "CTNormalization":
@@ -121,7 +121,9 @@ class Resampling:
             return matrices.interpolated(length, count, "nearest-exact")
         return matrices.sampled(length, length / count * (np.arange(count) + 0.5) - 0.5, self.order_z)
 
-    def applied(self, channel: PipelineImage, new: Sequence[int], apart: int | None, window: Window) -> PipelineImage:
+    def applied(
+        self, channel: PipelineImage, new: Sequence[int], apart: int | None, window: IntensityWindow
+    ) -> PipelineImage:
         within, across = self.stages(channel.size, new, apart)
         result = channel.resampled(within)
         if self.order > 1 and result.size != channel.size:  # a spline overshoots

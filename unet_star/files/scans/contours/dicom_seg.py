@@ -10,10 +10,10 @@ import pydicom
 from unet_star.errors import InputError
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.contours.planes import ON_SLICE, are_slices, indices_of, least_gap
-from unet_star.files.scans.contours.structures import Structure, StructureSet
+from unet_star.files.scans.contours.structures import ContouredStructure, StructureSet
 from unet_star.files.scans.dicom_frames import Frame, frames_of, stored_values
 from unet_star.files.scans.overlay import Underlay
-from unet_star.files.scans.volume import Grid, Volume, is_grid
+from unet_star.files.scans.volume import ScanVolume, VoxelGrid, is_grid
 
 _SAME_PLANE = 0.02  # mm
 
@@ -35,7 +35,7 @@ def read_seg(path: Path, scan: Underlay, whole: bool) -> StructureSet:
                 marked[z] |= plane_of(index) == number
             elif owners[index] == number:
                 marked[z] |= plane_of(index) > half
-        return scan.laid(Volume(marked[None], grid), path.name, whole).view(bool)
+        return scan.laid(ScanVolume(marked[None], grid), path.name, whole).view(bool)
 
     names = {
         int(one.SegmentNumber): str(one.get("SegmentLabel") or one.SegmentNumber) for one in header.SegmentSequence
@@ -43,7 +43,7 @@ def read_seg(path: Path, scan: Underlay, whole: bool) -> StructureSet:
     if unknown := set(owners) - names.keys():
         raise InputError(f"{path.name} has frames of a segment {min(unknown)} that it does not describe")
     background = header.get("PixelPaddingValue", 0) if is_label_map else 0
-    structures = [Structure(name, n, partial(voxels, n)) for n, name in names.items() if n != background]
+    structures = [ContouredStructure(name, n, partial(voxels, n)) for n, name in names.items() if n != background]
     return StructureSet(structures, is_segmentation=True)
 
 
@@ -72,7 +72,7 @@ def _decoder(frames: list[Frame]) -> Callable[[int], np.ndarray]:
     return unpacked
 
 
-def _lattice(frames: list[Frame], scan: Grid, name: str) -> tuple[Grid, np.ndarray]:
+def _lattice(frames: list[Frame], scan: VoxelGrid, name: str) -> tuple[VoxelGrid, np.ndarray]:
     """A grid that has the frames among its slices, and the slice of each.
 
     It has the scan's own slices if the frames lie on them, unless the file states a wider gap and keeps to it.
@@ -117,4 +117,4 @@ def _lattice(frames: list[Frame], scan: Grid, name: str) -> tuple[Grid, np.ndarr
         raise InputError(f"{name} has frames that lie neither on the scan's slices nor on an even grid")
     shape = (max(depth - lowest, int(slices.max()) + 1), *first.shape[1:])
     check_size(int(np.prod(shape, dtype=float)), name)
-    return Grid(shape, steps, origins.mean(0), uneven=uneven), slices
+    return VoxelGrid(shape, steps, origins.mean(0), uneven=uneven), slices

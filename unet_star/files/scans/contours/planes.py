@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from unet_star.files.scans.volume import Grid
+from unet_star.files.scans.volume import VoxelGrid
 
 ON_SLICE = 0.2  # of the gap between slices: how far a plane may be from one and still be that slice
 
 
-def indices_of(points: np.ndarray, grid: Grid) -> np.ndarray:
+def indices_of(points: np.ndarray, grid: VoxelGrid) -> np.ndarray:
     """`[point, 3]`: the fractional indices (x, y, z) of points in mm, among slices that may be uneven."""
     indices = np.linalg.solve(grid.steps, (points - grid.origin).T).T
     if grid.uneven:

@@ -10,7 +10,7 @@ import pydicom
 from unet_star.errors import InputError
 from unet_star.files.scans.contours.planes import ON_SLICE, are_slices, indices_of, least_gap
 from unet_star.files.scans.contours.polygons import filled
-from unet_star.files.scans.contours.structures import Structure, StructureSet
+from unet_star.files.scans.contours.structures import ContouredStructure, StructureSet
 from unet_star.files.scans.overlay import Underlay, check_within_scan
 
 _XOR = "CLOSEDPLANAR_XOR"
@@ -42,7 +42,7 @@ def read_rtstruct(path: Path, scan: Underlay, whole: bool) -> StructureSet:
         scan.check_patient(frames[number], path.name)
         return scan.from_stored(_rasterised(drawn[number], everything, scan, path.name, whole).view(np.uint8)) != 0
 
-    structures = [Structure(str(described[n].get("ROIName") or n), n, partial(voxels, n)) for n in drawn]
+    structures = [ContouredStructure(str(described[n].get("ROIName") or n), n, partial(voxels, n)) for n in drawn]
     return StructureSet(structures, is_segmentation=False)
 
 

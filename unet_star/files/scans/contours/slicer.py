@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from unet_star.errors import InputError
-from unet_star.files.scans.contours.structures import Structure, StructureSet
+from unet_star.files.scans.contours.structures import ContouredStructure, StructureSet
 from unet_star.files.scans.formats import muted, read_volume
 from unet_star.files.scans.itk_files import fields_of, nrrd_fields
 from unet_star.files.scans.overlay import Underlay
@@ -39,7 +39,7 @@ def read_slicer(source: Source, scan: Underlay, name: str, whole: bool) -> Struc
             raise InputError(f"{name} is damaged: its segment {index} has no layer or no label")
         number = int(value) if len(volume.voxels) == 1 else index + 1
         own_name = fields.get(f"{prefix}Name") or fields[f"{prefix}ID"]
-        structures.append(Structure(own_name, number, partial(voxels, int(layer), int(value))))
+        structures.append(ContouredStructure(own_name, number, partial(voxels, int(layer), int(value))))
     return StructureSet(structures, is_segmentation=True)
 
 

@@ -15,7 +15,7 @@ _SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right"
 
 
 @dataclass(frozen=True, eq=False)
-class Structure:
+class ContouredStructure:
     name: str
     number: int  # its label in the file
     voxels: Callable[[], np.ndarray]  # boolean, on the turned scan's grid; only those that are needed are computed
@@ -23,10 +23,10 @@ class Structure:
 
 @dataclass(frozen=True, eq=False)
 class StructureSet:
-    structures: list[Structure]
+    structures: list[ContouredStructure]
     is_segmentation: bool  # a planning set is not: it also outlines the body, the couch and margins
 
-    def named(self, wanted: Iterable[str], file: str) -> list[Structure]:
+    def named(self, wanted: Iterable[str], file: str) -> list[ContouredStructure]:
         """The structures of these names, each of which must be there."""
         found = []
         for name in wanted:
@@ -39,7 +39,7 @@ class StructureSet:
     def listed(self) -> str:
         return listed(one.name for one in self.structures)
 
-    def labels(self, names: Sequence[str], stated: MaskMap, file: str) -> dict[Structure, int]:
+    def labels(self, names: Sequence[str], stated: MaskMap, file: str) -> dict[ContouredStructure, int]:
         """The model's label of each structure that has one. `names` are those of its labels 1, 2 and on."""
         by_name = {_plain(name): label for label, name in enumerate(names, 1)}
         found = {one: by_name[_plain(one.name)] for one in self.structures if _plain(one.name) in by_name}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_ops import Model
-from onnx_ops.lowering.ports import Inputs
+from onnx_ops.lowering.ports import ModelInputs
 from specs.vnnlib import Property
 from specs.vnnlib.region import Region
 from unet_star import rounding
@@ -28,7 +28,7 @@ class Judge:
             fixed if None not in port.dims and math.prod(shape) == math.prod(fixed) else shape
             for port, fixed, shape in zip(model.ports, own, declared or own, strict=True)
         ]
-        Inputs.of_shapes(model.ports, self.shapes)
+        ModelInputs.of_shapes(model.ports, self.shapes)
         self._session = model.session(frozenset(), threads, arena=True)
         feed = self._feed(np.ones(sum(map(math.prod, self.shapes))))
         self._check("input", claim.inputs, list(feed.values()))

@@ -20,7 +20,7 @@ from unet_star import rounding
 
 MOST_ROWS = 1_000_000  # of the further clauses
 
-Row = tuple[tuple[tuple[int, float], ...], float]  # weights by output, and a limit
+OutputRow = tuple[tuple[tuple[int, float], ...], float]  # weights by output, and a limit
 
 
 def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: bool, deadline: float) -> AnyOf:
@@ -46,7 +46,7 @@ def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: boo
     for output, group in enumerate(head.groups.tolist()):
         members[group].add(output)
     entries = list(zip(matrix.indices.tolist(), matrix.data.tolist(), strict=True))
-    rows: list[Row] = [
+    rows: list[OutputRow] = [
         (tuple(entries[a:b]), limit) for (a, b), limit in zip(pairwise(matrix.indptr), stated.limit, strict=True)
     ]
     # For a row that says `lesser <= greater`, those two.
@@ -61,7 +61,7 @@ def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: boo
         if len(clause) == 1 and clause[0] in orders:
             enough[orders[clause[0]][0]].add(orders[clause[0]][1])
 
-    further: dict[tuple[Row, ...], None] = {}
+    further: dict[tuple[OutputRow, ...], None] = {}
     count = 0
     for clause in clauses:
         beaten = defaultdict(set)
@@ -85,7 +85,7 @@ def with_ties(stated: AnyOf, head: Head, precision: type[np.floating], sure: boo
     return _joined(near, list(further))
 
 
-def _absorbed(row: Row, top: int, depth: float, constant: float, share: float) -> tuple[Row, ...]:
+def _absorbed(row: OutputRow, top: int, depth: float, constant: float, share: float) -> tuple[OutputRow, ...]:
     """The two rows for a LogSoftmax tie: the row's outputs lie `depth` below the class `top`, and the row holds once
     each output is allowed an error of `constant` plus a `share` of its depth."""
     weights, limit = row
@@ -95,7 +95,7 @@ def _absorbed(row: Row, top: int, depth: float, constant: float, share: float) -
     return (height, -depth * size), (eased, limit + constant * size)
 
 
-def _joined(condition: AnyOf, clauses: list[tuple[Row, ...]]) -> AnyOf:
+def _joined(condition: AnyOf, clauses: list[tuple[OutputRow, ...]]) -> AnyOf:
     if not (rows := [row for clause in clauses for row in clause]):
         return condition
     entries = np.array([(r, *entry) for r, (weights, _) in enumerate(rows) for entry in weights])

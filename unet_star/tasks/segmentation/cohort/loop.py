@@ -27,15 +27,15 @@ from unet_star.options import LEAST_SHARE, Options
 from unet_star.results.folder import SHARED_MODEL, read_report
 from unet_star.results.provenance import without_folders
 from unet_star.results.reports import Asked
-from unet_star.results.rows import Row
+from unet_star.results.rows import CohortRow
 from unet_star.study.limits import UnknownStructureError
 from unet_star.study.patients import Patient
-from unet_star.study.perturbation import Step
+from unet_star.study.perturbation import PerturbationItem
 from unet_star.study.segmenter import DeployedModel
 from unet_star.tasks.segmentation.destination import Destination, not_repeatable
+from unet_star.tasks.segmentation.evaluations import Evaluation
 from unet_star.tasks.segmentation.plan import NO_WORK, OnPlan, Plan, stop_at_plan
 from unet_star.tasks.segmentation.protocol.battery import ProtocolError
-from unet_star.tasks.segmentation.ways import Way
 
 PUBLISHING_SHARE = 0.1  # of the time, at most, that goes to writing the table of a cohort that is under way
 _WAITING = "waiting"  # the key under which the journal lists the rows that this command set out to make
@@ -43,12 +43,12 @@ _SHARED_MODELS = SHARED_MODEL, f"{SHARED_MODEL}-versus"
 
 
 @dataclass(frozen=True, eq=False)
-class Job(ABC):
+class ScanJob(ABC):
     """One question about one scan. Its answer is a row, which has a `status`, and a `folder` if it has a result."""
 
     number: int  # of its row
     patient: Patient
-    steps: Sequence[Step]  # all perturbations that it applies
+    steps: Sequence[PerturbationItem]  # all perturbations that it applies
     destination: Destination
     options: Options
     _: KW_ONLY
@@ -57,31 +57,33 @@ class Job(ABC):
     is_second: bool = False  # the first attempt was killed
 
     @abstractmethod
-    def way(self, model: DeployedModel) -> Way: ...
+    def evaluation(self, model: DeployedModel) -> Evaluation: ...
 
     @abstractmethod
-    def row(self, status: str, **cells: object) -> Row:
+    def row(self, status: str, **cells: object) -> CohortRow:
         """This job's row when it has no result, with the given status and cells."""
 
     @abstractmethod
-    def row_of(self, report: Any) -> Row: ...
+    def row_of(self, report: Any) -> CohortRow: ...
 
     @property
     def may_retry(self) -> bool:
         """Whether a second attempt can do anything that the first could not."""
         return not self.is_second
 
-    def finished_row(self, model: DeployedModel) -> Row | None:
+    def finished_row(self, model: DeployedModel) -> CohortRow | None:
         """The row of an earlier answer to the same question, or None if there is none or more time may add to it."""
         if not (self.destination.resume and (self.destination.folder / "report.json").exists()):
             return None
         with suppress(*bad_input_errors()):  # its new row will give the cause
-            way = self.way(model)
-            if (earlier := self.destination.earlier(way.asked())) and way.is_finished(earlier, self.options.timeout):
+            evaluation = self.evaluation(model)
+            if (earlier := self.destination.earlier(evaluation.asked())) and evaluation.is_finished(
+                earlier, self.options.timeout
+            ):
                 return self.row_of(earlier)
         return None
 
-    def failed(self, cause: str) -> Row:
+    def failed(self, cause: str) -> CohortRow:
         fields = field_files([step for step in self.steps if isinstance(step, str)])
         return self.row("error", cause=without_folders(cause, [*self.patient.paths, self.destination.folder, *fields]))
 
@@ -114,17 +116,17 @@ class Loop:
     """Runs the jobs that are not finished. `write` puts the files about all rows in a folder, and gives a report."""
 
     models: Sequence[DeployedModel]
-    jobs: Sequence[Job]
+    jobs: Sequence[ScanJob]
     destination: Destination
     workers: Workers
-    write: Callable[[list[Row], Path], Any]
+    write: Callable[[list[CohortRow], Path], Any]
     started: float
 
     def __post_init__(self) -> None:
         self.rows = [job.row("pending") for job in self.jobs]
         self._due = -math.inf  # when the table is next written
 
-    def run(self, on_plan: OnPlan | None, on_row: Callable[[Row], None] | None) -> Any:
+    def run(self, on_plan: OnPlan | None, on_row: Callable[[CohortRow], None] | None) -> Any:
         self._check_same_cohort()
         with _memory(self.models, self.workers.options):
             waiting = self._unfinished()
@@ -143,7 +145,7 @@ class Loop:
                     f"{folder} holds results of other scans, such as {earlier[0]}; give --force to replace them"
                 )
 
-    def _unfinished(self) -> list[Job]:
+    def _unfinished(self) -> list[ScanJob]:
         """The jobs that still have to run, after taking over the rows that an earlier run finished. It reads scans, and
         runs nothing."""
         begun = dict(journal.inherited()).get(_WAITING, ())  # the journal counts jobs, so it needs the same ones
@@ -155,19 +157,19 @@ class Loop:
                 waiting.append(job)
         return waiting
 
-    def _prepare(self, waiting: list[Job], on_plan: OnPlan | None) -> None:
+    def _prepare(self, waiting: list[ScanJob], on_plan: OnPlan | None) -> None:
         """Refuse a question that fits none of the scans, and plan each by the first scan that it fits."""
-        alike: dict[tuple[int, int], list[Job]] = {}
+        alike: dict[tuple[int, int], list[ScanJob]] = {}
         for job in waiting:
             alike.setdefault((job.model, job.question), []).append(job)
         plans = []
         for (model, _), jobs in alike.items():
-            way = _first_that_fits(self.models[model], jobs)
-            if isinstance(way, InputError):
-                if len(waiting) == len(self.jobs) or isinstance(way, UnknownStructureError):
-                    raise InputError(f"--versus: {way}") if model else way
-            elif way and on_plan:
-                plans += [way.plan(on_plan is stop_at_plan)] * len(jobs)
+            evaluation = _first_that_fits(self.models[model], jobs)
+            if isinstance(evaluation, InputError):
+                if len(waiting) == len(self.jobs) or isinstance(evaluation, UnknownStructureError):
+                    raise InputError(f"--versus: {evaluation}") if model else evaluation
+            elif evaluation and on_plan:
+                plans += [evaluation.plan(on_plan is stop_at_plan)] * len(jobs)
         if on_plan and (plans or on_plan is stop_at_plan):
             on_plan(self._together(plans) if plans else NO_WORK)
 
@@ -182,7 +184,7 @@ class Loop:
             runs=runs,
         )
 
-    def _finish(self, pool: Pool, jobs: list[Job], on_row: Callable[[Row], None]) -> Any:
+    def _finish(self, pool: Pool, jobs: list[ScanJob], on_row: Callable[[CohortRow], None]) -> Any:
         for finished_row in (row for row in self.rows if "folder" in row):
             on_row(finished_row)
         if self.destination.force and not journal.inherited():
@@ -239,17 +241,17 @@ def _local_pool(options: Options, jobs: int) -> Pool:
     return Journalled(options) if journal.is_kept() else Processes(options, 1, isolated=True)
 
 
-def _first_that_fits(model: DeployedModel, jobs: list[Job]) -> Way | InputError | None:
-    """The `Way` of the first job whose scan fits the model, perturbation and region.
+def _first_that_fits(model: DeployedModel, jobs: list[ScanJob]) -> Evaluation | InputError | None:
+    """The `Evaluation` of the first job whose scan fits the model, perturbation and region.
 
     If none fits, it returns the `InputError`, since that is bad input; or None if all failed for other reasons.
     """
     misfits = []
     for job in jobs:
         try:
-            way = job.way(model)
-            way.check()
-            return way
+            evaluation = job.evaluation(model)
+            evaluation.check()
+            return evaluation
         except UnknownStructureError as error:  # no other scan gives the model that structure
             return error
         except (ModelError, SpecError, RegionError, ProtocolError) as error:
@@ -259,11 +261,11 @@ def _first_that_fits(model: DeployedModel, jobs: list[Job]) -> Way | InputError 
     return InputError(misfits[0]) if misfits else None
 
 
-def _work(models: Sequence[DeployedModel], job: Job) -> Row:
+def _work(models: Sequence[DeployedModel], job: ScanJob) -> CohortRow:
     try:
         with _memory(models, job.options), until_interrupted() if journal.is_kept() else nullcontext() as pressed:
             clock = Clock(job.options.timeout)
-            report = job.way(models[job.model]).answer(job.destination, clock)
+            report = job.evaluation(models[job.model]).answer(job.destination, clock)
         if pressed and pressed.is_set():  # in the command's own process, a search took it for a timeout
             raise KeyboardInterrupt
     except (Contradiction, WriteError):

@@ -10,7 +10,7 @@ from unet_star.errors import InputError
 from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.options import Options
 from unet_star.results.reports import CohortProtocolReport, CohortReport
-from unet_star.results.rows import Row
+from unet_star.results.rows import CohortRow
 from unet_star.study.deployment import Deployment
 from unet_star.study.groups import Groups
 from unet_star.study.identity import Inputs
@@ -59,7 +59,7 @@ def cohort(
     deployment: Deployment | None = None,
     force: bool = False,
     on_plan: OnPlan | None = None,
-    on_row: Callable[[Row], None] | None = None,
+    on_row: Callable[[CohortRow], None] | None = None,
 ) -> CohortReport | CohortProtocolReport:
     """Analyse every scan in a folder, under perturbations or a protocol, and hold each to limits.
 

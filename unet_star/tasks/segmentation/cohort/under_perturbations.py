@@ -10,26 +10,26 @@ from unet_star.options import Options
 from unet_star.results.folder import write_report
 from unet_star.results.provenance import asking
 from unet_star.results.reports import CohortReport, OnOneImage
-from unet_star.results.rows import ASSESSED_COLUMNS, COLUMNS, CONTOUR_COLUMNS, Row, cells_of, warnings_of
+from unet_star.results.rows import ASSESSED_COLUMNS, COLUMNS, CONTOUR_COLUMNS, CohortRow, cells_of, warnings_of
 from unet_star.results.tables import write_table
 from unet_star.study.identity import Inputs
 from unet_star.study.limits import Limits
 from unet_star.study.patients import Patient
-from unet_star.study.perturbation import Perturbation, Step, texts_of
+from unet_star.study.perturbation import Perturbation, PerturbationItem, texts_of
 from unet_star.study.segmenter import DeployedModel
 from unet_star.tasks.segmentation.assessment.design import Design, Sampling
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
-from unet_star.tasks.segmentation.cohort.loop import Job, Loop, Workers, resumable
+from unet_star.tasks.segmentation.cohort.loop import Loop, ScanJob, Workers, resumable
+from unet_star.tasks.segmentation.evaluations import Draws, Evaluation, Proof
 from unet_star.tasks.segmentation.proof.prover import Prover
-from unet_star.tasks.segmentation.ways import Draws, Proof, Way
 
 
 @dataclass(frozen=True, eq=False)
-class _Job(Job):
+class _Job(ScanJob):
     design: Design | None  # for an assessment in place of a proof
     limits: Limits
 
-    def way(self, model: DeployedModel) -> Way:
+    def evaluation(self, model: DeployedModel) -> Evaluation:
         study = self.patient.study(model, self.options, proves=not self.design)
         if self.limits.ask_for_contours:
             study = study.with_contours(self.limits)
@@ -45,18 +45,18 @@ class _Job(Job):
         found."""
         return not (self.is_second or self.design)
 
-    def row(self, status: str, **cells: object) -> Row:
+    def row(self, status: str, **cells: object) -> CohortRow:
         row = {"scan": self.patient.scan.name, "status": status, "perturbation": ", then ".join(texts_of(self.steps))}
         return row | ({"gate": "undecided", "gate_reason": "it has no result"} if self.limits else {}) | cells
 
-    def row_of(self, report: OnOneImage) -> Row:
+    def row_of(self, report: OnOneImage) -> CohortRow:
         more = {"warnings": report["warnings"], "error_probability": report.get("error_probability", 0.0)}
         return self.row(report["status"], **cells_of(report, self.limits), folder=self.destination.folder.name, **more)
 
 
 @dataclass(frozen=True)
 class UnderPerturbations:
-    steps: Sequence[Step]
+    steps: Sequence[PerturbationItem]
     separately: bool
     limits: Limits
     sampling: Sampling | None  # for assessments in place of proofs
@@ -84,13 +84,13 @@ class UnderPerturbations:
         # One scan's draws keep all cores busy, and what fits in memory must not depend on the workers.
         workers = Workers(options, 1 if sampling else len(patients) * len(trials), runs_users_code)
         design = Design.for_limits(sampling, limits) if sampling else None
-        jobs: list[Job] = []
+        jobs: list[ScanJob] = []
         for patient in patients:
             for question, (suffix, trial) in enumerate(trials.items()):
                 part = destination.part(patient.name + suffix)
                 jobs.append(_Job(len(jobs), patient, trial, part, workers.each, design, limits, question=question))
 
-        def write(rows: list[Row], folder: Path) -> CohortReport:
+        def write(rows: list[CohortRow], folder: Path) -> CohortReport:
             report: Any = {**self._figures(rows), "seconds": {"total": time.perf_counter() - started}, **asked}
             columns = ASSESSED_COLUMNS if sampling else COLUMNS
             write_table(
@@ -103,7 +103,7 @@ class UnderPerturbations:
 
         return Loop([model], jobs, destination, workers, write, started)
 
-    def _figures(self, rows: list[Row]) -> dict[str, Any]:
+    def _figures(self, rows: list[CohortRow]) -> dict[str, Any]:
         warnings: dict[str, list[str]] = {}
         for row in (row for row in rows if "folder" in row):
             warnings.setdefault(row["scan"], []).extend(row["warnings"])

@@ -11,14 +11,14 @@ from typing import Any
 
 from unet_star.clock import Clock
 from unet_star.options import Options
-from unet_star.results.cohort_protocol.entry import Entry, read_dices
+from unet_star.results.cohort_protocol.entry import ScanResult, read_dices
 from unet_star.results.cohort_protocol.summary import summary_of
 from unet_star.results.cohort_protocol.table import write_structures
 from unet_star.results.folder import write_report
 from unet_star.results.pages import write_page
 from unet_star.results.provenance import asking
 from unet_star.results.reports import ArtefactEntry, Asked, CohortProtocolReport, ProtocolReport
-from unet_star.results.rows import Row
+from unet_star.results.rows import CohortRow
 from unet_star.results.signing import worst_row
 from unet_star.study.groups import Groups
 from unet_star.study.hashes import digest
@@ -28,28 +28,28 @@ from unet_star.study.perturbation import Perturbation, texts_of
 from unet_star.study.segmenter import DeployedModel
 from unet_star.study.study import Study
 from unet_star.tasks.segmentation.assessment.design import Design
-from unet_star.tasks.segmentation.cohort.loop import Job, Loop, Workers, resumable
+from unet_star.tasks.segmentation.cohort.loop import Loop, ScanJob, Workers, resumable
 from unet_star.tasks.segmentation.destination import Destination
 from unet_star.tasks.segmentation.plan import Plan
 from unet_star.tasks.segmentation.protocol.battery import Artefact, Battery, blaming
-from unet_star.tasks.segmentation.protocol.schedule import Schedule
+from unet_star.tasks.segmentation.protocol.schedule import ProtocolSchedule
 
 _SEED_DIGITS = 13  # hexadecimal; any reader of JSON keeps 52 bits
 
 
 @dataclass(frozen=True, eq=False)
-class _Job(Job):
+class _Job(ScanJob):
     battery: Battery
     model_name: str
     scans: int  # over which the draws are dealt
 
-    def way(self, model: DeployedModel) -> "_Protocol":
+    def evaluation(self, model: DeployedModel) -> "_Protocol":
         return _Protocol(self, self.patient.study(model, self.options, proves=False))
 
-    def row(self, status: str, **cells: object) -> Row:
+    def row(self, status: str, **cells: object) -> CohortRow:
         return {"model": self.model_name, "scan": self.patient.scan.name, "status": status, **cells}
 
-    def row_of(self, report: ProtocolReport) -> Row:
+    def row_of(self, report: ProtocolReport) -> CohortRow:
         folder = self.destination.folder
         return self.row(report["status"], folder=folder.name, report=report, dices=read_dices(folder, report))
 
@@ -91,7 +91,7 @@ class _Protocol:
         return earlier["status"] == "complete" and is_whole and is_decided and not may_prove_more
 
     def answer(self, destination: Destination, clock: Clock) -> ProtocolReport:
-        schedule = Schedule(self.job.battery, self.study, clock, destination, self.job.scans)
+        schedule = ProtocolSchedule(self.job.battery, self.study, clock, destination, self.job.scans)
         schedule.recall()
         if self.job.is_second:
             schedule.give_up_proofs()
@@ -101,10 +101,10 @@ class _Protocol:
         return report
 
     @cached_property
-    def _planned(self) -> Schedule:
+    def _planned(self) -> ProtocolSchedule:
         """The schedule used for checks and plans. It ignores earlier work on this scan, since it stands for all waiting
         ones."""
-        return Schedule(self.job.battery, self.study, Clock(), self.job.destination, self.job.scans)
+        return ProtocolSchedule(self.job.battery, self.study, Clock(), self.job.destination, self.job.scans)
 
     def _fields(self, artefact: Artefact) -> list[Any]:
         return self.study.inputs_under(Perturbation.on(self.study.subject, artefact.texts)).get("fields", [])
@@ -139,7 +139,7 @@ class UnderProtocol:
         destination = resumable(out, force, asked)
         workers = Workers(options, 1, any(model.is_users_code for model in models))  # one scan's draws use all cores
         names = _names(models)
-        jobs: list[Job] = []
+        jobs: list[ScanJob] = []
         for patient in patients:
             own = battery.sampled(seed=_seed_of(patient, patients, battery.sampling.seed)) if scans > 1 else battery
             for model, name in enumerate(names):
@@ -154,8 +154,8 @@ class UnderProtocol:
             for name, model in zip(names, models, strict=True)
         }
 
-        def write(rows: list[Row], folder: Path) -> CohortProtocolReport:
-            entries = [Entry(**row) for row in rows]
+        def write(rows: list[CohortRow], folder: Path) -> CohortProtocolReport:
+            entries = [ScanResult(**row) for row in rows]
             summary = summary_of(entries, described, list(map(_stated, battery.artefacts)), is_pooled=scans > 1)
             units = next((one.report["protocol"]["units"] for one in entries if one.report), battery.units or "scan")
             report: Any = {

@@ -23,7 +23,9 @@ from unet_star.tiling import inference
 from unet_star.tiling.scan import SMALL
 
 
-class Engine:
+class StudyEngine:
+    """Decides a study's voxels with the search engine, and states the verdicts for the deployed function."""
+
     def __init__(self, study: Study, raw_reference: np.ndarray | None = None) -> None:
         self.study = study
         self._raw = raw_reference
@@ -91,9 +93,6 @@ class Engine:
         nnU-Net sums in float16. Proofs allow for that, but the graph's labels may differ from nnU-Net's near a tie. So
         a verdict stays only where nnU-Net's own arithmetic gives the same reference label, and a flip only where it
         shows there too.
-
-        So a verdict stays only where nnU-Net's own arithmetic gives the same reference label, and a flip only where
-        it shows there too.
         """
         study = self.study
         if not study.segmenter.sums_in_half:
@@ -101,14 +100,14 @@ class Engine:
         verdicts = self.where_reference_holds(found.verdicts)
         reference = study.clean.reference
         for number in np.unique(found.witness_of[verdicts == Verdict.UNSTABLE]):
-            is_doubted = (verdicts == Verdict.UNSTABLE) & (found.witness_of == number)
+            is_unconfirmed = (verdicts == Verdict.UNSTABLE) & (found.witness_of == number)
             if may_run:
                 point = found.witnesses[number]
                 labels = study.label_steps.apply(
                     study.segmenter.run(members.realise(point), None, study.wanted).labels()
                 )
-                is_doubted &= labels == members.expected_labels(reference, point, point)
-            verdicts[is_doubted] = Verdict.UNKNOWN
+                is_unconfirmed &= labels == members.expected_labels(reference, point, point)
+            verdicts[is_unconfirmed] = Verdict.UNKNOWN
         return replace(found, verdicts=verdicts)
 
     def where_reference_holds(self, verdicts: np.ndarray) -> np.ndarray:
@@ -139,11 +138,11 @@ class Engine:
         gives the label that the steps leave at a voxel for all such segmentations, or marks it uncertain.
         """
         raw, expected = (_expected_of_all(members, labels) for labels in (found.labels, self.reference))
-        doubt = (found.verdicts != Verdict.ROBUST) | (raw == VARIES)
+        uncertain = (found.verdicts != Verdict.ROBUST) | (raw == VARIES)
         known = np.where(raw == VARIES, 0, raw).astype(found.labels.dtype)
-        labels, doubt = self.study.label_steps.carry(known, doubt)
+        labels, uncertain = self.study.label_steps.carry(known, uncertain)
         verdicts = np.where(labels == expected, np.uint8(Verdict.ROBUST), np.uint8(Verdict.MISCLASSIFIED))
-        verdicts[doubt | (expected == VARIES)] = Verdict.UNKNOWN
+        verdicts[uncertain | (expected == VARIES)] = Verdict.UNKNOWN
         if self.study.subject.asked is not None:
             verdicts[~self.study.subject.asked] = Verdict.UNKNOWN
         nobody = np.full(verdicts.shape, -1, np.int8)

@@ -54,7 +54,7 @@ class Observations:
         """The observations so far, for the journal. Restore them with `vars(other).update`."""
         return {key: value for key, value in vars(self).items() if key not in ("study", "members", "reference")}
 
-    def stated(self, engines: outcomes.Observed | None = None) -> Observed | None:
+    def stated(self, engines: outcomes.ObservedRuns | None = None) -> Observed | None:
         """The report's `observed` entry, merged with the engine's own observations, which cover only the foreground."""
         if engines:
             counts: Any = {"inputs": int(engines.inputs), "flips": int(engines.flips)}

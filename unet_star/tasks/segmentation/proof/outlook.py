@@ -17,10 +17,10 @@ from unet_star.study.perturbation import Perturbation
 from unet_star.study.standings import of_sizes
 from unet_star.study.study import Study
 from unet_star.tasks.segmentation.plan import Plan
-from unet_star.tasks.segmentation.proof.engine import Engine
+from unet_star.tasks.segmentation.proof.engine import StudyEngine
 
 
-def plan_of(engine: Engine, perturbation: Perturbation, options: Options, started: float, forecasts: bool) -> Plan:
+def plan_of(engine: StudyEngine, perturbation: Perturbation, options: Options, started: float, forecasts: bool) -> Plan:
     """Estimate a proof's time and memory from the cost of one pass, or with `forecasts` and quick passes from the
     engine's forecast."""
     study = engine.study
@@ -41,7 +41,7 @@ def plan_of(engine: Engine, perturbation: Perturbation, options: Options, starte
     return Plan(windows, inferences, 0, gigabytes, time.perf_counter() - started + seconds)
 
 
-def _forecast(engine: Engine, perturbation: Perturbation, options: Options) -> float:
+def _forecast(engine: StudyEngine, perturbation: Perturbation, options: Options) -> float:
     forecasts: list[float] = []
 
     def stop_at_forecast(progress: Progress) -> None:

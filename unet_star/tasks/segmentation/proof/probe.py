@@ -13,18 +13,18 @@ from unet_star.study.figures import Proved, parts_in
 from unet_star.study.limits import Limits, judge, worst_figures
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.standings import of_proof
-from unet_star.tasks.segmentation.proof.engine import Engine, with_flips
+from unet_star.tasks.segmentation.proof.engine import StudyEngine, with_flips
 
 _OUTCOMES = {"passed": "proved", "failed": "refuted", "undecided": "undecided"}
 
 
-class Probe:
+class StrengthProbe:
     """What is proved and observed at one strength of a tolerance search.
 
     Only `observe` makes a voxel unstable, so each flip has been seen in onnxruntime on an image of this very set.
     """
 
-    def __init__(self, engine: Engine, strength: float, texts: list[str]) -> None:
+    def __init__(self, engine: StudyEngine, strength: float, texts: list[str]) -> None:
         self.engine = engine
         self.strength = strength
         self.perturbation = Perturbation.on(engine.study.subject, texts)
@@ -103,7 +103,7 @@ class Probe:
         vars(self.seen).update(state["seen"])
 
 
-def dice_of(engine: Engine, members: Any, verdicts: np.ndarray) -> np.ndarray:
+def dice_of(engine: StudyEngine, members: Any, verdicts: np.ndarray) -> np.ndarray:
     """The least Dice of each structure that some verdicts allow."""
     proved = engine.proved(members, engine.where_reference_holds(verdicts), distances=False)
     return np.array([own["dice_at_least"] for own in (proved, *parts_in(proved))])

@@ -38,7 +38,7 @@ from unet_star.study.perturbation import Perturbation
 from unet_star.study.study import Study
 from unet_star.tasks.scope import certifying, check_alike, in_scope
 from unet_star.tasks.segmentation.destination import MADE_AGAIN, Destination
-from unet_star.tasks.segmentation.proof.engine import Engine, with_flips
+from unet_star.tasks.segmentation.proof.engine import StudyEngine, with_flips
 from unet_star.tasks.segmentation.witness import witness_image
 
 CHECKPOINT, SEG = "checkpoint", "verdicts.dcm"
@@ -57,7 +57,7 @@ class Prover:
     has_successor: bool = False  # it is a whole command, which is run again to write its checkpoint if it is killed
 
     def __post_init__(self) -> None:
-        self.engine = Engine(self.study)
+        self.engine = StudyEngine(self.study)
         if self.writes_seg:
             series_of(self.study.subject)  # refuses another kind of scan now
 

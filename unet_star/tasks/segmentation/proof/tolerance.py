@@ -25,9 +25,9 @@ from unet_star.study.limits import Limits
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.study import Study
 from unet_star.tasks.segmentation.plan import Plan
-from unet_star.tasks.segmentation.proof.engine import Engine
+from unet_star.tasks.segmentation.proof.engine import StudyEngine
 from unet_star.tasks.segmentation.proof.outlook import Settling, plan_of
-from unet_star.tasks.segmentation.proof.probe import Probe, dice_of
+from unet_star.tasks.segmentation.proof.probe import StrengthProbe, dice_of
 from unet_star.tasks.segmentation.proof.prover import Prover, save
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 from unet_star.verdict import Verdict
@@ -46,13 +46,13 @@ class ProvedSearch:
         self.limits = limits
         self.options = options
         self.started = started
-        self.best: dict[str, Probe] = {}  # the latest "proved" and "refuted"
+        self.best: dict[str, StrengthProbe] = {}  # the latest "proved" and "refuted"
         self.history: dict[float, reports.Probe] = {}
         self.error_probability = 0.0
         self._deadline = self._lowest = -np.inf
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> StudyEngine:
         return self.prover.engine
 
     def plan(self, low: float, high: float, forecasts: bool) -> Plan:
@@ -69,7 +69,7 @@ class ProvedSearch:
         for end in low, high:
             self.engine.members(Perturbation.on(study.subject, self.template.at(end)))
         if earlier:
-            self.prover.engine = Engine(study, earlier[0])
+            self.prover.engine = StudyEngine(study, earlier[0])
         bisection = Bisection(low, high, self.template.whole)
         with nullcontext() if earlier else staying_connected(self.options):
             begun = time.perf_counter()
@@ -129,8 +129,8 @@ class ProvedSearch:
                 self._analyse(refuted)  # so that its folder shows where the model fails and where it holds
                 self._judge(refuted)
 
-    def _probe(self, strength: float) -> Probe:
-        probe = Probe(self.engine, strength, self.template.at(strength))
+    def _probe(self, strength: float) -> StrengthProbe:
+        probe = StrengthProbe(self.engine, strength, self.template.at(strength))
         probe.observe(self._guesses(probe))
         return probe
 
@@ -139,7 +139,7 @@ class ProvedSearch:
         latest = {judged["outcome"]: (judged["strength"], state) for judged, state, _ in notes}
         for outcome in latest.keys() - {"undecided"}:
             strength, state = latest[outcome]
-            self.best[outcome] = Probe(self.engine, strength, self.template.at(strength))
+            self.best[outcome] = StrengthProbe(self.engine, strength, self.template.at(strength))
             self.best[outcome].restore(state)
         for judged, _, self.error_probability in notes:  # noqa: B020
             self.history[judged["strength"]] = judged
@@ -148,16 +148,16 @@ class ProvedSearch:
     def _time_left(self) -> float:
         return self._deadline - time.perf_counter()
 
-    def _judge(self, probe: Probe) -> reports.Probe:
+    def _judge(self, probe: StrengthProbe) -> reports.Probe:
         self.history[probe.strength] = probe.judged(self.limits)
         return self.history[probe.strength]
 
-    def _start(self, probe: Probe) -> float | None:
+    def _start(self, probe: StrengthProbe) -> float | None:
         """The range's fixed low end, if the set has one parameter and the strength is its high end; otherwise None."""
         start = self.template.start
         return start if probe.members.parameters == 1 and start is not None and start < probe.strength else None
 
-    def _guesses(self, probe: Probe) -> Iterator[np.ndarray]:
+    def _guesses(self, probe: StrengthProbe) -> Iterator[np.ndarray]:
         """Yield parameter points to try first: the diagonal, random members, and the witnesses of neighbouring
         strengths."""
         count = probe.members.parameters
@@ -171,7 +171,7 @@ class ProvedSearch:
             elif other.members.parameters == count:
                 yield from other.seen.witnesses
 
-    def _analyse(self, probe: Probe, hasty: bool = False) -> list[Probe]:
+    def _analyse(self, probe: StrengthProbe, hasty: bool = False) -> list[StrengthProbe]:
         """Run the engine; on a line of images, only on the stretch beyond the strength that is already proved.
 
         A `hasty` run ends once it settles the limit. A stretch never does, since later strengths build on it. If time

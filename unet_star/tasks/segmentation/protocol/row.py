@@ -13,26 +13,26 @@ from unet_star.study.limits import FOREGROUND, MEASURES, NO_LIMIT, Judgement, St
 from unet_star.study.perturbation import texts_of
 from unet_star.tasks.segmentation.protocol.battery import Artefact
 
-WayName = Literal["proof", "assessment"]
+EvaluationName = Literal["proof", "assessment"]
 _ENDED_EARLY = "the work ended when another structure broke its limit"
-_KINDS: dict[WayName, Kind] = {"proof": "proved", "assessment": "statistical"}
+_KINDS: dict[EvaluationName, Kind] = {"proof": "proved", "assessment": "statistical"}
 
 
 @dataclass(eq=False)
-class Row:
+class ArtefactRow:
     number: int
     artefact: Artefact
-    reports: dict[WayName, Any] = field(default_factory=dict)
-    obstacles: dict[WayName, str] = field(default_factory=dict)  # why a way is not to be tried again
+    reports: dict[EvaluationName, Any] = field(default_factory=dict)
+    obstacles: dict[EvaluationName, str] = field(default_factory=dict)  # why an evaluation is not to be tried again
     expected_proof: float | None = None  # seconds, by the plan, until the engine has made a forecast
 
-    def folder(self, way: WayName) -> str:
+    def folder(self, evaluation: EvaluationName) -> str:
         words = re.findall("[a-z0-9]+", self.artefact.name.lower()[:40])
-        return "-".join([f"{self.number:02}", *words, way])
+        return "-".join([f"{self.number:02}", *words, evaluation])
 
-    def is_open(self, way: WayName) -> bool:
+    def is_open(self, evaluation: EvaluationName) -> bool:
         """Whether this row's proof or assessment is unfinished and may still be tried."""
-        return way not in self.obstacles and self.reports.get(way, {}).get("status") != "complete"
+        return evaluation not in self.obstacles and self.reports.get(evaluation, {}).get("status") != "complete"
 
     @property
     def forecast(self) -> float | None:
@@ -40,20 +40,20 @@ class Row:
         return (self.reports.get("proof", {}).get("forecast") or {}).get("seconds", self.expected_proof)
 
     @property
-    def answer(self) -> tuple[Judgement, WayName | None]:
+    def answer(self) -> tuple[Judgement, EvaluationName | None]:
         return self._answer(self._standings())
 
     @property
     def is_settled(self) -> bool:
-        (outcome, _), way = self.answer
-        return outcome == "failed" or (outcome, way) == ("passed", "proof")
+        (outcome, _), evaluation = self.answer
+        return outcome == "failed" or (outcome, evaluation) == ("passed", "proof")
 
     def stated(self) -> ProtocolRow:
         """This row's entry in report.json."""
         artefact = self.artefact
         standings = self._standings()
         whole = self._stated(artefact.name, standings)
-        way = self._answer(standings)[1]
+        evaluation = self._answer(standings)[1]
         structures = self._structures(standings)
         for one in whole, *structures.values():
             if one["outcome"] == "undecided":
@@ -67,28 +67,30 @@ class Row:
             "not_proved": None if self.is_settled or self._not_proved() == whole["reason"] else self._not_proved(),
             "draws": self.reports.get("assessment", {}).get("draws"),
             "fields": next((report["inputs"].get("fields", []) for report in self.reports.values()), []),
-            "folder": way and self.folder(way),
+            "folder": evaluation and self.folder(evaluation),
             "foreground": structures.pop(None, None),
             "structures": list(structures.values()),
         }
 
-    def _standings(self) -> dict[WayName, list[Standing]]:
-        return {way: standings_of(self.reports[way]) for way in _KINDS if way in self.reports}
+    def _standings(self) -> dict[EvaluationName, list[Standing]]:
+        return {
+            evaluation: standings_of(self.reports[evaluation]) for evaluation in _KINDS if evaluation in self.reports
+        }
 
-    def _answer(self, standings: dict[WayName, list[Standing]]) -> tuple[Judgement, WayName | None]:
-        """The deciding judgement, and the way that gave it. A real failure outweighs all else, and a proof an
+    def _answer(self, standings: dict[EvaluationName, list[Standing]]) -> tuple[Judgement, EvaluationName | None]:
+        """The deciding judgement, and the evaluation that gave it. A real failure outweighs all else, and a proof an
         assessment."""
-        judged = [(judge(own, self.artefact.limits), way) for way, own in standings.items()]
+        judged = [(judge(own, self.artefact.limits), evaluation) for evaluation, own in standings.items()]
         for outcome in "failed", "passed":
             if found := [pair for pair in judged if pair[0].outcome == outcome]:
                 return found[0]
         return judged[-1] if judged else (Judgement("undecided", ""), None)
 
-    def _stated(self, name: str, standings: dict[WayName, list[Standing]]) -> StructureRow:
-        """The report's entry for an artefact or a structure. It has bounds only if it passed, from the way that passed
+    def _stated(self, name: str, standings: dict[EvaluationName, list[Standing]]) -> StructureRow:
+        """The report's entry for an artefact or a structure. It has bounds only if it passed, from the evaluation that passed
         it."""
-        (outcome, reason), way = self._answer(standings)
-        passing = way if outcome == "passed" else None
+        (outcome, reason), evaluation = self._answer(standings)
+        passing = evaluation if outcome == "passed" else None
         seen = [standing for own in standings.values() for standing in own]
         return {
             "name": name,
@@ -100,12 +102,14 @@ class Row:
             "voxels": seen[0].voxels if seen else None,
         }
 
-    def _structures(self, standings: dict[WayName, list[Standing]]) -> dict[str | None, StructureRow]:
+    def _structures(self, standings: dict[EvaluationName, list[Standing]]) -> dict[str | None, StructureRow]:
         """The report's entry for each structure, by name. The foreground of several has the key None."""
         rows = {}
         for name in dict.fromkeys(standing.name for own in standings.values() for standing in own):
-            chosen = {way: [one for one in own if one.name == name] for way, own in standings.items()}
-            rows[name] = self._stated(name or FOREGROUND, {way: own for way, own in chosen.items() if own})
+            chosen = {evaluation: [one for one in own if one.name == name] for evaluation, own in standings.items()}
+            rows[name] = self._stated(
+                name or FOREGROUND, {evaluation: own for evaluation, own in chosen.items() if own}
+            )
             if rows[name]["outcome"] == "passed" and not self.artefact.limits.for_structure(name):
                 rows[name] |= {"kind": None, "reason": NO_LIMIT, "bounds": None}
         return rows

@@ -17,7 +17,7 @@ from unet_star.study.study import Study, opened_model
 from unet_star.tasks.segmentation.destination import Destination
 from unet_star.tasks.segmentation.plan import OnPlan
 from unet_star.tasks.segmentation.protocol.battery import Battery
-from unet_star.tasks.segmentation.protocol.schedule import Schedule
+from unet_star.tasks.segmentation.protocol.schedule import ProtocolSchedule
 
 
 def protocol(
@@ -75,7 +75,7 @@ def protocol(
     notes = journal.inherited()  # of a predecessor that was killed, whose folder is then this run's own
     destination = Destination.of(out, force and not notes, (resume and not force) or bool(notes))
     with opened_model(model, options, battery.in_its_units(preprocessing), deployment, proves=False) as deployed:
-        schedule = Schedule(battery, Study.open(deployed, image, options, mask, region), clock, destination)
+        schedule = ProtocolSchedule(battery, Study.open(deployed, image, options, mask, region), clock, destination)
         schedule.recall()
         schedule.keep_journal(notes)
         if on_plan:

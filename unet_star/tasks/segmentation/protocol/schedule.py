@@ -36,13 +36,13 @@ from unet_star.tasks.segmentation.assessment.assessor import QUICK_RUN, check_cl
 from unet_star.tasks.segmentation.assessment.design import Design
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 from unet_star.tasks.segmentation.destination import Destination
+from unet_star.tasks.segmentation.evaluations import Draws, Evaluation, Proof
 from unet_star.tasks.segmentation.plan import Plan
 from unet_star.tasks.segmentation.proof.outlook import Settling
 from unet_star.tasks.segmentation.proof.prover import Prover
 from unet_star.tasks.segmentation.protocol.battery import Battery, ProtocolError, blaming
-from unet_star.tasks.segmentation.protocol.row import Row, WayName
+from unet_star.tasks.segmentation.protocol.row import ArtefactRow, EvaluationName
 from unet_star.tasks.segmentation.report import parts_with_pages, write_pages
-from unet_star.tasks.segmentation.ways import Draws, Proof, Way
 
 LEAST_PROOF_PASSES = 60  # runs of the model that lowering it and forecasting a proof may cost
 FORECAST_ROOM = 3  # times its forecast, that a proof may take of the time that is left over
@@ -52,7 +52,7 @@ _NOT_TESTED = "not tested, since the image is no volume with a spacing"
 _KILLED = "its process was killed, for lack of time or of memory"
 
 
-class Schedule:
+class ProtocolSchedule:
     """Runs a protocol's rows on one scan. With several `scans`, this one gets its share of a cohort's draws, and no
     proofs.
 
@@ -68,10 +68,10 @@ class Schedule:
         self.interrupted = Event()
         self._note: Callable[[object], None] = lambda _: None
         self._provers: dict[str, Prover] = {}  # by the tolerances of their contour measures
-        self.all_rows = [Row(number, one) for number, one in enumerate(battery.artefacts, 1)]
+        self.all_rows = [ArtefactRow(number, one) for number, one in enumerate(battery.artefacts, 1)]
         self.rows = [row for row in self.all_rows if row.artefact.suits(study.subject)]
         for row in (row for row in self.all_rows if row not in self.rows):
-            row.obstacles = dict.fromkeys(get_args(WayName), _NOT_TESTED)
+            row.obstacles = dict.fromkeys(get_args(EvaluationName), _NOT_TESTED)
         self.asked = asking("protocol", study.inputs, study.options)
         self._check()
         for row in self.rows:
@@ -83,18 +83,20 @@ class Schedule:
         """Load the rows' earlier results from the destination, where they answer the same question."""
         if self.destination.earlier(self.asked):
             for row in self.rows:
-                for name, way in ("proof", self._proof(row)), ("assessment", self._draws(row)):
-                    earlier = self._destination(row, name).earlier(way.asked())  # type: ignore[arg-type]
-                    if earlier and (name == "proof" or earlier["status"] != "complete" or way.is_finished(earlier, 0)):
+                for name, evaluation in ("proof", self._proof(row)), ("assessment", self._draws(row)):
+                    earlier = self._destination(row, name).earlier(evaluation.asked())  # type: ignore[arg-type]
+                    if earlier and (
+                        name == "proof" or earlier["status"] != "complete" or evaluation.is_finished(earlier, 0)
+                    ):
                         row.reports[name] = earlier  # type: ignore[index]
 
     def keep_journal(self, notes: Sequence[object]) -> None:
         """Start journalling each attempt's beginning and end. An attempt that a killed process left open in `notes` is
         not repeated."""
         self._note = journal.note
-        for (number, way), count in Counter(note for note in notes if isinstance(note, tuple)).items():
+        for (number, name), count in Counter(note for note in notes if isinstance(note, tuple)).items():
             if count % 2:
-                self.all_rows[number - 1].obstacles[way] = _KILLED
+                self.all_rows[number - 1].obstacles[name] = _KILLED
 
     def give_up_proofs(self) -> None:
         """Rule out all further proofs, after a process was killed at an unknown point."""
@@ -156,14 +158,16 @@ class Schedule:
         earlier = self.destination.earlier(self.asked)
         for row in self.rows:
             if not earlier or row.stated() not in earlier["rows"]:
-                for way in row.reports:
-                    (self.destination.folder / row.folder(way) / "report.html").unlink(missing_ok=True)
+                for name in row.reports:
+                    (self.destination.folder / row.folder(name) / "report.html").unlink(missing_ok=True)
 
-    def _undecided(self) -> list[Row]:
+    def _undecided(self) -> list[ArtefactRow]:
         is_open = (row for row in self.rows if row.is_open("proof") or row.is_open("assessment"))
         return [row for row in is_open if row.answer[0].outcome == "undecided"]
 
-    def _visit(self, row: Row, act: Callable[[Row], bool], on_row: Callable[[ProtocolRow], None] | None) -> None:
+    def _visit(
+        self, row: ArtefactRow, act: Callable[[ArtefactRow], bool], on_row: Callable[[ProtocolRow], None] | None
+    ) -> None:
         if self._is_over() or not act(row):
             return
         if not self.destination.is_part:
@@ -172,7 +176,7 @@ class Schedule:
         if on_row:
             on_row(row.stated())
 
-    def _decide(self, row: Row) -> bool:
+    def _decide(self, row: ArtefactRow) -> bool:
         """Decide a row by a proof, and then by draws if it is still undecided. Always returns True.
 
         A proof goes first if it looks no costlier than the draws, or fits the time that all rows' draws leave.
@@ -185,12 +189,12 @@ class Schedule:
             self._attempt(row, "assessment", self._draws(row), self.clock.left)
         return True
 
-    def _prove_in_spare_time(self, row: Row) -> bool:
+    def _prove_in_spare_time(self, row: ArtefactRow) -> bool:
         waiting = sum(not one.is_settled and one.is_open("proof") for one in self.all_rows[row.number - 1 :])
         left = SPARE * self.clock.left
         return self._prove(row, max(left / max(waiting, 1), min(FORECAST_ROOM * (row.forecast or 0), left)))
 
-    def _prove(self, row: Row, seconds: float) -> bool:
+    def _prove(self, row: ArtefactRow, seconds: float) -> bool:
         """Try to prove a row within `seconds`, and return whether a proof was started. It ends at once if its forecast
         is longer."""
         if not row.is_open("proof") or ("proof" in row.reports and (row.forecast or 0) > seconds):
@@ -211,11 +215,11 @@ class Schedule:
         self._attempt(row, "proof", replace(self._proof(row), watch=watch), seconds)
         return True
 
-    def _attempt(self, row: Row, name: WayName, way: Way, seconds: float) -> None:
+    def _attempt(self, row: ArtefactRow, name: EvaluationName, evaluation: Evaluation, seconds: float) -> None:
         self._note((row.number, name))
         destination = replace(self._destination(row, name), resume=name in row.reports or self.destination.resume)
         try:
-            row.reports[name] = way.answer(destination, Clock(min(seconds, self.clock.left)))
+            row.reports[name] = evaluation.answer(destination, Clock(min(seconds, self.clock.left)))
         except WriteError:
             raise
         except (InputError, ModelError, SpecError) as error:
@@ -226,7 +230,7 @@ class Schedule:
             row.obstacles[name] = f"it needs more than --memory {self.study.options.memory:g}"
         self._note((row.number, name))
 
-    def _prover(self, row: Row) -> Prover:
+    def _prover(self, row: ArtefactRow) -> Prover:
         """The prover for a row. Rows with the same surface tolerances share one, and its study."""
         limits = row.artefact.limits
         if (key := json.dumps(limits.tolerances())) not in self._provers:
@@ -234,10 +238,10 @@ class Schedule:
             self._provers[key] = Prover(self.study if is_first else self.study.with_contours(limits))
         return self._provers[key]
 
-    def _proof(self, row: Row) -> Proof:
+    def _proof(self, row: ArtefactRow) -> Proof:
         return Proof(self._prover(row), Perturbation.on(self.study.subject, row.artefact.texts))
 
-    def _draws(self, row: Row) -> Draws:
+    def _draws(self, row: ArtefactRow) -> Draws:
         design = Design.for_limits(self.battery.sampling, row.artefact.limits, self.scans)
         perturbation = Perturbation.on(self.study.subject, row.artefact.texts)
         return Draws(
@@ -245,14 +249,14 @@ class Schedule:
             "Continue with --resume and a longer --timeout.",
         )
 
-    def _destination(self, row: Row, way: WayName) -> Destination:
-        return self.destination.part(row.folder(way), shares_image=True)
+    def _destination(self, row: ArtefactRow, name: EvaluationName) -> Destination:
+        return self.destination.part(row.folder(name), shares_image=True)
 
     @cached_property
-    def _plans(self) -> dict[Row, Plan]:
+    def _plans(self) -> dict[ArtefactRow, Plan]:
         return {row: self._draws(row).plan() for row in self.rows}
 
-    def _assessing_seconds(self, row: Row) -> float:
+    def _assessing_seconds(self, row: ArtefactRow) -> float:
         plan = self._plans[row]
         return (
             plan.seconds_each * max(plan.draws - row.reports.get("assessment", {}).get("draws", 0), 0)
@@ -314,8 +318,8 @@ class Schedule:
         voxels = int(study.clean_figures[0, LEAST_VOXELS])
         spacing = study.clean.structures.spacing
         is_cut = any(row.answer[0].outcome == "undecided" and row.is_open("assessment") for row in self.rows)
-        deciding = {row.artefact.name: row.reports[way]["warnings"] for row in self.rows if (way := row.answer[1])}
-        parts = [row.folder(way) for row in self.rows for way in row.reports]
+        deciding = {row.artefact.name: row.reports[name]["warnings"] for row in self.rows if (name := row.answer[1])}
+        parts = [row.folder(name) for row in self.rows for name in row.reports]
         report: Any = {
             "task": "protocol",
             "status": "timeout" if is_cut else "complete",
@@ -335,7 +339,11 @@ class Schedule:
             **self.asked,
         }
         # Parts to come are listed now, so that one which a killed run leaves behind is known to be ours.
-        names = [SHARED_MODEL, SHARED_IMAGE, *(row.folder(way) for row in self.rows for way in get_args(WayName))]
+        names = [
+            SHARED_MODEL,
+            SHARED_IMAGE,
+            *(row.folder(name) for row in self.rows for name in get_args(EvaluationName)),
+        ]
         kept = [name for name in names if not (self.destination.folder / name).exists()]
         kept += [*parts, SHARED_MODEL, SHARED_IMAGE] if keeps_parts else []
         with interrupts_held(), result_folder(self.destination.folder, True, kept) as staged:

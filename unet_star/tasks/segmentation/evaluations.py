@@ -18,7 +18,7 @@ from unet_star.tasks.segmentation.proof import outlook
 from unet_star.tasks.segmentation.proof.prover import Prover
 
 
-class Way(Protocol):
+class Evaluation(Protocol):
     """A method, by proof or by random draws, that answers one question about one study."""
 
     def asked(self) -> Asked:

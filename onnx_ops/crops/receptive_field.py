@@ -13,7 +13,7 @@ from onnx_ops.layers import Shape
 
 
 @dataclass(frozen=True)
-class Reach:
+class ReceptiveField:
     """A graph's receptive field, and whether crops of its input can stand in for the whole.
 
     Along z, y and x, output voxel `o` depends on the inputs from `o * step - before` to `o * step + after`.
@@ -36,24 +36,24 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Span:
+class InputSpan:
     """Along one axis, a tensor's voxel `o` needs the inputs from `o * step + low` to `o * step + high`."""
 
     step: Fraction = Fraction(1)
     low: Fraction = Fraction(0)
     high: Fraction = Fraction(0)
 
-    def read(self, pace: Fraction, low: Fraction, high: Fraction) -> "Span":
+    def read(self, pace: Fraction, low: Fraction, high: Fraction) -> "InputSpan":
         """The span of a tensor whose voxel `o` reads this one's from `o * pace + low` to `o * pace + high`."""
-        return Span(self.step * pace, self.low + low * self.step, self.high + high * self.step)
+        return InputSpan(self.step * pace, self.low + low * self.step, self.high + high * self.step)
 
 
-def reach(graph: Graph) -> Reach:
+def receptive_field(graph: Graph) -> ReceptiveField:
     """The graph's receptive field, its alignment and its obstacles to tiling, from its layers' footprints alone."""
     spans = _spans(graph)
     obstacles = [f"node {node.name!r} {why}" for node in graph.nodes if (why := _obstacle(node, spans))]
     last = spans[graph.output]
-    return Reach(
+    return ReceptiveField(
         tuple(floor(-span.low) if span.step.denominator == 1 else -floor(span.low) for span in last),
         tuple(floor(span.high) if span.step.denominator == 1 else -floor(-span.high) for span in last),
         tuple(span.step for span in last),
@@ -63,30 +63,30 @@ def reach(graph: Graph) -> Reach:
     )
 
 
-def _spans(graph: Graph) -> dict[int, tuple[Span, ...]]:
+def _spans(graph: Graph) -> dict[int, tuple[InputSpan, ...]]:
     """For each tensor of the graph, the inputs that one of its voxels needs along z, y and x."""
-    spans: dict[int, tuple[Span, ...]] = {INPUT: (Span(),) * 3}
+    spans: dict[int, tuple[InputSpan, ...]] = {INPUT: (InputSpan(),) * 3}
     for tensor, node in enumerate(graph.nodes):
         made = []
         for axis in range(3):
             read = [spans[source][axis] for source in node.inputs]
-            span = Span(read[0].step, min(span.low for span in read), max(span.high for span in read))
+            span = InputSpan(read[0].step, min(span.low for span in read), max(span.high for span in read))
             span = _through(node, graph.shape(node.inputs[0]), axis, span)
             # A voxel must also exist in a crop's tensor, or padding would stand in for it.
             overhang = graph.input_shape[axis + 1] - 1 - (node.shape[axis + 1] - 1) * span.step
-            made.append(Span(span.step, min(span.low, Fraction(0)), max(span.high, overhang)))
+            made.append(InputSpan(span.step, min(span.low, Fraction(0)), max(span.high, overhang)))
         spans[tensor] = tuple(made)
     return spans
 
 
-def _through(node: Node, source: Shape, axis: int, span: Span) -> Span:
+def _through(node: Node, source: Shape, axis: int, span: InputSpan) -> InputSpan:
     """The span of a node's output along one axis, given that of its input."""
     if not (along := footprint(node.layer, axis + 1, source, node.shape)):
         return replace(span, step=span.step * Fraction(source[axis + 1], node.shape[axis + 1]))
     return span.read(along.pace, *(Fraction(end, along.spread) for end in along.ends))
 
 
-def _obstacle(node: Node, spans: dict[int, tuple[Span, ...]]) -> str | None:
+def _obstacle(node: Node, spans: dict[int, tuple[InputSpan, ...]]) -> str | None:
     """Why this node keeps the graph from being tiled, or None."""
     match node.layer:
         case layers.Normalise():
@@ -119,7 +119,7 @@ def _reads_whole_axes(node: Node, source: Shape) -> bool:
 def is_same_rule(graph: Graph, larger: Graph) -> bool:
     """Whether two lowerings of a model, at a smaller and a larger size, differ in nothing but their sizes."""
     spans = _spans(graph)
-    if spans != _spans(larger) or reach(larger).obstacles:
+    if spans != _spans(larger) or receptive_field(larger).obstacles:
         return False
     growth = np.subtract(larger.input_shape, graph.input_shape)[1:].tolist()
     for tensor, (node, other) in enumerate(zip(graph.nodes, larger.nodes, strict=True)):
