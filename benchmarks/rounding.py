@@ -24,7 +24,7 @@ from specs.conditions import AnyOf
 from specs.input_set import InputSet
 from specs.vnnlib import read_spec
 from specs.vnnlib.constraints import region_of
-from unet_star import Options
+from unet_star import Algorithm, Resources
 from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import NoEnclosure
 from unet_star.properties.outputs import OutputProblem
@@ -99,7 +99,7 @@ def slack_of(problem: OutputProblem, seconds: float) -> tuple[float, Unit, np.nd
 
 def measure(network: Network, input_set: InputSet, arguments: argparse.Namespace) -> tuple[object, ...]:
     anything = AnyOf(sparse.csr_array((0, 1)), np.zeros(0), np.zeros(2, np.int64))
-    problem = OutputProblem(network, input_set, Options(workers=1, device="cpu", memory=arguments.memory), anything)
+    problem = OutputProblem(network, input_set, Algorithm(), Resources(workers=1, memory=arguments.memory), anything)
     share, unit, slack = slack_of(problem, arguments.star_seconds)
     errors, count, until = np.zeros_like(slack), 0, time.process_time() + arguments.member_seconds
     for scaled in members(input_set.parameters, arguments.members if share else 1):

@@ -1,4 +1,8 @@
-"""The settings that every task shares."""
+"""The settings that every task shares, and the two parts of them that the engine's layers receive.
+
+A user gives `Options`. The search's entry points split it: the timeout becomes a clock, the checkpoint's path a
+`Checkpoint`, and the rest an `Algorithm` and `Resources`.
+"""
 
 import os
 import secrets
@@ -7,7 +11,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from unet_star.errors import InputError
+
 Method = Literal["exact", "star", "paper"]
+Device = Literal["cpu", "cuda"]
+Solver = Literal["highs", "gurobi"]
+ReluEnclosure = Literal["triangle", "parallelogram"]
+ConcatRule = Literal["preserve", "rename"]
 LEAST_MEMORY = 1.5  # GB that a command needs to be of use
 LEAST_SHARE = 1.2  # GB that each further process needs
 
@@ -48,18 +58,63 @@ class Options:
     workers: int = field(default_factory=available_cores)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     memory: float = 4.0
-    solver: Literal["highs", "gurobi"] = "highs"
-    relu: Literal["triangle", "parallelogram"] = "triangle"
-    concat: Literal["preserve", "rename"] = "preserve"
+    solver: Solver = "highs"
+    relu: ReluEnclosure = "triangle"
+    concat: ConcatRule = "preserve"
     drop_zero_generators: bool = True
     ray: str | None = None
     checkpoint: Path | None = None
     certificate: bool = False
     seed: int | None = None
 
+    @property
+    def algorithm(self) -> "Algorithm":
+        return Algorithm(
+            method=self.method,
+            solver=self.solver,
+            relu=self.relu,
+            concat=self.concat,
+            drop_zero_generators=self.drop_zero_generators,
+            certificate=self.certificate,
+            seed=self.seed,
+        )
+
+    @property
+    def resources(self) -> "Resources":
+        device: Device = "cuda" if self.device == "cuda" else "cpu"
+        return Resources(workers=self.workers, memory=self.memory, device=device, ray=self.ray)
+
     def seeded(self) -> "Options":
-        """With a seed. A fresh one has 53 bits, which any reader of JSON keeps."""
+        """These options with a seed. A fresh one has 53 bits, which any reader of JSON keeps."""
         return self if self.seed is not None else replace(self, seed=secrets.randbits(53))
+
+    def within(self, seconds: float) -> "Options":
+        """These options with another timeout."""
+        return replace(self, timeout=seconds)
+
+    def until(self, deadline: float) -> "Options":
+        """These options with the time left until `deadline`, a `time.monotonic()`. It is always above zero."""
+        return self.within(max(deadline - time.monotonic(), 1e-3))
+
+    def using(self, resources: "Resources") -> "Options":
+        """These options with the cores, memory and cluster of `resources`, such as one worker's share."""
+        return replace(self, workers=resources.workers, memory=resources.memory, ray=resources.ray)
+
+    def without_ray(self) -> "Options":
+        return replace(self, ray=None)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """The settings that choose how bounds are made and searched. `Options` describes the fields."""
+
+    method: Method = Options.method
+    solver: Solver = Options.solver
+    relu: ReluEnclosure = Options.relu
+    concat: ConcatRule = Options.concat
+    drop_zero_generators: bool = Options.drop_zero_generators
+    certificate: bool = Options.certificate
+    seed: int | None = Options.seed
 
     @property
     def branches(self) -> bool:
@@ -68,10 +123,33 @@ class Options:
 
     @property
     def is_published(self) -> bool:
-        """Whether to do without what the published algorithm lacks: windows, previews, and bounds but LPs."""
+        """Whether to do without what the published algorithm lacks: windows, previews, and all bounds but LPs."""
         return self.method == "paper"
 
+    @property
+    def looser_variants(self) -> list[str]:
+        """The settings that make the star looser than the default one, as on the command line."""
+        changed = [name for name in ("relu", "concat") if getattr(self, name) != getattr(Algorithm, name)]
+        return [f"--{name} {getattr(self, name)}" for name in changed]
 
-def until(deadline: float, options: Options) -> Options:
-    """The options with the time that is left until `deadline`, a `time.monotonic()`. It is never zero or less."""
-    return replace(options, timeout=max(deadline - time.monotonic(), 1e-3))
+    def check(self) -> None:
+        """Refuse a looser variant of the star under branching, which works on the constraints that it leaves out."""
+        if self.branches and (variants := self.looser_variants):
+            raise InputError(f"{variants[0]} cannot be branched on; leave it out, or add --method star or paper")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The cores, memory, device and cluster that some work may use. `Options` describes the fields."""
+
+    workers: int = field(default_factory=available_cores)
+    memory: float = Options.memory  # GB
+    device: Device = "cpu"
+    ray: str | None = Options.ray
+
+    def for_worker(self, memory: float, workers: int = 1) -> "Resources":
+        """The share of one process of a pool, which starts no cluster of its own."""
+        return replace(self, workers=workers, memory=memory, ray=None)
+
+    def with_memory(self, memory: float) -> "Resources":
+        return replace(self, memory=memory)

@@ -39,6 +39,12 @@ def options(**choices):
     return Options(**{"workers": 1, "device": "cpu", "timeout": 60} | choices)
 
 
+def settings(**choices):
+    """The algorithm and the resources, as a problem or a scan takes them."""
+    chosen = options(**choices)
+    return chosen.algorithm, chosen.resources
+
+
 class Case:
     """A U-Net whose classes are about equally common, and a set that moves each voxel by about `radius`."""
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.optimize import linprog
 
-from tests.engine.cases import Case, corners_and_samples, options, solved, without_witnesses
+from tests.engine.cases import Case, corners_and_samples, solved, without_witnesses
 from tests.engine.test_transformers import KINKED, LINEAR, windows
 from tests.onnx_ops.sketch import Sketch
 from unet_star import native
@@ -33,7 +33,7 @@ def relaxed(parameters, dtype=torch.float64, constrained=False):
     if constrained:
         case.set.matrix, case.set.limit = np.random.default_rng(0).standard_normal((4, parameters)), np.full(4, 0.3)
     start = TensorStar.enclosing(case.set.enclose(np.zeros(parameters), np.ones(parameters)), dtype)
-    star = reach(case.network.graph, start, options())
+    star = reach(case.network.graph, start)
     assert len(star.predicate.crossings) == 3
     return case, Relaxation(star.predicate, torch.zeros((), dtype=dtype)), star.rows(OUTPUTS)
 

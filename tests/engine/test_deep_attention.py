@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engine.cases import options
 from tests.engine.test_transformers import reached
 from tests.onnx_ops.sketch import Sketch
 from unet_star import tuning
@@ -48,7 +47,7 @@ def test_the_slack_is_small_and_covers_onnxruntime(are_tokens_equal):
     image = s.rng.standard_normal((WIDTH, 1, 1, 1 if are_tokens_equal else TOKENS), np.float32)
     star = TensorStar.of(image := np.broadcast_to(image, (WIDTH, 1, 1, TOKENS)), np.zeros((1, 1)))
     drift = Drift.of_input(star.anchor, star.radius, np.float32)
-    out = reach(network.graph, TensorStar(star.anchor, {}, star.predicate, star.dtype, drift=drift), options())
+    out = reach(network.graph, TensorStar(star.anchor, {}, star.predicate, star.dtype, drift=drift))
     slack = out.slack().numpy()
     assert (8 * np.abs(network.run(image) - out.anchor.numpy()) < slack).all() and slack.max() < 0.01
 
@@ -74,5 +73,5 @@ def test_the_slack_covers_products_of_multiples_of_one_rounded_number():
     network = s.model().function(peel=False)
     star = TensorStar.of(image := s.rng.standard_normal(network.graph.input_shape, np.float32), np.zeros((1, 1)))
     drift = Drift.of_input(star.anchor, star.radius, np.float32)
-    out = reach(network.graph, TensorStar(star.anchor, {}, star.predicate, star.dtype, drift=drift), options())
+    out = reach(network.graph, TensorStar(star.anchor, {}, star.predicate, star.dtype, drift=drift))
     assert (8 * np.abs(network.run(image) - out.anchor.numpy()) < out.slack().numpy()).all()

@@ -12,6 +12,7 @@ from tests.onnx_ops.sketch import Sketch, unet
 from tests.scale.cases import case, coarse, decide, normalised, residual, unpadded
 from unet_star import tuning
 from unet_star.graph.rewrite import simplified
+from unet_star.options import Algorithm
 from unet_star.search import scheduler
 from unet_star.search.job import work
 from unet_star.search.stages import star as first_star
@@ -19,7 +20,6 @@ from unet_star.star import TensorStar, propagation
 from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.generators.chunks import Cache
 from unet_star.star.propagation import walk_graph
-from unet_star.star.variant import Variant
 from unet_star.star.walk import Walk
 
 
@@ -71,7 +71,7 @@ class Question:
         self.voxels = s.rng.permutation(self.values.shape[2])
 
     def walk(self, **settings):
-        return walk_graph(self.star, Walk(self.graph, self.star.anchor, Variant(), 1e9, **settings))
+        return walk_graph(self.star, Walk(self.graph, self.star.anchor, Algorithm(), 1e9, **settings))
 
     def assert_holds(self, out, voxels, own):
         """With each input's own values for the first `own` variables."""
@@ -132,7 +132,9 @@ def test_a_softmax_along_voxels_keeps_the_errors_of_those_out_of_focus(variables
     s.Neg(s.Softmax("x"))
     network, (centre, generator) = s.model().function(), 2 * s.rng.standard_normal((2, 200, 1, 1, 3))
     star, focus = TensorStar.of(centre, generator[None]), Focus.around(np.array([0]), centre.shape)
-    out = walk_graph(star, Walk(network.graph, star.anchor, Variant(), 1e9, focus=focus_of_each(network.graph, focus)))
+    out = walk_graph(
+        star, Walk(network.graph, star.anchor, Algorithm(), 1e9, focus=focus_of_each(network.graph, focus))
+    )
     values = np.array([network.run(centre + v * generator) for v in np.linspace(-1, 1, 11)])
     assert (abs(values - out.anchor.numpy()) <= out.radius.numpy() + 1e-6)[..., 0].all()
 

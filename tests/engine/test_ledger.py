@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from specs.conditions import LabelsChanged
-from tests.engine.cases import options, without_witnesses
+from tests.engine.cases import options, settings, without_witnesses
 from tests.scale.cases import case, decide, force_tiles, sketch, volume
 from unet_star import tuning
 from unet_star.cli import main
@@ -127,7 +127,7 @@ def test_a_fault_leaves_no_unsat(monkeypatch, fault):
 def test_a_dropped_tile_ends_unknown(monkeypatch):
     force_tiles(monkeypatch)
     question, frontiers_of = case(shape=(4, 20, 46)), voxels.frontiers_of
-    first, *others = star_plan(TileableScan(*question, options())).tiles
+    first, *others = star_plan(TileableScan(*question, *settings())).tiles
     monkeypatch.setattr(voxels, "frontiers_of", lambda *plan: frontiers_of(*plan)[1:])
     verdicts = decide(question).verdicts
     assert others and (verdicts[first.core] == Verdict.UNKNOWN).all()

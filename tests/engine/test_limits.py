@@ -95,9 +95,9 @@ def test_recomputed_generators_are_the_kept_ones(refusals):
     unet(s)
     graph = s.model().function().graph
     start = TensorStar.of(s.rng.standard_normal((1, 4, 4, 4)), 0.003 * s.rng.standard_normal((6, 1, 4, 4, 4)))
-    roomy = reach(graph, start, options())
+    roomy = reach(graph, start)
     assert not any(refusals)
-    tight = reach(graph, start, options(memory=8e-6))
+    tight = reach(graph, start, memory=8e-6)
     assert any(refusals)
     torch.testing.assert_close(tight.ranges(), roomy.ranges())
     torch.testing.assert_close(tight.generators[:6], roomy.generators[:6])

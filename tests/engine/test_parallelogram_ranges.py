@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from onnx_ops.layers import Relu
-from tests.engine.cases import Case, Span, options
+from tests.engine.cases import Case, Span, settings
 from unet_star.clock import Clock
 from unet_star.graph.traverse import fold
 from unet_star.properties.labels import LabelProblem
@@ -20,7 +20,7 @@ from unet_star.star.passes import node_value
 def test_they_hold_every_relus_input(leak):
     case, rng = Case(0, 3, 0.3, leak=leak), np.random.default_rng(0)
     members = Span(case.image, rng.normal(0, 0.2, (3, *case.image.shape)))
-    problem = LabelProblem(case.network, members, options(), case.network.segment(case.image)[0], EACH)
+    problem = LabelProblem(case.network, members, *settings(), case.network.segment(case.image)[0], EACH)
     unit = Unit(np.zeros(3), np.ones(3), np.arange(problem.questions))
     ranges = parallelogram_ranges(Findings(problem, unit, Clock()))
     assert len(ranges) == 3

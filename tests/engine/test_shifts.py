@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from specs.input_set import Enclosure, Voxels
-from tests.engine.cases import options
 from tests.onnx_ops.sketch import Sketch
 from unet_star import native
 from unet_star.star import TensorStar, reach
@@ -21,6 +20,6 @@ def test_generators_land_where_onnxruntime_puts_them(before, after, compiled, mo
     network, anchor = s.model().function(), s.rng.standard_normal(shape)
     voxels, radii = np.arange(0, anchor.size, 7), np.ones(len(range(0, anchor.size, 7)))
     start = TensorStar.enclosing(Enclosure(anchor, (Voxels(voxels, radii),)))
-    star, point = reach(network.graph, start, options()), s.rng.uniform(-1, 1, len(voxels))
+    star, point = reach(network.graph, start), s.rng.uniform(-1, 1, len(voxels))
     image, output = (one.anchor.numpy() + np.tensordot(point, one.generators.numpy(), 1) for one in (start, star))
     np.testing.assert_allclose(output.ravel(), network.run(image).ravel(), atol=1e-4)

@@ -110,7 +110,7 @@ def test_the_solver_proves_what_the_stars_lp_proves(method, solver, monkeypatch)
         monkeypatch.setattr(module, "minimise", lambda net, box, rows, _, clock: minimise(net, box, rows, 0, clock))
     monkeypatch.setattr(tuning, "SOLVER_NEAR", np.inf)
     case = Case(4, 3, 0.4)
-    star = reach(case.network.graph, TensorStar.of(case.set.image, case.set.generators), options())
+    star = reach(case.network.graph, TensorStar.of(case.set.image, case.set.generators))
     row = np.random.default_rng(0).standard_normal(star.anchor.numel())
     cost = star.generators.flatten(1).numpy() @ row
     least = linprog(cost, *star.predicate.inequalities(), bounds=(-1, 1)).fun + star.anchor.numpy().ravel() @ row
@@ -126,7 +126,7 @@ def test_the_papers_ranges_are_the_lps(workers, solver, monkeypatch):
         np.ones((20, 1, 1, 1)), np.r_[costs, -costs].T[..., None, None, None], polytope.matrix, polytope.limit
     )
     lower, upper = lp_ranges.lp_ranges(
-        options(solver=solver, workers=workers), Clock(), star.predicate, star.rows(torch.arange(20))
+        solver, options(workers=workers).resources, Clock(), star.predicate, star.rows(torch.arange(20))
     )
     np.testing.assert_allclose([lower[:10], upper[10:]], [1 + least, 1 - least], atol=1e-7)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.engine.cases import options
+from tests.engine.cases import settings
 from tests.scale.cases import case
 from unet_star.properties.labels import LabelProblem
 from unet_star.properties.problem import EACH
@@ -15,7 +15,7 @@ from unet_star.search.unit import Unit
 def test_the_pieces_of_a_moved_set_cover_it_once(text, monkeypatch):
     monkeypatch.setattr(input_splitting, "cheap_kinks", lambda problem: 20)
     network, image, members = case(text, shape=(4, 10, 12))
-    problem, count = LabelProblem(network, members, options(), network.segment(image)[0], EACH), members.parameters
+    problem, count = LabelProblem(network, members, *settings(), network.segment(image)[0], EACH), members.parameters
     whole = Unit(np.zeros(count), np.ones(count), np.arange(7))
     points = np.random.default_rng(0).random((300, count))
     enclosure = members.enclose(whole.low, whole.high)

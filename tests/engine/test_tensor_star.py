@@ -26,7 +26,7 @@ def ranges(star, solver=None):
 def through(build, star, **choices):
     s = Sketch(1, *star.shape)
     build(s)
-    return reach(s.model().function().graph, star, options(**choices))
+    return reach(s.model().function().graph, star, options(**choices).algorithm)
 
 
 @pytest.fixture
@@ -108,7 +108,9 @@ def test_every_choice_holds_a_unets_outputs_and_the_default_is_tightest():
     case, widths = Case(1, 3, 0.5), []
     points = corners_and_samples(np.random.default_rng(0), 3, 3)
     for choices in ({}, {"relu": "parallelogram"}, {"concat": "rename"}):
-        star = reach(case.network.graph, TensorStar.of(case.set.image, case.set.generators), options(**choices))
+        star = reach(
+            case.network.graph, TensorStar.of(case.set.image, case.set.generators), options(**choices).algorithm
+        )
         assert all(star.contains(case.network.run(case.set.realise((v + 1) / 2)), 1e-5) for v in points)
         widths.append(np.ptp(ranges(star, "highs"), axis=0).sum())
     assert widths[0] < min(widths[1:])

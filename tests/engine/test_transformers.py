@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from specs.input_set import Enclosure, Fields, Voxels
-from tests.engine.cases import corners_and_samples, options
+from tests.engine.cases import corners_and_samples
 from tests.onnx_ops.sketch import Sketch, lowered, unet
 from unet_star import tuning
 from unet_star.errors import NoEnclosure
@@ -37,7 +37,7 @@ def reached(sketch, radius, rewrite=lambda graph: graph, dtype=torch.float64):
     network = sketch.model().function(peel=False)
     enclosure = windows(sketch.rng, network.graph.input_shape, radius)
     star = TensorStar.enclosing(enclosure, dtype)
-    out, count = reach(rewrite(network.graph), star, options()), enclosure.variables
+    out, count = reach(rewrite(network.graph), star), enclosure.variables
     points = corners_and_samples(sketch.rng, count, 16)
     images = enclosure.anchor + np.tensordot(points, star.generators.numpy(), 1)
     values, generators = np.array([network.run(image) for image in images]), out.generators.double().numpy()
@@ -196,7 +196,7 @@ def test_a_curves_band_holds_and_touches_it_on_any_range(name):
     CURVES[name](s, "x")
     network = s.model().function(peel=False)
     centre, radius = s.rng.normal(0, 2, (1, 1, 1, 400)), 10 ** s.rng.uniform(-2, 2, (1, 1, 1, 400))
-    out = reach(network.graph, TensorStar.of(centre, radius[None]), options())
+    out = reach(network.graph, TensorStar.of(centre, radius[None]))
     anchor, slope = out.anchor.numpy(), out.generators[0].numpy()
     missed = np.max([abs(network.run(centre + v * radius) - anchor - v * slope) for v in np.linspace(-1, 1, 301)], 0)
     play = out.radius.numpy() - abs(slope)
@@ -220,7 +220,7 @@ def test_an_elementary_functions_band_holds_and_touches_it(name):
     ELEMENTARY[name](s := Sketch(1, 1, 1, 1, 400))
     network, centre = s.model().function(), 10 ** s.rng.uniform(-2, 0.5, (1, 1, 1, 400))
     radius = centre * s.rng.uniform(0, 0.9, centre.shape) * (s.rng.random(centre.shape) > 0.1)
-    out = reach(network.graph, TensorStar.of(centre, radius[None]), options())
+    out = reach(network.graph, TensorStar.of(centre, radius[None]))
     anchor, slope = out.anchor.numpy(), out.generators[0].numpy()
     missed = np.max([abs(network.run(centre + v * radius) - anchor - v * slope) for v in np.linspace(-1, 1, 301)], 0)
     play, rounded = out.radius.numpy() - abs(slope), 2e-6 * (1 + abs(anchor) + abs(slope))
@@ -244,7 +244,7 @@ def test_a_matrix_products_error_holds_at_every_corner_and_beats_the_boxes(varia
     star = TensorStar.of(np.zeros(graph.input_shape), generators)
     corners = np.tensordot(list(itertools.product([-1, 1], repeat=8)), generators, 1)
     largest = np.max([abs(lowered(graph, corner)) for corner in corners], 0)
-    radius = reach(graph, star, options()).radius.numpy()
+    radius = reach(graph, star).radius.numpy()
     assert (largest <= radius).all() and radius.sum() < 0.6 * lowered(graph, star.radius.numpy()).sum()
 
 
@@ -260,7 +260,7 @@ def test_second_order_terms_are_enclosed_where_they_are_largest(kind, radius):
     else:
         s.InstanceNormalization("x", np.ones(64), np.zeros(64))
     network, (centre, generator) = s.model().function(), s.rng.standard_normal((2, 64, 1, 1, 3))
-    out = reach(network.graph, TensorStar.of(centre, radius * generator[None]), options())
+    out = reach(network.graph, TensorStar.of(centre, radius * generator[None]))
     anchor, slope = out.anchor.numpy(), out.generators[0].numpy()
     for v in np.linspace(-1, 1, 41):
         missed = abs(network.run(centre + v * radius * generator) - anchor - v * slope)

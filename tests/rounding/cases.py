@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 
 from specs.conditions import AnyOf
-from tests.engine.cases import Span, options
+from tests.engine.cases import Span, settings
 from unet_star import rounding
 from unet_star.clock import Clock, OutOfTime
 from unet_star.execution.pool import Pool
@@ -46,7 +46,7 @@ def some_members(parameters, count=32):
     return np.concatenate([np.tile([[0.0], [1.0]], parameters), inside[:count].round(), inside[count:]])
 
 
-def proved(problem):
+def proved(problem, seconds=SECONDS):
     """Which questions a short search closes."""
     unit, steps = Unit.whole(problem.input_set.parameters, problem.questions), itertools.count()
     frontier = Frontier(Ledger(problem.questions, problem.aim, [unit]))
@@ -55,7 +55,7 @@ def proved(problem):
         if next(steps) > MOST_STEPS:
             raise OutOfTime
 
-    search(problem, [frontier], Pool(problem.options), Clock(problem.options.timeout), observe)
+    search(problem, [frontier], Pool(problem.resources), Clock(seconds), observe)
     assert not frontier.ledger.witnesses, "a witness could hide a wrong proof"
     return ~frontier.ledger.is_open
 
@@ -68,7 +68,7 @@ def limits_proved(network, members, room=0.0, count=32, **choices):
     identity = sparse.eye_array(seen.shape[1])
     limit = np.concatenate([seen.min(0), -seen.max(0)]) - room
     condition = AnyOf(sparse.csr_array(sparse.vstack([identity, -identity])), limit, np.arange(len(limit) + 1))
-    problem = OutputProblem(network, members, options(timeout=SECONDS, **choices), condition)
+    problem = OutputProblem(network, members, *settings(**choices), condition)
     problem.aim = EACH  # so that the search does not give up at the first that stays open
     return proved(problem)
 
@@ -82,9 +82,7 @@ def is_sound(sketch, low, high=None, count=4):
 def labels_proved(network, members, labels, **choices):
     """Which voxels are proved to keep `labels`, and which some member was seen to change."""
     seen = [network.segment(members.realise(point))[0] != labels for point in some_members(members.parameters)]
-    return proved(LabelProblem(network, members, options(timeout=SECONDS, **choices), labels, EACH)), np.any(
-        seen, 0
-    ).ravel()
+    return proved(LabelProblem(network, members, *settings(**choices), labels, EACH)), np.any(seen, 0).ravel()
 
 
 def slack_at(network, image):

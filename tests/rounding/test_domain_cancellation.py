@@ -5,7 +5,7 @@ import torch
 from scipy import sparse
 
 from specs.conditions import AnyOf
-from tests.engine.cases import Span, options
+from tests.engine.cases import Span, settings
 from tests.onnx_ops.sketch import Sketch
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
@@ -24,7 +24,7 @@ def test_a_wide_domain_does_not_hide_the_cancellation_of_a_narrow_one():
     network, centre = s.model().function(), 1000.3 + 1.7e-5
     members = Span(np.full((1, 1, 1, 1), centre), np.full((1, 1, 1, 1, 1), 500.0))
     condition = AnyOf(sparse.csr_array([[1.0]]), np.zeros(1), np.arange(2))
-    problem = OutputProblem(network, members, options(), condition)
+    problem = OutputProblem(network, members, *settings(), condition)
     ends = torch.tensor([[0.0, 1.0]], dtype=torch.float64)
     slacks = DomainSlack(Findings(problem, Unit.whole(1, 1), Clock()))
     slack = slacks(Relaxation(Predicate(1), ends), Domains(0 * ends, ends), 1e5)

@@ -14,7 +14,7 @@ from onnx_ops.layers import Curve
 from specs import perturb
 from specs.conditions import AnyOf
 from specs.input_set import Enclosure, Voxels
-from tests.engine.cases import Span, options
+from tests.engine.cases import Span, settings
 from tests.onnx_ops.sketch import Sketch
 from tests.rounding.cases import needs, proved
 from unet_star import tuning
@@ -150,7 +150,7 @@ def test_halfspaces_that_leave_one_point_need_room(monkeypatch):
     sets = [Span(np.zeros(shape), np.ones((1, *shape)), pair, pair[:, 0] / 2) for pair in slopes]
 
     def is_right():
-        return not any(proved(OutputProblem(network, one, options(), is_positive())).any() for one in sets)
+        return not any(proved(OutputProblem(network, one, *settings(), is_positive()), 60).any() for one in sets)
 
     needs(monkeypatch, "SUM_ULPS", is_right)
 
@@ -179,7 +179,9 @@ def test_ranges_from_float32_generators_need_room(monkeypatch):
     weights = s.rng.standard_normal((1, 64)).astype(np.float32)
     s.MatMul(s.Relu(s.MatMul("x", weights)), s.weights(64, 1))
     members = Span(np.zeros(shape), np.full((1, *shape), 0.1))
-    found = Findings(OutputProblem(s.model().function(), members, options(), is_positive()), Unit.whole(1, 1), Clock())
+    found = Findings(
+        OutputProblem(s.model().function(), members, *settings(), is_positive()), Unit.whole(1, 1), Clock()
+    )
 
     def is_right():
         ((_, upper),) = parallelogram_ranges(found).values()
@@ -217,7 +219,7 @@ def test_the_tail_of_a_curve_needs_room(monkeypatch):
     graph, inside = Graph(shape, ()).then("silu", layer, shape), float(curve_value(torch.tensor(-60.0), layer))
 
     def is_right():
-        star = reach(graph, TensorStar.of(np.full(shape, -60.0), np.full((1, *shape), 29.0)), options())
+        star = reach(graph, TensorStar.of(np.full(shape, -60.0), np.full((1, *shape), 29.0)))
         rows = star.rows(torch.tensor([0]))
         return abs(rows.anchor - inside) <= rows.radius - rows.weights[0, 0].abs()  # with the parameter at zero
 

@@ -114,7 +114,7 @@ def test_out_of_memory_gives_smaller_batches_and_then_advice(monkeypatch):
     examine, exact, room = job.examine, decide(case()).verdicts, 3.0
 
     def cramped(problem, *rest):
-        if problem.options.memory > room:
+        if problem.resources.memory > room:
             raise torch.OutOfMemoryError
         return examine(problem, *rest)
 

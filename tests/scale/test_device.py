@@ -12,7 +12,7 @@ from unet_star.errors import InputError
 from unet_star.execution import budget
 from unet_star.execution.device import device_name, started_card
 from unet_star.execution.torch_settings import torch_settings
-from unet_star.options import Options
+from unet_star.options import Options, Resources
 
 CUDA = torch.device("cuda")
 QUESTIONS = [
@@ -84,20 +84,20 @@ def card(monkeypatch):
 
 
 def test_auto_is_the_cpu_even_beside_a_card(card):
-    with torch_settings(Options()) as chosen:
-        assert chosen.device == device_name(Options()) == "cpu" and card == [1]
+    with torch_settings(chosen := Options().resources):
+        assert chosen.device == device_name(chosen) == "cpu" and card == [1]
 
 
 def test_cuda_has_a_memory_limit_and_no_cudnn(card):
-    options = Options(device="cuda", workers=1)
-    with PretendedGpu(), torch_settings(options) as chosen:
+    chosen = Resources(device="cuda", workers=1)
+    with PretendedGpu(), torch_settings(chosen):
         assert device_name(chosen) == "cuda (Pretended)" and not torch.backends.cudnn.enabled
     assert card == [1, 0.25, 1] and torch.backends.cudnn.enabled
 
 
 @pytest.mark.skipif(not budget.CAN_LIMIT, reason="needs Linux")
 def test_cuda_keeps_the_limit_on_the_host(card):
-    with PretendedGpu(), budget.ceiling(Options(device="cuda", memory=2)), pytest.raises(MemoryError):
+    with PretendedGpu(), budget.ceiling(Resources(device="cuda", memory=2)), pytest.raises(MemoryError):
         np.empty(3 * 10**9, np.uint8)
 
 
@@ -111,7 +111,7 @@ def test_an_old_or_busy_card_is_refused_in_one_line(card, monkeypatch, cause):
     else:
         monkeypatch.setattr(torch, "conv3d", fail)
     with PretendedGpu(), pytest.raises(InputError, match=r"\A--device cuda: .*busy.*\Z"):
-        torch_settings(Options(device="cuda")).__enter__()
+        torch_settings(Resources(device="cuda")).__enter__()
 
 
 def test_the_pretence_catches_a_tensor_on_the_wrong_device():

@@ -18,7 +18,7 @@ from tests.scale.cases import case, decide, force_tiles
 from unet_star import tuning
 from unet_star.execution.pool import one_by_one
 from unet_star.execution.processes import Processes
-from unet_star.options import Options
+from unet_star.options import Options, Resources
 from unet_star.search import find_violation, scheduler
 from unet_star.search.outcomes import Verdict
 
@@ -44,7 +44,9 @@ def in_each_fork(monkeypatch, action):
 
 
 def test_forks_share_the_memory_and_give_the_verdicts_of_one_process(monkeypatch, alone, tmp_path):
-    in_each_fork(monkeypatch, lambda source, job: (tmp_path / str(os.getpid())).write_text(str(source.options.memory)))
+    in_each_fork(
+        monkeypatch, lambda source, job: (tmp_path / str(os.getpid())).write_text(str(source.resources.memory))
+    )
     found = decide(case(WIDE), workers=2, memory=4)
     assert [float(note.read_text("utf-8")) for note in tmp_path.iterdir()] == pytest.approx([1.7, 1.7], abs=0.1)
     assert found.status == "complete" and (alone.verdicts == Verdict.UNSTABLE).any()
@@ -132,7 +134,7 @@ def test_closing_does_not_wait_for_the_rest_of_a_large_answer():
 
     def close_after_one():
         for _ in range(10):
-            with closing(Processes(Options(), 2).each(answer_at, time.time() + 0.15, one_by_one([1, 2]))) as done:
+            with closing(Processes(Resources(), 2).each(answer_at, time.time() + 0.15, one_by_one([1, 2]))) as done:
                 next(done)
 
     assert_ends(close_after_one)
@@ -159,4 +161,4 @@ def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
 
 def test_an_error_in_a_fork_is_raised_here():
     with pytest.raises(ZeroDivisionError):
-        next(Processes(Options(), 1).each(divmod, 1, lambda: 0))
+        next(Processes(Resources(), 1).each(divmod, 1, lambda: 0))

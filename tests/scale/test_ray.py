@@ -17,7 +17,7 @@ from unet_star.errors import InputError
 from unet_star.execution.opening import pool_for
 from unet_star.execution.ray_cluster import on_loopback
 from unet_star.execution.ray_pool import RayPool
-from unet_star.options import Options
+from unet_star.options import Options, Resources
 from unet_star.search import find_violation, scheduler
 from unet_star.search.outcomes import Verdict
 
@@ -142,7 +142,7 @@ def test_a_job_does_not_wait_for_the_node_that_it_prefers(monkeypatch, address, 
 def test_ctrl_c_cancels_only_the_jobs_that_still_run(monkeypatch, address, tmp_path):
     cancel, cancelled = ray.cancel, []
     monkeypatch.setattr(ray, "cancel", lambda task, force: (cancelled.append(task), cancel(task, force=force)))
-    with pool_for(Options(ray=address, device="cpu")) as pool:
+    with pool_for(Resources(ray=address, device="cpu")) as pool:
         wait, jobs = ray.wait, iter([0, 600])
 
         def interrupted_as_one_finishes(tasks, timeout):

@@ -14,7 +14,6 @@ from tests.engine.cases import without_witnesses
 from tests.onnx_ops.sketch import unet
 from tests.scale.cases import case, coarse, decide, force_tiles, residual, sketch, unpadded, volume
 from unet_star.files.scans.preprocessing import Preprocessing
-from unet_star.options import Options
 from unet_star.search.outcomes import Verdict
 from unet_star.study.segmenter.runner import Runner
 from unet_star.tiling import scan
@@ -45,14 +44,14 @@ def across_seams(monkeypatch, build, shape, text):
     without_witnesses(monkeypatch)
     force_tiles(monkeypatch)
     network, image, everywhere = case(build=build, shape=shape)
-    cut = scan.TileableScan(network, image, everywhere, Options())
+    cut = scan.TileableScan(network, image, everywhere)
     core = star_plan(cut).tiles[-1].core
     y, x = (int(span.start * step) for span, step in zip(core[1:], cut.tiling.receptive_field.step[1:], strict=True))
     assert y and x
     image = image.clip(max=2.5)
     image[0, 2, [y - 1, y, y, 0, -1], [x - 1, x - 1, x, 0, -1]] = 3
     members = perturb(image, [text])
-    assert len(star_plan(scan.TileableScan(network, image, members, Options())).tiles) > 1
+    assert len(star_plan(scan.TileableScan(network, image, members)).tiles) > 1
     result = decide((network, image, members), method="star")
     return wrong_proofs(result, lambda member: network.segment(member)[0], members)
 

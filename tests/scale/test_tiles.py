@@ -49,7 +49,7 @@ def test_tiled_verdicts_are_the_untiled_ones_and_their_witnesses_hold_on_the_who
     whole = decide(question)
     force_tiles(monkeypatch)
     tiled = decide(question)
-    assert text == PATCH or len(star_plan(TileableScan(*question, OPTIONS)).tiles) > 1
+    assert text == PATCH or len(star_plan(TileableScan(*question, resources=OPTIONS.resources)).tiles) > 1
     assert whole.verdicts.any() and (whole.verdicts != Verdict.UNKNOWN).all()
     np.testing.assert_array_equal(tiled.labels, whole.labels)
     np.testing.assert_array_equal(tiled.verdicts, whole.verdicts)
@@ -97,7 +97,9 @@ def test_tiles_fit_their_limit_with_least_halo():
 
 
 def test_a_local_perturbation_takes_the_same_tile_in_any_volume():
-    small, large = (star_plan(TileableScan(*case(PATCH, shape=(n, n, n)), OPTIONS)).tiles for n in (70, 120))
+    small, large = (
+        star_plan(TileableScan(*case(PATCH, shape=(n, n, n)), resources=OPTIONS.resources)).tiles for n in (70, 120)
+    )
     assert small == large and len(small) == 1 and max(shape_of(small[0].crop)) < 32
 
 

@@ -68,7 +68,11 @@ def test_tiles_are_cut_to_the_region_and_owe_only_its_voxels(model):
     image, asked = np.zeros((70, 70, 70), np.float32), np.zeros((70, 70, 70), bool)
     asked[30:33, 10, 40], asked[31, 12, 44] = True, True
     scan = tiling.TileableScan(
-        study_of(model, image).segmenter.network, image[None], perturb(image[None], [BEAM]), ONE, asked
+        study_of(model, image).segmenter.network,
+        image[None],
+        perturb(image[None], [BEAM]),
+        resources=ONE.resources,
+        asked=asked,
     )
     (tile,) = star_plan(scan).tiles
     assert tile.core == np.s_[30:33, 10:13, 40:45] and image[tile.crop].size < 400

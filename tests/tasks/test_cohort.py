@@ -74,7 +74,7 @@ def test_an_unreachable_cluster_is_refused(run, model, scans, tmp_path):
 def test_a_dying_process_costs_only_its_own_job():
     jobs = [partial(abs, -4), partial(os._exit, 1), partial(abs, -5)]
     answers = dict(
-        Processes(unet_star.Options(), 2, isolated=True).each(operator.call, operator.call, one_by_one(jobs))
+        Processes(unet_star.Options().resources, 2, isolated=True).each(operator.call, operator.call, one_by_one(jobs))
     )
     assert [answers[job] for job in jobs] == [4, None, 5]
 

@@ -58,7 +58,7 @@ def add_faint_tumour():
 def inputs(tmp_path, monkeypatch):
     (tmp_path / "Mrs Smith").mkdir()
     monkeypatch.chdir(tmp_path / "Mrs Smith")
-    monkeypatch.setattr(loop, "_local_pool", lambda options, jobs: Pool(options))  # new processes start slowly
+    monkeypatch.setattr(loop, "_local_pool", lambda resources, jobs: Pool(resources))  # new processes start slowly
     write_inputs()
 
 

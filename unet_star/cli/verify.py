@@ -14,7 +14,6 @@ from unet_star.errors import InputError
 from unet_star.execution import journal
 from unet_star.files.atomic import result_file
 from unet_star.files.competition.networks import read_networks
-from unet_star.options import until
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     verify = unet_star.verify  # loading it counts towards the timeout
     from unet_star import native
 
-    options = until(started + options.timeout, options)
+    options = options.until(started + options.timeout)
     files = networks or read_networks(str(arguments.files[0])), arguments.files[-1], arguments.result
     found = verify(*files, options=options, certificate=arguments.evidence, force=arguments.force)
 

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from unet_star.errors import InputError, is_out_of_memory
-from unet_star.options import LEAST_MEMORY, Options
+from unet_star.options import LEAST_MEMORY, Resources
 
 CAN_LIMIT = sys.platform == "linux" and Path("/proc/self/statm").exists()
 RUNTIME_BYTES = 0.6e9  # Python, torch and onnxruntime
@@ -44,27 +44,27 @@ def counted_bytes() -> float:
     return _sizes()[0] if _is_ours else min(_sizes()[0], RUNTIME_BYTES)
 
 
-def free_bytes(options: Options) -> float:
-    """The bytes of `options.memory` that this process leaves for other processes."""
-    return _ceiling - _sizes()[0] if _ceiling < math.inf else options.memory * 1e9 - counted_bytes()
+def free_bytes(resources: Resources) -> float:
+    """The bytes of `resources.memory` that this process leaves for other processes."""
+    return _ceiling - _sizes()[0] if _ceiling < math.inf else resources.memory * 1e9 - counted_bytes()
 
 
 @contextmanager
-def task_memory(options: Options) -> Iterator[None]:
-    """Hold a whole task to `options.memory`. A shortage that nothing in the block handles is an `InputError`."""
+def task_memory(resources: Resources) -> Iterator[None]:
+    """Hold a whole task to `resources.memory`. A shortage that nothing in the block handles is an `InputError`."""
     try:
         # Ray's processes would inherit the limit, and a driver's threads do not survive it.
-        with nullcontext() if options.ray else ceiling(options, LEAST_MEMORY):
+        with nullcontext() if resources.ray else ceiling(resources, LEAST_MEMORY):
             yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise InputError(f"this needs more than --memory {options.memory:g}: raise it, or crop the input") from None
+        raise InputError(f"this needs more than --memory {resources.memory:g}: raise it, or crop the input") from None
 
 
 @contextmanager
-def ceiling(options: Options, least: float = 0) -> Iterator[None]:
-    """Hold this process's resident memory to `options.memory`, or to `least` GB if that is more, in this block.
+def ceiling(resources: Resources, least: float = 0) -> Iterator[None]:
+    """Hold this process's resident memory to `resources.memory`, or to `least` GB if that is more, in this block.
 
     Inside another ceiling, the outer one holds.
     """
@@ -73,24 +73,24 @@ def ceiling(options: Options, least: float = 0) -> Iterator[None]:
     if not (CAN_LIMIT and is_main) or _ceiling < math.inf:
         yield
         return
-    if options.device == "cuda":
+    if resources.device == "cuda":
         _start_driver()
-    memory = max(options.memory, least) * 1e9
+    memory = max(resources.memory, least) * 1e9
     _ceiling = JOB_STRETCH * memory + _sizes()[0] - counted_bytes()
     try:
-        with _limit(_ceiling + (STRETCH - JOB_STRETCH) * memory, options.workers):
+        with _limit(_ceiling + (STRETCH - JOB_STRETCH) * memory, resources.workers):
             yield
     finally:
         _ceiling = math.inf
 
 
-def job_memory(options: Options) -> AbstractContextManager[None]:
+def job_memory(resources: Resources) -> AbstractContextManager[None]:
     """Apply the current ceiling afresh, for one job of a search.
 
     The mappings are measured again, since libraries map much that they never touch.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    return _limit(_ceiling, options.workers) if _ceiling < math.inf and is_main else nullcontext()
+    return _limit(_ceiling, resources.workers) if _ceiling < math.inf and is_main else nullcontext()
 
 
 def lifted() -> AbstractContextManager[None]:

@@ -8,12 +8,12 @@ from functools import cache
 import torch
 
 from unet_star.errors import InputError
-from unet_star.options import LEAST_MEMORY, Options
+from unet_star.options import LEAST_MEMORY, Resources
 
 
-def device_name(options: Options) -> str:
+def device_name(resources: Resources) -> str:
     """The device as a report names it: `cpu`, or `cuda` with the card's name."""
-    return f"cuda ({started_card()})" if options.device == "cuda" else "cpu"
+    return f"cuda ({started_card()})" if resources.device == "cuda" else "cpu"
 
 
 @cache
@@ -35,14 +35,14 @@ def started_card() -> str:
 
 
 @contextmanager
-def card_memory(options: Options) -> Iterator[None]:
-    """Hold torch's tensors on the GPU to `options.memory` in this block.
+def card_memory(resources: Resources) -> Iterator[None]:
+    """Hold torch's tensors on the GPU to `resources.memory` in this block.
 
     Past that an allocation fails, and the search retries the unit of work.
     """
     started_card()
     before = torch.cuda.get_per_process_memory_fraction()
-    torch.cuda.set_per_process_memory_fraction(min(before, options.memory * 1e9 / torch.cuda.mem_get_info()[1]))
+    torch.cuda.set_per_process_memory_fraction(min(before, resources.memory * 1e9 / torch.cuda.mem_get_info()[1]))
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Opening the pool that the options ask for."""
+"""Opening the pool that the resources name."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,26 +6,26 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from unet_star.execution.pool import Pool
 from unet_star.execution.ray_pool import ray_pool
 from unet_star.execution.torch_settings import torch_settings
-from unet_star.options import Options
+from unet_star.options import Resources
 
 
 @contextmanager
-def pool_for(options: Options) -> Iterator[Pool]:
-    """Yield the pool that the options ask for, this process or Ray, with torch set up for them.
+def pool_for(resources: Resources) -> Iterator[Pool]:
+    """Yield the pool that the resources name, this process or Ray, with torch set up for them.
 
-    Ray starts here if the options name it, unless the caller is connected to it already.
+    Ray starts here if the resources name it, unless the caller is connected to it already.
     """
-    with torch_settings(options) as options:
-        if not options.ray:
-            yield Pool(options)
+    with torch_settings(resources):
+        if not resources.ray:
+            yield Pool(resources)
             return
-        with ray_pool(options) as pool:
+        with ray_pool(resources) as pool:
             yield pool
 
 
-def staying_connected(options: Options) -> AbstractContextManager[object]:
-    """Keep Ray connected in this block, if the options name it.
+def staying_connected(resources: Resources) -> AbstractContextManager[object]:
+    """Keep Ray connected in this block, if the resources name it.
 
     A task that searches many times then starts Ray once, and before its own clock.
     """
-    return pool_for(options) if options.ray else nullcontext()
+    return pool_for(resources) if resources.ray else nullcontext()

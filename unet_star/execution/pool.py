@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from unet_star.clock import Clock
 from unet_star.execution import journal
-from unet_star.options import Options
+from unet_star.options import Resources
 
 Common = TypeVar("Common")
 Job = TypeVar("Job")
@@ -20,8 +20,8 @@ class Pool:
 
     is_here = True  # whether the jobs run in this process
 
-    def __init__(self, options: Options) -> None:
-        self.options = options  # for one job
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources  # for one job
 
     def each(
         self,

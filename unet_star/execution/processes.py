@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
@@ -20,7 +19,7 @@ from unet_star.clock import Clock
 from unet_star.execution import alarm, budget
 from unet_star.execution.interrupts import interrupts_held
 from unet_star.execution.pool import GRACE, Answer, Common, Job, Pool
-from unet_star.options import LEAST_SHARE, Options
+from unet_star.options import LEAST_SHARE, Resources
 
 CAN_FORK = sys.platform == "linux"  # a fork starts at once, and does not run the caller's script again
 
@@ -29,15 +28,15 @@ class Processes(Pool):
     """A pool of `count` forks of one thread each, which on small tensors are far faster than threads within a job.
 
     If `isolated`, each job gets a new process with its own threads instead, which gives its memory back at the end.
-    Each process is held to `options.memory`, the pages that it shares with others included.
+    Each process is held to `resources.memory`, the pages that it shares with others included.
     Each process has a pipe of its own, since one that dies while it writes would block a shared pipe for ever.
     A daemonic process, such as a worker of a `multiprocessing.Pool`, may have no children. It runs the jobs itself,
     on one thread, since as a fork it may lack the threads that torch believes it has.
     """
 
-    def __init__(self, options: Options, count: int, isolated: bool = False) -> None:
+    def __init__(self, resources: Resources, count: int, isolated: bool = False) -> None:
         self.is_here = multiprocessing.current_process().daemon
-        super().__init__(replace(options, workers=1) if self.is_here else options)
+        super().__init__(resources.for_worker(resources.memory) if self.is_here else resources)
         self.count, self.isolated = count, isolated
 
     def each(
@@ -64,7 +63,7 @@ class Processes(Pool):
             gc.freeze()  # a fork that collected an onnxruntime session would wait for threads that are not there
             with interrupts_held(), budget.lifted():  # Python discards a KeyboardInterrupt in a fork's hooks
                 near, far = context.Pipe()
-                arguments = work, common, far, self.isolated, self.options
+                arguments = work, common, far, self.isolated, self.resources
                 (process := context.Process(target=_serve, args=arguments, daemon=not self.isolated)).start()
                 processes[near] = process
                 far.close()
@@ -102,7 +101,7 @@ def _end(process: Any) -> None:
 
 
 def _serve(
-    work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool, options: Options
+    work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool, resources: Resources
 ) -> None:
     """A worker's main loop: receive a job from the pipe, and send back its answer or its error.
 
@@ -124,7 +123,7 @@ def _serve(
     while True:
         job = pipe.recv()
         try:
-            with budget.ceiling(options, LEAST_SHARE):
+            with budget.ceiling(resources, LEAST_SHARE):
                 answer = work(common, job)
             pipe.send(answer)
         except Exception as error:

@@ -9,14 +9,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from unet_star.errors import InputError, one_line
-from unet_star.options import Options
+from unet_star.options import Resources
 
 _PATIENCE = 5  # seconds; Ray itself would retry an unreachable address for minutes
 
 
 @contextmanager
-def ray_cluster(options: Options) -> Iterator[Any]:
-    """Yield the `ray` module, connected to the cluster that `options.ray` names, or to a new local one.
+def ray_cluster(resources: Resources) -> Iterator[Any]:
+    """Yield the `ray` module, connected to the cluster that `resources.ray` names, or to a new local one.
 
     A connection that the caller made is used as it is, and stays open.
     """
@@ -27,8 +27,8 @@ def ray_cluster(options: Options) -> Iterator[Any]:
     if ray.is_initialized():
         yield ray
         return
-    address = options.ray or "local"
-    own: dict[str, Any] = {"num_cpus": options.workers, "include_dashboard": False} if address == "local" else {}
+    address = resources.ray or "local"
+    own: dict[str, Any] = {"num_cpus": resources.workers, "include_dashboard": False} if address == "local" else {}
     try:
         if address not in ("local", "auto"):
             head = urlsplit(address if "://" in address else f"//{address}")

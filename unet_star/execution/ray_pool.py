@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +12,7 @@ from unet_star.execution import budget
 from unet_star.execution.pool import GRACE, Answer, Common, Job, Pool
 from unet_star.execution.ray_cluster import ray_cluster
 from unet_star.execution.torch_settings import torch_settings
-from unet_star.options import LEAST_SHARE, Options
+from unet_star.options import LEAST_SHARE, Resources
 
 RAY_BYTES = 0.4e9  # of a local cluster's own processes
 WARM_UP = 60.0  # seconds at most, since a shared cluster may have no core free
@@ -24,16 +23,16 @@ class RayPool(Pool):
 
     is_here = False
 
-    def __init__(self, ray: Any, options: Options) -> None:
+    def __init__(self, ray: Any, resources: Resources) -> None:
         self.ray = ray
-        self.resource = "GPU" if options.device == "cuda" else "CPU"
-        is_local = options.ray == "local"
-        room = (budget.free_bytes(options) - RAY_BYTES) / 1e9
+        self.resource = "GPU" if resources.device == "cuda" else "CPU"
+        is_local = resources.ray == "local"
+        room = (budget.free_bytes(resources) - RAY_BYTES) / 1e9
         self.most = max(int(room / LEAST_SHARE), 1) if is_local else sys.maxsize
         if not self._slots():
             raise InputError(f"the Ray cluster has no {self.resource}; see --device")
-        memory = min(max(room / self._slots(), LEAST_SHARE), options.memory) if is_local else options.memory
-        super().__init__(replace(options, ray=None, workers=1, memory=memory))
+        memory = min(max(room / self._slots(), LEAST_SHARE), resources.memory) if is_local else resources.memory
+        super().__init__(resources.for_worker(memory))
         self.task = ray.remote(num_cpus=1, num_gpus=int(self.resource == "GPU"), max_calls=0)(_serve)
         self.stored: dict[Any, Any] = {}
 
@@ -43,7 +42,7 @@ class RayPool(Pool):
 
     def warm_up(self) -> None:
         """Have the workers import torch, which takes seconds."""
-        tasks = [self.task.remote(Clock.check, [self.ray.put(Clock())], self.options) for _ in range(self._slots())]
+        tasks = [self.task.remote(Clock.check, [self.ray.put(Clock())], self.resources) for _ in range(self._slots())]
         self.ray.wait(tasks, num_returns=len(tasks), timeout=WARM_UP)
 
     def each(
@@ -62,7 +61,7 @@ class RayPool(Pool):
         try:
             while clock.left + GRACE > 0:
                 while len(running) < max(slots, 1) and (job := take()) is not None:
-                    running[self._preferring(freed).remote(work, [self.stored[common]], self.options, job)] = job
+                    running[self._preferring(freed).remote(work, [self.stored[common]], self.resources, job)] = job
                     freed = None
                 if not running:
                     return
@@ -97,15 +96,15 @@ class RayPool(Pool):
 
 
 @contextmanager
-def ray_pool(options: Options) -> Iterator[RayPool]:
+def ray_pool(resources: Resources) -> Iterator[RayPool]:
     """Yield a `RayPool` that is connected, and whose workers have imported torch."""
-    with ray_cluster(options) as ray:
-        pool = RayPool(ray, options)
+    with ray_cluster(resources) as ray:
+        pool = RayPool(ray, resources)
         pool.warm_up()
         yield pool
 
 
-def _serve(work: Callable[..., Answer], stored: list[Any], options: Options, *job: object) -> tuple[Answer, str]:
+def _serve(work: Callable[..., Answer], stored: list[Any], resources: Resources, *job: object) -> tuple[Answer, str]:
     """Run one job in a Ray worker. Returns its answer, and the id of the node that is now free.
 
     The reference comes in a list, so that Ray leaves it alone and each worker reads the object only once.
@@ -113,7 +112,7 @@ def _serve(work: Callable[..., Answer], stored: list[Any], options: Options, *jo
     import ray
 
     budget.take_over_process()
-    with torch_settings(options), budget.ceiling(options, LEAST_SHARE):
+    with torch_settings(resources), budget.ceiling(resources, LEAST_SHARE):
         return work(_fetch(stored[0]), *job), ray.get_runtime_context().get_node_id()
 
 

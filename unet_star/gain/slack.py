@@ -16,13 +16,13 @@ from unet_star.gain.sectors.pool import PoolSector
 from unet_star.gain.tube import Tube
 from unet_star.graph.rewrite import UpThenConv
 from unet_star.graph.traverse import fold
+from unet_star.options import Algorithm
 from unet_star.star.drift import Drift
 from unet_star.star.layers.normalise import normalise_drift
 from unet_star.star.passes import node_value
 from unet_star.star.predicate import Predicate
 from unet_star.star.propagation import step_through
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.variant import Variant
 from unet_star.star.walk import Walk
 
 
@@ -52,7 +52,7 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
     graph = Graph(network.graph.input_shape, network.graph.nodes[: end + 1])
     centre, radius = (torch.tensor(part).to(network.like) for part in (enclosure.anchor, enclosure.radius))
     start = replace(box_star(centre, radius, precision, enclosure.tolerance), clock=network.clock)
-    walk = Walk(graph, centre, Variant(), 0, is_preview=True)
+    walk = Walk(graph, centre, Algorithm(), 0, is_preview=True)
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         sector = network.sectors.get(index)
@@ -119,7 +119,7 @@ def blended(graph: Graph, leaves: dict[int, TensorStar]) -> tuple[TensorStar, Te
     """
     stars = dict(leaves)
     zeros = {leaf: torch.zeros_like(star.anchor) for leaf, star in leaves.items()}
-    walk = Walk(graph, next(iter(zeros.values())), Variant(), 0, is_preview=True)
+    walk = Walk(graph, next(iter(zeros.values())), Algorithm(), 0, is_preview=True)
     tail = after_leaves(graph, list(leaves))
     last_reader = {tensor: index for index in tail for tensor in graph.nodes[index].inputs}
     for index in tail:

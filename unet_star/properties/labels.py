@@ -9,7 +9,7 @@ from onnx_ops import Network
 from specs.conditions import AnyOf
 from specs.input_set import VARIES, InputSet
 from unet_star import rounding
-from unet_star.options import Options
+from unet_star.options import Algorithm, Resources
 from unet_star.properties import evidence
 from unet_star.properties.goals import OutputGoals
 from unet_star.properties.margins import Margins
@@ -29,12 +29,13 @@ class LabelProblem(Problem):
         self,
         network: Network,
         input_set: InputSet,
-        options: Options,
+        algorithm: Algorithm,
+        resources: Resources,
         labels: np.ndarray,
         aim: Aim,
         lost: np.ndarray | None = None,
     ) -> None:
-        super().__init__(network, input_set, options, aim)
+        super().__init__(network, input_set, algorithm, resources, aim)
         self.labels = labels
         self.questions = labels.size
         self.goals_each = Margins.count(network)

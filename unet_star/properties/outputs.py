@@ -8,7 +8,7 @@ from torch import Tensor
 from onnx_ops import Network
 from specs.conditions import AnyOf
 from specs.input_set import InputSet
-from unet_star.options import Options
+from unet_star.options import Algorithm, Resources
 from unet_star.properties.goals import OutputGoals
 from unet_star.properties.problem import Aim, Problem, Witness
 from unet_star.star.tensor_star import TensorStar
@@ -17,8 +17,10 @@ from unet_star.star.tensor_star import TensorStar
 class OutputProblem(Problem):
     """One question for each conjunction of inequalities in `condition`: can some input make the output meet it?"""
 
-    def __init__(self, network: Network, input_set: InputSet, options: Options, condition: AnyOf) -> None:
-        super().__init__(network, input_set, options, Aim())
+    def __init__(
+        self, network: Network, input_set: InputSet, algorithm: Algorithm, resources: Resources, condition: AnyOf
+    ) -> None:
+        super().__init__(network, input_set, algorithm, resources, Aim())
         self.condition = condition
         self.questions = len(condition.starts) - 1
         self.owner = np.repeat(np.arange(self.questions), np.diff(condition.starts))

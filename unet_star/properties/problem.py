@@ -17,7 +17,7 @@ from star_check.zonotope import LAYER
 from unet_star import tuning
 from unet_star.bounds.crown import is_shallow
 from unet_star.graph.rewrite import simplified
-from unet_star.options import Options
+from unet_star.options import Algorithm, Resources
 from unet_star.properties.evidence import Evidence
 from unet_star.properties.goals import OutputGoals
 from unet_star.star.passes import kinks
@@ -71,16 +71,19 @@ class Problem(ABC):
     questions: int
     goals_each: int = 1  # at most
 
-    def __init__(self, network: Network, input_set: InputSet, options: Options, aim: Aim) -> None:
+    def __init__(
+        self, network: Network, input_set: InputSet, algorithm: Algorithm, resources: Resources, aim: Aim
+    ) -> None:
         self.network = network
         self.input_set = input_set
-        self.options = options
+        self.algorithm = algorithm
+        self.resources = resources
         self.aim = aim
         self._kinks: dict[bytes, Kinks] = {}
 
     @cached_property
     def graph(self) -> Graph:
-        plain = self.options.is_published or self.options.concat == "rename"
+        plain = self.algorithm.is_published or self.algorithm.concat == "rename"
         return self.network.graph if plain else simplified(self.network.graph)
 
     @cached_property
@@ -90,9 +93,9 @@ class Problem(ABC):
     @cached_property
     def may_go_backward(self) -> bool:
         """Whether CROWN may replace a star: on a shallow graph, unless a certificate or a star variant is wanted."""
-        options = self.options
-        is_variant = options.is_published or (options.relu, options.concat) != (Options.relu, Options.concat)
-        return not (is_variant or options.certificate) and is_shallow(self.graph)
+        algorithm = self.algorithm
+        needs_star = algorithm.is_published or algorithm.looser_variants or algorithm.certificate
+        return not needs_star and is_shallow(self.graph)
 
     @property
     def centre(self) -> np.ndarray:
@@ -106,7 +109,7 @@ class Problem(ABC):
     def kinks(self, low: np.ndarray, high: np.ndarray) -> Kinks:
         """Count the ReLUs that switch between the inputs at `low` and at `high`. The last few counts are cached."""
         if (key := low.tobytes() + high.tobytes()) not in self._kinks:
-            ends = [torch.tensor(self.image(end), device=self.options.device) for end in (low, high)]
+            ends = [torch.tensor(self.image(end), device=self.resources.device) for end in (low, high)]
             self._kinks = dict(list(self._kinks.items())[-tuning.GRID_PARAMETERS :])
             self._kinks[key] = Kinks(*kinks(self.graph, *ends))
         return self._kinks[key]

@@ -46,7 +46,7 @@ class _Cascade:
         self.clock = found.clock
         self.problem = found.problem
         self.unit = replace(found.unit, is_new=False)
-        self.options = self.problem.options
+        self.algorithm = self.problem.algorithm
         self.parameters = self.problem.input_set.parameters
         self.tied = np.zeros(0, np.int64)  # questions whose margins are within the slack of zero
         self.bound = -np.inf  # the least lower bound on any open goal, by which smaller boxes are ranked
@@ -55,16 +55,16 @@ class _Cascade:
 
     def run(self) -> None:
         found = self.found
-        if self.options.branches and (pieces := self._pieces()):
+        if self.algorithm.branches and (pieces := self._pieces()):
             found.outcome.splits = [pieces]
             return
-        if self.options.branches and boxes.applies(found):
+        if self.algorithm.branches and boxes.applies(found):
             with found.stage("branching"), suppress(NoEnclosure):
                 boxes.refute_on_boxes(found)
         if not self._try_stars():
             self._without_star()
         elif not found.is_settled:
-            self._divide(self.options.branches)
+            self._divide(self.algorithm.branches)
 
     def _pieces(self) -> list[Unit]:
         """The smaller boxes to analyse instead, if a star for the whole unit would be wasted; else an empty list."""
@@ -94,11 +94,11 @@ class _Cascade:
             return False
         if found.is_settled or goals is None or not len(goals):
             return True
-        if not (self.options.branches or self.options.certificate):
+        if not (self.algorithm.branches or self.algorithm.certificate):
             steps = max(tuning.SOLVER_STEP_FACTOR * effort.steps, tuning.FEWEST_SOLVER_STEPS)
             with found.stage("solver"):
                 self.shortfall = solve(found, net, goals, steps)
-        elif self.options.branches and input_splitting.branches_inside(self.problem, net):
+        elif self.algorithm.branches and input_splitting.branches_inside(self.problem, net):
             self._note_ties(close(found, net, goals, working_memory(self.problem)))
         return True
 
@@ -133,7 +133,7 @@ class _Cascade:
             goals = found.wanted(goals)
         if found.is_settled or not len(goals):
             return goals
-        if self.problem.input_set.affine and can_sweep(net.predicate) and not self.options.is_published:
+        if self.problem.input_set.affine and can_sweep(net.predicate) and not self.algorithm.is_published:
             with found.stage("sweep"):
                 decide_on_line(found, net, goals)
             self._note_ties(found.wanted(goals))
@@ -184,7 +184,7 @@ class _Cascade:
 
     def _is_slack_wide(self, goals: Goals) -> np.ndarray:
         """A mask of the goals whose slack comes from the star's loose ranges, so that smaller boxes would lower it."""
-        if not (len(goals) and self.options.branches and input_splitting.may_help(self.problem, self.unit)):
+        if not (len(goals) and self.algorithm.branches and input_splitting.may_help(self.problem, self.unit)):
             return np.zeros(len(goals), bool)
         return (goals.slack > tuning.WIDE_SLACK * self._least_slack).numpy(force=True)
 
@@ -209,7 +209,7 @@ class _Cascade:
     def _without_star(self) -> None:
         """Do what needs no star: PGD on the whole set, and then smaller boxes or, if those cannot help, CROWN."""
         found = self.found
-        halving_helps = self.options.branches and input_splitting.may_help(self.problem, self.unit)
+        halving_helps = self.algorithm.branches and input_splitting.may_help(self.problem, self.unit)
         if not self.unit.depth:
             seeds = range(tuning.MOST_PGD_RUNS, tuning.MOST_PGD_RUNS + tuning.STARLESS_PGD_RUNS)  # not yet tried
             steps = tuning.LONG_PGD_STEPS if self.problem.aim.needs_all else tuning.FIRST_PGD_STEPS

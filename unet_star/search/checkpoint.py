@@ -64,7 +64,7 @@ class Checkpoint:
                 frontiers = [_read(entry, labels, arrays) for entry in state["frontiers"]]
                 cones = [(_window(window), cone and _window(cone)) for window, cone in state["cones"]]
                 if any(one.error_probability for one in frontiers):  # so that one seed made all of the result's probes
-                    self.scan.options = replace(self.scan.options, seed=state["seed"])
+                    self.scan.algorithm = replace(self.scan.algorithm, seed=state["seed"])
                 return labels, TilePlan([one.part.tile for one in frontiers if one.part], cones), frontiers
         except _DAMAGE:
             refusal = "is damaged"
@@ -90,7 +90,7 @@ class Checkpoint:
                 {
                     "format": FORMAT,
                     "revision": REVISION,
-                    "seed": self.scan.options.seed,
+                    "seed": self.scan.algorithm.seed,
                     "question": self._question,
                     "frontiers": entries,
                     "cones": cones,
@@ -120,7 +120,7 @@ class Checkpoint:
         network = self.scan.network
         image = self.scan.image
         members = self.scan.input_set
-        options = self.scan.options
+        algorithm = self.scan.algorithm
         assert members
         support = members.support() if members.is_local else None
         point = np.random.RandomState(0).random_sample(members.parameters)  # the stream that NumPy keeps stable
@@ -129,12 +129,12 @@ class Checkpoint:
         region = None if self.scan.asked is None else _digest(np.packbits(self.scan.asked), self.scan.asked.shape)
         return {
             "region": region,
-            "choice of --certificate": "on" if options.certificate else None,
+            "choice of --certificate": "on" if algorithm.certificate else None,
             "model": _digest(network.model.proto.SerializeToString(), network.key),
             "image": _digest(np.ascontiguousarray(image), (image.shape, image.dtype.str)),
             "perturbation": _digest(np.array([local.realise(one) for one in points]), (support, members.parameters)),
             "label rule": "regions" if network.labels and network.labels.regions else "largest",
-            "method": f"{options.method} {options.relu} {options.concat}",
+            "method": f"{algorithm.method} {algorithm.relu} {algorithm.concat}",
         }
 
 

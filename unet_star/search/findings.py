@@ -92,7 +92,7 @@ class Findings:
     def screen(self, star: TensorStar) -> Shortlist:
         """Prove what the star's intervals show, and return the goals that they leave open."""
         shortlist = Shortlist(self.problem.goals(star, self.unit.low, self.unit.high, self.open), star)
-        if self.problem.options.certificate:
+        if self.problem.algorithm.certificate:
             self.outcome.hints = Hints.of(self.problem, self.unit.low, self.unit.high, star.predicate)
         self.outcome.slack = shortlist.closest_slack or self.outcome.slack  # a preview may have left no goal
         self.prove(*shortlist.evidence, self.problem.unmoved(star, shortlist.questions))

@@ -10,7 +10,7 @@ from unet_star.clock import Clock
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import Overdue, alarm
 from unet_star.execution.budget import RUNTIME_BYTES, job_memory
-from unet_star.options import Options
+from unet_star.options import Resources
 from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import halves
 from unet_star.search.examination import examine, open_part
@@ -48,7 +48,7 @@ def work(
     """
     clock = Clock(job.seconds)
     adjusted = _for_shortages(source, job.shortages)
-    gpu_retries = 1 if source.options.device == "cuda" else 0  # a GPU gets one more retry, on the CPU
+    gpu_retries = 1 if source.resources.device == "cuda" else 0  # a GPU gets one more retry, on the CPU
 
     def observe(found: Findings, stage: str) -> None:
         # A star or a sweep that is cut short is wasted, so the job's share of time binds only once one is done.
@@ -59,7 +59,7 @@ def work(
             watch(job, found, stage)
 
     try:
-        with job_memory(source.options), alarm(job.seconds):
+        with job_memory(source.resources), alarm(job.seconds):
             if isinstance(adjusted, Problem):
                 problem = adjusted
             else:
@@ -82,38 +82,38 @@ def work(
         outcome.stop = OUT_OF_MEMORY
         if (attempts := job.shortages - gpu_retries) > 0:
             has_few = problem.input_set.parameters <= tuning.FEW_PARAMETERS
-            may_halve = problem.options.branches and has_few and attempts <= tuning.SHORTAGE_HALVINGS
+            may_halve = problem.algorithm.branches and has_few and attempts <= tuning.SHORTAGE_HALVINGS
             parts = halves(problem, outcome.splits[0][0], None) if may_halve else []
             outcome.splits = [parts] if parts else []
     return outcome
 
 
-def with_options(source: Problem | TileableScan, options: Options) -> Problem | TileableScan:
+def with_resources(source: Problem | TileableScan, resources: Resources) -> Problem | TileableScan:
     other = copy.copy(source)
-    other.options = options
-    if options.workers != source.options.workers:  # a fork lacks the threads of its parent's sessions
-        other.network = replace(source.network, threads=options.workers)
+    other.resources = resources
+    if resources.workers != source.resources.workers:  # a fork lacks the threads of its parent's sessions
+        other.network = replace(source.network, threads=resources.workers)
     return other
 
 
 def _for_shortages(source: Problem | TileableScan, shortages: int) -> Problem | TileableScan:
-    """The problem or scan with options that need less memory, after it has run out `shortages` times.
+    """The problem or scan with less memory to plan for, after it has run out `shortages` times.
 
     The result is cached, and so keeps the prepared problem of its last tile.
     """
-    options = source.options
+    resources = source.resources
     runtime = RUNTIME_BYTES / 1e9
-    if options.device == "cuda" and shortages > 1:
-        options = replace(options, device="cpu")
+    if resources.device == "cuda" and shortages > 1:
+        resources = replace(resources, device="cpu")
     elif shortages:
-        reduced = runtime + tuning.SHORTAGE_SHRINK * (options.memory - runtime)
-        options = replace(options, memory=min(options.memory, reduced))
-    if (latest := _latest.get(source, source)).options == options:
+        reduced = runtime + tuning.SHORTAGE_SHRINK * (resources.memory - runtime)
+        resources = resources.with_memory(min(resources.memory, reduced))
+    if (latest := _latest.get(source, source)).resources == resources:
         return latest
     for one in source, latest:
         if isinstance(one, TileableScan):
             forget(one)
-    _latest[source] = with_options(source, options)
+    _latest[source] = with_resources(source, resources)
     return _latest[source]
 
 

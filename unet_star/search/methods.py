@@ -24,7 +24,7 @@ class BoundingMethod:
     run: Callable[[Findings], None]  # enters evidence, and hands on what is left
 
     def can_run(self, problem: Problem, unit: Unit) -> bool:
-        return self.applies(problem, unit) and self.memory(problem) < problem.options.memory * 1e9 - RUNTIME_BYTES
+        return self.applies(problem, unit) and self.memory(problem) < problem.resources.memory * 1e9 - RUNTIME_BYTES
 
 
 def _run_star(found: Findings) -> None:

@@ -46,8 +46,8 @@ class TileProblem(LabelProblem):
         self.tile = part.tile
         self.baseline = part.baseline
         network = scan.network_on(part.tile)
-        options = replace(scan.options, memory=tile_memory(scan))
-        super().__init__(network, scan.set_on(part.tile), options, part.labels, part.aim, part.lost)
+        resources = scan.resources.with_memory(tile_memory(scan))
+        super().__init__(network, scan.set_on(part.tile), scan.algorithm, resources, part.labels, part.aim, part.lost)
         self.asked = scan.asked_in(part.tile.core)
 
     @cached_property

@@ -14,7 +14,7 @@ from unet_star.options import LEAST_SHARE
 from unet_star.properties.problem import Problem
 from unet_star.search.findings import Findings
 from unet_star.search.frontier import Frontier
-from unet_star.search.job import UnitJob, with_options, work
+from unet_star.search.job import UnitJob, with_resources, work
 from unet_star.search.stops import DIED, Cause
 from unet_star.search.unit import UnitOutcome
 from unet_star.tiling.memory import dense_bytes, gain_bytes
@@ -83,12 +83,12 @@ def search(
         If one dies or runs out of memory, the others finish their jobs, and this process redoes the failed ones.
         """
         failed = list[UnitJob]()
-        alone = replace(source.options, workers=1, memory=free_bytes(source.options) / 1e9 / count)
+        alone = source.resources.for_worker(free_bytes(source.resources) / 1e9 / count)
 
         def take_for_fork() -> UnitJob | None:
             return None if failed else take()
 
-        with closing(Processes(alone, count).each(work, with_options(source, alone), take_for_fork, clock)) as done:
+        with closing(Processes(alone, count).each(work, with_resources(source, alone), take_for_fork, clock)) as done:
             for job, outcome in done:
                 if _needs_more(outcome):
                     failed.append(job)
@@ -115,8 +115,8 @@ def search(
 
 def _forks_for(source: Problem | TileableScan, frontiers: list[Frontier]) -> int:
     """How many processes to fork: as many as each have room for their generators, or 1 if threads would do better."""
-    options = source.options
-    if not CAN_FORK or options.device != "cpu" or multiprocessing.current_process().daemon:
+    resources = source.resources
+    if not CAN_FORK or resources.device != "cpu" or multiprocessing.current_process().daemon:
         return 1
     if isinstance(source, Problem):
         dense = dense_bytes(source.graph)
@@ -125,8 +125,8 @@ def _forks_for(source: Problem | TileableScan, frontiers: list[Frontier]) -> int
     needed = tuning.FORK_ROOM * dense
     if any(unit.is_for_gain for frontier in frontiers for *_, unit in frontier.waiting):
         needed = max(needed, gain_bytes(source.network.graph, source.network))
-    count = min(options.workers, int(free_bytes(options) / max(LEAST_SHARE * 1e9, RUNTIME_BYTES + needed)))
-    return count if tuning.CORES_PER_FORK * count > options.workers else 1
+    count = min(resources.workers, int(free_bytes(resources) / max(LEAST_SHARE * 1e9, RUNTIME_BYTES + needed)))
+    return count if tuning.CORES_PER_FORK * count > resources.workers else 1
 
 
 def _needs_more(outcome: UnitOutcome | None) -> bool:

@@ -10,7 +10,7 @@ from specs.input_set import InputSet
 from unet_star.clock import Clock, OutOfTime
 from unet_star.execution.opening import pool_for
 from unet_star.execution.pool import Pool
-from unet_star.options import Options
+from unet_star.options import Algorithm, Options
 from unet_star.properties.labels import LabelProblem
 from unet_star.properties.outputs import OutputProblem
 from unet_star.properties.problem import EACH, Aim, Problem
@@ -41,28 +41,32 @@ def find_violation(
 
     With `box`, only those parameters are searched, and the caller must have tried real inputs already.
     """
-    with pool_for(options.seeded()) as pool:
+    algorithm = options.seeded().algorithm
+    algorithm.check()
+    with pool_for(options.resources) as pool:
         clock = Clock(options.timeout)
-        options = pool.options
+        resources = pool.resources
         if isinstance(condition, LabelsChanged) and condition.clean is not None and not box:
-            scan = TileableScan(network, condition.clean, input_set, options)
+            scan = TileableScan(network, condition.clean, input_set, algorithm, resources)
             if advice := crowding(scan) or (not fits_one_inference(scan) and misfit(scan)):
                 return Answer("unknown", advice=(advice,))
             if scan.is_tiled or misfit(scan):
                 return _in_tiles(scan, condition, pool, clock)
         problem: Problem = (
-            OutputProblem(network, input_set, options, condition)
+            OutputProblem(network, input_set, algorithm, resources, condition)
             if isinstance(condition, AnyOf)
-            else LabelProblem(network, input_set, options, condition.labels, Aim(allowed=condition.allowed))
+            else LabelProblem(
+                network, input_set, algorithm, resources, condition.labels, Aim(allowed=condition.allowed)
+            )
         )
         whole = Unit.whole(input_set.parameters, problem.questions)
         frontier = Frontier(Ledger(problem.questions, problem.aim, [Unit(*box, whole.questions) if box else whole]))
         finished = search(problem, [frontier], pool, clock)
-    return _with_risk(_answer(frontier, finished, isinstance(condition, LabelsChanged)), [frontier], options)
+    return _with_risk(_answer(frontier, finished, isinstance(condition, LabelsChanged)), [frontier], algorithm)
 
 
-def _with_risk(answer: Answer, frontiers: list[Frontier], options: Options) -> Answer:
-    return replace(answer, error_probability=sum(one.error_probability for one in frontiers), seed=options.seed)
+def _with_risk(answer: Answer, frontiers: list[Frontier], algorithm: Algorithm) -> Answer:
+    return replace(answer, error_probability=sum(one.error_probability for one in frontiers), seed=algorithm.seed)
 
 
 def _answer(frontier: Frontier, finished: bool, counts: bool) -> Answer:
@@ -87,7 +91,7 @@ def _in_tiles(scan: TileableScan, condition: LabelsChanged, pool: Pool, clock: C
     untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)  # stay unknown
     if len(tiles) == 1 and not untiled:
         finished = search(scan, frontiers, pool, clock)
-        return _with_risk(_answer(frontiers[0], finished, counts=True), frontiers, scan.options)
+        return _with_risk(_answer(frontiers[0], finished, counts=True), frontiers, scan.algorithm)
 
     def stop_if_settled(stage: str) -> None:
         fragile, unknown = bracket(frontiers)
@@ -100,9 +104,9 @@ def _in_tiles(scan: TileableScan, condition: LabelsChanged, pool: Pool, clock: C
     if seen > allowed:
         return Answer("sat", point)
     if possible <= allowed:
-        return _with_risk(Answer("unsat", None, (seen, possible)), frontiers, scan.options)
+        return _with_risk(Answer("unsat", None, (seen, possible)), frontiers, scan.algorithm)
     answer = Answer("unknown" if finished else "timeout", None, (seen, possible), (BY_VOXEL,))
-    return _with_risk(answer, frontiers, scan.options)
+    return _with_risk(answer, frontiers, scan.algorithm)
 
 
 def _worst(scan: TileableScan, frontiers: list[Frontier]) -> tuple[int, np.ndarray | None]:

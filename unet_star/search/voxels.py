@@ -49,9 +49,11 @@ def decide_voxels(
     `reference` spares the pass over the clean image, if its labels are known. With `asked`, only those voxels are in
     question: all others come back unknown, and count in no figure.
     """
-    with pool_for(options.seeded()) as pool:
+    algorithm = options.seeded().algorithm
+    algorithm.check()
+    with pool_for(options.resources) as pool:
         clock = Clock(options.timeout)
-        scan = TileableScan(network, image, input_set, pool.options, asked)
+        scan = TileableScan(network, image, input_set, algorithm, pool.resources, asked)
         # Without a star there is nothing to resume, and identifying a large moved set takes long.
         checkpoint = Checkpoint(options.checkpoint, scan, clock) if options.checkpoint and not misfit(scan) else None
         if resumed := checkpoint and checkpoint.load():
@@ -169,7 +171,7 @@ def _concluded(
         for tile, voxels in witness.flips:
             witness_of[tile.core].flat[voxels] = index
     hints = (one for frontier in frontiers for one in frontier.hints.values())
-    certificate = packed(hints) if scan.options.certificate else None
+    certificate = packed(hints) if scan.algorithm.certificate else None
     return VoxelVerdicts(
         labels=labels,
         verdicts=verdicts,
@@ -188,7 +190,7 @@ def _concluded(
         proved_part=proved_part(frontiers, labels.shape) if parameters == 1 and is_planned else None,
         certificate=certificate,
         error_probability=sum(frontier.error_probability for frontier in frontiers),
-        seed=scan.options.seed,
+        seed=scan.algorithm.seed,
     )
 
 

@@ -11,7 +11,7 @@ from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Concat, Relu, Rounded
 from unet_star.errors import NoEnclosure
 from unet_star.graph.traverse import fold_from
-from unet_star.options import Options
+from unet_star.options import Algorithm, Resources
 from unet_star.star.drift import Drift
 from unet_star.star.focus import focus_of_each
 from unet_star.star.layers.concat import renamed
@@ -19,14 +19,14 @@ from unet_star.star.layers.rounded import carried
 from unet_star.star.predicate import Predicate
 from unet_star.star.preview import PreviewSchedule, boxed, is_mostly_box
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.variant import Variant
 from unet_star.star.walk import Walk, transform
 
 
-def reach(graph: Graph, star: TensorStar, options: Options | None = None) -> TensorStar:
-    """A star that holds the graph's output for every member of `star`."""
-    options = options or Options()
-    return walk_graph(star, Walk(graph, star.anchor, Variant.of(options), options.memory * 1e9 / 2))
+def reach(
+    graph: Graph, star: TensorStar, algorithm: Algorithm | None = None, memory: float = Resources.memory
+) -> TensorStar:
+    """A star that holds the graph's output for every member of `star`. It is made within `memory` GB."""
+    return walk_graph(star, Walk(graph, star.anchor, algorithm or Algorithm(), memory * 1e9 / 2))
 
 
 class _Decided(Exception):
@@ -46,7 +46,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
         if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):
             with suppress(NoEnclosure):  # boxes may overflow where the star does not
                 _refocus(walk, _preview(live, index, schedule.kept, walk))
-        if isinstance(node.layer, Concat) and walk.variant.concat == "rename":
+        if isinstance(node.layer, Concat) and walk.algorithm.concat == "rename":
             main = max(node.inputs)
             stars = [s if t == main else renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)]
         out = step_through(walk, index, node, stars)
@@ -54,7 +54,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
         return out
 
     chunks = {key: part for chunk in star.chunks.values() for key, part in walk.recut(chunk).items()}
-    drops_zeros = walk.variant.drop_zero_generators
+    drops_zeros = walk.algorithm.drop_zero_generators
     live = {INPUT: replace(star, chunks=chunks, predicate=star.predicate.copy(), drops_zeros=drops_zeros)}
     try:
         out = fold_from(walk.graph, 0, live, step)

@@ -16,6 +16,7 @@ from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Layer, Shape
 from unet_star import tuning
 from unet_star.errors import NoEnclosure, TooWide
+from unet_star.options import Algorithm
 from unet_star.star.drift import OVERFLOW
 from unet_star.star.focus import Focus
 from unet_star.star.generators import kernels
@@ -25,7 +26,6 @@ from unet_star.star.passes import box_gains
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.rules import refuse
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.variant import Variant
 
 Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each row, from the predicate
 
@@ -41,7 +41,7 @@ class Walk:
 
     graph: Graph
     anchor: Tensor  # the centre of the input star
-    variant: Variant
+    algorithm: Algorithm
     memory: float  # bytes for blocks and predicate
     tighten: Tighten | None = None
     on_relu: Callable[[int, TensorStar], None] | None = None  # sees each ReLU's node and input
@@ -82,7 +82,7 @@ class Walk:
         For the published method, it is all of them that have any radius.
         """
         magnitudes = self.magnitudes(star)
-        return self.focused(relu, star.radius > (0 if self.variant.is_published else magnitudes))
+        return self.focused(relu, star.radius > (0 if self.algorithm.is_published else magnitudes))
 
     def focused(self, tensor: int, values: Tensor) -> Tensor:
         """`values`, set to zero outside that tensor's focus."""
@@ -122,7 +122,7 @@ class Walk:
     def _born(
         self, variables: np.ndarray, size: tuple[int, ...], shape: Shape, like: Tensor, make: Callable[[slice], Block]
     ) -> dict[int, Chunk]:
-        if self.variant.is_published:
+        if self.algorithm.is_published:
             return self._chunks(variables, shape[1:], like, lambda part: _dense(make(part)))
         return self._chunks(variables, size, like, make)
 

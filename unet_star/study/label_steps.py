@@ -45,8 +45,8 @@ class LargestComponent:
     def carry(self, labels: np.ndarray, uncertain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Apply the step to a set of segmentations, and return the new labels and the new mask of uncertain voxels.
 
-        Sound, since a voxel outside `uncertain` changes only by being erased, and joins `uncertain` unless it is always kept or
-        always erased. A voxel in `uncertain` leaves it only if it is erased whichever label it has.
+        Sound, since a certain voxel changes only by being erased, and becomes uncertain unless it is always kept or
+        always erased. An uncertain voxel becomes certain only if it is erased whichever label it has.
         """
         added = np.zeros_like(uncertain)
         always_erased = uncertain & self.exhaustive

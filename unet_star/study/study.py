@@ -209,7 +209,7 @@ def opened_model(
     model: Any, options: Options, preprocessing: Preprocessing | None, deployment: Deployment | None, proves: bool
 ) -> Iterator[DeployedModel]:
     """Read a model, and hold the task inside to `--memory`, unless it runs the user's own code."""
-    with nullcontext() if callable(model) and not proves else task_memory(options):
+    with nullcontext() if callable(model) and not proves else task_memory(options.resources):
         yield open_model(model, preprocessing, deployment)
 
 

@@ -22,9 +22,9 @@ def in_scope() -> Iterator[None]:
 
 def certifying(options: Options) -> Options:
     """The options for a run that records a certificate. Refuses settings that the checker cannot follow."""
-    if options.is_published:
+    if options.algorithm.is_published:
         raise Rejected("--method paper rests on an LP solver, which leaves no evidence")
-    if options.relu != "triangle" or options.concat != "preserve":
+    if options.algorithm.looser_variants:
         raise Rejected("the checker knows only --relu triangle and --concat preserve")
     return replace(options, certificate=True, checkpoint=None)
 

@@ -22,7 +22,7 @@ def segment(scan: TileableScan, pool: Pool | None = None) -> np.ndarray:
         return _segment(scan, scan.whole)
     labels = _room_for_labels(scan, scan.output)
     tiles = one_by_one(inference_tiles(scan))
-    for tile, part in (pool or Pool(scan.options)).each(_segment, scan, tiles):
+    for tile, part in (pool or Pool(scan.resources)).each(_segment, scan, tiles):
         labels[tile.core] = _segment(scan, tile) if part is None else part
     return labels
 

@@ -34,7 +34,7 @@ def inference_tiles(scan: TileableScan) -> list[Tile]:
     needed = inference_bytes(scan.network)
     if obstacles := scan.tiling.receptive_field.obstacles:
         raise InputError(
-            f"one inference needs --memory {math.ceil(scan.options.memory + (needed - _spare(scan)) / 1e9)}, and "
+            f"one inference needs --memory {math.ceil(scan.resources.memory + (needed - _spare(scan)) / 1e9)}, and "
             f"the volume cannot be tiled exactly: {obstacles[0]}"
         )
     return _cover(scan, scan.output, needed, _spare(scan))
@@ -59,7 +59,7 @@ def star_plan(scan: TileableScan) -> TilePlan:
 def tile_memory(scan: TileableScan) -> float:
     """The GB of memory for one tile's analysis: `--memory`, less the arrays that are held for the whole volume."""
     if scan.is_small:
-        return scan.options.memory
+        return scan.resources.memory
     cone = scan.cone(scan.whole) if scan.is_tiled else None
     return (_spare(scan) + RUNTIME_BYTES - QUESTION_BYTES * math.prod(shape_of(cone) if cone else [0])) / 1e9
 
@@ -67,7 +67,7 @@ def tile_memory(scan: TileableScan) -> float:
 def tile_bytes(scan: TileableScan, tiles: list[Tile]) -> float:
     """The bytes that a star on the largest of these tiles needs without generators, plus the whole volume's arrays."""
     largest = max(math.prod(shape_of(tile.crop)) for tile in tiles)
-    return _star_bytes(scan) * largest / scan.image[0].size + (scan.options.memory - tile_memory(scan)) * 1e9
+    return _star_bytes(scan) * largest / scan.image[0].size + (scan.resources.memory - tile_memory(scan)) * 1e9
 
 
 def misfit(scan: TileableScan) -> str | None:
@@ -75,11 +75,11 @@ def misfit(scan: TileableScan) -> str | None:
     if not scan.obstacle or _star_bytes(scan) < _spare(scan):
         return None
     least = _star_bytes(scan)
-    if scan.input_set and gain_applies(scan.network.graph, scan.input_set, scan.options):
+    if scan.input_set and gain_applies(scan.network.graph, scan.input_set, scan.algorithm):
         least = min(least, max(gain_bytes(scan.network.graph, scan.network), inference_bytes(scan.network)))
     if least < _spare(scan):
         return None
-    needed = scan.options.memory + (least / DENSE_SHARE - _spare(scan)) / 1e9
+    needed = scan.resources.memory + (least / DENSE_SHARE - _spare(scan)) / 1e9
     return f"the analysis needs --memory {math.ceil(needed)} or more, since {scan.obstacle}"
 
 
@@ -88,7 +88,7 @@ def crowding(scan: TileableScan) -> str | None:
     count = scan.input_set.parameters if scan.input_set else 0
     if SEARCH_BYTES * count <= max(_spare(scan), LEAST_BYTES):
         return None
-    needed = scan.options.memory + (SEARCH_BYTES * count + LEAST_BYTES - _spare(scan)) / 1e9
+    needed = scan.resources.memory + (SEARCH_BYTES * count + LEAST_BYTES - _spare(scan)) / 1e9
     return f"the analysis needs --memory {math.ceil(needed)} or more, since the perturbation has {count:,} parameters"
 
 
@@ -100,7 +100,7 @@ def _spare(scan: TileableScan) -> float:
     """The bytes of `--memory` that the runtime, the image, the labels and the input set leave."""
     resident = scan.image.nbytes + VOXEL_BYTES * math.prod(shape_of(scan.output))
     held = HELD_BYTES * scan.input_set.parameters if scan.input_set else 0
-    return scan.options.memory * 1e9 - RUNTIME_BYTES - resident - held
+    return scan.resources.memory * 1e9 - RUNTIME_BYTES - resident - held
 
 
 def _cover(scan: TileableScan, region: Window, whole_bytes: float, spare: float) -> list[Tile]:

@@ -10,7 +10,7 @@ from onnx_ops.crops.receptive_field import receptive_field
 from onnx_ops.crops.tiling import tiling
 from specs.input_set import InputSet
 from specs.windows import Window, common
-from unet_star.options import Options
+from unet_star.options import Algorithm, Resources
 from unet_star.tiling.tiles import Tile, Tiling, is_nearly, shape_of, window_of
 
 SMALL = 2**18  # voxels of a volume that is not worth tiling
@@ -26,7 +26,8 @@ class TileableScan:
     network: Network
     image: np.ndarray  # clean, [channel, z, y, x]
     input_set: InputSet | None = None
-    options: Options = field(default_factory=Options)
+    algorithm: Algorithm = field(default_factory=Algorithm)
+    resources: Resources = field(default_factory=Resources)
     asked: np.ndarray | None = None  # bool, in the output's shape: the voxels in question, if not all
 
     @property
@@ -62,7 +63,7 @@ class TileableScan:
         return not (self.is_small or self.obstacle)
 
     def network_on(self, tile: Tile) -> Network:
-        network, threads = self.network, self.options.workers
+        network, threads = self.network, self.resources.workers
         if tile.crop == self.whole.crop:
             return network if network.threads == threads else replace(network, threads=threads)
         return network.model.on_crop(network, (len(self.image), *shape_of(tile.crop)), threads)

@@ -85,12 +85,13 @@ class Tiling:
         return [self.around((z, y, x)) for z, y, x in itertools.product(*(cores for cores, _ in best))]
 
     def _crop(self, axis: int, core: slice) -> slice:
-        length, step, unit = self.lengths[axis], self.receptive_field.step[axis], self.receptive_field.alignment[axis]
+        length = self.lengths[axis]
+        step = self.receptive_field.step[axis]
+        unit = self.receptive_field.alignment[axis]
         first = math.floor(core.start * step) - self.receptive_field.before[axis]
         spare = length - 1 - math.ceil((core.stop - 1) * step) - self.receptive_field.after[axis]
-        most = (
-            length - self.receptive_field.field[axis]
-        )  # a thinner crop may be too thin for a kernel, at a padded border
+        # A thinner crop may be too thin for a kernel, at a padded border.
+        most = length - self.receptive_field.field[axis]
         first, spare = min(first, most), min(spare, most)
         return slice(max(first, 0) // unit * unit, length - max(spare, 0) // unit * unit)
 

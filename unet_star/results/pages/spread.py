@@ -14,8 +14,7 @@ _LEAST_SPAN = 0.02  # of an axis, so that figures which hardly differ look it
 
 
 class Dot(NamedTuple):
-    """One scan's point in a plot. `place` is its position along the axis and `lift` its height in the strip, both from 0
-    to 1."""
+    """One scan's point in a plot: its `place` along the axis and its `lift` in the strip, both from 0 to 1."""
 
     place: float
     lift: float

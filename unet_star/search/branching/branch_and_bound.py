@@ -208,7 +208,7 @@ class Branching:
         if self.is_done:
             return
         rows = self._rows(slack)[0, 0]
-        polytope = Polytope(self.found.problem.options.solver, *self.net.inequalities(domain), self.clock.left)
+        polytope = Polytope(self.found.problem.algorithm.solver, *self.net.inequalities(domain), self.clock.left)
         bound, point = polytope.least_excess(
             rows.weights.numpy(force=True), (rows.noise - rows.anchor).numpy(force=True)
         )

@@ -67,9 +67,11 @@ def pieces_if_crowded(problem: Problem, unit: Unit, enclosure: Enclosure) -> lis
         or math.prod(graph.shape(first)) < most
     ):
         return []
-    star = TensorStar.enclosing(enclosure, torch.float32, problem.options.device)
+    star = TensorStar.enclosing(enclosure, torch.float32, problem.resources.device)
     with suppress(NoEnclosure):
-        star = reach(Graph(graph.input_shape, graph.nodes[: first + 1]), star, problem.options)
+        star = reach(
+            Graph(graph.input_shape, graph.nodes[: first + 1]), star, problem.algorithm, problem.resources.memory
+        )
         return _cut(problem, unit, int((star.radius > star.anchor.abs()).count_nonzero()) / most)
     return []
 

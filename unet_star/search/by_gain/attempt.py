@@ -34,7 +34,7 @@ from unet_star.star.tensor_star import TensorStar
 
 def applies(problem: Problem, unit: Unit) -> bool:
     """Whether the certified gain can take this unit. It cannot give ties their second try in float64."""
-    return not unit.precise and gain_applies(problem.graph, problem.input_set, problem.options)
+    return not unit.precise and gain_applies(problem.graph, problem.input_set, problem.algorithm)
 
 
 def run(found: Findings) -> None:
@@ -196,12 +196,15 @@ class _Attempt:
         return goals[found.is_wanted(goals)]
 
     def _seed(self) -> np.random.SeedSequence:
-        """A seed for this attempt's probes alone. Attempts depend on earlier probes, so they must not share any."""
+        """A seed for this attempt's probes alone. Attempts depend on earlier probes, so they must not share any.
+
+        Without a seed in the options, NumPy draws a fresh one.
+        """
         unit = self.found.unit
         digest = hashlib.sha256(repr((unit.depth, unit.is_for_gain)).encode())
         for array in unit.low, unit.high, self.found.open, self.problem.image(unit.low), self.problem.image(unit.high):
             digest.update(array.tobytes())
-        return np.random.SeedSequence(self.problem.options.seeded().seed, spawn_key=tuple(digest.digest()))
+        return np.random.SeedSequence(self.problem.algorithm.seed, spawn_key=tuple(digest.digest()))
 
     def _point(self, at: float) -> np.ndarray:
         unit = self.found.unit
@@ -213,7 +216,7 @@ class _Attempt:
         return self._image(at)
 
     def _image(self, at: float) -> Tensor:
-        return torch.tensor(self.problem.image(self._point(at))[None], device=self.problem.options.device)
+        return torch.tensor(self.problem.image(self._point(at))[None], device=self.problem.resources.device)
 
     def _bend(self, start: float, stop: float) -> Tensor:
         """A bound on how far each voxel is from its chord between two positions.
@@ -224,7 +227,7 @@ class _Attempt:
         enclosure = members.enclose(self._point(start), self._point(stop))
         bend = 2 * (_errors(enclosure, members.parameters).radius + enclosure.tolerance)
         return channels_last(
-            torch.tensor(bend[None].astype(self.problem.network.precision), device=self.problem.options.device)
+            torch.tensor(bend[None].astype(self.problem.network.precision), device=self.problem.resources.device)
         )
 
 

@@ -21,7 +21,10 @@ def pgd(found: Findings, seeds: range, steps: int) -> Iterator[np.ndarray]:
     It stops early if a run reaches no new question, unless one question is enough; towards a count it runs once.
     """
     problem = found.problem
-    if not problem.input_set.parameters or gradient_bytes(problem.graph) > problem.options.memory * 1e9 - RUNTIME_BYTES:
+    if (
+        not problem.input_set.parameters
+        or gradient_bytes(problem.graph) > problem.resources.memory * 1e9 - RUNTIME_BYTES
+    ):
         return
     for seed in seeds:
         if not len(wanted := found.open[~found.reached[found.open]]):
@@ -36,7 +39,7 @@ def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Itera
     problem = found.problem
     enclosure = found.enclosure
     middle = (found.unit.low + found.unit.high) / 2
-    device = problem.options.device
+    device = problem.resources.device
     count = problem.input_set.parameters
     size = max(problem.neurons, math.prod(problem.input_set.shape))
     restarts = min(max(tuning.PGD_NEURONS // size, 1), tuning.MOST_PGD_RESTARTS)

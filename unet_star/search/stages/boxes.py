@@ -26,7 +26,7 @@ def applies(found: Findings) -> bool:
         isinstance(problem, OutputProblem)
         and problem.input_set.affine
         and problem.network.precision == np.float32
-        and not problem.options.certificate
+        and not problem.algorithm.certificate
         and 0 < found.enclosure.variables == problem.input_set.parameters <= tuning.FEW_PARAMETERS
         and found.enclosure.matrix is None
         and fits(problem.graph)

@@ -19,12 +19,12 @@ class Effort:
 
 def efforts(problem: Problem, enclosure: Enclosure) -> tuple[Effort, ...]:
     """The efforts for a unit's stars, cheapest first, each to be tried if the one before leaves goals open."""
-    options = problem.options
+    algorithm = problem.algorithm
     has_rows = enclosure.matrix is not None
-    if problem.input_set.affine or options.is_published:
+    if problem.input_set.affine or algorithm.is_published:
         return (Effort(tuning.CONSTRAINED_RANGE_STEPS if has_rows else tuning.RANGE_STEPS),)
     light = Effort(tuning.LIGHT_CONSTRAINED_STEPS if has_rows else tuning.RANGE_STEPS, tuning.LIGHT_RANGE_WORK)
-    if options.branches:  # halving the box gains more than tightening
+    if algorithm.branches:  # halving the box gains more than tightening
         return (light,)
     # Ascent settles slowly on thousands of halfspaces, yet most cells of a grid need few steps.
     tighter = tuning.CONSTRAINED_RETRIES if has_rows else tuning.RETRIES

@@ -17,7 +17,7 @@ def solve(found: Findings, net: Relaxation, goals: Goals, steps: int) -> float:
     """
     problem = found.problem
     clock = found.clock
-    is_paper = found.problem.options.is_published
+    is_paper = found.problem.algorithm.is_published
     bounds = minimise(net, net.root, goals.rows[None], steps, clock).value[0]
     found.prove(goals.margins(bounds))
     is_open = found.is_wanted(goals)
@@ -33,7 +33,7 @@ def solve(found: Findings, net: Relaxation, goals: Goals, steps: int) -> float:
         for goal in chosen:
             clock.check()
             rows = goals.rows[int(goal)]
-            polytope = Polytope(problem.options.solver, *inequalities, seconds=clock.left)
+            polytope = Polytope(problem.algorithm.solver, *inequalities, seconds=clock.left)
             limit = (rows.noise - rows.anchor).numpy(force=True)
             bound, point = polytope.least_excess(rows.weights.numpy(force=True), limit)
             found.prove(goals[np.array([goal])].margins(np.array([bound])))

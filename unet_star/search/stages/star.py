@@ -24,7 +24,6 @@ from unet_star.star.focus import Focus, focus_of_each
 from unet_star.star.predicate import Predicate, Rows
 from unet_star.star.propagation import walk_graph
 from unet_star.star.tensor_star import TensorStar
-from unet_star.star.variant import Variant
 from unet_star.star.walk import TOO_WIDE, Tighten, Walk
 from unet_star.tiling.memory import dense_bytes
 
@@ -36,13 +35,13 @@ def is_precise(problem: Problem, unit: Unit) -> bool:
 def number_like(problem: Problem, unit: Unit) -> Tensor:
     """A scalar tensor with the type and device of this unit's generators."""
     return torch.zeros(
-        (), dtype=torch.float64 if is_precise(problem, unit) else torch.float32, device=problem.options.device
+        (), dtype=torch.float64 if is_precise(problem, unit) else torch.float32, device=problem.resources.device
     )
 
 
 def working_memory(problem: Problem) -> float:
     """The bytes of `--memory` that are left for generators and rows. Raises `TooWide` if one pass leaves none."""
-    left = problem.options.memory * 1e9 - RUNTIME_BYTES - dense_bytes(problem.graph)
+    left = problem.resources.memory * 1e9 - RUNTIME_BYTES - dense_bytes(problem.graph)
     if left <= 0:
         raise TooWide("a proof for this network needs more memory: raise --memory")
     return tuning.STAR_MEMORY_SHARE * left
@@ -53,19 +52,23 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
 
     Previews prove questions on the way, and it holds only at those left open.
     """
-    problem, options = found.problem, found.problem.options
+    problem = found.problem
+    algorithm = problem.algorithm
     star, walk = _start(found)
     radius = torch.tensor(found.enclosure.radius).to(star.anchor.device, star.dtype)
     anchor = star.anchor.to(star.dtype)
     precision = problem.network.precision
     star = replace(star, anchor=anchor, drift=Drift.of_input(anchor, radius, precision, found.enclosure.tolerance))
-    if isinstance(problem, LabelProblem) and not options.is_published and problem.questions > 1:
+    if isinstance(problem, LabelProblem) and not algorithm.is_published and problem.questions > 1:
         walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
     # Past this the star proves nothing, or another way is faster.
     has_other_way = problem.neurons > tuning.CROWN_NEURON_FACTOR * tuning.MANY_CROSSINGS and problem.may_go_backward
     hopeless = max(problem.neurons / tuning.NEURONS_PER_CROSSING, tuning.ALWAYS_ALLOWED_CROSSINGS)
     walk.most_variables = star.predicate.variables + (tuning.MANY_CROSSINGS if has_other_way else hopeless)
-    walk.tighten = partial(lp_ranges, options, found.clock) if options.is_published else _ranges(star, effort, found)
+    if algorithm.is_published:
+        walk.tighten = partial(lp_ranges, algorithm.solver, problem.resources, found.clock)
+    else:
+        walk.tighten = _ranges(star, effort, found)
     try:
         out = walk_graph(star, walk)
     except (MemoryError, RecursionError):
@@ -102,7 +105,7 @@ def parallelogram_ranges(found: Findings) -> dict[int, tuple[Tensor, Tensor]]:
         radius = inputs.radius * (1 + rounding.GENERATOR_ULPS * torch.finfo(inputs.dtype).eps)
         ranges[index] = inputs.anchor - radius, inputs.anchor + radius
 
-    walk.variant = replace(walk.variant, relu="parallelogram", concat="preserve")
+    walk.algorithm = replace(walk.algorithm, relu="parallelogram", concat="preserve")
     walk.on_relu = note
     with suppress(NoEnclosure, MemoryError, RecursionError):  # the layers that were reached still count
         walk_graph(star, walk)
@@ -116,12 +119,12 @@ def _start(found: Findings) -> tuple[TensorStar, Walk]:
     if enclosure.matrix is not None and enclosure.limit is not None:  # rounding must cut no member off
         size = np.abs(enclosure.limit) + abs(enclosure.matrix).sum(axis=1)
         enclosure = replace(enclosure, limit=enclosure.limit + rounding.SUM_ULPS * torch.finfo(like.dtype).eps * size)
-    star = replace(TensorStar.enclosing(enclosure, like.dtype, problem.options.device), clock=found.clock)
-    return star, Walk(problem.graph, star.anchor, Variant.of(problem.options), working_memory(problem))
+    star = replace(TensorStar.enclosing(enclosure, like.dtype, problem.resources.device), clock=found.clock)
+    return star, Walk(problem.graph, star.anchor, problem.algorithm, working_memory(problem))
 
 
 def _ranges(star: TensorStar, effort: Effort, found: Findings) -> Tighten:
-    steps = None if found.problem.options.certificate else effort.steps
+    steps = None if found.problem.algorithm.certificate else effort.steps
     sweep = LineSweep(star.anchor.new_zeros((), dtype=star.dtype))
 
     def ranges(predicate: Predicate, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -69,10 +69,10 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
     """
     if (
         star.predicate.variables + len(neurons) / (4 if star.predicate.crossings else 1) > walk.most_variables
-        and not walk.variant.is_published
+        and not walk.algorithm.is_published
     ):
         raise TooWide(TOO_WIDE)
-    needs_rows = walk.tighten or walk.variant.relu == "triangle"
+    needs_rows = walk.tighten or walk.algorithm.relu == "triangle"
     count = min(walk.rows_that_fit(star), len(neurons)) if needs_rows else 0
     if 0 < count < len(neurons):  # those with the widest gaps get the rows; the others keep the parallelogram
         lower, upper = _cheap_ranges(star, neurons)
@@ -84,7 +84,7 @@ def _ranges(star: TensorStar, neurons: Tensor, walk: Walk) -> tuple[Tensor, Tens
         lower[:count], upper[:count] = lower[:count].fmax(least), upper[:count].fmin(most)
     crossing = (lower < 0) & (upper > 0)
     first = star.predicate.variables
-    if walk.variant.relu == "triangle":
+    if walk.algorithm.relu == "triangle":
         kept = crossing[:count]
         ranges = lower[:count][kept], upper[:count][kept]
         star.predicate.add_crossings(Crossings(rows[kept], *ranges, walk.tensor, neurons[:count][kept]))

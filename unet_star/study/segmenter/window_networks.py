@@ -50,7 +50,7 @@ class WindowNetwork(ABC):
     def run(
         self, images: Sequence[np.ndarray], switch: RunOptions | None, parallel_map: ParallelMap
     ) -> Iterator[np.ndarray]:
-        """The scores of each image, as arrays that the caller may overwrite. `parallel_map` may run work on other threads."""
+        """The scores of each image, which the caller may overwrite. `parallel_map` may use other threads."""
 
     @abstractmethod
     def inference_size(self, shape: tuple[int, ...]) -> InferenceSize: ...

@@ -129,7 +129,7 @@ class _Search:
     def _ask(self, images: InputSet, box: Box | None) -> Answer:
         if (left := self.deadline - time.perf_counter()) <= 0:
             return Answer("timeout")
-        options = replace(self.certifier.options, method="exact" if box is None else "star", timeout=left, ray=None)
+        options = replace(self.certifier.options, method="exact" if box is None else "star").within(left).without_ray()
         changed = LabelsChanged(np.full((1, 1, 1), self.label), allowed=0)
         low, high = box or ((0.0,) * images.parameters, (1.0,) * images.parameters)
         ends = np.array(low), np.array(high)

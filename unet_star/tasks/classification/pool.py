@@ -18,13 +18,13 @@ def outcomes(
     certifier: Certifier, images: Sequence[np.ndarray], labels: Sequence[int]
 ) -> Generator[tuple[int, ImageOutcome], None, None]:
     """Each image's index and outcome, as soon as it is known. A process that dies leaves its image unknown."""
-    options = certifier.options
-    room = free_bytes(options) / 1e9
-    count = 1 if options.device == "cuda" else min(options.workers, len(images), int(room / LEAST_SHARE))
-    pool: Pool = Journalled(options)
+    resources = certifier.options.resources
+    room = free_bytes(resources) / 1e9
+    count = 1 if resources.device == "cuda" else min(resources.workers, len(images), int(room / LEAST_SHARE))
+    pool: Pool = Journalled(resources)
     if count > 1:
-        certifier = replace(certifier, options=replace(options, workers=1, device="cpu", memory=room / count))
-        pool = Processes(certifier.options, count)
+        pool = Processes(resources.for_worker(room / count), count)
+        certifier = replace(certifier, options=certifier.options.using(pool.resources))
     cases = one_by_one(zip(range(len(images)), images, labels, strict=True))
     with threadpool_limits(1, "blas"), closing(pool.each(_decide, certifier, cases)) as finished:
         for (index, _, _), outcome in finished:

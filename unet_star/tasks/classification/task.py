@@ -78,7 +78,7 @@ def certify(
     for name, value in ("count", count), ("splits", splits):
         if value is not None and value < 1:
             raise InputError(f"--{name} must be at least 1, found {value}")
-    with task_memory(options), nullcontext() if out is None else result_folder(out, force) as folder:
+    with task_memory(options.resources), nullcontext() if out is None else result_folder(out, force) as folder:
         images, labels = read_dataset(data, count)
         loaded = load_model(model)
         started = time.perf_counter()

@@ -20,7 +20,7 @@ from unet_star.execution.alarm import Overdue, alarm
 from unet_star.execution.budget import task_memory
 from unet_star.files.atomic import check_destination, result_file
 from unet_star.files.competition.verification import Verification
-from unet_star.options import Options, until
+from unet_star.options import Options
 from unet_star.search import TileableScan, find_violation, staying_connected
 from unet_star.tasks.competition.certificate import check_scope, write_folder
 from unet_star.tasks.competition.queries.binding import bind
@@ -95,7 +95,7 @@ def _decide_into(out: Path, force: bool, model: Any, path: Path, options: Option
 def _decide(model: Any, path: Path, options: Options) -> Verification:
     if not journal.inherited():
         journal.note("the files are in order")
-    with task_memory(options):
+    with task_memory(options.resources):
         try:
             with alarm(options.timeout):
                 return _read_and_decide(model, path, options)
@@ -116,7 +116,7 @@ def _read_and_decide(model: Any, path: Path, options: Options) -> Verification:
     if options.certificate:
         with in_scope():
             check_scope(model, claim, read_text(path))
-    with staying_connected(options):
+    with staying_connected(options.resources):
         if isinstance(claim, ExtendedSpec):
             return _decide_extended(model, claim, options, deadline)
         found = decide_property(Judge(bind(model, claim), claim, options.workers), options, deadline)
@@ -133,9 +133,9 @@ def _decide_extended(model: Any, spec: ExtendedSpec, options: Options, deadline:
 
 
 def _decide_labels(network: Network, spec: ExtendedSpec, options: Options, deadline: float) -> Verification:
-    scan = TileableScan(network, spec.image, None, options)
+    scan = TileableScan(network, spec.image, None, options.algorithm, options.resources)
     labels = segment(scan)
-    timed = until(deadline, options)
+    timed = options.until(deadline)
     answer = find_violation(network, spec.input_set, LabelsChanged(labels, spec.allowed(labels), spec.image), timed)
     if answer.witness is None:
         return Verification(

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from unet_star.clock import Clock
@@ -57,7 +57,7 @@ class Proof:
         return earlier["status"] == "complete" or earlier["seconds"]["total"] >= 0.9 * seconds
 
     def answer(self, destination: Destination, clock: Clock) -> OnOneImage:
-        options = replace(self.prover.study.options, timeout=clock.seconds)
+        options = self.prover.study.options.within(clock.seconds)
         return self.prover.answer(
             self.perturbation, options, clock.started, destination, self.watch, self.stopped
         ).report

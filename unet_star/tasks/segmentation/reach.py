@@ -28,7 +28,8 @@ def reach(model: Any, star: TensorStar, options: Options | None = None) -> Tenso
         >>> bool(lower[0, 0, 0, 0] > upper[1, 0, 0, 0])  # at the first voxel, the background always wins
         True
     """
+    options = options or Options()
     network = load_model(model, settled=True).segmenter(star.shape)
     drift = star.drift or Drift.of_input(star.anchor, star.radius.to(star.dtype), network.precision)
     with all_digits(star.anchor.device.type):
-        return stars.reach(network.graph, replace(star, drift=drift), options)
+        return stars.reach(network.graph, replace(star, drift=drift), options.algorithm, options.memory)

@@ -50,7 +50,8 @@ def gradient_search(query: LinearQuery, options: Options, case: np.ndarray, regi
     A jump has no gradient, so `evaluate` gives it that of a ramp (Bengio et al. 2013, the straight-through estimator).
     """
     members = query.input_set(region)
-    problem = OutputProblem(query.network, members, options, query.condition(case, region, 0.0, np.inf))
+    condition = query.condition(case, region, 0.0, np.inf)
+    problem = OutputProblem(query.network, members, options.algorithm, options.resources, condition)
     clauses = np.arange(problem.questions)
     starts = int(
         np.clip(

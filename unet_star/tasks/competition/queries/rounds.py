@@ -18,7 +18,7 @@ from specs.vnnlib.deadline import Expired, seconds_left
 from specs.vnnlib.merging import merged
 from specs.vnnlib.region import Region
 from unet_star.files.competition.verification import Verification
-from unet_star.options import Options, until
+from unet_star.options import Options
 from unet_star.search import find_violation
 from unet_star.tasks.competition.queries.attack import Proposals, gradient_search, proposed, random_search
 from unet_star.tasks.competition.queries.enumeration import enumerated
@@ -213,7 +213,7 @@ def _decide_case(cases: Cases, case: int, query: Query, options: Options, deadli
             return Verification("unsat")
         if condition is None:
             break
-        timed = until(deadline, options)
+        timed = options.until(deadline)
         answer = find_violation(query.network, query.input_set(region.shrunk(margin or 0)), condition, timed)
         if answer.witness is not None and (found := cases.judge.witness(cases.clauses[case], region, answer.witness)):
             return replace(found, bracket=answer.bracket)

@@ -11,7 +11,7 @@ from onnxruntime import RunOptions
 from threadpoolctl import threadpool_limits
 
 from unet_star.clock import Clock
-from unet_star.options import Options
+from unet_star.options import Device, Options, Resources
 from unet_star.results.sample import Draw
 from unet_star.tasks.segmentation.assessment.experiment import Experiment
 
@@ -95,10 +95,10 @@ def connected(experiment: Experiment) -> AbstractContextManager[object]:
     return pool_for(_on_cluster(experiment))
 
 
-def _on_cluster(experiment: Experiment) -> Options:
-    """The options for Ray's jobs, which ask for a GPU only if the clean segmentation came from one."""
-    device = "cuda" if experiment.study.segmenter.device == "cuda" else "cpu"
-    return replace(experiment.study.options, workers=at_once(experiment), device=device)  # type: ignore[arg-type]
+def _on_cluster(experiment: Experiment) -> Resources:
+    """The resources for Ray's jobs, which ask for a GPU only if the clean segmentation came from one."""
+    device: Device = "cuda" if experiment.study.segmenter.device == "cuda" else "cpu"
+    return replace(experiment.study.options.resources, workers=at_once(experiment), device=device)
 
 
 def _job(experiment: Experiment, indices: range) -> list[Draw]:

@@ -23,7 +23,7 @@ from unet_star.execution.pool import Journalled, Pool
 from unet_star.execution.processes import Processes
 from unet_star.files.atomic import MANIFEST, WriteError, check_destination, result_folder
 from unet_star.files.scans.region import RegionError
-from unet_star.options import LEAST_SHARE, Options
+from unet_star.options import LEAST_SHARE, Options, Resources
 from unet_star.results.folder import SHARED_MODEL, read_report
 from unet_star.results.provenance import without_folders
 from unet_star.results.reports import Asked
@@ -93,12 +93,13 @@ class Workers:
 
     def __init__(self, options: Options, most_at_once: int, runs_users_code: bool) -> None:
         self.options = options
-        self._local = Pool(options) if runs_users_code else _local_pool(options, most_at_once)
+        self._local = Pool(options.resources) if runs_users_code else _local_pool(options.resources, most_at_once)
         self._is_on_ray = bool(options.ray) and not runs_users_code
-        self.each = replace(options, ray=None, workers=1) if self._is_on_ray else self._local.options  # for one job
+        share = options.resources.for_worker(options.memory) if self._is_on_ray else self._local.resources
+        self.each = options.using(share)  # the options of one job
 
     def pool(self) -> AbstractContextManager[Pool]:
-        return pool_for(self.options) if self._is_on_ray else nullcontext(self._local)
+        return pool_for(self.options.resources) if self._is_on_ray else nullcontext(self._local)
 
 
 def resumable(out: Path, force: bool, asked: Asked) -> Destination:
@@ -226,19 +227,19 @@ class Loop:
 
 
 def _memory(models: Sequence[DeployedModel], options: Options) -> AbstractContextManager[None]:
-    return nullcontext() if any(model.is_users_code for model in models) else task_memory(options)
+    return nullcontext() if any(model.is_users_code for model in models) else task_memory(options.resources)
 
 
-def _local_pool(options: Options, jobs: int) -> Pool:
+def _local_pool(resources: Resources, jobs: int) -> Pool:
     """The pool that runs a cohort's jobs on this machine, with as many processes as cores, jobs and memory allow.
 
     This process and the server that forks the others each hold a runtime. One job at a time needs neither.
     """
-    room = (free_bytes(options) - RUNTIME_BYTES) / 1e9
-    count = min(options.workers, jobs, int(room / LEAST_SHARE))
+    room = (free_bytes(resources) - RUNTIME_BYTES) / 1e9
+    count = min(resources.workers, jobs, int(room / LEAST_SHARE))
     if count > 1:
-        return Processes(replace(options, workers=options.workers // count, memory=room / count), count, isolated=True)
-    return Journalled(options) if journal.is_kept() else Processes(options, 1, isolated=True)
+        return Processes(resources.for_worker(room / count, resources.workers // count), count, isolated=True)
+    return Journalled(resources) if journal.is_kept() else Processes(resources, 1, isolated=True)
 
 
 def _first_that_fits(model: DeployedModel, jobs: list[ScanJob]) -> Evaluation | InputError | None:

@@ -129,7 +129,9 @@ class StudyEngine:
     def _scan(self, members: InputSet | None) -> TileableScan:
         study = self.study
         asked = None if members is None else study.wanted
-        return TileableScan(study.segmenter.network, study.subject.image, members, study.options, asked)
+        options = study.options
+        network = study.segmenter.network
+        return TileableScan(network, study.subject.image, members, options.algorithm, options.resources, asked)
 
     def _carried(self, members: InputSet, found: VoxelVerdicts) -> VoxelVerdicts:
         """Carry the verdicts on the raw labels through the post-processing steps.

@@ -95,7 +95,7 @@ class Prover:
         is_made_again = destination.is_outdated() or bool(checkpoint and is_outdated(checkpoint))
         if self.has_successor and not stopped:
             journal.note("the checkpoint is of this run")
-        options = replace(options, checkpoint=checkpoint) if checkpoint != options.checkpoint else options
+        options = replace(options, checkpoint=checkpoint)
         result = self._decide(perturbation, options, started, destination, on_progress, stopped)
         if is_made_again:
             result.report["advice"].append(MADE_AGAIN)
@@ -130,12 +130,13 @@ class Prover:
                 options = certifying(options)
                 _check_scope(study, perturbation, members)
         building = time.perf_counter() - loaded
-        at_once = replace(options, ray=None, timeout=-math.inf)
         observing = self.observing_seconds(options.timeout)
-        with staying_connected(at_once if stopped else options):
+        searching = options.without_ray() if stopped else options
+        with staying_connected(searching.resources):
             writing = VOXEL_SECONDS * study.subject.image.size + PARAMETER_SECONDS * members.parameters
-            left = seconds_left(options.timeout, started - writing - observing)
-            found = engine.decide(members, at_once if stopped else replace(options, timeout=left), on_progress)
+            # A stopped run only reads its checkpoint, so it gets no time at all, not even the search's overtime.
+            left = -math.inf if stopped else seconds_left(options.timeout, started - writing - observing)
+            found = engine.decide(members, searching.within(left), on_progress)
         advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
         found = replace(found, seconds=building + found.seconds, advice=advice)
         if study.label_steps:
@@ -198,7 +199,7 @@ class Prover:
             "advice": [*map(str, found.advice), *(line for line in warnings if line not in study.segmenter.warnings)],
             "warnings": [*warnings, *native.warnings()],
             "output_shape": study.shape_in_report(found.verdicts.shape),
-            "device": device_name(options),
+            "device": device_name(options.resources),
             "stored": stored,
             **asked,
         }

@@ -71,7 +71,7 @@ class ProvedSearch:
         if earlier:
             self.prover.engine = StudyEngine(study, earlier[0])
         bisection = Bisection(low, high, self.template.whole)
-        with nullcontext() if earlier else staying_connected(self.options):
+        with nullcontext() if earlier else staying_connected(self.options.resources):
             begun = time.perf_counter()
             spare = 2 * self.prover.observing_seconds(self.options.timeout)
             self._deadline = begun + seconds_left(self.options.timeout, self.started - spare)
@@ -197,7 +197,7 @@ class ProvedSearch:
             if hasty and start is None and part.affine
             else None
         )
-        found = engine.decide(part, replace(self.options, timeout=self._time_left() * _SHARE), watch)
+        found = engine.decide(part, self.options.within(self._time_left() * _SHARE), watch)
         self.error_probability += found.error_probability
         probe.learn([*pieces, found], np.minimum(floor, dice_of(engine, part, found.verdicts)))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))

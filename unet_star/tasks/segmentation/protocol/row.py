@@ -87,8 +87,7 @@ class ArtefactRow:
         return judged[-1] if judged else (Judgement("undecided", ""), None)
 
     def _stated(self, name: str, standings: dict[EvaluationName, list[Standing]]) -> StructureRow:
-        """The report's entry for an artefact or a structure. It has bounds only if it passed, from the evaluation that passed
-        it."""
+        """The report's entry for an artefact or a structure, with the bounds of an evaluation that it passed."""
         (outcome, reason), evaluation = self._answer(standings)
         passing = evaluation if outcome == "passed" else None
         seen = [standing for own in standings.values() for standing in own]

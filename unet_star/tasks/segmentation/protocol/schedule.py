@@ -134,7 +134,7 @@ class ProtocolSchedule:
         self._remove_stale_pages()
         self._share_inputs()
         self._publish()
-        with until_interrupted() as self.interrupted, staying_connected(self.study.options):
+        with until_interrupted() as self.interrupted, staying_connected(self.study.options.resources):
             for row in self._undecided():
                 self._visit(row, self._decide, on_row)
             unproved = (row for row in self.rows if not row.is_settled and row.is_open("proof"))
