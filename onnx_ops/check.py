@@ -33,7 +33,8 @@ def check_against_runtime(network: Network) -> None:
 def _compare(network: Network) -> None:
     noise = np.random.default_rng(0).standard_normal(network.graph.input_shape, np.float32).astype(network.precision)
     probes = [noise * spread for spread in (SPREADS if noise.size <= LARGE else SPREADS[:1])]
-    if not sum(_compared(network, probe) for probe in probes):  # all left the domain of a root or a logarithm
+    # Every test input left the domain of a root or a logarithm.
+    if not sum(_compared(network, probe) for probe in probes):
         _compared(network, np.abs(noise) / 8 + 0.25)
 
 
@@ -49,7 +50,7 @@ def _compared(network: Network, probe: np.ndarray) -> bool:
             low, high = lowered.aminmax()
             largest = max(largest, -float(low), float(high))
             is_defined &= not high.isnan()
-    # A probe may leave the domain of a root or a logarithm, and onnxruntime's ReLU need not pass a NaN on.
+    # A test input may leave the domain of a root or a logarithm, and onnxruntime's ReLU need not pass a NaN on.
     finite = np.isfinite(expected) & (is_defined or ~lowered[0].isnan().numpy())
     difference = np.abs(lowered[0].numpy()[finite] - expected[finite]).max(initial=0)
     if not difference <= OF_OUTPUT * np.abs(expected[finite]).max(initial=0) + OF_ANY_TENSOR * largest:

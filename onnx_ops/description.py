@@ -19,7 +19,7 @@ from onnx_ops.model import Model
 from onnx_ops.network import Network, NetworkSource
 from onnx_ops.proto.nodes import opset_of
 
-EXAMPLE_LENGTH = 64  # of a dynamic axis, if no shape is given
+EXAMPLE_LENGTH = 64  # the length taken for a dynamic axis, if no shape is given
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _example_shape(model: Model) -> Shape:
     if _is_fixed(model):
         return ModelInputs.of_shapes(model.ports).shape
     port, shapes = model.ports[0], []
-    for channels in range(1, 5):  # tried in turn if their number is open too
+    for channels in range(1, 5):  # channel counts to try, if the model leaves that open too
         lengths = [port.dims[axis] or EXAMPLE_LENGTH for axis in port.order[2:]]
         shape = image_shape(sum(each.channels or channels for each in model.ports), lengths[-3:])
         shapes.append(shape)
@@ -128,7 +128,7 @@ def _network(model: Model, shape: Shape) -> Network:
             return model.segmenter(shape)
         except UnsupportedError:
             raise
-        except ModelError:  # its outputs are not class scores
+        except ModelError:  # the model's outputs are not class scores
             return model.function()
     return model.segmenter(shape)
 

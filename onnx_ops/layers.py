@@ -63,7 +63,7 @@ class Resample:
     index: np.ndarray  # [output length, taps], always inside the input
     weight: np.ndarray  # [output length, taps]
     step: Fraction | None = None  # how far the taps move for each output, if one pattern repeats along the axis
-    terms: int = 0  # of the runtime's one sum, if this ends a pool that is lowered an axis at a time
+    terms: int = 0  # the terms of the runtime's single sum, if this layer ends a pool that is lowered an axis at a time
     is_cubic: bool = False  # the runtime works the weights out, by polynomials that cancel
 
 

@@ -25,7 +25,8 @@ from onnx_ops.network import Network, NetworkSource
 from onnx_ops.proto.nodes import attributes_of
 from onnx_ops.proto.runtime import Session
 
-CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)  # a model with dynamic axes is checked at the first that it takes
+# A model with dynamic axes is checked at the first of these lengths that it takes.
+CHECKED_LENGTHS = (16, 32, 48, 64, 96, 128)
 
 
 def checked_rule(labels: LabelRule | None) -> LabelRule | None:
@@ -205,7 +206,7 @@ class Model:
         """Compare the lowering with onnxruntime, at a smaller size if the model or its twin takes one."""
         small = next((one for one in _at_smaller_sizes(self, network) if one.branches == network.branches), network)
         if is_large(small):
-            with suppress(ModelError):  # the model itself has the last word
+            with suppress(ModelError):  # if the twin fails, the model itself is checked
                 twin = self.for_crops(network)
                 alike = (one for one in _at_smaller_sizes(twin, network) if has_same_layers(network, one))
                 if stand_in := next(alike, None):

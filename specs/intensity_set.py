@@ -12,7 +12,7 @@ from specs.steps import ArtefactStep, FieldStep, VoxelStep
 from specs.windows import Shape, Window, common, relocate, seen_from, shape_of, whole
 from unet_star import rounding
 
-MOST_PRODUCTS = 512  # each is a generator of the image's size
+MOST_PRODUCTS = 512  # the most products of two parameters, since each is a generator of the image's size
 
 
 class IntensitySet(InputSet):
@@ -59,7 +59,7 @@ class IntensitySet(InputSet):
         tolerance = 0.0
         parts = zip(self.steps, self._multiplies, self._by_step(low), self._by_step(high), strict=True)
         for step, multiplies, first, last in parts:
-            if isinstance(step, FilterStep):  # it may cancel large values, whose rounding then stays
+            if isinstance(step, FilterStep):  # a filter may cancel large values, whose rounding then stays
                 tolerance = max(tolerance, rounding.FILTER_SHARE * max(anchor.max(), -anchor.min(), *abs(step.zero)))
                 if multiplies:
                     deviations.filter(step, first, last)
@@ -128,7 +128,7 @@ class _Deviations:
     """The generators and errors by which the steps so far can move the image away from its anchor."""
 
     shape: Shape
-    terms: list[Voxels | Fields] = field(default_factory=list)  # of the parameters
+    terms: list[Voxels | Fields] = field(default_factory=list)  # the generators that belong to the parameters
     products: list[Fields] = field(default_factory=list)
     error: np.ndarray | None = None  # of each voxel alone: what filters make of one-voxel parameters
 

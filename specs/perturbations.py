@@ -14,7 +14,8 @@ from specs.phrase import Phrase
 from specs.steps import ArtefactStep
 
 WORDS = (*FAMILIES, *geometry.WORDS)
-_SYMMETRIC = {"eps", "strength", "degrees", "pixels", "percent", "contrast", "offset"}  # ± each of their numbers
+# The settings whose numbers each stand for a range from minus to plus that number.
+_SYMMETRIC = {"eps", "strength", "degrees", "pixels", "percent", "contrast", "offset"}
 
 
 def phrases_of(texts: str | Sequence[str]) -> list[Phrase]:

@@ -12,7 +12,7 @@ from star_check.zonotope import Zonotope
 
 FORMAT = 1
 MOST_BYTES = 1e9
-BATCH = 32  # nodes of a tree that are bounded together
+BATCH = 32  # the nodes of a tree that are bounded together
 UNIT = {"low": "f", "high": "f", "neurons": "i", "lower": "f", "upper": "f"}  # fields, and NumPy's kind of each
 TREE = dict.fromkeys(["unit", "kind", "plus", "minus", "variables", "children", "splits"], "i")
 TREE |= dict.fromkeys(["places", "slopes", "pushes", "shares"], "f")
@@ -165,7 +165,7 @@ class ConvexBound:
         self.parameters = net.parameters
         self.room = gamma(count)
         self.matrices: list[Array] = []  # for each layer, and last for the row: bounds from above, in the new terms
-        self._sizes = np.append(1, np.maximum(-lower, upper))  # of the new terms
+        self._sizes = np.append(1, np.maximum(-lower, upper))  # bounds on the magnitudes of the new terms
         self._terms = np.eye(count, 1 + count, 1)  # each variable in the new terms, within `_error`
         self._error = np.full(count, self.room)
         for span, rows in net.layers:

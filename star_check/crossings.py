@@ -36,7 +36,7 @@ class Rows(NamedTuple):
 class Crossings:
     """Parameters come first. Each other variable is `v = (relu(x) - slope * x) / gap - 1` for a row `x` of a layer."""
 
-    names: Array  # of the variables, ascending
+    names: Array  # each variable's name, ascending
     table: Array  # [5, variables]: the range of a parameter or of `x`, the slope, the gap, and the most that `x` sums
     layers: list[tuple[slice, Rows]] = field(default_factory=list)  # each has some variables, and their `x`
 
@@ -64,7 +64,7 @@ class Crossings:
         """
         cost = rows.weights.copy()
         total = rows.anchor - rows.noise
-        size = rows.size  # of all terms that were summed, for their rounding
+        size = rows.size  # the magnitude of all terms that were summed, for their rounding
         for span, layer in (entry for entry in reversed(self.layers) if entry[0].stop <= cost.shape[1]):
             slope, gap, extent = self.table[SLOPE:, span]
             low, high = lower[:, span], upper[:, span]

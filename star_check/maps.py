@@ -153,7 +153,7 @@ def _correlate(x: Array, kernel: Array, stride: Array, dilation: Array, count: A
     planes = planes[:, :, :: dilation[1], :: dilation[2], :: stride[1], :: stride[2]]
     taps = np.moveaxis(kernel, 2, 0).reshape(kernel.shape[2], len(kernel), -1)
     out = np.zeros((len(kernel), *count))
-    slab = max(2**22 // planes[0].size, 4)  # of output planes, to limit the memory
+    slab = max(2**22 // planes[0].size, 4)  # output planes at a time, to limit the memory
     for z in range(0, count[0], slab):
         part = out[:, z : z + slab]
         columns = planes[z * stride[0] : (z + slab - 1) * stride[0] + span[0] + 1]

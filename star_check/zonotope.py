@@ -8,7 +8,7 @@ from star_check.crossings import LOWER, UPPER, Crossings, Record, Rows, Sweep
 from star_check.maps import HUGE, TINY, Array, Node, Start, Window, gamma, points, require, scaled
 
 LAYER = 2**40  # a neuron's name is its ReLU's number, from 1, times this, plus its flat position
-HELD_BYTES = 2e9  # of generators; any others are worked out again from where they last fitted
+HELD_BYTES = 2e9  # for generators; those that do not fit are worked out again from where they last did
 NO_HINTS = dict.fromkeys(["neurons", "lower", "upper"], np.zeros(0, int))
 
 

@@ -1,3 +1,5 @@
+"""The entry point of `python -m unet_star`."""
+
 import sys
 from pathlib import Path
 

@@ -1,9 +1,10 @@
-"""A deadline that long loops look at."""
+"""A deadline that long loops check."""
 
 import math
 import time
 
-LEAST_SECONDS = 2.0  # for a search, however long loading took, unless the timeout itself is shorter
+# The least time that a search gets, however long loading took, unless the timeout itself is shorter.
+LEAST_SECONDS = 2.0
 
 _command_started: float | None = None
 

@@ -35,7 +35,7 @@ AVERAGING_POWER = 12
 # A sum that passes at most this many times the variance if its errors are shared counts as no average.
 LEAST_AVERAGING = 1.25
 
-# Equal terms all round the same way. Adding `n` of them in one lane errs by up to `n u / 4` of the sum, and by `n u /
+# Equal terms all round the same way. Adding `n` of them in turn errs by up to `n u / 4` of the sum, and by `n u /
 # 18` in onnxruntime's pools, so this deviation for each term makes the slack `0.29 n u` of it.
 EQUAL_TERMS = 1 / 64
 

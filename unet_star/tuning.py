@@ -2,17 +2,18 @@
 
 # Generators and their kernels
 CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses and the last cache holds
-MOST_CHUNKS = 50_000  # of one layer: a set that needs more is too wide
+MOST_CHUNKS = 50_000  # in one layer: a set that needs more is too wide
 MOST_RECOMPUTED = 20_000  # generators; past this, reading rows costs too much
-ERROR_VARIABLES = 1024  # for one layer
+ERROR_VARIABLES = 1024  # the most new variables for one layer's errors
 REMAINDER_SHARE = 4e-6  # of the output's size: what one layer's remainder may add to it
-POINT_ENTRIES = 2**20  # of an input's block
+POINT_ENTRIES = 2**20  # the most entries in one block of an input's generators
 PANEL_CHANNELS = 6  # as many as the registers hold
 CACHED_ENTRIES = 200_000  # of one window, that the second cache holds
 SMALL_WINDOW = 2  # times smaller than its tensor; a larger one is faster in a dense product
 SHORT_RUN = 16  # entries that lie side by side behind a resampled axis
 CURVE_KNOTS = 16  # at which a curve is compared with its chord
-ELLIPSOID_ENTRIES = 2**22  # of the matrices that bound a product of two tensors; past it, their boxes do
+# The most entries of the matrices that bound a product of two tensors; past it, boxes are used.
+ELLIPSOID_ENTRIES = 2**22
 SMALL_NETWORK = 2500  # neurons: float64 costs little here, and such networks are asked about very wide sets
 FEW_CROSSINGS = 32  # with fewer before a layer, cheap ranges are nearly tight
 MANY_CROSSINGS = 10_000  # past which CROWN is faster than a star, on a shallow network
@@ -21,12 +22,13 @@ NEURONS_PER_CROSSING = 5  # a star in which more than one in so many neurons cro
 ALWAYS_ALLOWED_CROSSINGS = 20_000  # but not one with fewer crossings than this
 
 # Previews
-PREVIEW_VARIABLES = 32  # of the input's; where those are few, they move the output far more than all others
+# The most input variables that a preview keeps; where those are few, they move the output far more than all others.
+PREVIEW_VARIABLES = 32
 ENTRY_COST = 100  # multiplications that take as long as writing and reading one entry
 PREVIEW_COST = 7  # dense generators that take as long as a preview
-KEPT_COST = 0.3  # and for each variable that it keeps, since most join the box on the way
+KEPT_COST = 0.3  # the further cost of each variable that it keeps, which is low since most join the box on the way
 MOSTLY_BOX_SHARE = 0.7  # of a preview's radius: once its remainder has so much, it drops its generators
-MANY_ROWS = 500  # variables: with fewer, a layer's rows cost too little to count
+MANY_ROWS = 500  # with fewer variables than this, a layer's rows cost too little to count
 LEAST_PREVIEW_COST = 3e9  # multiplications that take as long as the smallest preview
 PREVIEW_BYTES = 48  # for each entry of the largest tensor ahead
 
@@ -36,8 +38,8 @@ SWEEP_VALUES = 2**24  # kinks times rows, in one batch
 MOST_CROWN_ENTRIES = 1e10  # in the rows of all neurons
 CROWN_ENTRIES = 2**21  # of one batch of rows
 CROWN_EFFORTS = (0.999, 0), (0.8, 2), (0.97, 4), (1.0, 10)  # in each of a goal's rounds: share of gaps, and steps
-CROWN_GOAL_STEPS = 6  # on the goal's own α, beyond those
-FEWEST_CROWN_GOALS = 8  # that are queued for one round
+CROWN_GOAL_STEPS = 6  # further steps on the goal's own α
+FEWEST_CROWN_GOALS = 8  # the fewest goals that are queued for one round
 MOST_CROWN_GOALS = 32
 CROWN_ROUND_PENALTY = 3.0  # each round that a goal has had multiplies its distance from a proof, in that queue
 LP_ROWS_PER_JOB = 512  # so that a warm start pays for building the LP
@@ -58,20 +60,20 @@ STAR_MEMORY_SHARE = 0.52  # of the free memory, for generators and rows; gaps an
 
 # The cascade's work on goals
 GOAL_ROW_COPIES = 24  # one batch of goals' rows must fit so many times in a star's memory
-KEPT_GOAL_BATCHES = 2  # of open goals, that go on to branching
-FIRST_DUAL_STEPS = 3  # of the short ascent that all goals get
-DUAL_STEPS = 12  # of the long one
-CONSTRAINED_DUAL_STEPS = 60  # of the long one, with halfspaces or with goals of several rows
+KEPT_GOAL_BATCHES = 2  # batches of open goals that go on to branching
+FIRST_DUAL_STEPS = 3  # steps of the short ascent that all goals get
+DUAL_STEPS = 12  # steps of the long ascent
+CONSTRAINED_DUAL_STEPS = 60  # the same, with halfspaces or with goals of several rows
 FIRST_DESCENT_STEPS = 2  # towards a witness, after the short ascent
 DESCENT_STEPS = 12  # after the long one
-MOST_CANDIDATES = 512  # points of one descent, from which witnesses are chosen
+MOST_CANDIDATES = 512  # the most points of one descent, from which witnesses are chosen
 TIE_DEPTH = 3  # slacks: a goal that nearly holds somewhere, and is bounded within so many of zero, is a tie
 HOPELESS_DEPTH = 0.5  # of a goal's least value: a bound further below zero is not worth more steps
 
 # The semidefinite relaxation
 SDP_CROSSINGS = 1500  # the most in one program
 MOST_SDP_ENTRIES = 2**25  # of one program
-SDP_GAIN = 0.7  # of what its crossings take from a zonotope's bound, a program wins back about this share
+SDP_GAIN = 0.7  # a program wins back about this share of what its crossings take from a zonotope's bound
 SDP_GROWTH = 1.4  # the least factor on the crossings of a program that is tried again
 SDP_ENTRIES = 2**21  # of the programs that are solved together
 SDP_STEPS = 60
@@ -83,18 +85,18 @@ SDP_POLISH = 16  # steps that settle the vectors under the last multipliers
 SDP_SURPLUSES = 0.02, 0.06, 0.15, 0.35, 0.8, 2.0  # by which the weights of `v² <= 1` are raised in turn
 
 # Witnesses
-PASSES_FOR_AN_INPUT = 40  # of the forecast: a proof that costs so much more pays for one more input
-PASSES_FOR_A_PGD_RUN = 600  # the same; a run takes some 50
+PASSES_FOR_AN_INPUT = 40  # one more real input is tried for every so many passes in the proof's forecast
+PASSES_FOR_A_PGD_RUN = 600  # the same for one more run of PGD, which takes some 50 passes
 MANY_TO_OBSERVE = 10_000  # parameters: with more, all inputs are tried before the kinks are counted
 FEW_TO_OBSERVE = 150  # parameters: with fewer on a quick network, counting kinks costs a good part of the proof
 QUICK_NETWORK = 2.5e6  # entries of all tensors
 MOST_INPUTS = 32  # that are tried before any star
 MOST_PGD_RUNS = 3  # before any star
-STARLESS_PGD_RUNS = 16  # more, if the set gets no star
-LONG_PGD_STEPS = 40  # of each of those, if one witness is enough
-MOVED_INPUTS = 96  # stars for moved volumes are slow
-LINE_INPUTS = 8  # the ends of a line flip nearly all that flips
-FIRST_PGD_STEPS = 10  # of each run before any star
+STARLESS_PGD_RUNS = 16  # further runs, if the set gets no star
+LONG_PGD_STEPS = 40  # steps of each of those runs, if one witness is enough
+MOVED_INPUTS = 96  # real inputs for a moved volume, whose stars are slow
+LINE_INPUTS = 8  # real inputs for one parameter, where the two ends flip nearly all that flips
+FIRST_PGD_STEPS = 10  # steps of each run before any star
 PGD_NEURONS = 500_000  # over all restarts
 MOST_PGD_RESTARTS = 64  # in one run
 PGD_TARGETS = 4  # the nearest questions, over which the restarts are spread if one witness is enough
@@ -105,7 +107,7 @@ DESCENT_AGILITY = 0.7  # the weight of each new gradient in such a descent's mom
 RESTART_ENTRIES = 2**19  # variables times points, in one batch
 FEWEST_RESTARTS = 16  # points in one batch
 MOST_RESTARTS = 4096
-DESCENDING_SHARE = 1 / 16  # of the points, which go on to a descent
+DESCENDING_SHARE = 1 / 16  # the share of the points that go on to a descent
 CLIMB_STEPS = 300  # of the first run of a search without gradients; later runs are longer
 ATTACK_STEPS = 40  # of the shortest run of gradient descent through jumps
 ATTACK_ENTRIES = 1_000_000  # of all tensors, over the starts that run together
@@ -121,7 +123,7 @@ KINK_FACTOR = 12  # times the cube root of the neurons: the kinks for one star, 
 MOVED_LINE_KINKS = 3  # for one star of a set that is not affine and has one parameter, in units of `cheap_kinks`
 MOVED_BOX_KINKS = 4.5  # for one of several parameters
 LEAST_INFLUENCE = 0.1  # of the mean influence, which is added to each parameter's in choosing where to halve a box
-PIECE_PASSES = 130  # that the cones of the kinks in one piece of a line may cost
+PIECE_PASSES = 130  # the passes that the cones of the kinks may cost, in one piece of a one-parameter range
 GRID_PARAMETERS = 4  # up to this many, a box with too many kinks is cut into a grid before any star
 CELL_KINKS = 4  # along all sides of one cell, in units of `cheap_kinks`
 MOST_CELLS = 1024  # of that grid
@@ -135,11 +137,11 @@ HOPELESS_SHARE = 0.08  # of all ReLUs: where more switch between a box's ends, i
 FEWEST_HOPELESS_KINKS = 200  # but a box with fewer kinks than this always gets its star
 WIDE_SLACK = 4  # times a point's slack: above this, smaller boxes are worth their new stars
 NEAR_SLACKS = 3  # a goal that comes this near to holding is not worth branching on with a wide slack
-SLACK_DOMAINS = 1024  # whose slack is worked out at once
+SLACK_DOMAINS = 1024  # the domains whose slack is worked out at once
 FIRST_TURN_SECONDS = 0.1  # for each goal
 TURN_GROWTH = 4.0  # from one round of turns to the next
 RESTART_SHARE = 0.25  # of one goal's turn, for random starts
-MOST_CORNER_PARAMETERS = 64  # the tree over corners doubles with each
+MOST_CORNER_PARAMETERS = 64  # the most parameters for the search over corners, whose tree doubles with each
 EVEN_CORNER_PARAMETERS = 36  # with so many, the corners get as much time as branching
 PARAMETERS_PER_DOUBLING = 3  # their time doubles with every so many parameters fewer
 MOST_CORNER_DOUBLINGS = 4
@@ -155,7 +157,7 @@ BRANCHING_RATE = 0.3  # the first step size of that ascent
 FIRST_TIGHTENING_STEPS = 3  # of ascent on the ranges of the root domain
 TIGHTENING_STEPS = 1  # on those of later domains
 BATCHES_PER_DESCENT = 4  # of domains, between two searches for a witness
-DESCENDING_DOMAINS = 32  # from which such a search starts
+DESCENDING_DOMAINS = 32  # the domains from which such a search starts
 DOMAIN_DESCENT_STEPS = 3
 LINEAR_GAP = 1e-3  # of the slack: a domain whose ReLUs give away less goes to an LP solver
 FEW_UNSTABLE = 4  # crossing ReLUs, up to which a domain is split on a ReLU and not on a parameter
@@ -241,7 +243,7 @@ PROBE_ENTRIES = 2**21  # of the largest tensor, in one batch of probes
 
 # Scheduling
 HALVINGS_IN_TURN = 10  # of one piece of a line, before the pieces further from the clean image get theirs
-FORK_SECONDS = 1.5  # of waiting work, going by the last job
+FORK_SECONDS = 1.5  # the backlog, in seconds as judged by the last job, from which forking pays
 CHECKPOINT_SECONDS = 2.0  # a shorter run that finishes writes nothing
 WORK_PER_SAVE = 30  # seconds of work for each second of writing
 SECONDS_BETWEEN_REPORTS = 0.25  # of progress

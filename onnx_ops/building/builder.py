@@ -41,7 +41,7 @@ class Builder:
         self.opset, self.precision, self.rank = opset, precision, rank  # the rank of the model's input
         self.steps: list[EmittedLayer] = []
         self.heads: dict[int, Dims] = {}  # for the tensor of each Softmax or ArgMax, the ONNX axes that it compares
-        self.node = NodeProto()  # the one being lowered
+        self.node = NodeProto()  # the ONNX node that is being lowered
 
     def add(self, layer: Layer | Blocked, inputs: Sequence[Variable], stored: Sequence[int]) -> int:
         """Append a layer whose output has the shape `stored`, and return that tensor's index."""

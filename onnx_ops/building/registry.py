@@ -25,7 +25,7 @@ class Operator:
     function: Callable[..., Operand | list[Value]]
     inputs: tuple[inspect.Parameter, ...]
     attributes: tuple[str, ...]
-    stands_alone: bool = True  # or else it works only inside a pattern, or at a model's end
+    stands_alone: bool = True  # False if the operator works only inside a pattern, or at a model's end
 
     def lower(self, builder: Builder, inputs: Sequence[Operand | None]) -> Sequence[Operand]:
         """Check the builder's current node against the signature, emit its layers, and return its outputs."""

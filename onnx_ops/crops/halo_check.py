@@ -13,8 +13,10 @@ from onnx_ops.errors import ModelError
 from onnx_ops.network import Network, NetworkSource
 
 WILD = 1000.0  # the size of the values put outside a receptive field, in standard deviations of the image
-CROP_SHARE = 1e-4  # of the largest score: another size may add in another order
-PHASE_VOXELS = 2**17  # for each axis, in all runs with wild values; past it only three phases are tried
+# The difference allowed, as a share of the largest score: at another size, sums may be taken in another order.
+CROP_SHARE = 1e-4
+# Voxels that the runs with outlying values may cover, for each axis; past it only three phases are tried.
+PHASE_VOXELS = 2**17
 
 _obstacles: WeakKeyDictionary[NetworkSource, dict[object, str | None]] = WeakKeyDictionary()
 
@@ -35,7 +37,7 @@ def halo_obstacle(network: Network, found: ReceptiveField) -> str | None:
 def _fault(network: Network, found: ReceptiveField, axis: int) -> str | None:
     """What is wrong with the receptive field along one spatial axis, tested at the first shape that the model takes."""
     for shape in _probe_shapes(network, found, axis):
-        with suppress(ModelError):  # too thin for some layer
+        with suppress(ModelError):  # the crop is too thin for some layer
             if network.model.takes(four(shape), network.exposed[0]):
                 fault = _Probe(network, found, axis, shape).fault()
                 return fault and f"along {'zyx'[axis]}, onnxruntime {fault}"
@@ -72,7 +74,7 @@ class _Probe:
         """What onnxruntime does that the receptive field rules out, or None."""
         if not np.isfinite(self.scores).all():
             return "overflows on the probe for the halo"
-        # How far an input reaches depends on its place in a unit, and is furthest next to the unit's ends.
+        # An input's range of influence depends on its phase in the stride, and is longest next to the stride's ends.
         phases = sorted(range(-((self.unit - 1) // 2), self.unit // 2 + 1), key=abs)
         if any(map(self._leaks, phases[: max(PHASE_VOXELS // self.image[:, 0].size, 3)])):
             return "reads voxels beyond the halo that the layers should need"

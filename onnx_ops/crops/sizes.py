@@ -7,7 +7,7 @@ import numpy as np
 from onnx_ops.building.variable import four, replaced
 from onnx_ops.layers import Shape
 
-FARTHEST = 128  # voxels from the size that was asked for
+FARTHEST = 128  # the most voxels by which a suggested size differs from the one that was asked for
 
 
 def nearest_size(shape: Shape, free: Sequence[int], fits: Callable[[Shape], bool]) -> Shape | None:

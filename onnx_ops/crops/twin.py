@@ -18,8 +18,9 @@ from onnx_ops.graph import INPUT, Node
 from onnx_ops.lowering.lowerer import Lowerer
 from onnx_ops.network import Network, NetworkSource
 
-LARGEST_PROBED = 2**24  # values in a tensor; past it a run would take the memory that tiles are to save
-PROBE_SHARE = 1e-4  # of the largest score: onnxruntime may fuse other nodes when it knows the size
+LARGEST_PROBED = 2**24  # the most values in a tensor of a test run; more would take the memory that tiles are to save
+# The difference allowed, as a share of the largest score: onnxruntime may fuse other nodes when it knows the size.
+PROBE_SHARE = 1e-4
 
 
 def twin_of(network: Network) -> NetworkSource:

@@ -19,7 +19,7 @@ from onnx_ops.lowering.lowerer import Lowerer
 from onnx_ops.operators.shapes import given_axes
 from onnx_ops.proto.nodes import attributes_of, kind_of, problem
 
-END = 2**63 - 1  # of a Slice that goes all the way
+END = 2**63 - 1  # the `end` of a Slice that runs to the end of its axis
 
 
 def unbaked(lowerer: Lowerer, output: str, axes: Collection[int]) -> onnx.ModelProto:

@@ -157,7 +157,7 @@ def _difference(found: np.ndarray, expected: np.ndarray, largest_input: float) -
     """How an output of the export differs from the module's by more than rounding, if it does."""
     if found.shape != expected.shape:
         return f"an output has the shape {list(found.shape)} for the module's {list(expected.shape)}"
-    finite = np.isfinite(expected)  # a probe may leave the domain of a root, and a ReLU need not pass a NaN on
+    finite = np.isfinite(expected)  # a test input may leave a root's domain, and a ReLU need not pass a NaN on
     wanted = expected[finite].astype(np.float64)
     errors = np.abs(found[finite] - wanted)
     allowed = OF_OUTPUT * np.abs(wanted).max(initial=0) + OF_INPUT * largest_input

@@ -23,7 +23,8 @@ _EXITS = {
     **dict.fromkeys(("data", "tensor", "new_tensor", "apply_"), "a copy that is not traced"),
 }
 _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
-_FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # they take a type or shape from the others
+# Methods that take only a type or a shape from their further arguments.
+_FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
 class Taint(TorchFunctionMode):

@@ -13,7 +13,8 @@ from onnx_ops.lowering.lowerer import Lowerer
 from onnx_ops.network import Network
 from onnx_ops.proto.nodes import attributes_of, kind_of
 
-WIDE = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE)  # hold any label or count
+# The types that hold any label or count.
+WIDE = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,7 +84,7 @@ class BlackBox:
         output: str | None = None,
         labels: LabelRule | None = None,
         cuda: bool = False,
-        settled: bool = False,  # as for a `Model`
+        settled: bool = False,  # has the meaning that it has for `Model`
     ) -> None:
         self.settled = settled
         self.proto = proto
@@ -97,8 +97,9 @@ class BlackBox:
             raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, outputs))}")
         self._outputs = [output] if output else outputs
         self.endings = [Ending.of(proto.graph, name, self.ports[0]) for name in self._outputs]
-        self.keeps_memory = False  # between runs, which is faster but needs more; set it before the first
-        self.gpu_bytes = 4e9  # the most that it may take on a GPU; also set before the first run
+        # Whether onnxruntime keeps its arena between runs, which is faster but larger; set it before the first run.
+        self.keeps_memory = False
+        self.gpu_bytes = 4e9  # the most GPU memory that the session may take; set it before the first run
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "session"}
@@ -157,7 +158,7 @@ class BlackBox:
     def _voxels(self, ending: Ending, tensors: dict[str, np.ndarray], image: np.ndarray) -> int:
         try:
             return prod(self._arranged(ending, tensors, image).shape[1:])
-        except ModelError:  # a side output
+        except ModelError:  # this output is a side output
             return 0
 
 

@@ -9,9 +9,10 @@ from onnx import TensorProto, helper, shape_inference
 
 from onnx_ops.lowering.ports import ModelInputs
 
-_SMALL_WEIGHT = 64  # values; one of more is not a shape, so inference can do without its contents
+_SMALL_WEIGHT = 64  # an initialiser with more values is not a shape, so shape inference can do without its contents
 _UNROLLED = ("QLinearConv", "ConvInteger")  # they copy the input once for each tap of the kernel
-_SPARE = 2  # for onnxruntime's own order of nodes, its changes of layout, and what each thread's allocator keeps
+# A factor for onnxruntime's own order of nodes, its changes of layout, and what each thread's allocator keeps.
+_SPARE = 2
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ Blending = Literal["constant", "gaussian", "nnunet"]
 Place = tuple[slice, ...]
 MOST_WINDOWS = 4096  # in one graph, mirrored ones included
 MOST_PLACES = 10**6
-OLDEST_OPSET = 11  # in which Slice and Pad take inputs
-SIGMA = 1 / 8  # of the window's length, in both toolkits
+OLDEST_OPSET = 11  # the first in which Slice and Pad take inputs
+SIGMA = 1 / 8  # the deviation of the Gaussian weights, as a share of the window's length, in both nnU-Net and MONAI
 
 
 def sliding_window(

@@ -30,7 +30,8 @@ def finest_output(voxels: Mapping[str, int], settled: bool = False) -> str:
 
 def check_rule(proto: onnx.ModelProto, output: str, port: Port, shape: Sequence[int], rule: LabelRule | None) -> None:
     """Refuse an output of the shape `[channel, z, y, x]` if the stated `rule` leaves open how it gives labels."""
-    if any(entry.key == HEAD_FOLLOWS for entry in proto.metadata_props):  # a pipeline, which has stated all
+    # A pipeline's graph, which states how its labels are read.
+    if any(entry.key == HEAD_FOLLOWS for entry in proto.metadata_props):
         return
     ending, found = Ending.of(proto.graph, output, port), output_range(proto.graph, output)
     channels, *space = shape

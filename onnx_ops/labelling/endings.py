@@ -72,7 +72,7 @@ class Ending:
             return np.moveaxis(array.reshape(*size, -1), -1, 0)
         if first:
             return array.reshape(-1, *size)
-        if array.shape[0] == 1 and array.ndim == rank - 1 <= 4:  # of another size, and without a class axis
+        if array.shape[0] == 1 and array.ndim == rank - 1 <= 4:  # an output of another size, and without a class axis
             return array.reshape(image_shape(1, array.shape[1:]))
         if array.shape[0] == 1 and 3 <= array.ndim <= 5:
             array = np.moveaxis(array[0], -1, 0) if self.channels_last else array[0]

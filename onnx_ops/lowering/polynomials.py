@@ -18,8 +18,8 @@ ONE, X, MEAN, MEAN_SQUARE, GATE = (0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0), (0, 
 MEANS = ("ReduceMean", "GlobalAveragePool")
 TRANSPARENT = ("Identity", "Cast", "Expand")
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal", *TRANSPARENT, *MEANS)
-DEEPEST, MOST_TERMS = 14, 16  # past any known formula
-MOST_STRETCH = 1e9  # by all of a formula's constant factors together; more could undo an underflow or an overflow
+DEEPEST, MOST_TERMS = 14, 16  # limits on a formula's depth and terms, which no known one reaches
+MOST_STRETCH = 1e9  # the largest product of a formula's constant factors; more could undo an underflow or an overflow
 
 
 class NoMatch(Exception):

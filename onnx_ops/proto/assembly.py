@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 INPUT = "image"
-_AXES_AS_INPUT = 18  # the opset since which reductions take their axes so
+_AXES_AS_INPUT = 18  # the first opset in which reductions take their axes as an input
 
 
 class Assembly:
@@ -17,7 +17,7 @@ class Assembly:
     def __init__(self, name: str, opsets: Iterable[onnx.OperatorSetIdProto], precision: type[np.floating]) -> None:
         self.graph, self.opsets, self.precision = onnx.GraphProto(name=name), list(opsets), precision
         self.kind = helper.np_dtype_to_tensor_dtype(np.dtype(precision))
-        self.count = 0  # of all nodes so far, which numbers their names
+        self.count = 0  # the number of nodes so far, which makes their names unique
 
     def constant(self, value: Any, precision: type[np.floating] | None = None) -> str:
         """Add a weight, and return its name. By default floats get the graph's precision, and other numbers int64."""
@@ -79,5 +79,5 @@ class Assembly:
         """The finished model, from `INPUT` of the given `shape` to `output`, in that version of ONNX's format."""
         self.graph.input.append(helper.make_tensor_value_info(INPUT, self.kind, [1, *map(int, shape)]))
         self.graph.output.append(helper.make_tensor_value_info(output, self.kind, [1, *map(int, output_shape)]))
-        version = max(version, 4)  # from which weights need not be inputs
+        version = max(version, 4)  # the first IR version in which weights need not be inputs
         return onnx.ModelProto(graph=self.graph, opset_import=self.opsets, ir_version=version)

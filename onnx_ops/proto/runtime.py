@@ -25,7 +25,7 @@ class Session:
         threads: int = 1,
         arena: bool = True,
         cuda: bool = False,
-        gpu_bytes: float = 2**62,  # the most that it may take on the card
+        gpu_bytes: float = 2**62,  # the most GPU memory that the session may take
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -41,7 +41,8 @@ class Session:
         if cuda:
             onnxruntime.preload_dlls()  # pip's CUDA and cuDNN are not on the system's search path
         try:
-            # With its fallback, it would print a card's error and go on on the CPU, even in the middle of a task.
+            # With its fallback on, onnxruntime would print a GPU's error and continue on the CPU, even in the middle of
+            # a task.
             self._session = onnxruntime.InferenceSession(data, options, providers=[*gpu, CPU], enable_fallback=0)
         except Exception as error:  # onnxruntime's errors share no base class
             raise ModelError(f"onnxruntime cannot load the model: {one_line(error)}") from None

@@ -10,11 +10,11 @@ import scipy
 from specs.families.registry import CleanImage, family
 from specs.phrase import Phrase
 
-DIRECTIONS = 12  # of the rays, over half a turn
+DIRECTIONS = 12  # the number of ray directions, over half a turn
 COARSE = 48  # cells along a slice's longer side, on which attenuation is summed
 WATER = 0.019  # attenuation per mm, at about 70 keV
 BODY = -500  # HU; what lies above is the patient
-USUAL_WIDTH = 350  # mm, of a slice whose spacing is not known
+USUAL_WIDTH = 350  # the width in mm that is assumed for a slice whose spacing is not known
 MOST_ATTENUATION = 9.0  # about half a metre of water; the rays behind metal would otherwise carry all the noise
 MOST_MOVEMENTS = 16
 
@@ -133,8 +133,8 @@ class KSpaceMotion:
     """
 
     channels: slice
-    shift: tuple[float, ...]  # the most, in voxels along z, y and x
-    angle: float  # the most, in radians about z
+    shift: tuple[float, ...]  # the largest shift, in voxels along z, y and x
+    angle: float  # the largest rotation, in radians about z
     aspect: float  # a voxel's y side over its x side
     movements: int
     axis: int  # of the phase encoding

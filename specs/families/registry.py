@@ -73,7 +73,7 @@ class Family:
     usage: str  # the word and its settings, with brackets around optional ones; all take `channel=` too
     example: str  # settings that show well on a CT slice of 128 x 128 voxels in HU
     usual: str  # a realistic strength, with its source
-    unprovable: str  # why only `assess` takes it, if so
+    unprovable: str  # why only `assess` takes this family; empty if proofs take it too
 
     @property
     def word(self) -> str:

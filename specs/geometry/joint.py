@@ -54,7 +54,8 @@ def _components(rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if len(rest) > RANK:
         probes = rest.T @ np.random.default_rng(0).standard_normal((len(rest), RANK))
         sketch = rest @ probes
-        # A plain background is many equal voxels. With their course in the basis, none needs a variable of its own.
+        # A plain background has many voxels with one error curve. With that curve in the basis, none needs its own
+        # variable.
         _, first, counts = np.unique(probes[:, 0].astype(np.float32), return_index=True, return_counts=True)
         sketch[:, 0] = rest[:, first[counts.argmax()]]
         basis = np.linalg.qr(sketch)[0]

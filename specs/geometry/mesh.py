@@ -28,8 +28,8 @@ class Mesh:
     values: np.ndarray  # [nodes, channel, z, y, x], the grid of the knots in C order
     parameters: tuple[np.ndarray | Voxels, ...]  # in order: one parameter's knots, or a run of one-voxel parameters
     shared: np.ndarray  # [errors, channel, z, y, x]
-    below: np.ndarray  # [channel, z, y, x], at most 0
-    above: np.ndarray  # at least 0
+    below: np.ndarray  # the least interpolation error, [channel, z, y, x]; at most 0
+    above: np.ndarray  # the largest interpolation error; at least 0
 
     @classmethod
     def of(cls, image: np.ndarray) -> "Mesh":

@@ -22,7 +22,7 @@ DEFAULT_RANK = 10
 # so planes get a finer one.
 JOINT_EFFORT = 300_000, 32
 PLANE_EFFORT = 1_000_000, 128
-LARGEST_MESH = 2**25  # numbers
+LARGEST_MESH = 2**25  # the most numbers in one mesh
 
 
 class MovedSet(InputSet):
@@ -131,7 +131,7 @@ class MovedSet(InputSet):
         if math.prod(map(len, breaks.values())) > 4 * budget:
             breaks = {j: [low[j], high[j]] for j in live}
         need = {j: knob.bends * self.effects[j] * np.diff(breaks[j]) for j, knob in live.items()}
-        pieces = {j: np.ones(len(need[j]), int) for j in live}  # between each two breaks
+        pieces = {j: np.ones(len(need[j]), int) for j in live}  # the number of pieces between each two breaks
         counts = {j: len(breaks[j]) for j in live}
         while growing := [j for j, knob in live.items() if knob.bends]:
             j = max(growing, key=lambda j: (need[j] / pieces[j]).max())

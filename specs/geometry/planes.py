@@ -49,7 +49,8 @@ def plane_enclosure(mesh: Mesh, sums: Sums | None = None) -> Enclosure:
     limit = (totals - places @ tilts).max(0) + rows.maximum(0) @ above[pixels] + rows.minimum(0) @ below[pixels]
     matrix = sparse.hstack([sparse.csr_array(-tilts.T) @ _columns(mesh), rows * radius[pixels]], format="csr")
     reach = abs(matrix).sum(1)
-    (cuts,) = (limit + tolerance < 0.95 * reach).nonzero()  # the others all but hold on the whole box of variables
+    # The other halfspaces nearly hold on the whole box of variables anyway.
+    (cuts,) = (limit + tolerance < 0.95 * reach).nonzero()
     matrix = sparse.csr_array(matrix[cuts] / reach[cuts, None])
     return replace(enclosure, matrix=matrix, limit=(limit[cuts] + tolerance) / reach[cuts]) if len(cuts) else enclosure
 

@@ -14,7 +14,7 @@ import numpy as np
 from specs.errors import SpecError
 
 Mover = Callable[[np.ndarray], np.ndarray]  # from `[z, y, x]` labels to where a motion takes them
-_GLOBAL_GENERATORS = threading.RLock()  # the code may itself draw, or fork
+_GLOBAL_GENERATORS = threading.RLock()  # reentrant, since the user's code may itself draw, or fork
 os.register_at_fork(
     before=_GLOBAL_GENERATORS.acquire,
     after_in_parent=_GLOBAL_GENERATORS.release,
@@ -25,7 +25,7 @@ os.register_at_fork(
 class OwnCode(ABC):
     """A stage of a distribution that runs the user's code."""
 
-    parameters = 0  # none of its ranges is known
+    parameters = 0  # the ranges of the user's code are not known
     is_noisy = True
     moves = False
 
@@ -95,7 +95,7 @@ def _seeded(seed: int) -> Iterator[None]:
         restore.callback(python_random.setstate, python_random.getstate())
         python_random.seed(seed)
         restore.callback(np.random.set_state, np.random.get_state())
-        np.random.seed(seed + 1)  # all three are the same algorithm, so one seed would give one stream
+        np.random.seed(seed + 1)  # Python, NumPy and torch use the same algorithm, so one seed would give one stream
         if torch := sys.modules.get("torch"):
             restore.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(seed + 2)

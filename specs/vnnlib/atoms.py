@@ -24,7 +24,8 @@ class Atoms:
     matrix: sparse.csr_array  # [atoms, variables]
     limit: np.ndarray
     strict: np.ndarray
-    faithful: np.ndarray  # its numbers are the shortest decimals that read so: two such are equal if they read alike
+    # For each atom: its numbers are the shortest decimals of their floats, so equal floats mean equal numbers.
+    faithful: np.ndarray
 
     def __getitem__(self, rows: np.ndarray) -> "Atoms":
         return Atoms(self.matrix[rows], self.limit[rows], self.strict[rows], self.faithful[rows])

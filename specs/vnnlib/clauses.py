@@ -6,7 +6,7 @@ from itertools import chain, product
 import numpy as np
 
 MOST_CLAUSES = 500_000
-MOST_MENTIONS = 30_000_000  # of atoms, over all clauses
+MOST_MENTIONS = 30_000_000  # the most occurrences of atoms, over all clauses
 
 Clause = tuple[range, ...]  # all of these atoms hold
 Formula = list[Clause]  # one of these clauses holds

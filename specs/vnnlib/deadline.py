@@ -1,4 +1,4 @@
-"""A deadline on `time.monotonic`, which long loops look at."""
+"""A deadline on `time.monotonic`, which the long loops of reading a property check."""
 
 import time
 

@@ -14,10 +14,10 @@ from scipy import sparse
 from specs.vnnlib.deadline import seconds_left
 from unet_star import rounding
 
-MOST_ENTRIES = 2**21  # of the rows that are solved together, and of the solution
+MOST_ENTRIES = 2**21  # the most entries of the rows that are solved together, and of their solution
 
 # These choose among solutions that are all sound.
-_SMALLEST_PIVOT = 1e-6  # of a row's largest weight
+_SMALLEST_PIVOT = 1e-6  # as a share of a row's largest weight
 _RANK, _NOISE = 1e-11, 1e-14  # shares under which a pivot, and a weight of the solution, are taken for zero
 _DIGITS = 80  # so that the middle of each width is a witness, even at the end of a long chain
 

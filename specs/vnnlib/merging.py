@@ -8,7 +8,7 @@ from scipy import sparse
 from specs.vnnlib.atoms import Atoms
 from specs.vnnlib.property import Property
 
-MOST_INPUTS = 8  # that differ between clauses; with more, a hull is mostly empty space
+MOST_INPUTS = 8  # the most inputs that may differ between clauses; with more, a hull is mostly empty space
 
 
 def merged(claim: Property) -> Property | None:

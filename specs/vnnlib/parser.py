@@ -23,12 +23,12 @@ from specs.vnnlib.scanner import Scanner, shown
 from specs.vnnlib.variables import SCALAR, Variables
 
 DEEPEST = 200
-MOST_DIGITS = 5000  # of an exact number; any float64 has fewer
+MOST_DIGITS = 5000  # the most digits of an exact number; any float64 has fewer
 
 _COMMANDS = ("assert", "declare-const", "declare-network", "vnnlib-version")
 _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<=", "=": "!=", "==": "!=", "!=": "=="}
-_CONSTANT = -1  # its key in a linear term, beside the codes of variables
+_CONSTANT = -1  # the constant's key in a linear term, beside the codes of variables
 
 Linear = dict[int, Fraction]
 _ZERO, _ONE = Fraction(0), Fraction(1)
@@ -168,7 +168,7 @@ class _Parser:
             raise self.scanner.error("the arithmetic overflows") from None
         if any(abs(weight) < sys.float_info.min for weight in read[1:]):
             raise self.scanner.error("the arithmetic underflows")
-        if not weights:  # only its sign matters, and that must not round away
+        if not weights:  # only the constant's sign matters, and that must not round away
             read = [(limit > 0) - (limit < 0)]
         faithful = all(
             Decimal(repr(a)).as_integer_ratio() == b.as_integer_ratio() for a, b in zip(read, exact, strict=True)

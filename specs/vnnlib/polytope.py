@@ -144,7 +144,8 @@ class _Solver:
         """Minimise `sign` times one variable, and return the rows' multipliers and a point; zeros if the solver has
         none."""
         highs, (rows, variables) = self._highs, self._shape
-        highs.setOptionValue("time_limit", highs.getRunTime() + seconds_left(deadline))  # its clock adds runs up
+        # HiGHS's clock runs on from one solve to the next.
+        highs.setOptionValue("time_limit", highs.getRunTime() + seconds_left(deadline))
         highs.changeColCost(variable, sign)
         highs.run()
         duals, point = (np.array(part) for part in (highs.getSolution().row_dual, highs.getSolution().col_value))

@@ -22,7 +22,7 @@ from unet_star.star.predicate import Rows
 class Cone:
     """One goal's zonotope bound, and the means to tighten it by a semidefinite program."""
 
-    bound: float  # of the zonotope
+    bound: float  # the zonotope's lower bound on the goal
     totals: np.ndarray  # how much its 0, 1, 2, ... most influential crossings together lower that bound
     program: Callable[[int], Program]  # builds the program over so many of those crossings
 
@@ -130,7 +130,7 @@ class BackwardCones:
 @dataclass(frozen=True, eq=False)
 class _Pulled:
     anchors: Tensor
-    sizes: Tensor  # of the terms that were added to them
+    sizes: Tensor  # the magnitudes of the terms that were added to the constants
     blocks: dict[int, Block]  # the weights on the input, and on each ReLU's output
 
     def take(self, which: np.ndarray) -> "_Pulled":

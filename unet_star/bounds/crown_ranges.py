@@ -32,8 +32,8 @@ class BackwardRanges:
         self.radius = torch.tensor(enclosure.radius, device=like.device)
         self.pull_back = PullBack(graph, enclosure, like)
         self.anchor = torch.tensor(enclosure.anchor, dtype=torch.float64, device=like.device)
-        self.ranges: dict[int, tuple[Tensor, Tensor]] = {}  # of each ReLU's input
-        self.centres: dict[int, Tensor] = {}  # its value at the set's centre
+        self.ranges: dict[int, tuple[Tensor, Tensor]] = {}  # the range of each ReLU's input, by node
+        self.centres: dict[int, Tensor] = {}  # each ReLU's input at the set's centre
 
     def update(self, wanted: dict[int, Tensor], steps: int) -> tuple[Tensor, Tensor, Tensor]:
         """Bound every layer again, with CROWN and `steps` steps on α for the `wanted` neurons that still cross zero.

@@ -22,7 +22,8 @@ class LineSweep:
 
     def __init__(self, like: Tensor) -> None:
         self.variables = like.new_tensor([[-1.0], [1.0]])  # [kinks in order, variables]; linear in between
-        self.errors = like.new_zeros(1)  # how far each variable may be from that, for the pieces that were not cut
+        # How far each variable may be from its piecewise linear function, on pieces that were not cut.
+        self.errors = like.new_zeros(1)
 
     def follow(self, predicate: Predicate) -> None:
         for block in predicate.crossings:

@@ -1,4 +1,4 @@
-"""A predicate laid out for batched work, and the domains that branching cuts it into."""
+"""A predicate in the layout for batched bounds, and the domains that branching cuts it into."""
 
 from dataclasses import dataclass
 from functools import cached_property

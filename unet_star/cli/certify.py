@@ -12,7 +12,7 @@ from unet_star.cli.arguments import add_options, add_out, add_perturb, count, op
 from unet_star.cli.terminal import print_lines, print_warnings
 from unet_star.results import wording
 
-SHOWN = 10  # counterexamples; report.json has them all
+SHOWN = 10  # the counterexamples that are printed; report.json has them all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

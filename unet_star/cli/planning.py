@@ -12,7 +12,7 @@ import unet_star
 from unet_star.printing import counted, duration
 from unet_star.results.next_steps import as_assessment, changed, command_line
 
-ROOM = 2  # times the planned seconds, for a timeout that is suggested
+ROOM = 2  # a suggested timeout is this multiple of the planned seconds
 QUICK_DRAWS = 2  # the ends of one range
 _PRINTED = ("windows", "inferences", "draws", "gb", "seconds")
 

@@ -38,9 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("give verify MODEL SPEC, or verify QUERY --network NAME=MODEL")
     if len(networks) != len(arguments.network) or not all(networks.values()):
         raise InputError("each --network takes NAME=MODEL, with a name of its own")
-    if journal.inherited():  # there is no time to load the program again
+    if journal.inherited():  # a predecessor was killed, and there is no time to load the program again
         return _give_up(arguments.result, bool(networks))
-    verify = unet_star.verify  # loading it counts towards the timeout
+    verify = unet_star.verify  # importing the task counts towards the timeout
     from unet_star import native
 
     options = options.until(started + options.timeout)

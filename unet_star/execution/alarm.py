@@ -16,7 +16,7 @@ from contextlib import contextmanager
 GRACE = 1.5  # seconds past a deadline, in which the code may end by itself
 PATIENCE = 2.0  # seconds from one ring to the next, beyond one inference
 
-_deadlines: list[float] = []  # of the `alarm` blocks that are open
+_deadlines: list[float] = []  # the deadlines of the `alarm` blocks that are open
 _is_fatal = False
 _inference_seconds = 0.0
 
@@ -51,7 +51,7 @@ def alarm(seconds: float) -> Iterator[None]:
         finally:
             _set(outer)
     finally:
-        if _deadlines != outer:  # it rang just then
+        if _deadlines != outer:  # the alarm rang while the timer was being reset
             _set(outer)
 
 

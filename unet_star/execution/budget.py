@@ -130,5 +130,6 @@ def _start_driver() -> None:
 
     from unet_star.execution.device import started_card
 
-    if torch.backends.cuda.is_built() and Path("/dev/nvidiactl").exists():  # `assess` may have only onnxruntime's
+    # `assess` may run with onnxruntime's CUDA alone.
+    if torch.backends.cuda.is_built() and Path("/dev/nvidiactl").exists():
         started_card()

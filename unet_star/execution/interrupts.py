@@ -15,7 +15,7 @@ def until_interrupted() -> Iterator[threading.Event]:
         pressed.set()
         raise KeyboardInterrupt
 
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+    if threading.current_thread() is not threading.main_thread():  # only the main thread gets signals
         yield pressed
         return
     before = signal.signal(signal.SIGINT, note)
@@ -29,7 +29,7 @@ def until_interrupted() -> Iterator[threading.Event]:
 @contextmanager
 def interrupts_held() -> Iterator[None]:
     """Delay Ctrl-C until the end of this block."""
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+    if threading.current_thread() is not threading.main_thread():  # only the main thread gets signals
         yield
         return
     held = list[int]()

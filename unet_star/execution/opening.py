@@ -1,4 +1,4 @@
-"""Opening the pool that the resources name."""
+"""Opening a pool: this process, or a Ray cluster if the resources name one."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

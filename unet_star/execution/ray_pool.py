@@ -14,8 +14,8 @@ from unet_star.execution.ray_cluster import ray_cluster
 from unet_star.execution.torch_settings import torch_settings
 from unet_star.options import LEAST_SHARE, Resources
 
-RAY_BYTES = 0.4e9  # of a local cluster's own processes
-WARM_UP = 60.0  # seconds at most, since a shared cluster may have no core free
+RAY_BYTES = 0.4e9  # the memory of a local cluster's own processes
+WARM_UP = 60.0  # the most seconds to wait for workers to start, since a shared cluster may have no core free
 
 
 class RayPool(Pool):

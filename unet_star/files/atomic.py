@@ -13,7 +13,7 @@ from unet_star.errors import InputError, one_line
 MANIFEST = ".unet-star"  # marks a result folder, and lists the entries that are ours to replace
 CERTIFICATE = "certificate.npz"
 _STAGING = ".unet-star-"
-_MADE_LATER = "report.html"  # would be stale beside a new result
+_MADE_LATER = "report.html"  # the page is written after the manifest, and would be stale beside a new result
 # Earlier releases wrote the parts of a tolerance without a manifest, and with these files.
 _IN_OLD_PARTS = re.compile(
     r"(verdicts|reference|envelope|flip_rate|asked|image|mask|witness|field-\d+)\.(npy|nii\.gz)"
@@ -114,7 +114,7 @@ def _scratch(near: Path) -> Iterator[Path]:
             yield Path(name)
     except OSError as error:
         if error.filename and not Path(os.fsdecode(error.filename)).absolute().is_relative_to(home):
-            raise  # it is about an input
+            raise  # the error is about an input, and not about writing
         raise WriteError(f"cannot write to {home}: {error.strerror or one_line(error)}") from error
 
 

@@ -20,7 +20,7 @@ class UpThenConv(ConvTranspose):
     up: ConvTranspose
     middle: Shape
     conv: Conv
-    up_arithmetic: Arithmetic  # the node's own is that of `conv`
+    up_arithmetic: Arithmetic  # how the runtime computes the upsampling; the node's own arithmetic is that of `conv`
 
 
 def simplified(graph: Graph) -> Graph:

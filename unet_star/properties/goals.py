@@ -26,8 +26,9 @@ class OutputGoals:
     slack: np.ndarray  # [rows]
     questions: np.ndarray  # [conjunctions]
     slots: np.ndarray  # [conjunctions]
-    screened: Evidence | None = None  # against the goals that were refuted beforehand, and so are left out here
-    closest_slack: float = 0.0  # of the margin that is nearest to zero, for the report
+    # Evidence against the goals that were refuted beforehand, and so are left out here.
+    screened: Evidence | None = None
+    closest_slack: float = 0.0  # the slack of the margin that is nearest to zero, for the report
 
 
 @dataclass(frozen=True, eq=False)

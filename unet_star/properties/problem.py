@@ -69,7 +69,7 @@ class Problem(ABC):
     """
 
     questions: int
-    goals_each: int = 1  # at most
+    goals_each: int = 1  # the most goals of one question
 
     def __init__(
         self, network: Network, input_set: InputSet, algorithm: Algorithm, resources: Resources, aim: Aim

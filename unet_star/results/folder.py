@@ -1,4 +1,4 @@
-"""What all result folders share: the report, the stored inputs, and the blame for damage."""
+"""What all result folders share: the report, the stored inputs, and the error for a damaged folder."""
 
 import json
 import zipfile

@@ -1,4 +1,4 @@
-"""A report of one image as the judge of limits sees it."""
+"""The figures of one image's report, in the form that limits are judged on."""
 
 from typing import cast
 

@@ -1,4 +1,4 @@
-"""An assessment's figures in plain words. None of them is a word that a proof uses."""
+"""An assessment's figures in plain words, which avoid the terms of a proof."""
 
 from __future__ import annotations
 

@@ -8,20 +8,20 @@ from unet_star.study.hashes import Named
 from unet_star.study.identity import FieldRecord, Inputs
 from unet_star.study.limits import Outcome
 
-FORMAT = 1  # of the keys that other programs read. Keys are only added, so it stays.
-VERSION = 3  # of all that a folder holds; see migrations.py
+FORMAT = 1  # the version of the keys that other programs read. Keys are only added, so it stays.
+VERSION = 3  # the version of all that a folder holds; see migrations.py
 
 Status = Literal["complete", "timeout"]
 Kind = Literal["proved", "statistical", "observed"]
 
 
 class Provenance(TypedDict):
-    format: int  # of the keys; releases only add to them
-    version: int  # of the folder's files
-    revision: int  # of the rules by which the answer was made
+    format: int  # the version of the keys; releases only add to them
+    version: int  # the version of the folder's files
+    revision: int  # the revision of the rules by which the answer was made
     options: dict[str, Any]  # the fields of `Options`
-    versions: dict[str, str]  # of unet-star and the libraries that it ran with
-    command: str | None  # without folders; None for a call from Python
+    versions: dict[str, str]  # the versions of unet-star and of the libraries that it ran with
+    command: str | None  # the command line without folders; None for a call from Python
 
 
 class Asked(Provenance):
@@ -33,8 +33,8 @@ class Asked(Provenance):
 
 
 class Seconds(TypedDict):
-    total: float  # with loading and writing
-    analysis: NotRequired[float]  # of the search or the draws alone
+    total: float  # the whole task, with loading and writing
+    analysis: NotRequired[float]  # the search or the draws alone
 
 
 class Report(Asked):
@@ -61,12 +61,12 @@ class OnOneImage(Report):
 
 class Forecast(TypedDict):
     kinks: int  # ReLUs that switch inside the set
-    seconds: float  # that the proof was expected to take
+    seconds: float  # the time that the proof was expected to take
 
 
 class Rechecked(TypedDict):
     date: str
-    sha256: str  # of the report and of every file beside it
+    sha256: str  # a hash of the report and of every file beside it
     has_mask: bool  # whether the Dice with a mask was confirmed too
 
 
@@ -82,21 +82,21 @@ class AnalysisReport(OnOneImage, Proved):
     generators: dict[str, int]  # the size of the star
     stages: dict[str, dict[str, float]]  # what each stage decided, and its time
     units: int  # pieces of work: a tile with a box of parameters
-    witnesses: int  # how many are stored
-    strength_range: Sequence[float] | None  # of a set with one parameter
+    witnesses: int  # how many witnesses are stored
+    strength_range: Sequence[float] | None  # the lowest and highest strength, if the set has one parameter
     proved_range: Sequence[float] | None  # the part of that range on which every voxel is decided, but for ties
     forecast: Forecast | None
     slack: float | None  # the margin that proofs kept for rounding, at the closest call
-    error_probability: float  # over the program's own random probes, that any proof here is wrong
+    error_probability: float  # a bound on the chance that the program's own random probes made any proof here wrong
     probe_seed: int | None  # the `Options.seed` that repeats those probes
     rechecked: Rechecked | bool  # False unless `recheck` has confirmed this folder as it is
 
 
 class DesignRecord(TypedDict):
     purpose: Literal["bounds", "limits", "observed"]
-    limits: dict[str, Any] | None  # that were fixed before the first draw
-    scans: int  # over which the draws are dealt
-    ends: int  # of the ranges, which ran before the random draws
+    limits: dict[str, Any] | None  # the limits that were fixed before the first draw
+    scans: int  # the number of scans that share the draws
+    ends: int  # the number of inputs at the ranges' ends, which ran before the random draws
 
 
 class AssessmentReport(OnOneImage):
@@ -111,17 +111,17 @@ class AssessmentReport(OnOneImage):
     """
 
     design: DesignRecord
-    draws: int  # the pilot included
-    pilot: int  # the draws that fixed the scores
+    draws: int  # the number of random inputs that were run, the pilot included
+    pilot: int  # the number of first draws, which fixed the scores
     is_fixed: bool  # whether the change has no randomness, so that its one input was run once
     scores: int  # the number of scores that share the risk
     risk: float  # the share of inputs that may break the bounds; 1 if nothing is claimed
-    risk_asked: float  # below `risk` after a timeout
+    risk_asked: float  # the risk that was asked for; below `risk` after a timeout
     confidence: float
     clean: Clean
     likely: Likely | None  # the statistical bounds; None for limits, for `draws=N`, or after too few draws
     worst_draw: int | None  # the number of the draw that broke a limit, or else had the least Dice
-    broken_draws: int  # those with NaN or infinity in the output
+    broken_draws: int  # the number of draws with NaN or infinity in the output
     not_repeatable: list[str]  # the inputs that were the user's own code
 
 
@@ -133,8 +133,8 @@ class Probe(TypedDict):
     reason: str
     observed: Observed | None
     analysed: NotRequired[bool]
-    fragility: NotRequired[list[float] | None]  # seen, and proved
-    dice: NotRequired[list[float]]  # proved, and seen; of the worst structure
+    fragility: NotRequired[list[float] | None]  # the fragility that was seen, and its proved upper bound
+    dice: NotRequired[list[float]]  # the worst structure's proved lower bound, and the least Dice that was seen
     likely: NotRequired[Likely | None]
 
 
@@ -175,7 +175,7 @@ class CohortReport(Report):
 
     limits: dict[str, Any]
     fail_above: float | None  # the limit on fragility
-    rows: list[dict[str, Any]]  # of cohort.csv
+    rows: list[dict[str, Any]]  # the rows of cohort.csv
     failing: list[str]  # the scans that were not shown to keep the limits
     parts: list[str]  # the result folders inside this one
     error_probability: NotRequired[float]
@@ -190,20 +190,20 @@ class StructureRow(TypedDict):
     reason: str
     bounds: dict[str, float | None] | None  # by the measures' keys, if it passed
     observed: dict[str, float]  # the worst that real inputs did, by the same keys
-    voxels: int | None  # in the clean segmentation, once that is known
+    voxels: int | None  # the structure's size in the clean segmentation, once that is known
 
 
 class ProtocolRow(StructureRow):
     """One artefact. Its figures are those of the worst structure."""
 
     perturbations: list[str]
-    source: str  # of the strength, as the protocol gives it
+    source: str  # where the strength comes from, as the protocol states it
     limits: dict[str, Any]
     not_proved: str | None  # why the row has no proof
     draws: int | None
     fields: list[FieldRecord]
     folder: str | None
-    foreground: StructureRow | None  # of several structures
+    foreground: StructureRow | None  # all structures together, if there are several
     structures: list[StructureRow]
 
 
@@ -223,12 +223,12 @@ class ProtocolReport(Report):
         [('Cupping', 'passed')]
     """
 
-    outcome: Outcome  # the gravest of the rows'
+    outcome: Outcome  # the worst outcome of any row
     protocol: ProtocolRecord
     risk: float
     confidence: float
     seed: int
-    scans: int  # over which the draws were dealt. With more than 1, a row that passed says nothing of this scan alone.
+    scans: int  # the scans that share the draws. With more than 1, a row that passed says nothing of this scan alone.
     rows: list[ProtocolRow]
     clean: dict[str, float | None]
     parts: list[str]  # the result folders inside this one
@@ -239,7 +239,7 @@ class ProtocolReport(Report):
 class ModelEntry(TypedDict):
     name: str
     outcome: Outcome
-    inputs: Inputs  # without those of any one scan
+    inputs: Inputs  # what was asked, without the inputs of any one scan
 
 
 class ArtefactEntry(TypedDict):
@@ -258,7 +258,7 @@ class ScanEntry(TypedDict):
     status: Literal["complete", "timeout", "error", "pending"]
     cause: str
     folder: str | None
-    sha256: str | None  # of the scan's voxels, as they were perturbed
+    sha256: str | None  # a hash of the scan's voxels, as they were perturbed
     has_mask: bool
     seed: int | None
 
@@ -331,19 +331,19 @@ class CohortProtocolReport(Report):
         [('Cupping', 'passed')]
     """
 
-    outcome: Outcome  # of the first model
+    outcome: Outcome  # the first model's outcome
     protocol: ProtocolRecord
     risk: float
     confidence: float
     seed: int
-    is_pooled: bool  # whether the draws were dealt over the scans
+    is_pooled: bool  # whether the scans share the draws
     models: list[ModelEntry]
     artefacts: list[ArtefactEntry]
     scans: list[ScanEntry]
     groups: dict[str, dict[str, str]]  # each scan's group, for each way to group them
     grid: list[GridCell]
     versus: Versus | None  # the comparison with the earlier model
-    rows: list[ScanFinding]  # of structures.csv
+    rows: list[ScanFinding]  # the rows of structures.csv
     parts: list[str]  # the result folders inside this one
     date: str
     error_probability: float

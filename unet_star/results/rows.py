@@ -30,7 +30,7 @@ COLUMNS = ("scan", "status", *_COUNTS, *_PROVED, *_REST, "not_asked", "worst_str
 ASSESSED_COLUMNS = ("scan", "status", "of_interest", "draws", *_LIKELY, *_REST, "worst_structure")
 _CONTOURS = {MEASURES[name].key: MEASURES[name].column for name in CONTOUR_LIMITS}
 CONTOUR_COLUMNS = (*_CONTOURS.values(), *(f"observed_{one}" for one in _CONTOURS.values()))  # only on request
-_LISTED = 10  # scans, in one line
+_LISTED = 10  # the most scans that one line names
 
 
 def cells_of(report: Any, limits: Limits) -> CohortRow:

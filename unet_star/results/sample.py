@@ -34,7 +34,7 @@ def draws_for(calibration: int) -> int:
 @dataclass(frozen=True, eq=False)
 class Draw:
     flips: np.ndarray  # flat positions
-    broken: int  # how many of those had no finite score
+    broken: int  # how many of the flipped voxels had no finite score
     figures: np.ndarray  # [structures, figures]
     margins: np.ndarray | None  # [z, y, x], of a pilot draw
     has_new_label: bool = False
@@ -45,7 +45,7 @@ class Sample:
     """The accumulated flips and figures of draws 0 to `len - 1`, with none left out."""
 
     times: np.ndarray  # uint32 [z, y, x], the draws that flipped each voxel
-    flipped_by: np.ndarray  # int32 [z, y, x]: one of them, and of the pilot only if there is no other; or -1
+    flipped_by: np.ndarray  # int32 [z, y, x]: a draw that flipped the voxel, from the pilot only if no other did; or -1
     margins: np.ndarray | None  # float32 [2, z, y, x]: the least and the most in the pilot and on the clean image
     figures: list[np.ndarray] = field(default_factory=list)  # for each draw
     counts: list[tuple[int, int, int]] = field(default_factory=list)  # flipped voxels, broken ones, and a new label

@@ -51,7 +51,7 @@ class _Cascade:
         self.tied = np.zeros(0, np.int64)  # questions whose margins are within the slack of zero
         self.bound = -np.inf  # the least lower bound on any open goal, by which smaller boxes are ranked
         self.shortfall: float | None = None  # how far the last star's LPs fell short, in radii, if they were solved
-        self.influence: np.ndarray | None = None  # of each parameter on the open goals
+        self.influence: np.ndarray | None = None  # each parameter's influence on the open goals
 
     def run(self) -> None:
         found = self.found

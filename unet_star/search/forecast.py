@@ -1,4 +1,4 @@
-"""What each bounding method will cost, in plain passes. Close calls can take any time, and are left out."""
+"""What each bounding method will cost, in passes of one tensor. Near ties can take any time, and are left out."""
 
 import math
 

@@ -31,8 +31,8 @@ class Frontier:
         self.slack = 0.0
         self.forecast: ProofForecast | None = None
         self.advice: list[str] = []
-        self.error_probability = 0.0  # of all certificates so far, those that failed included
-        self._noted: dict[Unit, float] = {}  # each running unit's part of that
+        self.error_probability = 0.0  # summed over all certified gains so far, those that failed included
+        self._noted: dict[Unit, float] = {}  # each running unit's part of that probability
         self.stars = 0
         self._running: dict[Unit, int] = {}
         self._tickets = itertools.count()

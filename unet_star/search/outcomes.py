@@ -30,7 +30,7 @@ class ProvedPart:
 class ObservedRuns:
     """What real inputs did in onnxruntime, whatever was proved."""
 
-    inputs: int  # that were run on the whole volume, or on every tile
+    inputs: int  # the number of inputs that were run on the whole volume, or on every tile
     flips: int  # voxels that some input flipped
     worst_dice: float
     voxels: tuple[int, int]  # the least and the most foreground
@@ -49,12 +49,12 @@ class VoxelVerdicts:
     seconds: float  # from the reference pass to the last verdict
     stages: dict[str, dict[str, float]] = field(default_factory=dict)  # stage -> {"decided": n, "seconds": s}
     advice: tuple[str, ...] = ()  # why something stayed unknown, and what to try
-    units: int = 0  # of work, each with a star of its own
+    units: int = 0  # the number of units of work, each with a star of its own
     observed: ObservedRuns | None = None
     forecast: ProofForecast | None = None
     proved_part: ProvedPart | None = None
     certificate: dict[str, np.ndarray] | None = None
-    error_probability: float = 0.0  # that our own random probes made some proof wrong; 0 if none were used
+    error_probability: float = 0.0  # the chance that our own random probes made some proof wrong; 0 if none were used
     seed: int | None = None  # of those probes
 
 
@@ -80,5 +80,5 @@ class Answer:
     bracket: tuple[int, int] | None = None  # of a count: the most seen on one input, and the most that is possible
     advice: tuple[str, ...] = ()
     hints: tuple["Hints", ...] = ()  # for a certificate
-    error_probability: float = 0.0  # that our own random probes made the proof wrong; 0 if none were used
+    error_probability: float = 0.0  # the chance that our own random probes made the proof wrong; 0 if none were used
     seed: int | None = None  # of those probes

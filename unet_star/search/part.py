@@ -31,7 +31,7 @@ class TilePart:
     """What a worker needs, beside the scan, to rebuild one tile's problem."""
 
     tile: Tile
-    labels: np.ndarray  # the reference's, in the core
+    labels: np.ndarray  # the reference labels in the tile's core
     aim: Aim = EACH
     lost: np.ndarray | None = None  # the voxels that the baseline flips; known once the part is opened
     baseline: float = 0.5  # each parameter's value in the first input
@@ -143,7 +143,7 @@ def problem_of(scan: TileableScan, part: TilePart) -> TileProblem:
         latest.lost[:] = False
         latest.lost[part.lost if part.lost is not None else []] = True
     else:
-        del latest  # before the next needs the memory
+        del latest  # free its memory before the next problem is built
         latest = TileProblem(scan, part)
     _latest[scan] = latest
     return latest

@@ -23,7 +23,7 @@ def proved_part(frontiers: list[Frontier], shape: tuple[int, ...]) -> ProvedPart
         gaps += ledger.gaps
         own = [ledger.ties]
         for unit in ledger.units:
-            if unit.precise:  # ties that wait for their second try
+            if unit.precise:  # a precise unit holds only ties, which wait for their second try
                 own.append(unit.questions)
             elif not (frontier.is_opened and ledger.reached[unit.questions].all()):
                 gaps.append((float(unit.low[0]), float(unit.high[0])))

@@ -10,7 +10,7 @@ class Cause(Enum):
     TIE = auto()  # a margin is within the slack of zero
     MEMORY = auto()  # more memory might decide more
     UNBOUNDED = auto()  # a value may overflow, or leave a function's domain
-    TOO_LONG = auto()  # the range, for the certified gain, however it was halved
+    TOO_LONG = auto()  # the range is too long for the certified gain, however it was halved
     LOST_WORKER = auto()
 
 

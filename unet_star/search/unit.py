@@ -19,7 +19,7 @@ class Unit:
     questions: np.ndarray  # ascending
     bound: float = -np.inf  # the parent's least bound; the lowest goes first, since witnesses hide there
     depth: int = 0
-    precise: bool = False  # use float64 generators, because a call was close
+    precise: bool = False  # use float64 generators, because some margin was close to its slack
     is_new: bool = False  # no real input has been tried yet
     is_for_gain: bool = False  # it was cut for the certified gain, or a star has proved little on it
 
@@ -42,13 +42,13 @@ class UnitOutcome:
     splits: list[list[Unit]] = field(default_factory=list)  # each has boxes that together cover the unit's
     lost: np.ndarray | None = None  # from a part's first unit: the voxels that its baseline flips
     forecast: ProofForecast | None = None  # from that unit too
-    ties: np.ndarray | None = None  # questions that are given up as too close to call
+    ties: np.ndarray | None = None  # questions that are given up because a margin is within its slack of zero
     hints: Hints | None = None  # for a certificate
     replays: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # each input's digest, and its foreground
     stages: dict[str, dict[str, float]] = field(default_factory=dict)
-    generators: tuple[int, int] = (0, 0)  # of the first and the last star
-    slack: float = 0.0  # of the closest call
-    error_probability: float = 0.0  # that the random probes of its certificates misled
+    generators: tuple[int, int] = (0, 0)  # the number of generators in the first and in the last star
+    slack: float = 0.0  # the slack of the margin that is nearest to zero
+    error_probability: float = 0.0  # the chance that the random probes of its certified gains misled
     stop: Stop | None = None
     interrupted: bool = False
     is_out_of_memory: bool = False  # it ran out of memory, so the units that it hands on should use less

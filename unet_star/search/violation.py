@@ -88,7 +88,8 @@ def _in_tiles(scan: TileableScan, condition: LabelsChanged, pool: Pool, clock: C
     plan = star_plan(scan)
     tiles, allowed = plan.tiles, condition.allowed
     frontiers = frontiers_of(scan, condition.labels, tiles, Aim(allowed=allowed) if len(tiles) == 1 else EACH)
-    untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)  # stay unknown
+    # Voxels in no tile, which stay unknown.
+    untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)
     if len(tiles) == 1 and not untiled:
         finished = search(scan, frontiers, pool, clock)
         return _with_risk(_answer(frontiers[0], finished, counts=True), frontiers, scan.algorithm)

@@ -105,7 +105,7 @@ def frontiers_of(scan: TileableScan, labels: np.ndarray, tiles: list[Tile], aim:
     baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
     cleanest = scan.input_set.cleanest() if scan.input_set.parameters == 1 else 0.0
     parts = [TilePart(tile, labels[tile.core], aim, baseline=baseline, cleanest=cleanest) for tile in tiles]
-    whole = Unit.whole(scan.input_set.parameters, 0)  # they share one box
+    whole = Unit.whole(scan.input_set.parameters, 0)  # all tiles' units share one box
     units = (replace(whole, questions=np.flatnonzero(scan.asked_in(part.tile.core))) for part in parts)
     return [Frontier(Ledger(part.labels.size, aim, [unit]), part) for part, unit in zip(parts, units, strict=True)]
 

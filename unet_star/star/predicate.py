@@ -58,8 +58,8 @@ class Crossings(Parallelograms):
     inputs: Rows  # `x`, over all earlier variables
     lower: Tensor  # float64, below zero
     upper: Tensor  # float64, above zero
-    node: int | None = None  # of the graph
-    neurons: Tensor | None = None  # their flat positions in it
+    node: int | None = None  # the ReLU's node in the graph
+    neurons: Tensor | None = None  # the crossings' flat positions in that node's tensor
 
     @property
     def start(self) -> int:

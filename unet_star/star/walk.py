@@ -138,7 +138,8 @@ class Walk:
         if self.is_preview:
             return errors.new_zeros(0, dtype=torch.int64)
         largest, order = errors.topk(min(tuning.ERROR_VARIABLES, len(errors)))
-        left = errors.sum() - largest.cumsum(0) + largest  # if this one and all after it stay
+        # The total error that stays in the box if this entry and all after it do.
+        left = errors.sum() - largest.cumsum(0) + largest
         matters = (left * self.gains[1, self.tensor] > tuning.REMAINDER_SHARE) & (
             largest * 4 * tuning.ERROR_VARIABLES > left
         )

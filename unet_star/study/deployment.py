@@ -10,7 +10,7 @@ from onnx_ops.inference.sliding import Blending, Windows, sliding_window
 from onnx_ops.labelling.outputs import LabelRule
 from unet_star.errors import InputError
 
-ABOUT_STRUCTURES = {"names", "mask_map", "region_names"}  # these change no label
+ABOUT_STRUCTURES = {"names", "mask_map", "region_names"}  # the settings that change no label
 FOR_PIPELINES = {"weights", "folds", "step_size", "disable_tta", "trainer", "no_postprocessing"}
 
 

@@ -17,7 +17,7 @@ class Distance(TypedDict):
 class Contours(TypedDict):
     """Further measures against the clean segmentation, in mm. None if one is infinite, not bounded or has no unit."""
 
-    tolerance: float  # of the surface Dice and of the added path length
+    tolerance: float  # the tolerance in mm of the surface Dice and of the added path length
     surface_dice: float | None
     mean_distance: float | None
     added_path_length: float | None
@@ -58,7 +58,7 @@ class ProvedFigures(Part):
 
     counts: Counts
     fragility: list[float] | None  # None if the reference lacks the structure
-    dice_at_least: float  # with the clean segmentation
+    dice_at_least: float  # a lower bound on the Dice with the clean segmentation
     volume: VolumeRange | None  # None under motion
     distance: NotRequired[Distance]
     contours: NotRequired[Contours]
@@ -68,8 +68,8 @@ class ProvedFigures(Part):
 class Proved(ProvedFigures):
     """The foreground's figures, and those of each class or region."""
 
-    lost: NotRequired[list[int]]  # foreground voxels that are known to flip, and that may
-    gained: NotRequired[list[int]]  # the same of the background
+    lost: NotRequired[list[int]]  # foreground voxels that are known to flip, and those that may
+    gained: NotRequired[list[int]]  # the same two counts for the background
     classes: list[ProvedFigures]
     regions: NotRequired[list[ProvedFigures]]
 
@@ -95,8 +95,8 @@ class Extremes(Part):
     dice_with_mask: NotRequired[list[float]]
     distance: NotRequired[Distance]
     contours: NotRequired[Contours]
-    worst_dice: NotRequired[float]  # with the clean segmentation, of inputs that were run
-    dice_at_least: NotRequired[float]  # the same, as a statistical bound
+    worst_dice: NotRequired[float]  # the least Dice with the clean segmentation, over the inputs that were run
+    dice_at_least: NotRequired[float]  # a statistical lower bound on that Dice
 
 
 class AllExtremes(Extremes):
@@ -114,9 +114,9 @@ class Observed(AllExtremes):
 
     inputs: int
     flips: int  # voxels that some input flipped
-    largest_change: NotRequired[Change]  # of a voxel's value, in the scan's units
+    largest_change: NotRequired[Change]  # the largest change of a voxel's value, in the scan's units
     new_labels: NotRequired[int]  # inputs that gave a label above all that the model was known to have
-    strength: NotRequired[float]  # in a search for the tolerance
+    strength: NotRequired[float]  # the strength of those inputs, in a search for the tolerance
 
 
 class Likely(AllExtremes):

@@ -11,8 +11,8 @@ class Named(TypedDict):
     """An input as a report names it. The name has no folder, since folders are often called after patients."""
 
     name: str
-    sha256: str | None  # of the file; None for a folder or an object
-    verified_sha256: NotRequired[str]  # of its contents as they were used
+    sha256: str | None  # the file's hash; None for a folder or an object
+    verified_sha256: NotRequired[str]  # a hash of its contents as they were used
 
 
 def digest(content: Any) -> str:

@@ -12,7 +12,7 @@ from unet_star.study.segmenter.base import ModelRecord, PipelineRecord
 
 class ImageRecord(Named):
     shape: Sequence[int]
-    placement_sha256: NotRequired[str]  # of where its voxels lie in the patient
+    placement_sha256: NotRequired[str]  # a hash of where its voxels lie in the patient
 
 
 class RegionRecord(TypedDict):
@@ -31,7 +31,7 @@ class Inputs(TypedDict):
     """A cohort has no one image, and a protocol no one perturbation."""
 
     model: ModelRecord
-    preprocessing: dict[str, Any]  # the settings that differ from the defaults, as in the next
+    preprocessing: dict[str, Any]  # here and in `deployment`, only the settings that differ from the defaults
     deployment: dict[str, Any]
     image: NotRequired[ImageRecord]
     mask: NotRequired[Named | None]
@@ -39,12 +39,12 @@ class Inputs(TypedDict):
     spacing: NotRequired[Sequence[float] | None]
     pipeline: NotRequired[PipelineRecord]
     postprocessing: NotRequired[list[dict[str, Any]]]  # steps on the labels, which the answer follows
-    ignore_label: NotRequired[int]  # of the mask
-    drawn_labels: NotRequired[list[int]]  # those that a mask with named structures has
+    ignore_label: NotRequired[int]  # the mask's label for voxels that nobody annotated
+    drawn_labels: NotRequired[list[int]]  # the labels that a mask with named structures has
     perturbations: NotRequired[list[str]]
     fields: NotRequired[list[FieldRecord]]
     tolerances: NotRequired[dict[str, Any]]  # of the surfaces, as limits state them, if contour measures are taken
-    seed: NotRequired[int]  # of the draws
+    seed: NotRequired[int]  # the seed of the draws
     separately: NotRequired[bool]
     pooled: NotRequired[bool]
     versus: NotRequired[ModelRecord]

@@ -20,8 +20,8 @@ class UnknownStructureError(InputError):
     """A limit names a structure that the model lacks."""
 
 
-NO_LIMIT = "it has no limit"  # the reason of a structure that passes with nothing shown
-NEW_LABEL = "a new label"  # in place of a structure, of a model that shows only its labels
+NO_LIMIT = "it has no limit"  # the reason given for a structure that passes with nothing shown
+NEW_LABEL = "a new label"  # the name of an unknown structure, for a model that shows only its labels
 
 
 class Measure(NamedTuple):
@@ -30,7 +30,7 @@ class Measure(NamedTuple):
     key: str
     words: str
     unit: str
-    places: int  # to which it is printed
+    places: int  # the decimals to which it is printed
     is_least: bool = False  # whether its limit is the least that is allowed; such figures run from 0 to 1
 
     @property
@@ -183,7 +183,7 @@ class Limits:
 
 class Figure(NamedTuple):
     seen: float | None  # the worst that real inputs did
-    bound: float | None  # proved, or of an assessment likely
+    bound: float | None  # a proved bound, or a statistical one from an assessment
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Structures:
     spacing: Sequence[float] | None = None  # mm
     drawn: Sequence[int] | None = None  # the labels that a ground truth has, if it is known to lack others
     tolerances: Sequence[float] = ()  # mm, of each structure's surface. Only with them are contour measures taken.
-    slice_axis: int = 0  # across which contours are drawn
+    slice_axis: int = 0  # the axis across which contours are drawn
 
     def figures(
         self,

@@ -14,17 +14,17 @@ from unet_star.options import Options
 from unet_star.study.segmenter import DeployedModel
 from unet_star.study.study import Study
 
-# Of the entries in a cohort's result folder that are not a scan's.
+# Names in a cohort's result folder that no scan's folder may take.
 _RESERVED = {"cohort.csv", "structures.csv", "report.json", "report.html", "shared-model", "shared-model-versus"}
 
 
 @dataclass(frozen=True)
 class Patient:
-    name: str  # of its result folder
+    name: str  # the name of its result folder
     scan: Path
-    masks: Sequence[Path]  # those that could be its own
-    region: Path | str | None  # one for all scans
-    regions: Sequence[Path] | None  # or masks that are named like them
+    masks: Sequence[Path]  # the masks that could be its own
+    region: Path | str | None  # one region for all scans
+    regions: Sequence[Path] | None  # or region masks that are named like the scans
 
     def study(self, model: DeployedModel, options: Options, proves: bool) -> Study:
         region = self.region
@@ -48,7 +48,7 @@ def patients_in(
     scans = find_scans(folder.absolute(), model.channels)
     paths = list(scans.values())
     if not all(map(is_array, paths)):
-        model.preprocessing.with_units_settled()  # which would otherwise refuse each scan by itself
+        model.preprocessing.with_units_settled()  # raises now what would otherwise refuse each scan in turn
     truths = masks_open_to(paths, list(find_scans(Path(masks).absolute(), masks=True).values()) if masks else [])
     regions: dict[Path, list[Path]] = {}
     if region and not is_box(region) and (region := Path(region).resolve(strict=True)).is_dir():

@@ -33,7 +33,7 @@ class CleanRun:
     """The deployed function's result on the clean image."""
 
     raw: np.ndarray  # the labels before post-processing
-    reference: np.ndarray  # and after it
+    reference: np.ndarray  # the labels after post-processing
     margins: np.ndarray  # of the raw labels
     structures: Structures
 
@@ -48,7 +48,7 @@ class Study:
     subject: Subject
     inputs: Inputs
     started: float = field(default_factory=time.perf_counter)
-    _moves: bool | None = None  # what real runs were last prepared for
+    _moves: bool | None = None  # whether the perturbation that real runs were last prepared for moves the anatomy
 
     @classmethod
     def open(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-OUTSIDE = -1  # of the model's grid, where nothing is segmented
+OUTSIDE = -1  # the position of a voxel outside the model's grid, where nothing is segmented
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Whether `star_check` can follow a question. It is asked before the analysis, so that no certificate is in vain."""
+"""Whether `star_check` can follow a question. This is checked first, so that no certificate is made in vain."""
 
 import math
 from collections.abc import Iterator

@@ -13,7 +13,7 @@ from unet_star.tiling.planning import fits_one_inference, inference_tiles, repla
 from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Tile, shape_of
 
-SHRINK = 0.85  # of a crop that did not fit; each cut adds a halo
+SHRINK = 0.85  # a crop that did not fit is retried at this share of its size; each cut adds a halo
 
 
 def segment(scan: TileableScan, pool: Pool | None = None) -> np.ndarray:

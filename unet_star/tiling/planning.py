@@ -12,8 +12,8 @@ from unet_star.tiling.memory import dense_bytes, gain_bytes, inference_bytes
 from unet_star.tiling.scan import TileableScan
 from unet_star.tiling.tiles import Tile, TilePlan, is_nearly, shape_of
 
-DENSE_SHARE = 0.75  # of a tile's memory, for anchors; the rest is for generators
-LEAST_BYTES = 0.5e9  # for a tile, since a smaller one would be nearly all halo
+DENSE_SHARE = 0.75  # the share of a tile's memory for anchors; the rest is for generators
+LEAST_BYTES = 0.5e9  # the least memory for a tile, since a smaller one would be nearly all halo
 VOXEL_BYTES = 2  # for labels and verdicts
 HELD_BYTES = 8  # for each parameter, in the input set
 SEARCH_BYTES = 100  # for each parameter, in the search's box, a crop and a few witnesses

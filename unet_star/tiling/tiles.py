@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from onnx_ops.crops.receptive_field import ReceptiveField
 from specs.windows import Window
 
-NEARLY = 0.85  # of the voxels; leaving out the rest saves less than a network of its own costs
+# A window with this share of the voxels counts as whole: cropping it saves less than a network of its own costs.
+NEARLY = 0.85
 THINNEST = 4  # even if memory is short, a core is at least the halo's width over this, which limits the cost
 
 

@@ -18,13 +18,15 @@ LARGEST_LABEL = 255
 
 @dataclass(frozen=True)
 class Labelling:
-    activation: Activation | None = None  # of the outputs, before the way back
-    cut: float | None = None  # each channel is a mask, where it exceeds this after the way back; or the largest wins
+    activation: Activation | None = None  # applied to the outputs, before they are resampled to the scan's grid
+    # If set, each channel is a mask where it exceeds this on the scan's grid; else the largest wins.
+    cut: float | None = None
     painting: tuple[tuple[int, int], ...] = ()  # masks and their labels, each painted over those before it
-    fills_outside: bool = False  # every mask is set where the way back finds no output
+    fills_outside: bool = False  # every mask is set at the scan's voxels that no output covers
     includes_cut: bool = False  # a mask is also set where it equals the cut
-    late_sigmoid: bool = False  # one follows the way back, and ties the large scores among which the largest wins
-    in_half: bool = False  # the scores are rounded to float16 after the way back
+    # A Sigmoid follows the resampling, and ties the large scores among which the largest wins.
+    late_sigmoid: bool = False
+    in_half: bool = False  # the scores are rounded to float16 on the scan's grid
 
     def rule(self, channels: int) -> LabelRule:
         """The label rule, "largest" or "regions", for a network with this many channels. Refuses what gives no usable

@@ -16,9 +16,9 @@ from unet_star.errors import InputError
 from unet_star.files.pipelines.volume import PipelineImage
 
 SMALL_WINDOWS = (32, 32, 32), (64, 32, 32), (64, 64, 64), (128, 64, 64)
-LARGEST_SIZE = 2**13  # of any whole number among a network's arguments
+LARGEST_SIZE = 2**13  # the limit on any whole number among a network's arguments
 MOST_LAYERS = 5000
-MOST_WEIGHTS = 3 * 10**8  # unless the file of weights has more bytes
+MOST_WEIGHTS = 3 * 10**8  # the limit on a network's weights, unless their file has more bytes than this
 
 
 def built_within_limits(kind: Callable[..., Any], arguments: dict[str, Any], stored_bytes: int) -> Any:

@@ -1,4 +1,4 @@
-"""A whole pipeline: the steps before its networks, their windows, and the way back to labels on the scan's grid."""
+"""A whole pipeline: the steps before its networks, their windows, and the inverse steps to labels on the scan's grid."""
 
 import hashlib
 import json
@@ -47,7 +47,7 @@ class Inference:
     flat: int | None  # the axis across which 2D networks see slices
     back: Matrices  # from the volume's grid to the scan's, by the file's axes
     labelling: Labelling
-    of_masks: Labelling | None = None  # in its place, if the network turns out to give masks
+    of_masks: Labelling | None = None  # replaces `labelling` if the network turns out to give masks
 
     @property
     def turned_back(self) -> Matrices:

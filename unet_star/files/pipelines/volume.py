@@ -20,7 +20,8 @@ from unet_star.files.pipelines.matrices import Matrices
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.volume import turning
 
-LEAK = 1e-6  # of the voxels around a place: more than MONAI's resampling adds by rounding its places and its sums
+# A share of the neighbouring voxels' values: more than MONAI's resampling adds by rounding its positions and its sums.
+LEAK = 1e-6
 Function = Callable[[np.ndarray], np.ndarray]
 _OPERATIONS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
@@ -30,7 +31,7 @@ class Build:
     """The graph for a proof, as it grows."""
 
     graph: Assembly
-    scan: np.ndarray  # the clean one
+    scan: np.ndarray  # the clean scan
     held: list[Held] = field(default_factory=list)
 
 

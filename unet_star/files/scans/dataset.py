@@ -12,7 +12,7 @@ from unet_star.errors import InputError
 from unet_star.files.scans.arrays import as_image
 
 Dataset = Path | str | Mapping[str, np.ndarray]
-LARGEST = 2**32  # bytes, once unpacked
+LARGEST = 2**32  # the most bytes of a data set, once unpacked
 KEYS = ("images", "labels")
 
 

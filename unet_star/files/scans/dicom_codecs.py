@@ -25,7 +25,8 @@ def decompressed(file: Dataset) -> np.ndarray:
     if plugin == PLUGIN and PLUGIN not in get_decoder(syntax).available_plugins:
         get_decoder(syntax).add_plugin(PLUGIN, (__name__, decode_frame.__name__))
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The decoded RLE segment")  # is too long, so its runs are out of step
+        # Pydicom's warning that a segment is too long, so that its runs are out of step.
+        warnings.filterwarnings("error", "The decoded RLE segment")
         try:
             return pixel_array(file, decoding_plugin=plugin)
         except StopIteration:

@@ -4,7 +4,7 @@ import numpy as np
 
 from unet_star.files.scans.volume import ScanVolume
 
-_NOT_CT = {"MR", "PT", "NM", "US", "RTDOSE", "MG", "OPT"}  # of DICOM's modalities; OT and SC may hold anything
+_NOT_CT = {"MR", "PT", "NM", "US", "RTDOSE", "MG", "OPT"}  # DICOM modalities; OT and SC may hold anything
 _AIR_TO_FAT = (-1100, -50)  # HU; what lies below is padding
 _DENSE_BONE = 2000  # HU
 _MOST_SAMPLED = 10**6

@@ -17,7 +17,7 @@ from unet_star.files.scans.preprocessing import Preprocessing
 from unet_star.files.scans.squaring import is_square
 from unet_star.files.scans.volume import NiftiFields, ScanVolume, VoxelGrid, turned, turning
 
-OUTSIDE = -1  # in place of an index
+OUTSIDE = -1  # the index of a voxel that lies outside the other grid
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Placement:
     start: tuple[float, ...]
     step: tuple[float, ...]
     size: tuple[int, ...]
-    fill: float  # outside the scan, in its units
+    fill: float  # the value of voxels outside the scan, in its units
     axes: str  # of the model's grid
     stored_axes: str  # of the file
     scan_size: tuple[int, ...]

@@ -8,7 +8,7 @@ from unet_star.files.scans.volume import UnevenSlices, VoxelGrid, as_affine, wit
 
 SAME_PLACE = 1e-3  # mm
 _ROUNDING = 0.1  # mm; some scanners store positions with one decimal
-_HOLE = 1.5  # a gap this many times the usual one has lost a slice
+_HOLE = 1.5  # a gap of this many times the usual one means that a slice is missing
 
 
 class SliceStack:

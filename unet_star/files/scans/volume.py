@@ -9,7 +9,7 @@ import numpy as np
 
 from unet_star.files.scans import itk
 
-RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # and back
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # the matrix is its own inverse
 NiftiFields = dict[str, list[float]]
 _OPPOSITE = dict(zip("SIAPRL", "ISPALR", strict=True))
 

@@ -15,7 +15,7 @@ class ScanResult:
     model: str
     scan: str
     status: str
-    cause: str = ""  # of an error
+    cause: str = ""  # the message, if the status is an error
     folder: str | None = None
     report: ProtocolReport | None = None
     dices: dict[str, np.ndarray] = field(default_factory=dict)  # for each artefact that was drawn: [inputs, structures]

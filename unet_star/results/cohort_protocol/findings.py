@@ -10,8 +10,8 @@ from unet_star.results.signing import worst_row
 from unet_star.study.figures import name_of
 from unet_star.study.limits import FOREGROUND, GRAVITY, MEASURES, NEW_LABEL, NO_LIMIT, Limits, gravest, listed, plain
 
-UNKNOWN_STRUCTURE = "any structure"  # of a model that has no result yet
-_LISTED = 3  # scans, in a reason
+UNKNOWN_STRUCTURE = "any structure"  # stands for the structures of a model that has no result yet
+_LISTED = 3  # the most scans that a reason names
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import scipy
 
 from unet_star.results.pages.thinning import BlockGrid
 
-MOST_LISTED = 50_000  # voxels of one kind
-_TIE = 1e-3  # less than ranks differ by
+MOST_LISTED = 50_000  # the most voxels of one kind in a list
+_TIE = 1e-3  # random noise below this size breaks ties, and reorders no ranks that differ
 Rank = Callable[[np.ndarray], np.ndarray]  # from `[voxels, 3]` to numbers, of which the least comes first
 
 

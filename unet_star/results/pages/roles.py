@@ -1,4 +1,4 @@
-"""What a result stands for in the protocol, the cohort or the tolerance that it is a part of."""
+"""The role of a result within the protocol, cohort or tolerance search that it is a part of."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _OF_TOLERANCE: dict[str, tuple[Outcome, Kind]] = {
 
 class Role(NamedTuple):
     name: str  # of a protocol's row
-    answer: str  # the outcome, as the whole calls it
+    answer: str  # the outcome, in the words of the enclosing result
     outcome: Outcome
     kind: Kind | None
     reason: str

@@ -10,7 +10,7 @@ from unet_star.study.limits import GRAVITY, MEASURES, Limits, Measure, plain
 
 MOST_STRUCTURES, MOST_CASES, MOST_COLUMNS = 4, 10, 9
 _ALWAYS = ("min_dice", "min_dice_with_mask")  # plotted without a limit too
-_LEAST_SPAN = 0.02  # of an axis, so that figures which hardly differ look it
+_LEAST_SPAN = 0.02  # the least range of an axis, so that figures which hardly differ are drawn close together
 
 
 class Dot(NamedTuple):
@@ -27,7 +27,7 @@ class Dot(NamedTuple):
 class Strip(NamedTuple):
     name: str
     dots: list[Dot]
-    limit: float | None  # its place
+    limit: float | None  # the limit's position along the axis, from 0 to 1
 
 
 class Plot(NamedTuple):

@@ -7,7 +7,7 @@ from unet_star.study import standings
 from unet_star.study.figures import parts_in
 from unet_star.study.limits import Standing
 
-ALL = 0  # in place of a structure's value
+ALL = 0  # the value that stands for all structures together
 
 
 class ShownStructure(NamedTuple):

@@ -14,7 +14,7 @@ from unet_star.study.figures import parts_in
 from unet_star.study.limits import GRAVITY, MEASURES, Figure, Limits, Measure, Standing, worst_figures
 
 WORST = "Infinity"  # as the page's script reads it, so that a scan without a bound sorts with the worst
-LEAST_SCALE = 0.1  # of the bars, so that a cohort with few flips looks it
+LEAST_SCALE = 0.1  # the least full scale of the bars, so that a cohort with few flips gets short ones
 _NOTHING = Figure(None, None)
 Figures = Mapping[str, Figure]  # by the measures' keys
 

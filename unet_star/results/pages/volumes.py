@@ -21,8 +21,8 @@ from unet_star.study.figures import parts_in
 from unet_star.study.measures import DICE
 from unet_star.verdict import Verdict
 
-RARE = 10  # per cent of the draws
-CENTRE = -1  # of the set, which flips every misclassified voxel as any other input does
+RARE = 10  # a voxel that flips in at most this percentage of the draws flips rarely
+CENTRE = -1  # the witness index of the set's centre, which flips every misclassified voxel, as any other input does
 NOT_ASKED = {"name": "not asked", "paint": "unasked"}
 # Each plane's normal, then what lies at the top and at the left of the screen.
 _PLANES = {"Axial": ("S", "A", "R"), "Coronal": ("A", "S", "R"), "Sagittal": ("R", "S", "A")}
@@ -33,7 +33,7 @@ class VoxelList(NamedTuple):
     name: str
     chosen: np.ndarray  # bool [z, y, x]
     rank: Rank
-    cut: str  # which voxels it has, if there are too many
+    cut: str  # in words, which voxels the list keeps if there are too many
 
 
 def viewer_data(result: Result, run: Run | None, units: strengths.Units = "model") -> dict[str, Any]:

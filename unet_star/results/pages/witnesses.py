@@ -13,7 +13,7 @@ from unet_star.results.units import in_units
 
 MOST_BYTES, MOST_SECONDS = 8e6, 30.0  # of the page's data, and of running the model, before witnesses are left out
 LOST, GAINED, OTHER = 1, 2, 3
-NOT_RUN = -1  # in place of a label
+NOT_RUN = -1  # the label of a voxel in a slice that was not run
 
 
 class Shown(NamedTuple):
@@ -39,10 +39,10 @@ class Gallery:
     run: Run
     flips: np.ndarray  # [voxels, 3], as they are listed
     witness_of: np.ndarray  # [voxels]
-    used: int  # bytes of the page's data
+    used: int  # the bytes of the page's data that are taken already
     inputs: dict[int, dict[str, Any]] = field(default_factory=dict)
     clock: Clock = field(default_factory=lambda: Clock(MOST_SECONDS))
-    has_room: bool = True  # for all slices of all inputs
+    has_room: bool = True  # whether the page has room for all slices of all inputs
 
     @cached_property
     def becomes(self) -> np.ndarray:

@@ -144,7 +144,8 @@ class Branching:
             return table[:, is_open]
         if self.batches % tuning.BATCHES_PER_DESCENT == 0:
             self._seek(domains, bound, is_open)
-        is_open &= ~(bound.value[:, 0] > -tuning.TIE_DEPTH * self.tie)  # ties, which no split decides
+        # A bound this near zero is a tie, which no split decides.
+        is_open &= ~(bound.value[:, 0] > -tuning.TIE_DEPTH * self.tie)
         gap = gaps(net, domains, bound)
         is_linear = is_open & (gap.amax(0) <= tuning.LINEAR_GAP * slack)
         table[3 * self.variables : NODE] = torch.cat(bound.multipliers.tensors())[..., 0]

@@ -26,13 +26,13 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
     clock = found.clock
     bounds = minimise(net, net.root, goals.rows[None], tuning.FIRST_DUAL_STEPS, clock).value[0]
     goals = goals[(bounds / goals.rows.radius.amax(1)).argsort(descending=True)]
-    is_exhausted = np.zeros(len(goals), bool)  # its tree has ended
+    is_exhausted = np.zeros(len(goals), bool)  # whether each goal's tree has been searched to its end
     fits = tuning.CONVEX_BOUND_COPIES * net.predicate.variables**2 * net.slope.element_size() < memory
     has_corners = fits and net.is_exact(parameters) and 0 < parameters <= tuning.MOST_CORNER_PARAMETERS
     corners = search_corners(found, net, goals) if has_corners else None
 
     slacks = DomainSlack(found) if has_domain_slack(found) else None
-    trees: dict[int, Branching] = {}  # of goals that wait for their next turn
+    trees: dict[int, Branching] = {}  # the trees of the goals that wait for their next turn
     random = torch.Generator().manual_seed(0)
 
     def pending() -> np.ndarray:
@@ -58,7 +58,8 @@ def close(found: Findings, net: Relaxation, goals: Goals, memory: float) -> Goal
                     tree = trees.pop(goal, None) or Branching(found, net, goals[np.array([goal])], slacks)
                     room = memory - sum(other.nbytes for other in trees.values())
                     is_exhausted[goal] = tree.run(Clock(seconds if corners or len(left) > 1 else np.inf), room)
-                    if room - tree.nbytes > memory / 2:  # else it starts again, which repeats a third at most
+                    # A tree that is not kept starts again, which repeats a third of its work at most.
+                    if room - tree.nbytes > memory / 2:
                         trees[goal] = tree
             if not len(pending()):
                 break

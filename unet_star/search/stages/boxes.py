@@ -46,7 +46,8 @@ def refute_on_boxes(found: Findings) -> None:
     start = TensorStar.enclosing(found.enclosure)
     net = TinyNetwork(problem.network.graph, start.anchor.double(), start.generators.double())
     rows = torch.tensor(goals.condition.matrix @ net.output.numpy())
-    own_rounding = rounding.GENERATOR_ULPS * np.finfo(np.float64).eps / np.finfo(np.float32).eps  # of the slack
+    # The part of the slack that covers our own rounding.
+    own_rounding = rounding.GENERATOR_ULPS * np.finfo(np.float64).eps / np.finfo(np.float32).eps
     rows[:, 0] -= torch.tensor(goals.condition.limit + goals.slack * (1 + float(own_rounding)))
     searches = []
     for goal, (first, last) in enumerate(zip(goals.condition.starts, goals.condition.starts[1:], strict=False)):
@@ -100,7 +101,8 @@ def _narrowed(forms: Forms, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     heights = torch.cat([heights, (shares * heights).sum(0, keepdim=True)])
     slopes = torch.cat([forms.slopes, (shares[:, None] * forms.slopes).sum(0, keepdim=True)])
     room = slopes.abs().sum(1) - heights
-    width = room[:, None] / slopes.abs().clamp(min=1e-300)  # that is left, from the end where the plane is lowest
+    # The width that is left, from the end where the plane is lowest.
+    width = room[:, None] / slopes.abs().clamp(min=1e-300)
     low = torch.where(slopes < 0, 1 - width, -1).amax(0).clamp(min=-1)
     high = torch.where(slopes > 0, width - 1, 1).amin(0).clamp(max=1)
     is_refuted = (room < 0).any(0) | (low > high).any(0)

@@ -10,11 +10,12 @@ from unet_star.properties.problem import Problem
 
 @dataclass(frozen=True)
 class Effort:
-    steps: int  # of dual ascent, for each layer's ranges
+    steps: int  # the steps of dual ascent on each layer's ranges
     most_work: float = (
         tuning.MOST_RANGE_WORK
     )  # rows times predicate entries for one layer; past it, only the goals get such work
-    within: float = math.inf  # of a goal's radius: this star is made only if the last one fell short by less
+    # This star is made only if the last one fell short by less than this share of a goal's radius.
+    within: float = math.inf
 
 
 def efforts(problem: Problem, enclosure: Enclosure) -> tuple[Effort, ...]:

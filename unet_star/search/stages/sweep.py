@@ -1,4 +1,4 @@
-"""Goals on a set with one parameter."""
+"""Deciding the goals of a set with one parameter, exactly, from the values at its kinks."""
 
 import numpy as np
 import torch

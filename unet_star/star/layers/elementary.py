@@ -23,7 +23,7 @@ def _transform(layer: Elementary, stars: list[TensorStar], node: Node, walk: Wal
     walk.magnitudes(star)
     centre, radius = star.anchor.double(), star.radius.double()
     drift = star.drift and star.drift.within(star.radius)
-    reach = radius + drift.slack() if drift else radius  # of the runtime's values
+    reach = radius + drift.slack() if drift else radius  # the radius of the runtime's values
     ends = torch.stack([centre - reach, centre + reach])
     _check_domain(layer, node, *ends)
     slope, anchor, error = (part.to(star.anchor) for part in band(layer, centre, radius))

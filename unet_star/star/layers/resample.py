@@ -36,7 +36,7 @@ def _build(layer: Resample, source: Shape, shape: Shape) -> LinearMap:
     for offset in np.unique(np.subtract(*matrix.nonzero()))[:1].tolist():
         if np.array_equal(matrix, np.eye(*matrix.shape, -offset)):
             return LinearMap(partial(_shifted, offset * (np.arange(3) == axis), shape))
-    first = np.where(matrix != 0, outputs, len(matrix)).min(0)  # of the outputs that each input feeds
+    first = np.where(matrix != 0, outputs, len(matrix)).min(0)  # the first output that each input feeds
     last = np.where(matrix != 0, outputs, -1).max(0)
     weight = constant(matrix)
 

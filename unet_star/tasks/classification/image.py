@@ -38,7 +38,7 @@ class ImageOutcome:
     counterexample: np.ndarray | None = None  # parameters in [0, 1]
     timed_out: bool = False
     seconds: float = 0.0
-    error_probability: float = 0.0  # that random probes misled its search
+    error_probability: float = 0.0  # the chance that random probes misled its search
 
 
 @dataclass(frozen=True, eq=False)

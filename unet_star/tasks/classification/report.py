@@ -10,7 +10,7 @@ from unet_star.tasks.classification.image import Word
 class CertificationSeconds(TypedDict):
     analysis: float
     total: float
-    images: list[float]  # for each image
+    images: list[float]  # the seconds for each image
 
 
 class CertificationReport(Provenance):
@@ -28,12 +28,12 @@ class CertificationReport(Provenance):
     status: Status  # "timeout" if any image ran out of time, or after Ctrl-C
     counts: dict[Word, int]
     verdicts: list[Word]  # for each image
-    error_probability: float  # that random probes misled any proof; their seed is among the options
+    error_probability: float  # the chance that random probes misled any proof; their seed is among the options
     counterexamples: dict[str, list[float]]  # from an image's index to parameters in [0, 1]
     counterexample_values: dict[str, list[str]]  # the same as perturbations, in their own units
     seconds: CertificationSeconds
     warnings: list[str]
     constraints: Constraints
-    rank: int | None  # of the decomposition, if that was the enclosure
+    rank: int | None  # the decomposition's rank, if that was the enclosure
     splits: int | None  # None if splitting was adaptive
     inputs: dict[str, Any]  # the names and hashes of the model and the data, and the perturbations

@@ -24,7 +24,7 @@ from unet_star.files.competition.networks import as_field, files_of
 from unet_star.files.competition.tables import Instance, Run, read_instances, read_results, witness_path
 
 OUR_SCRIPTS = Path(__file__).parents[3] / "vnncomp_scripts"
-PREPARE_SECONDS, GRACE_SECONDS = 600, 60  # the competition's
+PREPARE_SECONDS, GRACE_SECONDS = 600, 60  # the competition's limits
 _SCRIPTS = ("prepare_instance.sh", "run_instance.sh")
 
 

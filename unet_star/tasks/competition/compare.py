@@ -21,7 +21,7 @@ _ANSWERS = ("sat", "unsat")
 
 @dataclass(frozen=True)
 class Score:
-    sat: int  # right answers
+    sat: int  # the number of right answers of this kind
     unsat: int
     wrong: int
     unsolved: int

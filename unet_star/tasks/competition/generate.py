@@ -56,7 +56,7 @@ def generate(
             image, _ = phantom(random)
             turn, place = divmod(index, len(TIERS))
             tier = TIERS[place]
-            # A line is decided exactly at any length, so the last tier has none.
+            # A set with one parameter is decided exactly at any strength, so the last tier has none.
             is_line = (turn + place) % 2 == 0 and tier is not TIERS[-1]
             choice = Phantom(network, image).choose(tier, turn % 3 == 1, is_line, random)
             name = f"{tier.name}_{choice.kind}_{index}"

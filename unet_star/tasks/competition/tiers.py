@@ -15,16 +15,16 @@ from specs import perturb
 
 CANDIDATES = 12  # perturbations that are tried for one instance
 HALVINGS = 10  # of the logarithm of the strength, in the search for the first flip
-WEAKEST = 1e-4  # of a kind's greatest strength
+WEAKEST = 1e-4  # the least strength that is tried, as a share of a kind's greatest
 GRADIENT_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Tier:
     name: str
-    kinks: int  # that an instance should have, about
+    kinks: int  # about how many kinks an instance should have
     nearness: float  # its strength is this share of the first that flips a label, or that share's inverse
-    sides: tuple[int, ...]  # of its patches
+    sides: tuple[int, ...]  # the side lengths of its patches
     distance: int  # of their centres from the kidneys, in steps between voxels; further off, more kinks precede a flip
 
 
@@ -39,8 +39,8 @@ TIERS = (
 @dataclass(frozen=True)
 class Candidate:
     kind: str
-    text: Callable[[float], str]  # of the perturbation, at a strength from 0 to 1
-    first_flip: float = 1.0  # the least strength at which one was seen
+    text: Callable[[float], str]  # the perturbation's text, at a strength from 0 to 1
+    first_flip: float = 1.0  # the least strength at which a flip was seen
     corner: np.ndarray | None = None  # the parameters that gave it
 
 

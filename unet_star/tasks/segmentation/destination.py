@@ -1,4 +1,4 @@
-"""Where a result goes, and whether the one that is there already can be built on. This is the one resume."""
+"""Where a result goes, and whether one that is there already can be built on. Every task resumes through this."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

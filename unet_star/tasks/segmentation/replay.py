@@ -24,7 +24,7 @@ class Replay:
     witnesses: int
     unstable: int
     contradictions: tuple[str, ...]
-    statistical: bool = False  # of an assessment, whose witnesses are draws and which calls no voxel unstable
+    statistical: bool = False  # True for an assessment, whose witnesses are draws and which calls no voxel unstable
     not_repeated: tuple[str, ...] = ()  # inputs that were the user's own code, so that no draw could be run again
 
 

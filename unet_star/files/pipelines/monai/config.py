@@ -58,7 +58,8 @@ class Config:
     def __init__(self, root: Path, raw: dict[str, Any], including: "Config | None" = None) -> None:
         self.root = root
         self.raw = raw | {"bundle_root": "."}
-        self.first: Config = including.first if including else self  # which keeps the books for files that it includes
+        # The outermost config, which keeps the records of the files that it includes.
+        self.first: Config = including.first if including else self
         self.files: list[Path] = []
         self.required: list[Any] = []  # the `_requires_` of the components so far, which MONAI runs first
         self._work = 0

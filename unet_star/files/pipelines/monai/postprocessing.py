@@ -37,14 +37,14 @@ class Postprocessing:
     channels: int  # of the network's output
     follows_label_steps: bool
     labelling: Labelling = Labelling()
-    is_nearest: bool = True  # the way back
+    is_nearest: bool = True  # whether Invertd resamples by the nearest voxel
     is_inverted: bool = False
     is_discrete: bool = False
     is_one_hot: bool = False
     inverts_labels: bool = False  # Invertd follows AsDiscreted
     undoes_normalisation: bool = False
     label_steps: list[dict[str, Any]] = field(default_factory=list)
-    late: Activation | None = None  # an activation after the way back
+    late: Activation | None = None  # an activation that follows Invertd
     steps: list[str] = field(default_factory=list)
 
     def read(self, transforms: list[Component]) -> None:

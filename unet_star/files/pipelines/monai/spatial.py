@@ -32,8 +32,8 @@ class PreprocessingState:
 
     volume: PipelineImage
     affine: np.ndarray
-    is_nearest: bool  # whether the way back takes the nearest voxel
-    undoes_normalisation: bool  # whether the way back scales and shifts the scores
+    is_nearest: bool  # whether the inverse transforms take the nearest voxel
+    undoes_normalisation: bool  # whether the inverse transforms scale and shift the scores
     back: Matrices = field(init=False)
 
     def __post_init__(self) -> None:

@@ -90,8 +90,10 @@ def _lattice(frames: list[Frame], scan: VoxelGrid, name: str) -> tuple[VoxelGrid
     heights = positions @ normal
     least = least_gap(heights, _SAME_PLANE)
     stated = abs(float(first.group("PixelMeasuresSequence").get("SpacingBetweenSlices") or 0))
-    stated = stated if not least or least > stated * (1 - ON_SLICE) else 0  # copied from a series that it does not fit
-    reach = np.abs(np.linalg.solve(scan.steps, plane)) @ first.shape[:0:-1]  # of a frame, along each axis of the scan
+    # A spacing that the frames contradict was copied from a series that the mask does not fit.
+    stated = stated if not least or least > stated * (1 - ON_SLICE) else 0
+    # A frame's extent along each axis of the scan.
+    reach = np.abs(np.linalg.solve(scan.steps, plane)) @ first.shape[:0:-1]
     axis = int(reach.argmin())
     places = indices_of(positions, scan)[:, axis]
     is_wider = stated > abs(scan.steps[:, axis] @ normal) * (1 + ON_SLICE) and not scan.uneven

@@ -22,7 +22,7 @@ _SAME_PLANE = 0.02  # of the gap between slices
 class _Contour:
     points: np.ndarray  # [vertex, 3]: fractional indices (z, y, x) of the stored scan
     is_xor: bool
-    images: frozenset[str]  # the UIDs of those that it was drawn on
+    images: frozenset[str]  # the UIDs of the images that it was drawn on
 
 
 def read_rtstruct(path: Path, scan: Underlay, whole: bool) -> StructureSet:

@@ -27,10 +27,10 @@ from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_query, second_query
 
 QUICK, SHORTEST = 1.0, 0.1  # seconds for one case: at most in the first round, and at least in any
-MANY = 32  # cases, past which they are first tried as one
+MANY = 32  # with more cases than this, their hull is tried first
 GLANCE, GLANCE_SECONDS = 32, 0.05  # inputs of each case that are tried before any proof, and the time for them all
-FIRST_ATTACK_SECONDS = 5.0  # on a model with jumps, before its proof
-PROOF_SHARE = 1 / 3  # of the time, on such a model
+FIRST_ATTACK_SECONDS = 5.0  # the time for the first search for a witness on a model with jumps, before its proof
+PROOF_SHARE = 1 / 3  # the proof's share of the time, on such a model
 
 
 class Cases:
@@ -60,7 +60,7 @@ def _decide(cases: Cases, options: Options, deadline: float) -> Verification:
         return found
     try:
         return _around_jumps(cases, options, deadline) or _prove(cases, options, deadline)
-    except UnsupportedError as error:  # the model runs, so it can still be caught out
+    except UnsupportedError as error:  # the model still runs, so a witness can still be looked for
         found = _enumerate(cases, deadline) or _attack(cases, partial(random_search, cases.judge), deadline)
         return found or Verification("unknown", notes=(f"no proof was tried: {error}",))
 
@@ -174,7 +174,7 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
     undecided = last
     quick = len(proved) > 1
     hints = list(last.hints)
-    risk = 0.0  # of all turns, since each had its chance to mislead
+    risk = 0.0  # the error probability, summed over all turns, since each had its chance to mislead
     while again:
         waiting, again = again, []
         for done, case in enumerate(waiting):

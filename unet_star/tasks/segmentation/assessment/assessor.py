@@ -26,8 +26,8 @@ from unet_star.tasks.segmentation.assessment.running import at_once, draws
 from unet_star.tasks.segmentation.destination import MADE_AGAIN, Destination, not_repeatable
 from unet_star.tasks.segmentation.plan import Plan
 
-SAVE_EVERY = 20.0  # seconds at least, and at least as many times what saving takes
-QUICK_RUN = 1.0  # seconds of one input, up to which a plan times a whole draw
+SAVE_EVERY = 20.0  # the least seconds between two saves, and their least multiple of what saving takes
+QUICK_RUN = 1.0  # a plan times a whole draw only if one input takes at most this many seconds
 DRAW_SECONDS, WRITING_SECONDS = 5e-8, 3e-7  # for each voxel: to make and measure a draw, and to write the result
 PATIENCE = 60.0  # seconds that the clean run may take beyond twice the timeout, since it cannot be cut short
 

@@ -70,7 +70,7 @@ class Design:
 
     sampling: Sampling
     limits: Limits | None = None
-    inputs: int | None = None  # so many are run, and nothing is claimed of any other
+    inputs: int | None = None  # if set, so many inputs are run, and nothing is claimed of any other
     scans: int = 1
 
     def __post_init__(self) -> None:

@@ -24,8 +24,8 @@ from unet_star.tasks.segmentation.assessment.running import connected
 from unet_star.tasks.segmentation.plan import Plan
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 
-MOST_PROBES = 20  # any of them could be the one that passes by luck, so they share the confidence
-USUAL_PASSES = 4  # strengths of one search that take all their draws
+MOST_PROBES = 20  # the most strengths that are tried. Any could pass by luck, so they share the confidence
+USUAL_PASSES = 4  # how many strengths of one search usually take all their draws
 _OUTCOMES = {"passed": "likely", "failed": "exceeded", "undecided": "undecided"}
 
 

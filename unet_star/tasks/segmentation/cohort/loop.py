@@ -46,13 +46,13 @@ _SHARED_MODELS = SHARED_MODEL, f"{SHARED_MODEL}-versus"
 class ScanJob(ABC):
     """One question about one scan. Its answer is a row, which has a `status`, and a `folder` if it has a result."""
 
-    number: int  # of its row
+    number: int  # the index of its row
     patient: Patient
     steps: Sequence[PerturbationItem]  # all perturbations that it applies
     destination: Destination
     options: Options
     _: KW_ONLY
-    model: int = 0  # 1 for the one that the first is compared with
+    model: int = 0  # 0, or 1 for the model that the first is compared with
     question: int = 0  # jobs of one model and one question differ only in their scans
     is_second: bool = False  # the first attempt was killed
 

@@ -41,7 +41,7 @@ _SEED_DIGITS = 13  # hexadecimal; any reader of JSON keeps 52 bits
 class _Job(ScanJob):
     battery: Battery
     model_name: str
-    scans: int  # over which the draws are dealt
+    scans: int  # the number of scans that share the draws
 
     def evaluation(self, model: DeployedModel) -> "_Protocol":
         return _Protocol(self, self.patient.study(model, self.options, proves=False))

@@ -36,7 +36,7 @@ class Artefact:
     name: str
     texts: list[str]  # applied together, in order
     limits: Limits
-    source: str  # of its strength
+    source: str  # where its strength comes from
     needs_volume: bool = False
 
     def suits(self, subject: Subject) -> bool:

@@ -72,7 +72,7 @@ def protocol(
     started, options = task_start(), (options or Options()).seeded()
     battery = Battery.read(protocol).sampled(risk=risk, confidence=confidence, seed=seed)
     clock = Clock(seconds_left(options.timeout, started))
-    notes = journal.inherited()  # of a predecessor that was killed, whose folder is then this run's own
+    notes = journal.inherited()  # left by a predecessor that was killed, whose folder is then this run's own
     destination = Destination.of(out, force and not notes, (resume and not force) or bool(notes))
     with opened_model(model, options, battery.in_its_units(preprocessing), deployment, proves=False) as deployed:
         schedule = ProtocolSchedule(battery, Study.open(deployed, image, options, mask, region), clock, destination)

@@ -45,8 +45,8 @@ from unet_star.tasks.segmentation.protocol.row import ArtefactRow, EvaluationNam
 from unet_star.tasks.segmentation.report import parts_with_pages, write_pages
 
 LEAST_PROOF_PASSES = 60  # runs of the model that lowering it and forecasting a proof may cost
-FORECAST_ROOM = 3  # times its forecast, that a proof may take of the time that is left over
-SPARE = 0.9  # of the time that is left, which proofs may fill
+FORECAST_ROOM = 3  # a proof may take this multiple of its forecast, out of the time that is left over
+SPARE = 0.9  # the share of the remaining time that proofs may fill
 SETTLE_AFTER = 5.0  # seconds, after which a proof ends as soon as it keeps the limits; a quicker one is finished
 _NOT_TESTED = "not tested, since the image is no volume with a spacing"
 _KILLED = "its process was killed, for lack of time or of memory"
