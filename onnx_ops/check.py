@@ -14,7 +14,8 @@ from onnx_ops.precision import all_digits
 LARGEST_TENSOR = 2**29
 THREADED = 2**21  # values in a tensor; below it threads gain little, and on busy cores they wait for each other
 SPREADS = (200.0, 1.0)  # standard deviations of the test inputs: Hounsfield units, and scaled intensities
-OF_OUTPUT, OF_ANY_TENSOR = 1e-3, 1e-5  # the difference allowed, as shares of the largest magnitude
+OF_OUTPUT = 1e-3  # the difference allowed, as a share of the output's largest magnitude
+OF_ANY_TENSOR = 1e-5  # the same, as a share of the largest magnitude in any tensor
 
 
 def check_against_runtime(network: Network) -> None:
@@ -43,8 +44,11 @@ def _compared(network: Network, probe: np.ndarray) -> bool:
 
     Returns whether most outputs were finite, and so could be compared.
     """
-    graph, expected = network.graph, network.run(probe)
-    lowered, largest, is_defined = torch.from_numpy(probe)[None], 0.0, True
+    graph = network.graph
+    expected = network.run(probe)
+    lowered = torch.from_numpy(probe)[None]
+    largest = 0.0
+    is_defined = True
     with torch.no_grad(), all_digits():
         for lowered in trace(graph, lowered):  # noqa: B020
             low, high = lowered.aminmax()

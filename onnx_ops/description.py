@@ -24,6 +24,8 @@ EXAMPLE_LENGTH = 64  # the length taken for a dynamic axis, if no shape is given
 
 @dataclass(frozen=True)
 class LayerRow:
+    """One layer of a lowered graph, as `inspect` lists it."""
+
     name: str
     kind: str
     shape: Shape
@@ -82,7 +84,9 @@ def describe(model: Any, shape: Sequence[int] | None = None) -> Description:
         network = _network(loaded, size)
     except UnsupportedError as error:
         return replace(_outline(loaded, size), unsupported=error.problems)
-    graph, found, neurons = network.graph, tiling(network), dict[str, int]()
+    graph = network.graph
+    found = tiling(network)
+    neurons = dict[str, int]()
     for node in graph.nodes:
         if isinstance(node.layer, layers.Relu | layers.Smooth):
             kind = getattr(node.layer, "name", type(node.layer).__name__.lower())
@@ -107,7 +111,8 @@ def _example_shape(model: Model) -> Shape:
     """An image shape that the model takes, for a description that was asked for without one."""
     if _is_fixed(model):
         return ModelInputs.of_shapes(model.ports).shape
-    port, shapes = model.ports[0], []
+    port = model.ports[0]
+    shapes = []
     for channels in range(1, 5):  # channel counts to try, if the model leaves that open too
         lengths = [port.dims[axis] or EXAMPLE_LENGTH for axis in port.order[2:]]
         shape = image_shape(sum(each.channels or channels for each in model.ports), lengths[-3:])

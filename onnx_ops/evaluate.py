@@ -89,7 +89,8 @@ def _conv(layer: layers.Conv, x: Tensor, shape: Shape) -> Tensor:
     before = np.array(layer.pad)
     after = (np.array(shape[1:]) - 1) * layer.stride + span - before - x.shape[2:]
     if not ((before >= 0) & (after <= before) & (before - after < layer.stride)).all():
-        x, before = zero_padded(x, before, after), before * 0
+        x = zero_padded(x, before, after)
+        before = before * 0
     weight, bias = _like(x, layer.weight), _like(x, layer.bias)
     return functional.conv3d(x, weight, bias, layer.stride, before.tolist(), layer.dilation, layer.groups)
 

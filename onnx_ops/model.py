@@ -98,7 +98,8 @@ class Model:
 
         The first time, its label rule is checked and its graph is compared with onnxruntime.
         """
-        image, output = four(shape), output or self.output
+        image = four(shape)
+        output = output or self.output
         if output and output not in self.outputs:
             raise ModelError(f"the model has no output {output!r}; it has {', '.join(map(repr, self.outputs))}")
         try:
@@ -120,7 +121,8 @@ class Model:
 
         A `ModelError` says why a model of one fixed size has none. No image of the user's is ever given to a twin.
         """
-        image, free = network.graph.input_shape, self.free_axes(network.graph.input_shape)
+        image = network.graph.input_shape
+        free = self.free_axes(network.graph.input_shape)
         if all(axis in free or image[axis] == 1 for axis in (1, 2, 3)) and free:
             return self
         if not (network.labels and network.exposed[0] in self.outputs):
@@ -192,7 +194,8 @@ class Model:
         end, tap, labels = end_at_scores(lowerer, output, self.labels)
         if any(entry.key == HEAD_FOLLOWS for entry in self.proto.metadata_props):
             labels = replace(labels, has_head=True)
-        exposed, branches = (output, *also), tuple(lowerer.branches)
+        exposed = (output, *also)
+        branches = tuple(lowerer.branches)
         return Network(self, lowerer.graph(end), inputs, (tap,), threads, labels, exposed=exposed, branches=branches)
 
     def _check_rule(self, network: Network) -> None:

@@ -14,6 +14,8 @@ TRUNCATE = 4.0  # deviations at which SciPy's kernel ends by default
 
 @dataclass(frozen=True)
 class Blur:
+    """A Gaussian filter."""
+
     sigma: tuple[float, ...]  # voxels along z, y and x
 
     own = -1.0  # the step adds the blurred image less the image
@@ -27,6 +29,8 @@ class Blur:
 
 @dataclass(frozen=True)
 class Ghost:
+    """The filter that makes a ghost: a copy of the image, shifted along one axis."""
+
     axis: int
     shift: int
 

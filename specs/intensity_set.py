@@ -94,9 +94,11 @@ class IntensitySet(InputSet):
     def cleanest(self) -> float:
         (step,) = (step for step in self.steps if step.parameters)
         if isinstance(step, VoxelStep):
-            start, span = step.base - step.overwrites * float(self.image.flat[step.index[0]]), float(step.span[0])
+            start = step.base - step.overwrites * float(self.image.flat[step.index[0]])
+            span = float(step.span[0])
         else:
-            start, span = step.low, step.high - step.low
+            start = step.low
+            span = step.high - step.low
         return min(max(-start / span, 0.0), 1.0) if span else 0.0
 
     def moving(self) -> np.ndarray:

@@ -23,6 +23,8 @@ def suggestion(word: str, known: Collection[str]) -> str:
 
 @dataclass(frozen=True)
 class Phrase:
+    """One perturbation's parsed text, with methods that read and check its settings."""
+
     word: str
     settings: dict[str, str]
 

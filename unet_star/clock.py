@@ -10,7 +10,7 @@ _command_started: float | None = None
 
 
 class OutOfTime(Exception):
-    pass
+    """Raised to end a search early: its time has run out, or an observer has seen enough."""
 
 
 class Clock:

@@ -96,7 +96,7 @@ def _highs(polytope: Polytope) -> Solve:
             highs.setOptionValue("threads", 0)
             highs.run()
         solution = highs.getSolution()
-        # HiGHS leaves out rows with huge entries.
+        # HiGHS refuses rows with huge entries.
         is_valid = solution.dual_valid and len(solution.row_dual) == constraints
         return (-np.array(solution.row_dual), np.array(solution.col_value)) if is_valid else None
 

@@ -38,7 +38,9 @@ class Builder:
     """Collects the layers that operators emit, and tracks how each ONNX tensor is stored as a graph tensor."""
 
     def __init__(self, opset: int, precision: type[np.floating], rank: int) -> None:
-        self.opset, self.precision, self.rank = opset, precision, rank  # the rank of the model's input
+        self.opset = opset
+        self.precision = precision
+        self.rank = rank  # the rank of the model's input
         self.steps: list[EmittedLayer] = []
         self.heads: dict[int, Dims] = {}  # for the tensor of each Softmax or ArgMax, the ONNX axes that it compares
         self.node = NodeProto()  # the ONNX node that is being lowered
@@ -121,7 +123,8 @@ class Builder:
                 if x.stored[k] == 1 and prod(x.stored[:k]) in outers:
                     others.insert(outers.index(prod(x.stored[:k])), axis)
                     return replace(x, order=tuple(others)), k
-        outer, length = x.outer(axis), x.shape[axis]
+        outer = x.outer(axis)
+        length = x.shape[axis]
         return self.arrange(x, x.order, (outer, length, x.size // (outer * length), 1)), 1
 
     def resample(

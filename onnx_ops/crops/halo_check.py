@@ -26,7 +26,8 @@ def halo_obstacle(network: Network, found: ReceptiveField) -> str | None:
 
     The answer is cached. Sizes that differ by multiples of the alignment share one.
     """
-    shape, known = network.graph.input_shape, _obstacles.setdefault(network.model, {})
+    shape = network.graph.input_shape
+    known = _obstacles.setdefault(network.model, {})
     key = network.key, found, shape[0], tuple(np.mod(shape[1:], found.alignment).tolist())
     if key not in known:
         faults = (_fault(network, found, axis - 1) for axis in network.model.free_axes(shape))
@@ -50,7 +51,8 @@ def _probe_shapes(network: Network, found: ReceptiveField, axis: int) -> Iterato
     Along the axis each holds one receptive field, and one unit of alignment at each end.
     """
     channels, *lengths = network.graph.input_shape
-    units, field = np.array(found.alignment), found.field[axis] + ceil(found.step[axis])
+    units = np.array(found.alignment)
+    field = found.field[axis] + ceil(found.step[axis])
     along = (ceil(field / units[axis]) + 2) * units[axis] + lengths[axis] % units[axis]
     for doublings in range(max(lengths).bit_length() + 1):
         across = np.minimum(np.subtract(lengths, 1) % units + 1 + (2**doublings - 1) * units, lengths)
@@ -64,9 +66,13 @@ class _Probe:
     """
 
     def __init__(self, network: Network, found: ReceptiveField, axis: int, shape: list[int]) -> None:
-        self.network, self.axis, self.unit, self.step = network, axis + 1, found.alignment[axis], found.step[axis]
+        self.network = network
+        self.axis = axis + 1
+        self.unit = found.alignment[axis]
+        self.step = found.step[axis]
         self.before, self.after = found.before[axis], found.after[axis]
-        self.random, self.sized = np.random.default_rng(0), dict[int, Network]()
+        self.random = np.random.default_rng(0)
+        self.sized = dict[int, Network]()
         self.image = self.random.standard_normal(shape).swapaxes(0, self.axis)
         self.scores = self._run(self.image)
 
@@ -74,7 +80,7 @@ class _Probe:
         """What onnxruntime does that the receptive field rules out, or None."""
         if not np.isfinite(self.scores).all():
             return "overflows on the probe for the halo"
-        # An input's range of influence depends on its phase in the stride, and is longest next to the stride's ends.
+        # How far an input reaches depends on its place within one period of the strides, and is furthest at the ends.
         phases = sorted(range(-((self.unit - 1) // 2), self.unit // 2 + 1), key=abs)
         if any(map(self._leaks, phases[: max(PHASE_VOXELS // self.image[:, 0].size, 3)])):
             return "reads voxels beyond the halo that the layers should need"
@@ -85,7 +91,8 @@ class _Probe:
     def _leaks(self, phase: int) -> bool:
         """Whether huge values outside the receptive field of some outputs change even one bit of those outputs."""
         start, stop = self.unit + phase, (len(self.image) // self.unit - 1) * self.unit + phase
-        wild, core = WILD * self.random.standard_normal(self.image.shape), self._core(start, stop)
+        wild = WILD * self.random.standard_normal(self.image.shape)
+        core = self._core(start, stop)
         wild[start:stop] = self.image[start:stop]
         return not np.array_equal(self._run(wild)[core], self.scores[core])
 
@@ -104,7 +111,8 @@ class _Probe:
         return slice(first, end)
 
     def _run(self, image: np.ndarray) -> np.ndarray:
-        network, volume = self.network, image.swapaxes(0, self.axis)
+        network = self.network
+        volume = image.swapaxes(0, self.axis)
         if len(image) not in self.sized:
             self.sized[len(image)] = network.model.segmenter(volume.shape, network.threads, network.exposed[0])
         return self.sized[len(image)].run(volume).swapaxes(0, self.axis)

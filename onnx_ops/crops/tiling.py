@@ -16,14 +16,16 @@ def tiling(network: Network) -> ReceptiveField:
 
     Where a check fails, the result names that as an obstacle. A fixed axis has its length as its alignment.
     """
-    graph, found = network.graph, receptive_field(network.graph)
+    graph = network.graph
+    found = receptive_field(network.graph)
     if found.obstacles:
         return found
     try:
         model = network.model.for_crops(network)
     except ModelError as error:
         return replace(found, obstacles=(str(error),))
-    network, free = replace(network, model=model), np.isin((1, 2, 3), model.free_axes(graph.input_shape))
+    network = replace(network, model=model)
+    free = np.isin((1, 2, 3), model.free_axes(graph.input_shape))
     try:
         shape = four(np.add(graph.input_shape, (0, *free * found.alignment)))
         larger = model.segmenter(shape, network.threads, network.exposed[0]).graph

@@ -71,7 +71,8 @@ def _opens(network: Network, lowerer: Lowerer, axis: int) -> bool:
 
 def _opened(network: Network, lowerer: Lowerer, axes: Collection[int]) -> Network:
     """The twin with these axes dynamic, lowered at the network's size. A `ModelError` if it is another function."""
-    graph, output = network.graph, network.exposed[0]
+    graph = network.graph
+    output = network.exposed[0]
     model = network.model.with_proto(unbaked(lowerer, output, axes), output)
     if not (free := model.free_axes(graph.input_shape)):
         raise SizeError("its input has no axis of the image")

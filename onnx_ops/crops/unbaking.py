@@ -24,7 +24,8 @@ END = 2**63 - 1  # the `end` of a Slice that runs to the end of its axis
 
 def unbaked(lowerer: Lowerer, output: str, axes: Collection[int]) -> onnx.ModelProto:
     """A model of the nodes that lead to `output`, in which these of the image's axes, from 1 to 3, are dynamic."""
-    rewriter, source = _Rewriter(lowerer, axes), lowerer.proto
+    rewriter = _Rewriter(lowerer, axes)
+    source = lowerer.proto
     for node in lowerer.ancestors([output]):
         try:
             rewriter.add(node)
@@ -52,11 +53,14 @@ class _Rewriter:
     """Copies nodes one by one, and replaces constant lengths of the image by nodes that read them from the input."""
 
     def __init__(self, lowerer: Lowerer, axes: Collection[int]) -> None:
-        self.lowerer, self.axes, self.nodes = lowerer, axes, list[NodeProto]()
+        self.lowerer = lowerer
+        self.axes = axes
+        self.nodes = list[NodeProto]()
         self._names = (name for number in count() if (name := f"unbaked_{number}") not in lowerer.values)
 
     def add(self, original: NodeProto) -> None:
-        node, kind = NodeProto(), kind_of(original)
+        node = NodeProto()
+        kind = kind_of(original)
         node.CopyFrom(original)
         x, y = (self.lowerer.values.get(names[0]) if names else None for names in (node.input, node.output))
         if kind in ("Shape", "Size") and isinstance(y, np.ndarray):  # exporters mix these with baked lengths
@@ -123,7 +127,8 @@ class _Rewriter:
             if x.home(axis) in self.axes and steps[i] > 0:
                 bounds = [np.array([value]) for value in (starts[i], ends[i], 0, steps[i])]
                 kept = fold(NodeProto(op_type="Slice", output=["kept"]), [np.arange(x.shape[axis]), *bounds], 13)[0]
-                starts[i], ends[i] = int(kept[0]), int(kept[-1]) + 1 - x.shape[axis] or END
+                starts[i] = int(kept[0])
+                ends[i] = int(kept[-1]) + 1 - x.shape[axis] or END
         if "starts" in settings:
             _set(node, starts=starts, ends=ends)
         else:
@@ -131,10 +136,13 @@ class _Rewriter:
 
     def _conv_transpose(self, node: NodeProto, x: Variable, y: Variable) -> None:
         """Replace a ConvTranspose's `output_shape` by pads, and confirm in onnxruntime that they do the same."""
-        step, rank, old = self.lowerer.step(y), x.ndim - 2, NodeProto()
+        step = self.lowerer.step(y)
+        rank = x.ndim - 2
+        old = NodeProto()
         assert step and isinstance(step.layer, ConvTranspose)
         old.CopyFrom(node)
-        layer, kernel = step.layer, step.layer.weight.shape[-rank:]
+        layer = step.layer
+        kernel = step.layer.weight.shape[-rank:]
         before = np.array(layer.pad[-rank:])
         full = np.subtract(x.shape[2:], 1) * layer.stride[-rank:] + np.subtract(kernel, 1) * layer.dilation[-rank:] + 1
         after = full - before - y.shape[2:]

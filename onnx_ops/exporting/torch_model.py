@@ -86,7 +86,8 @@ class TorchModel(Model):
         """Refuse the module unless its export computes what it does on each `[channel, z, y, x]` input."""
         for image in images:
             given = self._batch(torch.tensor(image, dtype=torch.float32))
-            expected, model = self._run(given.clone()), self.exported(image.shape)
+            expected = self._run(given.clone())
+            model = self.exported(image.shape)
             session = model.session(frozenset(), 1, arena=False)
             found = session.run(model.outputs, {port.name: given.numpy() for port in model.ports})
             if len(found) != len(expected):
@@ -122,7 +123,8 @@ class TorchModel(Model):
         return image[None] if is_3d else image[None, :, 0]
 
     def _export(self, shape: tuple[int, ...]) -> bytes:
-        example, file = self._batch(torch.zeros(shape)), io.BytesIO()
+        example = self._batch(torch.zeros(shape))
+        file = io.BytesIO()
         with _running(f"export the module for the shape {list(example.shape)}"), _without_stdout():
             module = copy.deepcopy(self._module).eval()
             with ShortSums():
@@ -143,7 +145,8 @@ def _running(purpose: str) -> Iterator[None]:
 @contextmanager
 def _without_stdout() -> Iterator[None]:
     """Discard standard output in this block, since torch's C++ prints the whole graph when an export fails."""
-    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    kept = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     try:
         yield

@@ -35,11 +35,13 @@ def peak_memory(proto: onnx.ModelProto, inputs: ModelInputs) -> PeakMemory:
     }
     # On a CPU, narrower types are mostly computed in float32.
     known = {name: prod(shape) * (8 if _is_wide(tensors[name]) else 4) for name, shape in shapes.items()}
-    varying, alive = set(inputs.names), {name: known[name] for name in inputs.names}
+    varying = set(inputs.names)
+    alive = {name: known[name] for name in inputs.names}
     for node in graph.node:
         if node.op_type != "Shape" and varying.intersection(node.input):
             varying.update(node.output)
-    largest, peak = max(known.get(name, 0) for name in varying), 0
+    largest = max(known.get(name, 0) for name in varying)
+    peak = 0
     last_use = {name: position for position, node in enumerate(graph.node) for name in node.input}
     last_use |= {name: len(graph.node) for name in (*inputs.names, *(value.name for value in graph.output))}
     for position, node in enumerate(graph.node):
@@ -75,18 +77,21 @@ def _workspace(node: onnx.NodeProto, shapes: dict[str, list[int]]) -> int:
     if node.op_type == "ConvTranspose" and shapes.keys() >= set(node.input[:2]):
         return 4 * prod(shapes[node.input[0]][2:]) * prod(shapes[node.input[1]][1:])
     if node.op_type in _UNROLLED:
-        weight, output = node.input[3 if node.op_type == "QLinearConv" else 1], node.output[0]
+        weight = node.input[3 if node.op_type == "QLinearConv" else 1]
+        output = node.output[0]
         return prod(shapes.get(weight, [0, 0])[1:]) * prod(shapes.get(output, [])[2:])
     return 0
 
 
 def _inferred(proto: onnx.ModelProto, inputs: ModelInputs) -> onnx.GraphProto:
     """The graph at the inputs' size, without its weights, and with the shapes that can be inferred."""
-    source, fed = proto.graph, dict(zip(inputs.names, inputs.parts, strict=True))
+    source = proto.graph
+    fed = dict(zip(inputs.names, inputs.parts, strict=True))
     graph = onnx.GraphProto(node=source.node, output=[onnx.ValueInfoProto(name=one.name) for one in source.output])
     for value in source.input:
         if value.name in fed:
-            kind, shape = value.type.tensor_type.elem_type, list(map(int, fed[value.name].shape))
+            kind = value.type.tensor_type.elem_type
+            shape = list(map(int, fed[value.name].shape))
             graph.input.append(helper.make_tensor_value_info(value.name, kind, shape))
     for weight in source.initializer:
         if prod(weight.dims) > _SMALL_WEIGHT:

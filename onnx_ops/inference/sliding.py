@@ -41,7 +41,8 @@ def sliding_window(
     network = model.segmenter((shape[0], *window))
     assert network.labels
     check_blendable(network.labels.threshold is None, network.labels.tap.target.stored[1:], window)
-    source, classes = in_recent_opset(network.model.proto), network.labels.tap.target.stored[0]
+    source = in_recent_opset(network.model.proto)
+    classes = network.labels.tap.target.stored[0]
     graph = Assembly("sliding_window", source.opset_import, network.inputs.ports[0].precision)
     scores = windows.assemble(graph, INPUT, [partial(_copy, graph, network, graph.include(source, "net/"))])
     if network.labels.threshold:
@@ -132,7 +133,8 @@ class Windows:
             if (axis := len(corner)) == 3:
                 window = graph.crop(volume, corner, self.window)
                 return self._weighted(graph, [mirrored(window, predict) for predict in folds], weight, corner)
-            unit, room = np.arange(3) == axis, self.padded[axis] - self.window[axis]
+            unit = np.arange(3) == axis
+            room = self.padded[axis] - self.window[axis]
             parts = (graph.pad(blend((*corner, at)), unit * at, unit * (room - at)) for at in self.starts[axis])
             return reduce(lambda a, b: graph.node("Add", a, b), parts)
 
@@ -205,7 +207,10 @@ def in_recent_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
 def _copy(graph: Assembly, network: Network, included: onnx.GraphProto, window: str) -> str:
     """Add one run of the network on `window`, and return the name of its real output as `[1, channel, z, y, x]`."""
     assert network.labels
-    inputs, channel, number, tap = {}, 0, graph.count, network.labels.tap
+    inputs = {}
+    channel = 0
+    number = graph.count
+    tap = network.labels.tap
     for port, part in zip(network.inputs.ports, network.inputs.parts, strict=True):
         x = graph.reshape(graph.crop(window, [channel], [part.stored[0]], [1]), [part.shape[a] for a in part.order])
         inputs[f"net/{port.name}"] = graph.node("Transpose", x, perm=np.argsort(part.order).tolist())

@@ -33,7 +33,8 @@ class Ending:
     def of(cls, graph: onnx.GraphProto, output: str, port: Port) -> "Ending":
         """The ending of the named output, found by going back over nodes that only move or cast values."""
         makers = {name: node for node in graph.node for name in node.output}
-        node, last = makers.get(output, onnx.NodeProto()), None
+        node = makers.get(output, onnx.NodeProto())
+        last = None
         tensor = node.input[0] if node.op_type == "QuantizeLinear" else output
         while node.op_type in {*_SAME_VALUES, *_SAME_AXES, "Transpose"} or _only_reshapes(node):
             last = _class_axis_is_last(node) if last is None else last
@@ -62,7 +63,8 @@ class Ending:
 
     def arranged(self, array: np.ndarray, size: tuple[int, ...], rank: int) -> np.ndarray:
         """The output as `[channel, z, y, x]`, for an input of that `[z, y, x]` size and of that many ONNX axes."""
-        lengths, voxels = _long(array.shape), (_long(size), [prod(size)])
+        lengths = _long(array.shape)
+        voxels = (_long(size), [prod(size)])
         if lengths in voxels:
             return array.reshape(1, *size)
         if array.ndim <= 2 and len(lengths) <= 1:  # a classifier

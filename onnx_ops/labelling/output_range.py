@@ -35,6 +35,8 @@ _FIXED = {
 
 @dataclass(frozen=True)
 class Range:
+    """An interval that holds all values of a tensor."""
+
     low: float = -math.inf
     high: float = math.inf
 
@@ -49,7 +51,8 @@ class OutputRange(Range):
 
 def output_range(graph: onnx.GraphProto, output: str) -> OutputRange:
     """The least and greatest values that the named output can take, by interval arithmetic on the ONNX nodes."""
-    needed, nodes = {output}, []
+    needed = {output}
+    nodes = []
     for node in reversed(graph.node):
         if needed.intersection(node.output):
             nodes.append(node)
@@ -77,14 +80,16 @@ def output_range(graph: onnx.GraphProto, output: str) -> OutputRange:
             follows = competing.intersection(node.input) and node.op_type not in ("Conv", "MatMul", "Gemm", *_FIXED)
             competing.update(node.output if node.op_type in _SOFTMAXES or follows else ())
     is_stated = any(node.doc_string == STATED_CUT for node in nodes)
-    whole, is_squashed = of(output), any(node.op_type in _SQUASHES for node in nodes)
+    whole = of(output)
+    is_squashed = any(node.op_type in _SQUASHES for node in nodes)
     is_each_own = is_squashed and whole.low >= 0 and whole.high < math.inf and output not in competing
     return OutputRange(whole.low, whole.high, is_each_own, is_stated)
 
 
 def _of_node(node: NodeProto, of: Callable[[str], Range], constant: Callable[[str], np.ndarray]) -> Range:
     """The range of a node's output, given the ranges `of` its inputs."""
-    kind, names = node.op_type, list(node.input)
+    kind = node.op_type
+    names = list(node.input)
     if kind in _FIXED:
         return Range(*_FIXED[kind])
     x = of(names[0])

@@ -73,7 +73,8 @@ def labels_of(output: np.ndarray, threshold: float | None, regions: bool) -> np.
         return masks
     if len(output) <= 2:
         return (output[-1] > (output[0] if len(output) == 2 else threshold)).view(np.uint8)
-    labels, best = np.zeros(output.shape[1:], np.min_scalar_type(len(output) - 1)), output[0].copy()
+    labels = np.zeros(output.shape[1:], np.min_scalar_type(len(output) - 1))
+    best = output[0].copy()
     for label in range(1, len(output)):  # argmax over the outermost axis would copy the volume
         labels[output[label] > best] = label
         np.maximum(best, output[label], out=best)
@@ -96,11 +97,13 @@ def end_at_scores(lowerer: Lowerer, output: str, rule: LabelRule = "largest") ->
     becomes the class scores `[0, logit]`.
     """
     real = view = lowerer.variable(output)
-    name, argmax = output, None
+    name = output
+    argmax = None
     if (step := lowerer.step(real)) and step.origin.op_type == "ArgMax" and real.tensor in lowerer.builder.heads:
         if not real.in_c_order:
             raise UnsupportedError(problem(step.origin, "its labels are transposed afterwards"))
-        name, argmax = step.origin.input[0], lowerer.builder.heads[real.tensor][0]
+        name = step.origin.input[0]
+        argmax = lowerer.builder.heads[real.tensor][0]
         view = lowerer.variable(name)
     axis, order, stored = _class_layout(view, lowerer)
     if argmax is not None and (argmax != axis or stored[0] == 1):
@@ -109,9 +112,13 @@ def end_at_scores(lowerer: Lowerer, output: str, rule: LabelRule = "largest") ->
     if regions:
         picks = argmax is not None or _softmax_axes(lowerer, real)
         check_regions(lowerer.builder.steps[real.tensor].origin if picks else None, stored[0])
-    scores, threshold, saturates, is_cut = name, 0.0, False, regions or stored[0] == 1
+    scores = name
+    threshold = 0.0
+    saturates = False
+    is_cut = regions or stored[0] == 1
     while (operand := _operand_in_same_order(lowerer, view, axis, stored[0])) and not threshold:
-        scores, threshold = operand, 0.5 * is_cut
+        scores = operand
+        threshold = 0.5 * is_cut
         saturates |= not is_cut and not _softmax_axes(lowerer, view)
         view = _moved_to(view, lowerer.variable(scores))
     end = lowerer.builder.arrange(view, order, stored)
@@ -132,7 +139,10 @@ def end_at_outputs(lowerer: Lowerer, outputs: Sequence[str], peel: bool) -> tupl
 
     Returns that variable, a tap for each output, and the Softmax that was left out, if any.
     """
-    taps, groups, peeled, count = [], [], [], 0
+    taps = []
+    groups = []
+    peeled = []
+    count = 0
     for name in outputs:
         view = lowerer.variable(name)
         group = np.broadcast_to(-1, view.size)
@@ -141,7 +151,8 @@ def end_at_outputs(lowerer: Lowerer, outputs: Sequence[str], peel: bool) -> tupl
             logits = lowerer.variable(name)
             kept = [1 if axis in axes else length for axis, length in enumerate(logits.shape)]
             numbers = np.broadcast_to(count + np.arange(prod(kept)).reshape(kept), logits.shape)
-            group, count = view.view(logits.store(numbers)).ravel(), count + prod(kept)
+            group = view.view(logits.store(numbers)).ravel()
+            count = count + prod(kept)
             view = _moved_to(view, logits)
             peeled.append(step.origin)
         target = view if len(outputs) == 1 else lowerer.builder.arrange(view, view.order, (view.size, 1, 1, 1))

@@ -29,7 +29,8 @@ class Lowerer:
     """
 
     def __init__(self, proto: onnx.ModelProto, inputs: ModelInputs, wanted: Sequence[str]) -> None:
-        self.proto, self.inputs = proto, inputs
+        self.proto = proto
+        self.inputs = inputs
         self.builder = Builder(opset_of(proto), inputs.ports[0].precision, inputs.parts[0].ndim)
         self.values: dict[str, Value] = {t.name: numpy_helper.to_array(t) for t in proto.graph.initializer}
         self.values.update(inputs.variables(self.builder))
@@ -46,7 +47,8 @@ class Lowerer:
 
     def ancestors(self, names: Iterable[str]) -> list[NodeProto]:
         """The nodes that these tensors depend on, in evaluation order."""
-        needed, nodes = set(names), []
+        needed = set(names)
+        nodes = []
         for node in reversed(self.proto.graph.node):
             if needed.intersection(node.output):
                 nodes.append(node)

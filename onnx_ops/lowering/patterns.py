@@ -37,7 +37,9 @@ class Patterns:
     """Replaces a normalisation, GELU or SiLU that is spelt out over several nodes by one layer."""
 
     def __init__(self, builder: Builder, producers: Mapping[str, NodeProto], values: Mapping[str, Value]) -> None:
-        self.builder, self.producers, self.values = builder, producers, values
+        self.builder = builder
+        self.producers = producers
+        self.values = values
         self._recognised: set[str] = set()
 
     def recognise(self, node: NodeProto) -> Variable | None:
@@ -105,16 +107,22 @@ class Patterns:
         """
         name: CurveName
         if gate == "Sigmoid":
-            name, rate, scale = "silu", scalar(*_factors(inner, X)), _factors(outer, product(X, GATE))[0]
+            name = "silu"
+            rate = scalar(*_factors(inner, X))
+            scale = _factors(outer, product(X, GATE))[0]
         else:
             half, other_half = _factors(outer, X, product(X, GATE))
             if (half != other_half).any():
                 raise NoMatch
             if gate == "Erf":
-                name, rate, scale = "gelu", scalar(*_factors(inner, X)) * sqrt(2), 2 * half
+                name = "gelu"
+                rate = scalar(*_factors(inner, X)) * sqrt(2)
+                scale = 2 * half
             else:
                 linear, cubic = map(scalar, _factors(inner, X, product(X, X, X)))
-                name, rate, scale = "gelu_tanh", linear / sqrt(2 / pi), 2 * half
+                name = "gelu_tanh"
+                rate = linear / sqrt(2 / pi)
+                scale = 2 * half
                 if not isclose(cubic / linear, GELU_CUBIC * rate**2, rel_tol=ROUNDING):
                     raise NoMatch
         if self.builder.precision is np.float32 and isclose(rate, 1, rel_tol=ROUNDING):

@@ -18,7 +18,9 @@ ONE, X, MEAN, MEAN_SQUARE, GATE = (0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0), (0, 
 MEANS = ("ReduceMean", "GlobalAveragePool")
 TRANSPARENT = ("Identity", "Cast", "Expand")
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal", *TRANSPARENT, *MEANS)
-DEEPEST, MOST_TERMS = 14, 16  # limits on a formula's depth and terms, which no known one reaches
+# Limits on a formula's depth and terms, which no known one reaches.
+DEEPEST = 14
+MOST_TERMS = 16
 MOST_STRETCH = 1e9  # the largest product of a formula's constant factors; more could undo an underflow or an overflow
 
 
@@ -36,7 +38,9 @@ class Expansion:
     """
 
     def __init__(self, producers: Mapping[str, NodeProto], values: Mapping[str, Value], x: str, gate: str) -> None:
-        self.producers, self.values, self.shape = producers, values, values[x].shape
+        self.producers = producers
+        self.values = values
+        self.shape = values[x].shape
         self.axes: Dims | None = None
         self.sums: set[Dims] = set()  # for each mean, the lengths of the sums that the runtime takes in turn
         self.is_centred = True  # each mean of squares is of values whose mean was taken off first
@@ -46,7 +50,8 @@ class Expansion:
     def of(self, name: str, depth: int = 0) -> Polynomial:
         """The named tensor as a polynomial, or `NoMatch` if it is none."""
         if name not in self._known:
-            value, node = self.values[name], self.producers.get(name)
+            value = self.values[name]
+            node = self.producers.get(name)
             if isinstance(value, np.ndarray):
                 terms: Polynomial = {ONE: value.astype(np.float64)}
             elif node is not None and kind_of(node) in ARITHMETIC and depth < DEEPEST:
@@ -61,7 +66,8 @@ class Expansion:
     def _of_node(self, node: NodeProto, depth: int) -> Polynomial:
         if node.op_type in MEANS:
             return self._mean(node, depth)
-        kind, first = node.op_type, self.of(node.input[0], depth)
+        kind = node.op_type
+        first = self.of(node.input[0], depth)
         if kind == "Cast" and attributes_of(node)["to"] not in FLOATS:
             raise NoMatch
         match kind:
@@ -120,7 +126,8 @@ class Expansion:
         return {monomial: np.array(sum(factors)) for monomial, factors in means.items()}
 
     def _reduced_axes(self, node: NodeProto) -> Dims:
-        attributes, rank = attributes_of(node), len(self.shape)
+        attributes = attributes_of(node)
+        rank = len(self.shape)
         which = self.values.get(node.input[1]) if len(node.input) > 1 else None
         if self.values[node.input[0]].ndim != rank or not isinstance(which, np.ndarray | None):
             raise NoMatch

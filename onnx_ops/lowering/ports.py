@@ -128,7 +128,9 @@ class ModelInputs:
 
     def variables(self, builder: Builder) -> dict[str, Variable]:
         """Each input's variable by name. For several inputs it emits the layers that slice them from the graph's."""
-        whole, start, variables = Variable(INPUT, self.shape, self.shape, (0, 1, 2, 3)), 0, {}
+        whole = Variable(INPUT, self.shape, self.shape, (0, 1, 2, 3))
+        start = 0
+        variables = {}
         for name, part in zip(self.names, self.parts, strict=True):
             builder.node = onnx.NodeProto(name=name)
             variables[name] = replace(part, tensor=builder.resample(whole, 0, start + np.arange(part.stored[0])).tensor)
@@ -141,7 +143,8 @@ def declared_ports(graph: onnx.GraphProto, precisions: dict[int, type[np.floatin
 
     `precisions` maps each ONNX type that an input may have to the type in which its values are prepared.
     """
-    weights, ports = {tensor.name for tensor in graph.initializer}, []
+    weights = {tensor.name for tensor in graph.initializer}
+    ports = []
     for declared in graph.input:
         if declared.name in weights:
             continue

@@ -44,7 +44,8 @@ def _merge_slices(nodes: dict[int, Node]) -> None:
     for tensor, node in list(nodes.items()):
         if not isinstance(node.layer, Concat) or any(t == INPUT or set(readers[t]) != {tensor} for t in node.inputs):
             continue
-        axis, parts = node.layer.axis, [nodes[source] for source in node.inputs]
+        axis = node.layer.axis
+        parts = [nodes[source] for source in node.inputs]
         slices = [part.layer for part in parts if isinstance(part.layer, Resample) and part.layer.axis == axis]
         if (
             len(slices) == len(parts)

@@ -169,7 +169,7 @@ def enclosed_softmax(b: Builder, x: Variable, axes: Sequence[int]) -> Variable:
 def argmax(b: Builder, x: Variable, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Variable:
     """Only over the classes at the end of a segmentation model, or in a count of correct pixels."""
     axis = normalize_axis_index(axis, x.ndim)
-    shape = (*x.shape[:axis], *[1] * bool(keepdims), *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], *([1] if keepdims else []), *x.shape[axis + 1 :])
     labels = b.fresh(Blocked("it is supported only at the end of a segmentation model"), [x], shape)
     b.heads[labels.tensor] = (axis,)
     return labels

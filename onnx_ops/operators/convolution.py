@@ -108,7 +108,8 @@ def _operand(b: Builder, x: Variable, weight: np.ndarray, kernel_shape: Ints, ch
     choose("kernel_shape", kernel_shape, None, list(weight.shape[2:]))
     homes: Dims | None
     if x.ndim == 4 and x.shape[0] > 1:  # a batch of 2D images is a volume, of which the kernel sees one slice
-        x, homes = b.arrange(x, BATCH_ORDER, (x.shape[1], x.shape[0], *x.shape[2:])), (1, 2)
+        x = b.arrange(x, BATCH_ORDER, (x.shape[1], x.shape[0], *x.shape[2:]))
+        homes = (1, 2)
     elif not (homes := _homes(x)):
         x, homes = b.image(x), tuple(range(5 - x.ndim, 3))
     if x.shape[1] != channels:
@@ -135,7 +136,8 @@ def _output(b: Builder, layer: Conv | ConvTranspose, x: Variable, homes: Dims, l
     if x.shape[0] > 1:
         stored = four((len(layer.bias), x.shape[0], *lengths))
         return Variable(b.add(layer, [x], stored), stored, (x.shape[0], len(layer.bias), *lengths), BATCH_ORDER)
-    stored, order = four((len(layer.bias), *_triple(lengths, homes, 1))), (0, 1, *(np.argsort(homes) + 2).tolist())
+    stored = four((len(layer.bias), *_triple(lengths, homes, 1)))
+    order = (0, 1, *(np.argsort(homes) + 2).tolist())
     return Variable(b.add(layer, [x], stored), stored, (1, len(layer.bias), *lengths), order)
 
 

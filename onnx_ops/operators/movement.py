@@ -57,7 +57,8 @@ def split(
     b: Builder, x: Variable, sizes: np.ndarray | None = None, *, axis: int = 0, split: Ints = None, num_outputs: int = 0
 ) -> list[Value]:
     """Into parts of constant sizes."""
-    axis, count = normalize_axis_index(axis, x.ndim), len(b.node.output)
+    axis = normalize_axis_index(axis, x.ndim)
+    count = len(b.node.output)
     lengths = split or [-(-x.shape[axis] // count)] * count if sizes is None else sizes.tolist()
     return [b.resample(x, axis, run) for run in np.split(np.arange(x.shape[axis]), np.cumsum(lengths)[:-1])]
 

@@ -123,5 +123,6 @@ def _largest(b: Builder, x: Variable, axis: int, index: np.ndarray, step: Fracti
         pace = step and step / winners
         gain = b.apply(Relu(), b.resample(x, axis, pairs, np.array([-1.0, 1.0]), pace))
         x = b.combine(Add(), b.resample(x, axis, pairs[:, 0], step=pace), gain)
-        index, step = np.arange(len(pairs)).reshape(-1, winners), step and Fraction(winners)
+        index = np.arange(len(pairs)).reshape(-1, winners)
+        step = step and Fraction(winners)
     return b.resample(x, axis, index, step=step)

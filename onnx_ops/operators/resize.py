@@ -51,7 +51,8 @@ def resize(
     for axis, factor, count, region in zip(chosen, factors, counts, regions.T.astype(F), strict=True):
         if factor == 1:
             continue
-        length, count = x.shape[axis], within_limit(count)
+        length = x.shape[axis]
+        count = within_limit(count)
         if mode == "nearest":
             index = _nearest(b, length, count, factor, region, coordinates, nearest_mode)
             weight = np.ones(index.shape)
@@ -102,7 +103,8 @@ def _nearest(
     The last bit decides a tie, so they are found by having onnxruntime resize a ramp of indices.
     """
     ruler = np.arange(length, dtype=F)[:, None]  # its second axis is doubled, which rules out a plain copy
-    scales, roi = np.array([factor, 2], F), np.array([region[0], 0, region[1], 1], F)
+    scales = np.array([factor, 2], F)
+    roi = np.array([region[0], 0, region[1], 1], F)
     inputs: list[np.ndarray | None] = [ruler, scales]
     node = NodeProto(op_type="Resize", output=["index"])
     if b.opset >= 11:

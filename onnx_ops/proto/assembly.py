@@ -15,13 +15,16 @@ class Assembly:
     """An ONNX graph under construction. Its methods add nodes, and take and return the names of tensors."""
 
     def __init__(self, name: str, opsets: Iterable[onnx.OperatorSetIdProto], precision: type[np.floating]) -> None:
-        self.graph, self.opsets, self.precision = onnx.GraphProto(name=name), list(opsets), precision
+        self.graph = onnx.GraphProto(name=name)
+        self.opsets = list(opsets)
+        self.precision = precision
         self.kind = helper.np_dtype_to_tensor_dtype(np.dtype(precision))
         self.count = 0  # the number of nodes so far, which makes their names unique
 
     def constant(self, value: Any, precision: type[np.floating] | None = None) -> str:
         """Add a weight, and return its name. By default floats get the graph's precision, and other numbers int64."""
-        array, name = np.asarray(value), f"constant{len(self.graph.initializer)}"
+        array = np.asarray(value)
+        name = f"constant{len(self.graph.initializer)}"
         kind = precision or (self.precision if array.dtype.kind == "f" else np.int64)
         self.graph.initializer.append(numpy_helper.from_array(array.astype(kind), name))
         return name

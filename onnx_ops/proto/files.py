@@ -103,7 +103,8 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
     ONNX asks for that order, but onnxruntime does not, so some tools break it.
     """
     known = {"", *(tensor.name for tensor in (*graph.input, *graph.initializer))}
-    waiting, ordered = list(enumerate(graph.node)), []
+    waiting = list(enumerate(graph.node))
+    ordered = []
     while waiting:
         blocked = []
         for position, node in waiting:
@@ -131,6 +132,8 @@ def _expose_fused_logits(graph: onnx.GraphProto) -> None:
         if node.op_type == "FusedConv" and len(node.input) <= 3 and attributes_of(node).get("activation") == "Sigmoid":
             logits = f"{node.output[0]}/logits"
             graph.node.insert(position + 1, onnx.helper.make_node("Sigmoid", [logits], [node.output[0]]))
-            node.op_type, node.domain, node.output[0] = "Conv", "", logits
+            node.op_type = "Conv"
+            node.domain = ""
+            node.output[0] = logits
             for attribute in [a for a in node.attribute if a.name.startswith("activation")]:
                 node.attribute.remove(attribute)

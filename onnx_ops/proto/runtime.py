@@ -8,7 +8,8 @@ import onnxruntime
 
 from onnx_ops.errors import ModelError, one_line
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 
 
 def has_cuda() -> bool:
@@ -28,7 +29,8 @@ class Session:
         gpu_bytes: float = 2**62,  # the most GPU memory that the session may take
     ) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
         options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores between runs
         declared = {output.name for output in proto.graph.output}

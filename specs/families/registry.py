@@ -69,6 +69,8 @@ class Drawn(Protocol):
 
 @dataclass(frozen=True)
 class Family:
+    """One kind of artefact: the function that builds it from a phrase, and its entry in the manual."""
+
     build: Callable[[Phrase, CleanImage], ArtefactStep | Stage | Drawn]
     usage: str  # the word and its settings, with brackets around optional ones; all take `channel=` too
     example: str  # settings that show well on a CT slice of 128 x 128 voxels in HU

@@ -15,7 +15,8 @@ def darkening(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     image = clean.image
     channels = clean.channels(phrase)
     planes = (plane for volume in image[channels] for plane in volume)  # so that no mask of the volume is built
-    first, area = channels.start * image[0].size, image[0, 0].size
+    first = channels.start * image[0].size
+    area = image[0, 0].size
     bright = np.concatenate([first + i * area + np.flatnonzero(plane > threshold) for i, plane in enumerate(planes)])
     span = eps * image[np.unravel_index(bright, image.shape)].astype(np.float64)
     return _voxel_step(image, bright, 0.0, span, overwrites=True)

@@ -20,6 +20,8 @@ SHARED_BUDGET = 2**25  # numbers in all shared errors together
 
 
 class Motion(Stage):
+    """The stage that resamples an image under a chain of affine maps."""
+
     def __init__(self, maps: Sequence[MapFamily], shape: tuple[int, ...], channels: slice, fill: float) -> None:
         self.maps = tuple(maps)
         self.shape = shape
@@ -60,7 +62,8 @@ class Motion(Stage):
             new = replace(new, below=new.below + least.clip(max=0), above=new.above + most.clip(0))
         if moving.all():
             return replace(new, parameters=(*mesh.parameters, *knots))
-        values, shared = mesh.values.repeat(len(paths.matrices), 0), np.zeros((len(new.shared), *self.shape))
+        values = mesh.values.repeat(len(paths.matrices), 0)
+        shared = np.zeros((len(new.shared), *self.shape))
         values[:, self.channels], shared[:, self.channels] = new.values, new.shared
         mesh.below[self.channels], mesh.above[self.channels] = new.below, new.above
         return Mesh(values, (*mesh.parameters, *knots), np.concatenate([mesh.shared, shared]), mesh.below, mesh.above)

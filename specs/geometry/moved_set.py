@@ -26,6 +26,8 @@ LARGEST_MESH = 2**25  # the most numbers in one mesh
 
 
 class MovedSet(InputSet):
+    """The images that a sequence of stages makes of a clean one. It is enclosed through a mesh."""
+
     affine = False
 
     def __init__(

@@ -41,11 +41,13 @@ def plane_enclosure(mesh: Mesh, sums: Sums | None = None) -> Enclosure:
     errors = (rest - anchor)[:, pixels]
     chosen = sparse.vstack([sparse.eye_array(len(pixels)), *([sums(pixels, errors)] if sums else [])], format="csr")
     totals = (chosen @ errors.T).T
-    rows, totals = sparse.vstack([chosen, -chosen], format="csr"), np.concatenate([totals, -totals], 1)
+    rows = sparse.vstack([chosen, -chosen], format="csr")
+    totals = np.concatenate([totals, -totals], 1)
     # As in DeepG, each pixel has an interval too: planes that are level once the anchor's slopes are added back.
     own = np.r_[: len(pixels), chosen.shape[0] : chosen.shape[0] + len(pixels)]
     tilts = np.concatenate([_upper_slopes(places, totals), -slopes[:, pixels], slopes[:, pixels]], 1)
-    rows, totals = sparse.vstack([rows, rows[own]], format="csr"), np.concatenate([totals, totals[:, own]], 1)
+    rows = sparse.vstack([rows, rows[own]], format="csr")
+    totals = np.concatenate([totals, totals[:, own]], 1)
     limit = (totals - places @ tilts).max(0) + rows.maximum(0) @ above[pixels] + rows.minimum(0) @ below[pixels]
     matrix = sparse.hstack([sparse.csr_array(-tilts.T) @ _columns(mesh), rows * radius[pixels]], format="csr")
     reach = abs(matrix).sum(1)
@@ -88,7 +90,8 @@ def _upper_slopes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Slopes for planes above `values`, `[nodes, columns]`, that are low at the box's centre and so fit closely."""
     sample = np.union1d(_sample(len(places), SAMPLES), np.flatnonzero(np.isin(places, (-1, 0, 1)).all(1))[:SAMPLES])
     slopes = least_squares(places, values).T
-    places, values = places[sample], values[sample].T.copy()
+    places = places[sample]
+    values = values[sample].T.copy()
     best = slopes.copy()
     lowest = np.full(len(values), np.inf)
     columns = np.arange(len(values))
@@ -97,7 +100,8 @@ def _upper_slopes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
         gaps = values - slopes @ places.T
         worst = gaps.argmax(1)
         better = gaps[columns, worst] < lowest
-        best[better], lowest[better] = slopes[better], gaps[columns, worst][better]
+        best[better] = slopes[better]
+        lowest[better] = gaps[columns, worst][better]
         slopes = slopes + step * scale * places[worst]
     return best.T
 

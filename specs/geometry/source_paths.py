@@ -96,7 +96,9 @@ class SourcePaths:
         for count in range(1, len(axes) + 1):
             for rows in itertools.combinations(axes, count):
                 for columns in itertools.product(*(np.flatnonzero(entry[row]).tolist() for row in rows)):
-                    value, slope, bend = 1.0, np.zeros(1), np.zeros(1)
+                    value = 1.0
+                    slope = np.zeros(1)
+                    bend = np.zeros(1)
                     for at in zip(rows, columns, strict=True):
                         bend = bend * entry[at] + 2 * slope * entry_slope[:, *at] + value * entry_bend[:, *at]
                         slope = slope * entry[at] + value * entry_slope[:, *at]

@@ -35,7 +35,8 @@ class AtomTable:
     """Collects and numbers a property's comparisons as they are parsed."""
 
     def __init__(self, scanner: Scanner, variables: Variables) -> None:
-        self._scanner, self._variables = scanner, variables
+        self._scanner = scanner
+        self._variables = variables
         self.forms = SimpleForms(variables.tensors(), scalars=True)
         self._waiting: dict[range, str] = {}
         self._since = self._count = 0  # the position at which `_waiting` begins; the atoms so far
@@ -55,7 +56,8 @@ class AtomTable:
         """Queue the comparisons in text that one of `forms` matched, and return the numbers of their atoms."""
         ids = range(self._count, self._count + count_comparisons(text))
         if ids:
-            self._waiting[ids], self._count = text, ids.stop
+            self._waiting[ids] = text
+            self._count = ids.stop
         if self._scanner.position - self._since > _BATCH:
             self._convert()
         return ids
@@ -82,7 +84,9 @@ class AtomTable:
         limit = np.empty(self._count)
         strict = np.empty(self._count, bool)
         faithful = np.empty(self._count, bool)
-        limit[self._ids], strict[self._ids], faithful[self._ids] = self._limit, self._strict, self._faithful
+        limit[self._ids] = self._limit
+        strict[self._ids] = self._strict
+        faithful[self._ids] = self._faithful
         return Atoms(matrix, limit, strict, faithful), inputs
 
     def _convert(self) -> None:

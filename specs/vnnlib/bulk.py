@@ -25,6 +25,8 @@ class OutOfShape(Exception):
 
 
 class SimpleForms:
+    """Converts runs of simple comparisons from text to arrays, in bulk."""
+
     def __init__(self, tensors: Sequence[Tensor], scalars: bool) -> None:
         """Compile the patterns of simple comparisons. With `scalars`, an element of `X` is written `X_3`, and otherwise
         `X[0,3]`."""

@@ -14,7 +14,9 @@ from specs.vnnlib.region import Region
 from unet_star import rounding
 
 # A generator that moves several inputs is stored whole. Past both of these, or the last, equalities stay constraints.
-MANY_FIELDS, MANY_FIELD_VALUES, MOST_FIELD_VALUES = 256, 2**22, 2**27
+MANY_FIELDS = 256
+MANY_FIELD_VALUES = 2**22
+MOST_FIELD_VALUES = 2**27
 
 
 def region_of(
@@ -63,20 +65,26 @@ def region_of(
         )
         size = np.minimum(np.maximum(*ends), np.maximum(-low, high))
         kept = solved.width * (rounding.RESIDUAL_FACTOR * solved.width > np.finfo(precision).eps * size)
-        basis, width = solved.basis + own, solved.width - kept
+        basis = solved.basis + own
+        width = solved.width - kept
         low, high = np.where(dependent, -kept, low), np.where(dependent, kept, high)
 
-    basis, free = sparse.csc_array(basis), np.flatnonzero(low < high)
+    basis = sparse.csc_array(basis)
+    free = np.flatnonzero(low < high)
     free = free[np.argsort(np.diff(basis.indptr)[free] > 1, kind="stable")]
     spread = sparse.csc_array(((high - low)[free], free, np.arange(len(free) + 1)), shape=(len(low), len(free)))
     reach = abs(offset) + abs(basis) @ np.maximum(-low, high)
-    offset, generators, middle = offset + basis @ low, sparse.csc_array(basis @ spread), np.full(len(free), 0.5)
+    offset = offset + basis @ low
+    generators = sparse.csc_array(basis @ spread)
+    middle = np.full(len(free), 0.5)
     with np.errstate(all="ignore"):
         room = rounding.sum_room(np.diff(matrix.indptr), abs(limit) + 2 * (abs(matrix) @ reach))
         limit = limit - matrix @ offset + abs(matrix) @ width + room
     matrix = sparse.csr_array(matrix @ generators)
     binding = np.flatnonzero(np.isfinite(limit) & (matrix.maximum(0).sum(axis=1) > limit))
-    matrix, limit, flat = matrix[binding], limit[binding], flat[binding]
+    matrix = matrix[binding]
+    limit = limit[binding]
+    flat = flat[binding]
     if not (matrix @ middle < limit).all():
         cube = InputPolytope(matrix, limit, np.zeros(len(free)), np.ones(len(free)))
         if not np.diff(matrix.indptr).all() or (deepest := cube.deepest_point(deadline)) is None:

@@ -4,7 +4,7 @@ import time
 
 
 class Expired(Exception):
-    pass
+    """Raised when the deadline has passed."""
 
 
 def seconds_left(deadline: float) -> float:

@@ -18,7 +18,8 @@ MOST_ENTRIES = 2**21  # the most entries of the rows that are solved together, a
 
 # These choose among solutions that are all sound.
 _SMALLEST_PIVOT = 1e-6  # as a share of a row's largest weight
-_RANK, _NOISE = 1e-11, 1e-14  # shares under which a pivot, and a weight of the solution, are taken for zero
+_RANK = 1e-11  # the share under which a pivot is taken for zero
+_NOISE = 1e-14  # the same for a weight of the solution
 _DIGITS = 80  # so that the middle of each width is a witness, even at the end of a long chain
 
 _CONSTANT = -1
@@ -84,13 +85,17 @@ def solve_equalities(
             for i, row in zip(used[chosen].tolist(), rows, strict=True):
                 seconds_left(deadline)
                 terms[i] = dict(zip(keys[row != 0].tolist(), map(_shortest, row[row != 0].tolist()), strict=True))
-            width[used[chosen]], size[used[chosen]] = spread, abs(rows) @ np.append(reach[used], 1) + spread
-            dependent, unused = dependent + used[chosen].tolist(), core if len(chosen) < len(core) else core[:0]
+            width[used[chosen]] = spread
+            size[used[chosen]] = abs(rows) @ np.append(reach[used], 1) + spread
+            dependent = dependent + used[chosen].tolist()
+            unused = core if len(chosen) < len(core) else core[:0]
         entries = sum(map(len, terms.values()))
         for row, pivot in reversed(pivots.items()):  # each mentions only later pivots
             own = slice(matrix.indptr[row], matrix.indptr[row + 1])
             others = matrix.indices[own] != pivot
-            columns, weights, (lead,) = matrix.indices[own][others], matrix.data[own][others], matrix.data[own][~others]
+            columns = matrix.indices[own][others]
+            weights = matrix.data[own][others]
+            (lead,) = matrix.data[own][~others]
             term: Linear = defaultdict(Decimal, {_CONSTANT: _shortest(limit[row])})
             for column, weight in zip(columns.tolist(), map(_shortest, weights.tolist()), strict=True):
                 seconds_left(deadline)
@@ -158,7 +163,8 @@ def _solve_together(
     triangle, order = qr(matrix * preference / scale, mode="r", pivoting=True, check_finite=False)
     chosen = order[: (abs(triangle.diagonal()) > _RANK * abs(triangle[0, 0])).sum()]
     inverse = preference[chosen, None] * np.linalg.pinv((matrix * preference / scale)[:, chosen]) / scale.T
-    whole, reach = np.column_stack([matrix, -limit]), np.append(reach, 1)
+    whole = np.column_stack([matrix, -limit])
+    reach = np.append(reach, 1)
     product, sizes = inverse @ whole, abs(inverse) @ abs(whole)
     product[np.arange(len(chosen)), chosen] -= 1
     kept = abs(product) > _NOISE * sizes

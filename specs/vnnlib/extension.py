@@ -31,6 +31,8 @@ _COMMANDS = {"1": _FIRST_COMMANDS, "2": (*_FIRST_COMMANDS, "labels")}  # by vers
 
 @dataclass(frozen=True, eq=False)
 class ExtendedSpec:
+    """A parsed extended spec: an image, its perturbations, and the share of labels that one input may change."""
+
     image: np.ndarray  # the anchor, [channel, z, y, x]
     input_set: InputSet
     share: float

@@ -31,7 +31,8 @@ _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<=", "=": "!=", "==": "!=", 
 _CONSTANT = -1  # the constant's key in a linear term, beside the codes of variables
 
 Linear = dict[int, Fraction]
-_ZERO, _ONE = Fraction(0), Fraction(1)
+_ZERO = Fraction(0)
+_ONE = Fraction(1)
 
 
 def parse_property(scanner: Scanner, deadline: float = math.inf) -> Property:
@@ -42,8 +43,11 @@ def parse_property(scanner: Scanner, deadline: float = math.inf) -> Property:
 
 
 class _Parser:
+    """A recursive descent over one property's text."""
+
     def __init__(self, scanner: Scanner, deadline: float) -> None:
-        self.scanner, self.deadline = scanner, deadline
+        self.scanner = scanner
+        self.deadline = deadline
         self.variables = Variables(scanner)
         self.atoms = AtomTable(scanner, self.variables)
         self.asserted = Conjunction()
@@ -160,7 +164,8 @@ class _Parser:
         weights = {code: weight for code, weight in term.items() if weight}
         if len(weights) == 1:
             ((code, weight),) = weights.items()
-            limit, weights = limit / abs(weight), {code: weight / abs(weight)}
+            limit = limit / abs(weight)
+            weights = {code: weight / abs(weight)}
         exact = [limit, *weights.values()]
         try:
             read = list(map(float, exact))

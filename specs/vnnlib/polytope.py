@@ -126,6 +126,8 @@ class InputPolytope:
 
 
 class _Solver:
+    """A HiGHS model of one polytope, over which several costs are minimised in turn."""
+
     def __init__(self, polytope: InputPolytope) -> None:
         import highspy  # slow to import, and boxes do without
 

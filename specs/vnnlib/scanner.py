@@ -34,6 +34,8 @@ def shown(token: str) -> str:
 
 
 class Scanner:
+    """A position in a spec's text, from which tokens are taken."""
+
     def __init__(self, text: str) -> None:
         pattern = r'"[^"\n]*"|;.*' if '"' in text else ";.*"  # the second is ten times quicker to search for
         self.text = re.sub(pattern, lambda found: found[0] if found[0][0] == '"' else "", text)

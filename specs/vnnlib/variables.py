@@ -23,6 +23,8 @@ Role = Literal["input", "hidden", "output"]
 
 @dataclass(frozen=True)
 class Tensor:
+    """An input, hidden or output tensor that a VNN-LIB 2.0 property declares."""
+
     name: str
     role: Role
     element: str  # such as "float32" or "real"
@@ -42,6 +44,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class DeclaredNetwork:
+    """A network that a VNN-LIB 2.0 property declares, with its tensors."""
+
     name: str
     tensors: tuple[Tensor, ...]
     equal_to: str = ""
@@ -51,6 +55,8 @@ _SCALARS = {"X": Tensor("X", "input", "real", (10**9,), 0), "Y": Tensor("Y", "ou
 
 
 class Variables:
+    """All variables that a property declares, each under an integer code."""
+
     def __init__(self, scanner: Scanner) -> None:
         self.scanner = scanner
         self.networks: list[DeclaredNetwork] = []
@@ -119,7 +125,8 @@ class Variables:
             (used[~np.isin(used, declared)], "is not declared", 0),
         ):
             if len(codes):
-                name, self.scanner.position = f"{'XY'[codes[0] & 1]}_{codes[0] >> 1}", 0
+                name = f"{'XY'[codes[0] & 1]}_{codes[0] >> 1}"
+                self.scanner.position = 0
                 for _ in range(earlier + 1):
                     self.scanner.seek(name, self.scanner.position)
                 raise self.scanner.error(f"{name} {fault}")

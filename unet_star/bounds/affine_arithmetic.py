@@ -62,6 +62,8 @@ class Forms:
 
 @dataclass(frozen=True)
 class _Step:
+    """One nonlinear layer, with its operands as affine functions of all that came before it."""
+
     layer: Bending
     operands: list[Tensor]  # matrices on 1, the parameters and the outputs of earlier steps
     leak: Tensor  # [outputs, 1], of a ReLU

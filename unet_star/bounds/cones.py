@@ -129,8 +129,10 @@ class BackwardCones:
 
 @dataclass(frozen=True, eq=False)
 class _Pulled:
+    """Rows that were pulled back through the graph, as weights on the input and on the ReLUs."""
+
     anchors: Tensor
-    sizes: Tensor  # the magnitudes of the terms that were added to the constants
+    sizes: Tensor  # the magnitudes of the terms that were added to the anchors
     blocks: dict[int, Block]  # the weights on the input, and on each ReLU's output
 
     def take(self, which: np.ndarray) -> "_Pulled":

@@ -81,7 +81,8 @@ class ConvexBound:
         count = faces.shape[1]
         start = 1 + self.parameters
         planes = faces.new_zeros((self.outputs.shape[1], 1 + len(free), count))
-        planes[0, 0], planes[1:start, 0] = 1, faces
+        planes[0, 0] = 1
+        planes[1:start, 0] = faces
         planes[1 + free, 1 + torch.arange(len(free), device=free.device)] = 1
         for matrix in self.layers:
             span = slice(start, start + len(matrix))

@@ -62,7 +62,8 @@ class Lines:
         def line(slope: Tensor, lift: Tensor | float) -> Tensor:
             return torch.stack([leak + (1 - leak) * slope, (1 - leak) * (slope * centre + lift - centre.relu())])
 
-        tangent, over = line(turn, 0), line(chord, -chord * lower * crossing)
+        tangent = line(turn, 0)
+        over = line(chord, -chord * lower * crossing)
         turning = (1 - leak) * (crossing & (leak < 1))
         pair = torch.where(leak > 1, torch.cat([over, tangent]), torch.cat([tangent, over]))
         return Lines(torch.cat([pair, torch.stack([turning, turning * centre, turn])]))
@@ -174,7 +175,8 @@ class _Trace:
 
         The gradient comes from following the row's worst input forward along its lines.
         """
-        graph, block = self.owner.graph, self.weights[INPUT]
+        graph = self.owner.graph
+        block = self.weights[INPUT]
         moves = {INPUT: replace(block, values=-block.values.sign() * under(self.owner.voxels, block)[0])}
         if len(self.owner.fields):
             shared = Block.whole(
@@ -182,7 +184,8 @@ class _Trace:
             )
             moves[INPUT] = kernels.add(moves[INPUT], kernels.cut(shared, (block.origins, block.size)))
         for index in sorted(self.weights)[1:]:
-            node, block = graph.nodes[index], self.weights[index]
+            node = graph.nodes[index]
+            block = self.weights[index]
             window = block.origins, block.size
             if index > max(self.lines, default=INPUT):
                 break

@@ -94,7 +94,8 @@ class BackwardRanges:
                         lower.view(-1)[part] = lower.view(-1)[part].fmax(end.where(sign[part] > 0, -torch.inf))
                         upper.view(-1)[part] = upper.view(-1)[part].fmin(end.where(sign[part] < 0, torch.inf))
         self._check(lower, upper)
-        self.ranges[index], self.centres[index] = (lower, upper), centre
+        self.ranges[index] = (lower, upper)
+        self.centres[index] = centre
         return lower, upper
 
     def rows_at_once(self, tensor: int, steps: int) -> int:

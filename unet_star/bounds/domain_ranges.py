@@ -46,7 +46,8 @@ def clip(domains: Domains, bound: Bound, parameters: int) -> None:
         torch.where(cost < 0, lower.fmax(upper - reach), lower),
         torch.where(cost > 0, upper.fmin(lower + reach), upper),
     )
-    domains.lower[:parameters], domains.upper[:parameters] = lower, upper
+    domains.lower[:parameters] = lower
+    domains.upper[:parameters] = upper
 
 
 def is_empty(domains: Domains) -> Tensor:

@@ -36,7 +36,8 @@ class Relaxation:
         self.predicate = predicate
         self.layers = [(block.span, block.inputs.weights) for block in predicate.crossings]
         table = like.new_zeros((6, predicate.variables, 1))
-        table[4], table[5] = -1, 1
+        table[4] = -1
+        table[5] = 1
         for block in predicate.crossings:
             columns = block.inputs.anchor, block.inputs.noise, block.slope, 1 / block.half_gap, block.lower, block.upper
             table[:, block.span, 0] = torch.stack(columns)
@@ -79,7 +80,8 @@ class Relaxation:
     def inequalities(self, domain: Domains) -> tuple[sparse.csr_array, np.ndarray, np.ndarray, np.ndarray]:
         """One domain as an LP's `(matrix, limit, low, high)`: the predicate, plus a chord for each narrowed ReLU."""
         matrix, limit = self.predicate.inequalities()
-        matrices, limits = [matrix], [limit]
+        matrices = [matrix]
+        limits = [limit]
         lower, upper = domain.lower[:, 0].double(), domain.upper[:, 0].double()
         is_cut = ((domain.lower > self.root.lower) | (domain.upper < self.root.upper))[:, 0]
         for block in self.predicate.crossings:

@@ -117,7 +117,8 @@ class _Search:
             vectors.addcdiv_(gradient, _lengths(gradient) + stiffness + 1e-20, value=-1)
             vectors /= _lengths(vectors).clamp_(min=1)
         gradient = self._gradient(multipliers, *self._sides(vectors))
-        pulls, lengths = (gradient * vectors).sum(1).neg_().relu_() / 2, _lengths(gradient)[:, 0] / 2
+        pulls = (gradient * vectors).sum(1).neg_().relu_() / 2
+        lengths = _lengths(gradient)[:, 0] / 2
         ends = [self.count + one.rows.weights.shape[1] - len(one) for one in self.programs]
         return [
             (own[:, : len(one)].double(), torch.cat([pull[: len(one)], length[self.count : end]]).double())
@@ -206,6 +207,7 @@ def _ellipsoid(free: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
     room = weights.sum() + 1e-100
     if (axes := free * (room / weights).sqrt()).shape[1] <= len(axes):
         return axes, room
-    gram, share = axes @ axes.T, float(rounding.sum_room(sum(free.shape), len(free)))
+    gram = axes @ axes.T
+    share = float(rounding.sum_room(sum(free.shape), len(free)))
     axes, failure = torch.linalg.cholesky_ex(gram + (share * gram.diagonal() + 1e-100).diag())
     return None if failure else (axes, room)

@@ -37,7 +37,9 @@ COMMANDS: tuple[str, ...] = (
     "compare",
     "supports",
 )  # fmt: skip
-BAD_INPUT, CONTRADICTION, INTERRUPTED = 2, 3, 130
+BAD_INPUT = 2
+CONTRADICTION = 3
+INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):

@@ -67,7 +67,8 @@ def _declared(model: "Description") -> dict[str, str]:
 
 
 def _lowered(model: "Description") -> dict[str, str]:
-    field, alignment = model.receptive_field, model.alignment
+    field = model.receptive_field
+    alignment = model.alignment
     hint = {"Labels": "a Sigmoid for each channel: if they are masks of their own, use --labels regions"}
     return {
         "Shapes": f"{_size(model.shape)} to {_size(model.output_shape or ())} (channel, z, y, x)",

@@ -23,7 +23,8 @@ def started_card() -> str:
         if not torch.cuda.is_available():
             raise InputError("--device cuda: torch finds no CUDA device")
         try:
-            name, free = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
+            name = torch.cuda.get_device_name()
+            free = torch.cuda.mem_get_info()[0]
             ones = torch.ones((1, 1, 2, 2, 2), device="cuda")
             float(torch.conv3d(ones, ones) + (ones @ ones).sum())  # waits for the kernels, whose errors come late
         except RuntimeError as error:

@@ -13,7 +13,8 @@ _death: int | None = None
 def begin(file: IO[bytes], death: int | None) -> None:
     """Use `file` as this process's journal. `death` is the exit code of its predecessor, if there was one."""
     global _file, _death
-    _file, _death = file, death
+    _file = file
+    _death = death
 
 
 def is_kept() -> bool:

@@ -37,7 +37,8 @@ class Processes(Pool):
     def __init__(self, resources: Resources, count: int, isolated: bool = False) -> None:
         self.is_here = multiprocessing.current_process().daemon
         super().__init__(resources.for_worker(resources.memory) if self.is_here else resources)
-        self.count, self.isolated = count, isolated
+        self.count = count
+        self.isolated = isolated
 
     def each(
         self,
@@ -79,9 +80,11 @@ class Processes(Pool):
                     return
                 pipe = cast(Connection, ready[0])
                 try:
-                    answer, goes_on = pipe.recv(), not self.isolated
+                    answer = pipe.recv()
+                    goes_on = not self.isolated
                 except (EOFError, OSError):
-                    answer, goes_on = None, False
+                    answer = None
+                    goes_on = False
                 if goes_on:
                     idle.append(pipe)
                 else:

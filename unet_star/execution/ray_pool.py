@@ -57,7 +57,8 @@ class RayPool(Pool):
         clock = clock or Clock()
         if common not in self.stored:
             self.stored[common] = ray.put(common)
-        slots, freed = self._slots(), None
+        slots = self._slots()
+        freed = None
         try:
             while clock.left + GRACE > 0:
                 while len(running) < max(slots, 1) and (job := take()) is not None:

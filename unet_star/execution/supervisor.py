@@ -28,10 +28,12 @@ def supervised(command: Callable[[], int]) -> int:
     If the fork is killed after noting something new in the journal, another one runs the command again. If it noted
     nothing, an `InputError` says why it died.
     """
-    has_ended, death = mmap.mmap(-1, 1), None
+    has_ended = mmap.mmap(-1, 1)
+    death = None
     with tempfile.TemporaryFile(buffering=0) as file:
         while True:
-            noted, parent = os.fstat(file.fileno()).st_size, os.getpid()
+            noted = os.fstat(file.fileno()).st_size
+            parent = os.getpid()
             before = signal.pthread_sigmask(signal.SIG_BLOCK, _heard())
             if not (worker := os.fork()):
                 _become_worker(parent)

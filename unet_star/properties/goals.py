@@ -88,7 +88,9 @@ class Shortlist:
     def __init__(self, goals: OutputGoals, star: TensorStar) -> None:
         self.star = star
         self.closest_slack = goals.closest_slack
-        matrix, limit, starts = goals.condition.matrix, goals.condition.limit, goals.condition.starts
+        matrix = goals.condition.matrix
+        limit = goals.condition.limit
+        starts = goals.condition.starts
         # A last row that always holds stands in for a conjunction that is empty, or whose rows all hold.
         self.matrix = sparse.csr_array(sparse.vstack([matrix, sparse.csr_array((1, matrix.shape[1]))]))
         self.centre = np.append(matrix @ star.anchor.numpy(force=True).ravel() - limit, -1)
@@ -121,7 +123,8 @@ class Shortlist:
         entries = sparse.coo_array(self.matrix[members.ravel()])
         outputs, column = np.unique(entries.coords[1], return_inverse=True)
         sources = self.star.rows(torch.tensor(outputs, dtype=torch.int64, device=self.star.anchor.device))
-        coords, shape = torch.tensor(np.stack([entries.coords[0], column])), (members.size, len(outputs))
+        coords = torch.tensor(np.stack([entries.coords[0], column]))
+        shape = (members.size, len(outputs))
         mixer = torch.sparse_coo_tensor(coords, entries.data, shape, check_invariants=False).to(sources.anchor)
         weights = (mixer.to(sources.weights) @ sources.weights).view(*members.shape, sources.weights.shape[1])
         noise = (mixer.abs() @ sources.noise[:, None]).view(members.shape)

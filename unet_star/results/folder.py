@@ -141,7 +141,8 @@ def stored_study(folder: Path, report: OnOneImage, subject: Subject) -> Study:
     steps = subject.preprocessing
     deployment = Deployment(**inputs["deployment"])
     if stored["is_whole"]:
-        steps, deployment = Preprocessing(), deployment.of_whole_model()
+        steps = Preprocessing()
+        deployment = deployment.of_whole_model()
     options = Options(
         memory=report["options"]["memory"], device="cuda" if report["device"].startswith("cuda") else "cpu"
     )

@@ -14,7 +14,8 @@ from unet_star.results.wording import proved_little
 if TYPE_CHECKING:  # --help loads this file, and must not load the engine
     from unet_star.results.reports import AnalysisReport, Report
 
-LONGER, SHORTEST = 4, 60  # times the timeout, and the least seconds, for a run that is resumed
+LONGER = 4  # a resumed run is given this multiple of the timeout
+SHORTEST = 60  # and at least so many seconds
 ELIDED = "…/"  # stands for a path's folders in a stored command
 _PROOF_OPTIONS = ("--method", "--solver", "--relu", "--concat")
 _PROOF_SWITCHES = ("--keep-zero-generators", "--certificate")
@@ -67,7 +68,8 @@ def as_assessment(words: Sequence[str], *more: str) -> str:
     names = (f"{out.name}-assess" if number == 1 else f"{out.name}-assess-{number}" for number in count(1))
     beside = next(folder for name in names if not (folder := out.parent / name).exists())
     beside = beside.relative_to(Path.cwd()) if beside.is_relative_to(Path.cwd()) else beside
-    options, switches = ("--out", *_PROOF_OPTIONS), ("--force", "--resume", "--dry-run", *_PROOF_SWITCHES)
+    options = ("--out", *_PROOF_OPTIONS)
+    switches = ("--force", "--resume", "--dry-run", *_PROOF_SWITCHES)
     return changed([words[0], "assess", *words[2:]], options, switches, ["--out", str(beside), *more])
 
 

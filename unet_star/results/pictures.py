@@ -9,9 +9,15 @@ from unet_star.files.scans.subject import Subject
 from unet_star.results.analysis import Result
 from unet_star.verdict import Verdict
 
-ORGAN, FLIP, UNKNOWN, NOT_ASKED = "#00c08b", "#e8290b", "#ffd21f", "#4a4660"
-_PANELS, _COLUMNS = 6, 3
-_SIDE, _GAP, _LINE = 320, 10, 32  # pixels of a slice, around it, and of a line of text
+ORGAN = "#00c08b"
+FLIP = "#e8290b"
+UNKNOWN = "#ffd21f"
+NOT_ASKED = "#4a4660"
+_PANELS = 6
+_COLUMNS = 3
+_SIDE = 320  # pixels across a slice
+_GAP = 10  # pixels around it
+_LINE = 32  # the height of a line of text
 
 
 def grey_range(subject: Subject) -> tuple[float, float]:
@@ -39,7 +45,8 @@ def draw_slices(result: Result, path: Path) -> None:
     proof."""
     chosen = sorted(slices_by_uncertainty(result)[:_PANELS])
     greys = grey_range(result.subject)
-    panels, columns = [_panel(result, z, *greys) for z in chosen], min(_COLUMNS, len(chosen))
+    panels = [_panel(result, z, *greys) for z in chosen]
+    columns = min(_COLUMNS, len(chosen))
     width, height = _SIDE + 2 * _GAP, panels[0].height + _LINE + _GAP
     sheet = Image.new("RGB", (columns * width, -(-len(chosen) // columns) * height + _LINE), "white")
     pen = ImageDraw.Draw(sheet)
@@ -54,7 +61,8 @@ def draw_slices(result: Result, path: Path) -> None:
     legend |= {} if result.subject.asked is None else {"not asked": NOT_ASKED}
     step = min(100, sheet.width // len(legend))
     for position, (name, colour) in enumerate(legend.items()):
-        left, base = (sheet.width - step * len(legend)) // 2 + step * position + 2, sheet.height - _LINE // 2
+        left = (sheet.width - step * len(legend)) // 2 + step * position + 2
+        base = sheet.height - _LINE // 2
         pen.rectangle((left, base - 11, left + 11, base), colour)
         pen.text((left + 14, base), name, "black", font, "ls")
     sheet.save(path, compress_level=3)

@@ -16,6 +16,8 @@ Kind = Literal["proved", "statistical", "observed"]
 
 
 class Provenance(TypedDict):
+    """How a result was made."""
+
     format: int  # the version of the keys; releases only add to them
     version: int  # the version of the folder's files
     revision: int  # the revision of the rules by which the answer was made
@@ -38,6 +40,8 @@ class Seconds(TypedDict):
 
 
 class Report(Asked):
+    """The keys that the reports of all tasks on scans have."""
+
     status: Status
     seconds: Seconds
     warnings: list[str]  # signs that the question may not be the one that was meant
@@ -52,6 +56,8 @@ class Stored(TypedDict):
 
 
 class OnOneImage(Report):
+    """The keys that an analysis and an assessment of one image share."""
+
     advice: list[str]  # what to try next, as sentences
     output_shape: Sequence[int]
     device: str  # where it was computed
@@ -60,11 +66,15 @@ class OnOneImage(Report):
 
 
 class Forecast(TypedDict):
+    """What a proof was expected to cost."""
+
     kinks: int  # ReLUs that switch inside the set
     seconds: float  # the time that the proof was expected to take
 
 
 class Rechecked(TypedDict):
+    """The mark that `recheck` leaves in a report."""
+
     date: str
     sha256: str  # a hash of the report and of every file beside it
     has_mask: bool  # whether the Dice with a mask was confirmed too
@@ -93,6 +103,8 @@ class AnalysisReport(OnOneImage, Proved):
 
 
 class DesignRecord(TypedDict):
+    """What an assessment's draws were for."""
+
     purpose: Literal["bounds", "limits", "observed"]
     limits: dict[str, Any] | None  # the limits that were fixed before the first draw
     scans: int  # the number of scans that share the draws
@@ -184,6 +196,8 @@ class CohortReport(Report):
 
 
 class StructureRow(TypedDict):
+    """The outcome of one structure under one artefact of a protocol."""
+
     name: str
     outcome: Outcome
     kind: Kind | None  # what the outcome rests on
@@ -264,6 +278,8 @@ class ScanEntry(TypedDict):
 
 
 class Finding(TypedDict):
+    """The outcome of one model's structure under one artefact."""
+
     model: str
     artefact: str
     structure: str
@@ -309,6 +325,8 @@ class Comparison(TypedDict):
 
 
 class ComparedCell(Comparison):
+    """The comparison of two models for one structure under one artefact."""
+
     artefact: str
     structure: str
     paired: PairedDraws | None
@@ -316,6 +334,8 @@ class ComparedCell(Comparison):
 
 
 class Versus(Comparison):
+    """The comparison of two models over all structures and artefacts."""
+
     cells: list[ComparedCell]
 
 

@@ -11,7 +11,8 @@ from unet_star.results.migrations import migrated_sample
 from unet_star.study.measures import DICE
 
 FORMAT = 3
-PILOT_EVERY, LARGEST_PILOT = 5, 200
+PILOT_EVERY = 5
+LARGEST_PILOT = 200
 _FAR = 1e18  # for a margin that is not finite; differences of it still fit float32
 
 
@@ -33,6 +34,8 @@ def draws_for(calibration: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Draw:
+    """What one random input did to the segmentation."""
+
     flips: np.ndarray  # flat positions
     broken: int  # how many of the flipped voxels had no finite score
     figures: np.ndarray  # [structures, figures]
@@ -79,7 +82,8 @@ class Sample:
         earlier = by[draw.flips]
         by[draw.flips[(earlier < 0) | (is_pilot(earlier) & ~is_pilot(index))]] = index
         if draw.margins is not None and self.margins is not None:
-            margins, (least, most) = _finite(draw.margins), self.margins
+            margins = _finite(draw.margins)
+            (least, most) = self.margins
             np.minimum(least, margins, out=least)
             np.maximum(most, margins, out=most)
         self.counts.append((len(draw.flips), draw.broken, int(draw.has_new_label)))

@@ -129,7 +129,8 @@ def in_words(report: AnalysisReport) -> str | None:
     if not report["volume"]:
         some = f"{'At least ' if counts['unknown'] else ''}{counted(flips, 'voxel')}"
         return f"{some} can differ from the {size:,} {noun} moved along with the image"
-    (least, most), gained = report["lost"], _count(report["gained"], size)
+    (least, most) = report["lost"]
+    gained = _count(report["gained"], size)
     share = _ends([100 * least / size, 100 * most / size], 1, True, most < size or least == most)
     share = up(100 * least / size, 1) if least == most else share
     fate = "lost" if len(parts) == 1 else f"lost or change {'region' if 'regions' in report else 'class'}"
@@ -278,7 +279,8 @@ def tolerance_findings(report: ToleranceReport, unit: str = "") -> dict[str, str
 def probe_bounds(probe: Probe, names: Names = None) -> str:
     """One strength's informative bounds and observations in words. A strength that plain inferences refuted has no
     bounds."""
-    (proved, seen), fragility = probe["dice"], fragility_of(probe["fragility"]) if probe["fragility"] else None
+    (proved, seen) = probe["dice"]
+    fragility = fragility_of(probe["fragility"]) if probe["fragility"] else None
     parts = [fragility and f"fragility {fragility}"]
     if probe["analysed"] and float(down(proved)):
         parts.append(f"each Dice at least {down(proved)} {AGAINST}")

@@ -40,6 +40,8 @@ def run(found: Findings, may_hand_over: Callable[[], bool]) -> None:
 
 
 class _Cascade:
+    """The state of one unit's way through the stages."""
+
     def __init__(self, found: Findings, may_hand_over: Callable[[], bool]) -> None:
         self.may_hand_over = may_hand_over
         self.found = found

@@ -87,9 +87,13 @@ class Tree:
 
     def record(self, problem: Problem, kind: int, outputs: np.ndarray) -> Record:
         """The tree as a certificate's record, for the goal whose rows add and subtract these `outputs`."""
-        children, splits, places = np.zeros(self.size, int), np.zeros(self.size, int), np.zeros(self.size)
+        children = np.zeros(self.size, int)
+        splits = np.zeros(self.size, int)
+        places = np.zeros(self.size)
         for nodes, first, variables, at in self._splits:
-            children[nodes], splits[nodes], places[nodes] = first, variables, at
+            children[nodes] = first
+            splits[nodes] = variables
+            places[nodes] = at
         leaves, slopes, pushes, shares = map(np.concatenate, zip(*self._leaves, strict=True))
         children[leaves] = -np.arange(len(leaves))
         plus, minus = np.where(outputs < 0, -1, problem.output_names(outputs.clip(0))).T

@@ -34,6 +34,8 @@ _DAMAGE = ValueError, LookupError, TypeError, EOFError, RuntimeError, OSError, z
 
 
 class Checkpoint:
+    """The file in which one scan's search keeps its progress, and from which it resumes."""
+
     def __init__(self, path: Path, scan: TileableScan, clock: Clock) -> None:
         self.path = path
         self.scan = scan

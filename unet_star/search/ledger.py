@@ -146,7 +146,8 @@ def covers(parts: list[Unit], low: np.ndarray, high: np.ndarray) -> bool:
             return False
         axis = int(is_inside.sum(0).argmax())
         inside = np.sort(faces[is_inside[:, axis], axis])
-        at, is_axis = inside[len(inside) // 2], np.arange(len(low)) == axis
+        at = inside[len(inside) // 2]
+        is_axis = np.arange(len(low)) == axis
         pieces.append((low, np.where(is_axis, at, high), near[lows[near, axis] < at]))
         pieces.append((np.where(is_axis, at, low), high, near[highs[near, axis] > at]))
     return True

@@ -18,6 +18,8 @@ from unet_star.tiling.memory import dense_bytes, gain_bytes
 
 @dataclass(frozen=True)
 class BoundingMethod:
+    """One method of bounding a unit: when it applies, what it costs, and how it is run."""
+
     applies: Callable[[Problem, Unit], bool]
     cost: Callable[[Problem, Unit, np.ndarray], float]  # in plain passes, given the voxels that were seen to flip
     memory: Callable[[Problem], float]  # the least bytes that it needs

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ProofForecast:
+    """What a proof is expected to cost: the ReLUs that switch inside the set, and the seconds."""
+
     kinks: int
     seconds: float
 
@@ -38,6 +40,8 @@ class ObservedRuns:
 
 @dataclass(frozen=True, eq=False)
 class VoxelVerdicts:
+    """The engine's answer for one image: each voxel's verdict, the witnesses, and a record of the work."""
+
     labels: np.ndarray  # uint8 [z, y, x], onnxruntime's on the clean image
     verdicts: np.ndarray  # uint8 [z, y, x] of Verdict
     witnesses: np.ndarray  # float64 [witnesses, parameters] in [0, 1], each replayed

@@ -16,6 +16,8 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Stop:
+    """Why a unit was left open, with advice for the user."""
+
     cause: Cause
     advice: str
 

@@ -86,7 +86,8 @@ def _in_tiles(scan: TileableScan, condition: LabelsChanged, pool: Pool, clock: C
     One tile counts exactly. Several only bound the count, since each voxel may then have an input of its own.
     """
     plan = star_plan(scan)
-    tiles, allowed = plan.tiles, condition.allowed
+    tiles = plan.tiles
+    allowed = condition.allowed
     frontiers = frontiers_of(scan, condition.labels, tiles, Aim(allowed=allowed) if len(tiles) == 1 else EACH)
     # Voxels in no tile, which stay unknown.
     untiled = plan.voxels(scan.output) - sum(len(frontier.ledger.reached) for frontier in frontiers)

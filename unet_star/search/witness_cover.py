@@ -33,7 +33,8 @@ def cover(scan: TileableScan, frontiers: list[Frontier]) -> list[Shared]:
             host = next((one for one in shared if (one.point == point)[one.is_fixed & matters].all()), None)
             if host is None:
                 shared.append(host := Shared(point.copy(), matters.copy(), [], 0))
-            host.point[matters], host.is_fixed[matters] = point[matters], True
+            host.point[matters] = point[matters]
+            host.is_fixed[matters] = True
             if all(other != tile for other, _ in host.flips):
                 host.changed += changed
             host.flips.append((tile, voxels))

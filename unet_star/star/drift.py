@@ -91,7 +91,8 @@ class Drift:
 def _largest_nearby(values: Tensor) -> Tensor:
     """The largest value among each voxel and its neighbours. Torch's own max pool is several times slower."""
     for axis, length in enumerate(values.shape):
-        before, values = values, values.clone()
+        before = values
+        values = values.clone()
         for start in (0, 1):
             values.narrow(axis, start, length - 1).clamp_(min=before.narrow(axis, 1 - start, length - 1))
     return values

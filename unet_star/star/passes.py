@@ -30,10 +30,12 @@ def kinks(graph: Graph, first: Tensor, second: Tensor) -> tuple[dict[int, int], 
     Returns the count for each ReLU node by its index, and the seconds of one pass. Each node counts with the faster of
     its two times, since the first also prepares its kernel.
     """
-    counts, seconds = {}, np.zeros((len(graph.nodes), 2))
+    counts = {}
+    seconds = np.zeros((len(graph.nodes), 2))
 
     def timed(index: int, side: int, inputs: list[Tensor]) -> Tensor:
-        clock, out = Clock(), node_value(graph.nodes[index], inputs)
+        clock = Clock()
+        out = node_value(graph.nodes[index], inputs)
         if out.is_cuda:
             torch.cuda.synchronize()
         seconds[index, side] = clock.elapsed

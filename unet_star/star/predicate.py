@@ -84,7 +84,9 @@ class Halfspaces:
         Alone, a row would step as far as cancels its variables' costs. The steps of rows that share a variable add up
         like noise, so each is divided by the root of their number.
         """
-        entries, columns, starts = self.matrix.data, self.matrix.indices, self.matrix.indptr
+        entries = self.matrix.data
+        columns = self.matrix.indices
+        starts = self.matrix.indptr
         rows = np.arange(len(self.limit)).repeat(np.diff(starts))
         norms = np.maximum(np.bincount(rows, entries**2)[rows], 1e-300)
         steps = abs(entries) / norms / np.sqrt(np.bincount(columns)[columns])

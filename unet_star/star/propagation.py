@@ -30,6 +30,8 @@ def reach(
 
 
 class _Decided(Exception):
+    """Raised to end a walk once a preview has left nothing to decide."""
+
     def __init__(self, preview: TensorStar) -> None:
         self.preview = preview
 

@@ -203,7 +203,8 @@ class TensorStar:
                 chunk.offer(block)
             else:
                 del self.chunks[key]
-            count, entries = count + len(block), entries + block.values.numel()
+            count = count + len(block)
+            entries = entries + block.values.numel()
         radius = radius.to(self.anchor)
         return radius if self.remainder is None else radius.add_(self.remainder), count, entries
 

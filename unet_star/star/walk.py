@@ -69,7 +69,8 @@ class Walk:
 
     def magnitudes(self, star: TensorStar) -> Tensor:
         """The absolute values of the star's anchor. It raises `NoEnclosure` if the star overflows or holds NaN."""
-        magnitudes, self.generators = star.anchor.abs(), star.generator_count
+        magnitudes = star.anchor.abs()
+        self.generators = star.generator_count
         if not (largest := magnitudes.amax() + star.radius.amax()).isfinite():
             raise NoEnclosure(OVERFLOW)
         if star.drift:
@@ -152,7 +153,8 @@ class Walk:
         result encloses the star.
         """
         keys = sorted(sizes, key=sizes.__getitem__)
-        totals, gain = itertools.accumulate(sizes[key] for key in keys), float(self.gains[0, self.tensor])
+        totals = itertools.accumulate(sizes[key] for key in keys)
+        gain = float(self.gains[0, self.tensor])
         is_faint = (total * gain <= tuning.REMAINDER_SHARE for total in totals)
         if not (faint := {key: star.chunks[key] for key in itertools.compress(keys, is_faint)}):
             return star

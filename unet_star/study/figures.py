@@ -26,6 +26,8 @@ class Contours(TypedDict):
 
 
 class Counts(TypedDict):
+    """How many voxels have each verdict."""
+
     of_interest: int  # voxels that have the structure's label in the reference
     robust: int
     misclassified: int
@@ -35,6 +37,8 @@ class Counts(TypedDict):
 
 
 class VolumeRange(TypedDict):
+    """A structure's clean volume, and the least and the most that any input gives it."""
+
     clean_voxels: int
     voxels: list[int]
     clean_ml: NotRequired[float]
@@ -42,6 +46,8 @@ class VolumeRange(TypedDict):
 
 
 class MaskDice(TypedDict):
+    """The Dice with the ground truth: on the clean image, and its range over the set."""
+
     clean: float
     range: list[float]
 

@@ -14,12 +14,16 @@ from unet_star.printing import counted
 from unet_star.study.limits import listed
 
 UNLISTED = "(no group)"
-MOST_BYTES, MOST_COLUMNS, LONGEST_NAME = 2**22, 8, 100
+MOST_BYTES = 2**22
+MOST_COLUMNS = 8
+LONGEST_NAME = 100
 _DELIMITERS = ",;\t"
 
 
 @dataclass(frozen=True)
 class Groups:
+    """The group of each scan, for each column of the user's table."""
+
     by_column: dict[str, dict[str, str]] = field(default_factory=dict)  # each scan's group, by its file's name
     warnings: Sequence[str] = ()
 

@@ -182,6 +182,8 @@ class Limits:
 
 
 class Figure(NamedTuple):
+    """One measure of one structure: the worst value that was seen, and its bound."""
+
     seen: float | None  # the worst that real inputs did
     bound: float | None  # a proved bound, or a statistical one from an assessment
 
@@ -200,6 +202,8 @@ class Standing:
 
 
 class Judgement(NamedTuple):
+    """Whether limits are kept, with the reason in words."""
+
     outcome: Outcome
     reason: str
 

@@ -86,8 +86,6 @@ class Structures:
 
         `expected` holds the labels that all inputs should have, if motion moves the reference. With `asked`, the
         figures are those of all segmentations cut to these voxels, with background around them.
-
-        With `asked`, the figures are those of all segmentations cut to these voxels, with background around them.
         """
         if asked is not None:
             reference, verdicts = reference * asked, verdicts * asked

@@ -20,6 +20,8 @@ _RESERVED = {"cohort.csv", "structures.csv", "report.json", "report.html", "shar
 
 @dataclass(frozen=True)
 class Patient:
+    """One scan of a cohort, with the files that may be its mask and its region."""
+
     name: str  # the name of its result folder
     scan: Path
     masks: Sequence[Path]  # the masks that could be its own

@@ -14,7 +14,9 @@ import numpy as np
 import scipy
 
 PERCENTILE = 95
-MOST_POINTS, MOST_QUERIES = 2**22, 2**19  # beyond these a distance would take seconds, so it is left unbounded
+# Beyond these a distance would take seconds, so it is left unbounded.
+MOST_POINTS = 2**22
+MOST_QUERIES = 2**19
 SLICES_APART = 1e9  # mm, so that a contour finds no neighbour in another slice
 
 

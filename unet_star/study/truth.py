@@ -31,8 +31,6 @@ class Truth:
 
         `nearest` has the model's index, or OUTSIDE, for each of the mask's along each axis; None if they share a grid.
         Voxels with the label `ignore` count on neither side, and nor do those that are not `asked` about.
-
-        Voxels with the label `ignore` count on neither side, and nor do those that are not `asked` about.
         """
         if nearest is None:
             nearest = [np.arange(length) for length in size]

@@ -42,6 +42,8 @@ _FIGURES = (
 
 @dataclass(frozen=True)
 class Recheck:
+    """The answer of `recheck`: whether a folder's proofs were confirmed, and one line on why."""
+
     confirmed: bool
     finding: str  # one line
 

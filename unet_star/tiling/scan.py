@@ -63,7 +63,8 @@ class TileableScan:
         return not (self.is_small or self.obstacle)
 
     def network_on(self, tile: Tile) -> Network:
-        network, threads = self.network, self.resources.workers
+        network = self.network
+        threads = self.resources.workers
         if tile.crop == self.whole.crop:
             return network if network.threads == threads else replace(network, threads=threads)
         return network.model.on_crop(network, (len(self.image), *shape_of(tile.crop)), threads)

@@ -38,6 +38,8 @@ def _is_version(folder: str) -> bool:
 
 @dataclass(frozen=True)
 class Instance:
+    """One row of `instances.csv`: a model, a property and a timeout."""
+
     category: str
     folder: Path
     onnx: str  # relative to the folder
@@ -61,6 +63,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Run:
+    """One row of `results.csv`: a tool's answer to one instance, and its times."""
+
     category: str
     onnx: str
     vnnlib: str

@@ -11,6 +11,8 @@ Rule = Callable[[np.ndarray, np.ndarray], Range | None]  # interval arithmetic f
 
 @dataclass(frozen=True, eq=False)
 class Held:
+    """One fact of the clean scan that a proof's graph takes as fixed, with the means to check it on a set."""
+
     what: str  # for messages
     rules: tuple[Rule, ...]  # from the scan to the values that the fact is read from
     fact: Callable[[np.ndarray], np.ndarray]

@@ -18,6 +18,8 @@ LARGEST_LABEL = 255
 
 @dataclass(frozen=True)
 class Labelling:
+    """How a pipeline turns its networks' outputs into labels on the scan's grid."""
+
     activation: Activation | None = None  # applied to the outputs, before they are resampled to the scan's grid
     # If set, each channel is a mask where it exceeds this on the scan's grid; else the largest wins.
     cut: float | None = None
@@ -63,7 +65,8 @@ def scores_on_scan(outputs: PipelineImage, back: Matrices, labelling: Labelling)
         if activation == "Softmax" and cut is None:
             activation = None
         elif activation == "Sigmoid" and cut is not None:
-            activation, cut = None, logit(cut)
+            activation = None
+            cut = logit(cut)
     if labelling.late_sigmoid:
         scores = _activated(outputs.resampled(back), "Sigmoid", is_pair)
     else:

@@ -1,4 +1,4 @@
-"""A whole pipeline: the steps before its networks, their windows, and the inverse steps to labels on the scan's grid."""
+"""A whole pipeline: the steps before its networks, their windows, and the steps back to labels on the scan's grid."""
 
 import hashlib
 import json
@@ -25,7 +25,8 @@ from unet_star.files.pipelines.volume import PipelineImage
 from unet_star.files.pipelines.weights import StoredWeights, digest_weights
 from unet_star.files.scans.subject import Subject
 
-OPSET, VERSION = 17, 8  # of the operators and of the file, as torch exports them
+OPSET = 17  # as torch exports it
+VERSION = 8  # the ONNX IR version that goes with it
 WITHOUT_POSTPROCESSING = "add --no-postprocessing to ask about the labels before it"
 ON_A_CPU = "The result is about the network in float32, as {} runs it on a CPU. On a GPU it runs it in float16."
 Settings = dict[str, Any]  # plain values, as JSON holds them
@@ -33,6 +34,8 @@ Settings = dict[str, Any]  # plain values, as JSON holds them
 
 @dataclass(frozen=True, eq=False)
 class RawScan:
+    """A scan as its file stores it, before any step of a pipeline."""
+
     image: np.ndarray  # [channel, z, y, x], as the file stores it
     geometry: Settings  # from `Pipeline.geometry`
 
@@ -75,7 +78,8 @@ class Segmentation(Protocol):
         """How far each voxel is from losing its expected label: below 0 if it has."""
 
 
-Engine = Callable[[Inference, np.ndarray | None], Segmentation]  # runs the networks, as far as a mask of voxels needs
+# Runs a pipeline's networks, on the windows that a mask of wanted voxels needs.
+NetworkRunner = Callable[[Inference, np.ndarray | None], Segmentation]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +93,8 @@ class Compiled:
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """One of a pipeline's networks with a window for it, which `inspect` describes."""
+
     network: Any  # a torch module; None if a file that describes it is missing, or if it is too costly to describe
     channels: int  # that the network takes
     window: Sequence[int]  # of two or three axes
@@ -144,10 +150,10 @@ class Pipeline(ABC):
             whole.update(digest_weights(weights.tensors))
         return whole.hexdigest()
 
-    def segment(self, scan: RawScan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
-        """Segment a scan in a real run, with `engine` running the networks. Facts such as the crop come from this very
+    def segment(self, scan: RawScan, run_networks: NetworkRunner, wanted: np.ndarray | None = None) -> Segmentation:
+        """Segment a scan in a real run, through `run_networks`. Facts such as the crop come from this very
         scan."""
-        return engine(self.prepare(PipelineImage.of(scan.image), scan), wanted)
+        return run_networks(self.prepare(PipelineImage.of(scan.image), scan), wanted)
 
     def compile(self, scan: RawScan) -> Compiled:
         """Compile the pipeline into one ONNX model, for a proof about scans near this one."""

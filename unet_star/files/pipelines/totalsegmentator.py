@@ -15,7 +15,7 @@ from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.geometry import axes_in_nibabel, in_nibabel
 from unet_star.files.pipelines.nnunet.folder import read_folder
 from unet_star.files.pipelines.nnunet.predictor import NnUnet
-from unet_star.files.pipelines.pipeline import Engine, Example, Pipeline, RawScan, Segmentation, Settings
+from unet_star.files.pipelines.pipeline import Example, NetworkRunner, Pipeline, RawScan, Segmentation, Settings
 from unet_star.files.pipelines.weights import StoredWeights
 from unet_star.files.scans.arrays import check_size
 from unet_star.files.scans.subject import Subject
@@ -27,6 +27,8 @@ SPLIT_ABOVE = 512 * 512 * 900  # voxels
 
 @dataclass(frozen=True)
 class Task:
+    """One TotalSegmentator task: its nnU-Net data sets, and the settings with which it runs them."""
+
     name: str
     datasets: tuple[int, ...]  # in the order in which their labels are numbered and painted
     spacing: float
@@ -111,7 +113,7 @@ class TotalSegmentator(Pipeline):
         spacing = [float(length) for length in resampled.header.get_zooms()[::-1]]
         return {"axes": axes_in_nibabel(stored), "zoom": zoom.tolist(), "spacing": spacing}
 
-    def segment(self, scan: RawScan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
+    def segment(self, scan: RawScan, run_networks: NetworkRunner, wanted: np.ndarray | None = None) -> Segmentation:
         geometry = scan.geometry
         image = turned(scan.image[0], geometry["axes"], CANONICAL)
         size = np.rint(np.multiply(image.shape, geometry["zoom"])).astype(int).tolist()
@@ -122,7 +124,7 @@ class TotalSegmentator(Pipeline):
         if geometry["zoom"] != [1, 1, 1]:  # SciPy's own rounding decides on which side of a whole number a voxel lies
             resampled = np.trunc(scipy.ndimage.zoom(image, geometry["zoom"], np.float64, order=1, mode="nearest"))
         inner = RawScan(resampled.T[None].astype(np.float32, order="C"), geometry | {"axes": CANONICAL[::-1]})
-        parts = [part.segment(inner, engine) for part in self.parts]
+        parts = [part.segment(inner, run_networks) for part in self.parts]
         return _Painted(parts, [_nearest(*pair) for pair in zip(size, image.shape, strict=True)], geometry["axes"])
 
 

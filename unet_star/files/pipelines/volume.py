@@ -74,7 +74,8 @@ class PipelineImage:
 
     @cached_property
     def tensor(self) -> str:
-        graph, x = self.graph, self.source
+        graph = self.graph
+        x = self.source
         for axis, matrix in _in_turn(self.pending):
             if matrices.only_selects(matrix) and matrix.any(1).all():
                 x = graph.node("Gather", x, graph.constant(matrix.argmax(1)), axis=axis + 2)

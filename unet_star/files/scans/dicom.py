@@ -263,7 +263,8 @@ def _stacked(series: Series, name: str) -> ScanVolume:
 
 def _values(frames: list[Frame]) -> np.ndarray:
     channels, *size = frames[0].shape
-    slices, place = np.empty((channels, len(frames), *size), np.float32), {f: z for z, f in enumerate(frames)}
+    slices = np.empty((channels, len(frames), *size), np.float32)
+    place = {f: z for z, f in enumerate(frames)}
     for together in _grouped(frames, lambda frame: frame.path):
         with blamed(together[0].path):
             stored = stored_values(together[0])

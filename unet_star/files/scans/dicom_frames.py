@@ -25,6 +25,8 @@ def is_dicom(path: Path) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Frame:
+    """One slice of a DICOM series: a classic file, or one frame of an enhanced one."""
+
     path: Path
     header: Dataset
     index: int

@@ -18,6 +18,8 @@ from unet_star.files.scans.volume import ScanVolume
 
 @dataclass(frozen=True, eq=False)
 class Mask:
+    """A ground truth as the model's labels, with the reader's notes."""
+
     labels: np.ndarray  # uint8 [z, y, x] on the turned scan's grid
     notes: tuple[str, ...] = ()
     structures: dict[int, str] = field(default_factory=dict)  # the file's own names, by the model's labels

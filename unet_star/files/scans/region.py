@@ -17,7 +17,7 @@ _BOX = "a box such as 10:20,:,32:64, with START:STOP for z, y and x as in NumPy"
 
 
 class RegionError(InputError):
-    pass
+    """The region that the user gave cannot be used on this scan."""
 
 
 def is_box(region: Source) -> bool:

@@ -52,7 +52,8 @@ def _is_tilted(grid: VoxelGrid) -> bool:
 
 def _evened(volume: ScanVolume, uneven: UnevenSlices, name: str, labels: bool) -> ScanVolume:
     """The volume with slices at its finest gap throughout."""
-    grid, slices = volume.grid, volume.voxels
+    grid = volume.grid
+    slices = volume.voxels
     count = int(uneven.places[-1] / uneven.finest + 1.01)
     check_size(count * slices[:, 0].size, name)
     places = np.interp(uneven.finest * np.arange(count), uneven.places, range(len(uneven.places)))

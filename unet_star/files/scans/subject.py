@@ -30,6 +30,8 @@ __all__ = ["Source", "Subject", "is_array", "is_flat", "is_in_hounsfield", "read
 
 @dataclass(frozen=True, eq=False)
 class Subject:
+    """One scan as the model takes it, with its geometry, ground truth and region."""
+
     image: np.ndarray  # [channel, z, y, x], in the units of the perturbations
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     placement: Placement | None = None  # None for an array

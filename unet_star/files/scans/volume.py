@@ -88,6 +88,8 @@ class DicomSource:
 
 @dataclass(frozen=True, eq=False)
 class ScanVolume:
+    """A file's voxels, and their grid in the patient."""
+
     voxels: np.ndarray  # [channel, z, y, x]
     grid: VoxelGrid
     notes: tuple[str, ...] = ()  # what the reader had to decide or change, each to follow the file's name

@@ -12,6 +12,8 @@ from unet_star.study.measures import DICE
 
 @dataclass(frozen=True)
 class ScanResult:
+    """The result of one model's protocol on one scan, or the error that it ended with."""
+
     model: str
     scan: str
     status: str

@@ -16,6 +16,8 @@ _LISTED = 3  # the most scans that a reason names
 
 @dataclass(frozen=True)
 class CohortStructure:
+    """One of a model's structures, by which its rows are matched over the scans."""
+
     name: str
     number: int | None  # 0 for the foreground of several, and None for a label that is no known structure's
 
@@ -53,19 +55,26 @@ def findings_of(
     Pooled draws guarantee something only if every scan kept the limits in all of its share.
     """
     findings = [_on_scan(entry, artefact["name"], structure, is_pooled) for entry in entries]
-    cell, limits = _over_scans(findings), Limits.of(artefact["limits"])
+    cell = _over_scans(findings)
+    limits = Limits.of(artefact["limits"])
     if structure.number and not limits.for_structure(structure.name):
         for unlimited in cell, *findings:
             if cell["outcome"] == "passed" or unlimited.get("is_kept"):
-                unlimited["outcome"], unlimited["kind"], unlimited["reason"] = "passed", None, NO_LIMIT
+                unlimited["outcome"] = "passed"
+                unlimited["kind"] = None
+                unlimited["reason"] = NO_LIMIT
         return cell, findings
     is_absent = not any(one["voxels"] for one in findings)
     if cell["outcome"] == "passed" and is_absent and limits.names_structure(structure.name):
-        cell["outcome"], cell["kind"], cell["bounds"] = "undecided", None, None
+        cell["outcome"] = "undecided"
+        cell["kind"] = None
+        cell["bounds"] = None
         cell["reason"] = f"{structure.name} has limits of its own, and the model segments it on no scan"
     for one in findings:
         if is_pooled and one["is_kept"] and cell["outcome"] == "passed":
-            one["outcome"], one["kind"], one["scope"] = "passed", "statistical", "cohort"
+            one["outcome"] = "passed"
+            one["kind"] = "statistical"
+            one["scope"] = "cohort"
             one["reason"] = f"this holds for a random one of the {len(entries)} scans, and is not shown of this one"
         elif is_pooled and one["is_kept"]:
             one["reason"] = f"no input of its share broke a limit, but there is no guarantee: {cell['reason']}"
@@ -120,13 +129,18 @@ def _on_scan(entry: ScanResult, artefact: str, structure: CohortStructure, is_po
             return finding | {"reason": f"its mask calls label {structure.number} {names}; give the model's --names"}
         finding["observed"], finding["voxels"] = own["observed"], own["voxels"]
     if own and (own["outcome"] != "passed" or not is_pooled):
-        finding["is_kept"], finding["reason"] = own["outcome"] == "passed", own["reason"]
+        finding["is_kept"] = own["outcome"] == "passed"
+        finding["reason"] = own["reason"]
     else:
-        finding["is_kept"], finding["reason"] = row["outcome"] == "passed", row["reason"]
+        finding["is_kept"] = row["outcome"] == "passed"
+        finding["reason"] = row["reason"]
     if own and own["outcome"] == "failed":
-        finding["outcome"], finding["kind"] = "failed", "observed"
+        finding["outcome"] = "failed"
+        finding["kind"] = "observed"
     elif finding["is_kept"] and not is_pooled:
-        finding["outcome"], finding["kind"], finding["bounds"] = "passed", (own or row)["kind"], own and own["bounds"]
+        finding["outcome"] = "passed"
+        finding["kind"] = (own or row)["kind"]
+        finding["bounds"] = own and own["bounds"]
     elif finding["observed"]:
         finding["kind"] = "observed"
     return finding
@@ -147,12 +161,14 @@ def _over_scans(findings: Sequence[ScanFinding]) -> GridCell:
         "failed": failed,
     }
     if failed:
-        cell["outcome"], cell["kind"] = "failed", "observed"
+        cell["outcome"] = "failed"
+        cell["kind"] = "observed"
         cell["reason"] = f"real inputs break a limit on {counted(len(failed), 'scan')} ({listed(failed, _LISTED)})"
     elif short := [one for one in findings if not one["is_kept"]]:
         cell["reason"] = listed([f"{one['scan']}: {one['reason']}" for one in short], 1, "; ")
     else:
-        cell["outcome"], cell["kind"] = "passed", weakest(one["kind"] for one in findings)
+        cell["outcome"] = "passed"
+        cell["kind"] = weakest(one["kind"] for one in findings)
         bounds = [one["bounds"] or {} for one in findings]
         everywhere = [key for key in bounds[0] if all(own.get(key) is not None for own in bounds)]
         cell["bounds"] = {**_worst([{key: own[key] or 0.0 for key in everywhere} for own in bounds])} or None

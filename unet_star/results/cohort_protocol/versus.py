@@ -99,7 +99,8 @@ def _is_lost(ours: ScanFinding, theirs: ScanFinding) -> bool:
 
 def _is_fair(ours: Side, theirs: Side, place: int) -> bool:
     """Whether two findings on a scan can be compared: random draws may miss a rare input that a proof finds."""
-    row, other = ours.entries[place].row(ours.cell["artefact"]), theirs.findings[place]
+    row = ours.entries[place].row(ours.cell["artefact"])
+    other = theirs.findings[place]
     is_searched = bool(row and row["outcome"] == "failed" and (row["folder"] or "").endswith("-proof"))
     return not (is_searched and other["is_kept"] and other["kind"] != "proved")
 

@@ -15,6 +15,8 @@ _OF_TOLERANCE: dict[str, tuple[Outcome, Kind]] = {
 
 
 class Role(NamedTuple):
+    """What a result stands for in the protocol, cohort or tolerance search that holds it."""
+
     name: str  # of a protocol's row
     answer: str  # the outcome, in the words of the enclosing result
     outcome: Outcome

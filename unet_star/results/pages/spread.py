@@ -8,7 +8,9 @@ from unet_star.printing import exact
 from unet_star.results.reports import CohortProtocolReport, ScanFinding
 from unet_star.study.limits import GRAVITY, MEASURES, Limits, Measure, plain
 
-MOST_STRUCTURES, MOST_CASES, MOST_COLUMNS = 4, 10, 9
+MOST_STRUCTURES = 4
+MOST_CASES = 10
+MOST_COLUMNS = 9
 _ALWAYS = ("min_dice", "min_dice_with_mask")  # plotted without a limit too
 _LEAST_SPAN = 0.02  # the least range of an axis, so that figures which hardly differ are drawn close together
 
@@ -25,6 +27,8 @@ class Dot(NamedTuple):
 
 
 class Strip(NamedTuple):
+    """One row of a strip plot: the scans of one artefact or of one group."""
+
     name: str
     dots: list[Dot]
     limit: float | None  # the limit's position along the axis, from 0 to 1

@@ -11,6 +11,8 @@ ALL = 0  # the value that stands for all structures together
 
 
 class ShownStructure(NamedTuple):
+    """A class or a region, with its colour and figures on a page."""
+
     number: int  # its row in a table of figures; 0 is the foreground
     value: int  # its label, or a region's bit
     name: str

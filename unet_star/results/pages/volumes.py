@@ -30,6 +30,8 @@ Voxel = tuple[int, ...]
 
 
 class VoxelList(NamedTuple):
+    """Voxels that the viewer lets its user step through, and their order."""
+
     name: str
     chosen: np.ndarray  # bool [z, y, x]
     rank: Rank
@@ -52,7 +54,8 @@ def viewer_data(result: Result, run: Run | None, units: strengths.Units = "model
         codes[~result.subject.asked] = 1
 
     z = slices_by_uncertainty(result)[0]
-    uncertain, organ = codes[z] > 1, result.subject.inside(result.reference)[z] > 0
+    uncertain = codes[z] > 1
+    organ = result.subject.inside(result.reference)[z] > 0
     cursor = z, *_fullest_place(is_flip[z], uncertain & organ, uncertain, organ)
     witness_of = np.full(codes.shape, CENTRE, np.min_scalar_type(-len(result.witnesses) - 1))
     witness_of[result.verdicts == Verdict.MISCLASSIFIED] = (

@@ -11,12 +11,18 @@ from unet_star.clock import Clock
 from unet_star.results.pages.thinning import BlockGrid, packed
 from unet_star.results.units import in_units
 
-MOST_BYTES, MOST_SECONDS = 8e6, 30.0  # of the page's data, and of running the model, before witnesses are left out
-LOST, GAINED, OTHER = 1, 2, 3
-NOT_RUN = -1  # the label of a voxel in a slice that was not run
+# Witnesses are left out once the page's data has this size, or running the model has taken this long.
+MOST_BYTES = 8e6
+MOST_SECONDS = 30.0
+LOST = 1
+GAINED = 2
+OTHER = 3
+NOT_RUN = -1  # stands for a voxel's label until its witness has been run
 
 
 class Shown(NamedTuple):
+    """One real input that a page shows, with its labels."""
+
     name: str
     image: np.ndarray  # [channel, z, y, x]
     labels: np.ndarray  # [z, y, x], onnxruntime's

@@ -149,7 +149,8 @@ class Branching:
         gap = gaps(net, domains, bound)
         is_linear = is_open & (gap.amax(0) <= tuning.LINEAR_GAP * slack)
         table[3 * self.variables : NODE] = torch.cat(bound.multipliers.tensors())[..., 0]
-        is_open, linear = is_open & ~is_linear, is_linear.nonzero()[:, 0]
+        is_open = is_open & ~is_linear
+        linear = is_linear.nonzero()[:, 0]
         if self.notes and len(linear):
             linear = linear[self._refute(table[:, linear], tuning.STEPS_FOR_AN_LP, slack[linear])[1]]
         for index in linear.tolist():
@@ -228,9 +229,12 @@ class Branching:
         below = 2 * torch.arange(len(chosen), device=chosen.device)
         is_relu = self.net.is_crossing[chosen, 0]
         at = torch.where(is_relu, 0, (domains.lower[chosen, below] + domains.upper[chosen, below]) / 2)
-        domains.upper[chosen, below], domains.lower[chosen, below + 1] = at, at
-        domains.side[chosen, below], domains.side[chosen, below + 1] = -is_relu.to(at), is_relu.to(at)
-        children[CHOSEN, below], children[AT, below] = chosen.to(at), at
+        domains.upper[chosen, below] = at
+        domains.lower[chosen, below + 1] = at
+        domains.side[chosen, below] = -is_relu.to(at)
+        domains.side[chosen, below + 1] = is_relu.to(at)
+        children[CHOSEN, below] = chosen.to(at)
+        children[AT, below] = at
         return children
 
 

@@ -48,6 +48,8 @@ def _has_own_drift(node: Node) -> bool:
 
 
 class DomainSlack:
+    """Computes the goals' rounding slack on each domain, from that domain's own ranges."""
+
     def __init__(self, found: Findings) -> None:
         self.problem = found.problem
         self.star = TensorStar.enclosing(found.enclosure)

@@ -28,9 +28,11 @@ def descend(
         if guarded and (cuts := net.halfspaces):
             broken = (cuts.matrix @ variables[: cuts.width] > cuts.limit).to(cost)
             outside = broken.any(0)
-            value[outside], cost[:, outside] = torch.inf, 0
+            value[outside] = torch.inf
+            cost[:, outside] = 0
             cost[: cuts.width] += cuts.transposed @ broken
-        best, least = torch.where(value < least, points, best), least.fmin(value)
+        best = torch.where(value < least, points, best)
+        least = least.fmin(value)
         if step < steps:
             gradient = net.gradient(cost, inputs)[: len(points)]
             momentum = momentum.lerp(gradient / gradient.abs().sum(0).clamp(min=1e-30), tuning.DESCENT_AGILITY)

@@ -67,7 +67,8 @@ def _run(found: Findings, questions: np.ndarray, seed: int, steps: int) -> Itera
         reached, depth = (distances <= 0).sum(1).tolist(), (-distances.amin(1)).tolist()
         leader = max(range(restarts), key=lambda restart: (reached[restart], depth[restart]))  # noqa: B023
         if (reached[leader], depth[leader]) > record:
-            record, best = (reached[leader], depth[leader]), points[leader]
+            record = (reached[leader], depth[leader])
+            best = points[leader]
         points = (points - tuning.LAST_PGD_STEP ** (step / steps) * gradient.nan_to_num().sign()).clamp(-1, 1)
     if best is not None:
         yield best.double().numpy(force=True)

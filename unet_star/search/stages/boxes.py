@@ -46,7 +46,7 @@ def refute_on_boxes(found: Findings) -> None:
     start = TensorStar.enclosing(found.enclosure)
     net = TinyNetwork(problem.network.graph, start.anchor.double(), start.generators.double())
     rows = torch.tensor(goals.condition.matrix @ net.output.numpy())
-    # The part of the slack that covers our own rounding.
+    # Our own rounding, as a share of the slack.
     own_rounding = rounding.GENERATOR_ULPS * np.finfo(np.float64).eps / np.finfo(np.float32).eps
     rows[:, 0] -= torch.tensor(goals.condition.limit + goals.slack * (1 + float(own_rounding)))
     searches = []

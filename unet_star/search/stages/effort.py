@@ -10,6 +10,8 @@ from unet_star.properties.problem import Problem
 
 @dataclass(frozen=True)
 class Effort:
+    """How much dual ascent one star spends on its neurons' ranges."""
+
     steps: int  # the steps of dual ascent on each layer's ranges
     most_work: float = (
         tuning.MOST_RANGE_WORK

@@ -60,7 +60,8 @@ def output_star(found: Findings, effort: Effort) -> TensorStar:
     precision = problem.network.precision
     star = replace(star, anchor=anchor, drift=Drift.of_input(anchor, radius, precision, found.enclosure.tolerance))
     if isinstance(problem, LabelProblem) and not algorithm.is_published and problem.questions > 1:
-        walk.focus, walk.on_preview = focus_of_each(problem.graph, _focus(found)), partial(_narrowed, found)
+        walk.focus = focus_of_each(problem.graph, _focus(found))
+        walk.on_preview = partial(_narrowed, found)
     # Past this many crossings the star proves nothing, or another method is faster.
     has_other_way = problem.neurons > tuning.CROWN_NEURON_FACTOR * tuning.MANY_CROSSINGS and problem.may_go_backward
     hopeless = max(problem.neurons / tuning.NEURONS_PER_CROSSING, tuning.ALWAYS_ALLOWED_CROSSINGS)

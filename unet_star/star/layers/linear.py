@@ -29,6 +29,8 @@ Reweigh = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class LinearMap:
+    """A linear layer's action on blocks of generators."""
+
     push: Push
     bias: Constant | None = None  # broadcasts to the output
     fresh: bool = True  # `push` allocates its result
@@ -131,6 +133,8 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
 
 @dataclass(frozen=True)
 class _Sums:
+    """The properties of a linear layer's sums that decide their rounding error."""
+
     arithmetic: Arithmetic
     repeats: float  # the share of one output's weights that equal another
     order: float  # the mean square of the weights' own partial sums, over the sum of their squares

@@ -44,7 +44,8 @@ def _build(layer: Resample, source: Shape, shape: Shape) -> LinearMap:
         values = kernels.unscaled(block).values
         inputs = block.origins[:, axis, None] + np.arange(block.size[axis])
         start, stop = block.origins.copy(), block.origins + block.size
-        start[:, axis], stop[:, axis] = first[inputs].min(1), last[inputs].max(1) + 1
+        start[:, axis] = first[inputs].min(1)
+        stop[:, axis] = last[inputs].max(1) + 1
         origins, size = fit_windows(start, stop, np.array(shape[1:]))
         targets = origins[:, axis, None] + np.arange(size[axis])
         local = weight(values.dtype, values.device)[targets[:, :, None], inputs[:, None]]  # [n, out, in]
@@ -87,7 +88,8 @@ def _transposed(layer: Resample, source: Shape) -> Resample:
     target = layer.index[output, tap]
     place = np.arange(len(target)) - np.searchsorted(target, target)
     indices, weights = np.zeros((2, source[layer.axis], place.max(initial=0) + 1))
-    indices[target, place], weights[target, place] = output, layer.weight[output, tap]
+    indices[target, place] = output
+    weights[target, place] = layer.weight[output, tap]
     return Resample(layer.axis, indices.astype(np.int64), weights)
 
 

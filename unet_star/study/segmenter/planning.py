@@ -91,7 +91,7 @@ class _Background:
 
 @dataclass(eq=False)
 class Planner:
-    """An `Engine` that runs no network: it records each requested inference in `planned`, and returns background."""
+    """A `NetworkRunner` that runs nothing: it records each inference in `planned`, and returns background."""
 
     networks_for: Callable[[Inference], Sequence[WindowNetwork]]
     planned: list[Planned] = field(default_factory=list)

@@ -16,6 +16,8 @@ Box = tuple[tuple[float, ...], tuple[float, ...]]
 
 @dataclass(frozen=True, eq=False)
 class ParameterGrid:
+    """An even grid of cells over the box of parameters."""
+
     splits: np.ndarray  # [parameters]; one whose range is 0 is not cut
 
     @classmethod

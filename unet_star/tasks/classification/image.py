@@ -80,6 +80,8 @@ class Certifier:
 
 @dataclass(frozen=True, eq=False)
 class _Search:
+    """The search for one image's verdict: a quick attack, and then proofs."""
+
     certifier: Certifier
     images: InputSet
     label: int
@@ -119,7 +121,8 @@ class _Search:
             if answer.result != "unsat":
                 return answer
             if (images, each) != (sets[0], size):
-                size, is_growing = max(size // 2, 1), False
+                size = max(size // 2, 1)
+                is_growing = False
             elif is_growing:
                 size *= 2
             centres = (cells + 0.5) / grid.splits

@@ -56,7 +56,8 @@ def bench(
         >>> [run.result for run in unet_star.bench("benchmark/instances.csv", "idle.csv", tool)]
         ['unknown']
     """
-    out, scripts = Path(out), Path(tool or OUR_SCRIPTS).absolute()
+    out = Path(out)
+    scripts = Path(tool or OUR_SCRIPTS).absolute()
     if missing := [name for name in _SCRIPTS if not (scripts / name).is_file()]:
         raise InputError(f"{scripts} has no {missing[0]}; give the folder of a tool's scripts with --tool")
     if out.suffix != ".csv":
@@ -92,7 +93,8 @@ def bench(
 def _run(instance: Instance, scripts: Path, timeout: float, scratch: Path, log: IO[bytes]) -> tuple[Run, str]:
     unpacked = cache(lambda source: _unpacked(source, scratch))
     files = as_field(instance.models, unpacked), unpacked(instance.path(instance.vnnlib))
-    arguments, answer = ["v1", instance.category, *map(str, files)], scratch / "out.txt"
+    arguments = ["v1", instance.category, *map(str, files)]
+    answer = scratch / "out.txt"
     answer.write_text("no_result_in_file\n", encoding="utf-8")
     groups: list[int] = []
     seconds = -1.0

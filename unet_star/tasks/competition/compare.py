@@ -21,6 +21,8 @@ _ANSWERS = ("sat", "unsat")
 
 @dataclass(frozen=True)
 class Score:
+    """One tool's counts, points and times."""
+
     sat: int  # the number of right answers of this kind
     unsat: int
     wrong: int
@@ -42,6 +44,8 @@ def without_start_up(seconds: float, start_up: float) -> float:
 
 @dataclass(frozen=True)
 class Disagreement:
+    """An instance on which some tools say sat and others unsat."""
+
     instance: Key
     answers: dict[str, str]
     truth: str  # empty if nothing settles it; then it scores for nobody
@@ -49,6 +53,8 @@ class Disagreement:
 
 @dataclass(frozen=True)
 class ToolComparison:
+    """The scores and disagreements of several tools, as `compare` returns them."""
+
     scores: dict[str, Score]
     disagreements: tuple[Disagreement, ...]
     instances: int
@@ -137,7 +143,8 @@ def compare(
         truths[entry], is_disputed = _truth(answers.values(), instance, witnesses)
         if is_disputed:
             disagreements.append(Disagreement(entry.key, answers, truths[entry]))
-    scores, left_out = _scores(scored, truths), len(set().union(*tools.values())) - len(shared)
+    scores = _scores(scored, truths)
+    left_out = len(set().union(*tools.values())) - len(shared)
     common = [
         entry for entry in shared if all(runs[entry].result == truths[entry] in _ANSWERS for runs in scored.values())
     ]

@@ -174,9 +174,11 @@ def _add_model(graph: Writer, network: Network) -> tuple[str, tuple[int, ...]]:
     shape = tap.source.shape
     order = tap.read({tap.name: np.arange(tap.source.size)})
     if (np.diff(order.ravel()) != 1).any() or len(shape) < 4 or shape[:2] != (1, len(order)):
-        scores, shape = graph.add("Gather", graph.add("Reshape", scores, [-1]), order[None]), (1, *order.shape)
+        scores = graph.add("Gather", graph.add("Reshape", scores, [-1]), order[None])
+        shape = (1, *order.shape)
     if len(order) == 1:
-        scores, shape = graph.mix_channels(scores, np.array([[0.0], [1.0]]), 0.0, shape[2:]), (1, 2, *shape[2:])
+        scores = graph.mix_channels(scores, np.array([[0.0], [1.0]]), 0.0, shape[2:])
+        shape = (1, 2, *shape[2:])
     return scores, shape
 
 

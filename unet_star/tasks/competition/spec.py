@@ -52,7 +52,8 @@ def spec(
         >>> unet_star.spec("demo/model.onnx", "demo/image.npy", cupping, 0.05, "cupping.vnnlib").name
         'cupping.vnnlib'
     """
-    out, texts = Path(out), [perturb] if isinstance(perturb, str) else perturb
+    out = Path(out)
+    texts = [perturb] if isinstance(perturb, str) else perturb
     if not 0 <= max_changed < math.inf:
         raise InputError(f"the share of changed labels must be 0 or more, not {max_changed}")
     if out.suffix == ".gz":

@@ -21,6 +21,8 @@ GRADIENT_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Tier:
+    """One level of difficulty in a generated benchmark."""
+
     name: str
     kinks: int  # about how many kinks an instance should have
     nearness: float  # its strength is this share of the first that flips a label, or that share's inverse
@@ -38,6 +40,8 @@ TIERS = (
 
 @dataclass(frozen=True)
 class Candidate:
+    """A perturbation whose strength is still to be chosen."""
+
     kind: str
     text: Callable[[float], str]  # the perturbation's text, at a strength from 0 to 1
     first_flip: float = 1.0  # the least strength at which a flip was seen
@@ -46,6 +50,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Choice:
+    """The perturbation that was chosen for an instance, at its strength."""
+
     kind: str
     text: str
     kinks: int

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from unet_star.tasks.demo.phantom import SIZE, phantom
 
-STEPS, BATCH = 500, 2
+STEPS = 500
+BATCH = 2
 
 
 def _stage(layer: nn.Module, width: int) -> nn.Sequential:

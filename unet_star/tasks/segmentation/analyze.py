@@ -65,7 +65,8 @@ def analyze(
         >>> result.report["dice_at_least"] > 0.99
         True
     """
-    started, options = task_start(), (options or Options()).seeded()
+    started = task_start()
+    options = (options or Options()).seeded()
     stopped = journal.cause() if journal.inherited() else None
     destination = None if out is None else Destination.of(out, force, resume)
     with opened_model(model, options, preprocessing, deployment, proves=True) as deployed:

@@ -18,6 +18,8 @@ MADE_AGAIN = "The earlier result here was made by the rules of an earlier releas
 
 @dataclass(frozen=True)
 class Destination:
+    """A result folder, and whether what it holds may be replaced or resumed."""
+
     folder: Path
     force: bool = False  # an earlier result of any question may be replaced
     resume: bool = False  # one of the same question is built on

@@ -37,6 +37,8 @@ class Evaluation(Protocol):
 
 @dataclass
 class Proof:
+    """The evaluation of one perturbation by a proof."""
+
     prover: Prover
     perturbation: Perturbation
     watch: Callable[[Progress], None] | None = None  # it may raise OutOfTime
@@ -65,6 +67,8 @@ class Proof:
 
 @dataclass
 class Draws:
+    """The evaluation of one perturbation by random draws."""
+
     experiment: Experiment
     continuation: str = "Run it again to continue."
 

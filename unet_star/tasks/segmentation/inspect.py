@@ -22,6 +22,8 @@ EXAMPLE_SIZE = (96, 96, 96)  # of a scan in voxels of 1 mm, if no shape is given
 
 @dataclass(frozen=True)
 class PipelineDescription:
+    """A pipeline's steps, and what keeps it from being run or proved."""
+
     kind: str
     channels: int
     steps: tuple[str, ...]

@@ -37,8 +37,8 @@ OnPlan = Callable[[Plan], None]
 NO_WORK = Plan(0, 0, 0, 0.0, 0.0)
 
 
-class _Planned(Exception):  # noqa: N818
-    pass
+class _Planned(Exception):
+    """Raised to stop a task once it has made its plan."""
 
 
 def stop_at_plan(plan: Plan) -> None:

@@ -20,6 +20,8 @@ from unet_star.verdict import Verdict
 
 @dataclass(frozen=True)
 class Replay:
+    """What running one folder's witnesses again has shown."""
+
     folder: Path
     witnesses: int
     unstable: int

@@ -101,7 +101,8 @@ def _witnesses(folder: Path, result: Result, units: Units) -> Run:
     opened = cache(lambda: (_engine(folder, result), input_set_of(result)))
 
     def run(number: int) -> Shown:
-        (engine, members), point = opened(), witness_point(result, None if number == CENTRE else number)
+        (engine, members) = opened()
+        point = witness_point(result, None if number == CENTRE else number)
         name = "The centre of the set" if number == CENTRE else f"Witness {number}"
         if number != CENTRE and result.report["strength_range"]:
             unit = unit_of(result.report["inputs"]["perturbations"], units)

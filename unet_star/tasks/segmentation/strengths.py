@@ -17,6 +17,8 @@ _BLANK = re.compile(r"(-?)\?(mm|%)?")
 
 
 class Template:
+    """Perturbations with a `?`, which give a set of inputs for each strength."""
+
     def __init__(self, steps: Sequence[Any]) -> None:
         """Parse perturbations in which `?` stands for the strength. Steps that are the user's own code stay as they
         are."""

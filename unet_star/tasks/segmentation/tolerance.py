@@ -71,7 +71,9 @@ def tolerance(
         >>> found["tolerance"]
         {'proved': 2.0, 'refuted': None}
     """
-    started, options, template = task_start(), (options or Options()).seeded(), Template(as_perturbations(perturb))
+    started = task_start()
+    options = (options or Options()).seeded()
+    template = Template(as_perturbations(perturb))
     if (max_fragility is None) == (min_dice is None):
         raise InputError("give either --max-fragility, of 0 or more, or --min-dice, from 0 to 1")
     limits = Limits(max_fragility, min_dice)

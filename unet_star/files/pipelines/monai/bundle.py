@@ -76,6 +76,8 @@ def read_bundle(root: Path, path: Path, weights: str | None = None, postprocessi
 
 
 class Bundle(Pipeline):
+    """A MONAI bundle as a pipeline."""
+
     kind = "MONAI bundle"
 
     def __init__(self, parts: Parts, weights: StoredWeights, postprocessing: bool, amp: bool, names: list[str]) -> None:

@@ -13,7 +13,8 @@ from unet_star.files.pipelines.monai.expressions import evaluate
 from unet_star.files.pipelines.weights import read_checkpoint, read_settings
 
 Id = tuple[str, ...]
-MOST_VALUES, DEEPEST = 100_000, 60
+MOST_VALUES = 100_000
+DEEPEST = 60
 _NOT_ARGUMENTS = {"_target_", "_disabled_", "_requires_", "_desc_", "_mode_"}
 
 
@@ -55,6 +56,8 @@ class Component(Mapping[str, Any]):
 
 
 class Config:
+    """A bundle's config, whose references, macros and expressions are resolved on demand."""
+
     def __init__(self, root: Path, raw: dict[str, Any], including: "Config | None" = None) -> None:
         self.root = root
         self.raw = raw | {"bundle_root": "."}

@@ -12,7 +12,8 @@ import numpy as np
 
 from unet_star.errors import InputError, one_line
 
-LONGEST, LARGEST = 10_000, 2**63  # characters or items, and numbers
+LONGEST = 10_000  # the most characters of a text, or items of a list
+LARGEST = 2**63  # the limit on a number
 _REFERENCE = re.compile(r"@((?:\w|#|::)*)")
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

@@ -38,7 +38,8 @@ def built(network: Any, stored_bytes: int) -> Any:
     for name in network:
         if name == "device" or (name == "img_size" and name not in accepted):  # SwinUNETR now takes any size
             continue
-        value, name = network[name], name if name in accepted else _FORMER_NAMES.get(name, name)
+        value = network[name]
+        name = name if name in accepted else _FORMER_NAMES.get(name, name)
         arguments[name] = built(value, stored_bytes) if isinstance(value, Component) else value
     if arguments.get("num_depths", 0) > MOST_DEPTHS:
         raise InputError(f"num_depths is too large; at most {MOST_DEPTHS} are supported")

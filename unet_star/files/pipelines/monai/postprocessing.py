@@ -32,6 +32,8 @@ _ACTIVATIONS: dict[str, Activation] = {"sigmoid": "Sigmoid", "softmax": "Softmax
 
 @dataclass(eq=False)
 class Postprocessing:
+    """What a bundle's post-processing transforms do, gathered as they are read in order."""
+
     preprocessing: list[Component]
     image_key: str
     channels: int  # of the network's output
@@ -153,7 +155,8 @@ class Postprocessing:
         is_whole = undone == [one.id for one in self.preprocessing]
         if self.is_inverted or not is_whole or own(transform, "orig_keys", KEY) != self.image_key:
             raise InputError(f"Invertd is supported once, for the whole preprocessing of {self.image_key!r}")
-        self.is_inverted, self.is_nearest = True, bool(own(transform, "nearest_interp", KEY, True))
+        self.is_inverted = True
+        self.is_nearest = bool(own(transform, "nearest_interp", KEY, True))
         self.inverts_labels = self.is_discrete
         if self.is_discrete and not self.is_nearest and RESAMPLING & {t.name for t in self.preprocessing}:
             raise InputError("Invertd after AsDiscreted needs nearest_interp, or it writes values between the labels")

@@ -64,6 +64,8 @@ _READERS = (None, "itkreader", "nibabelreader")
 
 @dataclass(frozen=True, eq=False)
 class Transform:
+    """One of a bundle's preprocessing transforms, with its arguments."""
+
     name: str
     arguments: dict[str, Any]
 

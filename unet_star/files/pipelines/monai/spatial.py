@@ -116,7 +116,8 @@ def spacing(
     dtype: str | None = "float64",
     **arguments: Any,
 ) -> None:
-    (indices, size), lengths = state.grid("Spacing", align_corners=align_corners, **arguments), state.volume.size
+    (indices, size) = state.grid("Spacing", align_corners=align_corners, **arguments)
+    lengths = state.volume.size
     affine = state.affine @ indices
     pairs = (state.affine, affine), (indices, np.eye(4))
     if tuple(size) == lengths and any(np.allclose(a, b, atol=UNCHANGED) for a, b in pairs):

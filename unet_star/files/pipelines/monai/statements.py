@@ -17,8 +17,11 @@ _HARMLESS = re.compile(
 
 
 class Statements:
+    """Reads the statements that a bundle runs, to find the weights that it loads."""
+
     def __init__(self, config: Config, network: Component, handlers: list[Component]) -> None:
-        self.config, self.network = config, network
+        self.config = config
+        self.network = network
         self.loads: list[tuple[Path, str | None]] = []  # each file, and the network's key in it
         for handler in handlers:
             if handler.name == "CheckpointLoader":
@@ -67,7 +70,8 @@ class Statements:
             case ast.Call(ast.Attribute(ast.Name() as target, "load_state_dict"), [source]):
                 key = None
                 if isinstance(source, ast.Subscript):
-                    key, source = value(source.slice), source.value
+                    key = value(source.slice)
+                    source = source.value
                 if (
                     isinstance(source, ast.Call)
                     and written(source.func) == "torch.load"

@@ -9,7 +9,7 @@ from unet_star.files.pipelines import matrices
 from unet_star.files.pipelines.nnunet import preprocessing
 from unet_star.files.pipelines.nnunet.predictor import Cropped, NnUnet
 from unet_star.files.pipelines.nnunet.preprocessing import Resampling
-from unet_star.files.pipelines.pipeline import Engine, RawScan, Segmentation, Settings
+from unet_star.files.pipelines.pipeline import NetworkRunner, RawScan, Segmentation, Settings
 from unet_star.files.pipelines.volume import PipelineImage, joined
 from unet_star.files.pipelines.weights import StoredWeights
 
@@ -17,6 +17,8 @@ OUTSIDE = -1  # the label that nnU-Net gives to background outside the mask of v
 
 
 class Cascade(NnUnet):
+    """An nnU-Net cascade as a pipeline."""
+
     kind = "nnU-Net cascade"
     unprovable = "a cascade feeds the labels of its first stage to its second"
 
@@ -34,8 +36,8 @@ class Cascade(NnUnet):
         first = [f"first stage: {step}" for step in self.previous.steps]
         self.steps = [*first, *self.steps[:4], "add a mask for each label of the first stage", *self.steps[4:]]
 
-    def segment(self, scan: RawScan, engine: Engine, wanted: np.ndarray | None = None) -> Segmentation:
-        earlier = self.previous.segment(scan, engine)
+    def segment(self, scan: RawScan, run_networks: NetworkRunner, wanted: np.ndarray | None = None) -> Segmentation:
+        earlier = self.previous.segment(scan, run_networks)
         cropped = self._cropped(PipelineImage.of(scan.image), scan)
         image = self._normalised(cropped)
         labels = self._resampled(
@@ -44,7 +46,7 @@ class Cascade(NnUnet):
         masks = np.equal.outer(self.foreground, labels).astype(np.float32)
         if earlier.broken().any():
             masks[:] = np.nan  # the labels mean nothing, and so must what is made from them
-        return engine(self._inference(cropped, joined([image, image.after(masks, channels=len(masks))])), wanted)
+        return run_networks(self._inference(cropped, joined([image, image.after(masks, channels=len(masks))])), wanted)
 
     def _resampled(self, volume: PipelineImage, cropped: Cropped) -> np.ndarray:
         """Resample the first stage's labels as nnU-Net does: each voxel gets the label whose mask interpolates highest.

@@ -12,7 +12,9 @@ from unet_star.files.pipelines.nnunet.predictor import NnUnet, labels_of
 from unet_star.files.pipelines.pipeline import Settings, blaming
 from unet_star.files.pipelines.weights import StoredWeights, read_checkpoint, read_settings
 
-CHECKPOINT, STEP = "checkpoint_final.pth", 0.5  # the predictor's defaults
+# The defaults of nnU-Net's predictor.
+CHECKPOINT = "checkpoint_final.pth"
+STEP = 0.5
 _WEIGHTS = "network_weights"
 
 

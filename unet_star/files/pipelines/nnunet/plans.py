@@ -28,7 +28,8 @@ def configuration_of(plans: dict[str, Any], name: str) -> dict[str, Any]:
         if name not in known or name in seen:
             raise InputError(f"the configuration {name!r} is missing, or inherits from itself")
         seen.add(name)
-        merged, name = known[name] | merged, known[name].get("inherits_from")
+        merged = known[name] | merged
+        name = known[name].get("inherits_from")
     return merged
 
 

@@ -80,6 +80,8 @@ def _integer(kind: _IntegerType, stored: bytes) -> int:
 
 
 class _Reader(pickle.Unpickler):
+    """An unpickler that imports nothing."""
+
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
             case "nnunetv2.postprocessing.remove_connected_components" | "__main__", _ if name == _LARGEST_COMPONENT:

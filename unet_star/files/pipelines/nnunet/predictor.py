@@ -43,6 +43,8 @@ class Cropped:
 
 
 class NnUnet(Pipeline):
+    """One configuration of an nnU-Net, with its folds, as a pipeline."""
+
     kind = "nnU-Net folder"
     sums_in_half = True
     warnings = (ON_A_CPU.format("nnU-Net"),)

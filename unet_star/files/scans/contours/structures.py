@@ -16,6 +16,8 @@ _SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right"
 
 @dataclass(frozen=True, eq=False)
 class ContouredStructure:
+    """One named structure of an RTSTRUCT, a SEG or a Slicer segmentation."""
+
     name: str
     number: int  # its label in the file
     voxels: Callable[[], np.ndarray]  # boolean, on the turned scan's grid; only those that are needed are computed
@@ -23,6 +25,8 @@ class ContouredStructure:
 
 @dataclass(frozen=True, eq=False)
 class StructureSet:
+    """All named structures of one file."""
+
     structures: list[ContouredStructure]
     is_segmentation: bool  # a planning set is not: it also outlines the body, the couch and margins
 

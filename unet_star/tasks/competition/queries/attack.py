@@ -40,7 +40,8 @@ def random_search(judge: Judge, case: np.ndarray, region: Region) -> Proposals:
             point = region.towards(np.where(random.random(count) < share, fresh.clip(0, 1), best))
             distance = distance_of(region.point(point))
             if distance <= least:
-                best, least = point, distance
+                best = point
+                least = distance
             yield point if distance <= 0 else None
 
 

@@ -15,6 +15,8 @@ from unet_star.files.competition.verification import Verification
 
 
 class Judge:
+    """Runs the user's model on proposed inputs, and accepts those that violate the property as written."""
+
     def __init__(self, model: Model, claim: Property, threads: int = 1) -> None:
         """Open the model in onnxruntime, and refuse a property whose variables do not match its inputs and outputs."""
         self.model = model

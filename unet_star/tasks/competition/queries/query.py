@@ -24,6 +24,8 @@ MARGINS = (1e-6, 1e-4, 1e-2)  # relative room to ask for, in turn, after a witne
 
 
 class Query(ABC):
+    """A translation of a property's cases into input sets and conditions for the engine."""
+
     claim: Property
     network: Network
     margins: tuple[float, ...] = MARGINS
@@ -40,6 +42,8 @@ class Query(ABC):
 
 
 class LinearQuery(Query):
+    """A query whose conditions are linear in the network's outputs."""
+
     def __init__(self, claim: Property, judge: Judge, is_checked: bool = True) -> None:
         """Lower the model for a linear property. Without `is_checked` against onnxruntime, it serves only to find
         witnesses."""
@@ -61,7 +65,8 @@ class LinearQuery(Query):
 
         A strict comparison is widened to its closure, which is sound for a proof; the replay is strict.
         """
-        network, (rows, starts) = self.network, self.claim.output_rows(case)
+        network = self.network
+        (rows, starts) = self.claim.output_rows(case)
         atoms = (self._eased if margin is None else self._stated)[rows]
         found = AnyOf(atoms.matrix, atoms.limit, starts)
         if network.head:

@@ -26,9 +26,11 @@ from unet_star.tasks.competition.queries.hints import in_property_terms
 from unet_star.tasks.competition.queries.judge import Judge
 from unet_star.tasks.competition.queries.query import LinearQuery, Query, open_query, second_query
 
-QUICK, SHORTEST = 1.0, 0.1  # seconds for one case: at most in the first round, and at least in any
+QUICK = 1.0  # the most seconds for one case in the first round
+SHORTEST = 0.1  # the least seconds for one case in any round
 MANY = 32  # with more cases than this, their hull is tried first
-GLANCE, GLANCE_SECONDS = 32, 0.05  # inputs of each case that are tried before any proof, and the time for them all
+GLANCE = 32  # the inputs of each case that are tried before any proof
+GLANCE_SECONDS = 0.05  # the time for them all
 FIRST_ATTACK_SECONDS = 5.0  # the time for the first search for a witness on a model with jumps, before its proof
 PROOF_SHARE = 1 / 3  # the proof's share of the time, on such a model
 
@@ -37,7 +39,8 @@ class Cases:
     """A property's cases by number. The latest regions are kept, since one can take seconds to work out."""
 
     def __init__(self, judge: Judge, claim: Property, clauses: list[np.ndarray], deadline: float) -> None:
-        self.judge, self.clauses = judge, clauses
+        self.judge = judge
+        self.clauses = clauses
         self.region: Callable[[int], Region | None] = lru_cache(MANY)(
             lambda case: region_of(claim.input_atoms(clauses[case]), claim.input_name, judge.model.precision, deadline)
         )
@@ -176,7 +179,8 @@ def _take_turns(cases: Cases, query: Query, options: Options, deadline: float) -
     hints = list(last.hints)
     risk = 0.0  # the error probability, summed over all turns, since each had its chance to mislead
     while again:
-        waiting, again = again, []
+        waiting = again
+        again = []
         for done, case in enumerate(waiting):
             if (left := deadline - (started := time.monotonic())) <= 0:
                 return replace(last, result="timeout")

@@ -71,7 +71,8 @@ def assess(
         >>> noisy.report["likely"]["dice_at_least"] > 0.9
         True
     """
-    started, options = task_start(), options or Options()
+    started = task_start()
+    options = options or Options()
     design = Design(Sampling(risk, confidence, seed), inputs=draws)
     clock = Clock(seconds_left(options.timeout, started))
     destination = None if out is None else Destination.of(out, force, resume)

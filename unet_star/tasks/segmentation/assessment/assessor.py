@@ -28,12 +28,15 @@ from unet_star.tasks.segmentation.plan import Plan
 
 SAVE_EVERY = 20.0  # the least seconds between two saves, and their least multiple of what saving takes
 QUICK_RUN = 1.0  # a plan times a whole draw only if one input takes at most this many seconds
-DRAW_SECONDS, WRITING_SECONDS = 5e-8, 3e-7  # for each voxel: to make and measure a draw, and to write the result
+DRAW_SECONDS = 5e-8  # for each voxel, to make and measure a draw
+WRITING_SECONDS = 3e-7  # for each voxel, to write the result
 PATIENCE = 60.0  # seconds that the clean run may take beyond twice the timeout, since it cannot be cut short
 
 
 @dataclass(eq=False)
 class Assessor:
+    """Runs or resumes the draws of one experiment, and writes their result."""
+
     experiment: Experiment
     clock: Clock
     destination: Destination | None = None
@@ -62,7 +65,8 @@ class Assessor:
 
     def begin(self) -> None:
         """Segment the clean image, and load any earlier draws, which serve for any risk and confidence."""
-        experiment, destination = self.experiment, self.destination
+        experiment = self.experiment
+        destination = self.destination
         earlier = destination and destination.earlier(self.asked())
         if destination:
             check_certificate_stays(destination.folder)
@@ -80,7 +84,8 @@ class Assessor:
 
     def steps(self) -> Generator[int, None, None]:
         """Add draws to the sample, and yield its size after each."""
-        experiment, sample = self.experiment, self.sample
+        experiment = self.experiment
+        sample = self.sample
         if len(sample) and not all_keep_limits(experiment, sample):
             return
         with closing(draws(experiment, range(len(sample), max(self.needed, len(sample))), self.clock)) as made:

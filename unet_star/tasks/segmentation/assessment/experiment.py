@@ -80,7 +80,9 @@ class Experiment:
         broken = found.broken()
         if study.label_steps:
             labels, broken = study.label_steps.carry(labels, broken)
-        labels, expected, broken = inside(labels), inside(expected), inside(broken)
+        labels = inside(labels)
+        expected = inside(expected)
+        broken = inside(broken)
         count = int(np.count_nonzero(broken))
         verdicts = broken * np.uint8(Verdict.UNKNOWN) if count else None
         figures = clean.structures.figures(labels, expected, verdicts, self._truth(member))

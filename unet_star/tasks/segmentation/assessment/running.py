@@ -48,8 +48,10 @@ def _runs_users_code(experiment: Experiment) -> bool:
 def _on_threads(experiment: Experiment, indices: range, clock: Clock) -> Generator[Draw, None, None]:
     """Run draws on threads, and yield them in order. onnxruntime and NumPy release the GIL, and threads share the
     weights."""
-    switch, count = RunOptions(), at_once(experiment)
-    waiting, rest = deque[Future[Draw]](), iter(indices)
+    switch = RunOptions()
+    count = at_once(experiment)
+    waiting = deque[Future[Draw]]()
+    rest = iter(indices)
     threads = ThreadPoolExecutor(count)
     try:
         while clock.left > 0:
@@ -67,14 +69,18 @@ def _on_ray(experiment: Experiment, indices: range, options: Options, clock: Clo
     from unet_star.execution.opening import pool_for
 
     voxels = experiment.study.subject.image.size
-    size, ahead = min(max(RAY_JOB // voxels, 1), 16), max(RAY_AHEAD // voxels, 4 * options.workers)
-    taken, due, early = indices.start, indices.start, dict[int, list[Draw]]()
+    size = min(max(RAY_JOB // voxels, 1), 16)
+    ahead = max(RAY_AHEAD // voxels, 4 * options.workers)
+    taken = indices.start
+    due = indices.start
+    early = dict[int, list[Draw]]()
 
     def take() -> range | None:
         nonlocal taken
         if taken == indices.stop or taken - due > ahead or clock.left <= 0:
             return None
-        start, taken = taken, min(taken + size, indices.stop)
+        start = taken
+        taken = min(taken + size, indices.stop)
         return range(start, taken)
 
     with pool_for(_on_cluster(experiment)) as pool, closing(pool.each(_job, experiment, take, clock)) as ended:

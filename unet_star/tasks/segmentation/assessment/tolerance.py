@@ -30,6 +30,8 @@ _OUTCOMES = {"passed": "likely", "failed": "exceeded", "undecided": "undecided"}
 
 
 class LikelySearch:
+    """A bisection for the tolerance, in which each strength is judged by random draws."""
+
     task = "assess-tolerance"
 
     def __init__(self, study: Study, template: Template, limits: Limits, sampling: Sampling, started: float) -> None:

@@ -109,7 +109,8 @@ def cohort(
         >>> unet_star.cohort("demo/model.onnx", "scans", cupping, "gate", min_dice=0.99)["failing"]
         []
     """
-    started, options = task_start(), (options or Options()).seeded()
+    started = task_start()
+    options = (options or Options()).seeded()
     limits = Limits(
         max_fragility=fail_above,
         min_dice=min_dice,

@@ -56,6 +56,8 @@ class _Job(ScanJob):
 
 @dataclass(frozen=True)
 class UnderPerturbations:
+    """A cohort's question, if it is about given perturbations."""
+
     steps: Sequence[PerturbationItem]
     separately: bool
     limits: Limits

@@ -112,6 +112,8 @@ class _Protocol:
 
 @dataclass(frozen=True)
 class UnderProtocol:
+    """A cohort's question, if it is about a protocol."""
+
     battery: Battery
     is_pooled: bool
     groups: Groups

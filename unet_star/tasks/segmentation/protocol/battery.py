@@ -21,7 +21,8 @@ from unet_star.tasks.segmentation.assessment.design import Sampling
 FORMAT = 2  # adds limits for a structure, and further kinds of limit
 BUILT_IN = {name: Path(__file__).with_name(f"{name}.toml") for name in ("ct", "mr")}
 UNITS = ("HU", "scan", "model")
-MOST_ARTEFACTS, LONGEST_WORDS = 50, 200
+MOST_ARTEFACTS = 50
+LONGEST_WORDS = 200
 _IN_A_VOLUME = ("slice-thickness", "anisotropy", "kspace-motion")
 _SAMPLING = [one.name for one in fields(Sampling)]
 _KEYS = ("name", "extends", "units", "limits", "artefact", *_SAMPLING)
@@ -33,6 +34,8 @@ class ProtocolError(InputError):
 
 @dataclass(frozen=True)
 class Artefact:
+    """One entry of a protocol: its perturbations and their limits."""
+
     name: str
     texts: list[str]  # applied together, in order
     limits: Limits
@@ -46,6 +49,8 @@ class Artefact:
 
 @dataclass(frozen=True)
 class Battery:
+    """A protocol: its artefacts, their units, and how their inputs are drawn."""
+
     file: Named = field(compare=False)  # name and hash as read, since it may be edited during a run
     name: str
     units: str | None  # of the strengths; None leaves that to the preprocessing

@@ -20,6 +20,8 @@ _KINDS: dict[EvaluationName, Kind] = {"proof": "proved", "assessment": "statisti
 
 @dataclass(eq=False)
 class ArtefactRow:
+    """The results so far of one artefact's proof and assessment."""
+
     number: int
     artefact: Artefact
     reports: dict[EvaluationName, Any] = field(default_factory=dict)

@@ -69,7 +69,8 @@ def protocol(
         >>> unet_star.protocol("demo/model.onnx", "demo/image.npy", "battery.toml", "battery", risk=0.2)["outcome"]
         'passed'
     """
-    started, options = task_start(), (options or Options()).seeded()
+    started = task_start()
+    options = (options or Options()).seeded()
     battery = Battery.read(protocol).sampled(risk=risk, confidence=confidence, seed=seed)
     clock = Clock(seconds_left(options.timeout, started))
     notes = journal.inherited()  # left by a predecessor that was killed, whose folder is then this run's own
