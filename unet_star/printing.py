@@ -1,4 +1,4 @@
-"""Numbers as text. A bound is rounded outwards, so that what is printed still holds."""
+"""Numbers and lists as text. A bound is rounded outwards, so that what is printed still holds."""
 
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
@@ -40,6 +40,12 @@ def exact(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(items: Sequence[str], most: int, joint: str = ", ") -> str:
+    """Join the first `most` items, followed by "and N more" if there are more."""
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return joint.join([*items[:most], *more])
 
 
 def duration(seconds: float) -> str:

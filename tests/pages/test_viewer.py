@@ -160,7 +160,7 @@ def test_of_too_many_voxels_the_list_keeps_the_first_by_rank(monkeypatch):
     monkeypatch.setattr(lists, "MOST_LISTED", 50)
     rank = np.random.default_rng(0).permutation(480).reshape(6, 8, 10)
     last = np.unravel_index(rank.argmax(), rank.shape)
-    kept = lists.listed(rank >= 0, lambda voxels: rank[*voxels.T], last)
+    kept = lists.ranked_voxels(rank >= 0, lambda voxels: rank[*voxels.T], last)
     assert rank[*kept.T].tolist() == [*range(49), 479]
 
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unet_star.printing import counted, down, up
+from unet_star.printing import counted, down, listed, up
 from unet_star.results import likely
 from unet_star.results.judging import standings_of
 from unet_star.results.reports import AnalysisReport, AssessmentReport, CohortReport
 from unet_star.results.wording import AGAINST, TOGETHER, chance_of_error, fragility_of, observation, region
-from unet_star.study.limits import CONTOUR_LIMITS, MEASURES, Limits, judge, listed, worst_figures
+from unet_star.study.limits import CONTOUR_LIMITS, MEASURES, Limits, judge, worst_figures
 
 CohortRow = dict[str, Any]  # by the table's columns
 _COUNTS = ("of_interest", "robust", "misclassified", "unstable", "unknown")

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from unet_star.errors import InputError
 from unet_star.files.scans.folders import stem_of
-from unet_star.printing import counted
-from unet_star.study.limits import listed
+from unet_star.printing import counted, listed
 
 UNLISTED = "(no group)"
 MOST_BYTES = 2**22
@@ -32,11 +31,11 @@ class Groups:
         """Read a CSV table whose column `scan` names the scans, and whose other columns each give one way to group
         them."""
         headings, rows = _table(path)
-        key = list(map(_plain, headings)).index("scan")
+        key = list(map(_caseless, headings)).index("scan")
         columns = {place: heading for place, heading in enumerate(headings) if heading and place != key}
         if not 0 < len(columns) <= MOST_COLUMNS:
             raise InputError(f"{path.name} needs from 1 to {MOST_COLUMNS} columns beside scan, not {len(columns)}")
-        if len(set(map(_plain, [*columns.values(), "scan"]))) <= len(columns):
+        if len(set(map(_caseless, [*columns.values(), "scan"]))) <= len(columns):
             raise InputError(f"{path.name} has two columns with the same heading")
         named = _by_name(scans)
         found = dict[Path, list[str]]()
@@ -47,11 +46,11 @@ class Groups:
                     f"line {line} of {path.name} has a cell with no heading; put a name with a comma in quotes"
                 )
             name, *values = (cells[place] if place < len(cells) else "" for place in (key, *columns))
-            if len(matches := named.get(_plain(name), [])) > 1:
+            if len(matches := named.get(_caseless(name), [])) > 1:
                 raise InputError(f"line {line} of {path.name}: {name!r} may be {matches[0].name} or {matches[1].name}")
             if not matches:
                 strangers.append(f"line {line}")
-            elif list(map(_plain, found.setdefault(matches[0], values))) != list(map(_plain, values)):
+            elif list(map(_caseless, found.setdefault(matches[0], values))) != list(map(_caseless, values)):
                 raise InputError(f"line {line} of {path.name} puts {matches[0].name} into a second group")
         if not found:
             raise InputError(f"{path.name} names none of the scans, such as {scans[0].name}")
@@ -77,7 +76,7 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             rows = [(reader.line_num, list(map(_cleaned, cells))) for cells in reader]
             for place, (_, headings) in enumerate(rows):
-                if "scan" in map(_plain, headings):
+                if "scan" in map(_caseless, headings):
                     below = [(line, cells) for line, cells in rows[place + 1 :] if any(cells) and cells != headings]
                     return headings, below
     except (UnicodeDecodeError, csv.Error) as error:
@@ -92,7 +91,7 @@ def _by_name(scans: Sequence[Path]) -> dict[str, list[Path]]:
     for name_of in (lambda scan: stem_of(scan).rpartition("_")[0], stem_of, lambda scan: scan.name):
         level = defaultdict(list)
         for scan in scans:
-            level[_plain(name_of(scan))].append(scan)
+            level[_caseless(name_of(scan))].append(scan)
         named |= level
     return {name: found for name, found in named.items() if name}
 
@@ -101,7 +100,7 @@ def _spelled_alike(groups: dict[str, str]) -> dict[str, str]:
     """Each scan's group, with names that differ only in case merged into their first spelling, and blanks as
     UNLISTED."""
     spellings = {"": UNLISTED}
-    return {scan: spellings.setdefault(_plain(name), name[:LONGEST_NAME]) for scan, name in groups.items()}
+    return {scan: spellings.setdefault(_caseless(name), name[:LONGEST_NAME]) for scan, name in groups.items()}
 
 
 def _cleaned(cell: str) -> str:
@@ -109,5 +108,5 @@ def _cleaned(cell: str) -> str:
     return " ".join(cell.replace("\0", " ").split())
 
 
-def _plain(name: str) -> str:
+def _caseless(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()

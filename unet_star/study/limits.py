@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from specs.phrase import suggestion
 from unet_star.errors import InputError
-from unet_star.printing import down, exact, up
+from unet_star.printing import down, exact, listed, up
 
 Outcome = Literal["passed", "failed", "undecided"]
 GRAVITY: tuple[Outcome, ...] = ("passed", "undecided", "failed")
@@ -95,7 +95,7 @@ class Limits:
             object.__setattr__(self, name, float(value))
         if any(own.max_fragility is not None or own.structures for own in self.structures.values()):
             raise InputError("a structure takes neither max_fragility, which is the foreground's, nor further tables")
-        if len(set(map(plain, self.structures))) < len(self.structures):
+        if len(set(map(normalised_name, self.structures))) < len(self.structures):
             raise InputError(f"two tables of limits name the same structure, among {listed(list(self.structures), 12)}")
 
     @classmethod
@@ -117,7 +117,11 @@ class Limits:
 
     def overridden_by(self, other: "Limits") -> "Limits":
         restated = {name: self._of_structure(name).overridden_by(one) for name, one in other.structures.items()}
-        kept = {name: one for name, one in self.structures.items() if plain(name) not in map(plain, restated)}
+        kept = {
+            name: one
+            for name, one in self.structures.items()
+            if normalised_name(name) not in map(normalised_name, restated)
+        }
         return replace(self, **other._settings(), structures=kept | restated)
 
     def for_structure(self, name: str | None) -> dict[str, float]:
@@ -133,7 +137,7 @@ class Limits:
 
     def tolerances(self) -> dict[str, Any]:
         """Only the surface tolerances, overall and by structure, as the nested mapping that `Limits.of` reads."""
-        named = {plain(name): own.surface_tolerance for name, own in self.structures.items()}
+        named = {normalised_name(name): own.surface_tolerance for name, own in self.structures.items()}
         tables = {name: {"surface_tolerance": one} for name, one in named.items() if one is not None}
         return {"surface_tolerance": self.tolerance_for(None), **tables}
 
@@ -154,7 +158,7 @@ class Limits:
         return set(self.values()).union(*(own.values() for own in self.structures.values()))
 
     def check_structures(self, known: Sequence[str]) -> None:
-        if unknown := [name for name in self.structures if plain(name) not in map(plain, known)]:
+        if unknown := [name for name in self.structures if normalised_name(name) not in map(normalised_name, known)]:
             raise UnknownStructureError(
                 f"there is a limit for {unknown[0]!r}, and the model's structures are {listed(known, 12)}"
             )
@@ -163,7 +167,10 @@ class Limits:
         return {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
 
     def _of_structure(self, name: str | None) -> "Limits":
-        return next((one for key, one in self.structures.items() if plain(key) == plain(name or "")), Limits())
+        return next(
+            (one for key, one in self.structures.items() if normalised_name(key) == normalised_name(name or "")),
+            Limits(),
+        )
 
     def __bool__(self) -> bool:
         return bool(self.names())
@@ -263,12 +270,6 @@ def _findings(standing: Standing, limits: Limits) -> Iterable[tuple[Outcome, flo
             yield "undecided", excess, f"{what} is only bounded by {measure.printed(bound)}"
 
 
-def listed(items: Sequence[str], most: int, joint: str = ", ") -> str:
-    """Join the first `most` items, followed by "and N more" if there are more."""
-    return joint.join([*items[:most], *([f"and {len(items) - most} more"] if len(items) > most else [])])
-
-
-def plain(name: str) -> str:
-    """A structure's name normalised for comparison: in lower case, with single spaces for underscores and
-    whitespace."""
+def normalised_name(name: str) -> str:
+    """A structure's name for comparison: in lower case, with single spaces for underscores and whitespace."""
     return " ".join(name.replace("_", " ").casefold().split())

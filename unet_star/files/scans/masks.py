@@ -9,7 +9,7 @@ import numpy as np
 from unet_star.errors import InputError
 from unet_star.files.scans.arrays import as_labels
 from unet_star.files.scans.contours import read_structures
-from unet_star.files.scans.contours.structures import MOST_LABELS, ContouredStructure, MaskMap, StructureSet, listed
+from unet_star.files.scans.contours.structures import MOST_LABELS, ContouredStructure, MaskMap, StructureSet, quoted
 from unet_star.files.scans.formats import read_volume
 from unet_star.files.scans.overlay import Underlay
 from unet_star.files.scans.sources import Source, name_of
@@ -94,7 +94,7 @@ def _labelled(found: StructureSet, names: Sequence[str], stated: MaskMap, name: 
         labels.ravel()[places[structure]] = label_of[structure]
     notes = []
     if left_out := [one.name for one in found.structures if one not in label_of]:
-        notes.append(f"{name} also has {listed(left_out)}, which the model lacks and the Dice leaves out.")
+        notes.append(f"{name} also has {quoted(left_out)}, which the model lacks and the Dice leaves out.")
     if shared:
         notes.append(f"{name} has {shared:,} voxels in two structures; each counts for the smaller one.")
     own_names = {

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from unet_star.printing import counted
+from unet_star.printing import counted, listed
 from unet_star.results.cohort_protocol.entry import ScanResult
 from unet_star.results.reports import ArtefactEntry, GridCell, Kind, ProtocolRow, ScanFinding, StructureRow
 from unet_star.results.signing import worst_row
 from unet_star.study.figures import name_of
-from unet_star.study.limits import FOREGROUND, GRAVITY, MEASURES, NEW_LABEL, NO_LIMIT, Limits, gravest, listed, plain
+from unet_star.study.limits import FOREGROUND, GRAVITY, MEASURES, NEW_LABEL, NO_LIMIT, Limits, gravest, normalised_name
 
 UNKNOWN_STRUCTURE = "any structure"  # stands for the structures of a model that has no result yet
 _LISTED = 3  # the most scans that a reason names
@@ -124,7 +124,10 @@ def _on_scan(entry: ScanResult, artefact: str, structure: CohortStructure, is_po
     if entry.report and row is worst_row(entry.report):
         finding["page"] = f"{entry.folder}/{row['folder']}"
     if own := structure.row_in(row):
-        if structure.number and plain(own["name"]) not in (plain(structure.name), _unnamed(structure.number)):
+        if structure.number and normalised_name(own["name"]) not in (
+            normalised_name(structure.name),
+            _unnamed(structure.number),
+        ):
             names = f"{own['name']!r}, and another's {structure.name!r}"
             return finding | {"reason": f"its mask calls label {structure.number} {names}; give the model's --names"}
         finding["observed"], finding["voxels"] = own["observed"], own["voxels"]

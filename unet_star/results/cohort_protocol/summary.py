@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from unet_star.printing import listed
 from unet_star.results.cohort_protocol import versus
 from unet_star.results.cohort_protocol.entry import ScanResult
 from unet_star.results.cohort_protocol.findings import findings_of, structures_of
 from unet_star.results.reports import ArtefactEntry, ModelEntry
 from unet_star.results.rows import warnings_of
 from unet_star.study.identity import Inputs
-from unet_star.study.limits import gravest, listed
+from unet_star.study.limits import gravest
 
 _OF_THE_MODEL = ("model", "preprocessing", "deployment", "pipeline", "postprocessing")
 

@@ -6,11 +6,11 @@ from statistics import fmean
 
 import numpy as np
 
-from unet_star.printing import counted
+from unet_star.printing import counted, listed
 from unet_star.results.cohort_protocol.entry import ScanResult
 from unet_star.results.cohort_protocol.findings import CohortStructure, weakest
 from unet_star.results.reports import ComparedCell, Comparison, GridCell, PairedDraws, ScanFinding, Versus
-from unet_star.study.limits import NO_LIMIT, listed, plain
+from unet_star.study.limits import NO_LIMIT, normalised_name
 
 _LISTED = 3
 
@@ -28,10 +28,10 @@ class Side:
 def compared(first: Sequence[Side], second: Sequence[Side]) -> list[ComparedCell]:
     """Compare two models under one artefact, structure by structure. Structures match by name, or if each model has
     only one."""
-    others = {plain(side.structure.name): side for side in second}
+    others = {normalised_name(side.structure.name): side for side in second}
     if len(first) == len(second) == 1:
-        others = {plain(first[0].structure.name): second[0]}
-    cells = [_cell(side, others.pop(plain(side.structure.name), None)) for side in first]
+        others = {normalised_name(first[0].structure.name): second[0]}
+    cells = [_cell(side, others.pop(normalised_name(side.structure.name), None)) for side in first]
     for lacking in (side for side in others.values() if side.structure.number):
         answer: Comparison = {"answer": "undecided", "kind": None, "reason": "only the other model has this structure"}
         cells.append(_stated(lacking.cell, answer))

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from unet_star.printing import counted, down
+from unet_star.printing import counted, down, listed
 from unet_star.results import likely, signing, wording
 from unet_star.results.reports import CohortProtocolReport, GridCell
-from unet_star.study.limits import NO_LIMIT, Limits, listed
+from unet_star.study.limits import NO_LIMIT, Limits
 
 _LISTED = 5
 

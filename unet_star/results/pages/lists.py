@@ -44,7 +44,7 @@ def in_place(voxels: np.ndarray) -> np.ndarray:
     return np.zeros(len(voxels))
 
 
-def listed(chosen: np.ndarray, rank: Rank, cursor: tuple[int, ...]) -> np.ndarray:
+def ranked_voxels(chosen: np.ndarray, rank: Rank, cursor: tuple[int, ...]) -> np.ndarray:
     """The `[voxels, 3]` indices of the `chosen` voxels, sorted by rank and then in C order.
 
     Of more than MOST_LISTED, it keeps the cursor's and the best ranked, with ties broken at random.

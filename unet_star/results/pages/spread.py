@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from unet_star.printing import exact
 from unet_star.results.reports import CohortProtocolReport, ScanFinding
-from unet_star.study.limits import GRAVITY, MEASURES, Limits, Measure, plain
+from unet_star.study.limits import GRAVITY, MEASURES, Limits, Measure, normalised_name
 
 MOST_STRUCTURES = 4
 MOST_CASES = 10
@@ -120,7 +120,9 @@ def _plots(
     is_lone = len({(cell["model"], cell["structure"]) for cell in report["grid"]}) == len(report["models"])
     plots = []
     for structure in plotted_structures(report):
-        rows = [row for row in report["rows"] if is_lone or plain(row["structure"]) == plain(structure)]
+        rows = [
+            row for row in report["rows"] if is_lone or normalised_name(row["structure"]) == normalised_name(structure)
+        ]
         for name in names:
             by_strip: dict[str, list[ScanFinding]] = {strip: [] for strip in strips}
             for row in (row for row in rows if MEASURES[name].key in row["observed"]):

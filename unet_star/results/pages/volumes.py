@@ -11,7 +11,7 @@ from specs.geometry.words import MOTIONS
 from unet_star.results.analysis import Result
 from unet_star.results.assessment import Assessment
 from unet_star.results.pages import strengths
-from unet_star.results.pages.lists import Rank, Surroundings, in_place, listed
+from unet_star.results.pages.lists import Rank, Surroundings, in_place, ranked_voxels
 from unet_star.results.pages.structures import ALL, ShownStructure, has_bounds, structures_of
 from unet_star.results.pages.thinning import BlockGrid, packed
 from unet_star.results.pages.witnesses import NOT_RUN, Gallery, Run, Shown
@@ -193,7 +193,7 @@ class _Viewer:
 
     @cached_property
     def _voxels(self) -> list[np.ndarray]:
-        return [listed(one.chosen, one.rank, self.cursor) for one in self.lists]
+        return [ranked_voxels(one.chosen, one.rank, self.cursor) for one in self.lists]
 
     @cached_property
     def _volumes(self) -> dict[str, str]:

@@ -18,7 +18,7 @@ from unet_star.files.pipelines.monai.config import Component, Config
 from unet_star.files.pipelines.monai.postprocessing import Postprocessing
 from unet_star.files.pipelines.monai.preprocessing import (
     Transform,
-    listed,
+    as_list,
     steps_of,
     transforms_in,
     without_idle_scaling,
@@ -170,7 +170,7 @@ class Bundle(Pipeline):
         window = [matrices.checked_length(n if n and n > 0 else own) for n, own in zip(given, size, strict=True)]
         padded = np.maximum(size, window)
         state.cut(-((padded - size) // 2), padded, padding_mode, cval)
-        hashable = (tuple(listed(setting)) for setting in (window, overlap, sigma_scale))
+        hashable = (tuple(as_list(setting)) for setting in (window, overlap, sigma_scale))
         return Inference(
             self, state.volume, _windows(state.volume.size, *hashable, mode), flat, state.back, self.after.labelling
         )
@@ -198,7 +198,7 @@ def _parts(config: Config) -> tuple[Parts, list[Component], bool]:
         after = evaluator.get("postprocessing")
         handlers = evaluator.get("val_handlers")
         amp = bool(evaluator.get("amp"))
-    handlers = [handler for handler in listed(handlers) if handler]
+    handlers = [handler for handler in as_list(handlers) if handler]
     if unknown := [handler for handler in handlers if not re.fullmatch(_HANDLERS, handler.name)]:
         raise InputError(f"the handler {unknown[0].name} is not supported")
     return Parts(network, inferer, transforms_in(before), transforms_in(after)), handlers, amp

@@ -5,7 +5,7 @@ from typing import Any
 
 from unet_star.errors import InputError
 from unet_star.files.pipelines.monai.config import Component
-from unet_star.files.pipelines.monai.preprocessing import check_arguments, listed
+from unet_star.files.pipelines.monai.preprocessing import as_list, check_arguments
 
 FOLLOWED = ("KeepLargestConnectedComponentd", "FillHolesd")
 _ORDERED_SET = 8  # a Python set of numbers below this gives them in rising order
@@ -34,7 +34,9 @@ def _largest_component(transform: Component, held: Discrete, _: int) -> dict[str
     count, given = transform.get("num_components", 1), transform.get("applied_labels")
     if not isinstance(count, int) or count < 1:
         raise InputError(f"{transform.name} with num_components={count!r} is not supported")
-    numbers = [number for number in held.numbers if number] if given is None else _known(transform, listed(given), held)
+    numbers = (
+        [number for number in held.numbers if number] if given is None else _known(transform, as_list(given), held)
+    )
     if not numbers or len(set(numbers)) < len(numbers):
         raise InputError(f"{transform.name} with applied_labels={given!r} is not supported")
     groups = [[number] for number in numbers] if transform.get("independent", True) else [numbers]
@@ -51,7 +53,7 @@ def _filled_holes(transform: Component, held: Discrete, connectivity: int) -> di
     if held.has_channels and held.numbers.start == 1 and len(held.numbers) > 1:
         raise InputError(f"{transform.name} after to_onehot, where it gives a voxel several labels, is not supported")
     if given := transform.get("applied_labels"):
-        numbers = _known(transform, [number for number in set(listed(given)) if number != 0], held)
+        numbers = _known(transform, [number for number in set(as_list(given)) if number != 0], held)
     elif connectivity < 3 and not held.has_channels and held.numbers.stop > _ORDERED_SET:
         raise InputError(f"{transform.name} with connectivity={connectivity} needs applied_labels, for so many labels")
     else:

@@ -15,10 +15,10 @@ from unet_star.files.pipelines.monai.preprocessing import (
     RESAMPLING,
     SPATIAL,
     Transform,
+    as_list,
     check_arguments,
     keeps_geometry,
     keys_of,
-    listed,
     own,
     transforms_in,
 )
@@ -58,7 +58,7 @@ class Postprocessing:
             is_known = transform.name in (*readers, *_WITHOUT_EFFECT, *FOLLOWED)
             if KEY not in keys_of(transform) and is_known:
                 continue
-            later = {one.name for one in transforms[index:] if KEY in listed(one.get("keys"))}
+            later = {one.name for one in transforms[index:] if KEY in as_list(one.get("keys"))}
             if not keeps_geometry(transform, KEY) and "Invertd" in later:
                 raise InputError(f"{transform.name} drops the geometry that Invertd needs, which is not supported")
             if transform.name == "SqueezeDimd" and (changed := later & {*readers, *FOLLOWED} - {"SaveImaged"}):

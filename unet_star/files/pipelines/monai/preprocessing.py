@@ -103,16 +103,16 @@ def transforms_in(entry: Any) -> list[Component]:
 
 
 def keys_of(transform: Component) -> list[str]:
-    return listed(transform["keys"])
+    return as_list(transform["keys"])
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def own(transform: Component, argument: str, key: str, default: Any = None) -> Any:
     """The value of a transform's argument for the data key `key`. The argument may list a value for each key."""
-    values = listed(transform.get(argument, default))
+    values = as_list(transform.get(argument, default))
     return values[keys_of(transform).index(key) if len(values) > 1 else 0]
 
 

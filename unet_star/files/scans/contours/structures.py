@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unet_star.errors import InputError
+from unet_star.printing import listed
 
 MaskMap = Mapping[str, str | int]  # from a mask's structure to the model's, or to its label; 0 leaves it out
 MOST_LABELS = 255
@@ -35,18 +36,22 @@ class StructureSet:
         found = []
         for name in wanted:
             exact = [one for one in self.structures if one.name == name]
-            if not (own := exact or [one for one in self.structures if _plain(one.name) == _plain(name)]):
+            if not (
+                own := exact or [one for one in self.structures if _anatomical_key(one.name) == _anatomical_key(name)]
+            ):
                 raise InputError(f"{file} has no structure named {name!r}; it has {self.listed()}")
             found += own
         return found
 
     def listed(self) -> str:
-        return listed(one.name for one in self.structures)
+        return quoted(one.name for one in self.structures)
 
     def labels(self, names: Sequence[str], stated: MaskMap, file: str) -> dict[ContouredStructure, int]:
         """The model's label of each structure that has one. `names` are those of its labels 1, 2 and on."""
-        by_name = {_plain(name): label for label, name in enumerate(names, 1)}
-        found = {one: by_name[_plain(one.name)] for one in self.structures if _plain(one.name) in by_name}
+        by_name = {_anatomical_key(name): label for label, name in enumerate(names, 1)}
+        found = {
+            one: by_name[_anatomical_key(one.name)] for one in self.structures if _anatomical_key(one.name) in by_name
+        }
         for own, theirs in stated.items():
             found |= dict.fromkeys(self.named([str(own)], file), _label(theirs, by_name, names))
         if stated or (found and (len(found) == len(self.structures) or len(set(found.values())) == len(by_name))):
@@ -57,9 +62,9 @@ class StructureSet:
         if self.is_segmentation and not names:
             return {one: one.number for one in self.structures}
         unmatched = [one.name for one in self.structures if one not in found]
-        missing = [name for name in names if by_name[_plain(name)] not in found.values()]
+        missing = [name for name in names if by_name[_anatomical_key(name)] not in found.values()]
         raise InputError(
-            f"{file} has {listed(unmatched)}, and the model {f'has {listed(missing)}' if names else 'no names'}; "
+            f"{file} has {quoted(unmatched)}, and the model {f'has {quoted(missing)}' if names else 'no names'}; "
             f"say which is which, as in --mask-map {unmatched[0]}={missing[0] if names else 1}"
         )
 
@@ -75,22 +80,20 @@ def parse_mask_map(text: str) -> dict[str, str]:
     return stated
 
 
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(map(repr, names[:_MOST_LISTED])) + more
+def quoted(names: Iterable[str]) -> str:
+    return listed([repr(name) for name in names], _MOST_LISTED)
 
 
 def _label(stated: str | int, by_name: dict[str, int], names: Sequence[str]) -> int:
-    if _plain(str(stated)) in by_name:
-        return by_name[_plain(str(stated))]
+    if _anatomical_key(str(stated)) in by_name:
+        return by_name[_anatomical_key(str(stated))]
     if re.fullmatch(r"[0-9]{1,3}", str(stated)) and int(stated) <= (len(names) or MOST_LABELS):
         return int(stated)
-    known = f"it has {listed(names)}" if names else "give its label, or the model's --names"
+    known = f"it has {quoted(names)}" if names else "give its label, or the model's --names"
     raise InputError(f"--mask-map names {stated!r}, which is no structure of the model; {known}")
 
 
-def _plain(name: str) -> str:
+def _anatomical_key(name: str) -> str:
     """A name without its case and separators, and with its side first, so that `Kidney_L` is `left kidney`."""
     return "".join([*_sides(name), *(word for word in _words(name) if word not in _SIDES)]) or name
 
