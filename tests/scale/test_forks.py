@@ -4,10 +4,14 @@ import gc
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
+import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -162,3 +166,32 @@ def test_a_search_outlives_a_fork_that_is_killed_as_it_answers(monkeypatch):
 def test_an_error_in_a_fork_is_raised_here():
     with pytest.raises(ZeroDivisionError):
         next(Processes(Resources(), 1).each(divmod, 1, lambda: 0))
+
+
+def python_threads(*_):
+    return threading.active_count()
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_a_worker_has_no_thread_that_would_make_its_own_forks_unsafe(isolated):
+    assert list(Processes(Resources(), 1, isolated).each(python_threads, None, one_by_one([0]))) == [(0, 1)]
+
+
+ORPHAN = """
+import operator, os, signal, sys
+from functools import partial
+from unet_star.execution.pool import one_by_one
+from unet_star.execution.processes import Processes
+from unet_star.options import Resources
+
+job = partial(exec, f"import os, signal; print('started', flush=True); os.kill({os.getpid()}, 9); signal.pause()", {})
+next(Processes(Resources(), 1, sys.argv[1] == "True").each(operator.call, operator.call, one_by_one([job])))
+"""
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_a_busy_worker_ends_with_its_parent(isolated):
+    """The output ends only once every process that holds it has."""
+    command = [sys.executable, "-c", ORPHAN, str(isolated)]
+    ran = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True, timeout=300)
+    assert (ran.stdout, ran.returncode) == ("started\n", -signal.SIGKILL)

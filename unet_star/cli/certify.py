@@ -33,15 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from tqdm import tqdm
+    from unet_star.cli.progress_line import Bar  # tqdm would slow down --help
 
     with ExitStack() as stack:
-        bars: list[tqdm] = []
+        bars: list[Bar] = []
 
         def show(counts: dict[str, int], total: int) -> None:
             if not bars:  # not before the input is known to be good
                 interval = 0.1 if sys.stderr.isatty() else 5
-                bars.append(stack.enter_context(tqdm(total=total, unit="image", mininterval=interval)))
+                bars.append(stack.enter_context(Bar(total=total, unit="image", mininterval=interval, miniters=1)))
             bars[0].set_postfix_str(_tally(counts), refresh=False)
             bars[0].update()
 

@@ -12,11 +12,15 @@ QUIET_START = 1.0  # seconds before the first line, so that a quick command prin
 LOG_INTERVAL = 5.0  # seconds between two lines of a log
 
 
-class _Line(tqdm):
-    """A tqdm line that a terminal redraws, and that a log gets as a new line now and then."""
+class Bar(tqdm):
+    """A tqdm bar for a process that forks."""
 
-    monitor_interval = 0  # no thread of its own, since the command forks
+    monitor_interval = 0  # starts no thread
     _lock = threading.RLock()  # tqdm's own is shared with forks, and one that is killed could keep it
+
+
+class _Line(Bar):
+    """A line that a terminal redraws, and that a log gets as a new line now and then."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if sys.stderr.isatty():

@@ -103,26 +103,46 @@ def _end(process: Any) -> None:
     process.join()
 
 
+def _end_with_parent(jobs: Connection) -> None:
+    """Have this worker end if its parent is killed, which closes the pipe that is the parent's sentinel.
+
+    A worker that may fork must have no thread of its own, so Linux is asked to signal that closing. `PR_SET_PDEATHSIG`
+    would not do, since it follows the fork server, which outlives the parent.
+    """
+    parent = multiprocessing.parent_process()
+    assert parent
+
+    def wait_for_parent() -> None:
+        parent.join()
+        os._exit(1)
+
+    if sys.platform == "linux":
+        import fcntl
+
+        wait([jobs, parent.sentinel])  # writing the start-up data to the sentinel would signal too, and is over by then
+        signal.signal(signal.SIGIO, signal.SIG_DFL)  # which ends the process, even in a native call
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+        if not parent.is_alive():
+            os._exit(1)
+    else:
+        threading.Thread(target=wait_for_parent, daemon=True).start()
+
+
 def _serve(
     work: Callable[[Common, Job], Answer], common: Common, pipe: Connection, isolated: bool, resources: Resources
 ) -> None:
     """A worker's main loop: receive a job from the pipe, and send back its answer or its error.
 
-    The worker leaves Ctrl-C to the parent, which ends its workers. It ends with the parent if that is killed.
+    The worker leaves Ctrl-C to the parent, which ends its workers.
     """
-
-    def wait_for_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=wait_for_parent, daemon=True).start()
     if not isolated:  # the parent's threads are not here
         torch.set_num_threads(1)
         threadpool_limits(1)
     budget.take_over_process()
     alarm.make_fatal()
+    _end_with_parent(pipe)
     while True:
         job = pipe.recv()
         try:
