@@ -25,9 +25,8 @@ from unet_star.tasks.segmentation import analyze, cohort
 from unet_star.tasks.segmentation.proof import prover, tolerance
 
 def stuck(*_):
-    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-    lock, library = ctypes.create_string_buffer(64), ctypes.CDLL(None)
-    library.pthread_mutex_lock(lock), library.pthread_mutex_lock(lock)
+    # The alarm rings twice while no line of Python runs, as it does in one long native call.
+    list(map(getattr(ctypes.CDLL(None), "raise"), [int(signal.SIGALRM)] * 2))
 
 def killed(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)

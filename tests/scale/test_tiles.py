@@ -1,6 +1,8 @@
 """Tiles give what the whole volume gives."""
 
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ from tests.scale.cases import (
     unpadded,
     volume,
 )
+from unet_star import clock
 from unet_star.errors import InputError
 from unet_star.graph.crop import cropped
 from unet_star.graph.rewrite import simplified
@@ -38,6 +41,13 @@ from unet_star.tiling.tiles import Tiling, shape_of
 
 OPTIONS = Options(workers=1, device="cpu")
 NETWORKS = [(unet, (6, 38, 46)), (residual, (5, 34, 42)), (unpadded, (7, 31, 45)), (coarse, (5, 33, 47))]
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """Time passes only when it is read, so tiles' shares and goals' turns are the same on a busy machine."""
+    readings = itertools.count()
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: 1e-3 * next(readings)))
 
 
 @pytest.mark.parametrize("text", [LINE, PATCH, SCATTERED])
