@@ -1,6 +1,7 @@
 """A network as a list of layers in evaluation order."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnx_ops.arithmetic import Arithmetic
 from onnx_ops.layers import Layer, Linear, Shape, Triple
@@ -19,7 +20,7 @@ class Node:
     folded: Arithmetic | None = None  # the runtime's steps, if several were folded into this linear layer
     origin: Triple = (0, 0, 0)  # where the output starts in the whole tensor, if it was cropped
 
-    @property
+    @cached_property
     def arithmetic(self) -> Arithmetic:
         """How the runtime computes this linear node, including the steps that were folded into it."""
         assert isinstance(self.layer, Linear)

@@ -93,6 +93,10 @@ class Model:
             self._sessions[key] = Session(self.proto, sorted(key[0]), threads, arena)
         return self._sessions[key]
 
+    def close_sessions(self) -> None:
+        """Free the cached sessions, with their copies of the weights and their arenas."""
+        self._sessions.clear()
+
     def segmenter(self, shape: Sequence[int], threads: int = 1, output: str | None = None) -> Network:
         """The model as a network from an image `[channel, z, y, x]` of this shape to scores `[classes, z, y, x]`.
 

@@ -13,6 +13,7 @@ from onnx import NodeProto
 from onnx_ops.building.variable import Dims, Variable, four, image_shape, replaced
 from onnx_ops.errors import Refusal, SizeError
 from onnx_ops.layers import Add, Affine, Concat, Layer, Product, Reindex, Relu, Resample, Shape
+from onnx_ops.sharing import SharedLayers
 
 LONGEST_AXIS = 2**20
 
@@ -44,11 +45,13 @@ class Builder:
         self.steps: list[EmittedLayer] = []
         self.heads: dict[int, Dims] = {}  # for the tensor of each Softmax or ArgMax, the ONNX axes that it compares
         self.node = NodeProto()  # the ONNX node that is being lowered
+        self._shared = SharedLayers()
 
     def add(self, layer: Layer | Blocked, inputs: Sequence[Variable], stored: Sequence[int]) -> int:
         """Append a layer whose output has the shape `stored`, and return that tensor's index."""
         if min(stored) < 1:
             raise SizeError("its output would be empty")
+        layer = self._shared.share(layer)
         self.steps.append(EmittedLayer(self.node, layer, tuple(x.tensor for x in inputs), four(stored)))
         return len(self.steps) - 1
 

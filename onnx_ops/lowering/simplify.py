@@ -9,6 +9,7 @@ from onnx_ops.arithmetic import Arithmetic
 from onnx_ops.errors import ModelError
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Affine, Concat, Conv, ConvTranspose, Dense, Layer, Linear, Reindex, Resample, Shape
+from onnx_ops.sharing import SharedLayers
 
 
 def simplify(input_shape: Shape, nodes: dict[int, Node]) -> Graph:
@@ -61,20 +62,22 @@ def _merge_slices(nodes: dict[int, Node]) -> None:
 def _fold_backward(nodes: dict[int, Node]) -> None:
     """Fold each node into the one before it, where that has no other reader and one layer can do both."""
     readers = _readers(nodes)
+    shared = SharedLayers()
     for tensor, node in list(nodes.items()):
         source = node.inputs[0]
         if source != INPUT and len(readers[source]) == 1 and (layer := _absorb_next(nodes[source], node)):
             first = nodes.pop(source)
-            nodes[tensor] = replace(first, layer=layer, shape=node.shape, folded=_both(first, node))
+            nodes[tensor] = replace(first, layer=shared.share(layer), shape=node.shape, folded=_both(first, node))
 
 
 def _fold_forward(nodes: dict[int, Node], input_shape: Shape) -> None:
     """Fold each node into its readers, where all of them can absorb it."""
     readers = _readers(nodes)
+    shared = SharedLayers()
     for tensor in reversed(list(nodes)):
         node, source = nodes[tensor], nodes[tensor].inputs[0]
         shape = input_shape if source == INPUT else nodes[source].shape
-        layers = {reader: _absorb_previous(node, shape, nodes[reader]) for reader in readers[tensor]}
+        layers = {reader: shared.share(_absorb_previous(node, shape, nodes[reader])) for reader in readers[tensor]}
         if layers and all(layers.values()):
             for reader, layer in layers.items():
                 assert layer

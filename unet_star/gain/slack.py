@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Layer, Normalise
+from onnx_ops.layers import Normalise
 from specs.input_set import Enclosure
 from unet_star.gain.branches import after_leaves
 from unet_star.gain.sectors.base import BoxSector, centre_and_radius
 from unet_star.gain.sectors.normalise import CASCADE, NormaliseSector
 from unet_star.gain.sectors.pool import PoolSector
 from unet_star.gain.tube import Tube
-from unet_star.graph.rewrite import UpThenConv
 from unet_star.graph.traverse import fold
 from unet_star.options import Algorithm
 from unet_star.star.drift import Drift
+from unet_star.star.layers.linear import forget_kernels
 from unet_star.star.layers.normalise import normalise_drift
 from unet_star.star.passes import node_value
 from unet_star.star.predicate import Predicate
@@ -68,16 +68,11 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
                 with_box(star, lower.sub(row, alpha=tube.radius)[0], upper.add(row, alpha=tube.radius)[0])
                 for star, (lower, upper), row in parts
             ]
-        return step_through(walk, index, replace(node, layer=_copied(node.layer)), stars)
+        star = step_through(walk, index, node, stars)
+        forget_kernels()  # each is used once, and the tube has taken most of the memory
+        return star
 
     return fold(graph, start, step)
-
-
-def _copied(layer: Layer) -> Layer:
-    """A copy of a layer, so that the kernels which a star prepares for it are freed with the copy."""
-    if isinstance(layer, UpThenConv):
-        return replace(layer, up=replace(layer.up), conv=replace(layer.conv))
-    return replace(layer)
 
 
 def _pooled(star: TensorStar, sector: PoolSector) -> TensorStar:

@@ -8,6 +8,7 @@ import numpy as np
 from onnx_ops.arithmetic import Arithmetic
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Add, Concat, Conv, ConvTranspose, Shape
+from onnx_ops.sharing import SharedLayers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,6 +32,7 @@ def simplified(graph: Graph) -> Graph:
     """
     nodes: list[Node] = []
     moved = {INPUT: INPUT}
+    shared = SharedLayers()
 
     def shape_of(tensor: int) -> Shape:
         return graph.input_shape if tensor == INPUT else nodes[tensor].shape
@@ -45,7 +47,7 @@ def simplified(graph: Graph) -> Graph:
                 node = replace(node, folded=node.arithmetic)
                 for part, weight in zip(source.inputs, np.split(layer.weight, edges, 1), strict=True):
                     bias = layer.bias if total is None else 0 * layer.bias  # only the first term adds it
-                    conv = replace(layer, weight=weight, bias=bias)
+                    conv = shared.share(replace(layer, weight=weight, bias=bias))
                     term = emit(replace(node, layer=conv, inputs=(part,)))
                     total = term if total is None else emit(Node(node.name, Add(), (total, term), node.shape))
                 return len(nodes) - 1
@@ -53,7 +55,7 @@ def simplified(graph: Graph) -> Graph:
                 source.layer, shape_of(source.inputs[0]), source.shape, layer
             ):
                 fused = _fused(source.layer, source.shape, layer, source.arithmetic)
-                node = replace(node, layer=fused, inputs=source.inputs, folded=node.arithmetic)
+                node = replace(node, layer=shared.share(fused), inputs=source.inputs, folded=node.arithmetic)
         nodes.append(node)
         return len(nodes) - 1
 

@@ -28,6 +28,7 @@ from unet_star.search.near_goals import NearGoals
 from unet_star.search.stops import TIE, TOO_LONG, Stop
 from unet_star.search.unit import Unit
 from unet_star.star.drift import OVERFLOW
+from unet_star.star.layers.linear import forget_kernels
 from unet_star.star.passes import value
 from unet_star.star.tensor_star import TensorStar
 
@@ -93,6 +94,9 @@ class _Attempt:
         self.line = Line(self._next_image, None if self.problem.input_set.affine else self._bend)
         self.branches = branches_of(self.problem.graph)
         self._look_out()
+        # Neither is needed for minutes, and together they can hold as much memory as the probes.
+        forget_kernels()
+        self.problem.network.model.close_sessions()
 
     def run(self) -> np.ndarray:
         """Build the tubes, enter what they prove or reach, and return the questions that are too close to call."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_ops.arithmetic import Arithmetic, weight_rows
+from onnx_ops.arithmetic import weight_rows
 from onnx_ops.graph import Node
 from onnx_ops.layers import ConvTranspose, Linear, Resample, Shape
 from unet_star import rounding
@@ -98,10 +98,10 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
     `terms` times the sum of its terms' squares (Cauchy and Schwarz).
     """
     out = rules.value(layer, [anchor], node.shape)
-    sums = None if drift is None else _sums_of(layer, node)
-    if not (drift and sums):
+    if drift is None:
         return out, None
-    arithmetic = sums.arithmetic
+    sums = _sums_of(layer)
+    arithmetic = node.arithmetic
     radius = drift.radius
     out_radius = cache(lambda: spread(radius(), layer, node.shape))
     if not arithmetic.terms:
@@ -135,13 +135,12 @@ def anchor_and_drift(layer: Linear, node: Node, anchor: Tensor, drift: Drift | N
 class _Sums:
     """The properties of a linear layer's sums that decide their rounding error."""
 
-    arithmetic: Arithmetic
     repeats: float  # the share of one output's weights that equal another
     order: float  # the mean square of the weights' own partial sums, over the sum of their squares
     shared: Linear | None  # if some of its sums average: the layer with the weights of `shared_weights`
 
 
-def _sums_of(layer: Linear, node: Node) -> _Sums:
+def _sums_of(layer: Linear) -> _Sums:
     if layer not in _sums:
         rows = weight_rows(layer)
         rows = rows / np.abs(rows).max(1, keepdims=True).clip(min=np.finfo(float).tiny)
@@ -154,7 +153,7 @@ def _sums_of(layer: Linear, node: Node) -> _Sums:
         is_pool = getattr(layer, "terms", 0) > 0
         extra = shared_weights(layer)
         shared = None if extra is None else reweighed(layer, lambda _: extra)
-        _sums[layer] = _Sums(node.arithmetic, 1.0 if is_pool else float(repeats.max()), float(order.max()), shared)
+        _sums[layer] = _Sums(1.0 if is_pool else float(repeats.max()), float(order.max()), shared)
     return _sums[layer]
 
 
@@ -211,6 +210,12 @@ def _mapped(tensor: Tensor, layer: Linear, shape: Shape, change: Reweigh) -> Ten
 _sums: WeakKeyDictionary[Linear, _Sums] = WeakKeyDictionary()
 _transposes: WeakKeyDictionary[Linear, dict[Shape, LinearMap]] = WeakKeyDictionary()
 _maps: WeakKeyDictionary[Linear, dict[tuple[Shape, Shape, Reweigh | None], LinearMap]] = WeakKeyDictionary()
+
+
+def forget_kernels() -> None:
+    """Free the weights that were prepared for each layer's kernels. They are prepared again when they are needed."""
+    _maps.clear()
+    _transposes.clear()
 
 
 def _map_of(layer: Linear, source: Shape, shape: Shape, change: Reweigh | None = None) -> LinearMap:
