@@ -73,6 +73,7 @@ class Progress:
     forecast: ProofForecast | None = None
     done: float = 0.0  # the share of the set whose work is finished
     seconds: float = 0.0  # since the analysis began
+    worst_dice: float = 1.0  # of the foreground, over the real inputs so far
 
 
 @dataclass(frozen=True, eq=False)

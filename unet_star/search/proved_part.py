@@ -4,6 +4,7 @@ import numpy as np
 
 from unet_star.search.frontier import Frontier
 from unet_star.search.outcomes import ProvedPart
+from unet_star.search.unit import WHOLE, Span
 
 
 def share_done(frontiers: list[Frontier]) -> float:
@@ -12,9 +13,9 @@ def share_done(frontiers: list[Frontier]) -> float:
     return 1 - sum(min(volume, 1) for volume in pending) / max(len(frontiers), 1)
 
 
-def proved_part(frontiers: list[Frontier], shape: tuple[int, ...]) -> ProvedPart | None:
-    """The widest part of a one-parameter range on which every tile has decided all voxels but ties, or None."""
-    gaps = [(1.0, 1.0)]
+def proved_part(frontiers: list[Frontier], shape: tuple[int, ...], span: Span = WHOLE) -> ProvedPart | None:
+    """The widest part of one parameter's `span` on which every tile has decided all voxels but ties, or None."""
+    gaps = [(0.0, span[0]), (span[1], 1.0)]
     ties = [np.zeros(0, np.int64)]
     for frontier in frontiers:
         ledger = frontier.ledger
@@ -29,7 +30,7 @@ def proved_part(frontiers: list[Frontier], shape: tuple[int, ...]) -> ProvedPart
                 gaps.append((float(unit.low[0]), float(unit.high[0])))
         places = np.unravel_index(np.concatenate(own), part.labels.shape)
         ties.append(
-            np.ravel_multi_index([at + span.start for at, span in zip(places, part.tile.core, strict=True)], shape)
+            np.ravel_multi_index([at + core.start for at, core in zip(places, part.tile.core, strict=True)], shape)
         )
     widest = (0.0, 0.0)
     start = 0.0

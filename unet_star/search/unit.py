@@ -9,6 +9,9 @@ from unet_star.search.certificate import Hints
 from unet_star.search.outcomes import ProofForecast
 from unet_star.search.stops import Stop
 
+Span = tuple[float, float]  # a part of a parameter's range, which runs from 0 to 1
+WHOLE: Span = 0.0, 1.0
+
 
 @dataclass(frozen=True, eq=False)
 class Unit:
@@ -29,8 +32,9 @@ class Unit:
         return self.bound > -np.inf
 
     @staticmethod
-    def whole(parameters: int, questions: int) -> "Unit":
-        return Unit(np.zeros(parameters), np.ones(parameters), np.arange(questions), is_new=True)
+    def whole(parameters: int, questions: int, span: Span = WHOLE) -> "Unit":
+        low, high = (np.full(parameters, end) for end in span)
+        return Unit(low, high, np.arange(questions), is_new=True)
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ from unet_star.search.outcomes import ObservedRuns, Progress, ProofForecast, Ver
 from unet_star.search.part import TilePart, forget
 from unet_star.search.proved_part import proved_part, share_done
 from unet_star.search.scheduler import search
-from unet_star.search.unit import Unit
+from unet_star.search.unit import WHOLE, Span, Unit
 from unet_star.search.witness_cover import cover
 from unet_star.tiling.inference import segment
 from unet_star.tiling.planning import crowding, fits_one_inference, misfit, star_plan
@@ -40,6 +40,7 @@ def decide_voxels(
     on_progress: Callable[[Progress], None] | None = None,
     reference: np.ndarray | None = None,
     asked: np.ndarray | None = None,
+    span: Span = WHOLE,
 ) -> VoxelVerdicts:
     """Decide for each voxel whether the perturbations can change its label, with proofs and replayed witnesses.
 
@@ -47,8 +48,10 @@ def decide_voxels(
     answer?
 
     `reference` spares the pass over the clean image, if its labels are known. With `asked`, only those voxels are in
-    question: all others come back unknown, and count in no figure.
+    question: all others come back unknown, and count in no figure. With a `span`, the verdicts hold only for that part
+    of each parameter's range; a checkpoint does not record it.
     """
+    assert span == WHOLE or not options.checkpoint
     algorithm = options.seeded().algorithm
     algorithm.check()
     with pool_for(options.resources) as pool:
@@ -67,7 +70,7 @@ def decide_voxels(
             try:
                 with alarm(max(clock.left, 0)):
                     plan = star_plan(scan)
-                    frontiers = frontiers_of(scan, labels, plan.tiles)
+                    frontiers = frontiers_of(scan, labels, plan.tiles, span=span)
             except Overdue:
                 return _unsearched(scan, labels, clock, finished=False)
         of_interest = _foreground(scan, labels)
@@ -83,10 +86,9 @@ def decide_voxels(
             started = clock.elapsed
             if on_progress and started >= due and any(one.is_opened for one in frontiers):
                 fragile, unknown = bracket(frontiers)
-                done = share_done(frontiers)
-                on_progress(
-                    Progress(of_interest, fragile, unknown, stage, forecast=expected, done=done, seconds=started)
-                )
+                runs = _observed(of_interest, frontiers)
+                counts = Progress(of_interest, fragile, unknown, stage, forecast=expected, done=share_done(frontiers))
+                on_progress(replace(counts, seconds=started, worst_dice=runs.worst_dice if runs else 1.0))
                 pause = tuning.WORK_PER_REPORT * (clock.elapsed - started)
                 due = clock.elapsed + max(tuning.SECONDS_BETWEEN_REPORTS, pause)
 
@@ -96,16 +98,20 @@ def decide_voxels(
         forget(scan)
         if checkpoint and (not finished or checkpoint.is_worthwhile):
             checkpoint.save(labels, plan, frontiers)  # writing the result can still fail
-        return _concluded(scan, labels, plan, frontiers, clock, finished=finished)
+        return _concluded(scan, labels, plan, frontiers, clock, finished=finished, span=span)
 
 
-def frontiers_of(scan: TileableScan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH) -> list[Frontier]:
-    """A new frontier for each tile, with one unit: the whole set, and the tile's voxels that are asked about."""
+def frontiers_of(
+    scan: TileableScan, labels: np.ndarray, tiles: list[Tile], aim: Aim = EACH, span: Span = WHOLE
+) -> list[Frontier]:
+    """A new frontier for each tile, with one unit: the set's `span`, and the tile's voxels that are asked about."""
     assert scan.input_set
-    baseline = 0.0 if scan.input_set.is_local else 0.5  # an end is tried anyway, but constraints may cut it off
+    low, high = span
+    # An end is tried anyway, but constraints may cut it off.
+    baseline = low if scan.input_set.is_local else (low + high) / 2
     cleanest = scan.input_set.cleanest() if scan.input_set.parameters == 1 else 0.0
     parts = [TilePart(tile, labels[tile.core], aim, baseline=baseline, cleanest=cleanest) for tile in tiles]
-    whole = Unit.whole(scan.input_set.parameters, 0)  # all tiles' units share one box
+    whole = Unit.whole(scan.input_set.parameters, 0, span)  # all tiles' units share one box
     units = (replace(whole, questions=np.flatnonzero(scan.asked_in(part.tile.core))) for part in parts)
     return [Frontier(Ledger(part.labels.size, aim, [unit]), part) for part, unit in zip(parts, units, strict=True)]
 
@@ -136,6 +142,7 @@ def _concluded(
     *,
     finished: bool,
     reasons: Sequence[str] = (),
+    span: Span = WHOLE,
 ) -> VoxelVerdicts:
     """The result for the whole volume, from the plan's cones and the tiles' ledgers. `reasons` join its advice."""
     assert scan.input_set
@@ -187,7 +194,7 @@ def _concluded(
         units=sum(frontier.stars for frontier in frontiers),
         observed=_observed(_foreground(scan, labels), frontiers) if frontiers or plan.cones else None,
         forecast=_forecast(frontiers),
-        proved_part=proved_part(frontiers, labels.shape) if parameters == 1 and is_planned else None,
+        proved_part=proved_part(frontiers, labels.shape, span) if parameters == 1 and is_planned else None,
         certificate=certificate,
         error_probability=sum(frontier.error_probability for frontier in frontiers),
         seed=scan.algorithm.seed,

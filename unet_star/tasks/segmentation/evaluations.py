@@ -8,6 +8,7 @@ from typing import Protocol
 from unet_star.clock import Clock
 from unet_star.results.reports import Asked, OnOneImage, Report
 from unet_star.search.outcomes import Progress
+from unet_star.study.limits import Limits
 from unet_star.study.perturbation import Perturbation
 from unet_star.tasks.segmentation.assessment import assessor
 from unet_star.tasks.segmentation.assessment.assessor import Assessor
@@ -41,6 +42,7 @@ class Proof:
 
     prover: Prover
     perturbation: Perturbation
+    limits: Limits
     watch: Callable[[Progress], None] | None = None  # it may raise OutOfTime
     stopped: str | None = None  # why an earlier process ended, whose checkpoint is then the answer
 
@@ -61,7 +63,7 @@ class Proof:
     def answer(self, destination: Destination, clock: Clock) -> OnOneImage:
         options = self.prover.study.options.within(clock.seconds)
         return self.prover.answer(
-            self.perturbation, options, clock.started, destination, self.watch, self.stopped
+            self.perturbation, options, clock.started, destination, self.watch, self.stopped, self.limits
         ).report
 
 

@@ -37,7 +37,7 @@ class _Job(ScanJob):
         if self.design:
             return Draws(Experiment.of(study, perturbation, self.design))
         stopped = "its process was killed, for lack of time or of memory" if self.is_second else None
-        return Proof(Prover(study), perturbation, stopped=stopped)
+        return Proof(Prover(study), perturbation, self.limits, stopped=stopped)
 
     @property
     def may_retry(self) -> bool:

@@ -14,6 +14,7 @@ from unet_star.execution.alarm import alarm
 from unet_star.options import Options
 from unet_star.search import TileableScan, decide_voxels
 from unet_star.search.outcomes import Progress, Verdict, VoxelVerdicts
+from unet_star.search.unit import WHOLE, Span
 from unet_star.study.figures import Proved
 from unet_star.study.measures import Structures
 from unet_star.study.perturbation import Perturbation
@@ -61,14 +62,18 @@ class StudyEngine:
         return Observations(self.study, self.structures, members, self.reference)
 
     def decide(
-        self, members: InputSet, options: Options, on_progress: Callable[[Progress], None] | None = None
+        self,
+        members: InputSet,
+        options: Options,
+        on_progress: Callable[[Progress], None] | None = None,
+        span: Span = WHOLE,
     ) -> VoxelVerdicts:
         """Decide every voxel over an input set. After post-processing the result has only proofs, and `observe` must
         show the flips."""
         study = self.study
         network = study.segmenter.network
         image = study.subject.image
-        found = decide_voxels(network, image, members, options, on_progress, self._raw, study.wanted)
+        found = decide_voxels(network, image, members, options, on_progress, self._raw, study.wanted, span)
         self._raw = found.labels
         return self._carried(members, found) if study.label_steps else found
 

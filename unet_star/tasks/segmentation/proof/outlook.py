@@ -55,7 +55,7 @@ def _forecast(engine: StudyEngine, perturbation: Perturbation, options: Options)
 
 
 class Settling:
-    """Stops the engine once its bracket of flips keeps the limits, whichever structures the flips belong to.
+    """Stops the engine once a real input breaks a limit, or its bracket of flips keeps them in any structure.
 
     This only saves time: the result is judged afterwards like any other.
     """
@@ -74,6 +74,8 @@ class Settling:
     def _is_settled(self, progress: Progress) -> bool:
         most = self.limits.max_fragility
         if most is not None and progress.fragile > most * self.sizes[0]:
+            return True
+        if progress.worst_dice < (self.limits.min_dice or 0):
             return True
         standings = of_sizes(self.structures, self.sizes, progress.fragile + progress.unknown, self.study.names)
         return judge(standings, self.limits).outcome == "passed"

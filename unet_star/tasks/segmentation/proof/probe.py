@@ -9,11 +9,11 @@ import numpy as np
 
 from unet_star.results import reports
 from unet_star.search.outcomes import Verdict, VoxelVerdicts
-from unet_star.study.figures import Proved, parts_in
 from unet_star.study.limits import Limits, judge, worst_figures
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.standings import of_proof
 from unet_star.tasks.segmentation.proof.engine import StudyEngine, with_flips
+from unet_star.tasks.segmentation.proof.sides import tighten
 
 _OUTCOMES = {"passed": "proved", "failed": "refuted", "undecided": "undecided"}
 
@@ -69,17 +69,12 @@ class StrengthProbe:
         self.is_analysed = True
         self.dice_floor = np.maximum(self.dice_floor, dice_floor)
 
-    def tighten(self, proved: Proved) -> None:
-        """Raise each structure's Dice to the one that every piece keeps. Each input lies in some piece, so it holds."""
-        for own, floor in zip([proved, *parts_in(proved)], self.dice_floor, strict=True):
-            own["dice_at_least"] = max(own["dice_at_least"], float(floor))
-
     def judged(self, limits: Limits) -> reports.Probe:
         """Judge this strength against the limits, and return its entry in the report, with the Dice of the worst
         structure."""
         proved = self.engine.proved(self.members, self.found.verdicts, distances=False)
         observed = self.seen.stated()
-        self.tighten(proved)
+        tighten(proved, self.dice_floor)
         standings = of_proof(proved, observed, self.engine.study.names)
         outcome, reason = judge(standings, limits)
         seen, bound = worst_figures(standings)["dice"]
@@ -101,9 +96,3 @@ class StrengthProbe:
     def restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state["probe"])
         vars(self.seen).update(state["seen"])
-
-
-def dice_of(engine: StudyEngine, members: Any, verdicts: np.ndarray) -> np.ndarray:
-    """The least Dice of each structure that some verdicts allow."""
-    proved = engine.proved(members, engine.where_reference_holds(verdicts), distances=False)
-    return np.array([own["dice_at_least"] for own in (proved, *parts_in(proved))])

@@ -34,11 +34,13 @@ from unet_star.search.checkpoint import is_outdated
 from unet_star.search.outcomes import Progress, Verdict, VoxelVerdicts
 from unet_star.study.figures import Observed
 from unet_star.study.hashes import digest
+from unet_star.study.limits import Limits
 from unet_star.study.perturbation import Perturbation
 from unet_star.study.study import Study
 from unet_star.tasks.scope import certifying, check_alike, in_scope
 from unet_star.tasks.segmentation.destination import MADE_AGAIN, Destination
 from unet_star.tasks.segmentation.proof.engine import StudyEngine, with_flips
+from unet_star.tasks.segmentation.proof.sides import decide_for_limits, tighten
 from unet_star.tasks.segmentation.witness import witness_image
 
 CHECKPOINT, SEG = "checkpoint", "verdicts.dcm"
@@ -72,13 +74,15 @@ class Prover:
         destination: Destination | None = None,
         on_progress: OnProgress | None = None,
         stopped: str | None = None,
+        limits: Limits | None = None,
     ) -> Result:
         """Run or resume the analysis of one perturbation, write it to any destination, and return the result.
 
         The timeout counts from `started`. If an earlier process was `stopped`, its checkpoint is the result.
+        The `limits` by which it will be judged may call for a tighter bound on the Dice.
         """
         if destination is None:
-            return self._decide(perturbation, options, started, None, on_progress, stopped)
+            return self._decide(perturbation, options, started, None, on_progress, stopped, limits)
         if options.certificate and destination.resume:
             raise InputError("--certificate: a checkpoint keeps no evidence, so the run cannot be resumed")
         earlier = destination.earlier(self.asked(perturbation, options))
@@ -96,7 +100,7 @@ class Prover:
         if self.has_successor and not stopped:
             journal.note("the checkpoint is of this run")
         options = replace(options, checkpoint=checkpoint)
-        result = self._decide(perturbation, options, started, destination, on_progress, stopped)
+        result = self._decide(perturbation, options, started, destination, on_progress, stopped, limits)
         if is_made_again:
             result.report["advice"].append(MADE_AGAIN)
         with result_folder(destination.folder, destination.may_replace) as folder:
@@ -120,6 +124,7 @@ class Prover:
         destination: Destination | None,
         on_progress: OnProgress | None,
         stopped: str | None,
+        limits: Limits | None,
     ) -> Result:
         study, engine = self.study, self.engine
         _ = study.segmenter.network  # loading the model is no part of the analysis
@@ -136,7 +141,8 @@ class Prover:
             writing = VOXEL_SECONDS * study.subject.image.size + PARAMETER_SECONDS * members.parameters
             # A stopped run only reads its checkpoint, so it gets no time at all, not even the search's overtime.
             left = -math.inf if stopped else seconds_left(options.timeout, started - writing - observing)
-            found = engine.decide(members, searching.within(left), on_progress)
+            wanted = Limits() if stopped or options.certificate else limits or Limits()
+            found, dice_floor = decide_for_limits(engine, members, wanted, searching.within(left), on_progress)
         advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
         found = replace(found, seconds=building + found.seconds, advice=advice)
         if study.label_steps:
@@ -148,7 +154,9 @@ class Prover:
         observed = seen.stated(found.observed)
         found = with_flips(found, seen) if study.label_steps else found
         found = engine.as_deployed(members, found, may_run=not stopped)
-        return self.result(perturbation, members, found, observed, options, started, destination)
+        result = self.result(perturbation, members, found, observed, options, started, destination)
+        tighten(result.report, dice_floor)
+        return result
 
     def observing_seconds(self, timeout: float) -> float:
         return min((STEPS_SHARE if self.study.label_steps else OBSERVING_SHARE) * timeout, MOST_OBSERVING)

@@ -27,8 +27,9 @@ from unet_star.study.study import Study
 from unet_star.tasks.segmentation.plan import Plan
 from unet_star.tasks.segmentation.proof.engine import StudyEngine
 from unet_star.tasks.segmentation.proof.outlook import Settling, plan_of
-from unet_star.tasks.segmentation.proof.probe import StrengthProbe, dice_of
+from unet_star.tasks.segmentation.proof.probe import StrengthProbe
 from unet_star.tasks.segmentation.proof.prover import Prover, save
+from unet_star.tasks.segmentation.proof.sides import decide_for_limits, dice_of, tighten
 from unet_star.tasks.segmentation.strengths import Bisection, Template
 from unet_star.verdict import Verdict
 
@@ -107,7 +108,7 @@ class ProvedSearch:
             observed = probe.seen.stated()
             result = self.prover.result(probe.perturbation, probe.members, found, observed, self.options, self.started)
             result.report["error_probability"] = self.error_probability
-            probe.tighten(result.report)
+            tighten(result.report, probe.dice_floor)
             save(result, folder / name)
         draw_tolerance(report, folder / "tolerance.png")
 
@@ -197,9 +198,10 @@ class ProvedSearch:
             if hasty and start is None and part.affine
             else None
         )
-        found = engine.decide(part, self.options.within(self._time_left() * _SHARE), watch)
+        options = self.options.within(self._time_left() * _SHARE)
+        found, by_sides = decide_for_limits(engine, part, self.limits, options, watch)
         self.error_probability += found.error_probability
-        probe.learn([*pieces, found], np.minimum(floor, dice_of(engine, part, found.verdicts)))
+        probe.learn([*pieces, found], np.minimum(floor, np.maximum(by_sides, dice_of(engine, part, found.verdicts))))
         probe.observe(np.clip(joint + (1 - joint) * found.witnesses, 0, 1))
         done = found.proved_part
         if start is None or not (hasty and done and done.low == 0 and done.high < 1) or self.template.whole:

@@ -46,6 +46,7 @@ from unet_star.tasks.segmentation.report import parts_with_pages, write_pages
 
 LEAST_PROOF_PASSES = 60  # runs of the model that lowering it and forecasting a proof may cost
 FORECAST_ROOM = 3  # a proof may take this multiple of its forecast, out of the time that is left over
+PROOF_WORTH = 4  # times its row's draws that a proof may cost, in a run that has no time for all rows
 SPARE = 0.9  # the share of the remaining time that proofs may fill
 SETTLE_AFTER = 5.0  # seconds, after which a proof ends as soon as it keeps the limits; a quicker one is finished
 _NOT_TESTED = "not tested, since the image is no volume with a spacing"
@@ -137,8 +138,7 @@ class ProtocolSchedule:
         with until_interrupted() as self.interrupted, staying_connected(self.study.options.resources):
             for row in self._undecided():
                 self._visit(row, self._decide, on_row)
-            unproved = (row for row in self.rows if not row.is_settled and row.is_open("proof"))
-            for row in sorted(unproved, key=lambda row: row.forecast or math.inf):
+            for row in [row for row in self.rows if not row.is_settled and row.is_open("proof")]:
                 self._visit(row, self._prove_in_spare_time, on_row)
             report = self._publish()
             shown = [worst_row(report)] if self.destination.is_part else report["rows"]
@@ -177,17 +177,25 @@ class ProtocolSchedule:
             on_row(row.stated())
 
     def _decide(self, row: ArtefactRow) -> bool:
-        """Decide a row by a proof, and then by draws if it is still undecided. Always returns True.
-
-        A proof goes first if it looks no costlier than the draws, or fits the time that all rows' draws leave.
-        """
+        """Decide a row by a proof, and then by draws if it is still undecided. Always returns True."""
         if row.is_open("proof"):
-            waiting = self._undecided()
-            spare = SPARE * self.clock.left - sum(map(self._assessing_seconds, waiting))
-            self._prove(row, min(max(self._assessing_seconds(row), spare / max(len(waiting), 1)), self.clock.left / 2))
+            self._prove(row, self._seconds_before_draws(row))
         if row.is_open("assessment") and row.answer[0].outcome == "undecided" and not self._is_over():
             self._attempt(row, "assessment", self._draws(row), self.clock.left)
         return True
+
+    def _seconds_before_draws(self, row: ArtefactRow) -> float:
+        """The time that a row's proof may take before its draws: as much as they, or its share of what all draws leave.
+
+        If all rows' draws do not fit, this run cannot pass anyway, and the stronger answer is worth more time. The
+        row's own draws must then still fit after it.
+        """
+        left = self.clock.left
+        waiting = self._undecided()
+        own = self._assessing_seconds(row)
+        of_all = sum(map(self._assessing_seconds, waiting))
+        usual = min(max(own, (SPARE * left - of_all) / max(len(waiting), 1)), left / 2)
+        return usual if of_all <= left else max(usual, min(PROOF_WORTH * own, left - own))
 
     def _prove_in_spare_time(self, row: ArtefactRow) -> bool:
         waiting = sum(not one.is_settled and one.is_open("proof") for one in self.all_rows[row.number - 1 :])
@@ -239,7 +247,8 @@ class ProtocolSchedule:
         return self._provers[key]
 
     def _proof(self, row: ArtefactRow) -> Proof:
-        return Proof(self._prover(row), Perturbation.on(self.study.subject, row.artefact.texts))
+        perturbation = Perturbation.on(self.study.subject, row.artefact.texts)
+        return Proof(self._prover(row), perturbation, row.artefact.limits)
 
     def _draws(self, row: ArtefactRow) -> Draws:
         design = Design.for_limits(self.battery.sampling, row.artefact.limits, self.scans)
