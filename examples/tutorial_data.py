@@ -12,7 +12,8 @@ from monai.networks.nets import UNet
 from unet_star.tasks.demo.phantom import SPACING, phantom
 from unet_star.tasks.demo.train import batch
 
-STEPS, SCANS = 150, 2
+STEPS = 500
+SCANS = 2
 NETWORK = {"spatial_dims": 3, "in_channels": 1, "out_channels": 2, "channels": (8, 8, 16), "strides": (2, 2)}
 NETWORK |= {"norm": "batch"}
 BEFORE = {
@@ -33,13 +34,15 @@ def train(random: np.random.Generator) -> UNet:
     torch.manual_seed(0)
     network = UNet(**NETWORK)
     optimiser = torch.optim.Adam(network.parameters(), 3e-2)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)  # or the last steps decide the accuracy
     loss = DiceLoss(include_background=False, to_onehot_y=True, softmax=True)
-    images, masks = batch(random, 16)
+    images, masks = batch(random, 32)
     for step in range(STEPS):
         one = [step % len(images)]
         optimiser.zero_grad()
         loss(network(images[one] / 255), masks[one][:, None]).backward()
         optimiser.step()
+        schedule.step()
     return network
 
 
