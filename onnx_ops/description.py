@@ -46,10 +46,11 @@ class Description:
         output_shape: The shape of the class scores, or of the outputs if they are not scores.
         layers: The layers, as the engine sees them.
         neurons: The number of neurons in each kind of layer that is not linear.
-        receptive_field: Its `(z, y, x)` size. None if an output can depend on the whole input.
+        receptive_field: The `(z, y, x)` size of the input that one output voxel depends on. None if an output can
+            depend on the whole input.
         alignment: The multiples at which tiles must start. None if the network cannot be tiled.
         tiling_obstacles: Why the network cannot be tiled.
-        suggests_regions: Whether it ends in a Sigmoid over several channels, and is not read as regions.
+        suggests_regions: Whether the network ends in a Sigmoid over several channels, and is not read as regions.
 
     Examples:
         >>> found = unet_star.inspect("demo/model.onnx", (32, 32, 32))

@@ -56,7 +56,7 @@ def bias_field(phrase: Phrase, clean: CleanImage) -> ArtefactStep:
     terms = [term for n in range(1, order + 1) for term in itertools.combinations_with_replacement(axes, n)]
     places = tuple(np.linspace(-1, 1, length) for length in shape[1:])
     zero = clean.levels(phrase, "zero")
-    return FilterStep(shape, clean.channels(phrase), -strength, strength, zero, None, tuple(terms), places)
+    return FilterStep(shape, clean.channels(phrase), -strength, strength, zero, monomials=tuple(terms), places=places)
 
 
 @family(

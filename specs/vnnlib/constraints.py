@@ -90,7 +90,19 @@ def region_of(
         if not np.diff(matrix.indptr).all() or (deepest := cube.deepest_point(deadline)) is None:
             return None
         middle = deepest
-    return Region(offset, generators, matrix, limit, flat, dependent[free], middle, *inner, equalities, width)
+    return Region(
+        offset=offset,
+        generators=generators,
+        matrix=matrix,
+        limit=limit,
+        flat=flat,
+        residual=dependent[free],
+        middle=middle,
+        low=inner[0],
+        high=inner[1],
+        equalities=equalities,
+        tolerance=width,
+    )
 
 
 def _bounds(atoms: Atoms, inner: bool) -> tuple[np.ndarray, np.ndarray]:

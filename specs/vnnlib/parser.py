@@ -66,7 +66,14 @@ class _Parser:
         networks = tuple(self.variables.networks)
         outputs = atoms.matrix[:, inputs:]
         return Property(
-            inputs, outputs.shape[1], networks, atoms, common, mentions, starts, np.diff(outputs.indptr) > 0
+            inputs=inputs,
+            outputs=outputs.shape[1],
+            networks=networks,
+            atoms=atoms,
+            common=common,
+            mentions=mentions,
+            starts=starts,
+            conditions=np.diff(outputs.indptr) > 0,
         )
 
     def _statements(self, run: str) -> None:

@@ -77,12 +77,23 @@ def add_options(parser: argparse.ArgumentParser, timeout: float = Options.timeou
             help="decide every voxel (default), make one pass without branching, or run the published algorithm",
         )
     else:  # a command with a method also draws inputs, and has its --seed with those arguments
-        group.add_argument("--seed", type=int, metavar="N", help="of a proof's random probes; by default fresh")
-    group.add_argument("--solver", choices=("highs", "gurobi"), help=f"for LPs; default {Options.solver}")
-    group.add_argument("--relu", choices=("triangle", "parallelogram"), help=f"enclosure; default {Options.relu}")
-    group.add_argument("--concat", choices=("preserve", "rename"), help=f"of variables; default {Options.concat}")
+        group.add_argument("--seed", type=int, metavar="N", help="the seed of a proof's random probes; default fresh")
+    group.add_argument("--solver", choices=("highs", "gurobi"), help=f"the LP solver; default {Options.solver}")
     group.add_argument(
-        "--keep-zero-generators", dest="drop_zero_generators", action="store_false", help="do not drop them"
+        "--relu",
+        choices=("triangle", "parallelogram"),
+        help=f"how a ReLU that switches is enclosed; default {Options.relu}",
+    )
+    group.add_argument(
+        "--concat",
+        choices=("preserve", "rename"),
+        help=f"whether a Concat keeps shared variables; default {Options.concat}",
+    )
+    group.add_argument(
+        "--keep-zero-generators",
+        dest="drop_zero_generators",
+        action="store_false",
+        help="keep generators that have become zero",
     )
 
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="joint",
         help="how moved images are enclosed; default joint",
     )
-    parser.add_argument("--rank", type=int, default=10, metavar="K", help="of the decomposition; default 10")
+    parser.add_argument("--rank", type=int, default=10, metavar="K", help="the rank of the decomposition; default 10")
     add_out(parser)
     add_options(parser, timeout=60)
 

@@ -41,7 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-added-path-length", type=non_negative, metavar="MM", help="the most contour to draw anew")
     add("--max-lesions-lost", type=non_negative, metavar="N", help="the most components of each class that vanish")
     add("--max-lesions-gained", type=non_negative, metavar="N", help="the most that appear")
-    add("--surface-tolerance", type=non_negative, metavar="MM", help="of the surface Dice and the added path length")
+    add(
+        "--surface-tolerance",
+        type=non_negative,
+        metavar="MM",
+        help="the tolerance of the surface Dice and the added path length",
+    )
     add_out(parser)
     add_dry_run(parser)
     add_sampling(parser, optional=True)

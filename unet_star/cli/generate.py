@@ -13,9 +13,12 @@ def seed(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=seed, default=0, metavar="N", help="default 0")
-    parser.add_argument("--count", type=count, default=12, metavar="N", help="of instances; default 12")
+    parser.add_argument("--count", type=count, default=12, metavar="N", help="the number of instances; default 12")
     parser.add_argument(
-        "--timeout", type=positive, metavar="SECONDS", help="to list; default 300, and at most 6 hours in all"
+        "--timeout",
+        type=positive,
+        metavar="SECONDS",
+        help="each instance's timeout; default 300, and at most 6 hours in all",
     )
     add_planar(parser)
     add_out(parser)

@@ -54,12 +54,20 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     )
     add("--threshold", type=float, metavar="T", help="where to cut an output that is no logit and no final Sigmoid")
     add(
-        "--names", type=lambda text: text.split(","), metavar="A,B", help="of labels 1, 2 and on, such as kidney,tumour"
+        "--names",
+        type=lambda text: text.split(","),
+        metavar="A,B",
+        help="the names of labels 1, 2 and on, such as kidney,tumour",
     )
     add("--mask-map", type=_mask_map, metavar="A=B,C=D", help="the model's name or label for a mask's structures")
     add("--region-names", type=lambda text: text.split(","), metavar="A,B", help="the structures that make --region")
     add("--window", type=counts, metavar="Z,Y,X", help="verify sliding-window inference with windows of this size")
-    add("--overlap", type=non_negative, metavar="SHARE", help="of neighbouring windows; default 0.25, or nnunet's 0.5")
+    add(
+        "--overlap",
+        type=non_negative,
+        metavar="SHARE",
+        help="the overlap of neighbouring windows; default 0.25, or nnunet's 0.5",
+    )
     add("--blend", choices=("constant", "gaussian", "nnunet"), help="MONAI's two modes or nnU-Net's; default constant")
     add("--mirror", metavar="AXES", help="average each window over its flips along these of zyx")
     add_saved_pipeline(parser)
@@ -69,7 +77,12 @@ def add_saved_pipeline(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("for an nnU-Net folder or a MONAI bundle").add_argument
     add("--weights", metavar="NAME", help="another file than checkpoint_final.pth, or than the bundle's own in models")
     add("--folds", type=lambda text: text.split(","), metavar="0,1", help="default: the numbered folds, or else all")
-    add("--step-size", type=float, metavar="SHARE", help="of nnU-Net's windows; default 0.5")
+    add(
+        "--step-size",
+        type=float,
+        metavar="SHARE",
+        help="the step between nnU-Net's windows, as a share of one; default 0.5",
+    )
     add("--disable-tta", action="store_true", default=None, help="without nnU-Net's mirroring")
     add("--trainer", metavar="NAME", help="the trainer of nnU-Net's own whose network a custom one uses")
     add("--no-postprocessing", action="store_true", default=None, help="ask about the labels before post-processing")

@@ -14,7 +14,12 @@ def add_sampling(parser: argparse.ArgumentParser, scope: str = "", optional: boo
         add("--assess", action="store_true", help="give such a guarantee, from random inputs, in place of proofs")
     add("--risk", type=positive, metavar="R", help="the share of inputs that may break the bounds; default 0.01")
     add("--confidence", type=positive, metavar="C", help="with which that holds; default 0.99")
-    add("--seed", type=int, metavar="N", help="of the draws, default 0; and of a proof's probes, by default fresh")
+    add(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="the seed of the draws, default 0; and of a proof's probes, by default fresh",
+    )
 
 
 def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -13,7 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_image(parser)
     add_perturb(parser)
     parser.add_argument(
-        "--max-changed", required=True, type=non_negative, metavar="SHARE", help="of the foreground, such as 0.01"
+        "--max-changed",
+        required=True,
+        type=non_negative,
+        metavar="SHARE",
+        help="the most labels that may change, as a share of the foreground, such as 0.01",
     )
     add_out(parser, "FILE")
     add_pipeline(parser)

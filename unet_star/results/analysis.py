@@ -131,12 +131,12 @@ class Result:
             subject = read_inputs(folder, report)
             shape = shape_of(report)
             return cls(
-                report,
-                read_array(folder / "verdicts.npy").reshape(shape),
-                read_array(folder / "reference.npy").reshape(shape),
-                stored["parameters"],
-                stored["voxels"],
-                stored["witness_of"],
-                subject,
-                (folder / "model.onnx").read_bytes() if report["stored"]["is_whole"] else None,
+                report=report,
+                verdicts=read_array(folder / "verdicts.npy").reshape(shape),
+                reference=read_array(folder / "reference.npy").reshape(shape),
+                witnesses=stored["parameters"],
+                unstable=stored["voxels"],
+                witness_of=stored["witness_of"],
+                subject=subject,
+                model=(folder / "model.onnx").read_bytes() if report["stored"]["is_whole"] else None,
             )

@@ -89,14 +89,14 @@ class AnalysisReport(OnOneImage, Proved):
         True
     """
 
-    generators: dict[str, int]  # the size of the star
+    generators: dict[str, int]  # the number of generators in the "initial" and the "final" star
     stages: dict[str, dict[str, float]]  # what each stage decided, and its time
     units: int  # pieces of work: a tile with a box of parameters
     witnesses: int  # how many witnesses are stored
     strength_range: Sequence[float] | None  # the lowest and highest strength, if the set has one parameter
     proved_range: Sequence[float] | None  # the part of that range on which every voxel is decided, but for ties
     forecast: Forecast | None
-    slack: float | None  # the margin that proofs kept for rounding, at the closest call
+    slack: float | None  # the room that proofs kept for rounding, at the margin nearest to zero
     error_probability: float  # a bound on the chance that the program's own random probes made any proof here wrong
     probe_seed: int | None  # the `Options.seed` that repeats those probes
     rechecked: Rechecked | bool  # False unless `recheck` has confirmed this folder as it is
@@ -124,7 +124,7 @@ class AssessmentReport(OnOneImage):
 
     design: DesignRecord
     draws: int  # the number of random inputs that were run, the pilot included
-    pilot: int  # the number of first draws, which fixed the scores
+    pilot: int  # the number of draws that only served to fix the scores
     is_fixed: bool  # whether the change has no randomness, so that its one input was run once
     scores: int  # the number of scores that share the risk
     risk: float  # the share of inputs that may break the bounds; 1 if nothing is claimed
@@ -138,13 +138,13 @@ class AssessmentReport(OnOneImage):
 
 
 class Probe(TypedDict):
-    """One strength of a search."""
+    """One strength that a search for the tolerance tried, and its outcome."""
 
     strength: float
     outcome: str
     reason: str
     observed: Observed | None
-    analysed: NotRequired[bool]
+    analysed: NotRequired[bool]  # whether a proof was tried, beside real inputs
     fragility: NotRequired[list[float] | None]  # the fragility that was seen, and its proved upper bound
     dice: NotRequired[list[float]]  # the worst structure's proved lower bound, and the least Dice that was seen
     likely: NotRequired[Likely | None]
@@ -202,13 +202,13 @@ class StructureRow(TypedDict):
     outcome: Outcome
     kind: Kind | None  # what the outcome rests on
     reason: str
-    bounds: dict[str, float | None] | None  # by the measures' keys, if it passed
+    bounds: dict[str, float | None] | None  # each measure's bound by its key, if it passed
     observed: dict[str, float]  # the worst that real inputs did, by the same keys
     voxels: int | None  # the structure's size in the clean segmentation, once that is known
 
 
 class ProtocolRow(StructureRow):
-    """One artefact. Its figures are those of the worst structure."""
+    """The outcome of one artefact of a protocol. Its figures are those of the worst structure."""
 
     perturbations: list[str]
     source: str  # where the strength comes from, as the protocol states it
@@ -222,6 +222,8 @@ class ProtocolRow(StructureRow):
 
 
 class ProtocolRecord(Named):
+    """The protocol's file, its title, and the units in which its strengths were applied."""
+
     title: str
     units: str
 
@@ -251,12 +253,16 @@ class ProtocolReport(Report):
 
 
 class ModelEntry(TypedDict):
+    """One model of a cohort's protocol, and its outcome over all scans."""
+
     name: str
     outcome: Outcome
     inputs: Inputs  # what was asked, without the inputs of any one scan
 
 
 class ArtefactEntry(TypedDict):
+    """One artefact of a cohort's protocol."""
+
     name: str
     perturbations: list[str]
     source: str
@@ -265,7 +271,7 @@ class ArtefactEntry(TypedDict):
 
 
 class ScanEntry(TypedDict):
-    """One model on one scan."""
+    """The status and the result folder of one model's protocol on one scan."""
 
     model: str
     scan: str
@@ -311,9 +317,9 @@ class PairedDraws(TypedDict):
     """What the inputs that both models got did to one structure's Dice with each model's clean segmentation."""
 
     inputs: int
-    lower: int  # with the first model
-    higher: int
-    largest_drop: float
+    lower: int  # how many of them gave the first model the lower Dice
+    higher: int  # and how many the higher
+    largest_drop: float  # the most by which the first model's Dice was lower
 
 
 class Comparison(TypedDict):
@@ -330,7 +336,7 @@ class ComparedCell(Comparison):
     artefact: str
     structure: str
     paired: PairedDraws | None
-    dice_with_mask: list[float] | None  # of each model: the mean over the scans of the worst that was seen
+    dice_with_mask: list[float] | None  # for each model, the mean over the scans of the least that was seen
 
 
 class Versus(Comparison):

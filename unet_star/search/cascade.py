@@ -198,7 +198,7 @@ class _Cascade:
         """Look for witnesses by gradient descent from each goal's worst corner. Returns each goal's least value."""
         one = corners.new_ones(())
         guarded = self.problem.input_set.affine
-        points, least = descend(net, goals.rows, corners, -one, one, steps, self.clock, guarded)
+        points, least = descend(net, goals.rows, corners, -one, one, steps=steps, clock=self.clock, guarded=guarded)
         promising = least <= goals.slack
         if promising.any():
             points = points[:, promising][:, : tuning.MOST_CANDIDATES]

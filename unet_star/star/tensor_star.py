@@ -35,8 +35,8 @@ class TensorStar:
         chunks: The generators in blocks, keyed by the first variable that each block was made with.
         predicate: The variables and their linear constraints.
         dtype: The type of the generators.
-        remainder: None unless a smooth activation, a product or a normalisation left too many errors to give each a
-            variable.
+        remainder: A box of errors around the set. None unless a smooth activation, a product or a normalisation left
+            too many errors to give each a variable.
         clock: The deadline of computations on this star.
         drops_zeros: Whether generators that are zero are dropped.
         drift: How far the runtime's rounding can take its values from these real ones, if verdicts rest on them.

@@ -79,7 +79,7 @@ class Deployment:
         return replace(self, output=self.output or model.output, labels=self.labels or model.stated_labels)
 
     def stated(self) -> dict[str, Any]:
-        """The settings that differ from the defaults. A file goes by its last name, since results record these."""
+        """The settings that differ from the defaults. Results record them, so a file is named without its folder."""
         stated = {name: value for name, value in asdict(self).items() if value != getattr(Deployment, name)}
         return stated | ({"weights": Path(self.weights).name} if self.weights else {})
 

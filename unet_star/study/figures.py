@@ -7,7 +7,7 @@ Names = Sequence[str] | None  # of the labels from 1, or of the regions from 0
 
 
 class Distance(TypedDict):
-    """Between a structure's surface and its surface on the clean image. None if it is infinite or not bounded."""
+    """How far a structure's surface lies from its clean one. A figure is None if it is infinite or not bounded."""
 
     unit: Literal["mm", "voxels"]
     hausdorff: float | None
@@ -63,7 +63,7 @@ class ProvedFigures(Part):
     """What the verdicts prove about one structure, for every input."""
 
     counts: Counts
-    fragility: list[float] | None  # None if the reference lacks the structure
+    fragility: list[float] | None  # voxels known to flip, and that may, over `of_interest`; None if that is 0
     dice_at_least: float  # a lower bound on the Dice with the clean segmentation
     volume: VolumeRange | None  # None under motion
     distance: NotRequired[Distance]
@@ -87,14 +87,14 @@ class CleanFigures(Part):
 
 
 class Clean(CleanFigures):
-    """The clean image's segmentation."""
+    """The figures of the clean image's segmentation: the foreground's, and those of each class or region."""
 
     classes: list[CleanFigures]
     regions: NotRequired[list[CleanFigures]]
 
 
 class Extremes(Part):
-    """The ends of one structure's figures over some inputs."""
+    """The extremes of one structure's figures over some inputs."""
 
     voxels: list[int]
     ml: NotRequired[list[float]]
@@ -106,6 +106,8 @@ class Extremes(Part):
 
 
 class AllExtremes(Extremes):
+    """The foreground's extremes, and those of each class or region."""
+
     classes: NotRequired[list[Extremes]]
     regions: NotRequired[list[Extremes]]
 
@@ -128,7 +130,7 @@ class Observed(AllExtremes):
 class Likely(AllExtremes):
     """Bounds that a random input meets together, with the report's risk and confidence."""
 
-    envelope: int
+    envelope: int  # the number of voxels in the envelope, outside which a flip is unlikely
 
 
 def parts_in(figures: Any) -> list[Any]:

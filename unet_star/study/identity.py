@@ -16,6 +16,8 @@ class ImageRecord(Named):
 
 
 class RegionRecord(TypedDict):
+    """The box or the mask that a question was limited to."""
+
     name: str
     sha256: NotRequired[str | None]
     verified_sha256: NotRequired[str]
@@ -23,12 +25,14 @@ class RegionRecord(TypedDict):
 
 
 class FieldRecord(TypedDict):
+    """The file that a `field` perturbation names."""
+
     file: str
     verified_sha256: str
 
 
 class Inputs(TypedDict):
-    """A cohort has no one image, and a protocol no one perturbation."""
+    """All that a question was about, by name and hash. A cohort lacks `image`, and a protocol `perturbations`."""
 
     model: ModelRecord
     preprocessing: dict[str, Any]  # here and in `deployment`, only the settings that differ from the defaults
@@ -43,7 +47,7 @@ class Inputs(TypedDict):
     drawn_labels: NotRequired[list[int]]  # the labels that a mask with named structures has
     perturbations: NotRequired[list[str]]
     fields: NotRequired[list[FieldRecord]]
-    tolerances: NotRequired[dict[str, Any]]  # of the surfaces, as limits state them, if contour measures are taken
+    tolerances: NotRequired[dict[str, Any]]  # the limits' surface tolerances, if contour measures are taken
     seed: NotRequired[int]  # the seed of the draws
     separately: NotRequired[bool]
     pooled: NotRequired[bool]

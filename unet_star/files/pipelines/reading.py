@@ -32,7 +32,9 @@ def read_pipeline(
     from unet_star.files.pipelines.totalsegmentator import read_task, task_in
 
     if (path / "plans.json").is_file():
-        return read_folder(path, folds, weights, step, mirrors, postprocessing, trainer)
+        return read_folder(
+            path, folds, weights, step=step, mirrors=mirrors, postprocessing=postprocessing, trainer=trainer
+        )
     configs = [path / f"configs/inference{suffix}" for suffix in _CONFIG_SUFFIXES] if path.is_dir() else [path]
     config = next(filter(Path.is_file, configs), None)
     path.stat()

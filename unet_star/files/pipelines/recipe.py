@@ -89,8 +89,18 @@ class Recipe(Pipeline):
         back = [flip @ matrix for flip, matrix in zip(flipped, volume.by_file(back), strict=True)]
         windows = self._windows(volume.size) or Windows(volume.size, volume.size, 0, "constant", ())
         if steps.back == "probabilities":
-            return Inference(self, volume, windows, None, back, Labelling("Softmax"), Labelling("Sigmoid", 0.5))
-        return Inference(self, volume, windows, None, back, Labelling(), Labelling(cut=0.0))
+            return Inference(
+                self,
+                volume,
+                windows,
+                flat=None,
+                back=back,
+                labelling=Labelling("Softmax"),
+                of_masks=Labelling("Sigmoid", 0.5),
+            )
+        return Inference(
+            self, volume, windows, flat=None, back=back, labelling=Labelling(), of_masks=Labelling(cut=0.0)
+        )
 
     def _outputs(self, inference: Inference) -> tuple[PipelineImage, Labelling]:
         volume = inference.volume

@@ -191,7 +191,7 @@ class Branching:
         rows = self.goal.rows[torch.zeros_like(which)]
         corners = bound.point[: self.parameters, which, 0]
         steps = tuning.DOMAIN_DESCENT_STEPS
-        points, values = descend(self.net, rows, corners, low, high, steps, self.clock, guarded=True)
+        points, values = descend(self.net, rows, corners, low, high, steps=steps, clock=self.clock, guarded=True)
         least = float(values.min())
         own = self.slack
         if self.slacks and least <= own:

@@ -38,7 +38,7 @@ def search_corners(found: Findings, net: Relaxation, goals: Goals) -> Iterator[N
     negated = Rows(-(shares * rows.anchor).sum(1), -weights, (shares * rows.noise).sum(1))
     one = weights.new_ones(())
     worst, _ = descend(
-        net, rows, root.point[:parameters, 0], -one, one, tuning.CORNER_DESCENT_STEPS, clock, guarded=False
+        net, rows, root.point[:parameters, 0], -one, one, steps=tuning.CORNER_DESCENT_STEPS, clock=clock, guarded=False
     )
 
     def attempt(chosen: np.ndarray, reference: Tensor) -> Iterator[None]:

@@ -10,7 +10,7 @@ from unet_star.star.predicate import Rows
 
 
 def descend(
-    net: Relaxation, rows: Rows, start: Tensor, low: Tensor, high: Tensor, steps: int, clock: Clock, guarded: bool
+    net: Relaxation, rows: Rows, start: Tensor, low: Tensor, high: Tensor, *, steps: int, clock: Clock, guarded: bool
 ) -> tuple[Tensor, Tensor]:
     """Minimise each goal's largest row by signed gradient steps within a box. Returns the best points and their values.
 

@@ -30,6 +30,8 @@ def restarts(found: Findings, net: Relaxation, goals: Goals, random: torch.Gener
     start = points[:, starts.flatten()[which]]
     low, high = (start - stride).maximum(-one), (start + stride).minimum(one)
     guarded = found.problem.input_set.affine
-    points, least = descend(net, chosen.rows, start, low, high, tuning.DESCENT_STEPS, found.clock, guarded)
+    points, least = descend(
+        net, chosen.rows, start, low, high, steps=tuning.DESCENT_STEPS, clock=found.clock, guarded=guarded
+    )
     if (promising := least <= chosen.slack).any():
         yield from covering(found, goals, points[:, promising], goals.values(net.evaluate(points[:, promising])[0]))

@@ -13,9 +13,8 @@ class Effort:
     """How much dual ascent one star spends on its neurons' ranges."""
 
     steps: int  # the steps of dual ascent on each layer's ranges
-    most_work: float = (
-        tuning.MOST_RANGE_WORK
-    )  # rows times predicate entries for one layer; past it, only the goals get such work
+    # The most rows times predicate entries for one layer. Past it, only the goals get dual ascent.
+    most_work: float = tuning.MOST_RANGE_WORK
     # This star is made only if the last one fell short by less than this share of a goal's radius.
     within: float = math.inf
 

@@ -23,13 +23,13 @@ _ANSWERS = ("sat", "unsat")
 class Score:
     """One tool's counts, points and times."""
 
-    sat: int  # the number of right answers of this kind
+    sat: int  # the number of right answers that were sat
     unsat: int
     wrong: int
     unsolved: int
     points: int
-    percent: float  # of the best tool's points in each benchmark, summed over benchmarks
-    seconds: tuple[float, ...]  # of each right answer, in rising order
+    percent: float  # its percentage of the best tool's points in each benchmark, summed over benchmarks
+    seconds: tuple[float, ...]  # the time of each right answer, in rising order
     start_up: float = 0.0  # seconds: the median of its `test_nano` rows, or else its quickest answer
     medians: tuple[float, float] | None = None  # with and without start-up, on the instances that all tools solved
 
@@ -58,7 +58,7 @@ class ToolComparison:
     scores: dict[str, Score]
     disagreements: tuple[Disagreement, ...]
     instances: int
-    left_out: int  # those that some tool did not run
+    left_out: int  # instances that some tool did not run
     late: int = 0  # answers that came after their timeout, and count as none
     untimed: int = 0  # instances whose timeout is not known
     solved_by_all: int = 0
@@ -151,7 +151,15 @@ def compare(
     for tool in tools:
         scores[tool] = _timed(scores[tool], tables[tool], [scored[tool][entry].seconds for entry in common])
     untimed = 0 if timeout else sum(entry.key not in listed for entry in shared)
-    comparison = ToolComparison(scores, tuple(disagreements), len(shared), left_out, late, untimed, len(common))
+    comparison = ToolComparison(
+        scores=scores,
+        disagreements=tuple(disagreements),
+        instances=len(shared),
+        left_out=left_out,
+        late=late,
+        untimed=untimed,
+        solved_by_all=len(common),
+    )
     if out is not None:
         with result_folder(out, force) as folder:
             (folder / "comparison.md").write_text(comparison.markdown(), encoding="utf-8")

@@ -29,7 +29,7 @@ class PipelineDescription:
     steps: tuple[str, ...]
     left_out: tuple[str, ...]
     missing: str | None  # a file without which it cannot be run
-    parameters: int | None = None  # of one network
+    parameters: int | None = None  # the number of weights in one network
     unsupported: tuple[str, ...] = ()  # what `assess` takes and a proof does not
 
 

@@ -58,7 +58,16 @@ def read_folder(
         raise InputError("a cascade of more than two stages is not supported")
     if not (earlier / "plans.json").is_file():
         raise InputError(f"this cascade needs its first stage in the folder {earlier.name} beside it")
-    previous = read_folder(earlier, folds, checkpoint, step, mirrors, False, trainer, is_first_stage=True)
+    previous = read_folder(
+        earlier,
+        folds,
+        checkpoint,
+        step=step,
+        mirrors=mirrors,
+        postprocessing=False,
+        trainer=trainer,
+        is_first_stage=True,
+    )
     with blaming(str(files[0])):
         cascade = Cascade(settings | {"previous": previous.settings}, [*weights, *previous.weights])
     cascade.files = files + own_files + previous.files

@@ -18,7 +18,7 @@ MOST_DRAWS = 10**7
 
 @dataclass(frozen=True)
 class Sampling:
-    """The statistical guarantee that `tolerance` and `cohort` give, in place of a proof, if it is their `assess`.
+    """The terms of a statistical guarantee. Give it as `assess` to `tolerance` or `cohort`, in place of proofs.
 
     Attributes:
         risk: The share of inputs that may break a bound.

@@ -90,7 +90,9 @@ class UnderPerturbations:
         for patient in patients:
             for question, (suffix, trial) in enumerate(trials.items()):
                 part = destination.part(patient.name + suffix)
-                jobs.append(_Job(len(jobs), patient, trial, part, workers.each, design, limits, question=question))
+                jobs.append(
+                    _Job(len(jobs), patient, trial, part, workers.each, design=design, limits=limits, question=question)
+                )
 
         def write(rows: list[CohortRow], folder: Path) -> CohortReport:
             report: Any = {**self._figures(rows), "seconds": {"total": time.perf_counter() - started}, **asked}

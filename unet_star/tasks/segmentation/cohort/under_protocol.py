@@ -146,7 +146,19 @@ class UnderProtocol:
             own = battery.sampled(seed=_seed_of(patient, patients, battery.sampling.seed)) if scans > 1 else battery
             for model, name in enumerate(names):
                 part = destination.part(_versus_folder(patient, patients) if model else patient.name)
-                jobs.append(_Job(len(jobs), patient, steps, part, workers.each, own, name, scans, model=model))
+                jobs.append(
+                    _Job(
+                        len(jobs),
+                        patient,
+                        steps,
+                        part,
+                        workers.each,
+                        battery=own,
+                        model_name=name,
+                        scans=scans,
+                        model=model,
+                    )
+                )
         described: dict[str, Any] = {
             name: {
                 "model": model.record,
