@@ -128,7 +128,7 @@ def test_a_dropped_tile_ends_unknown(monkeypatch):
     force_tiles(monkeypatch)
     question, frontiers_of = case(shape=(4, 20, 46)), voxels.frontiers_of
     first, *others = star_plan(TileableScan(*question, *settings())).tiles
-    monkeypatch.setattr(voxels, "frontiers_of", lambda *plan: frontiers_of(*plan)[1:])
+    monkeypatch.setattr(voxels, "frontiers_of", lambda *plan, **named: frontiers_of(*plan, **named)[1:])
     verdicts = decide(question).verdicts
     assert others and (verdicts[first.core] == Verdict.UNKNOWN).all()
     assert np.count_nonzero(verdicts == Verdict.UNKNOWN) == verdicts[first.core].size
