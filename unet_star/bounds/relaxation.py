@@ -36,8 +36,7 @@ class Relaxation:
         self.predicate = predicate
         self.layers = [(block.span, block.inputs.weights) for block in predicate.crossings]
         table = like.new_zeros((6, predicate.variables, 1))
-        table[4] = -1
-        table[5] = 1
+        table[4], table[5] = -1, 1
         for block in predicate.crossings:
             columns = block.inputs.anchor, block.inputs.noise, block.slope, 1 / block.half_gap, block.lower, block.upper
             table[:, block.span, 0] = torch.stack(columns)

@@ -231,8 +231,7 @@ class Branching:
         at = torch.where(is_relu, 0, (domains.lower[chosen, below] + domains.upper[chosen, below]) / 2)
         domains.upper[chosen, below] = at
         domains.lower[chosen, below + 1] = at
-        domains.side[chosen, below] = -is_relu.to(at)
-        domains.side[chosen, below + 1] = is_relu.to(at)
+        domains.side[chosen, below], domains.side[chosen, below + 1] = -is_relu.to(at), is_relu.to(at)
         children[CHOSEN, below] = chosen.to(at)
         children[AT, below] = at
         return children

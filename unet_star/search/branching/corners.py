@@ -138,8 +138,7 @@ class _Tree:
             convex = ConvexBound(convex.parameters, convex.layers, convex.outputs[rows])
         del planes, columns
         children = faces[:, kept].repeat_interleave(2, 1)
-        children[free[choice], 0::2] = -1
-        children[free[choice], 1::2] = 1
+        children[free[choice], 0::2], children[free[choice], 1::2] = -1, 1
         if self.found.outcome.hints:
             nodes = nodes[kept.numpy(force=True)]
             nodes = self.notes.split(nodes, np.full(len(nodes), int(free[choice])), 0 * nodes)
