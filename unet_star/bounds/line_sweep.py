@@ -42,10 +42,6 @@ class LineSweep:
         """A bound on how far rows with these `weights` are from the interpolation of their values at the kinks."""
         return weights.abs() @ self.errors
 
-    def values(self, rows: Rows) -> Tensor:
-        """The value of each row at each kink, as float64 `[kinks, ...]`."""
-        return torch.tensordot(self.variables, rows.weights, ([1], [-1])) + rows.anchor
-
     def ranges(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """Lower and upper bounds on each row over the parameter's whole range.
 
@@ -72,15 +68,3 @@ def _cuts(x: Tensor, blur: Tensor) -> tuple[Tensor, Tensor]:
     share = torch.cat([x.new_zeros(len(pieces)), before / (before - after), x.new_ones(1)])
     order = (2 * piece + share.double()).argsort(stable=True)
     return piece[order], share[order]
-
-
-def where_all_hold(values: Tensor) -> tuple[Tensor, Tensor]:
-    """On each linear piece, the fractions `(start, stop)` between which all of a goal's rows are at most zero.
-
-    `values` is `[kinks, goals, conjuncts]`. Where the rows never hold together, `start` exceeds `stop`.
-    """
-    before, after = values[:-1], values[1:]
-    zero = before / (before - after)
-    start = torch.where(before > 0, torch.where(after > 0, 2, zero), 0)
-    stop = torch.where((before <= 0) & (after > 0), zero, 1)
-    return start.amax(2), stop.amin(2)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from unet_star import tuning
 from unet_star.bounds.dual_ascent import minimise
-from unet_star.bounds.line_sweep import can_sweep
 from unet_star.bounds.relaxation import Relaxation
 from unet_star.errors import NoEnclosure
 from unet_star.properties.goals import Goals
@@ -26,7 +25,6 @@ from unet_star.search.stages.crown import refute_by_crown
 from unet_star.search.stages.effort import Effort, efforts
 from unet_star.search.stages.solver import solve
 from unet_star.search.stages.star import centre_slack, is_precise, output_star, working_memory
-from unet_star.search.stages.sweep import decide_on_line
 from unet_star.search.stops import TIE, Stop
 from unet_star.search.unit import Unit
 
@@ -61,7 +59,7 @@ class _Cascade:
             found.outcome.splits = [pieces]
             return
         if self.algorithm.branches and boxes.applies(found):
-            with found.stage("branching"), suppress(NoEnclosure):
+            with found.stage("boxes"), suppress(NoEnclosure):
                 boxes.refute_on_boxes(found)
         if not self._try_stars():
             self._without_star()
@@ -125,21 +123,13 @@ class _Cascade:
         return net, found.wanted(Goals.joined(left)) if left else None
 
     def _screen_batch(self, net: Relaxation, goals: Goals) -> Goals:
-        """Bound some goals by their radii, then by a sweep or by dual ascent.
-
-        Returns those that are worth branching on.
-        """
+        """Bound some goals by their radii, then by dual ascent. Returns those that are worth branching on."""
         found = self.found
         with found.stage("star"):
             found.prove(goals.margins((goals.rows.anchor - goals.rows.radius).amax(1)))
             goals = found.wanted(goals)
         if found.is_settled or not len(goals):
             return goals
-        if self.problem.input_set.affine and can_sweep(net.predicate) and not self.algorithm.is_published:
-            with found.stage("sweep"):
-                decide_on_line(found, net, goals)
-            self._note_ties(found.wanted(goals))
-            return goals[np.zeros(0, np.int64)]
         return self._ascend(net, goals)
 
     def _ascend(self, net: Relaxation, goals: Goals) -> Goals:
