@@ -6,7 +6,6 @@ Exits with 1 if a proof is not confirmed.
 """
 
 import argparse
-import csv
 import statistics
 import sys
 import tempfile
@@ -14,58 +13,72 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from measuring import Table, analyze, command, print_table
+from measuring import (
+    Table,
+    analyze,
+    command,
+    new_parser,
+    print_table,
+    read_rows,
+)
 
-GROUPS = "paper", "matched", "wide", "classic32", "acasxu", "mnist_fc"
-Cost = tuple[float, float]  # the seconds of the analysis, and those of the whole command
+GROUPS = {
+    "paper": "The paper's 35",
+    "matched": "The 3 `matched`",
+    "wide": "Row 13, with 16,502 kinks",
+    "classic32": "`classic32` on rows 6, 12 and 15",
+    "acasxu": "ACAS Xu, 4 `unsat` instances",
+    "mnist_fc": "MNIST, 3 `unsat` instances",
+}
+COMPETITION = "acasxu", "mnist_fc"
 
 
-def kidney(data: Path, group: str, out: Path) -> Iterator[tuple[Cost, Cost]]:
-    with (data / "kidney/rows.csv").open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+def kidney(data: Path, group: str, out: Path) -> Iterator[float]:
+    """Leave each row's certificate in `out`, and yield by what factor it slows the analysis."""
     numbers = {"wide": ["13"], "classic32": ["6", "12", "15"]}.get(group)
-    for row in (row for row in rows if (row["row"] in numbers if numbers else row["set"] == group)):
-        model = data / f"kidney/models/{'classic32' if group == 'classic32' else 'paper32'}.onnx"
-        question = model, data / f"kidney/volumes/{row['image']}_32.npy", row["perturbation"], out
-        plain, certified = analyze(*question), analyze(*question, "--certificate")
-        if plain["counts"] != certified["counts"]:
-            print(f"Row {row['row']} has other counts with a certificate: {certified['counts']}", file=sys.stderr)
-        yield tuple(plain["seconds"].values()), tuple(certified["seconds"].values())
+    model = data / f"kidney/models/{'classic32' if group == 'classic32' else 'paper32'}.onnx"
+    for row in read_rows(data / "kidney/rows.csv"):
+        if row["row"] in numbers if numbers else row["set"] == group:
+            question = model, data / f"kidney/volumes/{row['image']}_32.npy", row["perturbation"], out
+            plain, certified = analyze(*question), analyze(*question, "--certificate")
+            if plain["counts"] != certified["counts"]:
+                print(f"Row {row['row']} has other counts with a certificate: {certified['counts']}", file=sys.stderr)
+            yield certified["seconds"]["analysis"] / plain["seconds"]["analysis"]
 
 
-def competition(data: Path, group: str, out: Path) -> Iterator[tuple[Cost, Cost]]:
-    with (data / "vnncomp/instances.csv").open(encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if (row["benchmark"], row["expected"]) == (group, "unsat")]
-    for row in rows:
+def competition(data: Path, group: str, out: Path) -> Iterator[float]:
+    """Leave each `unsat` instance's certificate in `out`, and yield by what factor it slows the command."""
+    for row in read_rows(data / "vnncomp/instances.csv"):
+        if (row["benchmark"], row["expected"]) != (group, "unsat"):
+            continue
         question, seconds = [data / "vnncomp" / row[key] for key in ("onnx", "vnnlib")], []
         for flags in (), ("--certificate", out, "--force"):
             started = time.perf_counter()
             command("verify", *question, "--result", result := out.with_name("result"), *flags)
-            seconds.append((time.perf_counter() - started,) * 2)
+            seconds.append(time.perf_counter() - started)
             if result.read_text(encoding="utf-8") != "unsat\n":
                 sys.exit(f"{row['vnnlib']} is not proved")
-        yield tuple(seconds)
+        yield seconds[1] / seconds[0]
 
 
 def table(arguments: argparse.Namespace, out: Path) -> Table:
-    yield "Rows", "Count", "Analysis, times", "With writing, times", "Size, kB", "Recheck, s", "GB"
+    yield "Rows", "The analysis takes, times", "Size, kB", "`recheck`, seconds", "GB"
     for group in arguments.groups:
         figures = []
-        for plain, certified in (competition if group in GROUPS[-2:] else kidney)(arguments.data, group, out):
+        for factor in (competition if group in COMPETITION else kidney)(arguments.data, group, out):
             started, size = time.perf_counter(), (out / "certificate.npz").stat().st_size / 1e3
             gb = command("recheck", out)
-            figures.append((certified[0] / plain[0], certified[1] / plain[1], size, time.perf_counter() - started, gb))
-        columns = zip(zip(*figures, strict=True), (2, 2, 0, 1, 1), strict=True)
-        yield group, len(figures), *(f"{statistics.median(one):.{n}f}, {max(one):.{n}f}" for one, n in columns)
+            figures.append((factor, size, time.perf_counter() - started, gb))
+        columns = zip(zip(*figures, strict=True), (1, 0, 1, 1), strict=True)
+        yield GROUPS[group], *(f"{statistics.median(one):,.{n}f}, {max(one):,.{n}f}" for one, n in columns)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("groups", nargs="+", choices=GROUPS)
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
     with tempfile.TemporaryDirectory() as scratch:
         print_table(table(parser.parse_args(), Path(scratch) / "out"))
-    print("\nEach cell has the median, and the worst.")
+    print("Each cell has the median, and the worst.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Time and memory at clinical sizes, and the speed-up on a Ray cluster. Each run is a process of its own."""
 
 import argparse
-import csv
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from measuring import Table, analyze, one_pass, print_table
+from measuring import (
+    Table,
+    analyze,
+    bold_if,
+    new_parser,
+    one_pass,
+    print_table,
+    read_rows,
+    seconds_of,
+)
 
 from unet_star.execution.ray_cluster import on_loopback
 
@@ -47,9 +55,8 @@ class Bench:
 
 
 def targets(bench: Bench) -> Table:
-    with (bench.kidney / "clinical.csv").open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
-    yield "Size", "Perturbation", "Target", "Met", "Of interest", *COLUMNS
+    rows = read_rows(bench.kidney / "clinical.csv")
+    yield "Size and perturbation", "Target", "Met", "Of interest", *COLUMNS
     for row in (rows[number - 1] for number in bench.arguments.rows):
         question = bench.model, bench.image(int(row["size"]))[0], row["perturbation"]
         report = bench.analyze(*question, "--memory", row["gb"], timeout=600 if row["passes"] else 1740)
@@ -60,16 +67,17 @@ def targets(bench: Bench) -> Table:
             and report["seconds"]["analysis"] <= most
             and report["gb"] <= float(row["gb"])
         )
-        target = f"{row['passes']} passes" if row["passes"] else "30 minutes"
-        case = f"{row['size']}³", f"`{row['perturbation']}`", f"{target}, {row['gb']} GB"
-        yield *case, "yes" if met else "no", counts["of_interest"], *bench.cells(report)
+        time_allowed = f"{row['passes']} passes" if row["passes"] else "30 minutes"
+        title, target = f"{row['size']}³, `{row['perturbation']}`", f"{time_allowed}, {row['gb']} GB"
+        yield title, target, bold_if(not met, "yes" if met else "no"), counts["of_interest"], *bench.cells(report)
 
 
 def volumes(bench: Bench) -> Table:
-    yield "Volume, with one patch", *COLUMNS
+    yield "Volume, with one 3³ patch", "Unknown", "Seconds", "GB"
     for size in bench.arguments.sizes:
         image, corner = bench.image(size)
-        yield f"{size}³", *bench.cells(bench.analyze(bench.model, image, PATCH.format(corner, 3)))
+        report = bench.analyze(bench.model, image, PATCH.format(corner, 3))
+        yield f"{size}³", report["counts"]["unknown"], seconds_of(report), f"{report['gb']:.2f}"
 
 
 def fixed(bench: Bench) -> Table:
@@ -99,8 +107,7 @@ def generators(bench: Bench) -> Table:
 
 def cluster(bench: Bench) -> Table:
     """Runs this short are noisy, so the three ways take turns."""
-    with (bench.kidney / "rows.csv").open(encoding="utf-8") as file:
-        row = next(row for row in csv.DictReader(file) if row["row"] == "13")
+    row = next(row for row in read_rows(bench.kidney / "rows.csv") if row["row"] == "13")
     question = bench.kidney / "models/paper32.onnx", bench.kidney / f"volumes/{row['image']}_32.npy"
 
     def seconds(name: str, *options: object) -> float:
@@ -151,9 +158,8 @@ TABLES = {table.__name__: table for table in (targets, volumes, fixed, generator
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 3, 4, 5], help="of clinical.csv, from 1")
     parser.add_argument("--sizes", type=int, nargs="+", default=[32, 64, 128, 256, 512], help="for volumes")
     parser.add_argument("--timeout", type=float, default=np.inf, help="a cap on each run's seconds")
@@ -161,7 +167,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments, Path(scratch))
-        print(f"A pass, one inference of 128³ voxels on one thread, takes {bench.one_pass:.2f} s.")
+        print(f"A pass, one inference of 128³ voxels on one thread, takes {bench.one_pass:.2f} s.\n")
         for name in arguments.tables:
             print_table(TABLES[name](bench))
 

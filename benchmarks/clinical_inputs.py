@@ -4,42 +4,46 @@ The series is `case05` resampled to 0.78 x 0.78 x 1 mm, with 10 HU of noise. The
 `pipelines/nnunet-full`, at 1 mm. They were trained at 5 mm, so the labels are good for comparing programs and no more.
 """
 
-import argparse
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+from measuring import new_parser
 
 SIZE, SPACING = (512, 512, 150), (0.78, 0.78, 1.0)
 PATCH = 128
 
 
-def clinical_inputs(data: Path, out: Path) -> tuple[Path, Path]:
-    """The folder of the model and that of the DICOM series. `ct.nii.gz` beside them is the same scan."""
+def clinical_inputs(data: Path, out: Path, size: Sequence[int] = SIZE, patch: int = PATCH) -> tuple[Path, Path]:
+    """The folder of the model and that of the DICOM series. `ct.nii.gz` beside them is the same scan.
+
+    A smaller `size`, in (x, y, z), is the part of the scan about its centre.
+    """
     model, series = out / "nnunet", out / "series"
     if not (out / "ct.nii.gz").exists():
         out.mkdir(parents=True, exist_ok=True)
-        write_model(data / "pipelines/nnunet-full", model)
-        scan = resampled(sitk.ReadImage(data / "kidney/ct/case05_ct.nii.gz"))
+        write_model(data / "pipelines/nnunet-full", model, patch)
+        scan = resampled(sitk.ReadImage(data / "kidney/ct/case05_ct.nii.gz"), size)
         write_series(scan, series)
         sitk.WriteImage(scan, out / "ct.nii.gz", useCompression=True, compressionLevel=1)
     return model, series
 
 
-def write_model(source: Path, folder: Path) -> None:
+def write_model(source: Path, folder: Path, patch: int) -> None:
     plans = json.loads((source / "plans.json").read_text("utf-8"))
-    plans["configurations"]["3d_fullres"] |= {"patch_size": [PATCH] * 3, "spacing": [1.0] * 3}
+    plans["configurations"]["3d_fullres"] |= {"patch_size": [patch] * 3, "spacing": [1.0] * 3}
     (folder / "fold_all").mkdir(parents=True, exist_ok=True)
     (folder / "plans.json").write_text(json.dumps(plans), "utf-8")
     for name in "dataset.json", "fold_all/checkpoint_final.pth":
         (folder / name).write_bytes((source / name).read_bytes())
 
 
-def resampled(source: sitk.Image) -> sitk.Image:
+def resampled(source: sitk.Image, size: Sequence[int]) -> sitk.Image:
     centre = source.TransformContinuousIndexToPhysicalPoint([(length - 1) / 2 for length in source.GetSize()])
-    origin = np.subtract(centre, np.subtract(SIZE, 1) / 2 * SPACING).round(2).tolist()
-    fine = sitk.Resample(source, SIZE, outputOrigin=origin, outputSpacing=SPACING, defaultPixelValue=-1000)
+    origin = np.subtract(centre, np.subtract(size, 1) / 2 * SPACING).round(2).tolist()
+    fine = sitk.Resample(source, size, outputOrigin=origin, outputSpacing=SPACING, defaultPixelValue=-1000)
     voxels = sitk.GetArrayFromImage(fine)
     voxels += np.rint(10 * np.random.default_rng(0).standard_normal(voxels.shape, np.float32)).astype(voxels.dtype)
     scan = sitk.GetImageFromArray(voxels)
@@ -69,8 +73,8 @@ def write_series(scan: sitk.Image, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
+    parser.add_argument("--size", type=int, nargs=3, default=SIZE, metavar=("X", "Y", "Z"))
     arguments = parser.parse_args()
-    print(*clinical_inputs(arguments.data, arguments.out), sep="\n")
+    print(*clinical_inputs(arguments.data, arguments.out, arguments.size), sep="\n")

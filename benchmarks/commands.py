@@ -3,17 +3,17 @@
 `small` is `kidney/ct/case05` under `pipelines/nnunet`, and `clinical` is the series of `clinical_inputs.py`.
 """
 
-import argparse
 import json
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from clinical_inputs import clinical_inputs
-from measuring import Table, print_table, watched
+from measuring import Table, new_parser, print_table, watched
 
 DRIFT = "offset low=-5 high=5"
 RISK = {"risk": 0.05, "confidence": 0.95}
@@ -35,7 +35,7 @@ Row = tuple[str, str, dict[str, Any]]  # its title, the function, and the functi
 def small_rows(data: Path, out: Path) -> list[Row]:
     (scans := out / "scans").mkdir()
     (scan := scans / "case05_ct.nii.gz").symlink_to((data / "kidney/ct/case05_ct.nii.gz").resolve())
-    model = {"model": data / "pipelines/nnunet"}
+    model: dict[str, Any] = {"model": data / "pipelines/nnunet"}
     one = model | {"image": scan, "force": True}
     search = {"perturb": "offset low=-? high=?", "search": [0, 64], "min_dice": 0.95, "out": out / "tolerance"}
     gate = {"folder": scans, "perturb": DRIFT, "out": out / "cohort", "min_dice": 0.9, "assess": RISK}
@@ -70,6 +70,9 @@ def clinical_rows(data: Path, out: Path) -> list[Row]:
     ]
 
 
+INPUTS = {"small": small_rows, "clinical": clinical_rows}
+
+
 def words_of(task: str, given: dict[str, Any]) -> list[object]:
     """The command line that does what a function does with these arguments."""
     words: list[object] = ["analyze" if task == "protocol" else task]
@@ -81,7 +84,7 @@ def words_of(task: str, given: dict[str, Any]) -> list[object]:
     return [*words, "--assess"] if "assess" in given else words
 
 
-def timed(line: list[object]) -> tuple[str, ...]:
+def timed(line: Sequence[object]) -> tuple[str, ...]:
     started = time.perf_counter()
     with watched(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as (process, peak):
         process.stdout.readline()
@@ -90,8 +93,16 @@ def timed(line: list[object]) -> tuple[str, ...]:
     return f"{first:.1f}", f"{time.perf_counter() - started:.1f}", f"{peak():.2f}"
 
 
-def table(rows: list[Row]) -> Table:
-    yield "Command", "First line, s", "Total, s", "GB", "In Python: first line, s", "Total, s", "GB"
+def table(inputs: str, rows: list[Row]) -> Table:
+    yield (
+        f"Command, on the {inputs} scan",
+        "First line, s",
+        "Total, s",
+        "GB",
+        "In Python: first line, s",
+        "Total, s",
+        "GB",
+    )
     for title, task, given in rows:
         is_dry = "--dry-run" in title
         command = [sys.executable, "-m", "unet_star", *words_of(task, given), *(["--dry-run"] if is_dry else [])]
@@ -100,10 +111,11 @@ def table(rows: list[Row]) -> Table:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("inputs", nargs="*", choices=["small", "clinical"], default="small")
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
+    parser = new_parser(__doc__)
+    parser.add_argument("inputs", nargs="+", choices=INPUTS)
+    parser.add_argument("--only", default="", help="the rows whose title holds this")
     arguments = parser.parse_args()
-    for name in [arguments.inputs] if isinstance(arguments.inputs, str) else arguments.inputs:
+    for name in arguments.inputs:
         with tempfile.TemporaryDirectory() as scratch:
-            print_table(table((small_rows if name == "small" else clinical_rows)(arguments.data, Path(scratch))))
+            rows = INPUTS[name](arguments.data, Path(scratch))
+            print_table(table(name, [row for row in rows if arguments.only in row[0]]))

@@ -119,8 +119,8 @@ def checker_perturbations(text: str, folder: Path) -> None:
         raise AssertionError(f"only the checker reads it: {error}") from None
     if theirs.parameters == len(ours.generators):  # the verifier drops a parameter without a range
         point = np.random.default_rng(0).random(theirs.parameters)
-        centre, error, _ = ours.enclose(point, point)
-        assert (abs(centre - theirs.realise(point)) <= 2 * error + 1e-300).all(), "the two read other sets"
+        centre, radius, _ = ours.enclose(point, point)
+        assert (abs(centre - theirs.realise(point)) <= 2 * radius + 1e-300).all(), "the two read other sets"
 
 
 def checker_vnnlib(text: str, folder: Path) -> None:
@@ -184,6 +184,7 @@ def main() -> None:
         (folder / f"corpus/{number}").write_text(seed, encoding="utf-8")
     finds: set[tuple] = set()
     runs = 0
+    started = time.process_time()
 
     def interrupt(*_: object) -> None:
         raise TooSlow
@@ -201,7 +202,7 @@ def main() -> None:
                 finds.add(kind)
                 print(*kind, repr(str(error)[:150]), f"for {text[:600]!r}", flush=True)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        if time.process_time() > arguments.seconds:
+        if time.process_time() - started > arguments.seconds:
             print(f"{arguments.target}: {runs:,} texts, {len(finds)} finds", flush=True)
             scratch.cleanup()
             os._exit(bool(finds))  # libFuzzer has no way to be asked to stop

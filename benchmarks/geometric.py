@@ -7,20 +7,28 @@ Exits with 1 if an image with a known counterexample is certified.
 
 import argparse
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import Table, print_table
+from measuring import (
+    Table,
+    bold_if,
+    new_parser,
+    print_table,
+    seconds_of,
+)
 
 import unet_star
 
 PUBLISHED = ("pixel", "neighbours", "decomposition")
 MOTIONS = ("rotation degrees=1 axis=z", "translation pixels=0,0.25,0.25")
 RANKS = (2, 5, 10, 20, 40)
-Report = dict[str, Any]
+TARGETS = {"r30": (0, 1), "t22": (1, 5), "sc5_r5_b5": (1, 5), "sh2_r2_sc2_b2": (0, 3)}  # unknown, seconds an image
+OTHER_TARGET = 5, 30
+Report = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ class Score:
     seconds: float
 
     def __str__(self) -> str:
-        return f"{self.certified} in {self.seconds:.0f} s" + f", {self.timeouts} timed out" * bool(self.timeouts)
+        return f"{self.certified} in {self.seconds:.0f} s" + (f", {self.timeouts} timed out" if self.timeouts else "")
 
 
 class Bench:
@@ -85,7 +93,7 @@ class Bench:
         with np.load(data) as arrays:
             subset = {key: arrays[key][list(only)] for key in ("images", "labels")}
         options = unet_star.Options(timeout=self.timeout, workers=self.arguments.workers)
-        settings = {"splits": splits, "constraints": constraints, "rank": rank, "options": options}
+        settings: dict[str, Any] = {"splits": splits, "constraints": constraints, "rank": rank, "options": options}
         report = unet_star.certify(model, subset, row.perturb.split("; "), **settings)
         attacks = json.loads((folder / "grid_attacks.json").read_text(encoding="utf-8"))["rows"].get(name, {})
         broken = {*attacks.get("misclassified", ()), *(one["index"] for one in attacks.get("counterexamples", ()))}
@@ -117,11 +125,15 @@ class Bench:
 
 def adaptive(bench: Bench) -> Table:
     """Adaptive `joint`"""
-    yield "Row", "Certified", "Falsified", "Misclassified", "Unknown", "Seconds an image", "Slowest image"
+    counts = "Certified", "Falsified", "Misclassified", "Unknown"
+    yield "Row", *counts, "Seconds an image", "Slowest image", "Target: unknown, seconds"
     for name in bench.arguments.rows or ROWS:
         report = bench.on_all(name, None, "joint")
         mean, slowest = report["seconds"]["analysis"] / len(report["verdicts"]), max(report["seconds"]["images"])
-        yield ROWS[name].title, *report["counts"].values(), f"{mean:.2f}", f"{slowest:.1f}"
+        unknown, seconds = TARGETS.get(name, OTHER_TARGET)
+        target = bold_if(report["counts"]["unknown"] > unknown or mean > seconds, f"{unknown}, {seconds}")
+        figures = (report["counts"][count.lower()] for count in counts)
+        yield ROWS[name].title, *figures, f"{mean:.2f}", f"{slowest:.1f}", target
 
 
 def grids(bench: Bench) -> Table:
@@ -163,22 +175,20 @@ def equal(bench: Bench) -> Table:
 def motion(bench: Bench) -> Table:
     """`paper32` on `kits0` under patient motion"""
     arguments = bench.arguments
-    yield "Motion", "Of interest", "Robust", "Misclassified", "Unstable", "Unknown", "Unknown share", "Seconds"
+    yield "`paper32` on `kits0`", "Unstable", "Unknown", "Seconds"
     model, scan = arguments.data / "kidney/models/paper32.onnx", arguments.data / "kidney/volumes/kits0_32.npy"
     for text in MOTIONS:
         options = unet_star.Options(timeout=arguments.timeout or 300, workers=arguments.workers)
         report = unet_star.analyze(model, scan, text, options=options).report
-        counts = [report["counts"][key] for key in ("of_interest", "robust", "misclassified", "unstable", "unknown")]
-        yield f"`{text}`", *counts, f"{counts[-1] / counts[0]:.1%}", f"{report['seconds']['analysis']:.1f}"
+        yield f"`{text}`", report["counts"]["unstable"], report["counts"]["unknown"], seconds_of(report)
 
 
 TABLES = {table.__name__: table for table in (adaptive, grids, ranks, equal, motion)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; default all")
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--rows", nargs="+", choices=ROWS, help="default all, or r30 for ranks and equal")
     parser.add_argument("--count", type=int, default=100, help="images in each row")
     parser.add_argument("--splits", type=int, help="for ranks and equal, in place of the paper's")
@@ -189,7 +199,7 @@ def main() -> None:
         parser.error(f"unknown table {unknown.pop()!r}")
     bench = Bench(arguments)
     for table in (TABLES[name] for name in arguments.tables or TABLES):
-        print(f"\n### {table.__doc__}")
+        print(f"{table.__doc__}:\n")
         print_table(table(bench))
 
 

@@ -1,22 +1,42 @@
 """The kidney rows by each method, and the other networks. Each run is a process of its own. Prints Markdown tables.
 
-    python benchmarks/kidney.py star exact --rows 1 15
+    python benchmarks/kidney.py exact --groups paper matched
+    python benchmarks/kidney.py star each --rows 1 15
 
 Exits with 1 if a result contradicts the independent check or the reference verdicts.
 """
 
 import argparse
-import csv
 import statistics
 import tempfile
-from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
-from measuring import Check, Table, analyze, one_pass, print_table
+from measuring import (
+    Check,
+    Table,
+    analyze,
+    bold_if,
+    each_or_spread,
+    listed,
+    new_parser,
+    one_pass,
+    print_table,
+    read_rows,
+    seconds_of,
+)
 
-OTHER_MODELS = "classic32", "monai_unet32", "dynunet32"
-OBELISK = "patch corner=48,40,48 size=3 low=100 high=102", "beam-hardening low=0 high=1 slices=47,48"
+GROUPS = {  # a set or a row of rows.csv: its title, and the voxels that may stay unknown
+    "paper": ("The paper's 35", 0),
+    "wide": ("13, 24 and 35: beam hardening 50 to 150", 0),
+    "41": ("41: beam hardening 0 to 10, every slice", 0),
+    "matched": ("43 to 45, `matched`; paper: 35, 84 and 159 h", 0),
+    "39": ("39: 1,009 voxels darkened; target 0", 0),
+    "40": ("40: a 3³ patch from 80 to 110; target 7", 7),
+    "42": ("42: noise of 0.02 on every voxel; target 7", 7),
+}
+NORMALISED_MODELS = "monai_unet32", "dynunet32"
+SAMPLES = 64
 NOISES = 0.001, 0.002, 0.005, 0.01
 
 
@@ -25,10 +45,8 @@ class Bench:
         self.arguments, self.out, self.kidney = arguments, scratch / "out", arguments.data / "kidney"
         self.check = Check(arguments.data)
         self.expected = np.load(self.kidney / "expected.npz")
-        with (self.kidney / "rows.csv").open(encoding="utf-8") as file:
-            self.all_rows = {int(row["row"]): row for row in csv.DictReader(file)}
+        self.all_rows = {int(row["row"]): row for row in read_rows(self.kidney / "rows.csv")}
         self.pass_times = [self.timed_pass()]
-        self.reports: dict[str, list[dict]] = defaultdict(list)  # of `exact`, by set
 
     @property
     def one_pass(self) -> float:
@@ -54,7 +72,7 @@ class Bench:
         self.pass_times.append(self.timed_pass())
         report = analyze(model, image, text, self.out, *limits, *options)
         volume = np.load(image).squeeze()
-        self.check.by_sampling(model, volume, text, self.out, 64 if volume.size < 1e5 else 4)
+        self.check.by_sampling(model, volume, text, self.out, SAMPLES)
         return report
 
     def run_row(self, row: dict, method: str, *options: object, timeout: float = 300) -> dict:
@@ -118,25 +136,25 @@ def paper(bench: Bench) -> Table:
 
 
 def exact(bench: Bench) -> Table:
+    yield "Rows, with `exact`", "Unknown", "Seconds", "Passes", "GB"
+    for group in bench.arguments.groups:
+        title, allowed = GROUPS[group]
+        rows = [row for row in bench.all_rows.values() if group in (row["row"], row["set"])]
+        reports = [bench.run_row(row, "exact") for row in rows]
+        unknown = sum(report["counts"]["unknown"] for report in reports)
+        seconds = each_or_spread([report["seconds"]["analysis"] for report in reports])
+        seconds += " (timeout)" if any(report["status"] == "timeout" for report in reports) else ""
+        passes = each_or_spread([bench.passes(report) for report in reports])
+        yield title, bold_if(unknown > allowed, unknown), seconds, passes, f"{max(one['gb'] for one in reports):.1f}"
+
+
+def each(bench: Bench) -> Table:
     yield "Row", "Set", "Of interest", "Misclassified", "Unstable", "Unknown", "Seconds", "Passes", "GB"
-    for row in sorted(bench.rows(*bench.all_rows), key=lambda row: row["set"] != "paper"):
-        bench.reports[row["set"]].append(report := bench.run_row(row, "exact"))
+    for row in bench.rows(*bench.all_rows):
+        report = bench.run_row(row, "exact")
         size, lost, unstable, unknown = _counts(report)
         mark = " UNDER" if lost < int(row["misclassified_at_least"] or 0) else ""
         yield row["row"], row["set"], size, f"{lost}{mark}", unstable, unknown, *bench.cost(report)
-    if reports := bench.reports.get("paper"):
-        yield "Median, worst", "paper", *[""] * 4, *bench.summary(reports)
-
-
-def stages(bench: Bench) -> Table:
-    """Of the runs that `exact` has just made. A box that is split counts a voxel once for each part."""
-    yield "Stage", *(f"`{name}` rows" for name in bench.reports)
-    totals: dict[str, Counter] = defaultdict(Counter)
-    for name, reports in bench.reports.items():
-        for stage, figures in (item for report in reports for item in report["stages"].items()):
-            totals[stage].update({(name, key): figure for key, figure in figures.items()})
-    for stage, total in totals.items():
-        yield stage, *(f"{total[name, 'decided']:,} in {total[name, 'seconds']:.1f} s" for name in bench.reports)
 
 
 def noise(bench: Bench) -> Table:
@@ -147,28 +165,22 @@ def noise(bench: Bench) -> Table:
 
 
 def models(bench: Bench) -> Table:
-    yield "Model", "Perturbation", "Of interest", "Misclassified", "Unstable", "Unknown", "Seconds", "GB"
-    third = bench.arguments.data / "third-party"
-    cases = [
-        (bench.model(name), bench.image(row), row["perturbation"], 58)
-        for name in OTHER_MODELS
-        for row in bench.rows(6, 12, 15)
-    ] + [(third / "obelisk.onnx", third / "obelisk_input.npy", text, 120) for text in OBELISK]
-    for model, image, text, timeout in cases:
-        if model.stem in (bench.arguments.models or [model.stem]):
-            report = bench.run(model, image, text, timeout)
-            yield f"`{model.stem}`", f"`{text}`", *_counts(report), *bench.cost(report)[::2]
+    rows = bench.rows(6, 12, 15)
+    yield f"Other networks, on rows {listed(row['row'] for row in rows)}", "Unknown", "Seconds"
+    for name in bench.arguments.models:
+        reports = [bench.run(bench.model(name), bench.image(row), row["perturbation"], 58) for row in rows]
+        yield f"`{name}`", listed(report["counts"]["unknown"] for report in reports), listed(map(seconds_of, reports))
 
 
-TABLES = {table.__name__: table for table in (star, paper, exact, stages, noise, models)}
+TABLES = {table.__name__: table for table in (exact, models, each, star, paper, noise)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
-    parser.add_argument("--rows", type=int, nargs="+", help="of rows.csv; each table has its own default")
-    parser.add_argument("--models", nargs="+", choices=[*OTHER_MODELS, "obelisk"])
+    parser.add_argument("--rows", type=int, nargs="+", help="of rows.csv; each table but exact has its own default")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS), help="for exact")
+    parser.add_argument("--models", nargs="+", default=NORMALISED_MODELS, help="of kidney/models")
     parser.add_argument("--noises", type=float, nargs="+", default=NOISES, help="in grey levels")
     parser.add_argument("--timeout", type=float, help="in place of each table's own")
     parser.add_argument("--workers", type=int, default=2)
@@ -178,7 +190,7 @@ def main() -> None:
         for name in arguments.tables:
             print_table(TABLES[name](bench))
         best, median = 1000 * bench.one_pass, 1000 * statistics.median(bench.pass_times)
-        print(f"\nA pass, one inference of paper32 on one thread, took {best:.1f} ms at best; median {median:.1f}.")
+        print(f"A pass, one inference of paper32 on one thread, took {best:.1f} ms at best; median {median:.1f}.")
 
 
 if __name__ == "__main__":

@@ -10,16 +10,17 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx.parser
 import psutil
-from measuring import Table, print_table
+from measuring import Table, new_parser, print_table
 
 SAMPLE_SECONDS = 0.005
 KILL_SHARE, KILL_SECONDS = 2, 120  # of --memory, and past --timeout: this script's own protection
-Command = tuple[object, ...]
+Command = tuple[Any, ...]
 
 
 class Cases:
@@ -161,9 +162,8 @@ def table(arguments: argparse.Namespace, cases: Cases) -> Table:
 
 def main() -> None:
     names = [name for name in vars(Cases) if not name.startswith("_")]
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for the inputs and each command's output")
     parser.add_argument("--timeout", type=float, default=30)
     parser.add_argument("--workers", type=int, default=2)

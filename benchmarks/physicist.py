@@ -1,16 +1,12 @@
 """Time `tolerance`, `cohort` and `report` from the command line, on the kidney networks and scans."""
 
-import argparse
-import csv
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from measuring import watched
+from measuring import Table, analyze, brief, new_parser, print_table, read_rows, timed_command
 from playwright.sync_api import sync_playwright
 
 RECIPE = Path(__file__).resolve().parents[1] / "examples" / "kidney32.toml"
@@ -19,54 +15,37 @@ PERTURBATIONS = (
     "darkening threshold=198.5 eps=0.01",
     "patch corner=16,10,10 size=3 low=100 high=102",
 )
+Line = tuple[str, str, float, float]  # the command, its result, its seconds and its GB
 
 
-def run(*command: object) -> tuple[float, float]:
-    """The seconds that a command takes, and the peak GB of all its processes together."""
-    started = time.perf_counter()
-    with watched([sys.executable, "-m", "unet_star", *command], stdout=subprocess.DEVNULL) as (_, peak):
-        pass
-    return time.perf_counter() - started, peak()
-
-
-def tolerance(kidney: Path, out: Path) -> str:
+def tolerance(kidney: Path, out: Path) -> Line:
     inputs = kidney / "models/paper32.onnx", kidney / "volumes/kits0_32.npy"
     question = "--perturb", "beam-hardening low=0 high=? slices=12,13", "--search", "0,100", "--max-fragility", 0.02
-    seconds, memory = run("tolerance", *inputs, *question, "--out", out)
+    seconds, memory = timed_command("tolerance", *inputs, *question, "--out", out)
     found = json.loads((out / "report.json").read_text(encoding="utf-8"))["tolerance"]
     outcome = f"proved {found['proved']}, refuted {found['refuted']}"
-    return f"| `tolerance`, beam hardening on `kits0` | {outcome} | {seconds:.1f} | {memory:.2f} |"
+    return "`tolerance`, beam hardening on `kits0`", outcome, seconds, memory
 
 
-def cohort(kidney: Path, out: Path) -> str:
+def cohort(kidney: Path, out: Path) -> Line:
     inputs = kidney / "models/paper32.onnx", kidney / "ct", "--masks", kidney / "masks", "--preprocessing", RECIPE
-    seconds, memory = run("cohort", *inputs, "--perturb", *PERTURBATIONS, "--separately", "--out", out)
-    with (out / "cohort.csv").open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+    seconds, memory = timed_command("cohort", *inputs, "--perturb", *PERTURBATIONS, "--separately", "--out", out)
+    rows = read_rows(out / "cohort.csv")
     complete, unknown = sum(row["status"] == "complete" for row in rows), sum(int(row["unknown"] or 0) for row in rows)
     outcome = f"{complete} of {len(rows)} analyses complete, {unknown} voxels unknown"
-    return f"| `cohort`, NIfTI scans under three perturbations | {outcome} | {seconds:.1f} | {memory:.2f} |"
+    return "`cohort`, NIfTI scans under three perturbations", outcome, seconds, memory
 
 
-def report(kidney: Path, out: Path) -> str:
-    with (kidney / "clinical.csv").open(encoding="utf-8") as file:
-        patch = next(row["perturbation"] for row in csv.DictReader(file) if row["perturbation"].startswith("patch"))
-    run(
-        "analyze",
-        kidney / "models/clinical128.onnx",
-        kidney / "volumes/kits0_128.npy",
-        "--perturb",
-        patch,
-        "--out",
-        out,
-    )
-    seconds, memory = run("report", out)
+def report(kidney: Path, out: Path) -> Line:
+    patch = next(row for row in read_rows(kidney / "clinical.csv") if row["perturbation"].startswith("patch"))
+    analyze(kidney / "models/clinical128.onnx", kidney / "volumes/kits0_128.npy", patch["perturbation"], out)
+    seconds, memory = timed_command("report", out)
     outcome = f"{(out / 'report.html').stat().st_size / 1e6:.1f} MB, {opening(out / 'report.html')}"
-    return f"| `report`, 128³ | {outcome} | {seconds:.1f} | {memory:.2f} |"
+    return "`report`, 128³", outcome, seconds, memory
 
 
 def opening(page: Path) -> str:
-    """From the start of navigation until the viewer has drawn."""
+    """How long the page takes in Chromium, from the start of navigation until the viewer has drawn."""
     if not (chromium := shutil.which("chromium")):
         return "not opened: no chromium on PATH"
     with sync_playwright() as playwright:
@@ -77,11 +56,14 @@ def opening(page: Path) -> str:
         return f"opens in {time.perf_counter() - started:.2f} s"
 
 
+def table(kidney: Path, scratch: Path) -> Table:
+    yield "Command", "Result", "Seconds", "GB"
+    for benchmark in tolerance, cohort, report:
+        title, outcome, seconds, memory = benchmark(kidney, scratch / benchmark.__name__)
+        yield title, outcome, brief(seconds), f"{memory:.2f}"
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("../shared"))
-    data = parser.parse_args().data
-    print("| Command | Result | Seconds | GB |\n|---|---|---|---|")
+    data = new_parser(__doc__).parse_args().data
     with tempfile.TemporaryDirectory() as scratch:
-        for benchmark in tolerance, cohort, report:
-            print(benchmark(data / "kidney", Path(scratch) / benchmark.__name__), flush=True)
+        print_table(table(data / "kidney", Path(scratch)))

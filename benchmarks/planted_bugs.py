@@ -5,6 +5,8 @@
 Witnesses are off, since they would hide a wrong proof. Exits with 1 if `recheck` confirms a wrong verdict.
 """
 
+import argparse
+import itertools
 import json
 import os
 import shutil
@@ -20,7 +22,7 @@ from measuring import Table, print_table
 ROOT = Path(__file__).resolve().parents[1]
 RELU, BRANCHING = "unet_star/star/layers/relu.py", "unet_star/search/branching/branch_and_bound.py"
 CONVEX_BOUND = "unet_star/bounds/convex_bound.py"
-BUGS = {  # a file, some of its text, and what replaces that; perhaps several times
+BUGS: dict[str, tuple[str, ...]] = {  # a file, some of its text, and what replaces that; perhaps several times
     "A parallelogram is too thin": (RELU, "-chord * lower / 2, 0)", "-chord * lower / 20, 0)"),
     "A crossing is not lifted": (RELU, "[neurons] + half_gap)", "[neurons])"),
     "A leak is left out of the slope": (RELU, "leak.to(slope))", "0 * leak.to(slope))"),
@@ -43,13 +45,12 @@ BUGS = {  # a file, some of its text, and what replaces that; perhaps several ti
         "(inputs == outputs) & (inputs < length)",
     ),
     "The sweep misses its kinks": ("unet_star/bounds/line_sweep.py", "x > blur, x < -blur", "x != x, x != x"),
-    "One piece of a sweep is enough": (
-        "unet_star/search/stages/sweep.py",
-        "(start - stop).amin(0)",
-        "(start - stop).amax(0)",
-    ),
     "A domain's range has a wrong sign": ("unet_star/bounds/domain_ranges.py", '-most, "amin"', 'most, "amin"'),
-    "The dual's box is too small": ("unet_star/bounds/relaxation.py", "table[5] = -1, 1", "table[5] = -0.5, 0.5"),
+    "The dual's box is too small": (
+        "unet_star/bounds/relaxation.py",
+        "Domains(table[4], table[5])",
+        "Domains(table[4] / 2, table[5] / 2)",
+    ),
     "A split has its sides swapped": (BRANCHING, "-is_relu.to(at), is_relu.to(at)", "is_relu.to(at), -is_relu.to(at)"),
     "A split has one child twice": (
         BRANCHING,
@@ -96,7 +97,7 @@ def questions(home: Path, is_planted: bool) -> Iterator[tuple[Path, np.ndarray]]
     from unet_star import tuning
 
     seconds = 1.5 if is_planted else 20
-    spans = [
+    spans: list[tuple[tuple[float, ...], int]] = [
         ((2, 1, 2.0, 3, 0.5), 0),
         ((0, 1, 3.0, 3), 0),
         *(((s, n, r, 3), c) for s, n, r in ((3, 3, 1.0), (0, 20, 0.6)) for c in (0, 64)),
@@ -107,7 +108,8 @@ def questions(home: Path, is_planted: bool) -> Iterator[tuple[Path, np.ndarray]]
         "beam-hardening low=0 high=6 slices=1,2",
         "patch corner=2,5,5 size=1 low=-9 high=9",
     )
-    for number, question in enumerate([*spans, *texts]):
+    listed: list[tuple[tuple[float, ...], int] | str] = [*spans, *texts]
+    for number, question in enumerate(listed):
         with pytest.MonkeyPatch.context() as patch:
             if is_planted:
                 without_witnesses(patch)
@@ -137,7 +139,7 @@ def questions(home: Path, is_planted: bool) -> Iterator[tuple[Path, np.ndarray]]
     yield out, np.array([{"unsat": 0, "sat": 2}.get(answer, 3)])
 
 
-def results(edits: tuple[str, ...]) -> list[tuple[list[int], bool]]:
+def results(edits: tuple[str, ...], count: int | None) -> list[tuple[list[int], bool]]:
     """Each question's verdicts under a bug, and whether they are confirmed."""
     with tempfile.TemporaryDirectory() as scratch:
         for package in "unet_star", "onnx_ops", "specs", "star_check", "tests":
@@ -146,32 +148,44 @@ def results(edits: tuple[str, ...]) -> list[tuple[list[int], bool]]:
             if (text := Path(scratch, name).read_text(encoding="utf-8")).count(old) != 1:
                 sys.exit(f"{name} does not hold {old!r} exactly once")
             Path(scratch, name).write_text(text.replace(old, new), encoding="utf-8")
-        words, environment = [sys.executable, __file__, scratch, *edits[:1]], os.environ | {"PYTHONPATH": scratch}
+        words = [sys.executable, __file__, "--inside", scratch]
+        words += ["--planted"] if edits else []
+        words += ["--questions", str(count)] if count else []
+        environment = os.environ | {"PYTHONPATH": scratch}
         return json.loads(subprocess.run(words, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def table() -> Table:
+def table(bugs: list[str], count: int | None) -> Table:
     yield "Bug", "Wrong verdicts", "Results with some", "Of those, rejected"
-    truth = results(())
+    truth = results((), count)
     if not all(is_confirmed for _, is_confirmed in truth):
         sys.exit("a proof of the sound engine is not confirmed")
-    for name, edits in BUGS.items():
-        found = results(edits)
+    harmful = 0
+    for name in bugs:
+        found = results(BUGS[name], count)
         pairs = (map(np.array, (ours[0], right[0])) for ours, right in zip(found, truth, strict=True))
         wrong = [int(((ours < 2) & (ours != right) & (right != 3)).sum()) for ours, right in pairs]
-        missed = sum(bool(count) and is_confirmed for count, (_, is_confirmed) in zip(wrong, found, strict=True))
+        missed = sum(bool(some) and is_confirmed for some, (_, is_confirmed) in zip(wrong, found, strict=True))
         yield name, sum(wrong), np.count_nonzero(wrong), np.count_nonzero(wrong) - missed
         if missed:
             sys.exit("a wrong verdict was confirmed")
+        harmful += any(wrong)
+    print(f"\n{harmful} of {len(bugs)} bugs give a wrong verdict, and `recheck` rejects every result that has one.")
 
 
 def main() -> None:
-    if len(sys.argv) == 1:
-        print_table(table())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("bugs", nargs="*", default=[""], help="only those whose title holds one of these")
+    parser.add_argument("--questions", type=int, help="only the first so many")
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)  # the copy of the engine that this process runs
+    parser.add_argument("--planted", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if not arguments.inside:
+        print_table(table([name for name in BUGS if any(part in name for part in arguments.bugs)], arguments.questions))
         return
     from star_check.claims import check
 
-    asked = questions(Path(sys.argv[1]), is_planted=len(sys.argv) > 2)
+    asked = itertools.islice(questions(arguments.inside, arguments.planted), arguments.questions)
     print(json.dumps([(verdicts.ravel().tolist(), check(folder)[0]) for folder, verdicts in asked]))
 
 

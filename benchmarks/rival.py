@@ -4,11 +4,11 @@
 
 Each tool may use `--seconds` of CPU time for an instance, beyond its own start-up, so other work on the machine takes
 no answer from either. `DIR/cpu` and `DIR/wall` get the results by each clock, and `DIR/comparison` the scores by CPU
-time. The same command resumes. It exits with 1 if an answer is disputed.
+time, with their plot. The same command resumes. It exits with 1 if an answer is disputed.
 """
 
 import argparse
-import csv
+import itertools
 import math
 import os
 import shlex
@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx.parser
-from measuring import Table, print_table
+from measuring import Table, brief, print_table, read_rows
 
 import unet_star
 from unet_star.files.competition.tables import read_results
@@ -72,17 +72,10 @@ def run_all(out: Path, tools: dict[str, Path], rows: list[str], seconds: int) ->
 
 
 def by_tier(out: Path, start_ups: dict[str, float]) -> Table:
-    with (out / "unet3d/tiers.csv").open(encoding="utf-8") as file:
-        facts = list(csv.DictReader(file))
+    facts = read_rows(out / "unet3d/tiers.csv")
     runs = {tool: read_results(out / f"cpu/{tool}.csv")[START_UPS:] for tool in start_ups}
-    yield (
-        "Tier",
-        "Kinks",
-        "Instances",
-        *(f"Solved by {tool}" for tool in runs),
-        "By both",
-        "Their seconds over ours, median",
-    )
+    solvers = (f"Solved by `{tool}`" for tool in runs)
+    yield "Tier", "Kinks", "Instances", *solvers, "Its seconds over ours without start-up, median"
     for tier in (*dict.fromkeys(row["tier"] for row in facts), "all"):
         own = [number for number, row in enumerate(facts) if tier in (row["tier"], "all")]
         kinks = [int(facts[number]["kinks"]) for number in own]
@@ -90,7 +83,21 @@ def by_tier(out: Path, start_ups: dict[str, float]) -> Table:
         both = sorted(set.intersection(*solved))
         ours, theirs = ([without_start_up(runs[tool][n].seconds, start_ups[tool]) for n in both] for tool in runs)
         ratio = f"{statistics.median(b / a for a, b in zip(ours, theirs, strict=True)):.1f}" if both else ""
-        yield tier, f"{min(kinks):,} to {max(kinks):,}", len(own), *map(len, solved), len(both), ratio
+        yield f"`{tier}`", f"{min(kinks):,} to {max(kinks):,}", len(own), *map(len, solved), ratio
+
+
+def by_tool(out: Path, start_ups: dict[str, float]) -> Table:
+    medians = "Median on those that both solve", "The same without start-up"
+    yield "Tool", "`sat`", "`unsat`", "Start-up", *medians, "All runs: CPU, wall"
+    runs = {tool: read_results(out / f"cpu/{tool}.csv")[START_UPS:] for tool in start_ups}
+    is_solved = [all(run.result in ANSWERS for run in pair) for pair in zip(*runs.values(), strict=True)]
+    for tool, start_up in start_ups.items():
+        answers = (sum(run.result == answer for run in runs[tool]) for answer in ANSWERS)
+        seconds = [run.seconds for run in itertools.compress(runs[tool], is_solved)]
+        net = [without_start_up(one, start_up) for one in seconds]
+        middles = (brief(statistics.median(times)) if times else "" for times in (seconds, net))
+        cpu, wall = (sum(run.seconds for run in read_results(out / f"{clock}/{tool}.csv")) for clock in ("cpu", "wall"))
+        yield f"`{tool}`", *answers, brief(start_up), *middles, f"{cpu:,.0f}, {wall:,.0f}"
 
 
 def main() -> int:
@@ -116,11 +123,9 @@ def main() -> int:
     found = unet_star.compare(
         [out / f"cpu/{tool}.csv" for tool in tools], out / "comparison", timeout=wall_limit, force=True
     )
-    print(found.markdown())
-    print_table(by_tier(out, {tool: score.start_up for tool, score in found.scores.items()}))
-    for tool in tools:
-        cpu, wall = (sum(run.seconds for run in read_results(out / f"{clock}/{tool}.csv")) for clock in ("cpu", "wall"))
-        print(f"{tool}: {cpu:.0f} s of CPU in {wall:.0f} s of wall")
+    start_ups = {tool: found.scores[tool].start_up for tool in tools}
+    print_table(by_tier(out, start_ups))
+    print_table(by_tool(out, start_ups))
     return bool(found.disagreements)
 
 

@@ -1,4 +1,4 @@
-"""The slack beside onnxruntime's real error, on every network in ../shared. Prints a Markdown table.
+"""The slack beside onnxruntime's real error, on every network of the data. Prints a Markdown table.
 
     python benchmarks/rounding.py kidney acasxu
 
@@ -7,7 +7,6 @@ and inner points of that set. Exits with 1 if an error passes its slack.
 """
 
 import argparse
-import csv
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,18 +14,23 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measuring import Table, print_table
+from measuring import (
+    Table,
+    new_parser,
+    print_table,
+    read_rows,
+)
 from scipy import sparse
 
 from onnx_ops import ModelError, Network, load_model
 from specs import SpecError, perturb
 from specs.conditions import AnyOf
 from specs.input_set import InputSet
-from specs.vnnlib import read_spec
+from specs.vnnlib import Property, read_spec
 from specs.vnnlib.constraints import region_of
-from unet_star import Algorithm, Resources
 from unet_star.clock import Clock, OutOfTime
 from unet_star.errors import NoEnclosure
+from unet_star.options import Algorithm, Resources
 from unet_star.properties.outputs import OutputProblem
 from unet_star.search.falsify.sampling import members
 from unet_star.search.findings import Findings
@@ -60,8 +64,10 @@ def classification(model: Path) -> tuple[Network, InputSet]:
 
 def competition(model: Path, spec: Path) -> tuple[Network, InputSet]:
     claim = read_spec(spec)
+    assert isinstance(claim, Property), "the competition has no extended specs"
     judge = Judge(bind(model, claim), claim, 1)
     query, region = open_query(judge), region_of(claim.input_atoms(claim.cases()[0]), claim.input_name)
+    assert region, "the first case has no input"
     return query.network, query.input_set(region)
 
 
@@ -76,10 +82,9 @@ def cases(data: Path) -> Iterator[tuple[str, Case]]:
         yield f"geometric/{model.stem}", partial(classification, model)
     specs, folder = dict[str, str](), data / "vnncomp"
     for name in ("instances.csv", "wider.csv"):
-        with (folder / name).open(encoding="utf-8") as file:
-            specs = {row["onnx"]: row["vnnlib"] for row in csv.DictReader(file)} | specs
-    for model, spec in sorted(specs.items()):
-        yield f"vnncomp/{model.partition('.onnx')[0]}", partial(competition, folder / model, folder / spec)
+        specs = {row["onnx"]: row["vnnlib"] for row in read_rows(folder / name)} | specs
+    for name, spec in sorted(specs.items()):
+        yield f"vnncomp/{name.partition('.onnx')[0]}", partial(competition, folder / name, folder / spec)
 
 
 def slack_of(problem: OutputProblem, seconds: float) -> tuple[float, Unit, np.ndarray]:
@@ -97,9 +102,19 @@ def slack_of(problem: OutputProblem, seconds: float) -> tuple[float, Unit, np.nd
     raise NoEnclosure("even one point gets no star")
 
 
-def measure(network: Network, input_set: InputSet, arguments: argparse.Namespace) -> tuple[object, ...]:
+def any_output(network: Network, input_set: InputSet, memory: float) -> OutputProblem:
+    """A problem whose condition reads no output, so that its star is the network's own."""
     anything = AnyOf(sparse.csr_array((0, 1)), np.zeros(0), np.zeros(2, np.int64))
-    problem = OutputProblem(network, input_set, Algorithm(), Resources(workers=1, memory=arguments.memory), anything)
+    return OutputProblem(network, input_set, Algorithm(), Resources(workers=1, memory=memory), anything)
+
+
+def least_factor(slack: np.ndarray, errors: np.ndarray) -> float:
+    return float((slack[errors > 0] / errors[errors > 0]).min(initial=np.inf))
+
+
+def measure(network: Network, input_set: InputSet, arguments: argparse.Namespace) -> tuple[list[object], float]:
+    """The cells of a network's details, and its least safety factor."""
+    problem = any_output(network, input_set, arguments.memory)
     share, unit, slack = slack_of(problem, arguments.star_seconds)
     errors, count, until = np.zeros_like(slack), 0, time.process_time() + arguments.member_seconds
     for scaled in members(input_set.parameters, arguments.members if share else 1):
@@ -107,27 +122,28 @@ def measure(network: Network, input_set: InputSet, arguments: argparse.Namespace
         errors = np.maximum(errors, abs(network.run(image) - value(network.graph, torch.tensor(image)).numpy()))
         if (count := count + 1) >= 2 and time.process_time() > until:
             break
-    factor = (slack[errors > 0] / errors[errors > 0]).min(initial=np.inf)
-    return f"{share:g}", count, f"{errors.max():.1e}", f"{slack.flat[errors.argmax()]:.1e}", factor
+    details = [f"{share:g}", count, f"{errors.max():.1e}", f"{slack.flat[errors.argmax()]:.1e}"]
+    return details, least_factor(slack, errors)
 
 
 def table(arguments: argparse.Namespace, factors: list[float]) -> Table:
-    yield "Network", "Share of the set", "Members", "Largest error", "Slack there", "Least factor"
+    details = "Share of the set", "Members", "Largest error", "Slack there"
+    yield "Network", *(details if arguments.details else ()), "Least factor"
     for name, case in cases(arguments.data):
         if not arguments.names or any(part in name for part in arguments.names):
             try:
-                *cells, factor = measure(*case(), arguments)
+                cells, factor = measure(*case(), arguments)
             except (ModelError, SpecError, NoEnclosure) as error:
                 print(f"{name} is left out: {error}", file=sys.stderr)
                 continue
             factors.append(factor)
-            yield name, *cells, f"{factor:,.0f}"
+            yield f"`{name}`", *(cells if arguments.details else ()), f"{factor:,.0f}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("names", nargs="*", help="only the networks whose name holds one of these")
-    parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared")
+    parser.add_argument("--details", action="store_true", help="more columns")
     parser.add_argument("--members", type=int, default=200, help="at most, for each network")
     parser.add_argument("--member-seconds", type=float, default=1, help="of CPU time, for one network's members")
     parser.add_argument("--star-seconds", type=float, default=3, help="after which a narrower set is taken")
@@ -136,7 +152,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with torch.no_grad():
         print_table(table(parser.parse_args(), factors))
-    print(f"\nThe least safety factor is {min(factors, default=np.inf):.1f}, on {len(factors)} networks.")
+    print(f"The least safety factor is {min(factors, default=np.inf):.1f}, on {len(factors)} networks.")
     sys.exit(not all(factor > 1 for factor in factors))
 
 
