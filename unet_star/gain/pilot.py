@@ -47,7 +47,10 @@ class Pilot:
             assumed = self._load(rows) * self.defect(self.steps)
             self._pad(rows)
             rows = self._sketch(tuning.LATER_SKETCHES)
-            if self._load(rows) * self.defect(self.steps) <= tuning.PAD_GROWTH * assumed:
+            found = self._load(rows) * self.defect(self.steps)
+            if not found <= tuning.HOPELESS_GROWTH * assumed:
+                return False
+            if found <= tuning.PAD_GROWTH * assumed:
                 self._pad(rows)
                 if self.gain < tuning.USABLE_GAIN:
                     self._vector = {}
