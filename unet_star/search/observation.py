@@ -9,7 +9,7 @@ from unet_star.properties.problem import Problem
 from unet_star.search.falsify.pgd import pgd
 from unet_star.search.falsify.sampling import members
 from unet_star.search.findings import Findings
-from unet_star.search.methods import choose
+from unet_star.search.methods import GAIN, choose
 
 
 def is_quick(problem: Problem) -> bool:
@@ -33,7 +33,9 @@ def observe(found: Findings, has_star: bool = True) -> None:
     with found.stage("observed"):
         found.falsify(itertools.islice(points, 2))
         if not problem.input_set.affine:
-            found.falsify(points)
+            # The gain sees the margins along its whole line, and replays where they fall.
+            is_for_gain = has_star and not found.is_settled and choose(problem, found.unit) is GAIN
+            found.falsify(itertools.islice(points, tuning.LINE_INPUTS if is_for_gain else None))
             return
         if is_quick(problem):
             return
