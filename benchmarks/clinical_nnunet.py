@@ -6,9 +6,11 @@ Each program runs in a fork of its own, without mirroring. `clinical_inputs.py` 
 """
 
 import resource
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +37,7 @@ class Run:
         return brief(self.seconds), f"{self.gb:.1f}"
 
 
+@redirect_stdout(sys.stderr)  # its messages would cut the table in two
 def in_nnunet(model: Path, scan: Path, cores: int) -> Run:
     import torch
     from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
