@@ -49,6 +49,7 @@ def bounds_are(value):
     def plant(monkeypatch):
         margins = Goals.margins
         monkeypatch.setattr(Goals, "margins", lambda goals, least: margins(goals, torch.full_like(least, value)))
+        monkeypatch.setattr(input_splitting, "branches_inside", lambda *_: False)  # it would prove those goals again
 
     return plant
 

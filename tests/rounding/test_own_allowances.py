@@ -141,18 +141,14 @@ def test_an_lp_that_the_solver_refuses_gets_the_bound_of_its_box():
 
 
 @pytest.mark.usefixtures("proofs_only")
-def test_halfspaces_that_leave_one_point_need_room(monkeypatch):
+def test_halfspaces_that_leave_one_point_keep_it():
     """Each pair holds exactly at `v = 1/2`, where the output is positive."""
     s = Sketch(1, 1)
     s.Mul("x", 2.0)
     network, shape = s.model().function(), (1, 1, 1, 1)
     slopes = np.random.default_rng(0).uniform(0.1, 9, (24, 2, 1)) * [[1], [-1]]
     sets = [Span(np.zeros(shape), np.ones((1, *shape)), pair, pair[:, 0] / 2) for pair in slopes]
-
-    def is_right():
-        return not any(proved(OutputProblem(network, one, *settings(), is_positive()), 60).any() for one in sets)
-
-    needs(monkeypatch, "SUM_ULPS", is_right)
+    assert not any(proved(OutputProblem(network, one, *settings(), is_positive()), 60).any() for one in sets)
 
 
 def test_clipping_a_domain_needs_room(monkeypatch):
