@@ -14,11 +14,15 @@ class OutOfTime(Exception):
 
 
 class Clock:
-    """A stopwatch with a time limit of `seconds`. `check` raises `OutOfTime` once the limit has passed."""
+    """A stopwatch with a time limit of `seconds`. `check` raises `OutOfTime` once the limit has passed.
 
-    def __init__(self, seconds: float = math.inf) -> None:
+    `fair_seconds` is no limit: work that only tightens a bound should end by then, since other work waits.
+    """
+
+    def __init__(self, seconds: float = math.inf, fair_seconds: float = math.inf) -> None:
         self.started = time.perf_counter()
         self.seconds = seconds
+        self.fair_seconds = min(fair_seconds, seconds)
 
     @property
     def elapsed(self) -> float:

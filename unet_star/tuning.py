@@ -191,6 +191,7 @@ PRICES = 3, 12, 50, 200  # passes that one more proved goal is worth, in each ro
 NEED_ROOM = 1.25  # times finer than a margin needs, since a step may be somewhat wider than wanted
 OVERLAPPING = 16  # the most branches that are taken to weigh on one voxel
 MOST_REFINED = 600  # passes of one round
+PLANNED_TIME = 0.8  # of a piece's fair time, that its steps are planned to fill
 TIED_SLACKS = 2  # a margin that comes within so many slacks of zero is not worth a new certificate
 MOST_TIE_REPLAYS = 16
 COURSE_ENTRIES = 2**21  # goals times steps, in one batch

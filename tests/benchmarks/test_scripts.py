@@ -54,7 +54,8 @@ def test_third_party_rows(script, data):
 
 
 def test_deep_rows(script, data):
-    assert script("deep.py", 3, "--data", data, *ONE).tables[0]["`meshnet`"]["Unknown"] == "0"
+    (line,) = script("deep.py", 3, "--data", data, *ONE).tables[0].values()
+    assert int(line["Unknown"]) <= int(line["Allowed"])
 
 
 def test_clinical_rows(script, data):

@@ -13,7 +13,7 @@ from unet_star import tuning
 from unet_star.errors import InputError, TooWide
 from unet_star.gain.branches import branches_of
 from unet_star.gain.tube import RISK, Tube
-from unet_star.search import cascade, decide_voxels, find_violation
+from unet_star.search import by_gain, cascade, decide_voxels, find_violation
 from unet_star.search.outcomes import Verdict
 from unet_star.search.stops import TIE
 
@@ -189,3 +189,21 @@ def test_a_curvature_that_underflows_still_counts(proofs_only, power, scale):
     members = perturb(image, ["offset low=0 high=1"])
     assert network.segment(image)[0].item() != network.segment(members.realise(np.array([0.37])))[0].item()
     assert decide_voxels(network, image, members, options(seed=0)).verdicts.item() == Verdict.UNKNOWN
+
+
+def test_every_piece_gets_its_first_bound_before_any_is_halved(monkeypatch):
+    """Otherwise a timeout could come while one end chases its last voxels, and no voxel would be robust."""
+    tried, attempt = [], by_gain.attempt._Attempt
+
+    class LeavesAll(attempt):
+        def run(self):
+            unit = self.found.unit
+            tried.append((unit.depth, unit.low[0], self.found.clock.fair_seconds / self.found.clock.seconds))
+            return self.found.open[:0]
+
+    monkeypatch.setattr(by_gain.attempt, "_Attempt", LeavesAll)
+    monkeypatch.setattr(by_gain.attempt, "gain_pieces", lambda *_: 4)
+    monkeypatch.setattr(tuning, "GAIN_HALVINGS", 1)
+    Case(*LINE).decide()
+    assert [depth for depth, _, _ in tried] == [0] * 4 + [1] * 8
+    assert [share for _, _, share in tried[:5]] == pytest.approx([1 / 4, 1 / 3, 1 / 2, 1, 1])

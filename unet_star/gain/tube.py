@@ -117,7 +117,8 @@ class Tube:
                 is_exact = (row == 0) & (room >= 0)
                 least.append(float(room.div_(rounded_up(row.clone())).masked_fill_(is_exact, math.inf).amin()))
         self.allowance = float(np.min(least))
-        if not (self.allowance > 0 and self.steps_for(self.allowance) <= tuning.SWEEP_OVERRUN * self.pilot.steps):
+        most = max(tuning.SWEEP_OVERRUN * self.pilot.steps, tuning.MOST_STEPS)  # halves would cost more
+        if not (self.allowance > 0 and self.steps_for(self.allowance) <= most):
             raise NoTube
 
     def _retake(self, is_wide: Callable[[TubeSegment], bool], wanted: Wanted) -> None:

@@ -57,6 +57,11 @@ class Frontier:
         rank, _, stars, _ = self.waiting[0]
         return stars if self.is_opened else -1, rank
 
+    @property
+    def first_gains(self) -> int:
+        """How many units wait for their first bound by the certified gain."""
+        return sum(unit.is_for_gain and not unit.has_bound for *_, unit in self.waiting)
+
     def take(self) -> Unit | None:
         """Take the next unit off the queue. Returns None if witnesses have already answered all its questions."""
         _, _, stars, unit = heapq.heappop(self.waiting)
@@ -101,12 +106,14 @@ class Frontier:
     def _push(self, unit: Unit, stars: int) -> None:
         """Queue a unit, ranked by its parent's bound or, with one parameter, by its distance from the clean image.
 
-        So a one-parameter range is finished outwards, and a timeout leaves a part of it proved.
+        So a one-parameter range is finished outwards, and a timeout leaves a part of it proved. The few voxels
+        that the certified gain has left on a piece wait until all pieces have a bound.
         """
         rank = unit.bound
         if self.part and len(unit.low) == 1:
+            is_leftover = unit.is_for_gain and unit.has_bound
             distance = max(unit.low[0] - self.part.cleanest, self.part.cleanest - unit.high[0], 0)
-            rank = float(distance) + 2 * (unit.precise + unit.depth // tuning.HALVINGS_IN_TURN)
+            rank = float(distance) + 2 * (unit.precise + is_leftover + unit.depth // tuning.HALVINGS_IN_TURN)
         heapq.heappush(self.waiting, (rank, next(self._tickets), stars, unit))
 
 

@@ -30,6 +30,7 @@ class UnitJob:
     unit: Unit
     seconds: float  # until the deadline
     share: float  # the seconds that it should take at most, since other tiles wait
+    peers: int = 0  # the units that wait for their first bound by the certified gain
     shortages: int = 0  # how often its frontier has run out of memory
 
     @property
@@ -46,7 +47,7 @@ def work(
     If memory runs out, the open questions come back as new units: for smaller batches first, then off the GPU, and then
     in smaller boxes.
     """
-    clock = Clock(job.seconds)
+    clock = Clock(job.seconds, job.seconds / (1 + job.peers))
     adjusted = _for_shortages(source, job.shortages)
     gpu_retries = 1 if source.resources.device == "cuda" else 0  # a GPU gets one more retry, on the CPU
 

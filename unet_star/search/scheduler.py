@@ -55,6 +55,7 @@ def search(
                     unit=unit,
                     seconds=clock.left,
                     share=share,
+                    peers=sum(frontiers[other].first_gains for other in ready),
                     shortages=shortages[index],
                 )
         return None

@@ -28,7 +28,7 @@ class Unit:
 
     @property
     def has_bound(self) -> bool:
-        """Whether a star has bounded the goals of the unit that this one was cut from."""
+        """Whether a star or the certified gain has bounded the goals of the unit that this one was cut from."""
         return self.bound > -np.inf
 
     @staticmethod

@@ -48,6 +48,7 @@ def run(found: Findings) -> None:
     try:
         with found.stage("gain"):
             tied = _Attempt(found).run()
+        unit = replace(unit, bound=0.0)  # what it leaves comes near zero
     except NoTube:
         pass
     except NoEnclosure as error:
@@ -90,6 +91,7 @@ class _Attempt:
 
     def __init__(self, found: Findings) -> None:
         self.found = found
+        self._passes = 0  # of the branches that are done
         self.problem = found.problem
         self.line = Line(self._next_image, None if self.problem.input_set.affine else self._bend)
         self.branches = branches_of(self.problem.graph)
@@ -110,6 +112,7 @@ class _Attempt:
             lower = lower + tube.lower[0].sub(tube.rows[0], alpha=tube.radius)
             upper = upper + tube.upper[0].add(tube.rows[0], alpha=tube.radius)
             if len(self.branches) > 1:  # only one at a time fits
+                self._passes += tube.network.passes
                 del tube
         star, constant = blended(self.problem.graph, leaves)
         shortlist = self.found.screen(with_box(star, lower + constant, upper + constant))
@@ -119,7 +122,7 @@ class _Attempt:
         for price in tuning.PRICES if len(self.branches) == 1 else ():
             if self.found.is_settled:
                 break
-            if (plan := RadiusPlan(tube, strands[0], goals, price, tube.allowance)).goals:
+            if (plan := RadiusPlan(tube, strands[0], goals, price, tube.allowance, self._spare_passes(tube))).goals:
                 tube.sweep(plan.wanted)
                 strands = [replace(strands[0], steps=tube.steps)]
                 goals = self._judge(goals, strands)
@@ -179,9 +182,16 @@ class _Attempt:
         far = self.reach / (2 * sharing * float(tube.rows.amax()) or 1)  # keeps the goals that are not followed clear
         widest = min(tube.allowance, max(far, tube.allowance / 8))
         outlook = Strand([replace(step, radius=widest) for step in self.outlook], sharing * tube.of_watched(tube.rows))
-        tube.sweep(
-            RadiusPlan(tube, outlook, self.near, tuning.PRICES[0] * 4**self.found.unit.depth / sharing, widest).wanted
-        )
+        price = tuning.PRICES[0] * 4**self.found.unit.depth / sharing
+        spare = self._spare_passes(tube) - tube.steps_for(widest)
+        tube.sweep(RadiusPlan(tube, outlook, self.near, price, widest, spare).wanted)
+
+    def _spare_passes(self, tube: Tube) -> float:
+        """How many passes finer steps may take, so that all branches and the pieces that wait still get their time."""
+        clock = self.found.clock
+        done = self._passes + tube.network.passes
+        affordable = done * tuning.PLANNED_TIME * clock.fair_seconds / clock.elapsed / len(self.branches)
+        return min(affordable - tube.network.passes, tuning.MOST_REFINED)
 
     def _judge(self, goals: NearGoals, strands: list[Strand]) -> NearGoals:
         """Prove what the tubes show, replay where a goal seems to be met, and return the goals that are left."""

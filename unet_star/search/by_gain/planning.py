@@ -17,8 +17,11 @@ GRID = np.concatenate([np.linspace(0, 1, 65), _ENDS, 1 - _ENDS])
 class RadiusPlan:
     """The radius wanted at each place of a tube, to prove as many goals as are worth `price` passes each."""
 
-    def __init__(self, tube: Tube, strand: Strand, goals: NearGoals, price: float, widest: float) -> None:
-        """Choose the radii, easiest goals first. `strand` gives the margins, and their errors at its present radii."""
+    def __init__(self, tube: Tube, strand: Strand, goals: NearGoals, price: float, widest: float, most: float) -> None:
+        """Choose radii up to `widest`, easiest goals first, for at `most` so many passes.
+
+        `strand` gives the margins, and their errors at its present radii.
+        """
         course = Course.of([strand], GRID)
         starts, _, radii, *_ = strand.table
         present = radii[np.searchsorted(starts, course.knots[:-1], "right") - 1]
@@ -35,7 +38,7 @@ class RadiusPlan:
 
         joint = np.minimum.accumulate(need[passes(need).argsort()])
         costs = passes(joint)
-        worth = np.where(costs <= tuning.MOST_REFINED, price * np.arange(1, len(costs) + 1) - costs, 0)
+        worth = np.where(costs <= most, price * np.arange(1, len(costs) + 1) - costs, 0)
         self.goals = int(np.argmax([0, *worth]))
         self.knots = course.knots
         self.radii = joint[self.goals - 1].clip(max=widest) if self.goals else np.full(len(present), widest)
