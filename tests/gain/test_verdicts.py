@@ -207,3 +207,16 @@ def test_every_piece_gets_its_first_bound_before_any_is_halved(monkeypatch):
     Case(*LINE).decide()
     assert [depth for depth, _, _ in tried] == [0] * 4 + [1] * 8
     assert [share for _, _, share in tried[:5]] == pytest.approx([1 / 4, 1 / 3, 1 / 2, 1, 1])
+
+
+@pytest.mark.parametrize(("columns", "windows"), [(slice(0, 3), 1), (slice(0, 4), 2), (slice(9, 12), 1)])
+def test_only_the_windows_that_a_region_lies_in_are_certified(proofs_only, columns, windows):
+    image = np.random.default_rng(0).standard_normal(shape := (1, 3, 6, 12)).astype(np.float32)
+    network = sliding_window(normalised((1, 3, 6, 6)), shape, (3, 6, 6), 0.5, "gaussian").segmenter(shape)
+    members, asked = perturb(image, ["beam-hardening low=-0.6 high=0.6"]), np.zeros(shape[1:], bool)
+    asked[..., columns] = True
+    found = decide_voxels(network, image, members, options(seed=0), asked=asked)
+    labels = [network.segment(members.realise(np.array([at])))[0] for at in np.linspace(0, 1, 101)]
+    flips, is_robust = np.any(labels != found.labels, 0), found.verdicts == Verdict.ROBUST
+    assert found.error_probability == pytest.approx(windows * RISK, abs=0) and flips[asked].any()
+    assert not is_robust[flips | ~asked].any() and is_robust[asked & ~flips].mean() > 0.9

@@ -3,10 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
 from onnx_ops.graph import INPUT, Graph, Node
 from onnx_ops.layers import Add, Concat, Linear, Rounded
 from unet_star import tuning
 from unet_star.gain.network import has_rules
+from unet_star.graph.traverse import fold_from
+from unet_star.star import rules
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +25,14 @@ class Branch:
     graph: Graph
     leaf: int  # in the whole graph
     end: int  # the leaf in this graph
+
+    def reaches(self, voxels: Tensor) -> bool:
+        """Whether this term can be other than zero in any channel of the output's `voxels`, a mask `[z, y, x]`."""
+        touched = {self.end: torch.ones(self.graph.shape(self.end), dtype=torch.bool)}
+        cone = fold_from(
+            self.graph, self.end + 1, touched, lambda _, node, own: rules.reached(node.layer, own, node.shape)
+        )
+        return bool((cone & voxels).any())
 
 
 def branches_of(graph: Graph) -> list[Branch]:

@@ -51,6 +51,11 @@ class LabelProblem(Problem):
     def goal_counts(self, questions: np.ndarray) -> np.ndarray:
         return np.where(self.lost[questions], 1, self.goals_each)
 
+    def voxels_read(self, questions: np.ndarray) -> np.ndarray:
+        is_read = np.zeros(self.questions, bool)
+        is_read[questions] = True
+        return is_read.reshape(self.graph.shape(self.graph.output)[1:])
+
     def goals(self, star: TensorStar, low: np.ndarray, high: np.ndarray, questions: np.ndarray) -> OutputGoals:
         expected = self._expected_on(low, high)[questions].astype(np.int64)
         is_steady = expected != VARIES

@@ -125,6 +125,10 @@ class Problem(ABC):
     def goal_counts(self, questions: np.ndarray) -> np.ndarray:
         return np.full(len(questions), self.goals_each)
 
+    def voxels_read(self, questions: np.ndarray) -> np.ndarray:
+        """A mask `[z, y, x]` that holds each voxel of the graph's output on which a goal of these questions depends."""
+        return np.ones(self.graph.shape(self.graph.output)[1:], bool)
+
     def unmoved(self, star: TensorStar, questions: np.ndarray) -> Evidence | None:
         """Evidence for those `questions` whose outputs no parameter can affect, or None if this problem cannot tell.
 

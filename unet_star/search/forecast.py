@@ -3,10 +3,12 @@
 import math
 
 import numpy as np
+import torch
 
 from onnx_ops.graph import INPUT
 from onnx_ops.layers import Smooth
 from unet_star import tuning
+from unet_star.gain.branches import Branch, branches_of
 from unet_star.gain.pools import pools_of
 from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import cheap_kinks, grid_of, piece_count
@@ -27,9 +29,20 @@ def gain_pieces(problem: Problem, unit: Unit) -> int:
     return max(math.ceil(sum(kinks.values()) / max(neurons, tuning.FEW_NEURONS) / tuning.PIECE_SHARE), 1)
 
 
+def needed_branches(problem: Problem, questions: np.ndarray) -> tuple[list[Branch], list[Branch]]:
+    """The branches of the graph, such as windows, on which these questions depend; and the others."""
+    branches = branches_of(problem.graph)
+    if len(branches) == 1:
+        return branches, []
+    voxels = torch.from_numpy(problem.voxels_read(questions))
+    needed = [branch for branch in branches if branch.reaches(voxels)] or branches[:1]
+    return needed, [branch for branch in branches if branch not in needed]
+
+
 def gain_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:
     """The forecast cost of the certified gain, in plain passes. Each piece costs about the same, whatever its kinks."""
-    return gain_pieces(problem, unit) * tuning.GAIN_PASSES
+    needed, others = needed_branches(problem, unit.questions)
+    return gain_pieces(problem, unit) * tuning.GAIN_PASSES * len(needed) / (len(needed) + len(others))
 
 
 def star_passes(problem: Problem, unit: Unit, flips: np.ndarray) -> float:

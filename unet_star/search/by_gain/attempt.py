@@ -11,7 +11,7 @@ from torch import Tensor
 from specs.input_set import Enclosure, Fields, Voxels
 from unet_star import tuning
 from unet_star.errors import NoEnclosure
-from unet_star.gain.branches import Branch, branches_of
+from unet_star.gain.branches import Branch
 from unet_star.gain.course import Course, Strand
 from unet_star.gain.kernels import channels_last
 from unet_star.gain.network import Line, LinearisedNetwork
@@ -23,14 +23,13 @@ from unet_star.properties.problem import Problem
 from unet_star.search.branching.input_splitting import halves
 from unet_star.search.by_gain.planning import RadiusPlan
 from unet_star.search.findings import Findings
-from unet_star.search.forecast import gain_pieces
+from unet_star.search.forecast import gain_pieces, needed_branches
 from unet_star.search.near_goals import NearGoals
 from unet_star.search.stops import TIE, TOO_LONG, Stop
 from unet_star.search.unit import Unit
 from unet_star.star.drift import OVERFLOW
 from unet_star.star.layers.linear import forget_kernels
 from unet_star.star.passes import value
-from unet_star.star.tensor_star import TensorStar
 
 
 def applies(problem: Problem, unit: Unit) -> bool:
@@ -94,7 +93,7 @@ class _Attempt:
         self._passes = 0  # of the branches that are done
         self.problem = found.problem
         self.line = Line(self._next_image, None if self.problem.input_set.affine else self._bend)
-        self.branches = branches_of(self.problem.graph)
+        self.branches, self.others = needed_branches(self.problem, found.open)
         self._look_out()
         # Neither is needed for minutes, and together they can hold as much memory as the probes.
         forget_kernels()
@@ -103,8 +102,10 @@ class _Attempt:
     def run(self) -> np.ndarray:
         """Build the tubes, enter what they prove or reach, and return the questions that are too close to call."""
         strands: list[Strand] = []
-        leaves: dict[int, TensorStar] = {}
         lower = upper = self._image(0).new_zeros(())
+        # No open goal reads the other branches, so any value may stand for theirs.
+        blanks = {branch.leaf: lower.new_zeros(branch.graph.shape(branch.end)) for branch in self.others}
+        leaves = {leaf: box_star(zeros, zeros, self.problem.network.precision) for leaf, zeros in blanks.items()}
         for branch, seed in zip(self.branches, self._seed().spawn(len(self.branches)), strict=True):
             tube = self._swept(branch, seed)
             strands.append(Strand(tube.steps, tube.of_watched(tube.rows)))
