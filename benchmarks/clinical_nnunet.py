@@ -37,7 +37,6 @@ class Run:
         return brief(self.seconds), f"{self.gb:.1f}"
 
 
-@redirect_stdout(sys.stderr)  # its messages would cut the table in two
 def in_nnunet(model: Path, scan: Path, cores: int) -> Run:
     import torch
     from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
@@ -70,7 +69,8 @@ def table(model: Path, scan: Path, title: str, cores: int, is_alone: bool) -> Ta
     differing = ""
     reference, drawn, patched = in_fork(in_unet_star, model, scan, cores)
     if not is_alone:
-        theirs = in_fork(in_nnunet, model, scan, cores)
+        with redirect_stdout(sys.stderr):  # its messages would cut the table in two
+            theirs = in_fork(in_nnunet, model, scan, cores)
         yield "nnU-Net", *theirs.cost, f"It segments {np.count_nonzero(theirs.labels):,}"
         counts = (np.count_nonzero(run.labels != theirs.labels) for run in (drawn, reference))
         differing = "{:,} for a drawn input, and {:,} for the reference".format(*counts)
