@@ -1,15 +1,24 @@
 """Constants that affect only speed and how much is decided. No value of one can make a proof wrong."""
 
 # Generators and their kernels
-CHUNK_BYTES = {"cpu": 24e6, "cuda": 1e9}  # on a CPU, what the allocator reuses and the last cache holds
+CHUNK_BYTES = {"cpu": 96e6, "cuda": 1e9}  # at its widest layer; smaller chunks spend their time in calls to torch
 MOST_CHUNKS = 50_000  # in one layer: a set that needs more is too wide
 MOST_RECOMPUTED = 20_000  # generators; past this, reading rows costs too much
 ERROR_VARIABLES = 1024  # the most new variables for one layer's errors
 REMAINDER_SHARE = 4e-6  # of the output's size: what one layer's remainder may add to it
 POINT_ENTRIES = 2**20  # the most entries in one block of an input's generators
-PANEL_CHANNELS = 6  # as many as the registers hold
-CACHED_ENTRIES = 200_000  # of one window, that the second cache holds
-SMALL_WINDOW = 2  # times smaller than its tensor; a larger one is faster in a dense product
+KERNEL_BYTES = {"cpu": 2**20, "cuda": 2**28}  # of a kernel's temporaries; on a CPU, what the second cache holds
+KEPT_INDICES = 1024  # small tables of slices and offsets, for the shapes of window that were met last
+TOEPLITZ_ENTRIES = 2**18  # the most in a matrix that maps a whole window through a convolution
+TOEPLITZ_WINDOWS = 24  # in one block, that repay building such a matrix
+THINNEST_SLAB = 4  # planes of a large window in one product; thinner slabs would mostly copy their neighbours
+ONEDNN_CHANNELS = 16  # inputs and outputs, with which a convolution fills oneDNN's vectors
+SHORT_ROW = 8  # cells: a window with shorter rows goes to oneDNN, however few its channels
+ONEDNN_WINDOWS = 16  # in one block, that repay the time in which oneDNN compiles a kernel
+ONEDNN_PRODUCTS = 2e7  # multiplications that repay it too
+ONEDNN_BATCHES = 2  # times `KERNEL_BYTES`, since each call also reorders the weights
+READ_SHARE = 0.6  # of its input windows: a convolution that reads less crops them first
+SMALL_WINDOW = 6  # times smaller than its tensor; a larger one is faster in a dense product
 SHORT_RUN = 16  # entries that lie side by side behind a resampled axis
 CURVE_KNOTS = 16  # at which a curve is compared with its chord
 # The most entries of the matrices that bound a product of two tensors; past it, boxes are used.

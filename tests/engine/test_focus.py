@@ -83,7 +83,7 @@ class Question:
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("build", BUILDS)
-def test_a_focused_star_holds_at_the_wanted_voxels(build, seed, either_kernels):
+def test_a_focused_star_holds_at_the_wanted_voxels(build, seed):
     question = Question(build, seed, 0.1)
     wanted = question.voxels[: 1 + seed]
     out = question.walk(focus=focus_of_each(question.graph, Focus.around(wanted, question.shape)))

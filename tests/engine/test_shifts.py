@@ -5,15 +5,11 @@ import pytest
 
 from specs.input_set import Enclosure, Voxels
 from tests.onnx_ops.sketch import Sketch
-from unet_star import native
 from unet_star.star import TensorStar, reach
 
 
-@pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("before, after", [((1, 2, 3), (0, 1, 0)), ((-1, -2, -1), (0, 2, -1))])
-def test_generators_land_where_onnxruntime_puts_them(before, after, compiled, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(native, "LIBRARY", None)
+def test_generators_land_where_onnxruntime_puts_them(before, after):
     shape = 2, 4, 5, 6
     s = Sketch(1, *shape)
     s.Pad(s.conv("x", 2, 2), np.array([0, 0, *before, 0, 0, *after]))

@@ -71,14 +71,14 @@ def random_geometry(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_conv_is_exact(seed, either_kernels):
+def test_conv_is_exact(seed):
     s, x, kernel, attributes = random_geometry(seed)
     s.Conv(x, s.weights(8, 4 // attributes["group"], *kernel), s.weights(8), **attributes)
     assert_linear(s)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_conv_transpose_is_exact(seed, either_kernels):
+def test_conv_transpose_is_exact(seed):
     s, x, kernel, attributes = random_geometry(seed)
     extra = s.rng.integers(attributes["strides"]).tolist()
     s.ConvTranspose(x, s.weights(4, 1, *kernel), s.weights(attributes["group"]), output_padding=extra, **attributes)
@@ -114,7 +114,7 @@ def sketched(build, seed=0):
 
 
 @pytest.mark.parametrize("name", LINEAR)
-def test_other_linear_layers_are_exact(name, either_kernels):
+def test_other_linear_layers_are_exact(name):
     assert_linear(sketched(LINEAR[name]))
 
 
@@ -268,7 +268,7 @@ def test_second_order_terms_are_enclosed_where_they_are_largest(kind, radius):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_whole_unet_is_enclosed(dtype, either_kernels):
+def test_a_whole_unet_is_enclosed(dtype):
     s = Sketch(1, 1, 4, 6, 10)
     unet(s)
     assert len(reached(s, 0.3, simplified, dtype)[0].predicate.crossings) == 3

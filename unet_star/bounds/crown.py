@@ -16,7 +16,7 @@ from specs.input_set import Enclosure, Fields
 from unet_star import rounding, tuning
 from unet_star.star.generators import kernels
 from unet_star.star.generators.block import Block
-from unet_star.star.generators.portable import through_lines, under
+from unet_star.star.generators.windows import under
 from unet_star.star.layers.linear import pull, push_into
 
 
@@ -168,7 +168,7 @@ class _Trace:
             return kernels.cross_lines(block, self.owner.lines[index][:4])
         if index not in self.lines:
             self.lines[index] = under(self.owner.lines[index], block).expand(-1, *block.values.shape).clone()
-        return through_lines(block.values, self.lines[index])
+        return kernels.through_lines(block.values, self.lines[index])
 
     def turn(self, rate: float) -> None:
         """Take one gradient step of size `rate` on each row's α, the slopes of the lines under the ReLUs.

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from star_check.crossings import SHARPNESSES
 from unet_star import native, rounding
-from unet_star.bounds import lagrangian
-from unet_star.bounds.lagrangian import Bound, Multipliers
+from unet_star.bounds.lagrangian import Bound, Dual, Multipliers
 from unet_star.bounds.relaxation import Domains, Relaxation
 from unet_star.clock import Clock
 from unet_star.star.predicate import Crossings, Rows
@@ -35,9 +34,11 @@ def minimise(
     clock.check()
     if native.serves(goals.weights):
         bound = _compiled(net, domains, goals, steps, rate, start, detailed=True)
-    else:
-        bound = lagrangian.ascend(net, domains, goals, steps, rate, start, clock)
-    return replace(bound, value=_finite(bound.value), last=_finite(bound.last))
+        return replace(bound, value=_finite(bound.value), last=_finite(bound.last))
+    dual = Dual(net, domains, goals, start)
+    best, last = _ascend(dual, steps, rate, clock)
+    dual.forward()
+    return Bound(best, last, dual.cost, dual.point, dual.inputs, dual.multipliers)
 
 
 def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int | None, clock: Clock) -> Tensor:
@@ -48,15 +49,29 @@ def lower_bounds(net: Relaxation, domains: Domains, goals: Rows, steps: int | No
     """
 
     def values(steps: int, start: Multipliers | None) -> Tensor:
-        if not native.serves(goals.weights):
-            return minimise(net, domains, goals, steps, clock, start, rate=0.7).value
         clock.check()
+        if not native.serves(goals.weights):
+            return _ascend(Dual(net, domains, goals, start), steps, 0.7, clock)[0]
         return _finite(_compiled(net, domains, goals, steps, 0.7, start, detailed=False).value)
 
     if steps is not None:
         return values(steps, None)
     assert not net.predicate.halfspaces, "the fixed lines have no multipliers for halfspaces"
     return torch.stack([values(0, None if k == 1 else _sharpened(domains, goals, k)) for k in SHARPNESSES]).amax(0)
+
+
+def _ascend(dual: Dual, steps: int, rate: float, clock: Clock) -> tuple[Tensor, Tensor]:
+    """Take up to `steps` steps, each of which gives a valid bound. Return the best bounds, and the last."""
+    best = last = _finite(dual.backward())
+    for step in range(steps):
+        clock.check()
+        if (best > 0).all():
+            break
+        dual.forward()
+        dual.ascend(rate * (1 - 0.9 * step / steps))
+        last = _finite(dual.backward())
+        best = best.maximum(last)
+    return best, last
 
 
 def _sharpened(domains: Domains, goals: Rows, sharpness: float) -> Multipliers:

@@ -1,13 +1,16 @@
-"""The dual of the LPs over a predicate, and its ascent in torch. `native/ascent.cpp` takes the same steps."""
+"""The Lagrangian dual of the LPs over a predicate, and one step of gradient ascent on it.
+
+`native/ascent.cpp` takes the same steps.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from unet_star import rounding
 from unet_star.bounds.relaxation import Domains, Relaxation
-from unet_star.clock import Clock
 from unet_star.star.predicate import Rows
 
 
@@ -36,94 +39,87 @@ class Bound:
     multipliers: Multipliers
 
 
-def ascend(
-    net: Relaxation, domains: Domains, goals: Rows, steps: int, rate: float, start: Multipliers | None, clock: Clock
-) -> Bound:
-    """Lower bounds on the `goals` on each domain, by up to `steps` steps of ascent on the dual.
+class Dual:
+    """The dual function of a batch of LPs: `backward` evaluates it, and `forward` and `ascend` take a gradient step.
 
-    Every step is a valid bound.
+    Its value at any multipliers is a lower bound on the goals. Going back through the layers, a variable with a
+    positive cost is replaced by a line under its ReLU and one with a negative cost by the chord, so the sum only falls.
+    Adding a multiple of a constraint that holds only lowers it too, as does taking an average of a conjunction's rows
+    for their largest.
 
-    Going back through the layers, a variable with a positive cost is replaced by a line under its ReLU and one with a
-    negative cost by the chord, so the sum only falls. Adding a multiple of a constraint that holds only lowers it too,
-    as does taking an average of a conjunction's rows for their largest.
+    All steps work in the same buffers. Choices are made by `lerp` with weights of 0 or 1, which is exact, and on a CPU
+    some twenty times faster than `where`.
     """
-    dual = _Dual(net, domains, goals)
-    multipliers = dual.first_multipliers(start)
-    best = dual.backward(multipliers)
-    last = best
-    optimiser = _Adam()
-    for step in range(steps):
-        clock.check()
-        if step % 4 == 0 and (best > 0).all():
-            break
-        dual.forward()
-        dual.ascend(multipliers, optimiser, rate * (1 - 0.9 * step / steps))
-        last = dual.backward(multipliers)
-        best = best.fmax(last)
-    dual.forward()
-    return Bound(best, last, dual.cost, dual.point, dual.inputs, multipliers)
 
-
-class _Dual:
-    """The dual function of a batch of LPs: `backward` evaluates it, and `forward` and `ascend` take a gradient step."""
-
-    def __init__(self, net: Relaxation, domains: Domains, goals: Rows) -> None:
+    def __init__(self, net: Relaxation, domains: Domains, goals: Rows, start: Multipliers | None) -> None:
+        *batch, conjuncts, width = goals.weights.shape  # later variables have no part in these goals
         self.net = net
-        self.goals = goals
-        self.width = goals.weights.shape[-1]  # later variables have no part in these goals
-        self.layers = [layer for layer in net.layers if layer[0].stop <= self.width]
-        self.weights = goals.weights.permute(2, 3, 0, 1).contiguous()  # [conjunct, variables, domains, rows]
-        self.offsets = (goals.anchor - goals.noise).permute(2, 0, 1)
-        lower, upper = domains.lower[: self.width], domains.upper[: self.width]
-        slope, inverse_gap = net.slope[: self.width], net.inverse_gap[: self.width]
-        unstable = net.unstable(domains)[: self.width]
-        chord = torch.where(unstable, upper / (upper - lower), upper > 0)
-        # A variable is `rate * x + base`, by the chord if its cost is negative, and else by a line of some slope.
-        self.chord = chord[..., None]
-        self.chord_rate = ((chord - slope) * inverse_gap)[..., None]
-        self.flat_rate = ((chord * ~unstable - slope) * inverse_gap)[..., None]
-        self.rate_per_slope = (unstable * inverse_gap)[..., None]
-        is_crossing = net.is_crossing[: self.width]
-        self.low_base = lower.where(~is_crossing, -1)[..., None]
-        self.high_base = upper.where(~is_crossing, -chord * lower * unstable * inverse_gap - 1)[..., None]
-        self.side = None if domains.side is None else domains.side[: self.width, :, None]
-        self.cost, self.point, self.inputs, self.rate, self.pull = self.weights.new_zeros((5, *self.weights.shape[1:]))
+        self.width = width
+        self.weights = goals.weights.permute(2, 3, 0, 1)  # [conjunct, variables, domains, rows]
+        if goals.weights.stride(0):  # otherwise all domains share the goals
+            self.weights = goals.weights.reshape(-1, conjuncts * width).T.contiguous().view(self.weights.shape)
+        self.offsets = (goals.anchor - goals.noise).permute(2, 0, 1).double()
+        self.anchor, self.noise, self.inverse_gap = net.anchor[:width], net.noise[:width], net.inverse_gap[:width]
+        self.lines = _Lines(net, domains, width, rows=batch[1])
+        self.cost, self.point, self.inputs, self.rate, self.pull, self.scratch = (
+            self.weights.new_empty((width, *batch)) for _ in range(6)
+        )
+        self.zero = self.cost.new_zeros(())  # a Python number would be made into a tensor for each comparison
+        self.layers = self._layers()
+        self.multipliers = self._first_multipliers(domains, start)
+        self.splits = _Splits.of(domains, self.multipliers.splits)
+        self.optimiser = _Adam()
         self.halfspace_unit: Tensor | None = None  # the multiplier that would cancel the first cost
 
-    def first_multipliers(self, start: Multipliers | None) -> Multipliers:
+    def _layers(self) -> list["_Layer"]:
+        cost, point = self.cost.flatten(1), self.point.flatten(1)
+        others = self.inputs, self.rate, self.pull, self.scratch, self.lines.chord_rate
+        buffers = cost, point, *(tensor.flatten(1) for tensor in others)
+        return [
+            _Layer(weights, weights.T, cost[: span.start], point[: span.start], *[tensor[span] for tensor in buffers])
+            for span, weights in self.net.layers
+            if span.stop <= self.width
+        ]
+
+    def _first_multipliers(self, domains: Domains, start: Multipliers | None) -> Multipliers:
         if start:
             return Multipliers(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in start.tensors()))
-        batch = self.cost.shape[1:]
-        cost = self.cost
+        cost, batch = self.cost, self.cost.shape[1:]
         return Multipliers(
-            self.chord.expand_as(cost).clone(),
-            cost.new_zeros((0 if self.side is None else self.width, *batch)),
+            self.lines.chord.expand_as(cost).contiguous(),
+            cost.new_zeros((0 if domains.side is None else self.width, *batch)),
             cost.new_zeros((len(self.net.halfspaces.limit) if self.net.halfspaces else 0, *batch)),
             cost.new_full(self.offsets.shape, 1 / len(self.offsets)),
         )
 
-    def backward(self, multipliers: Multipliers) -> Tensor:
-        net, cost, rate, pull = self.net, self.cost, self.rate, self.pull
-        if len(self.weights) == 1:
+    def backward(self) -> Tensor:
+        """The bound at the present multipliers, as float64 `[domains, rows]`."""
+        cost, pull, scratch, lines = self.cost, self.pull, self.scratch, self.lines
+        slopes, _, halfspaces, shares = self.multipliers.tensors()
+        if self.offsets.shape[0] == 1:
             cost.copy_(self.weights[0])
+            total = self.offsets[0]
         else:
-            torch.sum(self.weights * multipliers.shares[:, None], 0, out=cost)
-        total = (self.offsets * multipliers.shares).sum(0)
-        torch.addcmul(self.flat_rate, self.rate_per_slope, multipliers.slopes, out=rate)
-        pushes = None if self.side is None else multipliers.splits * self.side
-        for span, weights in reversed(self.layers):
-            torch.where(cost[span] < 0, self.chord_rate[span], rate[span], out=rate[span])
-            torch.mul(cost[span], rate[span], out=pull[span])
-            if pushes is not None:
-                pull[span] -= pushes[span]
-            cost[: span.start].flatten(1).addmm_(weights.T, pull[span].flatten(1))
-        if net.halfspaces:
-            total -= self._halfspace_terms(multipliers.halfspaces.flatten(1)).view_as(total)
-        torch.where(cost < 0, self.high_base, self.low_base, out=self.point)
-        sums = (cost * self.point).sum(0) + torch.tensordot(net.anchor[: self.width, 0], pull, 1)
-        if net.is_noisy:
-            sums -= torch.tensordot(net.noise[: self.width, 0], pull.abs(), 1)
-        return total + sums - rounding.SUM_ULPS * torch.finfo(cost.dtype).eps * cost.abs().sum(0)
+            torch.sum(self.weights * shares[:, None], 0, out=cost)
+            total = (self.offsets * shares).sum(0)
+        torch.addcmul(lines.flat_rate, slopes, lines.rate_per_slope, out=self.rate)
+        pull.zero_()
+        if self.splits:
+            pull.index_copy_(0, self.splits.variables, self.splits.values * self.splits.against)
+        zero = self.zero
+        for layer in reversed(self.layers):
+            layer.rate.lerp_(layer.chord_rate, torch.lt(layer.cost, zero, out=layer.scratch))
+            layer.pull.addcmul_(layer.cost, layer.rate)
+            layer.earlier_cost.addmm_(layer.transposed, layer.pull)
+        if self.net.halfspaces:
+            total = total - self._halfspace_terms(halfspaces.flatten(1)).view_as(total)
+        torch.lerp(lines.low_base, lines.high_base, torch.lt(cost, zero, out=scratch), out=self.point)
+        sums = torch.mul(cost, self.point, out=scratch).sum(0)
+        sums.view(1, -1).addmm_(self.anchor.T, pull.flatten(1))
+        if self.net.is_noisy:
+            sums.view(1, -1).addmm_(self.noise.T, torch.abs(pull, out=scratch).flatten(1), alpha=-1)
+        sizes = torch.abs(cost, out=scratch).sum(0)
+        return (total + sums).sub_(sizes, alpha=rounding.SUM_ULPS * torch.finfo(cost.dtype).eps)
 
     def _halfspace_terms(self, weights: Tensor) -> Tensor:
         assert self.net.halfspaces
@@ -134,42 +130,115 @@ class _Dual:
 
     def forward(self) -> None:
         """Fill in the variables and ReLU inputs of the point that attains the last bound, for its gradients."""
-        net, point, inputs = self.net, self.point.flatten(1), self.inputs.flatten(1)
-        for span, weights in self.layers:
-            torch.addmm(net.anchor[span], weights, point[: span.start], out=inputs[span])
-            if net.is_noisy:
-                inputs[span] -= self.pull[span].flatten(1).sign() * net.noise[span]
-            point[span].addcmul_(self.rate[span].flatten(1), inputs[span])
+        inputs = self.inputs.flatten(1)
+        if self.net.is_noisy:
+            torch.sign(self.pull.flatten(1), out=inputs).mul_(-self.noise).add_(self.anchor)
+        else:
+            inputs.copy_(self.anchor)
+        for layer in self.layers:
+            layer.inputs.addmm_(layer.weights, layer.earlier_point)
+            layer.point.addcmul_(layer.rate, layer.inputs)
 
-    def ascend(self, multipliers: Multipliers, optimiser: "_Adam", rate: float) -> None:
-        slopes, splits, halfspaces, shares = multipliers.tensors()
-        slopes.add_(optimiser.direction(0, self.cost.relu().mul_(self.inputs)), alpha=rate).clamp_(0, 1)
-        if self.side is not None:
-            unit = self.cost.abs().mul_(self.net.inverse_gap[: self.width, :, None])
-            unit += unit.mean(0) + splits
-            splits.addcmul_(optimiser.direction(1, -self.side * self.inputs), unit, value=rate / 2).clamp_(min=0)
+    def ascend(self, rate: float) -> None:
+        """Move the multipliers by a step of size `rate`, after `backward` and `forward`."""
+        slopes, every_split, halfspaces, shares = self.multipliers.tensors()
+        cost, optimiser = self.cost, self.optimiser
+        if splits := self.splits:
+            unit = cost.index_select(0, splits.variables).abs_().mul_(self.inverse_gap[splits.variables, None])
+            sizes = self.scratch.flatten(1)  # of the costs, as `backward` left them
+            unit.add_(splits.values).flatten(1).add_(self.inverse_gap.T @ sizes, alpha=1 / self.width)
+            gradient = self.inputs.index_select(0, splits.variables).mul_(splits.against)
+            splits.values.addcmul_(torch.div(*optimiser.ratio("splits", gradient)), unit, value=rate / 2).relu_()
+            every_split.index_copy_(0, splits.variables, splits.values)
+        gradient = torch.clamp(cost, min=0, out=self.scratch).mul_(self.inputs)
+        slopes.addcdiv_(*optimiser.ratio("slopes", gradient), value=rate).clamp_(0, 1)
         if cuts := self.net.halfspaces:
             excess = cuts.matrix @ self.point[: cuts.width].flatten(1) - cuts.limit
             if self.halfspace_unit is None:
-                self.halfspace_unit = cuts.projection @ self.cost[: cuts.width].flatten(1).abs()
-            step = optimiser.direction(2, excess)
-            halfspaces.flatten(1).addcmul_(step, self.halfspace_unit, value=rate / 2).clamp_(min=0)
+                self.halfspace_unit = cuts.projection @ cost[: cuts.width].flatten(1).abs()
+            step = torch.div(*optimiser.ratio("halfspaces", excess))
+            halfspaces.flatten(1).addcmul_(step, self.halfspace_unit, value=rate / 2).relu_()
         if len(shares) > 1:
             values = ((self.weights * self.point).sum(1) + self.offsets).to(shares)
-            shares.add_(optimiser.direction(3, values - (values * shares).sum(0)), alpha=rate / 2).clamp_(min=1e-9)
-            shares /= shares.sum(0)
+            shares.addcdiv_(*optimiser.ratio("shares", values - (values * shares).sum(0)), value=rate / 2)
+            shares /= shares.clamp_(min=1e-9).sum(0)
+
+
+class _Lines:
+    """The lines around each crossing on each domain, as `[variables, domains, rows or 1]`.
+
+    A variable is `rate * x + base`. If its cost is negative, those are `chord_rate` and `high_base`. Otherwise they are
+    `flat_rate + α * rate_per_slope` and `low_base`. A free variable has no rate, and its bases are its range's ends.
+    """
+
+    def __init__(self, net: Relaxation, domains: Domains, width: int, rows: int) -> None:
+        lower, upper = domains.lower[:width, :, None], domains.upper[:width, :, None]
+        slope, inverse_gap = net.slope[:width, None], net.inverse_gap[:width, None]
+        is_crossing = inverse_gap.sign()
+        is_free = 1 - is_crossing
+        below, above = lower.neg().relu_(), upper.relu()
+        span = below + above
+        self.chord = above / span.add_(torch.eq(span, 0, out=torch.empty_like(span)))
+        is_unstable = torch.minimum(below, above, out=above).sign_()
+        self.chord_rate = (self.chord - slope).mul_(inverse_gap)
+        self.flat_rate = self.chord.addcmul(self.chord, is_unstable, value=-1).sub_(slope).mul_(inverse_gap)
+        self.rate_per_slope = is_unstable.mul_(inverse_gap)
+        self.low_base = torch.mul(lower, is_free, out=span).sub_(is_crossing)
+        self.high_base = below.mul_(self.chord).mul_(inverse_gap).sub_(is_crossing).addcmul_(upper, is_free)
+        # Torch vectorises an operation only if at most one of its operands is broadcast along the rows.
+        self.flat_rate = self.flat_rate.expand(-1, -1, rows).contiguous()
+        self.low_base = self.low_base.expand(-1, -1, rows).contiguous()
+        self.chord_rate = self.chord_rate.expand(-1, -1, rows)
+
+
+class _Layer(NamedTuple):
+    """One layer's weights, and its views of the dual's buffers, which are `[variables, problems]`."""
+
+    weights: Tensor
+    transposed: Tensor
+    earlier_cost: Tensor
+    earlier_point: Tensor
+    cost: Tensor
+    point: Tensor
+    inputs: Tensor
+    rate: Tensor
+    pull: Tensor  # the cost of the ReLUs' inputs
+    scratch: Tensor
+    chord_rate: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Splits:
+    """The few ReLUs that are split in any domain."""
+
+    variables: Tensor
+    against: Tensor  # the sign that each domain rules out, or 0
+    values: Tensor  # their β
+
+    @staticmethod
+    def of(domains: Domains, every_split: Tensor) -> "_Splits | None":
+        if domains.side is None:
+            return None
+        variables = domains.side[: len(every_split)].abs().sum(1).nonzero()[:, 0]
+        if not len(variables):
+            return None
+        against = domains.side.index_select(0, variables).neg_()[..., None]
+        return _Splits(variables, against, every_split.index_select(0, variables))
 
 
 class _Adam:
     def __init__(self) -> None:
-        self.moments: dict[int, tuple[Tensor, Tensor]] = {}
+        self.moments: dict[str, tuple[Tensor, Tensor]] = {}
 
-    def direction(self, name: int, gradient: Tensor) -> Tensor:
-        """Update the moments stored under `name` with a gradient, and return Adam's step, with entries near ±1."""
+    def ratio(self, name: str, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Update the moments stored under `name`, and return Adam's step, with entries near ±1, as a fraction.
+
+        The denominator overwrites the `gradient`.
+        """
         if name in self.moments:
             mean, size = self.moments[name]
             mean.lerp_(gradient, 0.5)
             size.lerp_(gradient.abs_(), 0.2)
         else:
-            mean, size = self.moments[name] = gradient, gradient.abs()
-        return mean / (size + torch.finfo(size.dtype).tiny)
+            mean, size = self.moments[name] = gradient.clone(), gradient.abs()
+        return mean, torch.clamp(size, min=torch.finfo(size.dtype).tiny, out=gradient)

@@ -1,4 +1,4 @@
-// The dual ascent of bounds/dual.py, which says why it is sound. Each lane of a vector is one problem.
+// The dual ascent of bounds/lagrangian.py, which says why it is sound. Each lane of a vector is one problem.
 #include "machine.h"
 
 constexpr Index TILE = 8;

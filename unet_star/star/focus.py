@@ -1,16 +1,17 @@
 """The focus: the voxels of each tensor that the undecided outputs depend on. A star need only be right there."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from onnx_ops.footprint import IN_PLACE, footprints
+from onnx_ops.footprint import IN_PLACE, Footprint, footprints
 from onnx_ops.graph import Graph, Node
 from onnx_ops.layers import Shape
+from unet_star import tuning
 from unet_star.star.generators.block import Window, fit_windows
 
 
@@ -85,8 +86,14 @@ def _read(node: Node, focus: Focus, source: Shape) -> Focus:
         return Focus(np.ones(source[1:], bool))
     voxels = focus.voxels
     for one, length in zip(along, source[1:], strict=True):  # each step turns the first axis into the last
-        outputs, inputs = one.pairs(len(voxels))
-        inside = (inputs >= 0) & (inputs < length)
-        reads = sparse.csr_array((inside[inside], (inputs[inside], outputs[inside])), (length, len(voxels)))
+        reads = _reads(one, length, len(voxels))
         voxels = (reads @ voxels.reshape(len(voxels), -1)).T.reshape(*voxels.shape[1:], length)
     return Focus(np.ascontiguousarray(voxels))
+
+
+@lru_cache(tuning.KEPT_INDICES)
+def _reads(along: Footprint, inputs: int, outputs: int) -> sparse.csr_array:
+    """A mask `[inputs, outputs]` of the positions along one axis that each output reads."""
+    readers, read = along.pairs(outputs)
+    inside = (read >= 0) & (read < inputs)
+    return sparse.csr_array((inside[inside], (read[inside], readers[inside])), (inputs, outputs))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, singledispatch
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ Tighten = Callable[[Predicate, Rows], tuple[Tensor, Tensor]]  # bounds on each r
 
 TOO_WIDE = "the perturbation is too large for a proof: narrow it, or raise --memory and --timeout"
 
+_peaks: WeakKeyDictionary[Graph, dict[tuple[int, tuple[int, ...]], int]] = WeakKeyDictionary()
+
 
 @dataclass(eq=False)
 class Walk:
@@ -51,7 +54,6 @@ class Walk:
     is_preview: bool = False  # crossings and errors get no variables
     generators: int = 0  # how many the latest measured star had, previews aside
     tensor: int = INPUT  # the index of the tensor that is being computed
-    _peaks: dict[tuple[int, tuple[int, ...]], int] = field(default_factory=dict)
 
     @cached_property
     def cache(self) -> Cache:
@@ -182,9 +184,10 @@ class Walk:
         """Lazy chunks of generators in windows of `size`, by first variable. Too many raise `TooWide`."""
         if not len(variables):
             return {}
-        if (self.tensor, size) not in self._peaks:
-            self._peaks[self.tensor, size] = self._peak(size)
-        peak = self._peaks[self.tensor, size] * like.element_size()
+        known = _peaks.setdefault(self.graph, {})
+        if (self.tensor, size) not in known:
+            known[self.tensor, size] = self._peak(size)
+        peak = known[self.tensor, size] * like.element_size()
         step = max(int(min(tuning.CHUNK_BYTES[like.device.type], self.memory / 16) // peak), 1)
         if variables[-1] >= self.most_variables or len(variables) > step * tuning.MOST_CHUNKS:
             raise TooWide(TOO_WIDE)

@@ -10,7 +10,7 @@ from onnx_ops.layers import Conv, ConvTranspose, Shape
 from unet_star.graph.rewrite import UpThenConv
 from unet_star.star import rules
 from unet_star.star.drift import Drift
-from unet_star.star.generators import kernels
+from unet_star.star.generators.convolution import convolve
 from unet_star.star.generators.stencil import stencil_of
 from unet_star.star.layers.linear import (
     LinearMap,
@@ -25,12 +25,12 @@ from unet_star.star.layers.linear import (
 
 @build.register
 def _build(layer: Conv | ConvTranspose, source: Shape, shape: Shape) -> LinearMap:
-    stencil = stencil_of(layer, source, shape)
+    stencil = stencil_of(layer)
     bias = constant(layer.bias[:, None, None, None]) if layer.bias.any() else None
     return LinearMap(
-        lambda block: kernels.convolve(block, stencil, shape),
+        lambda block: convolve(block, stencil, shape),
         bias,
-        push_into=lambda block, window, wanted: kernels.convolve(block, stencil, shape, window, wanted),
+        push_into=lambda block, window: convolve(block, stencil, shape, window),
         windows=lambda block: stencil.windows(block, shape),
     )
 

@@ -34,7 +34,7 @@ class LinearMap:
     push: Push
     bias: Constant | None = None  # broadcasts to the output
     fresh: bool = True  # `push` allocates its result
-    push_into: Callable[[Block, Window, np.ndarray | None], Block] | None = None  # only a part, by windows and a mask
+    push_into: Callable[[Block, Window], Block] | None = None  # computes only these windows
     windows: Callable[[Block], Window] | None = None  # those that `push` would fill
 
 
@@ -85,7 +85,7 @@ def _push_within(walk: Walk, tensor: int, rule: LinearMap, shape: Shape, block: 
     meeting, window = focus.clip(rule.windows(block))
     if not len(meeting):  # a block is never empty, so one generator stays, as a zero
         return Block(block.variables[:1], block.origins[:1] * 0, block.values.new_zeros((1, shape[0], 1, 1, 1)), shape)
-    return rule.push_into(block if len(meeting) == len(block) else block.take(meeting), window, focus.voxels)
+    return rule.push_into(block if len(meeting) == len(block) else block.take(meeting), window)
 
 
 @singledispatch
@@ -183,7 +183,7 @@ def spread(radius: Tensor, layer: Linear, shape: Shape) -> Tensor:
 def push_into(block: Block, layer: Linear, shape: Shape, window: Window) -> Block:
     """The block mapped through a linear layer without its bias, computed only in these windows."""
     rule = _map_of(layer, block.shape, shape)
-    return rule.push_into(block, window, None) if rule.push_into else kernels.cut(rule.push(block), window)
+    return rule.push_into(block, window) if rule.push_into else kernels.cut(rule.push(block), window)
 
 
 def pull(block: Block, layer: Linear, source: Shape) -> Block:
