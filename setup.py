@@ -26,7 +26,7 @@ class BuildKernels(build_ext):
 
 
 kernels = Extension(
-    "unet_star.native._kernels",
+    "unet_star.native._compiled",
     sorted(map(str, NATIVE.glob("*.cpp"))),
     depends=sorted(map(str, NATIVE.glob("*.h"))),
     optional=True,

@@ -13,7 +13,7 @@ Field = int | np.ndarray | Tensor | ctypes.Array | None
 
 
 def _load() -> ctypes.CDLL | None:
-    built = importlib.util.find_spec("unet_star.native._kernels")
+    built = importlib.util.find_spec("unet_star.native._compiled")
     try:
         return ctypes.CDLL(built.origin) if built else None
     except OSError:  # it was built for another machine, or against a library that is gone
