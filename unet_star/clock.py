@@ -5,6 +5,8 @@ import time
 
 # The least time that a search gets, however long loading took, unless the timeout itself is shorter.
 LEAST_SECONDS = 2.0
+# A timeout that has already passed, by more than any overtime that a search allows itself.
+NO_TIME = -math.inf
 
 _command_started: float | None = None
 

@@ -43,7 +43,7 @@ def causal_coupling(taken: np.ndarray, given: np.ndarray) -> np.ndarray:
     `taken` and `given` are the sectors' shares of a mode. Each is assumed to take evenly from all earlier ones.
     """
     coupling = np.zeros((len(given), len(taken)))
-    under_way = np.zeros(len(given))  # of what each has given
+    under_way = np.zeros(len(given))  # the share of each sector's outflow that no later sector has taken yet
     for sector, share in enumerate(taken):
         total = max(under_way @ given, share, 1e-30)
         coupling[:, sector] = under_way / total
@@ -53,9 +53,10 @@ def causal_coupling(taken: np.ndarray, given: np.ndarray) -> np.ndarray:
 
 
 def balanced(logs: np.ndarray, output: Mode, bulk: Mode | None, modes: list[Mode]) -> np.ndarray:
-    """New log weights near `logs` that lower the `output`'s bound and the Frobenius norm, and limit all `modes`.
+    """New log weights near `logs` that lower the outputs' error bound and the Frobenius norm, and limit the gain.
 
-    Power iteration shows one mode at a time, and a step that heeds only that one raises the last again.
+    `output` models that bound, `bulk` the Frobenius norm, and `modes` the gain. Power iteration shows one mode at a
+    time, and a step that heeds only that one raises the previous one again.
     """
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:

@@ -23,8 +23,8 @@ class Branch:
     """
 
     graph: Graph
-    leaf: int  # in the whole graph
-    end: int  # the leaf in this graph
+    leaf: int  # the leaf's index in the whole graph
+    end: int  # the leaf's index in this branch's graph
 
     def reaches(self, voxels: Tensor) -> bool:
         """Whether this term can be other than zero in any channel of the output's `voxels`, a mask `[z, y, x]`."""
@@ -107,6 +107,7 @@ def _narrowest(graph: Graph, tensor: int, readers: list[int]) -> int:
 
 
 def _branch(graph: Graph, leaf: int) -> Branch:
+    """The branch of one leaf: the nodes that lead to it, and the linear layers from it to the output."""
     needed = {leaf}
     for index in reversed(range(leaf + 1)):
         if index in needed:

@@ -11,7 +11,7 @@ from unet_star.gain.tube import TubeSegment
 
 @dataclass(frozen=True, eq=False)
 class Strand:
-    """One branch's part of the watched outputs: its tube's steps, and each output's error for a unit of radius."""
+    """One branch's part of the watched outputs: its tube's steps, and in `rows` each output's error at radius 1."""
 
     steps: list[TubeSegment]
     rows: np.ndarray
@@ -35,10 +35,11 @@ class Course:
     """
 
     strands: list[Strand]
-    knots: np.ndarray  # ascending from 0 to 1, with every strand's among them
+    knots: np.ndarray  # positions ascending from 0 to 1, which include every strand's knots
 
     @staticmethod
     def of(strands: list[Strand], more: np.ndarray | None = None) -> "Course":
+        """The course of these strands, cut at all their knots and at any `more` positions."""
         own = [ends for strand in strands for ends in strand.table[:2]]
         return Course(strands, np.unique(np.concatenate(own if more is None else [*own, more])))
 

@@ -34,9 +34,9 @@ def flat(tensor: Tensor) -> Tensor:
 
 
 class Kernel:
-    """A linear layer, prepared for dense batches: `push` applies its matrix, `pull` the transpose, `value` all of it.
+    """A linear layer for dense batches: `push` applies its matrix, `pull` the transpose, and `value` adds the bias.
 
-    `like` gives the type and the device.
+    `source` and `shape` are its input's and output's shapes. `like` gives the type and the device.
     """
 
     def __init__(self, layer: Linear, source: Shape, shape: Shape, like: Tensor) -> None:
@@ -44,7 +44,7 @@ class Kernel:
         self.source = source
         self.shape = shape
         self.like = like
-        self.overwrites = not isinstance(layer, Conv | ConvTranspose | Resample)  # its argument
+        self.overwrites = not isinstance(layer, Conv | ConvTranspose | Resample)  # whether it works in place
 
     @cached_property
     def push(self) -> TensorMap:
@@ -122,7 +122,7 @@ def _transposed_convolution(layer: ConvTranspose, source: Shape, shape: Shape, l
         return _convolution(
             Conv(mirrored, layer.bias, (1, 1, 1), layer.dilation, pad, layer.groups), source, shape, like
         )
-    after = (np.array(source[1:]) - 1) * layer.stride + span + 1 - before - shape[1:]  # what is cut from the end
+    after = (np.array(source[1:]) - 1) * layer.stride + span + 1 - before - shape[1:]  # entries cropped at the end
     cut = before.clip(0, np.maximum(after + layer.stride - 1, 0))
     cut = np.minimum(cut, span)
     extra = (cut - after).clip(0, np.array(layer.stride) - 1)

@@ -59,7 +59,7 @@ class LinearisedNetwork:
         self.line = line
         self.clock = clock
         self.like = line.image(0.5).new_zeros(())
-        self.passes = 0  # of all three kinds
+        self.passes = 0  # real, forward and backward passes so far
         self.source = SourceSector(line.bend) if line.bend else None
         self.sectors: dict[int, Sector] = {INPUT: self.source} if self.source else {}
         self.kernels: dict[int, Kernel] = {}

@@ -25,9 +25,9 @@ class Pilot:
     def __init__(self, network: LinearisedNetwork, random: np.random.Generator) -> None:
         self.network = network
         self.random = random
-        self.steps = float(tuning.FEWEST_STEPS)  # that the sweep is expected to take
+        self.steps = float(tuning.FEWEST_STEPS)  # the number of steps that the sweep is expected to take
         self.sectors = list(network.sectors.values())
-        self.gain = 0.0  # as far as power iteration has seen
+        self.gain = 0.0  # the estimate of the gain from power iteration
         self._modes: list[Mode] = []
         self._bulk: Mode | None = None
         self._vector: Vector = {}
@@ -38,7 +38,7 @@ class Pilot:
         self._start_weights()
 
     def settle(self) -> bool:
-        """Choose pads and weights that agree well, and a number of steps. False if the piece needs too many."""
+        """Choose consistent pads, weights and a number of steps. False if the gain stays high or the steps too many."""
         self._balance(tuning.BARE_ROUNDS)
         rows = self._sketch(tuning.FIRST_SKETCHES)
         if load := self._load(rows):
@@ -60,6 +60,7 @@ class Pilot:
         return False
 
     def _sketch(self, probes: int) -> Vector:
+        """Estimate the squared row norm of each watched error from a few `probes`."""
         return mean_squares(self.network, self.weights, self.random, probes).watched
 
     def _load(self, rows: Vector) -> float:
@@ -140,6 +141,7 @@ class Pilot:
         self.weights = PortScales({one: self._factors[self._owners == at] for at, one in enumerate(self.sectors)})
 
     def _move(self) -> None:
+        """Take one optimisation step on the weights, which lowers the outputs' bound and limits the gain."""
         if output := self._mode(self._defects(self.steps), self._effects, is_causal=False):
             self._set(np.exp(balanced(np.log(self._factors), output, self._bulk, self._modes)))
 
@@ -169,6 +171,7 @@ class Pilot:
         self._bulk = self._mode(taken, given)
 
     def _round(self) -> Mode | None:
+        """Apply `MᵀM` once to the iterated vector, with some noise added, and return the mode that this shows."""
         norm = length(self._vector) or 1.0
         for part in (part for parts in self._vector.values() for part in parts):
             part /= norm
@@ -229,7 +232,7 @@ class Pilot:
 
 def smoothed(squares: Tensor) -> Tensor:
     """Noisy mean squares from few probes, each raised to at least its channel's mean times its voxel's factor."""
-    if squares.dim() != 5:  # of groups
+    if squares.dim() != 5:  # one value for each group of a normalisation
         return squares + tuning.EVEN_SHARE * squares.mean()
     channels = squares.mean((2, 3, 4), keepdim=True)
     voxels = (squares / channels.clamp(min=1e-37)).mean(1, keepdim=True)

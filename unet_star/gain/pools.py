@@ -17,7 +17,7 @@ class PoolTaps:
 
     source: int
     taps: tuple[np.ndarray, ...]  # for z, y and x: [outputs, taps]
-    inner: frozenset[int]  # the nodes that it stands for, but its last
+    inner: frozenset[int]  # the nodes that the pool was lowered to, except the last
 
     def voxels(self, size: tuple[int, ...]) -> np.ndarray:
         """The flat positions that each output voxel reads in an input of this `size`, as `[output voxels, taps]`."""
@@ -47,6 +47,7 @@ def pools_of(graph: Graph) -> dict[int, PoolTaps]:
 
 
 def _round(graph: Graph, index: int, readers: Counter[int]) -> PoolTaps | None:
+    """The pairwise maximum `p + relu(q - p)` that ends at the node `index`, or None if none ends there."""
     node = graph.nodes[index]
     if not isinstance(node.layer, Add) or node.inputs[1] == INPUT:
         return None

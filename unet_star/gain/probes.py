@@ -85,7 +85,9 @@ def row_factor(probes: int, rows: int, risk: float) -> float:
 
 @dataclass(frozen=True)
 class LanczosStep:
-    norm: float  # of the new vector, before it is scaled to length 1
+    """What one step of Lanczos bidiagonalisation contributes to the bound on the gain."""
+
+    norm: float  # the new vector's length, before it is scaled to 1
     error: float  # the most by which rounding has moved its component along one fixed direction
 
 

@@ -1,4 +1,4 @@
-"""The runtime's rounding over a piece: the star's own drift, on the boxes that a tube has certified."""
+"""The runtime's rounding error over a piece, by the star's rules for the drift, on a tube's certified ranges."""
 
 from dataclasses import replace
 
@@ -56,7 +56,7 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         sector = network.sectors.get(index)
-        if index not in network.nodes:  # inside a pool, whose last node so gets its input
+        if index not in network.nodes:  # a node inside a pool passes the pool's input on to its last node
             return stars[0]
         if isinstance(sector, PoolSector):
             return _pooled(stars[0], sector)
@@ -69,7 +69,7 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
                 for star, (lower, upper), row in parts
             ]
         star = step_through(walk, index, node, stars)
-        forget_kernels()  # each is used once, and the tube has taken most of the memory
+        forget_kernels()  # each kernel is used once, and the tube has taken most of the memory
         return star
 
     return fold(graph, start, step)

@@ -15,10 +15,13 @@ from unet_star.gain.pilot import Pilot
 from unet_star.gain.probes import certified_gain, mean_squares, row_factor
 from unet_star.gain.sectors.base import rounded_up
 
-RISK = 1e-18  # that the probes of one certificate mislead. A billion certificates stay below one in a billion.
-LARGEST_RADIUS = 10.0  # the pilot aims at 1. Errors whose squares underflow in the probes stay below the drift's floor.
+# The probability that one certificate's probes mislead. A billion certificates stay below one in a billion.
+RISK = 1e-18
+# A cap on a step's radius, which the pilot aims to make 1. Below the cap, errors whose squares underflow in the probes
+# stay below the drift's floor.
+LARGEST_RADIUS = 10.0
 
-Wanted = Callable[[float, float], float]  # the radius that would serve the margins, between two places
+Wanted = Callable[[float, float], float]  # the radius that the margins need between two positions
 
 
 class NoTube(Exception):
@@ -27,12 +30,12 @@ class NoTube(Exception):
 
 @dataclass(frozen=True, eq=False)
 class TubeSegment:
-    """The stretch between two real passes, on which each output is within `radius` times its row of its chord."""
+    """One step between two real passes. On it, each output is within `radius` times its row's norm of its chord."""
 
     start: float
     stop: float
     radius: float  # bounds `|w|`
-    first: np.ndarray  # the watched outputs at both ends
+    first: np.ndarray  # the watched outputs at `start`; `last` has those at `stop`
     last: np.ndarray
 
 
@@ -50,13 +53,14 @@ class Tube:
         """Survey the piece by real passes. The steps will keep the flat outputs `watched`; others keep only a range."""
         self.network = network
         self.steps: list[TubeSegment] = []
-        self.risk = 0.0  # spent so far
+        self.risk = 0.0  # the error probability of all certificates so far
         shape = network.graph.shape(network.graph.output)
         self._watched = tuple(torch.tensor(at, device=network.like.device) for at in np.unravel_index(watched, shape))
         self.lower = network.zeros(network.graph.output).fill_(math.inf)
         self.upper = -self.lower
         others = (number for number in range(tuning.SURVEY_STEPS + 1) if 2 * number != tuning.SURVEY_STEPS)
-        for at in 0.5, *(number / tuning.SURVEY_STEPS for number in others):  # normalisations keep the first
+        # The middle goes first, since normalisations are linearised at the first pass.
+        for at in 0.5, *(number / tuning.SURVEY_STEPS for number in others):
             self._run(at)
 
     def certify(self, seed: np.random.SeedSequence) -> None:
@@ -117,11 +121,13 @@ class Tube:
                 is_exact = (row == 0) & (room >= 0)
                 least.append(float(room.div_(rounded_up(row.clone())).masked_fill_(is_exact, math.inf).amin()))
         self.allowance = float(np.min(least))
-        most = max(tuning.SWEEP_OVERRUN * self.pilot.steps, tuning.MOST_STEPS)  # halves would cost more
+        # With more steps, two halves would be cheaper.
+        most = max(tuning.SWEEP_OVERRUN * self.pilot.steps, tuning.MOST_STEPS)
         if not (self.allowance > 0 and self.steps_for(self.allowance) <= most):
             raise NoTube
 
     def _retake(self, is_wide: Callable[[TubeSegment], bool], wanted: Wanted) -> None:
+        """Replace each run of consecutive steps for which `is_wide` holds by new steps with the `wanted` radius."""
         runs = [(flag, list(run)) for flag, run in itertools.groupby(self.steps, is_wide)]
         parts = (self._cover(run[0].start, run[-1].stop, wanted) if flag else run for flag, run in runs)
         self.steps = [step for part in parts for step in part]
@@ -134,7 +140,8 @@ class Tube:
         overrun = 0.0  # passes beyond those that the model expects
         while before.at < stop:
             target = min(self.allowance, wanted(before.at, before.at))
-            while wanted(before.at, before.at + stretch / self.steps_for(target)) < target:  # finer ones lie ahead
+            # A smaller radius is wanted within this step.
+            while wanted(before.at, before.at + stretch / self.steps_for(target)) < target:
                 target *= 0.9
             expected = 1 / self.steps_for(target)
             left = stop - before.at
@@ -166,4 +173,5 @@ class Tube:
         return self.of_watched(knot.output)
 
     def of_watched(self, tensor: Tensor) -> np.ndarray:
+        """The entries of an output-shaped tensor at the watched outputs."""
         return tensor[0][self._watched].numpy(force=True)

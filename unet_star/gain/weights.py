@@ -16,11 +16,13 @@ from torch import Tensor
 from unet_star.gain.network import Knot
 from unet_star.gain.sectors.base import Sector, rounded_up
 
-NO_PORT = 1e25  # the factor of a defect that has no weight: any at all makes a step too long
+NO_PORT = 1e25  # the factor on a defect without a weight, so that a step with any such defect is rejected
 
 
 @dataclass(frozen=True, eq=False)
 class Scales:
+    """The scale of each port and each tap of one sector."""
+
     ports: list[Tensor]
     taps: list[Tensor]
 
@@ -51,7 +53,7 @@ class PortScales:
 
 
 def _kept(term: Tensor, size: Tensor) -> Tensor:
-    """A multiple of `size` that has not underflowed to zero. A larger scale is always sound."""
+    """`term`, a multiple of `size`, raised so that it cannot underflow to zero. A larger scale is always sound."""
     return torch.add(term, size.sign(), alpha=torch.finfo(term.dtype).tiny)
 
 

@@ -38,10 +38,10 @@ class Sector(ABC):
     defect, provided that each *watched* error stays within its `room`. Methods may overwrite their arguments.
     """
 
-    copies: float = 16  # of its output's size that it and the probes hold at their peak
+    copies: float = 16  # the peak memory of the sector and its probes, as a multiple of the layer's output
     slopes: list[Slope]
     expected: list[Defect]
-    ports: list[Tensor]  # with each port's shape and layout
+    ports: list[Tensor]  # tensors that give each port's shape and layout
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -96,8 +96,8 @@ class BoxSector(Sector):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self.ranges: list[tuple[Tensor, Tensor]] = []  # over all passes
-        self.boxes: list[tuple[Tensor, Tensor]] = []  # on which the frozen map holds
+        self.ranges: list[tuple[Tensor, Tensor]] = []  # each input's least and largest values over all passes
+        self.boxes: list[tuple[Tensor, Tensor]] = []  # each input's interval on which the frozen map holds
 
     def visit(self, inputs: list[Tensor]) -> tuple[Tensor, Any]:
         self.widen(inputs)
@@ -110,6 +110,7 @@ class BoxSector(Sector):
             torch.maximum(upper, x, out=upper)
 
     def choose_boxes(self, pads: list[Tensor] | None, spare: float) -> None:
+        """Set `boxes` to the ranges, widened by the share `spare`, by rounding, and by any `pads`."""
         self.boxes = []
         for number, (lower, upper) in enumerate(self.ranges):
             margin = (upper - lower).mul_(spare).add_(flicker(lower, upper))

@@ -11,7 +11,7 @@ from onnx_ops.layers import Normalise
 from unet_star import rounding, tuning
 from unet_star.gain.sectors.base import Defect, Sector, Slope, balance_for, evened, rounded_up
 
-CASCADE = (128,) * 4  # torch adds up to 2²⁸ entries in four levels of sums, none longer than this
+CASCADE = (128,) * 4  # torch sums up to 2²⁸ entries in four levels, each of at most 128 terms
 WHOLE, ALONG = 0, 1  # the two ports and the two taps: a whole tensor, and one number for each group
 
 
@@ -57,7 +57,7 @@ class NormaliseSector(Sector):
             self.limits = [limit + tuning.NORMALISE_PAD * pad for limit, pad in zip(self.limits, pads, strict=True)]
         # The stored `y` and `s` agree with each other only to within rounding.
         self.length, along = (limit + self._rounding for limit in self.limits)
-        self.largest = (1 - 2 * along.double()).rsqrt().to(along)  # of `k`; NaN if it has no bound
+        self.largest = (1 - 2 * along.double()).rsqrt().to(along)  # the largest `k`; NaN if it has no bound
         self.least = (1 + 2 * along.double() + self.length.square()).rsqrt().to(along)
         change = torch.maximum(self.largest - 1, 1 - self.least) + self._rounding
         cube = self.largest**3

@@ -1,4 +1,4 @@
-"""A MaxPool, as one layer. Its rounds of ReLUs would each add a gain wherever the image is flat."""
+"""A MaxPool as one layer. The ReLUs that it is lowered to would each add to the gain wherever the image is flat."""
 
 import math
 from typing import Any
@@ -30,8 +30,8 @@ class PoolSector(Sector):
         super().__init__(node)
         self.source = source
         self._voxels = pool.voxels(source[1:])
-        self.rounds = len(pool.inner) // 2  # at least as many as it was lowered to
-        self.leads: list[Tensor] = []  # the least and the largest of all passes, by which the leader is ahead
+        self.rounds = len(pool.inner) // 2  # an upper bound on the pool's rounds of pairwise maxima
+        self.leads: list[Tensor] = []  # the leader's least and largest lead over each entry, in all passes
 
     def visit(self, inputs: list[Tensor]) -> tuple[Tensor, Any]:
         if not self.leads:

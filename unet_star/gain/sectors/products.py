@@ -42,6 +42,7 @@ class ProductSector(BoxSector):
         return radius
 
     def _size(self, entries: Tensor) -> Tensor:
+        """The magnitude of each group of nonnegative `entries`. Here each entry is its own group."""
         return entries
 
 

@@ -8,11 +8,14 @@ from torch import Tensor
 from unet_star import tuning
 from unet_star.gain.sectors.base import Defect, Sector, evened
 
-Bend = Callable[[float, float], Tensor]  # how far each voxel may be from its chord, between two shares of the piece
+Bend = Callable[[float, float], Tensor]  # how far each voxel may be from its chord between two positions
 
 
 class SourceSector(Sector):
-    """The sector of a nonlinear input, whose error is only its distance from the chord. A sample is a position."""
+    """The sector of an input that is not linear in its parameter. Its error is its distance from the chord.
+
+    The samples that `defects` takes are positions in the piece.
+    """
 
     def __init__(self, bend: Bend) -> None:
         self.bend = bend

@@ -47,14 +47,15 @@ def run(found: Findings) -> None:
     try:
         with found.stage("gain"):
             tied = _Attempt(found).run()
-        unit = replace(unit, bound=0.0)  # what it leaves comes near zero
+        unit = replace(unit, bound=0.0)  # the margins of the goals that stay open are near zero
     except NoTube:
         pass
     except NoEnclosure as error:
         found.outcome.stop = Stop.of(error)
     if found.is_settled:
         return
-    if len(tied) and not found.problem.aim.allowed:  # towards a count, ties use up the allowance and so stay
+    # Where some flips are allowed, ties count towards them and so stay open.
+    if len(tied) and not found.problem.aim.allowed:
         found.outcome.ties = tied
         found.outcome.stop = TIE
     rest = found.open if found.problem.aim.allowed else np.setdiff1d(found.open, tied)
@@ -90,12 +91,12 @@ class _Attempt:
 
     def __init__(self, found: Findings) -> None:
         self.found = found
-        self._passes = 0  # of the branches that are done
+        self._passes = 0  # the passes of the branches that are finished
         self.problem = found.problem
         self.line = Line(self._next_image, None if self.problem.input_set.affine else self._bend)
         self.branches, self.others = needed_branches(self.problem, found.open)
         self._look_out()
-        # Neither is needed for minutes, and together they can hold as much memory as the probes.
+        # The star's kernels and onnxruntime's sessions now idle for minutes, and can hold as much memory as the probes.
         forget_kernels()
         self.problem.network.model.close_sessions()
 
@@ -112,7 +113,7 @@ class _Attempt:
             leaves[branch.leaf] = drifted(tube, branch.end, self.found.enclosure, self.problem.network.precision)
             lower = lower + tube.lower[0].sub(tube.rows[0], alpha=tube.radius)
             upper = upper + tube.upper[0].add(tube.rows[0], alpha=tube.radius)
-            if len(self.branches) > 1:  # only one at a time fits
+            if len(self.branches) > 1:  # only one tube at a time fits in memory
                 self._passes += tube.network.passes
                 del tube
         star, constant = blended(self.problem.graph, leaves)
@@ -128,17 +129,20 @@ class _Attempt:
                 strands = [replace(strands[0], steps=tube.steps)]
                 goals = self._judge(goals, strands)
         least = goals.lowest(Course.of(strands))[1]
-        others = NearGoals.of(shortlist)[self.found.is_wanted(shortlist)]  # some were not followed
+        # These include the goals that were not followed step by step.
+        others = NearGoals.of(shortlist)[self.found.is_wanted(shortlist)]
         return np.union1d(goals.tied(least), others.tied(shortlist.centre[others.members].max(1)))
 
     def _look_out(self) -> None:
         """Choose, from a few plain passes, the goals that come near enough to zero to be followed step by step."""
-        found, problem = self.found, self.problem
+        found = self.found
+        problem = self.problem
         places = np.linspace(0, 1, tuning.OUTLOOK_STEPS + 1).tolist()
         outputs = torch.stack([value(problem.graph, self._image(at)[0]) for at in places])
         if not outputs.isfinite().all():
             raise NoEnclosure(OVERFLOW)
-        self.reach = tuning.NEAR_SHARE * float(outputs.square().mean().sqrt())  # no other goal comes so near
+        # Goals that are not followed stay this far from zero.
+        self.reach = tuning.NEAR_SHARE * float(outputs.square().mean().sqrt())
         centre = outputs[len(places) // 2]
         radius = outputs.amax(0) - outputs.amin(0) + self.reach
         box = box_star(centre, radius, problem.network.precision)
@@ -172,6 +176,7 @@ class _Attempt:
         return tube
 
     def _certify(self, tube: Tube, seed: np.random.SeedSequence) -> None:
+        """Certify the tube, and add its error probability to the unit's outcome even if that fails."""
         before = tube.risk
         try:
             tube.certify(seed)
@@ -179,8 +184,10 @@ class _Attempt:
             self.found.outcome.error_probability += tube.risk - before
 
     def _sweep(self, tube: Tube) -> None:
+        """Cover the piece with the tube's first steps, which are finer where the first passes showed small margins."""
         sharing = min(len(self.branches), tuning.OVERLAPPING)  # so many branches' errors add up at a voxel
-        far = self.reach / (2 * sharing * float(tube.rows.amax()) or 1)  # keeps the goals that are not followed clear
+        # At this radius, the goals that are not followed stay clear of zero.
+        far = self.reach / (2 * sharing * float(tube.rows.amax()) or 1)
         widest = min(tube.allowance, max(far, tube.allowance / 8))
         outlook = Strand([replace(step, radius=widest) for step in self.outlook], sharing * tube.of_watched(tube.rows))
         price = tuning.PRICES[0] * 4**self.found.unit.depth / sharing
@@ -195,7 +202,7 @@ class _Attempt:
         return min(affordable - tube.network.passes, tuning.MOST_REFINED)
 
     def _judge(self, goals: NearGoals, strands: list[Strand]) -> NearGoals:
-        """Prove what the tubes show, replay where a goal seems to be met, and return the goals that are left."""
+        """Record the goals that the tubes refute, replay inputs that may reach others, and return those left open."""
         found = self.found
         course = Course.of(strands)
         found.prove(*goals.evidence(course))

@@ -1,4 +1,4 @@
-"""How fine a tube's steps should be in each place. It only guides effort.
+"""Planning the radius of a tube's steps at each position. The plan affects effort, never soundness.
 
 A margin is nearly always least at an end of the range, so few places need fine steps.
 """
@@ -18,7 +18,7 @@ class RadiusPlan:
     """The radius wanted at each place of a tube, to prove as many goals as are worth `price` passes each."""
 
     def __init__(self, tube: Tube, strand: Strand, goals: NearGoals, price: float, widest: float, most: float) -> None:
-        """Choose radii up to `widest`, easiest goals first, for at `most` so many passes.
+        """Choose radii up to `widest`, easiest goals first, that take no more than `most` passes in all.
 
         `strand` gives the margins, and their errors at its present radii.
         """
@@ -44,5 +44,6 @@ class RadiusPlan:
         self.radii = joint[self.goals - 1].clip(max=widest) if self.goals else np.full(len(present), widest)
 
     def wanted(self, start: float, stop: float) -> float:
+        """The least planned radius between the positions `start` and `stop`."""
         first = min(int(np.searchsorted(self.knots, start, "right")), len(self.radii)) - 1
         return float(self.radii[first : max(int(np.searchsorted(self.knots, stop)), first + 1)].min())

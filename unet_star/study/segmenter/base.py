@@ -19,14 +19,19 @@ from unet_star.study.hashes import Named
 
 
 class ModelRecord(Named):
-    content_sha256: str | None  # of all weights and settings, wherever they are stored; None for the user's own code
-    files: NotRequired[list[Named]]  # those of a folder, named from that folder down
+    """How a report identifies the model."""
+
+    content_sha256: str | None  # a hash of all weights and settings; None for the user's own code
+    files: NotRequired[list[Named]]  # a model folder's files, by their paths within it
 
 
 class PipelineRecord(TypedDict):
+    """How a report describes a pipeline's steps on one scan."""
+
     kind: str
     sha256: str | None
-    steps: list[str]  # in words. Every setting that can change a label shows here, so they are part of the identity.
+    # The steps in words. Every setting that can change a label shows here, so they are part of the identity.
+    steps: list[str]
     geometry: NotRequired[dict[str, Any]]  # what the framework's reader takes from this scan's header
 
 
@@ -36,9 +41,9 @@ class Cost:
 
     windows: int
     inferences: int  # runs of a network
-    seconds: float  # on one core
-    shared_bytes: float  # however many inputs run
-    bytes_each: float  # for each input that runs at the same time
+    seconds: float  # the time on one core
+    shared_bytes: float  # memory that is needed once, however many inputs run
+    bytes_each: float  # memory for each input that runs at the same time
     most_at_once: int  # inputs that may run at the same time, within the memory
 
 
@@ -48,8 +53,8 @@ class DeployedModel(ABC):
     preprocessing: Preprocessing
     deployment: Deployment
     record: ModelRecord
-    channels: int | None = None  # of an image, if the model states them
-    is_users_code = False  # it cannot be stored, moved to another process or held to a limit on memory
+    channels: int | None = None  # the number of input channels, if the model states it
+    is_users_code = False  # the user's code cannot be stored, sent to another process or held to a memory limit
 
     @abstractmethod
     def read(self, image: Source, mask: Source | None, memory: float) -> Subject:
@@ -57,8 +62,10 @@ class DeployedModel(ABC):
 
     @abstractmethod
     def on(self, subject: Subject, options: Options, pipeline: PipelineRecord | None = None) -> "Segmenter":
-        """The segmenter for one scan, without running or lowering anything yet. `pipeline` is a stored result's
-        record."""
+        """The segmenter for one scan, without running or lowering anything yet.
+
+        To reopen a stored result, give its record as `pipeline`.
+        """
 
     @abstractmethod
     def save(self, folder: Path) -> str | None:
@@ -70,13 +77,16 @@ class Segmenter(ABC):
 
     subject: Subject
     options: Options
-    deployment: Deployment  # as a report records it
+    deployment: Deployment  # the settings, as a report records them
     pipeline: PipelineRecord | None = None
-    label_steps: tuple[dict[str, Any], ...] = ()  # that follow `run` and `network`; see `LabelSteps`
-    ignore_label: int | None = None  # in a ground truth
-    warnings: tuple[str, ...] = ()  # none of which can make an answer wrong
+    # The post-processing that follows `run` and `network`; see `LabelSteps`.
+    label_steps: tuple[dict[str, Any], ...] = ()
+    ignore_label: int | None = None  # the label of a ground truth's voxels that are not scored
+    warnings: tuple[str, ...] = ()  # notes for the user; their causes cannot make an answer wrong
     is_flat = False  # whether the model takes 2D images
-    sums_in_half = False  # so `run` and `network` may break a near tie differently, within the slack
+    # Whether windows are summed in float16, so that `run` and `network` may break a near tie differently, within the
+    # slack.
+    sums_in_half = False
 
     @abstractmethod
     def run(
@@ -92,8 +102,10 @@ class Segmenter(ABC):
         return self.run(self.subject.image)
 
     def prepare(self, moves: bool) -> None:  # noqa: B027
-        """Plan real runs to fit the memory limit, or refuse. Call it before `cost` and any run; a motion (`moves`)
-        takes more."""
+        """Plan real runs to fit the memory limit, or refuse. Call it before `cost` and any run.
+
+        `moves` says whether the perturbation includes a motion, which takes more memory.
+        """
 
     @abstractmethod
     def cost(self, touched: tuple[slice, ...] | None = None, wanted: np.ndarray | None = None) -> Cost:

@@ -14,10 +14,11 @@ from unet_star.study.segmenter.cores import ParallelMap
 from unet_star.study.segmenter.stack import MOST_IN_MEMORY, ArrayStack, free_disk_bytes
 from unet_star.study.segmenter.window_networks import WindowNetwork
 
-MOST_KEPT = 8e9  # bytes of the clean image's weighted windows, for one set of networks
+MOST_KEPT = 8e9  # the most bytes of the clean image's window outputs that are cached for one set of networks
 
 
 def kept_bytes(windows: Windows, folds: int, classes: int) -> int:
+    """The bytes that the float32 scores of all windows and folds take in the cache."""
     return 4 * folds * classes * len(windows.places) * math.prod(windows.window)
 
 
@@ -57,8 +58,9 @@ class Blender:
 
     networks: Sequence[WindowNetwork]
     _kept: ArrayStack | None = None
-    _entries: dict[tuple[int, bytes], int] = field(default_factory=dict)  # by the network and the window's fingerprint
-    _window: tuple[int, ...] = ()  # of those entries
+    # Each cached output's index in `_kept`, by its network and its window's fingerprint.
+    _entries: dict[tuple[int, bytes], int] = field(default_factory=dict)
+    _window: tuple[int, ...] = ()  # the size of the cached windows
 
     def blend(
         self,
@@ -82,7 +84,9 @@ class Blender:
         scale = windows.against_underflow() if is_reference else None
         total = windows.total if scale is None else windows.total * scale
         if is_reference:
-            self._kept, self._entries, self._window = None, {}, windows.window
+            self._kept = None
+            self._entries = {}
+            self._window = windows.window
         is_known = len(windows.places) > 1 and windows.window == self._window and (is_reference or bool(self._entries))
         prints = fingerprints(padded, places) if is_known else [b""] * len(places)
         mean = None

@@ -17,14 +17,18 @@ from unet_star.study.segmenter.runner import Runner, Tiles
 from unet_star.study.segmenter.stack import MOST_IN_MEMORY
 from unet_star.study.segmenter.window_networks import MODEL_COPIES
 
-RUNTIME = 0.25e9  # bytes of Python, NumPy, SciPy, SimpleITK and onnxruntime
-TORCH = 0.45e9  # which reading the graph for exact tiles brings in
-SMALL_INFERENCE = 5e7
-# Small tiles are nearly all halo. A large volume is refused rather than run more often than this for each draw.
-LARGE_INFERENCE, MOST_REPEATS = 1e9, 2.5
-LOWERED_COPIES = 6  # more of them, while the graph is read in float64 and checked
-# Bytes for each voxel. `KEPT` is the sample and what ranking it takes; `DRAWN` an image, with its noise or parameters.
-KEPT, DRAWN, JUDGED, MOVED = 40, 28, 24, 16
+RUNTIME = 0.25e9  # bytes that Python, NumPy, SciPy, SimpleITK and onnxruntime take
+TORCH = 0.45e9  # bytes that torch takes, which exact tiles need for reading the graph
+SMALL_INFERENCE = 5e7  # bytes of an inference, below which onnxruntime keeps its memory arena
+LARGE_INFERENCE = 1e9  # bytes of an inference, from which `MOST_REPEATS` applies
+# Small tiles are nearly all halo. A large volume is refused if its tiles would cover it more often than this.
+MOST_REPEATS = 2.5
+LOWERED_COPIES = 6  # further copies of the model, while its graph is read in float64 and checked
+# Bytes for each voxel
+KEPT = 40  # the sample of all draws, and ranking it
+DRAWN = 28  # one draw's image, with its noise or parameters
+JUDGED = 24  # comparing one draw's labels with the expected ones
+MOVED = 16  # more for a motion
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,11 @@ class Budget:
     Tiles never depend on the number of workers, so the result cannot.
     """
 
-    memory: float  # bytes, as are the others
-    shared: float
-    draw: float  # for each draw that runs, beside its inference
+    memory: float  # the limit, in bytes like the next three fields
+    shared: float  # memory that is needed once, however many draws run
+    draw: float  # memory for each running draw, beside its inference
     inference: float
-    keeps_windows: bool = False  # the clean image's, so that only those which a change touches run again
+    keeps_windows: bool = False  # whether the clean image's windows are cached, so that only changed ones run again
 
     @classmethod
     def of(cls, runner: Runner, image: np.ndarray, moves: bool, gigabytes: float) -> "Budget":
@@ -51,7 +55,7 @@ class Budget:
         scores = one.output * voxels / math.prod(shape[1:])
         kept = one.output * len(windows.places) if windows else 0
         if windows and scores > MOST_IN_MEMORY:
-            scores = 4 * voxels  # they are in a file, but for the class that is being summed
+            scores = 4 * voxels  # the scores are in a file, except for the class that is being summed
         draw = DRAWN * image.size + (JUDGED + MOVED * moves) * voxels + scores
         keeps = windows is not None and can_keep(windows, kept)
         return cls(gigabytes * 1e9, shared + (kept if kept <= MOST_IN_MEMORY else 0), draw, one.peak, keeps)
@@ -87,12 +91,13 @@ class Budget:
         return tiled, replace(runner, box=box, tiles=tiles)
 
     def _tiles(self, runner: Runner, shape: tuple[int, ...], share: float) -> tuple[BlackBox, Tiles]:
+        """The model for crops, and exact tiles of about this `share` of the volume. Refuses if there are none."""
         from unet_star.tiling.tiles import Tiling, shape_of, window_of
 
         box = runner.box
         try:
             model = Model(box.proto, box.output, box.labels, box.settled)
-            network = model.lowered(four(shape))  # a check might run it whole
+            network = model.lowered(four(shape))  # unchecked, since a check might run the whole volume
             if (field := tiling(network)).obstacles:
                 raise ModelError(field.obstacles[0])
         except ModelError as error:
@@ -113,4 +118,5 @@ class Budget:
         return self.shared + self.per_worker
 
     def refusal(self, rest: str) -> InputError:
+        """The error that names the --memory that one draw needs, followed by the text `rest`."""
         return InputError(f"one draw needs --memory {math.ceil(self._needed() / 1e8) / 10:g}{rest}")

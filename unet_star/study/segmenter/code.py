@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class CodeModel(DeployedModel):
+    """A model that is the user's own function or torch module."""
+
     is_users_code = True
 
     def __init__(self, code: Callable[..., Any], preprocessing: Preprocessing, deployment: Deployment) -> None:
@@ -56,6 +58,8 @@ class CodeModel(DeployedModel):
 
 
 class CodeSegmenter(Segmenter):
+    """Segments one scan by calling the user's code. For a proof, a module is exported to ONNX."""
+
     def __init__(self, model: CodeModel, subject: Subject, options: Options) -> None:
         self.model = model
         self.subject = subject
@@ -83,7 +87,8 @@ class CodeSegmenter(Segmenter):
 
         The code's own memory is unknown, and it may not be safe in threads, so inputs run one at a time.
         """
-        windows, (output, seconds) = self._runner.windows, self._timed_clean
+        windows = self._runner.windows
+        output, seconds = self._timed_clean
         count = math.prod(map(len, windows.starts)) if windows else 1
         each = 2 * self.subject.image.nbytes + 4 * max(output.channels, 1) * output.labels().size
         return Cost(count, windows.count if windows else 1, seconds, each, each, most_at_once=1)

@@ -12,9 +12,9 @@ ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class Cores:
-    """A number of cores. An input that runs alone uses them all, and otherwise each input keeps to its own thread.
+    """Shares `count` cores among inputs: one that runs alone uses them all, and otherwise each keeps to its thread.
 
-    Results never depend on which it is.
+    Results never depend on the number of threads.
     """
 
     def __init__(self, count: int) -> None:

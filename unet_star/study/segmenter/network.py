@@ -30,10 +30,12 @@ MODEL_FILE = "model.onnx"
 
 
 class OnnxModel(DeployedModel):
+    """An ONNX model whose input is perturbed on the network's own grid."""
+
     def __init__(
         self, source: Any, preprocessing: Preprocessing, deployment: Deployment, settled: bool = False
     ) -> None:
-        self.settled = settled  # a stored result's model, whose output is not questioned again
+        self.settled = settled  # whether it is a stored result's model, whose output is not checked for ambiguity again
         self.preprocessing = preprocessing
         self.deployment = deployment.completed_by(source) if isinstance(source, Model) else deployment
         self.proto = with_threshold(load_proto(source), self.deployment.output, deployment.threshold)
@@ -54,6 +56,8 @@ class OnnxModel(DeployedModel):
 
 
 class OnnxSegmenter(Segmenter):
+    """Segments one scan with an ONNX model in onnxruntime: whole, by sliding windows, or in tiles."""
+
     def __init__(self, model: OnnxModel, subject: Subject, options: Options) -> None:
         self.model = model
         self.subject = subject
@@ -89,7 +93,8 @@ class OnnxSegmenter(Segmenter):
             return self._runner.run(image, switch, wanted)
 
     def clean(self) -> Segmentation:
-        clean, self._clean = self._clean, None
+        clean = self._clean
+        self._clean = None
         with size_advice(self.subject):
             return clean or self._runner.run(self.subject.image, is_reference=True)
 
@@ -116,7 +121,7 @@ class OnnxSegmenter(Segmenter):
     @cached_property
     def _seconds(self) -> float:
         """The time of one inference. Without windows that is the clean run, which is kept."""
-        _ = self.device  # loading the session is no part of it
+        _ = self.device  # load the session first, so that loading is not timed
         clock = Clock()
         image = self.subject.image
         if windows := self._runner.windows:

@@ -47,7 +47,9 @@ FOLDER = "pipeline"
 
 
 class PipelineModel(DeployedModel):
-    module: Any = None  # the user's own, behind a recipe. Real runs call it, and proofs read its export.
+    """A model with its own steps from the scan to the labels: an nnU-Net folder, a MONAI bundle or a recipe."""
+
+    module: Any = None  # the user's torch module in a recipe: real runs call it, and proofs read its export
 
     def __init__(self, pipeline: Pipeline, record: ModelRecord, steps: Preprocessing, deployment: Deployment) -> None:
         self.pipeline = pipeline
@@ -73,7 +75,7 @@ class PipelineModel(DeployedModel):
     ) -> "PipelineModel":
         """Wrap a model and its stated preprocessing as a pipeline.
 
-        A `settled` model is a stored one: its threshold is built in, and its output is not questioned again.
+        A `settled` model is a stored one: its threshold is built in, and its output is not checked for ambiguity.
         """
         threshold = None if settled else deployment.threshold
         loaded = load_model(source, deployment.output, deployment.labels, threshold, settled)
@@ -83,7 +85,8 @@ class PipelineModel(DeployedModel):
         recipe.steps += [f"{name} = {value}" for name, value in run_with.items()]
         model = cls(recipe, {**identify(source), "content_sha256": recipe.sha256}, steps, deployment)
         if is_module(source):
-            model.module, model.is_users_code = source, True
+            model.module = source
+            model.is_users_code = True
         return model
 
     @classmethod
@@ -167,6 +170,8 @@ def _runnable(network: Any, shape: tuple[int, ...], flat: int | None, options: O
 
 
 class PipelineSegmenter(Segmenter):
+    """Segments one scan by a pipeline's steps. For a proof, those steps are compiled into one graph."""
+
     def __init__(self, model: PipelineModel, subject: Subject, options: Options, geometry: dict[str, Any]) -> None:
         pipeline = model.pipeline
         self.model = model
@@ -208,7 +213,7 @@ class PipelineSegmenter(Segmenter):
         self, image: np.ndarray, switch: RunOptions | None, wanted: np.ndarray | None, is_reference: bool
     ) -> Segmentation:
         pipeline = self.model.pipeline
-        # Each change of torch's threads clears its kernels, so it is made once here, and not for each window.
+        # Changing torch's number of threads clears its cached kernels, so that is done once, and not for each window.
         threads = nullcontext() if isinstance(pipeline, Recipe) else one_thread()
         with np.errstate(all="ignore"), threads, self._cores.mapping():
             return pipeline.segment(
@@ -218,7 +223,8 @@ class PipelineSegmenter(Segmenter):
     def _infer(
         self, switch: RunOptions | None, is_reference: bool, inference: Inference, wanted: np.ndarray | None
     ) -> Labelled:
-        volume, windows = inference.volume, inference.windows
+        volume = inference.volume
+        windows = inference.windows
         back = inference.turned_back
         networks = self._networks_for(inference)
         blender = self._blenders.setdefault(inference.pipeline, Blender(networks))

@@ -1,4 +1,4 @@
-"""What a pipeline's run will take, found by running its steps without its networks."""
+"""The time and memory of a pipeline's run, estimated by running its steps without its networks."""
 
 import math
 import time
@@ -18,12 +18,16 @@ from unet_star.study.segmenter.budget import RUNTIME, TORCH, Budget
 from unet_star.study.segmenter.stack import MOST_IN_MEMORY
 from unet_star.study.segmenter.window_networks import InferenceSize, TorchNetwork, WindowNetwork
 
-# Bytes for each voxel of the scan: its labels, margins and sample, and the stages of one input before and after the
-# networks.
-KEPT, PREPARED, JUDGED, MOVED = 22, 12, 14, 16
-SECONDS_PER_SUM, SECONDS_PER_SCORE = 3e-9, 8e-9  # for a class and a voxel: of a window, and on the way back
-PROOF_COPIES = 4  # of one inference's tensors: two bounds in float64
-MOST_PROVED_VALUES = 2**35  # in the tensors of all inferences; each pass of a proof goes through all of them
+# Bytes for each voxel of the scan
+KEPT = 22  # the scan's labels, margins and sample
+PREPARED = 12  # one input's steps before the networks
+JUDGED = 14  # one input's steps after the networks
+MOVED = 16  # more for a motion
+
+SECONDS_PER_SUM = 3e-9  # to add one score of a window to the blend
+SECONDS_PER_SCORE = 8e-9  # to resample one score to the scan's grid and label it
+PROOF_COPIES = 4  # a proof's memory, as a multiple of one inference's: two bounds in float64
+MOST_PROVED_VALUES = 2**35  # the most values in all inferences' tensors, since each pass of a proof computes them all
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +35,13 @@ class Planned:
     """What is needed to estimate the cost of an `Inference`, without its voxels."""
 
     networks: Sequence[WindowNetwork]
-    shape: tuple[int, ...]  # of one window, with its channels
+    shape: tuple[int, ...]  # the shape of one window, with its channels
     windows: Windows
-    back: Matrices  # by the networks' axes
+    back: Matrices  # the resampling to the scan's grid, in the networks' axis order
     order: tuple[int, ...]
-    takes_wanted: bool  # whether it may leave out what a region does not need
-    fingerprints: list[bytes]  # of each window
-    seconds: float  # of the steps that led to it
+    takes_wanted: bool  # whether windows that a region does not need may be skipped
+    fingerprints: list[bytes]  # the hash of each window's voxels
+    seconds: float  # the time of the pipeline's steps since the previous inference
 
     @property
     def inference_size(self) -> InferenceSize:

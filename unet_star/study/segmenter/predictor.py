@@ -22,7 +22,7 @@ class Predictor:
     """
 
     device = "cpu"
-    is_3d = False  # whether it needs a z axis even for a 2D image
+    is_3d = False  # whether the code needs a z axis even for a 2D image
     overshoot = 0.5  # the share by which probabilities may leave their range, once a spline has resampled them
 
     def __init__(self, code: Callable[..., Any], deployment: Deployment) -> None:
@@ -30,7 +30,7 @@ class Predictor:
         self.deployment = deployment
         self._is_settled = False
         self._threshold: float | None = None  # None if the output holds labels
-        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # of the output, by that of the input
+        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # the output's shape, by the input's
 
     def values(self, image: np.ndarray) -> np.ndarray:
         """The output as `[channel, z, y, x]`. The code gets a copy of the image, which it may change."""
@@ -124,7 +124,7 @@ class ModulePredictor(Predictor):
         return output
 
     def _chosen(self, output: Any) -> Any:
-        """Of several outputs, the one that is named, or else the only one with most voxels."""
+        """The module's output to segment by: of several, the one that is named, or else the only largest one."""
         if not isinstance(output, dict | list | tuple):
             return output
         named = output if isinstance(output, dict) else {str(place): one for place, one in enumerate(output)}
@@ -161,6 +161,7 @@ def _arranged(result: Any, size: tuple[int, ...]) -> np.ndarray:
 
 
 def _ends(values: np.ndarray) -> str:
+    """The range of some values, in words for a message."""
     return f"from {values.min():.3g} to {values.max():.3g}"
 
 

@@ -25,17 +25,22 @@ from unet_star.study.segmenter.window_networks import BoxNetwork
 
 @dataclass(frozen=True)
 class Tiles:
-    size: tuple[int, ...]  # of the whole output
-    places: list[tuple[Window, Window, Window]]  # each input crop, its core in the output, and that core in its own
+    """The exact tiles in which a volume is run if it does not fit in memory."""
+
+    size: tuple[int, ...]  # the size of the whole output
+    # For each tile: its crop of the input, its core in the whole output, and that core in the tile's output.
+    places: list[tuple[Window, Window, Window]]
 
 
 @dataclass(frozen=True, eq=False)
 class Runner:
+    """Runs one network on an image: the intensity window, then the whole volume, sliding `windows` or `tiles`."""
+
     box: Any  # a `BlackBox` or a `Predictor`
     preprocessing: Preprocessing
     windows: Windows | None = None
     tiles: Tiles | None = None
-    cores: Cores = field(default_factory=lambda: Cores(1))  # more only if there is memory for a window on each
+    cores: Cores = field(default_factory=lambda: Cores(1))  # several only if there is memory for a window on each
 
     def __getstate__(self) -> dict[str, Any]:
         """The state to pickle, without the cached windows, whose temporary files another process cannot read."""
@@ -63,7 +68,8 @@ class Runner:
     def prepared(self, image: np.ndarray) -> np.ndarray:
         """The image in the network's own units and number type."""
         precision = self.box.ports[0].precision if isinstance(self.box, BlackBox) else np.float32
-        steps, image = self.preprocessing, image.astype(precision, copy=False)
+        steps = self.preprocessing
+        image = image.astype(precision, copy=False)
         if not steps.hounsfield:
             return image
         gain, offset = steps.gain_and_offset

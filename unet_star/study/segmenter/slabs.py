@@ -19,9 +19,9 @@ from torch.nn import functional
 from unet_star.files.pipelines import matrices
 from unet_star.study.segmenter.cores import ParallelMap
 
-SLAB = 2**21  # values
-SMALL_KERNEL = 2**16  # values
-NARROW = 8  # channels, which fill half of a vector register
+SLAB = 2**21  # values in one slab
+SMALL_KERNEL = 2**16  # the most weights of a convolution whose rearranged copy is cached
+NARROW = 8  # so few output channels fill only half a vector register, so two voxels are computed at once
 _map: ContextVar[ParallelMap] = ContextVar("map", default=map)
 _LAST = torch.channels_last_3d
 _OTHER_LAYERS = (nn.BatchNorm3d, nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.Dropout, nn.Dropout3d, nn.Identity, nn.AvgPool3d)
@@ -171,7 +171,8 @@ class _Upsampling(nn.Module):
         if layer.kernel_size != layer.stride or any((*layer.padding, *layer.output_padding)) or layer.groups > 1:
             return layer(x)
         batch, _, depth, height, width = x.shape
-        (deep, high, wide), out = layer.stride, layer.out_channels
+        deep, high, wide = layer.stride
+        out = layer.out_channels
         whole = _empty(batch, out, depth * deep, height * high, width * wide)
         blocks = whole.permute(0, 2, 3, 4, 1).view(batch, depth, deep, height, high, width, wide * out)
 
@@ -193,7 +194,7 @@ class _InstanceNorm(nn.Module):
         super().__init__()
         self.settings = (layer,)
         self.in_place = False
-        self.slope: float | None = None  # of a LeakyReLU that follows
+        self.slope: float | None = None  # the negative slope of a LeakyReLU that is merged into this layer
 
     def forward(self, x: Tensor) -> Tensor:
         (layer,) = self.settings

@@ -10,7 +10,7 @@ import numpy as np
 
 from unet_star.errors import InputError
 
-MOST_IN_MEMORY = 2**28  # bytes of one stack
+MOST_IN_MEMORY = 2**28  # the most bytes of a stack that is kept in memory
 
 
 def free_disk_bytes() -> int:

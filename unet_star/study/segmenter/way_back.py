@@ -14,17 +14,19 @@ from unet_star.files.pipelines.networks import one_thread
 from unet_star.study.segmenter.cores import Cores
 from unet_star.study.segmenter.stack import ArrayStack
 
-SLAB = 2**22  # scores
+SLAB = 2**22  # scores in one slab
 
 
 @dataclass(eq=False)
 class Labelled:
-    """A `Segmentation` made from blended scores. The scores and `back` have the networks' axis order, and results the
-    file's."""
+    """A `Segmentation` made from blended scores.
+
+    The scores and `back` have the networks' axis order. The methods return arrays in the file's axis order.
+    """
 
     scores: ArrayStack
-    inside: Place  # the scores without the windows' padding
-    back: matrices.Matrices | None  # None if the scores lie on the scan's grid
+    inside: Place  # the box of the scores that lies inside the windows' padding
+    back: matrices.Matrices | None  # the resampling to the scan's grid; None if the scores lie on it
     order: Sequence[int]  # for each of the networks' axes, the file's
     labelling: Labelling
     cores: Cores
@@ -129,7 +131,7 @@ def _sigmoid(scores: np.ndarray) -> np.ndarray:
 
 @one_thread()
 def _in_half(scores: np.ndarray) -> np.ndarray:
-    """Rounded to float16, by torch, since NumPy is slow in that type."""
+    """The scores rounded to float16 and returned as float32. Torch does it, since NumPy is slow in float16."""
     import torch
 
     return torch.from_numpy(np.ascontiguousarray(scores)).half().float().numpy()

@@ -22,12 +22,14 @@ from unet_star.files.pipelines.pipeline import blaming
 from unet_star.options import Options
 from unet_star.study.segmenter.cores import ParallelMap
 
-BATCH_VOXELS = 2**18  # of the mirrored copies of a window that a CPU runs together
-SLABBED_VOXELS = 2**18  # of a window, from which threads share its slabs instead of taking a window each
-TIMED_WINDOWS = SMALL_WINDOWS[2:]  # in smaller ones, reading the weights outweighs the convolutions
-MODEL_COPIES = 5  # of an ONNX model: the message, its bytes, and onnxruntime's while it loads
+BATCH_VOXELS = 2**18  # the most voxels in one CPU batch of a window's mirrored copies
+SLABBED_VOXELS = 2**18  # from this window size on, threads share one window's slabs instead of taking a window each
+TIMED_WINDOWS = SMALL_WINDOWS[2:]  # in smaller windows, reading the weights outweighs the convolutions
+MODEL_COPIES = 5  # copies of an ONNX model in memory: the message, its bytes, and onnxruntime's while it loads
 LARGEST_GPU_BATCH = 16
-ALIVE_IN_SLABS, ALIVE_IN_TORCH = 4.5, 8  # times the largest tensor, at the peak of one inference
+# The peak memory of one inference, as a multiple of its largest tensor
+ALIVE_IN_SLABS = 4.5
+ALIVE_IN_TORCH = 8
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class InferenceSize:
 
     classes: int
     peak: float  # bytes
-    values: float = 0  # in all its tensors, if that is known
+    values: float = 0  # the number of values in all its tensors; 0 if that is unknown
 
 
 class WindowNetwork(ABC):
@@ -79,7 +81,7 @@ class WindowNetwork(ABC):
 
 
 class BoxNetwork(WindowNetwork):
-    """An ONNX model, as a `BlackBox`."""
+    """An ONNX model that onnxruntime runs on each window, through a `BlackBox`."""
 
     def __init__(self, box: Any) -> None:
         self.box = box
@@ -101,13 +103,13 @@ class BoxNetwork(WindowNetwork):
 
     def seconds(self, shape: tuple[int, ...]) -> float:
         if shape not in self._seconds:
-            _ = self.box.session  # loading it is no part of an inference
+            _ = self.box.session  # load the session first, so that loading is not timed
             self._seconds[shape] = self._timed(shape)
         return self._seconds[shape]
 
 
 class ModuleNetwork(BoxNetwork):
-    """The user's own torch module, as a `ModulePredictor`. It may not be safe in threads, so they take turns."""
+    """The user's own torch module, as a `ModulePredictor`. It may not be thread-safe, so a lock guards it."""
 
     def __init__(self, box: Any) -> None:
         super().__init__(box)
@@ -247,7 +249,8 @@ class CudaNetwork(TorchNetwork):
 
         whole = np.resize(batch, (self.windows_at_once, *batch.shape[1:]))
         with self._turn, all_digits("cuda"):
-            torch.backends.cudnn.enabled = True  # a real run needs no slack, and without it a window takes gigabytes
+            # A real run needs no bound on rounding, and without cuDNN a window takes gigabytes.
+            torch.backends.cudnn.enabled = True
             return _only(self._on_card(torch.from_numpy(whole).to("cuda")))[: len(batch)].cpu().numpy()
 
     def uses_all_cores(self, shape: tuple[int, ...]) -> bool:

@@ -45,7 +45,7 @@ class StudyEngine:
 
     @property
     def raw_reference(self) -> np.ndarray:
-        """onnxruntime's labels of the clean image, before any label steps. They are made once."""
+        """onnxruntime's labels of the clean image, before any label steps. They are computed once and cached."""
         if self._raw is None:
             self._raw = inference.segment(self._scan(None))
         return self._raw
@@ -55,7 +55,7 @@ class StudyEngine:
         return self.study.label_steps.apply(self.raw_reference)
 
     def labels_at(self, members: InputSet, point: np.ndarray) -> np.ndarray:
-        """onnxruntime's labels of one member, after the label steps. Only those that are asked about hold."""
+        """onnxruntime's labels of the input at `point`, after the label steps; valid only in the region asked about."""
         return self.study.label_steps.apply(inference.segment_at(self._scan(members), point, self.raw_reference))
 
     def observations(self, members: InputSet) -> Observations:
@@ -123,7 +123,8 @@ class StudyEngine:
         return np.where(self.study.clean.reference == self.reference, verdicts, np.uint8(Verdict.UNKNOWN))
 
     def proved(self, members: InputSet, verdicts: np.ndarray, distances: bool = True) -> Proved:
-        # Only robust voxels need theirs, and following a motion takes 300 bytes and a microsecond for each voxel.
+        """The report's proved figures for these verdicts; with `distances`, the surface distances too."""
+        # Only robust voxels need expected labels, and under a motion those take 300 bytes and a microsecond a voxel.
         if members.is_local or verdicts.size <= SMALL or (verdicts == Verdict.ROBUST).any():
             expected = _expected_of_all(members, self.reference)
         else:
@@ -159,7 +160,10 @@ class StudyEngine:
 
 
 def with_flips(found: VoxelVerdicts, seen: Observations) -> VoxelVerdicts:
-    """Proofs joined with the flips that real inputs showed. A robust voxel that flipped is a fault of this program."""
+    """The verdicts, with unknown voxels made unstable where real inputs flipped them.
+
+    A robust voxel that flipped is a fault of this program, and raises `Contradiction`.
+    """
     is_flipped = seen.witness_of >= 0
     if (is_flipped & (found.verdicts == Verdict.ROBUST)).any():
         raise Contradiction("a witness flips a voxel that was proved robust")
@@ -168,6 +172,7 @@ def with_flips(found: VoxelVerdicts, seen: Observations) -> VoxelVerdicts:
 
 
 def _expected_of_all(members: InputSet, labels: np.ndarray) -> np.ndarray:
+    """The label that each voxel should have for every input of the set, or `VARIES` if they differ."""
     ends = (np.broadcast_to(end, members.parameters) for end in (0.0, 1.0))
     return members.expected_labels(labels, *ends)
 

@@ -1,4 +1,4 @@
-"""What real members of one set did in onnxruntime. Outside the engine, only this makes a voxel unstable."""
+"""What real inputs of one set did in onnxruntime. Outside the engine, only this makes a voxel unstable."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from unet_star.study.figures import Observed
 from unet_star.study.measures import BADNESS, DICE, LEAST_VOXELS, MOST_VOXELS, Structures, signed
 from unet_star.study.study import Study
 
-SLAB = 2**22  # voxels of a member that are made at once
+SLAB = 2**22  # voxels of a perturbed image that are computed at once
 
 
 class Observations:
@@ -27,7 +27,8 @@ class Observations:
         self.inputs = 0
         self.witnesses = np.zeros((0, members.parameters))
         self.witness_of = np.full(reference.shape, -1, np.int16)
-        self._badness: np.ndarray | None = None  # [structures, figures], the worst of each
+        # [structures, figures]: the worst values so far, signed so that larger is worse.
+        self._badness: np.ndarray | None = None
         self._largest_change = 0.0
 
     def run(self, point: np.ndarray, labels_at: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -83,6 +84,7 @@ class Observations:
 def _largest_change(members: InputSet, image: np.ndarray, point: np.ndarray) -> float:
     if not (support := members.support()):
         return 0.0
-    depth, (z, *plane) = max(SLAB // image[:, 0].size, 1), support
+    depth = max(SLAB // image[:, 0].size, 1)
+    z, *plane = support
     slabs = [(slice(at, min(at + depth, z.stop)), plane[0], plane[1]) for at in range(z.start, z.stop, depth)]
     return max(float(np.abs(members.crop(slab).realise(point) - image[:, *slab]).max()) for slab in slabs)

@@ -1,4 +1,4 @@
-"""What a proof will cost, and when it has settled its limits."""
+"""Estimating a proof's cost, and stopping it early once its limits are known to pass or fail."""
 
 import time
 from dataclasses import replace
@@ -21,8 +21,10 @@ from unet_star.tasks.segmentation.proof.engine import StudyEngine
 
 
 def plan_of(engine: StudyEngine, perturbation: Perturbation, options: Options, started: float, forecasts: bool) -> Plan:
-    """Estimate a proof's time and memory from the cost of one pass, or with `forecasts` and quick passes from the
-    engine's forecast."""
+    """Estimate a proof's time and memory from the cost of one pass.
+
+    With `forecasts`, and if a pass is quick, the engine runs until it gives its own forecast of the time.
+    """
     study = engine.study
     if study.segmenter.pipeline:
         study.prepare()
@@ -55,9 +57,10 @@ def _forecast(engine: StudyEngine, perturbation: Perturbation, options: Options)
 
 
 class Settling:
-    """Stops the engine once a real input breaks a limit, or its bracket of flips keeps them in any structure.
+    """A progress callback that stops the engine once the limits are known to fail or to pass.
 
-    This only saves time: the result is judged afterwards like any other.
+    They fail if a real input breaks one. They pass if they would hold even with all flipped and unknown voxels in any
+    one structure. This only saves time: the result is judged afterwards like any other.
     """
 
     def __init__(self, study: Study, structures: Structures, reference: np.ndarray, limits: Limits) -> None:

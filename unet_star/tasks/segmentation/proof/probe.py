@@ -31,7 +31,7 @@ class StrengthProbe:
         self.members = engine.members(self.perturbation)
         self.seen = engine.observations(self.members)
         self.is_analysed = False
-        self.dice_floor = np.zeros(1 + engine.structures.parts)  # for each structure, proved piece by piece
+        self.dice_floor = np.zeros(1 + engine.structures.parts)  # each structure's least Dice, as proved piece by piece
         self._proofs = VoxelVerdicts(
             labels=engine.reference,
             verdicts=np.full(engine.reference.shape, Verdict.UNKNOWN, np.uint8),
@@ -53,7 +53,7 @@ class StrengthProbe:
             self.seen.run(point, partial(self.engine.labels_at, self.members))
 
     def learn(self, pieces: list[VoxelVerdicts], dice_floor: np.ndarray | float) -> None:
-        """Take the proofs that hold on every piece of a cover of the set, and a Dice that every piece keeps."""
+        """Record the verdicts that are proved on all `pieces`, which cover the set, and a Dice that all keep."""
         verdicts = self._proofs.verdicts
         for proof in Verdict.ROBUST, Verdict.MISCLASSIFIED:
             verdicts[np.logical_and.reduce([one.verdicts == proof for one in pieces])] = proof
@@ -89,7 +89,7 @@ class StrengthProbe:
         }
 
     def state(self) -> dict[str, Any]:
-        """What was found, for the journal."""
+        """This strength's proofs and observations, for the journal from which `restore` reads them."""
         own = {key: getattr(self, key) for key in ("is_analysed", "dice_floor", "_proofs")}
         return {"probe": own, "seen": self.seen.state()}
 

@@ -1,6 +1,5 @@
 """One proof, from the question to its result folder."""
 
-import math
 import os
 import shutil
 import time
@@ -17,7 +16,7 @@ from specs.perturbations import phrases_of, strength_range
 from star_check.maps import Rejected
 from star_check.network import read_network
 from unet_star import native
-from unet_star.clock import seconds_left
+from unet_star.clock import NO_TIME, seconds_left
 from unet_star.errors import InputError
 from unet_star.execution import journal
 from unet_star.execution.device import device_name
@@ -43,10 +42,15 @@ from unet_star.tasks.segmentation.proof.engine import StudyEngine, with_flips
 from unet_star.tasks.segmentation.proof.sides import decide_for_limits, tighten
 from unet_star.tasks.segmentation.witness import witness_image
 
-CHECKPOINT, SEG = "checkpoint", "verdicts.dcm"
-VOXEL_SECONDS, PARAMETER_SECONDS = 1e-7, 5e-7  # for each, to write the result and its witnesses within the timeout
-# Of the timeout, for running real inputs again. Behind label steps they alone show flips, so they get more.
-OBSERVING_SHARE, STEPS_SHARE, LEAST_OBSERVING, MOST_OBSERVING = 0.02, 0.1, 0.5, 30.0
+CHECKPOINT = "checkpoint"
+SEG = "verdicts.dcm"
+# Time that is set aside, for each voxel and parameter, to write the result and its witnesses within the timeout
+VOXEL_SECONDS = 1e-7
+PARAMETER_SECONDS = 5e-7
+OBSERVING_SHARE = 0.02  # the share of the timeout for running real inputs after the search
+STEPS_SHARE = 0.1  # that share if there are label steps, behind which only real inputs show flips
+LEAST_OBSERVING = 0.5  # the fewest seconds for those runs
+MOST_OBSERVING = 30.0  # the most seconds that are set aside for them
 OnProgress = Callable[[Progress], None]
 
 
@@ -55,13 +59,14 @@ class Prover:
     """Runs proofs on one study, and keeps the lowered network and the clean segmentation for all perturbations."""
 
     study: Study
-    writes_seg: bool = False  # the verdicts as DICOM too
-    has_successor: bool = False  # it is a whole command, which is run again to write its checkpoint if it is killed
+    writes_seg: bool = False  # whether the verdicts are also written as a DICOM SEG
+    # Whether the command is run again if it is killed, to write a result from its checkpoint.
+    has_successor: bool = False
 
     def __post_init__(self) -> None:
         self.engine = StudyEngine(self.study)
         if self.writes_seg:
-            series_of(self.study.subject)  # refuses another kind of scan now
+            series_of(self.study.subject)  # refuse a scan that is not DICOM before any work
 
     def asked(self, perturbation: Perturbation, options: Options) -> Asked:
         return asking("analyze", self.study.inputs_under(perturbation), options)
@@ -126,7 +131,8 @@ class Prover:
         stopped: str | None,
         limits: Limits | None,
     ) -> Result:
-        study, engine = self.study, self.engine
+        study = self.study
+        engine = self.engine
         _ = study.segmenter.network  # loading the model is no part of the analysis
         loaded = time.perf_counter()
         members = engine.members(perturbation)
@@ -140,7 +146,7 @@ class Prover:
         with staying_connected(searching.resources):
             writing = VOXEL_SECONDS * study.subject.image.size + PARAMETER_SECONDS * members.parameters
             # A stopped run only reads its checkpoint, so it gets no time at all, not even the search's overtime.
-            left = -math.inf if stopped else seconds_left(options.timeout, started - writing - observing)
+            left = NO_TIME if stopped else seconds_left(options.timeout, started - writing - observing)
             wanted = Limits() if stopped or options.certificate else limits or Limits()
             found, dice_floor = decide_for_limits(engine, members, wanted, searching.within(left), on_progress)
         advice = (*found.advice, stopped) if stopped and found.status != "complete" else found.advice
@@ -171,6 +177,7 @@ class Prover:
         started: float,
         destination: Destination | None = None,
     ) -> Result:
+        """Assemble the report and the arrays of one analysis from its verdicts and observations."""
         study = self.study
         part = found.proved_part
         ends = strength_range(perturbation.texts) if members.parameters == 1 else None
@@ -227,6 +234,7 @@ class Prover:
 
 
 def save(result: Result, folder: Path) -> None:
+    """Write a result into `folder`, with a picture of its slices and, for a scan, its main witness."""
     result.write(folder)
     draw_slices(result, folder / "slices.png")
     if result.subject.placement and len(result.witnesses):
@@ -261,6 +269,7 @@ def _checkpoint(destination: Destination, earlier: AnalysisReport | None, stoppe
 
 
 def _check_scope(study: Study, perturbation: Perturbation, members: InputSet) -> None:
+    """Raise `Rejected` if the checker of certificates cannot take this model or perturbation."""
     if study.label_steps:
         raise Rejected("the checker knows no post-processing; give --no-postprocessing")
     network = study.segmenter.network

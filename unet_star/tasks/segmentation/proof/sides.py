@@ -1,4 +1,4 @@
-"""Proving a limit on the Dice on each side of the clean image apart.
+"""Proving a limit on the Dice separately for the parameter's range below and above the clean image.
 
 A bound from verdicts lets all fragile voxels flip at once. Under a signed artefact, such as an offset of ±5 HU, about
 half of them flip on each side, so that bound loses twice as much Dice as any input does.
@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from specs.input_set import InputSet
-from unet_star.clock import Clock
+from unet_star.clock import NO_TIME, Clock
 from unet_star.errors import is_out_of_memory
 from unet_star.execution.alarm import Overdue, alarm
 from unet_star.options import Options
@@ -22,9 +22,9 @@ from unet_star.study.limits import Limits, judge
 from unet_star.study.standings import of_proof
 from unet_star.tasks.segmentation.proof.engine import StudyEngine
 
-CROWDED = 0.8  # of the Dice that a limit lets go: if the ends' flips take more, too little is left for the others
-ENDS_SHARE = 0.1  # of the time, for running both ends; if they take longer, no proof would finish
-FIRST_SHARE = 2 / 3  # of the time, for the first side
+CROWDED = 0.8  # the range is split if both ends' flips together use more than this share of the allowed Dice loss
+ENDS_SHARE = 0.1  # the share of the time for running both ends; if they take longer, no proof would finish
+FIRST_SHARE = 2 / 3  # the share of the time for the first side
 
 OnProgress = Callable[[Progress], None]
 
@@ -47,7 +47,7 @@ def decide_for_limits(
     first = engine.decide(members, options.within(FIRST_SHARE * clock.left), watch, (0.0, cut))
     is_in_vain = first.status != "complete" and not _passes(engine, members, first, limits)
     watch = on_progress and partial(_of_whole, on_progress, 1 / (1 - cut))
-    second = engine.decide(members, options.within(-np.inf if is_in_vain else clock.left), watch, (cut, 1.0))
+    second = engine.decide(members, options.within(NO_TIME if is_in_vain else clock.left), watch, (cut, 1.0))
     floor = np.minimum(*(dice_of(engine, members, side.verdicts) for side in (first, second)))
     return replace(_joined(first, second, cut), seconds=clock.elapsed), floor
 
@@ -140,6 +140,7 @@ def _all_runs(first: ObservedRuns | None, second: ObservedRuns | None, flips: in
 
 
 def _widest(first: ProvedPart | None, second: ProvedPart | None) -> ProvedPart | None:
+    """The proved parts of both sides joined if they meet, or else the longer one."""
     if first and second and first.high == second.low:
         return ProvedPart(first.low, second.high, np.union1d(first.ties, second.ties))
     return max(filter(None, (first, second)), key=lambda part: part.high - part.low, default=None)

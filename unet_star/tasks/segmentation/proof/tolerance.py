@@ -34,11 +34,13 @@ from unet_star.tasks.segmentation.strengths import Bisection, Template
 from unet_star.verdict import Verdict
 
 _SAMPLES = 5  # plain inferences of each kind in a set, which refute most strengths without the engine
-_SHARE = 0.25  # of the time left, for one strength
-_USUAL_PROOFS = 2  # of a whole search, counted in proofs at its middle strength
+_SHARE = 0.25  # the share of the time left that one strength gets
+_USUAL_PROOFS = 2  # the usual cost of a whole search, in proofs at its middle strength
 
 
 class ProvedSearch:
+    """A tolerance search by bisection, in which the engine proves strengths and real inputs refute them."""
+
     task = "tolerance"
 
     def __init__(self, study: Study, template: Template, limits: Limits, options: Options, started: float) -> None:
@@ -47,10 +49,11 @@ class ProvedSearch:
         self.limits = limits
         self.options = options
         self.started = started
-        self.best: dict[str, StrengthProbe] = {}  # the latest "proved" and "refuted"
+        self.best: dict[str, StrengthProbe] = {}  # the latest probe with each of the outcomes "proved" and "refuted"
         self.history: dict[float, reports.Probe] = {}
         self.error_probability = 0.0
-        self._deadline = self._lowest = -np.inf
+        self._deadline = -np.inf  # a `time.perf_counter()`, which `run` sets
+        self._lowest = -np.inf  # the low end of the searched strengths, which `_close_in` sets
 
     @property
     def engine(self) -> StudyEngine:
@@ -113,6 +116,7 @@ class ProvedSearch:
         draw_tolerance(report, folder / "tolerance.png")
 
     def _close_in(self, bisection: Bisection, on_probe: Callable[[reports.Probe], None] | None) -> None:
+        """Probe the strengths that the bisection asks for, until it ends, time runs out or the user interrupts."""
         self._lowest = bisection.low
         with until_interrupted() as interrupted, alarm(self._time_left()):
             while (strength := bisection.next()) is not None and self._time_left() > 0 and not interrupted.is_set():
@@ -136,7 +140,7 @@ class ProvedSearch:
         return probe
 
     def _recall(self, notes: list[tuple[reports.Probe, dict[str, Any], float]], bisection: Bisection) -> None:
-        """Take over what a process had found before it was killed."""
+        """Restore the probes and the bisection from the journal's `notes`, which a killed process left."""
         latest = {judged["outcome"]: (judged["strength"], state) for judged, state, _ in notes}
         for outcome in latest.keys() - {"undecided"}:
             strength, state = latest[outcome]
@@ -164,7 +168,8 @@ class ProvedSearch:
         count = probe.members.parameters
         yield from (np.full(count, at) for at in np.linspace(1, 0, _SAMPLES))
         if count > 1:
-            yield from ((1 + point) / 2 for point in islice(members(count, 2 + _SAMPLES), 2, None))  # past the ends
+            # The first two are the ends.
+            yield from ((1 + point) / 2 for point in islice(members(count, 2 + _SAMPLES), 2, None))
         for other in self.best.values():
             if (start := self._start(probe)) is not None and other.members.parameters == 1:
                 points = other.seen.witnesses * (other.strength - start) / (probe.strength - start)
@@ -173,10 +178,12 @@ class ProvedSearch:
                 yield from other.seen.witnesses
 
     def _analyse(self, probe: StrengthProbe, hasty: bool = False) -> list[StrengthProbe]:
-        """Run the engine; on a line of images, only on the stretch beyond the strength that is already proved.
+        """Run the engine at the probe's strength, and record its proofs and witnesses in `probe`.
 
-        A `hasty` run ends once it settles the limit. A stretch never does, since later strengths build on it. If time
-        cuts it short, the lower strength up to which it came is returned, if that keeps the limit.
+        If the set is a range of one parameter with a fixed low end, only the part beyond the strength already proved is
+        analysed. For other affine sets, a `hasty` run ends once it settles the limits. A range is never ended early,
+        since later strengths build on it. If time cuts a `hasty` run on a range short, a probe at the lower strength
+        that it reached is returned, provided that the limits are proved there. Otherwise the list is empty.
         """
         if self._time_left() <= 0:
             return []
@@ -215,7 +222,8 @@ class ProvedSearch:
         verdicts.flat[done.ties] = Verdict.UNKNOWN
         if engine.study.subject.asked is not None:
             verdicts[~engine.study.subject.asked] = Verdict.UNKNOWN
-        verdicts, shorter = verdicts.astype(np.uint8), self._probe(strength)
+        verdicts = verdicts.astype(np.uint8)
+        shorter = self._probe(strength)
         shorter.learn([*pieces, replace(found, verdicts=verdicts)], np.minimum(floor, dice_of(engine, part, verdicts)))
         if self._judge(shorter)["outcome"] == "proved":
             return [shorter]
