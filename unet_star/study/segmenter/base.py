@@ -21,7 +21,7 @@ from unet_star.study.hashes import Named
 class ModelRecord(Named):
     """How a report identifies the model."""
 
-    content_sha256: str | None  # a hash of all weights and settings; None for the user's own code
+    content_sha256: str | None  # a hash of all weights and settings, wherever stored; None for the user's own code
     files: NotRequired[list[Named]]  # a model folder's files, by their paths within it
 
 
@@ -30,8 +30,7 @@ class PipelineRecord(TypedDict):
 
     kind: str
     sha256: str | None
-    # The steps in words. Every setting that can change a label shows here, so they are part of the identity.
-    steps: list[str]
+    steps: list[str]  # the steps in words, with each setting that can change a label; part of the identity
     geometry: NotRequired[dict[str, Any]]  # what the framework's reader takes from this scan's header
 
 
