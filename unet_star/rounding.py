@@ -40,8 +40,12 @@ LEAST_AVERAGING = 1.25
 EQUAL_TERMS = 1 / 64
 
 # All voxels of a normalised group have the error of its one mean, which the next convolution may add up over its 3³
-# taps. The allowance for one long sum is a worst case, with room for that. The far smaller one for short sums is not.
+# taps. This factor on the variance is for a mean that is taken in short sums.
 SHARED_MEAN = 27.0
+
+# A normalisation's sum of more terms than this may err more than a convolution does, and a deep network magnifies that
+# error by far more than `SHARED_MEAN`. So `star/long_sums.py` follows it by real passes.
+LONG_SUM = 1024
 
 # Terms of random sign give partial sums whose mean square is half the sum of their squares. Weights that stand sorted
 # by sign give far larger ones, of which this share counts; `DEVIATIONS` has room for the rest.

@@ -9,6 +9,7 @@ from specs import perturb
 from specs.conditions import LabelsChanged
 from tests.engine.cases import SHAPE, Case, Span, assert_exact, options, solved, without_witnesses
 from tests.onnx_ops.sketch import Sketch
+from tests.rounding.cases import behind_a_long_sum, limits_proved, needs, segment
 from unet_star import tuning
 from unet_star.errors import InputError, TooWide
 from unet_star.gain.branches import branches_of
@@ -220,3 +221,12 @@ def test_only_the_windows_that_a_region_lies_in_are_certified(proofs_only, colum
     flips, is_robust = np.any(labels != found.labels, 0), found.verdicts == Verdict.ROBUST
     assert found.error_probability == pytest.approx(windows * RISK, abs=0) and flips[asked].any()
     assert not is_robust[flips | ~asked].any() and is_robust[asked & ~flips].mean() > 0.9
+
+
+def test_the_slack_covers_the_error_of_a_long_sum(proofs_only, monkeypatch):
+    monkeypatch.setattr("tests.rounding.cases.MOST_STEPS", np.inf)
+    sketch, image = behind_a_long_sum()
+    network = sketch.model().function()
+    members = segment(network, image, image + 1e-6)
+    assert limits_proved(network, members, room=0.1, count=1, seconds=30).all()
+    needs(monkeypatch, "LONG_SUM", lambda: not limits_proved(network, members, count=1, seconds=30).any(), np.inf)

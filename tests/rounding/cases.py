@@ -8,6 +8,7 @@ from scipy import sparse
 
 from specs.conditions import AnyOf
 from tests.engine.cases import Span, settings
+from tests.onnx_ops.sketch import Sketch
 from unet_star import rounding
 from unet_star.clock import Clock, OutOfTime
 from unet_star.execution.pool import Pool
@@ -25,6 +26,7 @@ from unet_star.star.tensor_star import TensorStar
 
 MOST_STEPS = 12  # of a search; a question that can be reached would be split without end
 SECONDS = 1  # only a backstop: time that runs out proves nothing
+MIXED = np.where(np.arange(27) % 4 == 1, -1, 1).reshape(3, 3, 3) / 13  # 20 weights against 7
 
 
 def needs(monkeypatch, name, is_right, without=0):
@@ -60,7 +62,7 @@ def proved(problem, seconds=SECONDS):
     return ~frontier.ledger.is_open
 
 
-def limits_proved(network, members, room=0.0, count=32, **choices):
+def limits_proved(network, members, room=0.0, count=32, seconds=SECONDS, **choices):
     """For each output and direction, whether it is proved never to come to the furthest value seen, plus `room`."""
     points = some_members(members.parameters, count)
     seen = np.array([network.run(members.realise(point)).ravel() for point in points], np.float64)
@@ -70,7 +72,7 @@ def limits_proved(network, members, room=0.0, count=32, **choices):
     condition = AnyOf(sparse.csr_array(sparse.vstack([identity, -identity])), limit, np.arange(len(limit) + 1))
     problem = OutputProblem(network, members, *settings(**choices), condition)
     problem.aim = EACH  # so that the search does not give up at the first that stays open
-    return proved(problem)
+    return proved(problem, seconds)
 
 
 def is_sound(sketch, low, high=None, count=4):
@@ -90,3 +92,15 @@ def slack_at(network, image):
     anchor = torch.tensor(image, dtype=torch.float64).view(network.graph.input_shape)
     drift = Drift.of_input(anchor, torch.zeros_like(anchor), network.precision)
     return reach(network.graph, TensorStar(anchor, {}, Predicate(), anchor.dtype, drift=drift)).slack().numpy()
+
+
+def behind_a_long_sum():
+    """A model and a nearly flat image. Its kernels keep the error of the normalisation, and shrink independent ones."""
+    s = Sketch(1, 1, 40, 40, 40)
+    x = s.InstanceNormalization("x", np.ones(1), np.ones(1))
+    for _ in range(7):
+        x = s.Conv(s.Relu(x), MIXED[None, None])
+    s.Slice(x, [20, 0, 0], [21, 1, 2], [2, 3, 4])
+    image = np.full((40, 40, 40), 1.1)
+    image[:8] = 0.3
+    return s, image

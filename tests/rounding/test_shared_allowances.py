@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from tests.onnx_ops.sketch import Sketch, lowered
-from tests.rounding.cases import needs, slack_at
+from tests.rounding.cases import MIXED, behind_a_long_sum, needs, slack_at
 
 BOX = np.full((3, 3, 3), 1 / 27)
 BELL = np.einsum("z,y,x->zyx", *[[0.25, 0.5, 0.25]] * 3)
-MIXED = np.where(np.arange(27) % 4 == 1, -1, 1).reshape(3, 3, 3) / 13  # 20 weights against 7
 SIZE = (11, 11, 13)
 
 
@@ -106,3 +105,8 @@ def test_a_mean_that_is_taken_axis_by_axis_needs_room(monkeypatch):
     centred = s.Sub("x", mean("x"))
     s.Div(centred, s.Sqrt(s.Add(mean(s.Mul(centred, centred)), 1e-2)))
     needs(monkeypatch, "SHARED_MEAN", lambda: is_covered(s, [np.full(60000, 1.1)]))
+
+
+def test_the_one_error_of_a_long_sum_is_followed_through_the_network(monkeypatch):
+    sketch, image = behind_a_long_sum()
+    needs(monkeypatch, "LONG_SUM", lambda: is_covered(sketch, [image]), without=np.inf)

@@ -19,6 +19,7 @@ from unet_star.options import Algorithm
 from unet_star.star.drift import Drift
 from unet_star.star.layers.linear import forget_kernels
 from unet_star.star.layers.normalise import normalise_drift
+from unet_star.star.long_sums import long_sum_variance, with_variance
 from unet_star.star.passes import node_value
 from unet_star.star.predicate import Predicate
 from unet_star.star.propagation import step_through
@@ -72,7 +73,9 @@ def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.float
         forget_kernels()  # each kernel is used once, and the tube has taken most of the memory
         return star
 
-    return fold(graph, start, step)
+    star = with_variance(fold(graph, start, step), long_sum_variance(graph, start))
+    forget_kernels()
+    return star
 
 
 def _pooled(star: TensorStar, sector: PoolSector) -> TensorStar:

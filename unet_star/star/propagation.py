@@ -3,6 +3,7 @@
 import copy
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from unet_star.star.drift import Drift
 from unet_star.star.focus import focus_of_each
 from unet_star.star.layers.concat import renamed
 from unet_star.star.layers.rounded import carried
+from unet_star.star.long_sums import long_sum_variance, with_variance
 from unet_star.star.predicate import Predicate
 from unet_star.star.preview import PreviewSchedule, boxed, is_mostly_box
 from unet_star.star.tensor_star import TensorStar
@@ -43,11 +45,12 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
     """
     variables_at = {INPUT: star.predicate.variables}
     schedule = PreviewSchedule(walk, star.predicate.variables)
+    of_long_sums = cache(partial(long_sum_variance, walk.graph, star))  # a walk that fails never needs it
 
     def step(index: int, node: Node, stars: list[TensorStar]) -> TensorStar:
         if walk.on_preview and isinstance(node.layer, Relu) and schedule.is_due(index, stars[0]):
             with suppress(NoEnclosure):  # boxes may overflow where the star does not
-                _refocus(walk, _preview(live, index, schedule.kept, walk))
+                _refocus(walk, with_variance(_preview(live, index, schedule.kept, walk), of_long_sums()))
         if isinstance(node.layer, Concat) and walk.algorithm.concat == "rename":
             main = max(node.inputs)
             stars = [s if t == main else renamed(s, variables_at[t]) for t, s in zip(node.inputs, stars, strict=True)]
@@ -63,7 +66,7 @@ def walk_graph(star: TensorStar, walk: Walk) -> TensorStar:
     except _Decided as early:
         return early.preview
     walk.magnitudes(out)
-    return out
+    return with_variance(out, of_long_sums())
 
 
 def _preview(live: dict[int, TensorStar], first: int, kept: int, walk: Walk) -> TensorStar:

@@ -108,13 +108,21 @@ def normalise_drift(
     size = size.square_()
     # Each entry's error also reaches all others, through the mean and the variance.
     passed += (passed.mean(1, keepdim=True) + size * (passed * size).mean(1, keepdim=True)) / size.shape[1]
-    of_variance = size.mul_((1 + 3 * mean_square).square() / 4 if layer.one_pass else 1 / 4)
+    of_variance = size.mul_(scale_variance(layer, mean_square))
     variance = of_variance.add_(mean_square).mul_(count).add_(squares).add_(passed)
     radius = radius.view_as(anchor)
     allowance = rounding.allowance_after(drift.allowance, count, float(variance.mean()))
     return Drift(
         variance.view_as(anchor), anchor, lambda: radius, drift.precision, is_rounding_pending=True, allowance=allowance
     )
+
+
+def scale_variance(layer: Normalise, mean_square: Tensor) -> Tensor:
+    """The relative rounding variance of each group's scale, in units of `sum_roundings`.
+
+    `mean_square` is that of the group's entries times the scale.
+    """
+    return (1 + 3 * mean_square).square() / 4 if layer.one_pass else torch.full_like(mean_square, 1 / 4)
 
 
 def sum_roundings(layer: Normalise, entries: int) -> float:
