@@ -86,8 +86,10 @@ def _standardised(x: Tensor, first: int, eps: float, weight: Tensor | None = Non
         return terms
 
     centred = x - mean(x)
-    factor = torch.rsqrt(mean(centred * centred) + eps)
-    return centred * _scaled(factor, _per_channel(weight, x), None)
+    variance = mean(centred * centred) + eps
+    # onnxruntime fuses `1 / root * weight` itself, and loses the weight if the export shares it with an equal one.
+    weight = _per_channel(weight, x)
+    return centred * (variance.rsqrt() if weight is None else weight / variance.sqrt())
 
 
 def _factors(length: int) -> Iterator[int]:

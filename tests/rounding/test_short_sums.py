@@ -54,3 +54,11 @@ def test_a_file_keeps_its_kernel_and_the_slack_for_it(monkeypatch):
     own = load_model(load_model(module).exported(SHAPE).proto.SerializeToString())
     assert "InstanceNormalization" in {node.op_type for node in own.proto.graph.node}
     assert (slack_at(own.segmenter(SHAPE), image) > 10 * short).all()
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_untrained_layers_with_equal_weights_are_exported(name):
+    """Torch stores equal weights once, and onnxruntime's optimiser must still find each of them."""
+    module = nn.Sequential(NORMS[name](), nn.ReLU(), NORMS[name]()).eval()
+    network = load_model(module).segmenter(SHAPE)
+    assert sum(isinstance(node.layer, Normalise) for node in network.graph.nodes) == 2
