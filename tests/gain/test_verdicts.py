@@ -230,3 +230,17 @@ def test_the_slack_covers_the_error_of_a_long_sum(proofs_only, monkeypatch):
     members = segment(network, image, image + 1e-6)
     assert limits_proved(network, members, room=0.1, count=1, seconds=30).all()
     needs(monkeypatch, "LONG_SUM", lambda: not limits_proved(network, members, count=1, seconds=30).any(), np.inf)
+
+
+def test_a_branch_that_may_overflow_is_not_left_out_for_a_weight_of_zero(proofs_only):
+    """A mask gives the first voxel none of a spike, but at the spike's peak zero times infinity takes its label."""
+    s = Sketch(1, 1, 1, 1, 2)
+    spike = s.Exp(s.Sub(200.0, s.Mul(s.Abs(s.Sub("x", 0.3127)), 1e5)))
+    mask = np.array([1.0, 0.0])
+    s.Sub(s.Add(s.Mul(s.Relu(s.Add("x", 1.0)), mask), s.Mul(spike, 1 - mask)), 0.5)
+    network, image = s.model().segmenter((1, 1, 1, 2)), np.array([[[[0.0, 9.0]]]])
+    members = Span(image + [0.5, 0], np.array([[[[[0.5, 0]]]]]))
+    assert len(branches_of(network.graph)) == 2
+    assert np.isnan(network.segment(members.realise(np.array([0.3127])))[1][1, 0, 0, 0])
+    found = decide_voxels(network, image, members, options(seed=0), asked=np.array([[[True, False]]]))
+    assert found.verdicts[0, 0, 0] == Verdict.UNKNOWN and "gain" in found.stages

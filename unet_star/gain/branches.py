@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from onnx_ops.graph import INPUT, Graph, Node
-from onnx_ops.layers import Add, Concat, Linear, Rounded
+from onnx_ops.layers import Add, Concat, Linear, Resample, Rounded
 from unet_star import tuning
 from unet_star.gain.network import has_rules
 from unet_star.graph.traverse import fold_from
 from unet_star.star import rules
+from unet_star.star.layers.linear import reached_by_any_weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +28,19 @@ class Branch:
     end: int  # the leaf's index in this branch's graph
 
     def reaches(self, voxels: Tensor) -> bool:
-        """Whether this term can be other than zero in any channel of the output's `voxels`, a mask `[z, y, x]`."""
-        touched = {self.end: torch.ones(self.graph.shape(self.end), dtype=torch.bool)}
-        cone = fold_from(
-            self.graph, self.end + 1, touched, lambda _, node, own: rules.reached(node.layer, own, node.shape)
-        )
-        return bool((cone & voxels).any())
+        """Whether this term can be other than zero in any channel of the output's `voxels`, a mask `[z, y, x]`.
+
+        A weight of zero does not keep it away: nothing bounds a term that is left out, and zero times infinity is NaN.
+        Only the zeros of a `Resample` do, which stand for padding and for taps that are not there.
+        """
+
+        def step(_: int, node: Node, touched: list[Tensor]) -> Tensor:
+            if isinstance(node.layer, Linear) and not isinstance(node.layer, Resample):
+                return reached_by_any_weight(touched[0], node.layer, node.shape)
+            return rules.reached(node.layer, touched, node.shape)
+
+        leaf = torch.ones(self.graph.shape(self.end), dtype=torch.bool)
+        return bool((fold_from(self.graph, self.end + 1, {self.end: leaf}, step) & voxels).any())
 
 
 def branches_of(graph: Graph) -> list[Branch]:

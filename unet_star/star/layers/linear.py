@@ -180,6 +180,11 @@ def spread(radius: Tensor, layer: Linear, shape: Shape) -> Tensor:
     return _mapped(radius, layer, shape, np.abs)
 
 
+def reached_by_any_weight(touched: Tensor, layer: Linear, shape: Shape) -> Tensor:
+    """A mask of the outputs that have a weight on some input in the mask `touched`, even if that weight is zero."""
+    return _mapped(touched.float(), layer, shape, np.ones_like) != 0
+
+
 def push_into(block: Block, layer: Linear, shape: Shape, window: Window) -> Block:
     """The block mapped through a linear layer without its bias, computed only in these windows."""
     rule = _map_of(layer, block.shape, shape)
