@@ -123,7 +123,7 @@ class Model:
     def for_crops(self, network: Network) -> NetworkSource:
         """The model to run on crops of this network's image: itself, or its twin with dynamic axes if it fixes some.
 
-        A `ModelError` says why a model of one fixed size has none. No image of the user's is ever given to a twin.
+        A `ModelError` says why a model of one fixed size has none. Whole images still run on the model itself.
         """
         image = network.graph.input_shape
         free = self.free_axes(network.graph.input_shape)

@@ -54,9 +54,9 @@ class Slabs:
 
     @classmethod
     def of(cls, axis: int, length: int, thickness: float) -> "Slabs":
-        """The filter for slabs of `thickness` voxels, counted from the first voxel's outer face.
+        """The filter that averages an axis over slabs of `thickness` voxels, and interpolates back between them.
 
-        The last may be thinner.
+        Slabs are counted from the first voxel's outer face, and the last may be thinner.
         """
         thickness = max(thickness, 1 / 3)  # this changes no voxel, and nor would thinner slabs
         faces = np.append(thickness * np.arange(max(math.ceil(length / thickness - 1e-6), 1)), length)
@@ -180,7 +180,10 @@ class FilterStep:
         return sum((value * self._profile(i) for i, value in enumerate(values)), np.zeros(()))
 
     def _changes(self, responses: np.ndarray, half: np.ndarray) -> np.ndarray:
-        """One generator for each parameter and response: their product over the share `half` of the range."""
+        """The generators of the filter's effect: one for each pair of a parameter and a filtered image in `responses`.
+
+        `half` is each parameter's half-width, as a share of its range.
+        """
         changes = np.zeros((self.parameters, len(responses), *self.shape))
         for i, change in enumerate(changes):
             np.multiply((self.high - self.low) * half[i] * self._profile(i), responses, out=change[:, self.channels])

@@ -44,7 +44,7 @@ def inherited() -> list[Any]:
 
 
 def ran_out_of_time() -> bool:
-    """Whether the predecessor was killed by the alarm for a deadline."""
+    """Whether the process that this one replaces was killed by the alarm for a deadline."""
     return _death is not None and _death == -signal.SIGALRM
 
 

@@ -45,9 +45,10 @@ def with_box(star: TensorStar, lower: Tensor, upper: Tensor) -> TensorStar:
 
 
 def drifted(tube: Tube, end: int, enclosure: Enclosure, precision: type[np.floating]) -> TensorStar:
-    """A box around the tensor `end` of the tube's graph, with the runtime's rounding error there.
+    """A star that is a box around the values of tensor `end` over the input `enclosure`, with their rounding error.
 
-    Boxes would grow without bound, so each nonlinear layer starts again from its certified ranges.
+    Boxes would grow without bound, so each nonlinear layer starts again from the ranges that `tube` has certified for
+    its input.
     """
     network = tube.network
     graph = Graph(network.graph.input_shape, network.graph.nodes[: end + 1])

@@ -368,8 +368,10 @@ class Structures:
         }
 
     def _has_truth(self, structure: int) -> bool:
-        """Whether the ground truth can judge this structure. It cannot judge a region, nor a structure that nobody
-        drew."""
+        """Whether the mask has a ground truth for this structure.
+
+        It has none for one of a model's overlapping regions, nor for a structure that nobody drew.
+        """
         if self.regions or self.drawn is None:
             return not (self.regions and structure)
         return set([structure] if structure else range(1, self.parts + 1)) <= set(self.drawn)

@@ -21,11 +21,15 @@ SAFE_TORCH = "2.6"  # before it, `weights_only` could be made to run code (CVE-2
 
 
 def extra(module: str, name: str) -> ModuleType:
+    """Import a module of the optional dependencies `unet-star[name]`, or say how to install them."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return importlib.import_module(module)
     except ImportError as error:
         raise InputError(f"this model needs {error.name}: pip install 'unet-star[{name}]'") from error
+    except AttributeError as error:  # it uses a name that another package no longer has
+        cause = f"{module} does not fit the installed packages ({one_line(error)})"
+        raise InputError(f"{cause}: pip install 'unet-star[{name}]'") from error
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -36,7 +36,10 @@ def branches_inside(problem: Problem, net: Relaxation) -> bool:
 
 
 def pieces(problem: Problem, unit: Unit) -> list[Unit]:
-    """The smaller boxes to analyse in place of this unit, if it has too many kinks for one star; else an empty list."""
+    """Cut a unit's box of parameters into smaller ones, if too many ReLUs change sign in it for one star.
+
+    The list is empty if the unit can stay whole.
+    """
     input_set = problem.input_set
     if input_set.affine and input_set.parameters == 1:
         return _pieces_of_a_line(problem, unit) if unit.depth < 2 else []

@@ -45,8 +45,10 @@ class LinearQuery(Query):
     """A query whose conditions are linear in the network's outputs."""
 
     def __init__(self, claim: Property, judge: Judge, is_checked: bool = True) -> None:
-        """Lower the model for a linear property. Without `is_checked` against onnxruntime, it serves only to find
-        witnesses."""
+        """Lower the model for a linear property. `judge` holds the model, and replays witnesses in onnxruntime.
+
+        `is_checked` compares the lowered network with onnxruntime. Without it, the query may only find witnesses.
+        """
         model = judge.model
         matrix = claim.atoms.matrix[:, claim.inputs :]
         if claim.mixes:
