@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from math import isqrt, prod
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
