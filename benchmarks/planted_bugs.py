@@ -41,8 +41,8 @@ BUGS: dict[str, tuple[str, ...]] = {  # a file, some of its text, and what repla
     "A preview drops its box": ("unet_star/star/preview.py", ".clamp_(min=0))", ".zero_())"),
     "The focus has no halo": (
         "unet_star/star/focus.py",
-        "(inputs >= 0) & (inputs < length)",
-        "(inputs == outputs) & (inputs < length)",
+        "(read >= 0) & (read < inputs)",
+        "(read == readers) & (read < inputs)",
     ),
     "The sweep misses its kinks": ("unet_star/bounds/line_sweep.py", "x > blur, x < -blur", "x != x, x != x"),
     "A domain's range has a wrong sign": ("unet_star/bounds/domain_ranges.py", '-most, "amin"', 'most, "amin"'),

@@ -178,7 +178,7 @@ def pipelines(data):
     for weights in checkpoint["network_weights"].values():  # as if trained: no InstanceNorm keeps its weights of 1
         weights += 0.01 * torch.rand(weights.shape, generator=torch.Generator().manual_seed(0))
     torch.save(checkpoint, (full / "fold_0").rename(full / "fold_all") / "checkpoint_final.pth")
-    plans = json.loads((full / "plans.json").read_text())
+    plans = json.loads((full / "plans.json").read_text("utf-8"))
     plans["configurations"] = {"3d_fullres": plans["configurations"]["base"], "own": {"inherits_from": "3d_fullres"}}
     (full / "plans.json").write_text(json.dumps(plans))
     write_scan(folder / "one_window.nii.gz", (12, 12, 12))

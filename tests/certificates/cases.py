@@ -46,7 +46,7 @@ def rejected(folder):
 
 
 def edit_report(folder, change):
-    report = json.loads((folder / "report.json").read_text())
+    report = json.loads((folder / "report.json").read_text("utf-8"))
     change(report)
     (folder / "report.json").write_text(json.dumps(report))
 

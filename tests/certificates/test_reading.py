@@ -22,16 +22,16 @@ SOURCES = sorted(Path(star_check.__file__).parent.glob("*.py"))
 
 
 def test_the_checker_is_small():
-    assert sum(len(path.read_text().splitlines()) for path in SOURCES) <= 1600
+    assert sum(len(path.read_text("utf-8").splitlines()) for path in SOURCES) <= 1600
 
 
 def test_no_function_of_the_checker_is_long():
-    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
+    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     assert max(node.end_lineno - node.lineno for node in nodes if isinstance(node, ast.FunctionDef)) < 30
 
 
 def test_the_checker_imports_only_numpy_and_onnx():
-    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
+    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"numpy", "onnx", "star_check"}

@@ -192,11 +192,13 @@ def test_a_property_that_can_be_violated(tmp_path, old, new):
 
 def test_the_report_and_the_page_say_whether_it_was_rechecked(copy_of, run):
     def says(folder):
-        page = " ".join((folder / "report.html").read_text().split())
-        return bool(json.loads((folder / "report.json").read_text())["rechecked"]), "Rechecked</dt><dd>yes" in page
+        page = " ".join((folder / "report.html").read_text("utf-8").split())
+        return bool(
+            json.loads((folder / "report.json").read_text("utf-8"))["rechecked"]
+        ), "Rechecked</dt><dd>yes" in page
 
     unet_star.report(folder := copy_of())
-    assert says(folder) == (False, False) and "run unet-star recheck" in (folder / "report.html").read_text()
+    assert says(folder) == (False, False) and "run unet-star recheck" in (folder / "report.html").read_text("utf-8")
     assert run("recheck", folder).code == 0 and says(folder) == (True, True)
     verdicts = np.load(folder / "verdicts.npy")
     verdicts.flat[verdicts.argmin()] = 1

@@ -229,5 +229,5 @@ def test_highdicom_finds_a_written_seg_on_the_right_slices(is_enhanced, tmp_path
 
 def test_colour_tables_keep_a_name_in_one_field(tmp_path):
     slicers, snaps = write_colour_tables(["robust", 'left "a"\nkidney'], tmp_path / "a", [(0, 0, 0), (1, 2, 3)])
-    assert slicers.read_text().splitlines()[1:] == ["0 robust 0 0 0 0", "1 left_a_kidney 1 2 3 255"]
-    assert snaps.read_text().splitlines()[2:] == ['1 1 2 3 1 1 1 "left a kidney"']
+    assert slicers.read_text("utf-8").splitlines()[1:] == ["0 robust 0 0 0 0", "1 left_a_kidney 1 2 3 255"]
+    assert snaps.read_text("utf-8").splitlines()[2:] == ['1 1 2 3 1 1 1 "left a kidney"']

@@ -184,7 +184,7 @@ def test_a_proof_that_stopped_once_its_limits_were_settled_is_not_alarming(tab, 
     result = unet_star.Result.read(part)
     result.verdicts[0, 0, :3] = 3
     np.save(part / "verdicts.npy", result.verdicts)
-    stored = json.loads((part / "report.json").read_text()) | measure(result.reference, result.verdicts, 2)
+    stored = json.loads((part / "report.json").read_text("utf-8")) | measure(result.reference, result.verdicts, 2)
     (part / "report.json").write_text(json.dumps(stored | {"status": "timeout", "error_probability": 2e-12}))
     open_page(tab, unet_star.report(part).parent)
     assert tab.inner_text(".gate").startswith("Passed") and "no need to decide 3 voxels" in tab.inner_text("#settled")

@@ -127,6 +127,6 @@ def test_many_kinks_within_rounding_of_an_end_add_up(is_unsat, monkeypatch):
     s = Sketch(1, 1)
     slopes = s.rng.uniform(1, 2, 190).astype(np.float32)
     biases = slopes * np.float32(3 * 2.0**-23 - 1)
-    hidden = s.Relu(dense(s, "x", np.append(slopes, 1)[:, None], np.append(biases, 2)))
+    hidden = s.Relu(dense(s, "x", np.array([*slopes, 1])[:, None], np.array([*biases, 2])))
     dense(s, hidden, [[1] * 190 + [-(slopes + biases).sum() / 2]], [0])
     assert not is_unsat(s, [-1], [1], f"(<= Y_0 {exactly(at(s, [0.999])[0])})")

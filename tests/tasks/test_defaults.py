@@ -264,7 +264,7 @@ def test_force_and_resume_lose_no_file_of_the_users_and_no_certificate(run, tmp_
     search = "tolerance", *question, "--perturb", SEARCH, "--search", "0,9", "--min-dice", 0.999, "--out", "search"
     run(*search)
     (notes := tmp_path / "search/proved/notes.txt").write_text("mine")
-    assert run(*search, "--force").code == 0 and notes.read_text() == "mine"
+    assert run(*search, "--force").code == 0 and notes.read_text("utf-8") == "mine"
     analysis = "analyze", *question, "--perturb", DRIFT, "--out", "out"
     run(*analysis, "--certificate")
     run(*analysis, "--force").refused("certificate")

@@ -48,7 +48,7 @@ class Pilot:
             self._pad(rows)
             rows = self._sketch(tuning.LATER_SKETCHES)
             found = self._load(rows) * self.defect(self.steps)
-            if not found <= tuning.HOPELESS_GROWTH * assumed:
+            if not found <= tuning.HOPELESS_GROWTH * max(assumed, 1):  # up to 1, pads are harmless
                 return False
             if found <= tuning.PAD_GROWTH * assumed:
                 self._pad(rows)

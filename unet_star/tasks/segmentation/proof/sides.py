@@ -84,7 +84,8 @@ def _needs_sides(engine: StudyEngine, members: InputSet, limits: Limits, seconds
         raise
     best = np.where(seen.witness_of < 0, np.uint8(Verdict.ROBUST), np.uint8(Verdict.UNSTABLE))
     standings = of_proof(engine.proved(members, best, distances=False), seen.stated(), engine.study.names)
-    pairs = ((one.figures["dice"].bound, limits.for_structure(one.name).get("min_dice")) for one in standings)
+    segmented = (one for one in standings if "dice" in one.figures)
+    pairs = ((one.figures["dice"].bound, limits.for_structure(one.name).get("min_dice")) for one in segmented)
     is_crowded = any(bound and limit and 1 - bound > CROWDED * (1 - limit) for bound, limit in pairs)
     return is_crowded and judge(standings, limits).outcome != "failed"
 
