@@ -73,13 +73,14 @@ class Drift:
         """The variance above which an error beside values of this `size` counts as left by a cancellation."""
         return size.square().add_(rounding.UNDERFLOW**2).mul_(rounding.SHARED_FROM * self.allowance)
 
-    def slack(self) -> Tensor:
-        """Each entry's rounding allowance: `rounding.DEVIATIONS` standard deviations, plus any float16 worst case.
+    @property
+    def roundoff(self) -> float:
+        """The unit of a deviation. The anchor goes through the same sums as the runtime's values, so it counts too."""
+        return math.hypot(np.finfo(self.precision).eps, torch.finfo(self.anchor.dtype).eps) / 2
 
-        The anchor goes through the same sums as the runtime's values, so its errors count with that variance too.
-        """
-        roundoff = math.hypot(np.finfo(self.precision).eps, torch.finfo(self.anchor.dtype).eps) / 2
-        slack = self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * roundoff)
+    def slack(self) -> Tensor:
+        """Each entry's rounding allowance: `rounding.DEVIATIONS` standard deviations, plus any float16 worst case."""
+        slack = self.settled().variance.sqrt().mul_(rounding.DEVIATIONS * self.roundoff)
         return slack if self.bound is None else slack.add_(self.bound)
 
     def check(self, extent: Tensor, stretch: float = 1.0) -> None:

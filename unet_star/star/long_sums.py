@@ -29,8 +29,8 @@ def long_sum_variance(graph: Graph, start: TensorStar) -> Tensor | None:
     """The variance that long sums add to each output of the graph, or None if it has none. `start` is its input's star.
 
     Each such sum is put off by `rounding.DEVIATIONS` times its deviation, with random signs. That is done at the centre
-    of the input's box and at its lowest and highest corner. The result is an estimate, so it is only ever added to what
-    the layers' rules bound.
+    of the input's box and at its lowest and highest corner. The result is an estimate, so it only ever raises what the
+    layers' rules bound.
     """
     if not (start.drift and any(_has_long_sum(node) for node in graph.nodes)):
         return None
@@ -57,10 +57,17 @@ def long_sum_variance(graph: Graph, start: TensorStar) -> Tensor | None:
 
 
 def with_variance(star: TensorStar, variance: Tensor | None) -> TensorStar:
-    """The star with `variance` added to that of its drift."""
-    if variance is None or not star.drift:
+    """The star with its drift raised to the runtime's `variance` from long sums, wherever that is larger.
+
+    The layers' rules count these sums too, so the two are not added. Our own passes have no long sums, so the slack's
+    share for their rounding is taken out.
+    """
+    if variance is None or not (drift := star.drift):
         return star
-    return replace(star, drift=replace(star.drift, variance=star.drift.variance + variance.to(star.drift.variance)))
+    runtime_share = (float(np.finfo(drift.precision).eps) / 2 / drift.roundoff) ** 2
+    return replace(
+        star, drift=replace(drift, variance=drift.variance.maximum(runtime_share * variance.to(drift.variance)))
+    )
 
 
 def _has_long_sum(node: Node) -> bool:
