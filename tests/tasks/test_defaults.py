@@ -1,9 +1,9 @@
 """What must hold with default settings: the deployed function, one identity, the limits, and the user's files."""
 
 import json
-import multiprocessing
 import os
 import shlex
+import subprocess
 import sys
 
 import nibabel
@@ -300,15 +300,26 @@ def test_a_cohort_that_cannot_write_exits_with_2(run, tmp_path):
     run(*words).refused("is a file")
 
 
-def cohort_in_a_pool(folder):
-    os.chdir(folder)
-    return unet_star.cohort("model.onnx", "scans", DRIFT, "out", min_dice=0.9)["rows"][0]["gate"]
+IN_A_POOL = f"""
+import multiprocessing
+import shutil
+import unet_star
+
+def gate():
+    return unet_star.cohort("model.onnx", "scans", "{DRIFT}", "out", min_dice=0.9)["rows"][0]["gate"]
+
+gate()  # so that the fork inherits torch's and onnxruntime's state
+shutil.rmtree("out")
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply(gate))
+"""
 
 
-def test_a_cohort_runs_inside_a_pool(tmp_path):
+def test_a_cohort_runs_inside_a_pool():
+    """In a program of its own: forks of a process that has hosted a Ray cluster may die, and a Pool then waits."""
     lines([1], [-100]), scan(organ(), "scans/a.nii.gz")
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply(cohort_in_a_pool, [tmp_path]) == "passed"
+    done = subprocess.run([sys.executable, "-c", IN_A_POOL], capture_output=True, text=True, timeout=120)
+    assert done.stdout.strip() == "passed", done.stderr
 
 
 def test_a_protocol_has_limits_for_a_structure_and_refuses_one_that_the_model_lacks(run, tmp_path):
