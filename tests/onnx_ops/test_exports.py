@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from onnx_ops import ModelError, describe, load_model
+from tests.onnx_ops.exporters import EXPORTERS
 from tests.onnx_ops.sketch import kinds, lowered
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -36,7 +37,7 @@ def assert_same(model, module, shape):
     return network.graph
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("dynamo", EXPORTERS)
 @pytest.mark.parametrize("name", MONAI)
 def test_monai(name, dynamo, tmp_path):
     module, shape = monai_network(name), (2, 32, 17, 19) if name == "BasicUNet" else (2, 8, 12, 8)

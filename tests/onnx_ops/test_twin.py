@@ -11,6 +11,7 @@ from torch.nn import functional
 from onnx_ops import ModelError, check, describe, load_model
 from onnx_ops.crops import twin, unbaking
 from onnx_ops.crops.tiling import tiling
+from tests.onnx_ops.exporters import EXPORTERS
 from tests.onnx_ops.sketch import Sketch, unet
 from unet_star.tiling.tiles import Tiling, shape_of, window_of
 
@@ -152,7 +153,7 @@ def module_and_size(name):
     return getattr(nets, name)(**{"spatial_dims": 3} | settings, in_channels=1, out_channels=2, norm="batch"), size
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("dynamo", EXPORTERS)
 @pytest.mark.parametrize("name", ["Padded", "UNet", "SegResNet", "BasicUNet"])
 def test_default_exports(name, dynamo, tmp_path):
     module, size = module_and_size(name)
