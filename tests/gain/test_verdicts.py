@@ -1,5 +1,8 @@
 """The certified gain inside the search. Most tests switch witnesses off, since one would hide a wrong proof."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -244,3 +247,20 @@ def test_a_branch_that_may_overflow_is_not_left_out_for_a_weight_of_zero(proofs_
     assert np.isnan(network.segment(members.realise(np.array([0.3127])))[1][1, 0, 0, 0])
     found = decide_voxels(network, image, members, options(seed=0), asked=np.array([[[True, False]]]))
     assert found.verdicts[0, 0, 0] == Verdict.UNKNOWN and "gain" in found.stages
+
+
+def test_a_tube_is_freed_when_its_proof_is_stopped(proofs_only, monkeypatch):
+    tubes = []
+
+    def stop(tube, wanted):
+        tubes.append(weakref.ref(tube))
+        tube.cycle = tube
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Tube, "sweep", stop)
+    gc.disable()
+    try:
+        solved(*LINE)[0].decide()
+        assert tubes and not any(tube() for tube in tubes)
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """The work on one unit: real inputs first, and then the cheaper bounding method."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -34,6 +35,8 @@ def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = 
         return found.outcome
     except (Exception, KeyboardInterrupt) as error:
         _note_stop(found.outcome, error)
+    if "gain" in found.outcome.stages:
+        gc.collect()  # the exception's frames hold the tube in a cycle, and the next unit needs its memory
     found.outcome.splits = [] if found.is_settled else [[replace(unit, questions=found.open, is_new=False)]]
     return found.outcome
 
