@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -168,11 +169,11 @@ class _Attempt:
         tube = Tube(LinearisedNetwork(branch.graph, self.line, self.found.clock, branch.end), self.watched)
         first, second = seed.spawn(2)
         self._certify(tube, first)
-        try:
+        with suppress(NoTube):  # a handler would keep the failed sweep's tensors alive
             self._sweep(tube)
-        except NoTube:
-            self._certify(tube, second)
-            self._sweep(tube)
+            return tube
+        self._certify(tube, second)
+        self._sweep(tube)
         return tube
 
     def _certify(self, tube: Tube, seed: np.random.SeedSequence) -> None:
