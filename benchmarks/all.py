@@ -21,7 +21,7 @@ from measuring import new_parser
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs/benchmarks.md"
 TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
-MARKS = " †‡"  # that end the first cell of a line from an earlier release
+MARKS = " ‡"  # that end the first cell of a line from an earlier release
 
 
 @dataclass(frozen=True)

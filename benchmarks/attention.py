@@ -39,7 +39,7 @@ def table(arguments: argparse.Namespace) -> Table:
         image = np.random.default_rng(0).standard_normal(shape, np.float32)
         image[0, 0, 0] = 0
         patch = f"patch corner=0,0,0 size=1 low={-RADIUS} high={RADIUS}"
-        options = unet_star.Options(timeout=arguments.timeout, workers=1)
+        options = unet_star.Options(timeout=arguments.timeout, workers=1, memory=arguments.memory)
         started = time.process_time()
         report = unet_star.analyze(network.eval(), image, patch, options=options).report
         seconds = brief(time.process_time() - started) + (" (timeout)" if report["status"] == "timeout" else "")
@@ -50,5 +50,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--side", type=int, default=32, help="of the image")
-    parser.add_argument("--timeout", type=float, default=120)
+    parser.add_argument("--timeout", type=float, default=240)
+    parser.add_argument("--memory", type=float, default=12, help="in GB")
     print_table(table(parser.parse_args()))
