@@ -44,7 +44,8 @@ EQUAL_TERMS = 1 / 64
 SHARED_MEAN = 27.0
 
 # A normalisation's sum of more terms than this may err more than a convolution does, and a deep network magnifies that
-# error by far more than `SHARED_MEAN`. So `star/long_sums.py` follows it by real passes.
+# error by far more than `SHARED_MEAN`. So `star/long_sums.py` follows it by real passes. Our own exports stay
+# within this length: see `LONGEST_SUM` in `onnx_ops/exporting/torch_norms.py`.
 LONG_SUM = 1024
 
 # Terms of random sign give partial sums whose mean square is half the sum of their squares. Weights that stand sorted

@@ -36,7 +36,7 @@ def examine(problem: Problem, unit: Unit, clock: Clock, watch: Observe | None = 
     except (Exception, KeyboardInterrupt) as error:
         _note_stop(found.outcome, error)
     if "gain" in found.outcome.stages:
-        gc.collect()  # the exception's frames hold the tube in a cycle, and the next unit needs its memory
+        gc.collect()  # a stopped proof leaves its tube in a reference cycle, and the next unit needs that memory
     found.outcome.splits = [] if found.is_settled else [[replace(unit, questions=found.open, is_new=False)]]
     return found.outcome
 

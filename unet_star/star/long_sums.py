@@ -20,8 +20,9 @@ from unet_star.star.layers.normalise import scale_variance, standardised, sum_ro
 from unet_star.star.passes import node_value
 from unet_star.star.tensor_star import TensorStar
 
-# The disturbed passes at each of three inputs. With 12 in all, an estimated deviation is below half the true one at
-# 0.5% of the outputs, and below a quarter at 3 in a million; `rounding.DEVIATIONS` has room for that.
+# The disturbed passes at each of three inputs. If an output's error is normal and alike at all three, its estimated
+# deviation is below half the true one with a chance of 0.5%, and below a quarter with 3 in a million.
+# `rounding.DEVIATIONS` has room for that.
 DRAWS = 4
 
 
